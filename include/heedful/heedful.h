@@ -1,0 +1,329 @@
+/* heedful: exact attention for inference. This is the stable C ABI; docs/semantics.md defines what it computes.
+ *
+ * Every struct that begins with `struct_size` may grow at its end in later versions. Start each from HEEDFUL_INIT,
+ * which sets the size and leaves every field at its default (zero). A group of options passed as NULL is all defaults.
+ * No pointer into these structs is kept after a call returns. All functions may be called from several threads. */
+#ifndef HEEDFUL_HEEDFUL_H
+#define HEEDFUL_HEEDFUL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define HEEDFUL_VERSION_MAJOR 0
+#define HEEDFUL_VERSION_MINOR 1
+#define HEEDFUL_VERSION_PATCH 0
+
+#define HEEDFUL_API __attribute__((visibility("default")))
+
+/* heedful_masking masking = HEEDFUL_INIT(heedful_masking); */
+#define HEEDFUL_INIT(type) {.struct_size = sizeof(type)}
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef int32_t heedful_status;
+enum {
+  HEEDFUL_OK = 0,
+  HEEDFUL_INVALID_ARGUMENT = 1, /* a shape, value or combination that has no meaning */
+  HEEDFUL_INVALID_TYPE = 2,     /* a tensor of the wrong element type */
+  HEEDFUL_INVALID_LAYOUT = 3,   /* strides or alignment that a contiguous copy of the tensor would cure */
+  HEEDFUL_UNSUPPORTED = 4,      /* a valid request that no usable back end can honour */
+  HEEDFUL_BAD_INDEX_DATA = 5,   /* a length, page, cache row, slot or position out of range */
+  HEEDFUL_RUNTIME_ERROR = 6     /* the CUDA runtime or the allocator failed */
+};
+
+/* Why this thread's last failed call failed. It begins with the argument's name where one is at fault. */
+HEEDFUL_API const char* heedful_last_error(void);
+
+/* "major.minor.patch" of the loaded library. */
+HEEDFUL_API const char* heedful_version(void);
+
+/* ---- Values ---- */
+
+typedef int32_t heedful_dtype;
+enum {
+  HEEDFUL_FLOAT32 = 1,
+  HEEDFUL_FLOAT16 = 2,
+  HEEDFUL_BFLOAT16 = 3,
+  HEEDFUL_FLOAT8_E4M3 = 4,
+  HEEDFUL_FLOAT8_E5M2 = 5,
+  HEEDFUL_INT32 = 6,
+  HEEDFUL_BOOL = 7 /* one byte */
+};
+
+enum { HEEDFUL_DEVICE_CPU = 0, HEEDFUL_DEVICE_CUDA = 1 };
+
+typedef struct heedful_device {
+  int32_t kind;
+  int32_t index;
+} heedful_device;
+
+#define HEEDFUL_MAX_RANK 5
+
+/* A view of the caller's memory. With `dtype` 0 the tensor is absent. Strides count elements. */
+typedef struct heedful_tensor {
+  void* data;
+  heedful_device device;
+  heedful_dtype dtype;
+  int32_t rank;
+  int64_t shape[HEEDFUL_MAX_RANK];
+  int64_t strides[HEEDFUL_MAX_RANK];
+} heedful_tensor;
+
+typedef struct heedful_optional_int {
+  int32_t present;
+  int64_t value;
+} heedful_optional_int;
+
+typedef struct heedful_optional_real {
+  int32_t present;
+  double value;
+} heedful_optional_real;
+
+/* A factor: a number, or an FP32 tensor, or neither (1). */
+typedef struct heedful_factor {
+  heedful_optional_real number;
+  heedful_tensor tensor;
+} heedful_factor;
+
+/* ---- Groups of options ---- */
+
+/* Where each sequence's queries and keys lie. Tensors are int32. */
+typedef struct heedful_batching {
+  size_t struct_size;
+  heedful_tensor cu_seqlens_q; /* [batch + 1]; q is then [tokens, heads, dim] */
+  heedful_tensor cu_seqlens_k; /* [batch + 1]; k and v are then [tokens, kv_heads, dim] */
+  heedful_optional_int max_seqlen_q;
+  heedful_optional_int max_seqlen_k;
+  heedful_tensor seqlens_q;  /* [batch] */
+  heedful_tensor seqlens_k;  /* [batch]; cache slots in use, left padding included, appended keys not */
+  heedful_tensor leftpad_k;  /* [batch] */
+  heedful_tensor cache_rows; /* [batch]; the row of the cache or of the page table */
+  heedful_tensor page_table; /* [rows, pages per row]; k and v are then [pages, page_size, kv_heads, dim] */
+} heedful_batching;
+
+enum { HEEDFUL_ALIGN_END = 0, HEEDFUL_ALIGN_START = 1 };
+
+/* Which keys a query sees. */
+typedef struct heedful_masking {
+  size_t struct_size;
+  int32_t causal;
+  int32_t align;
+  heedful_optional_int window_left;
+  heedful_optional_int window_right;
+  int64_t sink_tokens;
+  heedful_optional_int chunk;
+  heedful_tensor mask;      /* bool, broadcast to [batch, heads, len_q, len_k] */
+  heedful_tensor tree_mask; /* bool [batch, len_q, len_q] */
+} heedful_masking;
+
+enum { HEEDFUL_ACCUMULATE_FP32 = 0, HEEDFUL_ACCUMULATE_FP16 = 1 };
+
+/* How a dot product becomes a score. */
+typedef struct heedful_scoring {
+  size_t struct_size;
+  heedful_optional_real scale;
+  heedful_optional_real softcap;
+  heedful_tensor alibi_slopes; /* FP32 [heads] or [batch, heads] */
+  heedful_tensor bias;         /* FP32, FP16 or BF16, broadcast to [batch, heads, len_q, len_k] */
+  heedful_tensor sink_logits;  /* FP32, FP16 or BF16 [heads] */
+  int32_t accumulate;
+} heedful_scoring;
+
+/* Real value = stored value x scale; the output is multiplied by `out_scale` before it is stored. */
+typedef struct heedful_scales {
+  size_t struct_size;
+  heedful_factor q_scale; /* tensors broadcast to [batch, kv_heads] */
+  heedful_factor k_scale;
+  heedful_factor v_scale;
+  heedful_factor out_scale; /* a tensor has one element */
+} heedful_scales;
+
+/* Keys and values to write into the cache at slot `seqlens_k`. */
+typedef struct heedful_append {
+  size_t struct_size;
+  heedful_tensor k; /* [batch, len_new, kv_heads, dim], or [tokens, kv_heads, dim] with cu_seqlens_new or slots */
+  heedful_tensor v;
+  heedful_tensor cu_seqlens_new; /* int32 [batch + 1] */
+} heedful_append;
+
+enum {
+  HEEDFUL_ROTATE_DEFAULT = 0,
+  HEEDFUL_ROTATE_NEW_KEYS = 1,
+  HEEDFUL_ROTATE_ALL_KEYS = 2,
+  HEEDFUL_ROTATE_NO_KEYS = 3
+};
+
+typedef struct heedful_rotary {
+  size_t struct_size;
+  heedful_tensor cos; /* [positions, width / 2], in FP32 or the data's type */
+  heedful_tensor sin;
+  int32_t interleaved;
+  int32_t keys;
+  heedful_tensor positions_q; /* int32, one per token: the shape of the rotated tensor less its last two axes */
+  heedful_tensor positions_k;
+} heedful_rotary;
+
+/* One step's work list, shared by every layer. The caller owns `data`, on the tensors' device. */
+typedef struct heedful_plan {
+  size_t struct_size;
+  void* data;
+  size_t bytes;
+  int64_t made_for[32]; /* private: written by heedful_plan_update */
+} heedful_plan;
+
+/* How the work is divided. None of these changes what is computed. */
+typedef struct heedful_scheduling {
+  size_t struct_size;
+  heedful_optional_int splits;        /* parts to cut every sequence's keys into */
+  heedful_tensor splits_per_sequence; /* int32 [batch] */
+  int32_t batch_invariant;
+  int32_t sm_margin;
+  const heedful_plan* plan;
+} heedful_scheduling;
+
+/* ---- Where a call runs ---- */
+
+/* The first bad index data that a GPU met. Zero it once, in memory that the GPU can write. */
+typedef struct heedful_error_record {
+  int32_t words[4]; /* private: read by heedful_check_errors */
+} heedful_error_record;
+
+typedef struct heedful_execution {
+  size_t struct_size;
+  const char* backend; /* NULL: HEEDFUL_BACKEND in the environment, else the fastest for the tensors' device */
+  void* stream;        /* a cudaStream_t */
+  void* workspace;     /* 16-byte aligned, on the tensors' device; needs no initialising; one stream at a time */
+  size_t workspace_bytes;
+  heedful_error_record* errors; /* NULL: bad index data on a GPU shows only as NaN output */
+} heedful_execution;
+
+/* ---- Attention ---- */
+
+typedef struct heedful_attention_args {
+  size_t struct_size;
+  heedful_tensor q;
+  heedful_tensor k;
+  heedful_tensor v;
+  heedful_tensor out; /* q's shape with v's dim; its type is the output type */
+  heedful_tensor lse; /* optional: FP32, out's shape less its last axis */
+  const heedful_batching* batching;
+  const heedful_masking* masking;
+  const heedful_scoring* scoring;
+  const heedful_scales* scales;
+  const heedful_append* append;
+  const heedful_rotary* rotary;
+  const heedful_scheduling* scheduling;
+} heedful_attention_args;
+
+HEEDFUL_API heedful_status heedful_attention(const heedful_attention_args* args, const heedful_execution* execution);
+
+typedef struct heedful_explanation {
+  size_t struct_size;
+  char backend[16];
+  char kernel[112];
+  size_t workspace_bytes; /* also enough for any call with these options and fewer or shorter sequences */
+  size_t plan_bytes;
+} heedful_explanation;
+
+/* Which kernel heedful_attention would run and the memory it needs, or why none can. Reads no tensor's contents. */
+HEEDFUL_API heedful_status heedful_attention_explain(const heedful_attention_args* args,
+                                                     const heedful_execution* execution,
+                                                     heedful_explanation* explanation);
+
+/* The `workspace_bytes` of heedful_attention_explain alone. */
+HEEDFUL_API heedful_status heedful_attention_workspace(const heedful_attention_args* args,
+                                                       const heedful_execution* execution, size_t* bytes);
+
+/* Fills `plan` from the shapes, lengths and mask rules of `args`, on the stream. Reads only the index tensors. */
+HEEDFUL_API heedful_status heedful_plan_update(const heedful_attention_args* args, const heedful_execution* execution,
+                                               heedful_plan* plan);
+
+/* ---- The parts of a step, on their own. None needs a workspace. ---- */
+
+typedef struct heedful_append_kv_args {
+  size_t struct_size;
+  heedful_tensor k_cache;
+  heedful_tensor v_cache;
+  const heedful_append* append;
+  /* Either `slots`: int32, one per new token, counting through the cache's first two axes; -1 skips the token. */
+  heedful_tensor slots;
+  /* Or `batching`: seqlens_k, with cu_seqlens_k, cache_rows or page_table as in heedful_attention. */
+  const heedful_batching* batching;
+  const heedful_scales* scales; /* k_scale and v_scale */
+  const heedful_rotary* rotary; /* turns the new keys; with `slots` it needs positions_k */
+} heedful_append_kv_args;
+
+HEEDFUL_API heedful_status heedful_append_kv(const heedful_append_kv_args* args, const heedful_execution* execution);
+
+typedef struct heedful_apply_rotary_args {
+  size_t struct_size;
+  heedful_tensor x;             /* [batch, len, heads, dim], or [tokens, heads, dim] */
+  heedful_tensor out;           /* x's shape and type; may be x itself */
+  const heedful_rotary* rotary; /* its tables and pairing */
+  heedful_tensor positions;     /* int32, one per token; by default the index along the token axis */
+} heedful_apply_rotary_args;
+
+HEEDFUL_API heedful_status heedful_apply_rotary(const heedful_apply_rotary_args* args,
+                                                const heedful_execution* execution);
+
+/* Attention over disjoint sets of keys becomes attention over their union. */
+typedef struct heedful_merge_states_args {
+  size_t struct_size;
+  int64_t count;
+  const heedful_tensor* outs; /* `count` outputs of one shape and type: [batch, len, heads, dim] or [tokens, ...] */
+  const heedful_tensor* lses; /* their LSEs */
+  heedful_tensor out;         /* may be one of `outs` */
+  heedful_tensor lse;         /* optional; may be one of `lses` */
+} heedful_merge_states_args;
+
+HEEDFUL_API heedful_status heedful_merge_states(const heedful_merge_states_args* args,
+                                                const heedful_execution* execution);
+
+/* ---- Bad index data on a GPU ---- */
+
+/* A zeroed record in pinned host memory, for callers with no allocator at hand. Safe during graph capture. */
+HEEDFUL_API heedful_status heedful_error_record_create(heedful_device device, heedful_error_record** record);
+HEEDFUL_API heedful_status heedful_error_record_destroy(heedful_error_record* record);
+
+/* Waits for the device, then reports what the record holds as HEEDFUL_BAD_INDEX_DATA and clears it. */
+HEEDFUL_API heedful_status heedful_check_errors(heedful_device device, heedful_error_record* record);
+
+/* ---- This build and this machine ---- */
+
+typedef struct heedful_backend_info {
+  size_t struct_size;
+  char name[16];
+  int32_t device_kind;
+  int32_t built;
+  int32_t usable;
+  char detail[200]; /* what it runs on, or why it cannot run */
+} heedful_backend_info;
+
+HEEDFUL_API int32_t heedful_backend_count(void);
+HEEDFUL_API heedful_status heedful_backend_describe(int32_t index, heedful_backend_info* info);
+
+typedef struct heedful_device_info {
+  size_t struct_size;
+  heedful_device device;
+  char name[128];
+  int32_t processors;         /* CPU threads, or multiprocessors */
+  int32_t compute_capability; /* 90 for 9.0; 0 for the CPU */
+  uint64_t memory_bytes;
+} heedful_device_info;
+
+/* The CPU first, then each GPU. */
+HEEDFUL_API int32_t heedful_device_count(void);
+HEEDFUL_API heedful_status heedful_device_describe(int32_t index, heedful_device_info* info);
+
+/* Threads that CPU calls use; 0 restores the default, which is OpenMP's. */
+HEEDFUL_API heedful_status heedful_set_cpu_threads(int32_t threads);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

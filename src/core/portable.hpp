@@ -1,0 +1,49 @@
+// What lets one copy of a rule compile for the host and for every GPU.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+// Always inlined: the CPU back end compiles these once per instruction set, and the linker must not mix the copies.
+#ifdef __CUDACC__
+#define HEEDFUL_RULE __host__ __device__ __forceinline__
+#else
+#define HEEDFUL_RULE __attribute__((always_inline)) inline
+#endif
+
+namespace heedful::core {
+
+inline constexpr int32_t kMaxTokens = std::numeric_limits<int32_t>::max();
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLargestFloat = std::numeric_limits<float>::max();
+inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+template <class T>
+HEEDFUL_RULE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+HEEDFUL_RULE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+HEEDFUL_RULE constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
+}
+
+// For count >= 0. Safe up to the type's limit.
+template <class T>
+HEEDFUL_RULE constexpr T ceil_div(T count, T unit) {
+  return count > 0 ? ((count - 1) / unit) + 1 : 0;
+}
+
+template <class T>
+HEEDFUL_RULE constexpr T round_up(T count, T unit) {
+  return ceil_div(count, unit) * unit;
+}
+
+}  // namespace heedful::core

@@ -1,0 +1,154 @@
+// A validated call, in the form that every back end reads. Shapes and types are known to fit; the contents of index
+// tensors are not, and are checked where they are read (sequence.hpp).
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/tensor.hpp"
+
+namespace heedful::core {
+
+struct Shape {
+  int32_t heads = 0;
+  int32_t kv_heads = 0;
+  int32_t dim = 0;
+  int32_t dim_v = 0;
+
+  // Query heads per KV head.
+  HEEDFUL_RULE int32_t group() const { return heads / kv_heads; }
+};
+
+// Where sequences lie in the tensors.
+struct Batching {
+  int32_t batch = 0;
+  int32_t q_tokens = 0;    // q's token axis: per batch entry, or in all when packed
+  int32_t k_slots = 0;     // slots of a cache row or page-table row (at most kMaxTokens), or in all when packed
+  int32_t k_rows = 0;      // rows of the cache or page table
+  int32_t new_tokens = 0;  // the appended keys' token axis; 0 without an append
+  int32_t max_len_q = 0;   // the least of max_seqlen_q, q_tokens, and the rows of any mask or bias
+  int32_t max_len_k = 0;   // likewise for live keys: appended ones counted, left padding not
+  int32_t page_size = 0;   // 0 when not paged
+  int32_t pages = 0;
+  Vector<int32_t> cu_seqlens_q;
+  Vector<int32_t> cu_seqlens_k;
+  Vector<int32_t> cu_seqlens_new;
+  Vector<int32_t> seqlens_q;
+  Vector<int32_t> seqlens_k;
+  Vector<int32_t> leftpad_k;
+  Vector<int32_t> cache_rows;
+  Matrix<int32_t> page_table;
+
+  // Whether the host knows every length.
+  HEEDFUL_RULE bool uniform() const {
+    return !cu_seqlens_q && !cu_seqlens_k && !cu_seqlens_new && !seqlens_q && !seqlens_k && !leftpad_k;
+  }
+};
+
+// A window bound that hides no key: no query is further than this from one.
+inline constexpr int64_t kUnbounded = int64_t{1} << 32;
+
+// The rules that make a query's visible keys an interval, plus the sink tokens. `causal` is a right bound of 0.
+struct MaskRules {
+  int64_t left = kUnbounded;
+  int64_t right = kUnbounded;
+  int32_t sink_tokens = 0;  // 0 unless `left` is bounded
+  int32_t chunk = 0;        // 0: none
+  bool align_start = false;
+};
+
+struct Scoring {
+  float scale = 1.0F;
+  float softcap = 0.0F;        // 0: none
+  Matrix<float> alibi_slopes;  // [sequence, head]
+  ScoreTensor bias;
+  ScoreTensor mask;
+  ScoreTensor tree_mask;    // its head stride is 0, and its column 0 is key len_k - len_q
+  FloatMatrix sink_logits;  // [1, head]
+};
+
+struct Scales {
+  Factor q;
+  Factor k;
+  Factor v;
+  Factor out;
+};
+
+enum class RotatedKeys : uint8_t { kNone, kNew, kAll };
+
+struct Rotary {
+  FloatMatrix cos;  // [position, pair]
+  FloatMatrix sin;  // of the same type
+  int32_t positions = 0;
+  int32_t width = 0;  // 0: no rotary
+  bool interleaved = false;
+  RotatedKeys keys = RotatedKeys::kNone;
+  Matrix<int32_t> positions_q;  // [outer, token], as q is indexed
+  Matrix<int32_t> positions_k;  // as the new keys are indexed; for kAll as k is, by [row, slot]
+
+  HEEDFUL_RULE explicit operator bool() const { return width != 0; }
+};
+
+struct Scheduling {
+  int32_t splits = 0;  // 0: the planner's choice
+  Vector<int32_t> splits_per_sequence;
+  int32_t sm_margin = 0;
+  bool batch_invariant = false;
+  const void* plan = nullptr;  // filled by Backend::update_plan for the same options
+};
+
+struct Problem {
+  Shape shape;
+  HeadTensor q;
+  HeadTensor k;
+  HeadTensor v;
+  HeadTensor out;
+  HeadTensor lse;    // may be absent
+  HeadTensor k_new;  // absent without an append
+  HeadTensor v_new;
+  Batching batching;
+  MaskRules rules;
+  Scoring scoring;
+  Scales scales;
+  Rotary rotary;
+  Scheduling scheduling;
+};
+
+// append_kv. Of the shape, `heads` equals `kv_heads`; the batching has no query fields.
+struct AppendProblem {
+  Shape shape;
+  HeadTensor k;
+  HeadTensor v;
+  HeadTensor k_new;
+  HeadTensor v_new;
+  Batching batching;      // unused with `slots`
+  Matrix<int32_t> slots;  // [outer, token] of the new keys; scales then count `outer` as the sequence
+  Factor k_scale;
+  Factor v_scale;
+  Rotary rotary;
+};
+
+// apply_rotary. Positions are `rotary.positions_q`, else the token index.
+struct RotaryProblem {
+  int32_t heads = 0;
+  int32_t dim = 0;
+  HeadTensor x;
+  HeadTensor out;
+  Rotary rotary;
+};
+
+struct AttentionState {
+  HeadTensor out;
+  HeadTensor lse;
+};
+
+// merge_states. The result may be one of the parts.
+struct MergeProblem {
+  int32_t heads = 0;
+  int32_t dim = 0;
+  std::span<const AttentionState> parts;
+  AttentionState result;
+};
+
+}  // namespace heedful::core

@@ -1,0 +1,48 @@
+// The rotary embedding's positions, pairing and arithmetic.
+#pragma once
+
+#include <cstdint>
+
+#include "core/sequence.hpp"
+
+namespace heedful::core {
+
+// By default the slot that the query lines up with at the end.
+HEEDFUL_RULE int32_t query_rotary_position(const Rotary& rotary, const Sequence& sequence, int32_t query) {
+  if (rotary.positions_q) return rotary.positions_q.at(sequence.rows.outer, sequence.rows.start + query);
+  return max(sequence.leftpad + sequence.len_k - sequence.len_q + query, 0);
+}
+
+// For RotatedKeys::kNew: the sequence's `token`th appended key.
+HEEDFUL_RULE int32_t new_key_rotary_position(const Rotary& rotary, const Sequence& sequence, int32_t token) {
+  if (rotary.positions_k) return rotary.positions_k.at(sequence.appended.outer, sequence.appended.start + token);
+  return sequence.used_slots + token;
+}
+
+// For RotatedKeys::kAll: a key is turned as it is read, and the cache keeps it unturned.
+HEEDFUL_RULE int32_t slot_rotary_position(const Rotary& rotary, const TokenSpan& slots, int32_t slot) {
+  return rotary.positions_k ? rotary.positions_k.at(slots.outer, slots.start + slot) : slot;
+}
+
+HEEDFUL_RULE Fault check_position(const Rotary& rotary, int32_t sequence, int32_t position) {
+  const bool bad = position < 0 || position >= rotary.positions;
+  return bad ? Fault{FaultKind::kPosition, sequence, position, rotary.positions - 1} : Fault{};
+}
+
+template <class T>
+struct Pair {
+  T first;
+  T second;
+};
+
+HEEDFUL_RULE Pair<int32_t> paired_channels(const Rotary& rotary, int32_t pair) {
+  return rotary.interleaved ? Pair<int32_t>{2 * pair, (2 * pair) + 1} : Pair<int32_t>{pair, pair + (rotary.width / 2)};
+}
+
+// `Real` is float, or a vector of floats.
+template <class Real>
+HEEDFUL_RULE Pair<Real> rotate(Pair<Real> x, Real cos, Real sin) {
+  return {(x.first * cos) - (x.second * sin), (x.second * cos) + (x.first * sin)};
+}
+
+}  // namespace heedful::core

@@ -1,0 +1,115 @@
+// From index data to one sequence's place in the tensors. Every check of index data is here.
+#pragma once
+
+#include <cstdint>
+
+#include "core/fault.hpp"
+#include "core/problem.hpp"
+
+namespace heedful::core {
+
+// Entry `index` (0 to batch) of cumulative lengths over `tokens` tokens: they start at 0, never fall, and fit.
+HEEDFUL_RULE Fault check_offset(Vector<int32_t> offsets, int32_t index, int32_t tokens, FaultKind kind) {
+  if (!offsets) return {};
+  const int32_t value = offsets[index];
+  const int32_t least = index == 0 ? 0 : offsets[index - 1];
+  const int32_t most = index == 0 ? 0 : tokens;
+  return value < least || value > most ? Fault{kind, index, value, most} : Fault{};
+}
+
+// A fault at any index spoils the whole call. The functions below need all indices to have passed.
+HEEDFUL_RULE Fault check_offsets(const Batching& batching, int32_t index) {
+  if (const Fault fault = check_offset(batching.cu_seqlens_q, index, batching.q_tokens, FaultKind::kCuSeqlensQ)) {
+    return fault;
+  }
+  if (const Fault fault = check_offset(batching.cu_seqlens_k, index, batching.k_slots, FaultKind::kCuSeqlensK)) {
+    return fault;
+  }
+  return check_offset(batching.cu_seqlens_new, index, batching.new_tokens, FaultKind::kCuSeqlensNew);
+}
+
+// A sequence's tokens in a batched or packed tensor.
+struct TokenSpan {
+  int32_t outer = 0;
+  int32_t start = 0;
+  int32_t count = 0;
+};
+
+HEEDFUL_RULE TokenSpan token_span(Vector<int32_t> offsets, int32_t sequence, int32_t tokens) {
+  if (!offsets) return {sequence, 0, tokens};
+  const int32_t start = offsets[sequence];
+  return {0, start, offsets[sequence + 1] - start};
+}
+
+struct Sequence {
+  TokenSpan rows;        // its rows of q and the output; those from len_q on are empty
+  TokenSpan slots;       // its cache slots; `outer` is the row of the cache or page table
+  TokenSpan appended;    // its tokens of the new keys, which go to slot `used_slots` on
+  int32_t len_q = 0;
+  int32_t len_k = 0;     // live keys, the appended ones included
+  int32_t leftpad = 0;   // key j is in slot leftpad + j
+  int32_t used_slots = 0;
+  Fault fault;           // if set, only `rows` means anything, and the lengths are 0
+};
+
+HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) {
+  Sequence sequence;
+  sequence.rows = token_span(batching.cu_seqlens_q, index, batching.q_tokens);
+  TokenSpan slots = token_span(batching.cu_seqlens_k, index, batching.k_slots);
+  if (batching.cache_rows) slots.outer = batching.cache_rows[index];
+  TokenSpan appended = token_span(batching.cu_seqlens_new, index, batching.new_tokens);
+  const int32_t len_q = batching.seqlens_q ? batching.seqlens_q[index] : sequence.rows.count;
+  const int32_t used = batching.seqlens_k ? batching.seqlens_k[index] : slots.count;
+  const int32_t leftpad = batching.leftpad_k ? batching.leftpad_k[index] : 0;
+  // A graph's padding: whatever its other index data holds is never used.
+  if (batching.seqlens_q && len_q == 0) return sequence;
+
+  const int64_t filled = int64_t{used} + appended.count;
+  const auto require = [&](FaultKind kind, int64_t value, int32_t limit) {
+    if (!sequence.fault && (value < 0 || value > limit)) {
+      sequence.fault = {kind, index, static_cast<int32_t>(min<int64_t>(value, kMaxTokens)), limit};
+    }
+  };
+  require(FaultKind::kSeqlensQ, len_q, sequence.rows.count);
+  require(FaultKind::kMaxSeqlenQ, len_q, batching.max_len_q);
+  require(FaultKind::kCacheRow, slots.outer, batching.k_rows - 1);
+  require(FaultKind::kSeqlensK, used, slots.count);
+  require(FaultKind::kCacheFull, filled, slots.count);
+  require(FaultKind::kLeftpadK, leftpad, static_cast<int32_t>(min<int64_t>(filled, kMaxTokens)));
+  require(FaultKind::kMaxSeqlenK, filled - leftpad, batching.max_len_k);
+  if (sequence.fault) return sequence;
+
+  sequence.slots = slots;
+  sequence.appended = appended;
+  sequence.len_q = len_q;
+  sequence.len_k = static_cast<int32_t>(filled - leftpad);
+  sequence.leftpad = leftpad;
+  sequence.used_slots = used;
+  return sequence;
+}
+
+// The packed output rows past the last sequence, which are empty.
+HEEDFUL_RULE TokenSpan trailing_rows(const Batching& batching) {
+  if (!batching.cu_seqlens_q) return {};
+  const int32_t start = batching.cu_seqlens_q[batching.batch];
+  return {0, start, batching.q_tokens - start};
+}
+
+// A slot's coordinates in k and v.
+struct CachePlace {
+  int32_t outer = 0;
+  int32_t token = 0;
+};
+
+// When paged, `outer` comes from the page table and must pass check_page before it is used.
+HEEDFUL_RULE CachePlace locate_slot(const Batching& batching, const TokenSpan& slots, int32_t slot) {
+  if (batching.page_size == 0) return {slots.outer, slots.start + slot};
+  return {batching.page_table.at(slots.outer, slot / batching.page_size), slot % batching.page_size};
+}
+
+HEEDFUL_RULE Fault check_page(const Batching& batching, int32_t sequence, int32_t page) {
+  const bool bad = batching.page_size != 0 && (page < 0 || page >= batching.pages);
+  return bad ? Fault{FaultKind::kPage, sequence, page, batching.pages - 1} : Fault{};
+}
+
+}  // namespace heedful::core

@@ -1,0 +1,36 @@
+// How a row's softmax ends, and how softmaxes over disjoint keys combine.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.hpp"
+
+namespace heedful::core {
+
+// The sum of exp(score) over some keys, as `sum` x exp(`reference`). With no keys, `sum` is 0.
+struct SoftmaxState {
+  float reference = -kInfinity;
+  float sum = 0.0F;
+};
+
+// exp(reference - largest), where -inf minus -inf gives 0.
+HEEDFUL_RULE float relative_weight(float reference, float largest) {
+  return reference == -kInfinity ? 0.0F : expf(reference - largest);
+}
+
+struct RowResult {
+  float factor;  // turns the sum of exp(score - reference) x value into the output
+  float lse;
+};
+
+// `sink_logit` is -inf where there is none. A NaN sum gives a NaN result.
+HEEDFUL_RULE RowResult finish_row(SoftmaxState state, float sink_logit) {
+  if (state.sum == 0.0F) return {0.0F, sink_logit};
+  if (sink_logit == -kInfinity) return {1.0F / state.sum, state.reference + logf(state.sum)};
+  const float largest = fmaxf(state.reference, sink_logit);
+  const float keys_weight = relative_weight(state.reference, largest);
+  const float total = (state.sum * keys_weight) + relative_weight(sink_logit, largest);
+  return {keys_weight / total, largest + logf(total)};
+}
+
+}  // namespace heedful::core

@@ -1,0 +1,127 @@
+// Validated views of the caller's memory. Strides count elements; a broadcast axis has stride 0.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "heedful/heedful.h"
+
+namespace heedful::core {
+
+enum class DType : uint8_t {
+  kAbsent = 0,
+  kFloat32 = HEEDFUL_FLOAT32,
+  kFloat16 = HEEDFUL_FLOAT16,
+  kBFloat16 = HEEDFUL_BFLOAT16,
+  kE4M3 = HEEDFUL_FLOAT8_E4M3,
+  kE5M2 = HEEDFUL_FLOAT8_E5M2,
+  kInt32 = HEEDFUL_INT32,
+  kBool = HEEDFUL_BOOL,
+};
+
+HEEDFUL_RULE constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
+HEEDFUL_RULE constexpr bool is_16_bit(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
+
+HEEDFUL_RULE constexpr int element_bytes(DType type) {
+  if (type == DType::kFloat32 || type == DType::kInt32) return 4;
+  return is_16_bit(type) ? 2 : 1;
+}
+
+constexpr const char* name_of(DType type) {
+  switch (type) {
+    case DType::kFloat32: return "float32";
+    case DType::kFloat16: return "float16";
+    case DType::kBFloat16: return "bfloat16";
+    case DType::kE4M3: return "float8_e4m3fn";
+    case DType::kE5M2: return "float8_e5m2";
+    case DType::kInt32: return "int32";
+    case DType::kBool: return "bool";
+    case DType::kAbsent: break;
+  }
+  return "none";
+}
+
+// [outer, token, head, channel] with adjacent channels. `outer` is the batch entry, cache row or page; a packed
+// tensor has one. An LSE is such a tensor with one channel.
+struct HeadTensor {
+  void* data = nullptr;
+  int64_t outer_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int32_t outers = 0;
+  int32_t tokens = 0;
+  DType dtype = DType::kAbsent;
+
+  HEEDFUL_RULE explicit operator bool() const { return dtype != DType::kAbsent; }
+
+  HEEDFUL_RULE int64_t offset(int64_t outer, int64_t token, int64_t head) const {
+    return (outer * outer_stride) + (token * token_stride) + (head * head_stride);
+  }
+
+  HEEDFUL_RULE void* row(int64_t outer, int64_t token, int64_t head) const {
+    return static_cast<char*>(data) + (offset(outer, token, head) * element_bytes(dtype));
+  }
+};
+
+// [batch, head, query, key]: a mask, tree mask or bias.
+struct ScoreTensor {
+  const void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t query_stride = 0;
+  int64_t key_stride = 0;
+  DType dtype = DType::kAbsent;
+
+  HEEDFUL_RULE explicit operator bool() const { return dtype != DType::kAbsent; }
+
+  // Key 0 of a query's row.
+  HEEDFUL_RULE const void* row(int64_t batch, int64_t head, int64_t query) const {
+    const int64_t offset = (batch * batch_stride) + (head * head_stride) + (query * query_stride);
+    return static_cast<const char*>(data) + (offset * element_bytes(dtype));
+  }
+};
+
+template <class T>
+struct Vector {
+  const T* data = nullptr;
+  int64_t stride = 0;
+
+  HEEDFUL_RULE explicit operator bool() const { return data != nullptr; }
+  HEEDFUL_RULE T operator[](int64_t index) const { return data[index * stride]; }
+};
+
+template <class T>
+struct Matrix {
+  const T* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  HEEDFUL_RULE explicit operator bool() const { return data != nullptr; }
+  HEEDFUL_RULE T at(int64_t row, int64_t column) const { return data[(row * row_stride) + (column * column_stride)]; }
+};
+
+// Floats whose type is known only at run time.
+struct FloatMatrix {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+  DType dtype = DType::kAbsent;
+
+  HEEDFUL_RULE explicit operator bool() const { return dtype != DType::kAbsent; }
+  HEEDFUL_RULE int64_t offset(int64_t row, int64_t column) const {
+    return (row * row_stride) + (column * column_stride);
+  }
+};
+
+// A number, or one per [sequence, KV head].
+struct Factor {
+  Matrix<float> table;
+  float number = 1.0F;
+
+  HEEDFUL_RULE float at(int32_t sequence, int32_t kv_head) const {
+    return table ? table.at(sequence, kv_head) : number;
+  }
+  HEEDFUL_RULE bool is_one() const { return !table && number == 1.0F; }
+};
+
+}  // namespace heedful::core
