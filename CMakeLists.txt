@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS include/heedful/heedful.h version_lines REGEX "^#define HEEDFUL_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts "." version)
+project(heedful VERSION ${version} DESCRIPTION "Exact attention for inference" LANGUAGES CXX)
+
+set(HEEDFUL_CUDA AUTO CACHE STRING "Build the GPU back ends: AUTO (where nvcc is found), ON or OFF")
+set_property(CACHE HEEDFUL_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(HEEDFUL_GPU_FAMILIES "" CACHE STRING "GPU families to build; empty: those of the GPUs present, or all if none is")
+option(HEEDFUL_KERNEL_SAMPLE "Compile one instance of each GPU kernel body and tile, to check them; not for use" OFF)
+option(HEEDFUL_PYTHON "Build the Python package" OFF)
+option(HEEDFUL_TESTS "Build the C and C++ tests" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+find_program(HEEDFUL_CCACHE ccache)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+  if(HEEDFUL_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${HEEDFUL_CCACHE})
+  endif()
+endforeach()
+
+add_library(heedful_internal INTERFACE)
+target_include_directories(heedful_internal INTERFACE include src)
+target_compile_features(heedful_internal INTERFACE cxx_std_20)
+target_compile_options(heedful_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-Wall>")  # CMake knows CUDA C++20 only from 3.25.2
+
+include(cmake/gpu_families.cmake)
+heedful_choose_gpu_families(HEEDFUL_GPU_FAMILIES HEEDFUL_WHY_NOT_BUILT)
+
+add_subdirectory(src/cpu)
+if(HEEDFUL_GPU_FAMILIES)
+  message(STATUS "heedful: building for the CPU and ${HEEDFUL_GPU_FAMILIES}")
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each family gives its own -gencode
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the library loads where there is no driver
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_subdirectory(src/cuda)
+else()
+  message(STATUS "heedful: building for the CPU alone: ${HEEDFUL_WHY_NOT_BUILT}")
+endif()
+add_subdirectory(src/api)
+
+if(HEEDFUL_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -1,0 +1,27 @@
+add_library(heedful SHARED
+  status.cpp)
+add_library(heedful::heedful ALIAS heedful)
+
+target_include_directories(heedful PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(heedful PRIVATE heedful_internal heedful_cpu)
+target_compile_definitions(heedful PRIVATE
+  HEEDFUL_VERSION_TEXT="${PROJECT_VERSION}"
+  HEEDFUL_WHY_NOT_BUILT="${HEEDFUL_WHY_NOT_BUILT}")
+
+if(HEEDFUL_GPU_FAMILIES)
+  list(TRANSFORM HEEDFUL_GPU_FAMILIES TOUPPER OUTPUT_VARIABLE family_macros)
+  list(TRANSFORM family_macros PREPEND HEEDFUL_WITH_)
+  target_compile_definitions(heedful PRIVATE HEEDFUL_WITH_CUDA ${family_macros})
+  target_link_libraries(heedful PRIVATE heedful_cuda)
+endif()
+
+set_target_properties(heedful PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+if(NOT APPLE)
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(heedful PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+  set_target_properties(heedful PROPERTIES LINK_DEPENDS ${exports})
+endif()
+# A wheel cannot hold the symbolic links of a versioned library.
+if(NOT HEEDFUL_PYTHON)
+  set_target_properties(heedful PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
