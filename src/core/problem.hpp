@@ -40,10 +40,10 @@ struct Batching {
   Vector<int32_t> cache_rows;
   Matrix<int32_t> page_table;
 
-  // Whether the host knows every length.
-  HEEDFUL_RULE bool uniform() const {
-    return !cu_seqlens_q && !cu_seqlens_k && !cu_seqlens_new && !seqlens_q && !seqlens_k && !leftpad_k;
-  }
+  // Whether the host knows the queries' lengths, the keys', and both.
+  HEEDFUL_RULE bool uniform_q() const { return !cu_seqlens_q && !seqlens_q; }
+  HEEDFUL_RULE bool uniform_k() const { return !cu_seqlens_k && !cu_seqlens_new && !seqlens_k && !leftpad_k; }
+  HEEDFUL_RULE bool uniform() const { return uniform_q() && uniform_k(); }
 };
 
 // A window bound that hides no key: no query is further than this from one.
