@@ -1,5 +1,24 @@
 add_library(heedful SHARED
-  status.cpp)
+  append_kv.cpp
+  apply_rotary.cpp
+  attention.cpp
+  attention_call.cpp
+  batching.cpp
+  call_memory.cpp
+  dispatch.cpp
+  error_record.cpp
+  heads.cpp
+  machine.cpp
+  merge_states.cpp
+  overlap.cpp
+  plan_signature.cpp
+  rotary.cpp
+  scales.cpp
+  scoring.cpp
+  status.cpp
+  tensor_argument.cpp
+  versioned.cpp
+  ../core/fault.cpp)
 add_library(heedful::heedful ALIAS heedful)
 
 target_include_directories(heedful PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -1,10 +1,10 @@
 #include "api/status.hpp"
 
 #include <array>
-#include <cstdio>
 #include <exception>
 #include <new>
 
+#include "api/fixed_text.hpp"
 #include "core/error.hpp"
 
 namespace heedful::api {
@@ -14,7 +14,7 @@ namespace {
 thread_local std::array<char, 1024> last_error{};
 
 heedful_status record(heedful_status status, const char* message) noexcept {
-  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  copy_text(last_error, message);
   return status;
 }
 

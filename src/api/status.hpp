@@ -1,6 +1,7 @@
 // The boundary of the C ABI: no exception crosses it.
 #pragma once
 
+#include "api/versioned.hpp"
 #include "heedful/heedful.h"
 
 namespace heedful::api {
@@ -16,6 +17,13 @@ heedful_status guarded(const Body& body) noexcept {
   } catch (...) {
     return record_current_exception();
   }
+}
+
+// Runs operation(args, execution) on this version's form of both structs.
+template <class Args>
+heedful_status run_operation(void (*operation)(const Args&, const heedful_execution&), const Args* args,
+                             const heedful_execution* execution) noexcept {
+  return guarded([&] { operation(*Versioned("args", &required("args", args)), *Versioned("execution", execution)); });
 }
 
 }  // namespace heedful::api

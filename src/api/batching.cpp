@@ -1,0 +1,118 @@
+// Where each sequence's queries, keys and appended keys lie.
+#include <algorithm>
+
+#include "api/numbers.hpp"
+#include "api/options.hpp"
+
+namespace heedful::api {
+namespace {
+
+// A tensor is packed if and only if its cumulative lengths are given.
+void check_packing(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
+  if (is_given(offsets)) {
+    if (tokens.rank() != 3) tokens.refuse_shape("[tokens, heads, dim], since ", offsets_name, " is given");
+  } else if (tokens.rank() != 4) {
+    tokens.refuse_shape("[batch, len, heads, dim]; a packed tensor needs ", offsets_name);
+  }
+}
+
+int32_t batch_of(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
+  if (!is_given(offsets)) return tokens.size(-4);
+  const TensorArgument argument(offsets_name, offsets);
+  if (argument.rank() != 1 || argument.empty()) argument.refuse_shape("[batch + 1]");
+  return argument.size(-1) - 1;
+}
+
+core::Vector<int32_t> read_offsets(const CallMemory& memory, const char* name, const heedful_tensor& offsets,
+                                   const TensorArgument& tokens, int32_t batch) {
+  check_packing(tokens, name, offsets);
+  if (!is_given(offsets)) return {};
+  const TensorArgument argument = memory.lengths(name, offsets);
+  argument.require_shape({int64_t{batch} + 1}, "[batch + 1]");
+  return argument.vector<int32_t>();
+}
+
+// A kernel need not check a length that the host knows, so that is done here.
+int32_t read_max_length(const char* name, const heedful_optional_int& option, int32_t capacity, bool all_full) {
+  const int32_t bound = count_at_least(name, option, 0).value_or(capacity);
+  if (all_full && bound < capacity) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", bound, ", but each sequence has ", capacity,
+               " tokens; it must be at least that");
+  }
+  return std::min(bound, capacity);
+}
+
+void check_rows(const TensorArgument& tensor, const core::Batching& batching) {
+  if (!batching.cache_rows && batching.k_rows != batching.batch) {
+    tensor.refuse_shape("a first axis of ", batching.batch, ", the batch; or pick its rows with cache_rows");
+  }
+}
+
+void read_page_table(const CallMemory& memory, const heedful_tensor& page_table, const TensorArgument& k,
+                     core::Batching& batching) {
+  if (k.rank() != 4 || k.size(-3) == 0) {
+    k.refuse_shape("[pages, page_size, kv_heads, dim] with a page_size of at least 1, since page_table is given");
+  }
+  const TensorArgument table = memory.input("page_table", page_table, {core::DType::kInt32});
+  table.require_rank(2, 2, "[rows, pages per row]");
+  batching.page_table = table.matrix<int32_t>();
+  batching.pages = k.size(-4);
+  batching.page_size = k.size(-3);
+  batching.k_rows = table.size(-2);
+  batching.k_slots = count_at_least("page_table", int64_t{table.size(-1)} * batching.page_size, 0);
+  check_rows(table, batching);
+}
+
+}  // namespace
+
+core::Vector<int32_t> read_per_sequence(const CallMemory& memory, const char* name, const heedful_tensor& tensor,
+                                        int32_t batch) {
+  if (!is_given(tensor)) return {};
+  const TensorArgument argument = memory.lengths(name, tensor);
+  argument.require_shape({batch}, "one for each sequence");
+  return argument.vector<int32_t>();
+}
+
+void read_query_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& q,
+                         core::Batching& batching) {
+  batching.batch = batch_of(q, "cu_seqlens_q", options.cu_seqlens_q);
+  batching.q_tokens = q.size(-3);
+  batching.cu_seqlens_q = read_offsets(memory, "cu_seqlens_q", options.cu_seqlens_q, q, batching.batch);
+  batching.seqlens_q = read_per_sequence(memory, "seqlens_q", options.seqlens_q, batching.batch);
+  batching.max_len_q = read_max_length("max_seqlen_q", options.max_seqlen_q, batching.q_tokens, batching.uniform_q());
+}
+
+int32_t appended_batch(const heedful_append& append, const TensorArgument& k_new) {
+  return batch_of(k_new, "cu_seqlens_new", append.cu_seqlens_new);
+}
+
+void read_append_batching(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_new,
+                          core::Batching& batching) {
+  batching.new_tokens = k_new.size(-3);
+  batching.cu_seqlens_new = read_offsets(memory, "cu_seqlens_new", append.cu_seqlens_new, k_new, batching.batch);
+  if (!batching.cu_seqlens_new && k_new.size(-4) != batching.batch) {
+    k_new.refuse_shape("a first axis of ", batching.batch, ", the batch");
+  }
+}
+
+void read_key_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& k,
+                       core::Batching& batching) {
+  if (is_given(options.cu_seqlens_k)) {
+    forbid(is_given(options.page_table), "page_table", "cannot go with cu_seqlens_k; give paged lengths as seqlens_k");
+    forbid(is_given(options.cache_rows), "cache_rows", "cannot go with cu_seqlens_k, since packed keys have no rows");
+  }
+  batching.seqlens_k = read_per_sequence(memory, "seqlens_k", options.seqlens_k, batching.batch);
+  batching.leftpad_k = read_per_sequence(memory, "leftpad_k", options.leftpad_k, batching.batch);
+  batching.cache_rows = read_per_sequence(memory, "cache_rows", options.cache_rows, batching.batch);
+  if (is_given(options.page_table)) {
+    read_page_table(memory, options.page_table, k, batching);
+  } else {
+    batching.cu_seqlens_k = read_offsets(memory, "cu_seqlens_k", options.cu_seqlens_k, k, batching.batch);
+    batching.k_rows = k.size(-4);
+    batching.k_slots = k.size(-3);
+    if (!batching.cu_seqlens_k) check_rows(k, batching);
+  }
+  batching.max_len_k = read_max_length("max_seqlen_k", options.max_seqlen_k, batching.k_slots, batching.uniform_k());
+}
+
+}  // namespace heedful::api

@@ -1,0 +1,97 @@
+#include "api/dispatch.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include "api/gpus.hpp"
+#include "core/error.hpp"
+#include "cpu/backend.hpp"
+#ifdef HEEDFUL_WITH_SM90
+#include "cuda/sm90/backend.hpp"
+#endif
+
+namespace heedful::api {
+namespace {
+
+constexpr const char* kNotWritten = "this version has no kernels for that GPU family";
+
+constexpr auto kBackends = std::to_array<BackendEntry>({
+    {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend, nullptr},
+    {"sm75", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+    {"sm80", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+#ifdef HEEDFUL_WITH_SM90
+    {"sm90", HEEDFUL_DEVICE_CUDA, sm90::backend, nullptr},
+#else
+    {"sm90", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+#endif
+    {"sm100", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+});
+
+bool exists(int32_t kind, int32_t device) { return kind == HEEDFUL_DEVICE_CPU || has_gpu(device); }
+
+bool is_usable(const BackendEntry& entry, int32_t device) {
+  return entry.instance != nullptr && exists(entry.device_kind, device) && entry.instance().runs_on(device);
+}
+
+const BackendEntry& fastest_backend(int32_t kind, int32_t device) {
+  for (size_t index = kBackends.size(); index-- > 0;) {
+    if (kBackends[index].device_kind == kind && is_usable(kBackends[index], device)) return kBackends[index];
+  }
+  require_gpu(device);
+  std::string reasons;
+  for (const BackendEntry& entry : kBackends) {
+    if (entry.device_kind == kind) reasons += core::concat("; ", entry.name, ": ", why_unusable(entry, device));
+  }
+  core::fail(HEEDFUL_UNSUPPORTED, "backend: none runs on cuda:", device, reasons);
+}
+
+// `source` is the option or the environment variable.
+const BackendEntry& named_backend(const char* source, std::string_view name, int32_t kind, int32_t device) {
+  for (const BackendEntry& entry : kBackends) {
+    if (name != entry.name) continue;
+    if (entry.device_kind != kind) {
+      core::fail(HEEDFUL_UNSUPPORTED, source, ": got ", name, ", but the tensors are on ",
+                 kind == HEEDFUL_DEVICE_CPU ? "the CPU" : "a GPU", "; move them, or leave the back end unset");
+    }
+    if (!is_usable(entry, device)) {
+      core::fail(HEEDFUL_UNSUPPORTED, source, ": got ", name, ", which cannot run: ", why_unusable(entry, device));
+    }
+    return entry;
+  }
+  std::string names;
+  for (const BackendEntry& entry : kBackends) names += core::concat(names.empty() ? "" : ", ", entry.name);
+  core::fail(HEEDFUL_INVALID_ARGUMENT, source, ": got \"", name, "\"; expected one of ", names);
+}
+
+const BackendEntry& choose_backend(const char* requested, int32_t kind, int32_t device) {
+  if (requested != nullptr) return named_backend("backend", requested, kind, device);
+  const char* variable = std::getenv("HEEDFUL_BACKEND");
+  if (variable != nullptr && *variable != '\0') return named_backend("HEEDFUL_BACKEND", variable, kind, device);
+  return fastest_backend(kind, device);
+}
+
+}  // namespace
+
+std::span<const BackendEntry> backend_table() { return kBackends; }
+
+std::string why_unusable(const BackendEntry& entry, int32_t device) {
+  if (entry.instance == nullptr) return core::concat("not built, because ", entry.why_not_built);
+  if (!exists(entry.device_kind, device)) return why_no_gpu(device);
+  return entry.instance().runs_on(device) ? "" : entry.instance().detail(device);
+}
+
+Target choose_target(const heedful_execution& execution, heedful_device device) {
+  const int32_t index = device.kind == HEEDFUL_DEVICE_CPU ? 0 : device.index;
+  const BackendEntry& entry = choose_backend(execution.backend, device.kind, index);
+  return {entry.instance(), entry.name, index};
+}
+
+core::Execution backend_execution(const heedful_execution& execution, const Target& target) {
+  return {.device = target.device,
+          .stream = execution.stream,
+          .workspace = execution.workspace,
+          .errors = reinterpret_cast<core::Fault*>(execution.errors)};
+}
+
+}  // namespace heedful::api

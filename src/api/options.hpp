@@ -1,0 +1,74 @@
+// Readers of each group of options. Each checks its group against what is already known of the call, and throws
+// core::Error at the first fault. On success none allocates or builds text.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "api/call_memory.hpp"
+#include "core/problem.hpp"
+
+namespace heedful::api {
+
+// ---- heads.cpp ----
+
+// Of [..., heads, dim]: a float type, at least one head, and a dim that heedful serves.
+void check_heads(const TensorArgument& tensor);
+// Of [batch, len, heads, dim] or [tokens, heads, dim].
+void check_token_count(const TensorArgument& tensor);
+void check_keys_and_values(const TensorArgument& k, const TensorArgument& v);
+// The LSE that goes with an output.
+core::HeadTensor read_lse(const TensorArgument& lse, const TensorArgument& out);
+
+// The keys and values to append.
+struct NewTokens {
+  TensorArgument k;
+  TensorArgument v;
+};
+
+NewTokens read_new_tokens(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_cache,
+                          const TensorArgument& v_cache);
+
+// ---- batching.cpp ----
+
+// Sets the batch, so it comes first.
+void read_query_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& q,
+                         core::Batching& batching);
+// The batch of a call whose new keys define it.
+int32_t appended_batch(const heedful_append& append, const TensorArgument& k_new);
+void read_append_batching(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_new,
+                          core::Batching& batching);
+void read_key_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& k,
+                       core::Batching& batching);
+core::Vector<int32_t> read_per_sequence(const CallMemory& memory, const char* name, const heedful_tensor& tensor,
+                                        int32_t batch);
+
+// ---- scoring.cpp ----
+
+core::MaskRules read_mask_rules(const heedful_masking& masking);
+// Masks and bias also bound the lengths of a ragged batch.
+core::Scoring read_scoring(const CallMemory& memory, const heedful_scoring& scoring, const heedful_masking& masking,
+                           const core::Shape& shape, core::Batching& batching);
+
+// ---- scales.cpp ----
+
+bool is_given(const heedful_factor& factor);
+core::Factor read_head_factor(const CallMemory& memory, const char* name, const heedful_factor& factor, int32_t batch,
+                              int32_t kv_heads);
+core::Scales read_scales(const CallMemory& memory, const heedful_scales& scales, int32_t batch, int32_t kv_heads);
+// An append divides by the scale of its cache.
+void check_divisor(const char* name, const core::Factor& factor);
+
+// ---- rotary.cpp ----
+
+bool is_given(const heedful_rotary& rotary);
+// The tables and the pairing, for turning `data`.
+core::Rotary read_rotary_tables(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& data);
+// One for each of `tokens`: [batch, len] or [tokens].
+core::Matrix<int32_t> read_positions(const CallMemory& memory, const char* name, const heedful_tensor& positions,
+                                     const Axes& tokens);
+core::Rotary read_attention_rotary(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& q,
+                                   const TensorArgument& k, const std::optional<NewTokens>& appended,
+                                   const core::Batching& batching);
+
+}  // namespace heedful::api

@@ -1,0 +1,117 @@
+#include "api/plan_signature.hpp"
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "api/versioned.hpp"
+
+namespace heedful::api {
+namespace {
+
+constexpr int64_t kSigned = 0x6865656466756c01;  // "heedful", then the version of this list
+
+// How a value reads in a message.
+enum class Form : uint8_t { kNumber, kBound, kZeroIsNone, kSwitch, kType, kAlignment, kHash };
+
+struct Entry {
+  const char* option;
+  int64_t value;
+  Form form = Form::kNumber;
+};
+
+Entry on_or_off(const char* option, bool value) { return {option, value ? 1 : 0, Form::kSwitch}; }
+Entry given_or_not(const char* option, core::Vector<int32_t> tensor) {
+  return on_or_off(option, tensor.data != nullptr);
+}
+Entry type_of(const char* option, core::DType type) { return {option, static_cast<int64_t>(type), Form::kType}; }
+Entry hash_of(const char* option, std::string_view text) {
+  return {option, static_cast<int64_t>(std::hash<std::string_view>{}(text)), Form::kHash};
+}
+
+auto signature(const core::Problem& problem, const Target& target, const core::KernelChoice& choice) {
+  const core::Batching& batching = problem.batching;
+  const core::Scheduling& scheduling = problem.scheduling;
+  return std::to_array<Entry>({
+      hash_of("backend", target.name),
+      {"device index", target.device},
+      {"batch", batching.batch},
+      {"query tokens", batching.q_tokens},
+      {"heads", problem.shape.heads},
+      {"kv_heads", problem.shape.kv_heads},
+      {"dim", problem.shape.dim},
+      {"dim of v", problem.shape.dim_v},
+      type_of("type of q", problem.q.dtype),
+      type_of("type of k", problem.k.dtype),
+      given_or_not("cu_seqlens_q", batching.cu_seqlens_q),
+      given_or_not("cu_seqlens_k", batching.cu_seqlens_k),
+      given_or_not("cu_seqlens_new", batching.cu_seqlens_new),
+      given_or_not("seqlens_q", batching.seqlens_q),
+      given_or_not("seqlens_k", batching.seqlens_k),
+      given_or_not("leftpad_k", batching.leftpad_k),
+      {"tokens to append", batching.new_tokens},
+      {"max_seqlen_q (by default from the shapes)", batching.max_len_q},
+      {"max_seqlen_k (by default from the shapes)", batching.max_len_k},
+      on_or_off("causal (a right window bound of 0)", problem.rules.right == 0),
+      {"left window bound", problem.rules.left, Form::kBound},
+      {"right window bound", problem.rules.right, Form::kBound},
+      {"sink_tokens", problem.rules.sink_tokens},
+      {"chunk", problem.rules.chunk, Form::kZeroIsNone},
+      {"align", problem.rules.align_start ? 1 : 0, Form::kAlignment},
+      {"splits", scheduling.splits, Form::kZeroIsNone},
+      given_or_not("splits_per_sequence", scheduling.splits_per_sequence),
+      on_or_off("batch_invariant", scheduling.batch_invariant),
+      {"sm_margin", scheduling.sm_margin},
+      // A work list suits one kernel's tiles, and any option may lead to another kernel.
+      hash_of("kernel", choice.kernel),
+  });
+}
+
+std::string spell(int64_t value, Form form) {
+  if (form == Form::kSwitch) return value != 0 ? "set" : "not set";
+  if (form == Form::kType) return core::name_of(static_cast<core::DType>(value));
+  if (form == Form::kAlignment) return value != 0 ? "start" : "end";
+  const bool none = (form == Form::kBound && value == core::kUnbounded) || (form == Form::kZeroIsNone && value == 0);
+  return none ? "none" : std::to_string(value);
+}
+
+}  // namespace
+
+void check_plan_struct(const heedful_plan& plan) {
+  if (plan.struct_size == sizeof plan) return;
+  check_struct_size("plan", plan.struct_size);
+  if (plan.struct_size < sizeof plan) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: got struct_size ", plan.struct_size, "; expected ", sizeof plan);
+  }
+  check_unknown_fields("plan", &plan, plan.struct_size, sizeof plan);
+}
+
+void sign_plan(heedful_plan& plan, const core::Problem& problem, const Target& target,
+               const core::KernelChoice& choice) {
+  const auto entries = signature(problem, target, choice);
+  static_assert(entries.size() < std::extent_v<decltype(plan.made_for)>);
+  int64_t* word = plan.made_for;
+  *word++ = kSigned;
+  for (const Entry& entry : entries) *word++ = entry.value;
+}
+
+void check_plan_signature(const heedful_plan& plan, const core::Problem& problem, const Target& target,
+                          const core::KernelChoice& choice) {
+  const int64_t* word = plan.made_for;
+  if (*word++ != kSigned) core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: is empty; fill it with heedful_plan_update");
+  for (const Entry& entry : signature(problem, target, choice)) {
+    const int64_t planned = *word++;
+    if (planned == entry.value) continue;
+    if (entry.form == Form::kHash) {
+      core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: was made for another ", entry.option, " than this call's (",
+                 target.name, ", ", choice.kernel, "); make a plan with this call's options");
+    }
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: was made for other options: ", entry.option, " was ",
+               spell(planned, entry.form), ", and here is ", spell(entry.value, entry.form),
+               "; make a plan with this call's options");
+  }
+}
+
+}  // namespace heedful::api

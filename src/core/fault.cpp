@@ -1,0 +1,56 @@
+#include "core/fault.hpp"
+
+#include "core/error.hpp"
+
+namespace heedful::core {
+namespace {
+
+std::string describe_offset(const char* name, const Fault& fault) {
+  const std::string got = concat(name, ": entry ", fault.sequence, " is ", fault.value);
+  if (fault.sequence == 0) return got + "; the first entry must be 0";
+  return concat(got, "; it must be at least the entry before it, and at most ", fault.limit, ", the tensor's tokens");
+}
+
+// "name: sequence 3 has `what` 70; expected 0 to 64, `reason`".
+std::string describe_range(const char* name, const char* what, const Fault& fault, const char* reason) {
+  const std::string got = concat(name, ": sequence ", fault.sequence, " has ", what, " ", fault.value);
+  if (fault.limit < 0) return got + ", but there are none at all";
+  return concat(got, "; expected 0 to ", fault.limit, ", ", reason);
+}
+
+}  // namespace
+
+std::string describe(const Fault& fault) {
+  switch (fault.kind) {
+    case FaultKind::kNone: return "no fault";
+    case FaultKind::kCuSeqlensQ: return describe_offset("cu_seqlens_q", fault);
+    case FaultKind::kCuSeqlensK: return describe_offset("cu_seqlens_k", fault);
+    case FaultKind::kCuSeqlensNew: return describe_offset("cu_seqlens_new", fault);
+    case FaultKind::kSeqlensQ: return describe_range("seqlens_q", "length", fault, "its rows of q");
+    case FaultKind::kSeqlensK: return describe_range("seqlens_k", "length", fault, "its capacity in the cache");
+    case FaultKind::kLeftpadK: return describe_range("leftpad_k", "padding", fault, "its slots in use");
+    case FaultKind::kCacheRow: return describe_range("cache_rows", "row", fault, "the rows of the cache or page table");
+    case FaultKind::kPage: return describe_range("page_table", "page", fault, "the pages of the cache");
+    case FaultKind::kPosition: return describe_range("rotary", "position", fault, "the positions in its tables");
+    case FaultKind::kMaxSeqlenQ:
+      return describe_range("max_seqlen_q", "query length", fault,
+                            "the least of max_seqlen_q and the rows of any mask, tree_mask or bias");
+    case FaultKind::kMaxSeqlenK:
+      return describe_range("max_seqlen_k", "key length", fault,
+                            "the least of max_seqlen_k and the columns of any mask or bias");
+    case FaultKind::kCacheFull:
+      return concat("append: sequence ", fault.sequence, " would fill ", fault.value,
+                    " slots, counting seqlens_k; its capacity in the cache is ", fault.limit);
+    case FaultKind::kSlot:
+      return concat("slots: token ", fault.sequence, " has slot ", fault.value, "; expected 0 to ", fault.limit,
+                    ", or -1 to skip it");
+    case FaultKind::kSplits:
+      return concat("splits: sequence ", fault.sequence, " has ", fault.value, "; expected 1 to ", fault.limit);
+    case FaultKind::kStalePlan:
+      return concat("plan: sequence ", fault.sequence, " has length ", fault.value, ", but the plan was made for ",
+                    fault.limit, "; update the plan when lengths change");
+  }
+  return "errors: the record holds nothing that heedful wrote; zero it before its first use";
+}
+
+}  // namespace heedful::core
