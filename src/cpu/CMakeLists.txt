@@ -1,0 +1,26 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(heedful_cpu OBJECT
+  append.cpp attend.cpp backend.cpp index_data.cpp instruction_set.cpp merge.cpp rotary.cpp schedule.cpp threads.cpp)
+target_link_libraries(heedful_cpu PRIVATE heedful_internal OpenMP::OpenMP_CXX)
+
+# The kernels are compiled once per instruction set, each in its own namespace. They are optimised in every build type:
+# an inline function left out of line could be merged with its copy for another set.
+function(heedful_add_cpu_kernels name lanes registers)
+  set(target heedful_cpu_${name})
+  add_library(${target} OBJECT kernels/kernels.cpp)
+  target_link_libraries(${target} PRIVATE heedful_internal)
+  target_compile_definitions(${target} PRIVATE
+    HEEDFUL_ISA=${name} HEEDFUL_LANES=${lanes} HEEDFUL_VECTOR_REGISTERS=${registers})
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  target_sources(heedful_cpu INTERFACE $<TARGET_OBJECTS:${target}>)
+  add_dependencies(heedful_cpu ${target})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  heedful_add_cpu_kernels(baseline 4 16)
+  heedful_add_cpu_kernels(avx2 8 16 -mavx2 -mfma -mf16c)
+  heedful_add_cpu_kernels(avx512 16 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+else()
+  heedful_add_cpu_kernels(baseline 4 32)
+endif()

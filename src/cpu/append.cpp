@@ -1,0 +1,88 @@
+// Writes new keys and values into a cache.
+#include <algorithm>
+#include <cstdint>
+
+#include "core/rotary.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/threads.hpp"
+
+namespace heedful::cpu {
+namespace {
+
+struct NewToken {
+  int32_t sequence;
+  core::CachePlace from;
+  core::CachePlace to;
+  int32_t position;  // if keys are rotated
+};
+
+void write_row(const Kernels& kernels, const core::AppendProblem& problem, const NewToken& token, bool key,
+               int32_t head) {
+  const core::HeadTensor& from = key ? problem.k_new : problem.v_new;
+  const core::HeadTensor& cache = key ? problem.k : problem.v;
+  const core::Factor& scale = key ? problem.k_scale : problem.v_scale;
+  kernels.transfer_row({.from = from.row(token.from.outer, token.from.token, head),
+                        .to = cache.row(token.to.outer, token.to.token, head),
+                        .from_type = from.dtype,
+                        .to_type = cache.dtype,
+                        .dim = key ? problem.shape.dim : problem.shape.dim_v,
+                        .rotary = key && problem.rotary ? &problem.rotary : nullptr,
+                        .position = token.position,
+                        .divisor = scale.at(token.sequence, head)});
+}
+
+// `for_each_token` calls its argument with every NewToken. A task takes them in order for one head of K or V, so that
+// of two tokens for one slot the later stays, whole.
+template <class ForEachToken>
+void append(const Kernels& kernels, const core::AppendProblem& problem, const ForEachToken& for_each_token) {
+  double tokens = 0;
+  for_each_token([&](const NewToken& token) {
+    if (problem.rotary) reject(core::check_position(problem.rotary, token.sequence, token.position));
+    ++tokens;
+  });
+  const core::Shape& shape = problem.shape;
+  const int32_t threads = threads_for(tokens * shape.kv_heads * (shape.dim + shape.dim_v) * kElementCost);
+  run_tasks(int64_t{2} * shape.kv_heads, threads, [&](int64_t task) {
+    const auto head = static_cast<int32_t>(task % shape.kv_heads);
+    for_each_token([&](const NewToken& token) { write_row(kernels, problem, token, task < shape.kv_heads, head); });
+  });
+}
+
+}  // namespace
+
+void append_to_sequences(const Kernels& kernels, const core::AppendProblem& problem, Sequences sequences) {
+  append(kernels, problem, [&](const auto& visit) {
+    for (int32_t index = 0; index < problem.batching.batch; ++index) {
+      const core::Sequence& sequence = sequences[index];
+      for (int32_t token = 0; token < sequence.appended.count; ++token) {
+        const core::CachePlace to = core::locate_slot(problem.batching, sequence.slots, sequence.used_slots + token);
+        reject(core::check_page(problem.batching, index, to.outer));
+        visit({index,
+               {sequence.appended.outer, sequence.appended.start + token},
+               to,
+               core::new_key_rotary_position(problem.rotary, sequence, token)});
+      }
+    }
+  });
+}
+
+void append_to_slots(const Kernels& kernels, const core::AppendProblem& problem) {
+  const int32_t row_slots = problem.k.tokens;
+  const auto last_slot =
+      static_cast<int32_t>(std::min<int64_t>((int64_t{problem.k.outers} * row_slots) - 1, core::kMaxTokens));
+  append(kernels, problem, [&](const auto& visit) {
+    for (int32_t outer = 0; outer < problem.k_new.outers; ++outer) {
+      for (int32_t token = 0; token < problem.k_new.tokens; ++token) {
+        const int32_t slot = problem.slots.at(outer, token);
+        if (slot == -1) continue;
+        if (slot < 0 || slot > last_slot) {
+          reject({core::FaultKind::kSlot, (outer * problem.k_new.tokens) + token, slot, last_slot});
+        }
+        const int32_t position = problem.rotary ? problem.rotary.positions_k.at(outer, token) : 0;
+        visit({outer, {outer, token}, {slot / row_slots, slot % row_slots}, position});
+      }
+    }
+  });
+}
+
+}  // namespace heedful::cpu

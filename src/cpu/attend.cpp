@@ -1,0 +1,243 @@
+// One attention call: check, append, run the tasks, merge their parts and write the rows.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "core/softmax_state.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/schedule.hpp"
+#include "cpu/threads.hpp"
+
+namespace heedful::cpu {
+namespace {
+
+// Zeroed memory on a cache line. A large calloc touches no page until it is used.
+class Buffer {
+ public:
+  void* at_least(size_t bytes) {
+    if (bytes > bytes_) {
+      size_t room = bytes + kLineBytes;
+      void* start = std::calloc(room, 1);
+      if (start == nullptr) throw std::bad_alloc();
+      memory_.reset(start);
+      aligned_ = std::align(kLineBytes, bytes, start, room);
+      bytes_ = bytes;
+    }
+    return aligned_;
+  }
+
+ private:
+  std::unique_ptr<void, decltype(&std::free)> memory_{nullptr, &std::free};
+  void* aligned_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+constexpr size_t kMostStateNumbers = size_t{kMaxBlockRows} * (kMaxDim + kLineFloats);
+
+// A thread keeps these between calls: fresh pages would cost a small call more than its arithmetic.
+struct ThreadMemory {
+  Buffer scratch;
+  Buffer states;
+  Buffer totals;
+  Buffer spread_states;  // of the calls that this thread makes
+};
+thread_local ThreadMemory thread_memory;
+
+// Merges the states of a block's parts, in the order given.
+class PartMerger {
+ public:
+  explicit PartMerger(const Block& block)
+      : rows_(block.kv_heads * block.rows),
+        dim_(block.problem->shape.dim_v),
+        totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
+    std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
+    for (int row = 0; row < rows_; ++row) totals_.reference(row) = -core::kInfinity;
+  }
+
+  void add(RowStates<float> part) const {
+    for (int row = 0; row < rows_; ++row) {
+      const auto before = static_cast<float>(totals_.reference(row));
+      const float largest = std::max(before, part.reference(row));
+      const double old_weight = core::relative_weight(before, largest);
+      const double new_weight = core::relative_weight(part.reference(row), largest);
+      double* total = totals_.values(row);
+      const float* values = part.values(row);
+#pragma omp simd
+      for (int channel = 0; channel < dim_; ++channel) {
+        total[channel] = (total[channel] * old_weight) + (values[channel] * new_weight);
+      }
+      totals_.sum(row) = (totals_.sum(row) * old_weight) + (part.sum(row) * new_weight);
+      totals_.reference(row) = largest;
+    }
+  }
+
+  void write(RowStates<float> merged) const {
+    std::transform(totals_.data, totals_.values(rows_), merged.data, [](double x) { return static_cast<float>(x); });
+  }
+
+ private:
+  int rows_;
+  int dim_;
+  RowStates<double> totals_;
+};
+
+class Attention {
+ public:
+  Attention(const Kernels& kernels, const core::Problem& problem, Sequences sequences)
+      : kernels_(kernels),
+        problem_(problem),
+        sequences_(sequences),
+        schedule_(make_schedule(kernels, problem, sequences)),
+        finished_parts_(schedule_.spreads.size()),
+        spread_states_(
+            static_cast<float*>(thread_memory.spread_states.at_least(schedule_.spread_floats * sizeof(float)))) {}
+
+  void run() {
+    run_tasks(std::ssize(schedule_.tasks), schedule_.threads, [this](int64_t index) {
+      const Task& task = schedule_.tasks[index];
+      if (task.spread == Task::kWhole) {
+        run_whole(task.block);
+      } else {
+        run_part(task);
+      }
+    });
+    for (const core::Sequence& sequence : sequences_) {
+      const core::TokenSpan& rows = sequence.rows;
+      write_empty({rows.outer, rows.start + sequence.len_q, rows.count - sequence.len_q});
+    }
+    write_empty(core::trailing_rows(problem_.batching));
+  }
+
+ private:
+  RowStates<float> own_states() const {
+    return {static_cast<float*>(thread_memory.states.at_least(kMostStateNumbers * sizeof(float))),
+            problem_.shape.dim_v};
+  }
+
+  void run_kernel(const Block& block, core::KeyRange keys, RowStates<float> states) const {
+    const bool few = has_few_rows(kernels_, problem_.shape, block.sequence->len_q);
+    AttendKernel* kernel = few ? kernels_.attend_few_rows : kernels_.attend_many_rows;
+    kernel(block, keys, thread_memory.scratch.at_least(kernels_.scratch_bytes), states);
+  }
+
+  void run_whole(const Block& block) const {
+    const KeyParts parts(problem_, block.sequence_index, *block.sequence);
+    const core::VisibleKeys reach = block.reach(0, block.rows - 1);
+    const int32_t keys = count_within(reach, {0, block.sequence->len_k});
+    const RowStates<float> states = own_states();
+    int32_t part = 0;
+    while (part < parts.count() && count_within(reach, parts[part]) == 0) ++part;
+    const core::KeyRange first = keys > 0 ? parts[part] : core::KeyRange{};
+    run_kernel(block, first, states);
+    // Merging a lone part would change no bit of it.
+    if (count_within(reach, first) < keys) {
+      const PartMerger merger(block);
+      merger.add(states);
+      while (++part < parts.count()) {
+        if (count_within(reach, parts[part]) == 0) continue;
+        run_kernel(block, parts[part], states);
+        merger.add(states);
+      }
+      merger.write(states);
+    }
+    write_rows(block, states);
+  }
+
+  void run_part(const Task& task) {
+    const Block& block = task.block;
+    const SpreadBlock& spread = schedule_.spreads[task.spread];
+    const auto slot_states = [&](int32_t slot) {
+      return RowStates<float>(spread_states_ + spread.first_float + (slot * spread.part_floats), problem_.shape.dim_v);
+    };
+    run_kernel(block, KeyParts(problem_, block.sequence_index, *block.sequence)[task.part], slot_states(task.slot));
+    if (++finished_parts_[task.spread] < spread.parts) return;
+    const PartMerger merger(block);
+    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(slot_states(slot));
+    merger.write(own_states());
+    write_rows(block, own_states());
+  }
+
+  float sink_logit(int32_t head) const {
+    const core::FloatMatrix& logits = problem_.scoring.sink_logits;
+    if (!logits) return -core::kInfinity;
+    const int64_t offset = logits.offset(0, head) * core::element_bytes(logits.dtype);
+    std::array<float, kLineFloats> logit{};
+    kernels_.load_floats(static_cast<const std::byte*>(logits.data) + offset, logits.dtype, 1, 1, logit.data());
+    return logit[0];
+  }
+
+  void write_lse(int32_t outer, int32_t token, int32_t head, float lse) const {
+    if (problem_.lse) std::memcpy(problem_.lse.row(outer, token, head), &lse, sizeof lse);
+  }
+
+  void write_rows(const Block& block, RowStates<float> states) const {
+    const core::TokenSpan& span = block.sequence->rows;
+    int index = 0;
+    for (int32_t kv_head = block.first_kv_head; kv_head < block.first_kv_head + block.kv_heads; ++kv_head) {
+      const float scale =
+          problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
+      for (int32_t row = 0; row < block.rows; ++row, ++index) {
+        const auto [query, head] = block.place(kv_head, row);
+        const core::RowResult result = core::finish_row({states.reference(index), states.sum(index)}, sink_logit(head));
+        void* out = problem_.out.row(span.outer, span.start + query, head);
+        if (states.sum(index) == 0.0F) {
+          clear(out);
+        } else {
+          kernels_.store_floats(states.values(index), result.factor * scale, problem_.shape.dim_v, out,
+                                problem_.out.dtype);
+        }
+        write_lse(span.outer, span.start + query, head, result.lse);
+      }
+    }
+  }
+
+  void clear(void* out_row) const {
+    std::memset(out_row, 0, size_t{1} * problem_.shape.dim_v * core::element_bytes(problem_.out.dtype));
+  }
+
+  void write_empty(core::TokenSpan rows) const {
+    for (int32_t token = rows.start; token < rows.start + rows.count; ++token) {
+      for (int32_t head = 0; head < problem_.shape.heads; ++head) {
+        clear(problem_.out.row(rows.outer, token, head));
+        write_lse(rows.outer, token, head, core::finish_row({}, sink_logit(head)).lse);
+      }
+    }
+  }
+
+  const Kernels& kernels_;
+  const core::Problem& problem_;
+  Sequences sequences_;
+  Schedule schedule_;
+  std::vector<std::atomic<int32_t>> finished_parts_;
+  float* spread_states_;
+};
+
+core::AppendProblem append_of(const core::Problem& problem) {
+  return {.shape = problem.shape,
+          .k = problem.k,
+          .v = problem.v,
+          .k_new = problem.k_new,
+          .v_new = problem.v_new,
+          .batching = problem.batching,
+          .slots = {},
+          .k_scale = problem.scales.k,
+          .v_scale = problem.scales.v,
+          .rotary = problem.rotary.keys == core::RotatedKeys::kNew ? problem.rotary : core::Rotary{}};
+}
+
+}  // namespace
+
+void attend(const Kernels& kernels, const core::Problem& problem) {
+  const std::vector<core::Sequence> sequences = resolve_sequences(problem.batching);
+  check_reads(problem, sequences);
+  Attention attention(kernels, problem, sequences);
+  if (problem.k_new) append_to_sequences(kernels, append_of(problem), sequences);
+  attention.run();
+}
+
+}  // namespace heedful::cpu

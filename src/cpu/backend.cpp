@@ -1,0 +1,62 @@
+#include "cpu/backend.hpp"
+
+#include <string>
+
+#include "core/error.hpp"
+#include "cpu/instruction_set.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/schedule.hpp"
+
+namespace heedful::cpu {
+namespace {
+
+const Kernels& kernels() { return *instruction_set().kernels; }
+
+class CpuBackend final : public core::Backend {
+ public:
+  bool runs_on(int32_t /*device*/) const override { return true; }
+
+  std::string detail(int32_t /*device*/) const override {
+    return core::concat(instruction_set().name, ", ", thread_count(), thread_count() == 1 ? " thread" : " threads");
+  }
+
+  // Each sequence gets the kernel that suits it; this names the one for the longest.
+  core::KernelChoice choose(const core::Problem& problem, int32_t /*device*/) const override {
+    const InstructionSet& set = instruction_set();
+    const bool few = has_few_rows(*set.kernels, problem.shape, problem.batching.max_len_q);
+    return {few ? set.few_rows_kernel : set.many_rows_kernel, 0, plan_bytes(problem.batching)};
+  }
+
+  void attend(const core::Problem& problem, const core::Execution& /*execution*/) const override {
+    cpu::attend(kernels(), problem);
+  }
+
+  void update_plan(const core::Problem& problem, const core::Execution& /*execution*/, void* plan) const override {
+    write_plan(resolve_sequences(problem.batching), plan);
+  }
+
+  void append_kv(const core::AppendProblem& problem, const core::Execution& /*execution*/) const override {
+    if (problem.slots) {
+      append_to_slots(kernels(), problem);
+    } else {
+      append_to_sequences(kernels(), problem, resolve_sequences(problem.batching));
+    }
+  }
+
+  void apply_rotary(const core::RotaryProblem& problem, const core::Execution& /*execution*/) const override {
+    cpu::apply_rotary(kernels(), problem);
+  }
+
+  void merge_states(const core::MergeProblem& problem, const core::Execution& /*execution*/) const override {
+    cpu::merge_states(kernels(), problem);
+  }
+};
+
+}  // namespace
+
+const core::Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace heedful::cpu

@@ -1,0 +1,30 @@
+// Checks index data before anything is written. Each function throws HEEDFUL_BAD_INDEX_DATA at the first fault.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/sequence.hpp"
+#include "core/visibility.hpp"
+
+namespace heedful::cpu {
+
+using Sequences = std::span<const core::Sequence>;
+
+void reject(const core::Fault& fault);
+
+std::vector<core::Sequence> resolve_sequences(const core::Batching& batching);
+
+// The keys that some query of the sequence sees.
+core::VisibleKeys sequence_reach(const core::MaskRules& rules, const core::Sequence& sequence);
+
+// The pages, rotary positions and split counts that attention will read, and the plan if there is one.
+void check_reads(const core::Problem& problem, Sequences sequences);
+
+// A CPU call divides its work afresh, which costs little, so a plan only records the lengths that it was made for.
+size_t plan_bytes(const core::Batching& batching);
+void write_plan(Sequences sequences, void* plan);
+
+}  // namespace heedful::cpu

@@ -1,0 +1,113 @@
+// What is compiled once per instruction set, and the data that it works on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/sequence.hpp"
+#include "core/visibility.hpp"
+
+namespace heedful::cpu {
+
+inline constexpr int kMaxDim = 512;
+// Buffers and their rows are padded to whole cache lines, which are whole vectors in every instruction set.
+inline constexpr int kLineBytes = 64;
+inline constexpr int kLineFloats = kLineBytes / sizeof(float);
+// Enough rows to hide the cost of widening K and V, and few enough for their queries and sums to stay in L2.
+inline constexpr int kMaxBlockRows = 288;
+
+// A sequence has len_q x group rows for each KV head: the query heads of a group are adjacent rows.
+struct RowPlace {
+  int32_t query;
+  int32_t head;
+};
+
+// The same rows of some adjacent KV heads of one sequence. Only blocks of few rows have more than one head.
+struct Block {
+  const core::Problem* problem = nullptr;
+  const core::Sequence* sequence = nullptr;
+  int64_t first_row = 0;
+  int32_t sequence_index = 0;
+  int32_t first_kv_head = 0;
+  int32_t kv_heads = 0;
+  int32_t rows = 0;  // per KV head; at most kMaxBlockRows in all
+
+  HEEDFUL_RULE RowPlace place(int32_t kv_head, int32_t row) const {
+    const int32_t group = problem->shape.group();
+    const int64_t index = first_row + row;
+    return {static_cast<int32_t>(index / group), (kv_head * group) + static_cast<int32_t>(index % group)};
+  }
+
+  HEEDFUL_RULE int32_t position(int32_t row) const {
+    return core::query_position(problem->rules, place(0, row).query, sequence->len_q, sequence->len_k);
+  }
+
+  // The keys that some row from `first` to `last` sees.
+  HEEDFUL_RULE core::VisibleKeys reach(int32_t first, int32_t last) const {
+    return core::reachable_keys(problem->rules, position(first), position(last), sequence->len_k);
+  }
+};
+
+HEEDFUL_RULE core::KeyRange overlap(core::KeyRange a, core::KeyRange b) {
+  const int32_t begin = core::max(a.begin, b.begin);
+  return {begin, core::max(begin, core::min(a.end, b.end))};
+}
+
+HEEDFUL_RULE int32_t count_within(const core::VisibleKeys& keys, core::KeyRange range) {
+  return overlap(keys.sinks, range).size() + overlap(keys.window, range).size();
+}
+
+// The softmaxes of a block's rows over some keys, KV head by KV head. A row is its sum of exp(score - reference) x
+// value, then a cache line that holds the two numbers of a core::SoftmaxState.
+template <class Real>
+struct RowStates {
+  Real* data;
+  int64_t padded_dim;
+
+  HEEDFUL_RULE RowStates(Real* storage, int dim_v) : data(storage), padded_dim(core::round_up(dim_v, kLineFloats)) {}
+  HEEDFUL_RULE int64_t stride() const { return padded_dim + kLineFloats; }
+  HEEDFUL_RULE Real* values(int64_t row) const { return data + (row * stride()); }
+  HEEDFUL_RULE Real& reference(int64_t row) const { return values(row)[padded_dim]; }
+  HEEDFUL_RULE Real& sum(int64_t row) const { return values(row)[padded_dim + 1]; }
+};
+
+// One row of channels, rotated, divided and rounded once, in that order.
+struct RowTransfer {
+  const void* from = nullptr;
+  void* to = nullptr;  // may be `from`
+  core::DType from_type = core::DType::kAbsent;
+  core::DType to_type = core::DType::kAbsent;
+  int32_t dim = 0;
+  const core::Rotary* rotary = nullptr;  // null: no rotation
+  int32_t position = 0;
+  float divisor = 1.0F;
+};
+
+using AttendKernel = void(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states);
+
+struct Kernels {
+  int32_t few_rows;      // a sequence with at most this many rows per KV head goes to `attend_few_rows`
+  int32_t panel_rows;    // a block for `attend_many_rows` starts at a multiple of this
+  size_t scratch_bytes;  // aligned to a cache line, and zeroed before its first use
+
+  // Both write the states of the block's rows over those of `keys` that they see.
+  AttendKernel* attend_few_rows;
+  AttendKernel* attend_many_rows;
+
+  // The float side of these two has room for `count` rounded up to kLineFloats.
+  void (*load_floats)(const void* from, core::DType type, int64_t stride, int count, float* to);
+  void (*store_floats)(const float* from, float factor, int count, void* to, core::DType type);
+  void (*transfer_row)(const RowTransfer& transfer);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace heedful::cpu

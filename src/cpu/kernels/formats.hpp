@@ -1,0 +1,168 @@
+// Vectors of stored numbers to floats and back. This is the only place for intrinsics: they stand in for generic code
+// that compilers do not turn into the one right instruction.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/tensor.hpp"
+#include "cpu/kernels/vector.hpp"
+
+#if HEEDFUL_LANES == 16 && defined(__AVX512F__)
+#define HEEDFUL_AVX512 1
+#include <immintrin.h>
+#elif HEEDFUL_LANES == 8 && defined(__AVX2__)
+#define HEEDFUL_AVX2 1
+#include <immintrin.h>
+#endif
+
+namespace heedful::cpu::HEEDFUL_ISA {
+
+using core::DType;
+
+inline constexpr uint32_t kSignBit = 0x80000000U;
+inline constexpr int32_t kInfinityBits = 0x7F800000;
+inline constexpr int kFloatFraction = 23;
+inline constexpr int kFloatBias = 127;
+
+// A binary format narrower than float. The codes leave out the sign.
+struct SmallFloat {
+  int bits;
+  int fraction;
+  int bias;
+  int32_t overflow;  // what too large a number becomes
+  int32_t nan;
+};
+inline constexpr SmallFloat kFloat16{16, 10, 15, 0x7C00, 0x7E00};
+inline constexpr SmallFloat kE5M2{8, 2, 15, 0x7B, 0x7F};
+inline constexpr SmallFloat kE4M3{8, 3, 7, 0x7E, 0x7F};
+
+// Drops `Dropped` low bits, rounding to nearest even.
+template <int Dropped>
+HEEDFUL_RULE Words round_off(Words bits) {
+  return (bits + ((1U << (Dropped - 1)) - 1) + ((bits >> Dropped) & 1U)) >> Dropped;
+}
+
+template <SmallFloat Format>
+HEEDFUL_RULE Words encode(Floats x) {
+  constexpr int kDropped = kFloatFraction - Format.fraction;
+  constexpr int32_t kLeastNormal = (kFloatBias + 1 - Format.bias) << kFloatFraction;
+  // Adding this float rounds a subnormal, and leaves its code in the low bits.
+  constexpr int32_t kAligner = kLeastNormal + (kDropped << kFloatFraction);
+  const Ints size = bits_as<Ints>(magnitude(x));
+  const Ints subnormal = bits_as<Ints>(magnitude(x) + bits_as<float>(kAligner)) - kAligner;
+  const Ints normal = bits_as<Ints>(round_off<kDropped>(bits_as<Words>(size - kLeastNormal + (1 << kFloatFraction))));
+  Ints code = size < kLeastNormal ? subnormal : normal;
+  code = code > Format.overflow ? Format.overflow : code;
+  code = size > kInfinityBits ? Format.nan : code;
+  return bits_as<Words>(code) | ((bits_as<Words>(x) & kSignBit) >> (32 - Format.bits));
+}
+
+#if defined(HEEDFUL_AVX512)
+
+// The masked forms with every lane set: the plain ones trip -Wmaybe-uninitialized in GCC 12.
+inline constexpr __mmask16 kAllLanes = 0xFFFF;
+
+HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
+  return bits_as<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+}
+HEEDFUL_RULE Floats from_bfloat16(const void* from) {
+  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(from))) << 16);
+}
+HEEDFUL_RULE Floats from_float16(HalfWords x) { return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(x)); }
+HEEDFUL_RULE HalfWords to_float16(Floats x) {
+  return bits_as<HalfWords>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(HEEDFUL_AVX2)
+
+HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
+  return bits_as<HalfWords>(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)));
+}
+// The broadcast is only a load, which leaves one shuffle where widening and shifting would be two operations.
+HEEDFUL_RULE Floats from_bfloat16(const void* from) {
+  const __m256i high_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                                               -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+  return bits_as<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), high_halves));
+}
+HEEDFUL_RULE Floats from_float16(HalfWords x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
+HEEDFUL_RULE HalfWords to_float16(Floats x) {
+  return bits_as<HalfWords>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
+  using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<SignedBytes>(bytes), HalfWords);
+}
+HEEDFUL_RULE Floats from_bfloat16(const void* from) {
+  return bits_as<Floats>(__builtin_convertvector(load<HalfWords>(from), Words) << 16);
+}
+HEEDFUL_RULE Floats from_float16(HalfWords x) {
+  const Words word = __builtin_convertvector(x, Words);
+  const Ints code = bits_as<Ints>(word & 0x7FFFU);
+  const Ints subnormal = bits_as<Ints>(__builtin_convertvector(code, Floats) * 0x1p-24F);
+  const Ints normal = (code << (kFloatFraction - kFloat16.fraction)) + ((kFloatBias - kFloat16.bias) << kFloatFraction);
+  const Ints size =
+      (code < (1 << kFloat16.fraction) ? subnormal : normal) | ((code >= kFloat16.overflow) & kInfinityBits);
+  return bits_as<Floats>(bits_as<Words>(size) | ((word << 16) & kSignBit));
+}
+HEEDFUL_RULE HalfWords to_float16(Floats x) { return __builtin_convertvector(encode<kFloat16>(x), HalfWords); }
+
+#endif
+
+// kLanes elements. A bool is 0 when false.
+template <DType Type>
+HEEDFUL_RULE Floats load_as_floats(const void* from) {
+  if constexpr (Type == DType::kFloat32) {
+    return load(from);
+  } else if constexpr (Type == DType::kBFloat16) {
+    return from_bfloat16(from);
+  } else if constexpr (Type == DType::kFloat16) {
+    return from_float16(load<HalfWords>(from));
+  } else if constexpr (Type == DType::kE5M2) {
+    return from_float16(sign_extend(from) << 8);
+  } else if constexpr (Type == DType::kE4M3) {
+    // As a float16 of 1/256 the value, whose top exponent bit must be clear but for NaN. That bit now repeats the sign,
+    // and adding one to the code carries into it only for NaN.
+    const HalfWords shifted = sign_extend(from) << 7;
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0F;
+  } else {
+    static_assert(Type == DType::kBool);
+    return from_float16((sign_extend(from) & 0xFF) << 6);
+  }
+}
+
+// Rounds to nearest even. FP8 saturates.
+template <DType Type>
+HEEDFUL_RULE void store_floats_as(void* to, Floats x) {
+  if constexpr (Type == DType::kFloat32) {
+    store(to, x);
+  } else if constexpr (Type == DType::kBFloat16) {
+    const Words code = bits_as<Ints>(magnitude(x)) > kInfinityBits ? 0x7FC0U : round_off<16>(bits_as<Words>(x));
+    store(to, __builtin_convertvector(code, HalfWords));
+  } else if constexpr (Type == DType::kFloat16) {
+    store(to, to_float16(x));
+  } else {
+    const Words code = encode<(Type == DType::kE4M3 ? kE4M3 : kE5M2)>(x);
+    store(to, __builtin_convertvector(__builtin_convertvector(code, HalfWords), Bytes));
+  }
+}
+
+template <DType Type>
+using TypeTag = std::integral_constant<DType, Type>;
+
+// Calls `visit` with a floating-point type as a TypeTag.
+template <class Visit>
+HEEDFUL_RULE void with_float_type(DType type, Visit visit) {
+  switch (type) {
+    case DType::kFloat16: return visit(TypeTag<DType::kFloat16>{});
+    case DType::kBFloat16: return visit(TypeTag<DType::kBFloat16>{});
+    case DType::kE4M3: return visit(TypeTag<DType::kE4M3>{});
+    case DType::kE5M2: return visit(TypeTag<DType::kE5M2>{});
+    default: return visit(TypeTag<DType::kFloat32>{});
+  }
+}
+
+}  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,0 +1,270 @@
+// The kernel for prefill. Query rows lie along the vector lanes, a panel of a few vectors at a time:
+//   scores[key][row] = K[key][channel] x queries[channel][row]
+//   sums[channel][row] += V[key][channel] x weights[key][row]
+// So K and V are only ever broadcast and need no transposing, and the softmax never crosses lanes.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernels/key_tiles.hpp"
+#include "cpu/kernels/scores.hpp"
+
+namespace heedful::cpu::HEEDFUL_ISA {
+
+// Without FMA a product needs a register of its own, which leaves room for two vectors.
+inline constexpr int kPanelVectors = kLanes == 4 && kVectorRegisters == 16 ? 2 : 3;
+inline constexpr int kPanelRows = kPanelVectors * kLanes;
+static_assert(kMaxBlockRows % kPanelRows == 0);
+
+class ManyRows {
+ public:
+  void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
+    const core::Shape& shape = block.problem->shape;
+    block_ = &block;
+    dim_ = core::round_up(shape.dim, kLanes);
+    dim_v_ = core::round_up(shape.dim_v, kTallestTile);
+    scale_ = dot_scale(block, block.first_kv_head);
+    for (int row = 0; row < block.rows; row += kLanes) start_rows(row);
+
+    for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
+      const KeyTile& tile = tiles.current();
+      widen(stage_.keys(block, tile, 0), block.problem->k.dtype, tile.keys.size(), shape.dim, keys_.data());
+      widen(stage_.values(block, tile, 0), block.problem->v.dtype, tile.keys.size(), shape.dim_v, values_.data());
+      Prefetchers next{prefetch_keys(block, tiles.next()), prefetch_values(block, tiles.next())};
+      for (int row = 0; row < block.rows; row += kPanelRows) {
+        const int last = core::min(row + kPanelRows, block.rows) - 1;
+        const core::VisibleKeys reach = core::reachable_keys(block.problem->rules, rows_[row].position,
+                                                             rows_[last].position, block.sequence->len_k);
+        for (const core::KeyRange run : {reach.sinks, reach.window}) {
+          const core::KeyRange seen = overlap(run, tile.keys);
+          if (seen.size() > 0) attend_panel({row, last, seen, seen.begin - tile.keys.begin}, next);
+        }
+      }
+    }
+    for (int row = 0; row < block.rows; row += kLanes) write_states(row, states);
+  }
+
+ private:
+  static constexpr int kTileKeys = kMaxTileKeys;
+  // A register tile is kHeight keys or channels by a panel's vectors. Eight sums or more hide the latency of an FMA.
+  static constexpr int kTallestTile = 8;
+  template <int Vectors>
+  static constexpr int kHeight = kVectorRegisters == 32 || Vectors == 1 ? kTallestTile : 4;
+
+  // A widened tile is [channel / kStrip][key][channel % kStrip], so both products read it at fixed strides. The spare
+  // keys take a register tile's overrun, and keep the strips off each other's cache sets.
+  static constexpr int kStrip = kLineFloats;
+  static constexpr int64_t kStripFloats = int64_t{kTileKeys + kTallestTile + 1} * kStrip;
+  using WideTile = std::array<float, kStripFloats*(kMaxDim / kStrip)>;
+  static constexpr int64_t strip_offset(int channel) {
+    return ((channel / kStrip) * kStripFloats) + (channel % kStrip);
+  }
+
+  // One panel's rows against some of a tile's keys.
+  struct Step {
+    int first_row;
+    int last_row;
+    core::KeyRange keys;
+    int tile_offset;
+  };
+
+  struct Prefetchers {
+    Prefetcher keys;
+    Prefetcher values;
+  };
+
+  template <int Vectors>
+  using RegisterTile = std::array<std::array<Floats, Vectors>, kHeight<Vectors>>;
+
+  // Where `row` lies in a [panel][channel][row] array of `dim` channels.
+  static int64_t panel_offset(int row, int dim) {
+    return (int64_t{row / kPanelRows} * dim * kPanelRows) + (row % kPanelRows);
+  }
+
+  // Readies one vector of rows. Past the block's end the last row is repeated.
+  void start_rows(int first) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const RowInfo row = row_info(*block_, block_->first_kv_head, core::min(first + lane, block_->rows - 1));
+      rows_[first + lane] = row;
+      load_query(*block_, row.place, scale_.query, &by_row_[lane * kByRowStride]);
+    }
+    float* queries = &queries_[panel_offset(first, dim_)];
+    for (int channel = 0; channel < dim_; channel += kLanes) {
+      const auto columns = load_transposed(&by_row_[channel], kByRowStride);
+      for (int lane = 0; lane < kLanes; ++lane) store(queries + ((channel + lane) * kPanelRows), columns[lane]);
+    }
+    float* sums = &sums_[panel_offset(first, dim_v_)];
+    for (int channel = 0; channel < dim_v_; ++channel) store(sums + (channel * kPanelRows), Floats{});
+    store(&largest_[first], splat(kHidden));
+    store(&total_[first], Floats{});
+  }
+
+  void write_states(int first, RowStates<float> states) const {
+    const int count = core::min(kLanes, block_->rows - first);
+    const float* sums = &sums_[panel_offset(first, dim_v_)];
+    for (int channel = 0; channel < dim_v_; channel += kLanes) {
+      const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
+      for (int lane = 0; lane < count; ++lane) store(states.values(first + lane) + channel, rows[lane]);
+    }
+    for (int row = first; row < first + count; ++row) {
+      states.reference(row) = largest_[row];
+      states.sum(row) = total_[row];
+    }
+  }
+
+  [[gnu::noinline]] static void widen(HeadRows rows, DType type, int count, int dim, float* to) {
+    with_float_type(type, [=](auto tag) {
+      constexpr int64_t kBytes = core::element_bytes(tag());
+      for (int key = 0; key < count; ++key) {
+        const std::byte* from = rows[key];
+        float* strip = to + (key * kStrip);
+        for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+          for (int lane = 0; lane < kStrip && channel + lane < dim; lane += kLanes) {
+            store(strip + lane, load_as_floats<tag()>(from + ((channel + lane) * kBytes)));
+          }
+        }
+      }
+    });
+  }
+
+  // The last panel of a block may be narrower.
+  template <int Vectors = kPanelVectors>
+  void attend_panel(const Step& step, Prefetchers& next) {
+    if constexpr (Vectors > 1) {
+      if (step.last_row - step.first_row < (Vectors - 1) * kLanes) return attend_panel<Vectors - 1>(step, next);
+    }
+    score<Vectors>(step, next.keys);
+    adjust_scores(step);
+    std::array<Floats, Vectors> rescale;
+    for (int vector = 0; vector < Vectors; ++vector) rescale[vector] = weigh(step, vector * kLanes);
+    accumulate<Vectors>(step, rescale, next.values);
+  }
+
+  // tile[i][row] += scalars[i x Across + n x Along] x panel[n][row], over n < count.
+  template <int Vectors, int Across, int Along>
+  HEEDFUL_RULE static void multiply(const float* scalars, const float* panel, int count, RegisterTile<Vectors>& tile) {
+#pragma GCC unroll 2
+    for (int n = 0; n < count; ++n, scalars += Along, panel += kPanelRows) {
+      std::array<Floats, Vectors> rows;
+#pragma GCC unroll 4
+      for (int vector = 0; vector < Vectors; ++vector) rows[vector] = load(panel + (vector * kLanes));
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+        const Floats scalar = splat(scalars[i * Across]);
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) tile[i][vector] += scalar * rows[vector];
+      }
+    }
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void score(const Step& step, Prefetcher& next) {
+    const float* queries = &queries_[panel_offset(step.first_row, dim_)];
+    const int dim = dim_;
+    for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
+      next.fetch(4);
+      RegisterTile<Vectors> tile{};
+      const float* strip = &keys_[(step.tile_offset + key) * kStrip];
+      for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+        multiply<Vectors, kStrip, 1>(strip, queries + (channel * kPanelRows), core::min(kStrip, dim - channel), tile);
+      }
+      const Floats scale = splat(scale_.product);
+      float* scores = &scores_[key * kPanelRows];
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) {
+          store(scores + (i * kPanelRows) + (vector * kLanes), tile[i][vector] * scale);
+        }
+      }
+    }
+  }
+
+  [[gnu::noinline]] void adjust_scores(const Step& step) {
+    const float softcap = block_->problem->scoring.softcap;
+    if (softcap != 0.0F) apply_softcap(softcap, scores_.data(), step.keys.size() * kPanelRows);
+    const core::KeyRange plain = overlap(plain_keys(*block_, rows_[step.first_row], rows_[step.last_row]), step.keys);
+    if (plain.size() == 0) return offset_scores(step, step.keys);
+    offset_scores(step, {step.keys.begin, plain.begin});
+    offset_scores(step, {plain.end, step.keys.end});
+  }
+
+  [[gnu::noinline]] void offset_scores(const Step& step, core::KeyRange keys) {
+    if (keys.size() == 0) return;
+    for (int row = step.first_row; row <= step.last_row; row += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        score_offsets(*block_, rows_[row + lane], keys, &by_row_[lane * kByRowStride]);
+      }
+      float* scores = &scores_[((keys.begin - step.keys.begin) * kPanelRows) + (row - step.first_row)];
+      for (int key = 0; key < keys.size(); key += kLanes) {
+        const auto offsets = load_transposed(&by_row_[key], kByRowStride);
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) {
+          if (key + lane < keys.size()) add_offsets(scores + ((key + lane) * kPanelRows), offsets[lane]);
+        }
+      }
+    }
+  }
+
+  // Turns one vector of rows' scores into weights. Returns the factor that their earlier sums now need.
+  [[gnu::noinline]] Floats weigh(const Step& step, int panel_row) {
+    const int row = step.first_row + panel_row;
+    float* const begin = &scores_[panel_row];
+    float* const end = begin + (step.keys.size() * kPanelRows);
+    const Floats before = load(&largest_[row]);
+    Floats largest = before;
+    for (const float* scores = begin; scores != end; scores += kPanelRows) largest = larger(load(scores), largest);
+    const Floats shift = softmax_shift(largest);
+    Floats total{};
+    for (float* scores = begin; scores != end; scores += kPanelRows) {
+      const Floats weights = exp_of_negative(load(scores) - shift);
+      store(scores, weights);
+      total += weights;
+    }
+    const Floats rescale = exp_of_negative(before - shift);
+    store(&largest_[row], largest);
+    store(&total_[row], (load(&total_[row]) * rescale) + total);
+    return rescale;
+  }
+
+  // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
+  template <int Vectors>
+  [[gnu::noinline]] void accumulate(const Step& step, const std::array<Floats, Vectors>& rescale, Prefetcher& next) {
+    float* sums = &sums_[panel_offset(step.first_row, dim_v_)];
+    for (int channel = 0; channel < dim_v_; channel += kHeight<Vectors>) {
+      next.fetch(4);
+      RegisterTile<Vectors> tile{};
+      const float* values = &values_[strip_offset(channel) + (step.tile_offset * kStrip)];
+      multiply<Vectors, 1, kStrip>(values, scores_.data(), step.keys.size(), tile);
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) {
+          float* sum = sums + ((channel + i) * kPanelRows) + (vector * kLanes);
+          store(sum, (load(sum) * rescale[vector]) + tile[i][vector]);
+        }
+      }
+    }
+  }
+
+  static constexpr int64_t kByRowStride = kMaxDim + kLineFloats;
+
+  const Block* block_;
+  int dim_;  // both padded
+  int dim_v_;
+  DotScale scale_;
+  std::array<RowInfo, kMaxBlockRows> rows_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows> largest_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows> total_;                             // of the weights
+  alignas(kLineBytes) std::array<float, (kTileKeys + kTallestTile) * kPanelRows> scores_;  // then the weights
+  alignas(kLineBytes) std::array<float, kLanes * kByRowStride> by_row_;  // on its way to be transposed
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> sums_;
+  alignas(kLineBytes) WideTile keys_;
+  alignas(kLineBytes) WideTile values_;
+  Stage stage_;
+};
+
+}  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,0 +1,180 @@
+#include "cpu/schedule.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "cpu/threads.hpp"
+
+namespace heedful::cpu {
+namespace {
+
+// A sequence on its own should give this many tasks, to fill a large machine,
+constexpr int64_t kWantedTasks = 128;
+// counting on blocks of this many rows, the fewest that hide the cost of widening K and V,
+constexpr int32_t kLeastBlockRows = 96;
+// and on parts of this many keys, the fewest that hide the cost of starting and merging one.
+constexpr int32_t kLeastPartKeys = 512;
+// Parts are merged in double precision, so this bounds the rounding error of FP32 sums at any length.
+constexpr int32_t kMostPartKeys = 8192;
+
+// With this many tasks each, threads finish at nearly the same time.
+constexpr double kTasksPerThread = 8;
+// Past this many floats of waiting states, blocks are no longer spread.
+constexpr size_t kMostSpreadFloats = size_t{4} << 20;
+// The bytes of a token's K and V that a block reads together. Two tiles of them must fit in L2.
+constexpr int kMostTokenBytes = 4096;
+
+int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.group(); }
+
+// Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
+double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {
+  return kv_heads * (rows + 4) * (keys + kElementCost) * (shape.dim + shape.dim_v + kElementCost);
+}
+
+class Scheduler {
+ public:
+  Scheduler(const Kernels& kernels, const core::Problem& problem, Sequences sequences)
+      : kernels_(kernels), problem_(problem), sequences_(sequences) {}
+
+  Schedule make() && {
+    double total = 0;
+    for (const core::Sequence& sequence : sequences_) total += sequence_cost(sequence);
+    schedule_.threads = threads_for(total);
+    if (schedule_.threads > 1) grain_ = total / (schedule_.threads * kTasksPerThread);
+    for (int32_t index = 0; index < problem_.batching.batch; ++index) {
+      if (sequences_[index].len_q > 0) add_sequence(index);
+    }
+    if (schedule_.threads > 1) std::ranges::stable_sort(schedule_.tasks, std::greater{}, &Task::cost);
+    return std::move(schedule_);
+  }
+
+ private:
+  // Takes the middle query as typical.
+  double sequence_cost(const core::Sequence& sequence) const {
+    if (sequence.len_q == 0) return 0;
+    const int32_t middle = core::query_position(problem_.rules, sequence.len_q / 2, sequence.len_q, sequence.len_k);
+    const int32_t keys = count_within(core::visible_keys(problem_.rules, middle, sequence.len_k), {0, sequence.len_k});
+    const auto rows = static_cast<double>(row_count(problem_.shape, sequence.len_q));
+    return cost_of(problem_.shape, problem_.shape.kv_heads, rows, keys);
+  }
+
+  // Heads are read together only where a token's are adjacent.
+  int32_t most_heads(int32_t rows) const {
+    const core::Shape& shape = problem_.shape;
+    if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
+    const int bytes =
+        (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
+    return std::clamp(kMostTokenBytes / std::max(bytes, 1), 1, kMaxBlockRows / rows);
+  }
+
+  // The size of the fewest equal pieces of `count` that are at most `most`, and if possible at most `wanted`.
+  static int32_t even_share(int64_t count, double wanted, int32_t least, int32_t most) {
+    const auto limit = static_cast<int64_t>(std::clamp<double>(wanted, least, most));
+    return static_cast<int32_t>(core::ceil_div(count, core::ceil_div(count, limit)));
+  }
+
+  void add_sequence(int32_t index) {
+    const core::Shape& shape = problem_.shape;
+    const core::Sequence& sequence = sequences_[index];
+    const KeyParts parts(problem_, index, sequence);
+    const int64_t rows = row_count(shape, sequence.len_q);
+    // The share of one part of the sequence that makes a task of the right size.
+    const double share = grain_ * std::max(parts.count(), 1) / sequence_cost(sequence);
+
+    int32_t block_heads = 1;
+    int32_t block_rows = 0;
+    if (has_few_rows(kernels_, shape, sequence.len_q)) {
+      block_rows = static_cast<int32_t>(rows);
+      block_heads = even_share(shape.kv_heads, share * shape.kv_heads, 1, most_heads(block_rows));
+    } else {
+      const int32_t panel = kernels_.panel_rows;
+      const int64_t panels = core::ceil_div<int64_t>(rows, panel);
+      const double wanted = share * shape.kv_heads * static_cast<double>(panels);
+      block_rows = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
+    }
+
+    for (int64_t head = 0; head < shape.kv_heads; head += block_heads) {
+      for (int64_t row = 0; row < rows; row += block_rows) {
+        add_block({.problem = &problem_,
+                   .sequence = &sequence,
+                   .first_row = row,
+                   .sequence_index = index,
+                   .first_kv_head = static_cast<int32_t>(head),
+                   .kv_heads = static_cast<int32_t>(std::min<int64_t>(block_heads, shape.kv_heads - head)),
+                   .rows = static_cast<int32_t>(std::min<int64_t>(block_rows, rows - row))},
+                  parts);
+      }
+    }
+  }
+
+  void add_block(const Block& block, const KeyParts& parts) {
+    const core::VisibleKeys reach = block.reach(0, block.rows - 1);
+    const auto cost = [&](core::KeyRange keys) {
+      return cost_of(problem_.shape, block.kv_heads, block.rows, count_within(reach, keys));
+    };
+    const double whole_cost = cost({0, block.sequence->len_k});
+
+    SpreadBlock spread{.first_float = schedule_.spread_floats};
+    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.kv_heads * block.rows;
+    if (whole_cost > grain_) {
+      for (int32_t part = 0; part < parts.count(); ++part) spread.parts += count_within(reach, parts[part]) > 0 ? 1 : 0;
+    }
+    const size_t floats = spread.first_float + (spread.parts * spread.part_floats);
+    if (spread.parts < 2 || floats > kMostSpreadFloats) {
+      schedule_.tasks.push_back({block, whole_cost});
+      return;
+    }
+    const auto spread_index = static_cast<int32_t>(schedule_.spreads.size());
+    for (int32_t part = 0, slot = 0; part < parts.count(); ++part) {
+      if (count_within(reach, parts[part]) == 0) continue;
+      schedule_.tasks.push_back({block, cost(parts[part]), spread_index, part, slot++});
+    }
+    schedule_.spreads.push_back(spread);
+    schedule_.spread_floats = floats;
+  }
+
+  const Kernels& kernels_;
+  const core::Problem& problem_;
+  Sequences sequences_;
+  double grain_ = std::numeric_limits<double>::infinity();  // the cost that a task should not exceed
+  Schedule schedule_;
+};
+
+}  // namespace
+
+KeyParts::KeyParts(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence)
+    : reach_(sequence_reach(problem.rules, sequence)), keys_(reach_.sinks.size() + reach_.window.size()) {
+  if (keys_ == 0) return;
+  const core::Scheduling& scheduling = problem.scheduling;
+  int64_t parts = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;
+  if (parts == 0) {
+    const int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kLeastBlockRows);
+    parts =
+        std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), keys_ / kLeastPartKeys);
+  }
+  parts = std::max<int64_t>(parts, core::ceil_div(keys_, kMostPartKeys));
+  part_keys_ = core::round_up(static_cast<int32_t>(core::ceil_div<int64_t>(keys_, parts)), kLineFloats);
+  count_ = core::ceil_div(keys_, part_keys_);
+}
+
+core::KeyRange KeyParts::operator[](int32_t part) const {
+  const int32_t first = part * part_keys_;
+  return {nth_key(first), nth_key(first + std::min(part_keys_, keys_ - first) - 1) + 1};
+}
+
+int32_t KeyParts::nth_key(int32_t n) const {
+  const int32_t sinks = reach_.sinks.size();
+  return n < sinks ? reach_.sinks.begin + n : reach_.window.begin + (n - sinks);
+}
+
+bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
+  return row_count(shape, len_q) <= kernels.few_rows;
+}
+
+Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {
+  return Scheduler(kernels, problem, sequences).make();
+}
+
+}  // namespace heedful::cpu

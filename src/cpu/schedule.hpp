@@ -1,0 +1,63 @@
+// Divides a call into tasks for the threads.
+//
+// Only the cut of a sequence's keys into parts affects the bits of its result, and that depends on the sequence alone.
+// How rows and heads are grouped, and whether one thread runs a block's parts or several do, is then free to follow the
+// batch and the thread count.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/index_data.hpp"
+#include "cpu/kernels.hpp"
+
+namespace heedful::cpu {
+
+// A sequence's reachable keys, cut into parts of equal size. Each has a softmax of its own; they are merged in order.
+class KeyParts {
+ public:
+  KeyParts(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence);
+
+  int32_t count() const { return count_; }
+  // It may span the gap between the sink tokens and the window.
+  core::KeyRange operator[](int32_t part) const;
+
+ private:
+  int32_t nth_key(int32_t n) const;
+
+  core::VisibleKeys reach_;
+  int32_t keys_ = 0;
+  int32_t part_keys_ = 0;
+  int32_t count_ = 0;
+};
+
+// A block whose parts are tasks of their own. Their states wait in a shared buffer for the last to finish.
+struct SpreadBlock {
+  int32_t parts = 0;
+  size_t first_float = 0;
+  size_t part_floats = 0;
+};
+
+struct Task {
+  static constexpr int32_t kWhole = -1;
+
+  Block block;
+  double cost = 0;
+  int32_t spread = kWhole;  // an index into Schedule::spreads
+  int32_t part = 0;         // if spread: which part of the sequence,
+  int32_t slot = 0;         // and which of those that the block sees
+};
+
+struct Schedule {
+  int32_t threads = 1;
+  std::vector<Task> tasks;  // the longest first
+  std::vector<SpreadBlock> spreads;
+  size_t spread_floats = 0;
+};
+
+bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q);
+
+Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences);
+
+}  // namespace heedful::cpu
