@@ -1,0 +1,90 @@
+"""A test that takes `backend` runs on every back end; with `dtype` too, in each float type that the back end has."""
+
+import faulthandler
+import functools
+import os
+
+import pytest
+import torch
+
+import heedful
+from harness import BF16, FP16, FP32, Backend, brief
+
+GPU_BACKENDS = ("sm90",)
+QUICK_SEEDS = "0:150"
+HANG_SECONDS = 60
+_TERMINAL = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--seeds",
+        default=QUICK_SEEDS,
+        metavar="FIRST:END",
+        help=f"the seeds of the tests of random mixes, or one seed (default {QUICK_SEEDS})",
+    )
+
+
+def pytest_configure(config):
+    config.stash[_TERMINAL] = os.dup(2)  # before a test's output is captured
+
+
+def pytest_make_parametrize_id(val):
+    return brief(val) if isinstance(val, torch.dtype | dict | tuple | list) else None
+
+
+def pytest_generate_tests(metafunc):
+    def on(name, *dtype):
+        marks = [pytest.mark.gpu(name)] if name in GPU_BACKENDS else []
+        return pytest.param(Backend(name), *dtype, marks=marks, id="-".join([name, *map(brief, dtype)]))
+
+    wanted = metafunc.fixturenames
+    if "gpu_backend" in wanted:
+        metafunc.parametrize("gpu_backend", [on(name) for name in GPU_BACKENDS])
+    elif "backend" in wanted and "dtype" in wanted:
+        pairs = [on(name, dtype) for name in ("cpu", *GPU_BACKENDS) for dtype in (BF16, FP16)]
+        metafunc.parametrize(("backend", "dtype"), [on("cpu", FP32), *pairs])
+    elif "backend" in wanted:
+        metafunc.parametrize("backend", [on(name) for name in ("cpu", *GPU_BACKENDS)])
+    if "seed" in wanted:
+        first, _, end = metafunc.config.getoption("seeds").partition(":")
+        metafunc.parametrize("seed", range(int(first), int(end or int(first) + 1)), ids="seed{}".format)
+
+
+@functools.cache
+def _why_no_gpu(names):
+    """Why none of these back ends can run, or None if one can."""
+    candidates = [info for info in heedful.backends() if info.name in names]
+    if not any(info.usable for info in candidates):
+        return "; ".join(f"needs back end {info.name}: {info.detail}" for info in candidates)
+    return None if torch.cuda.is_available() else "needs a PyTorch that can use the GPU"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("gpu")
+        if marker and (reason := _why_no_gpu(marker.args or GPU_BACKENDS)):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture
+def cpu_backend():
+    return Backend("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _guard_gpu(request):
+    """Ends the run at a hang, or at a fault after which every later GPU test would fail too."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=request.config.stash[_TERMINAL])
+    yield
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        request.session.shouldstop = f"{request.node.nodeid} left the GPU unusable: {str(error).splitlines()[0]}"
+    else:
+        heedful.check_errors()
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,79 @@
+"""The back end under test."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import heedful
+
+from .call import Call
+from .oracle import spans
+from .values import Random, draw_values
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def is_gpu(self):
+        return self.name != "cpu"
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.is_gpu else "cpu")
+
+    def sized(self, *, cpu, gpu):
+        """A GPU needs more work than a CPU has time for before it runs several waves of blocks."""
+        return gpu if self.is_gpu else cpu
+
+    def random(self, seed=0):
+        return Random(seed, self.device)
+
+    def draw(self, case, **contents):
+        """Normal random values, but for the given contents."""
+        values = draw_values(case, self.device)
+        values.assign(**contents)
+        return values
+
+    def prepare(self, case, values=None, **contents):
+        return Call(self, case, values or self.draw(case, **contents))
+
+    def check(self, case, values=None, **contents):
+        """Runs the case, fails unless it is right in every way, and returns its result."""
+        call = self.prepare(case, values, **contents)
+        call.launch()
+        return call.verify()
+
+    def check_each_sequence_alone(self, case):
+        """Fails unless each sequence gives the same bits on its own as in the batch."""
+        values = self.draw(case)
+        together = self.check(case, values)
+        for lengths, rows, keys in zip(case.lengths, spans(case.lens_q), spans(case.lens_k), strict=True):
+            call = self.prepare(case.but(lengths=[lengths]), q=values.q[rows], k=values.k[keys], v=values.v[keys])
+            if not call.check().same_bits(together.rows(rows)):
+                call.complain("other bits alone than in a batch")
+
+    def expect_bad_index_data(self, work, match):
+        """The CPU raises at once, and a GPU once, at the next check."""
+        if self.is_gpu:
+            work()
+        with pytest.raises(ValueError, match=match):
+            (heedful.check_errors if self.is_gpu else work)()
+        heedful.check_errors()
+
+    def capture(self, work):
+        """A function that does `work` again: on a GPU, by replaying a graph captured on a side stream."""
+        if not self.is_gpu:
+            return work
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # torch.cuda.graph would also empty the allocator's cache, which slows every later test.
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay

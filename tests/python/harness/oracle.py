@@ -1,0 +1,182 @@
+"""The formula of docs/semantics.md, naively and in FP64. It shares no code with the library."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+SCORES_AT_ONCE = 2**25  # bounds the oracle's own memory
+
+
+class Expected(NamedTuple):
+    out: torch.Tensor  # [queries, heads, dim_v]
+    lse: torch.Tensor  # [queries, heads]
+    spread: torch.Tensor  # sqrt(sum of weight^2 |v|^2): a row's norm if its terms did not cancel
+
+
+def spans(counts):
+    """Where each sequence lies among tokens that are laid end to end."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def round_to(exact, dtype):
+    """The nearest value of a type. FP8 saturates."""
+    if dtype.itemsize == 1:
+        exact = exact.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return exact.to(dtype)
+
+
+def rotate(x, cos, sin, positions, interleaved):
+    """x is [..., heads, dim], with a position for each token."""
+    x = x.double()
+    cos, sin = (table[positions.long()].double().unsqueeze(-2) for table in (cos, sin))
+    width = 2 * cos.shape[-1]
+    first, second = (slice(0, width, 2), slice(1, width, 2)) if interleaved else spans([width // 2] * 2)
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., second] * cos + x[..., first] * sin
+    return turned
+
+
+def reachable_keys(case, device):
+    """For each live key, whether the rules let some query of its sequence see it."""
+    reachable = torch.zeros(sum(case.lens_k), dtype=torch.bool, device=device)
+    for (len_q, len_k), keys in zip(case.lengths, spans(case.lens_k), strict=True):
+        reachable[keys] = _allowed(case, *_positions(case, len_q, len_k, device)).any(0)
+    return reachable
+
+
+def appended_tokens(case, values):
+    """What an append stores in the K and V caches, before rounding."""
+    k_new, v_new = values.k_new.double(), values.v_new.double()
+    for b, new in enumerate(spans(case.appended)):
+        if case.rotated_keys == "new":
+            end = case.leftpads[b] + case.lens_k[b]
+            slots = torch.arange(end - case.appended[b], end, device=k_new.device)
+            k_new[new] = _rotate_tokens(case, values, k_new[new], slots, values.positions_k, new)
+        k_new[new] /= _factor(case, values.k_scale, b)
+        v_new[new] /= _factor(case, values.v_scale, b)
+    return k_new, v_new
+
+
+def attention(case, values):
+    """`values.k` and `values.v` hold all live keys as stored, the appended ones included."""
+    rows = values.q.shape[:2]
+    blank = {"dtype": torch.float64, "device": values.q.device}
+    expected = Expected(*(torch.zeros(shape, **blank) for shape in ((*rows, case.v_shape[1]), rows, rows)))
+    for b, (queries, keys) in enumerate(zip(spans(case.lens_q), spans(case.lens_k), strict=True)):
+        len_q, len_k = case.lengths[b]
+        q, k, v = _real_values(case, values, b, queries, keys)
+        step = max(1, SCORES_AT_ONCE // (case.heads * (len_k + 1)))
+        for first in range(0, len_q, step):
+            some = slice(first, min(first + step, len_q))
+            scores = _scores(case, values, b, some, q[some], k)
+            for whole, part in zip(expected, _softmax_times_v(scores, v, values.sink_logits), strict=True):
+                whole[queries][some] = part
+    if values.out_scale is not None:
+        expected.out.mul_(values.out_scale)
+        expected.spread.mul_(abs(values.out_scale))
+    return expected
+
+
+def merge(outs, lses):
+    outs, lses = torch.stack(outs).double(), torch.stack(lses).double()
+    weights, lse = _softmax(lses.movedim(0, -1))
+    terms = weights.movedim(-1, 0).unsqueeze(-1) * outs
+    return Expected(terms.sum(0), lse, terms.square().sum((0, -1)).sqrt())
+
+
+def _positions(case, len_q, len_k, device):
+    """p as a column and j as a row."""
+    p = torch.arange(len_q, device=device) + (len_k - len_q if case.align == "end" else 0)
+    return p[:, None], torch.arange(len_k, device=device)[None, :]
+
+
+def _allowed(case, p, j):
+    left, right = case.window
+    allowed = torch.ones(p.shape[0], j.shape[1], dtype=torch.bool, device=p.device)
+    if case.causal:
+        allowed &= j <= p
+    if right is not None:
+        allowed &= j <= p + right
+    if left is not None:
+        allowed &= (j >= p - left) | (j < case.sink_tokens)
+    if case.chunk is not None:
+        allowed &= j // case.chunk == p // case.chunk
+    return allowed
+
+
+def _factor(case, scale, b, repeats=1):
+    """A sequence's scale, ready to multiply [tokens, kv_heads x repeats, dim]."""
+    if not isinstance(scale, torch.Tensor):
+        return 1.0 if scale is None else scale
+    return scale.double().expand(case.batch, case.k_shape[0])[b, :, None].expand(-1, repeats).reshape(-1, 1)
+
+
+def _rotate_tokens(case, values, x, default_positions, given_positions, tokens):
+    positions = default_positions if given_positions is None else given_positions[tokens]
+    return rotate(x, values.cos, values.sin, positions, case.rotary.interleaved)
+
+
+def _real_values(case, values, b, queries, keys):
+    q, k, v = values.q[queries], values.k[keys], values.v[keys]
+    if case.rotary is not None:
+        end = case.leftpads[b] + len(k)
+        slots = torch.arange(end - len(q), end, device=q.device).clamp(min=0)
+        q = round_to(_rotate_tokens(case, values, q, slots, values.positions_q, queries), q.dtype)
+        if case.rotated_keys == "all":
+            slots = torch.arange(end - len(k), end, device=k.device)
+            k = round_to(_rotate_tokens(case, values, k, slots, values.positions_k, keys), k.dtype)
+    return (
+        q.double() * _factor(case, values.q_scale, b, repeats=case.heads // case.k_shape[0]),
+        k.double() * _factor(case, values.k_scale, b),
+        v.double() * _factor(case, values.v_scale, b),
+    )
+
+
+def _scores(case, values, b, some, q, k):
+    """[heads, some queries, keys], with -inf where a key is hidden."""
+    len_q, len_k = case.lengths[b]
+    p, j = _positions(case, len_q, len_k, q.device)
+    p = p[some]
+
+    def own_part(tensor):
+        tensor = tensor[b if len(tensor) > 1 else 0, :, :, :len_k]
+        return tensor[:, some] if tensor.shape[1] > 1 else tensor
+
+    scores = torch.einsum("ighd,jgd->ghij", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1)
+    scores = scores * (case.dim**-0.5 if case.scale is None else case.scale)
+    if case.softcap is not None:
+        scores = case.softcap * torch.tanh(scores / case.softcap)
+    if values.alibi_slopes is not None:
+        scores = scores - values.alibi_slopes.double().expand(case.batch, -1)[b, :, None, None] * (p - j).abs()
+    if values.bias is not None:
+        scores = scores + own_part(values.bias)
+
+    visible = _allowed(case, p, j)
+    if values.tree_mask is not None:
+        covered = min(len_q, len_k)
+        visible[:, len_k - covered :] &= values.tree_mask[b, some, len_q - covered : len_q]
+    if values.mask is not None:
+        visible = visible & own_part(values.mask)
+    return scores.masked_fill(~visible, -math.inf)
+
+
+def _softmax(scores):
+    """Weights and LSE along the last axis. A row of -inf has no weight at all."""
+    largest = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    powers = (scores - largest).exp()
+    total = powers.sum(-1, keepdim=True)
+    return powers / total.clamp(min=1.0), (largest + total.log()).squeeze(-1)
+
+
+def _softmax_times_v(scores, v, sink_logits):
+    sink = scores.new_full((*scores.shape[:2], 1), -math.inf)
+    if sink_logits is not None:
+        sink[:] = sink_logits[:, None, None]
+    weights, lse = _softmax(torch.cat([scores, sink], -1))
+    weights = weights[..., :-1].unflatten(0, (v.shape[1], -1))
+    out = torch.einsum("ghij,jgd->ighd", weights, v).flatten(1, 2)
+    spread = torch.einsum("ghij,jg->igh", weights.square(), v.square().sum(-1)).flatten(1, 2).sqrt()
+    return out, lse.T, spread

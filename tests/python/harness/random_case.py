@@ -1,0 +1,144 @@
+"""Seeded random mixes of options. Each step keeps the case valid."""
+
+import random
+
+from .case import BF16, E4M3, E5M2, FP16, FP32, Case, RotaryCase
+
+TILE_WIDTHS = (16, 64, 80, 128, 176, 192, 256)
+TILE_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+HEAD_COUNTS = ((1, 1), (2, 2), (3, 3), (4, 2), (4, 1), (6, 2), (5, 1), (7, 1), (8, 1), (16, 2), (18, 1))
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def maybe(self, probability, *choices):
+        return self.choice(choices) if self.chance(probability) else None
+
+    def length(self, most):
+        """Often tiny or next to a tile's edge."""
+        edge = self.choice(TILE_WIDTHS) * self.randint(1, 3) + self.randint(-1, 1)
+        anything = self.randint(1, most)
+        return self.choices([0, self.randint(1, 8), edge if edge <= most else anything, anything], [1, 3, 6, 8])[0]
+
+
+def basic_case(seed, backend):
+    """Uniform and ragged batches, with causal, window and softcap."""
+    dice = Dice(seed)
+    case = _basic_options(dice, backend).but(seed=seed)
+    if dice.chance(0.5):
+        return case.but(lengths=[case.lengths[0]] * case.batch)
+    case = case.but(q_form="packed", k_form="packed", max_seqlen_slack=dice.maybe(0.5, 0, 0, 100))
+    return case.but(q_tokens=sum(case.lens_q) + dice.choice([0, 0, 5, 200]), k_tokens=sum(case.lens_k) + 3)
+
+
+def any_case(seed, backend):
+    """Every option."""
+    dice = Dice(seed)
+    case = _basic_options(dice, backend).but(seed=seed)
+    for step in (_wide_heads, _decodes, _fp8_and_scales, _masks_and_terms, _layout, _append, _rotary, _schedule):
+        case = case.but(**step(dice, case))
+    return case
+
+
+def _basic_options(dice, backend):
+    most = backend.sized(cpu=300, gpu=800)
+    lengths = [(dice.length(most), dice.length(most)) for _ in range(dice.choice([1, 1, 2, 3, 5]))]
+    heads, kv_heads = dice.choice(HEAD_COUNTS)
+    dim, dim_v = dice.choice(TILE_DIMS) if dice.chance(0.6) else (16 * dice.randint(1, 16) for _ in "kv")
+    return Case(
+        [(len_k, len_k) for _, len_k in lengths] if dice.chance(0.25) else lengths,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        dim_v=dim_v,
+        dtype=dice.choice([BF16, FP16] if backend.is_gpu else [BF16, FP16, FP32]),
+        scale=dice.maybe(0.2, 0.0, 0.05, -0.05),
+        causal=dice.chance(0.5),
+        align=dice.choice(["end", "end", "start"]),
+        window=(dice.maybe(0.35, dice.length(most)), dice.maybe(0.2, dice.length(most))),
+        softcap=dice.maybe(0.2, 1.5, 30.0),
+        strides=dice.choice(["dense", "dense", "transposed", "outer_last", "padded", "fused"]),
+        out_strides=dice.choice(["dense", "dense", "transposed", "padded"]),
+        batch_invariant=dice.chance(0.1),
+        sm_margin=dice.choice([0, 0, 0, 8, 100]),
+    )
+
+
+def _wide_heads(dice, _case):
+    return (
+        dict(zip(("dim", "dim_v"), dice.choice([(512, 512), (320, 320), (64, 400)]), strict=True))
+        if dice.chance(0.06)
+        else {}
+    )
+
+
+def _decodes(dice, case):
+    share = dice.choice([0, 0.5, 1])
+    decodes = [(dice.choice([1, 1, 1, 2, 5]), dice.length(3000)) for _ in case.lengths]
+    return {"lengths": [new if dice.chance(share) else old for new, old in zip(decodes, case.lengths, strict=True)]}
+
+
+def _fp8_and_scales(dice, case):
+    changes = {"out_dtype": dice.maybe(0.2, FP32, FP32, E4M3, E5M2)}
+    if case.dtype != FP32 and dice.chance(0.3):
+        changes[dice.choice(["kv_dtype", "kv_dtype", "dtype"])] = dice.choice([E4M3, E4M3, E5M2])
+    if dice.chance(0.7 if len(changes) > 1 else 0.15):
+        changes |= {name: dice.maybe(0.7, 0.75, "b", "h", "bh") for name in ("q_scale", "k_scale", "v_scale")}
+        changes["out_scale"] = dice.maybe(0.4, 3.0, "")
+    return changes
+
+
+def _masks_and_terms(dice, case):
+    axes = ("bhqk", "bqk", "hqk", "qk", "bk", "hk", "bq")
+    return {
+        "sink_tokens": dice.choice([0, 1, 4, 130]) if case.window[0] is not None else 0,
+        "chunk": dice.maybe(0.12, 1, 7, 64, 100, 256),
+        "mask": dice.maybe(0.12, *axes),
+        "tree_mask": max(case.lens_q) > 0 and dice.chance(0.1),
+        "alibi_slopes": dice.maybe(0.12, "h", "bh"),
+        "sink_logits": dice.maybe(0.15, FP32, BF16),
+    } | ({"bias": dice.choice(axes), "bias_dtype": dice.choice([FP32, FP16, BF16])} if dice.chance(0.12) else {})
+
+
+def _layout(dice, case):
+    k_form = dice.choice(["batched", "packed", "paged", "paged"])
+    return {
+        "q_form": dice.choice(["batched", "packed"]),
+        "k_form": k_form,
+        "page_size": dice.choice([1, 3, 16, 16, 17, 48, 64, 256]) if k_form == "paged" else Case.page_size,
+        "spare_rows": dice.choice([0, 0, 0, 3]),
+        "spare_slots": dice.choice([0, 1, 70]),
+        "leftpad": dice.maybe(0.25, [dice.length(200) for _ in case.lengths]),
+        "cache_rows": k_form != "packed" and dice.chance(0.3),
+        "max_seqlen_slack": dice.maybe(0.3, 0, 100),
+    }
+
+
+def _append(dice, case):
+    if not dice.chance(0.4):
+        return {}
+    counts = [min(dice.choice([len_q, len_q, dice.length(50)]), len_k) if len_q else 0 for len_q, len_k in case.lengths]
+    if min(counts) > 0 and dice.chance(0.6):
+        return {"appended": [min(counts)] * case.batch}
+    return {"appended": counts, "new_form": "packed"}
+
+
+def _rotary(dice, case):
+    if not dice.chance(0.2 if case.appended is None else 0.6):
+        return {}
+    keys = dice.choice(["all", "none"] if case.appended is None else ["new", "new", "new", "all", "none"])
+    rotary = RotaryCase(
+        width=dice.maybe(0.5, 2 * dice.randint(1, case.dim // 2)),
+        interleaved=dice.chance(0.5),
+        keys=keys,
+        table_dtype=case.dtype if case.dtype.itemsize > 1 and dice.chance(0.3) else FP32,
+        positions=dice.choice(["", "q"] if keys == "none" else ["", "", "q", "k", "qk"]),
+    )
+    return {"rotary": rotary}
+
+
+def _schedule(dice, case):
+    splits = dice.maybe(0.3, 1, 2, 7, 32, [dice.randint(1, 6) for _ in case.lengths])
+    return {"splits": splits, "planned": dice.chance(0.2)}

@@ -1,0 +1,120 @@
+"""Random contents for a case. Tokens of all sequences lie end to end, whatever the layout will be."""
+
+import dataclasses
+
+import torch
+
+from .case import FP32
+
+
+@dataclasses.dataclass
+class Values:
+    q: torch.Tensor  # [queries, heads, dim]
+    k: torch.Tensor  # [live keys, kv_heads, dim]; an append replaces the last of each sequence
+    v: torch.Tensor
+    k_new: torch.Tensor | None = None
+    v_new: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    tree_mask: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    sink_logits: torch.Tensor | None = None
+    q_scale: torch.Tensor | float | None = None
+    k_scale: torch.Tensor | float | None = None
+    v_scale: torch.Tensor | float | None = None
+    out_scale: torch.Tensor | float | None = None
+    cos: torch.Tensor | None = None
+    sin: torch.Tensor | None = None
+    positions_q: torch.Tensor | None = None  # one per query
+    positions_k: torch.Tensor | None = None  # one per rotated key
+
+    def assign(self, **contents):
+        """Overwrites tensors with numbers, or with anything that broadcasts to them."""
+        for name, content in contents.items():
+            tensor = getattr(self, name)
+            tensor.copy_(torch.as_tensor(content, device=tensor.device))
+
+
+class Random:
+    def __init__(self, seed, device):
+        self._source = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
+
+    def normal(self, *shape, dtype=FP32):
+        return torch.randn(shape, **self._source).to(dtype)
+
+    def uniform(self, low, high, *shape):
+        return low + (high - low) * torch.rand(shape, **self._source)
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, dtype=torch.int32, **self._source)
+
+
+def per_token(numbers):
+    """Content that fills each token with its own number."""
+    return torch.as_tensor(numbers, dtype=FP32)[:, None, None]
+
+
+def along_first_channel(numbers, dim):
+    """Content that holds each token's number in channel 0, and zeros."""
+    return torch.nn.functional.pad(per_token(numbers), (0, dim - 1))
+
+
+def rotary_tables(rows, width, dtype, device):
+    frequencies = 10000.0 ** (torch.arange(0, width, 2, dtype=torch.float64, device=device) / -width)
+    angles = torch.arange(rows, device=device)[:, None] * frequencies
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def draw_values(case, device):
+    random = Random(case.seed, device)
+    keys = sum(case.lens_k)
+    values = Values(
+        q=random.normal(sum(case.lens_q), case.heads, case.dim, dtype=case.dtype),
+        k=random.normal(keys, *case.k_shape, dtype=case.cache_type),
+        v=random.normal(keys, *case.v_shape, dtype=case.cache_type),
+    )
+    if case.appended is not None:
+        values.k_new = random.normal(sum(case.appended), *case.k_shape, dtype=case.dtype)
+        values.v_new = random.normal(sum(case.appended), *case.v_shape, dtype=case.dtype)
+    _draw_score_terms(case, values, random)
+    _draw_scales(case, values, random)
+    if case.rotary is not None:
+        _draw_rotary(case, values, random)
+    return values
+
+
+def _shape(varying, **sizes):
+    return [size if axis in varying else 1 for axis, size in sizes.items()]
+
+
+def _draw_score_terms(case, values, random):
+    sizes = {"b": case.batch, "h": case.heads, "q": max([1, *case.lens_q]), "k": max([1, *case.lens_k])}
+    if case.mask is not None:
+        values.mask = random.uniform(0, 1, *_shape(case.mask, **sizes)) < 0.7
+    if case.tree_mask:
+        values.tree_mask = random.uniform(0, 1, case.batch, sizes["q"], sizes["q"]) < 0.5
+    if case.bias is not None:
+        values.bias = random.normal(*_shape(case.bias, **sizes), dtype=case.bias_dtype)
+    if case.alibi_slopes is not None:
+        values.alibi_slopes = torch.exp2(random.uniform(-9, -3, *(sizes[axis] for axis in case.alibi_slopes)))
+    if case.sink_logits is not None:
+        values.sink_logits = random.uniform(-1, 4, case.heads).to(case.sink_logits)
+
+
+def _draw_scales(case, values, random):
+    for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
+        scale = getattr(case, name)
+        if isinstance(scale, str):
+            shape = _shape(scale, b=case.batch, h=case.k_shape[0]) if scale else []
+            scale = random.uniform(0.5, 1.25, *shape)
+        setattr(values, name, scale)
+
+
+def _draw_rotary(case, values, random):
+    rotary = case.rotary
+    rows = rotary.table_rows or max([1, *map(sum, zip(case.leftpads, case.lens_k, strict=True))])
+    values.cos, values.sin = rotary_tables(rows, rotary.width or case.dim, rotary.table_dtype, values.q.device)
+    if "q" in rotary.positions:
+        values.positions_q = random.integers(0, rows, sum(case.lens_q))
+    if "k" in rotary.positions:
+        values.positions_k = random.integers(0, rows, sum(case.lens_k if case.rotated_keys == "all" else case.lens_new))
