@@ -16,7 +16,16 @@
 #define HEEDFUL_API __attribute__((visibility("default")))
 
 /* heedful_masking masking = HEEDFUL_INIT(heedful_masking); */
+#ifdef __cplusplus /* where a partial initialiser draws a warning */
+#define HEEDFUL_INIT(type)              \
+  [] {                                  \
+    type initial{};                     \
+    initial.struct_size = sizeof(type); \
+    return initial;                     \
+  }()
+#else
 #define HEEDFUL_INIT(type) {.struct_size = sizeof(type)}
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -238,7 +247,8 @@ HEEDFUL_API heedful_status heedful_attention_explain(const heedful_attention_arg
 HEEDFUL_API heedful_status heedful_attention_workspace(const heedful_attention_args* args,
                                                        const heedful_execution* execution, size_t* bytes);
 
-/* Fills `plan` from the shapes, lengths and mask rules of `args`, on the stream. Reads only the index tensors. */
+/* Fills `plan` from the shapes, lengths and mask rules of `args`, on the stream. Reads only the index tensors,
+ * and needs no workspace. */
 HEEDFUL_API heedful_status heedful_plan_update(const heedful_attention_args* args, const heedful_execution* execution,
                                                heedful_plan* plan);
 
@@ -285,7 +295,8 @@ HEEDFUL_API heedful_status heedful_merge_states(const heedful_merge_states_args*
 
 /* ---- Bad index data on a GPU ---- */
 
-/* A zeroed record in pinned host memory, for callers with no allocator at hand. Safe during graph capture. */
+/* A zeroed record in pinned host memory, for callers with no allocator at hand. Safe during graph capture.
+ * The CPU reports faults at once, so its record is NULL. */
 HEEDFUL_API heedful_status heedful_error_record_create(heedful_device device, heedful_error_record** record);
 HEEDFUL_API heedful_status heedful_error_record_destroy(heedful_error_record* record);
 
