@@ -1,0 +1,58 @@
+# Leaves an importable package in <build>/python, and installs the same files as the component `python`.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# The header alone is used. Locating the package does not import it.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util; print(importlib.util.find_spec('tvm_ffi').submodule_search_locations[0])"
+  OUTPUT_VARIABLE tvm_ffi_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+function(heedful_has_exchange_api result folder)
+  file(STRINGS ${folder}/dlpack/dlpack.h mentions REGEX "__dlpack_c_exchange_api__")
+  if(NOT mentions)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_path(HEEDFUL_DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include VALIDATOR heedful_has_exchange_api)
+if(NOT HEEDFUL_DLPACK_INCLUDE)
+  message(FATAL_ERROR "The Python package needs dlpack/dlpack.h, version 1.3 or later. Run "
+    "`${Python_EXECUTABLE} -m pip install apache-tvm-ffi`, which ships it, or set HEEDFUL_DLPACK_INCLUDE.")
+endif()
+
+set(package ${PROJECT_BINARY_DIR}/python/heedful)
+
+Python_add_library(heedful_python MODULE
+  binding/attention.cpp
+  binding/call.cpp
+  binding/framework.cpp
+  binding/machine.cpp
+  binding/module.cpp
+  binding/options.cpp
+  binding/parts.cpp
+  binding/values.cpp)
+target_compile_definitions(heedful_python PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
+target_include_directories(heedful_python PRIVATE .)
+target_include_directories(heedful_python SYSTEM PRIVATE ${HEEDFUL_DLPACK_INCLUDE})
+target_link_libraries(heedful_python PRIVATE heedful heedful_internal)
+set_target_properties(heedful_python PROPERTIES
+  OUTPUT_NAME _native
+  SUFFIX .abi3.so
+  LIBRARY_OUTPUT_DIRECTORY ${package}
+  BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+
+# Copies, not links, so that the folder can be moved to another machine.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/heedful
+  heedful/*.py heedful/*.pyi heedful/*.json heedful/py.typed)
+foreach(source IN LISTS sources)
+  add_custom_command(OUTPUT ${package}/${source}
+    COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/heedful/${source} ${package}/${source}
+    DEPENDS heedful/${source} COMMENT "Copying heedful/${source}")
+endforeach()
+set(library ${CMAKE_SHARED_LIBRARY_PREFIX}heedful${CMAKE_SHARED_LIBRARY_SUFFIX})
+add_custom_command(OUTPUT ${package}/${library}
+  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:heedful> ${package}/${library}
+  DEPENDS heedful COMMENT "Copying ${library}")
+list(TRANSFORM sources PREPEND ${package}/)
+add_custom_target(heedful_package ALL DEPENDS heedful_python ${package}/${library} ${sources})
+
+install(TARGETS heedful_python heedful LIBRARY DESTINATION heedful COMPONENT python EXCLUDE_FROM_ALL)

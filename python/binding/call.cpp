@@ -1,0 +1,249 @@
+#include "binding/call.hpp"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "binding/dtypes.hpp"
+#include "binding/machine.hpp"
+
+namespace heedful::python {
+namespace {
+
+constexpr std::string_view kArrays = "a PyTorch, NumPy, CuPy or JAX array";
+constexpr size_t kUsualOperands = 16;
+constexpr int64_t kRowAlignment = 16;  // bytes; what a GPU's widest loads and its copy engine need
+
+int64_t padded_width(const heedful_tensor& tensor) {
+  const int64_t step = kRowAlignment / element_bytes(tensor.dtype);
+  return (tensor.shape[tensor.rank - 1] + step - 1) / step * step;
+}
+
+// Rows of `width` elements, one after another.
+void set_dense_strides(heedful_tensor& tensor, int64_t width) {
+  int64_t stride = 1;
+  for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
+    tensor.strides[axis] = stride;
+    // A product this large is refused by its shape before any stride is used.
+    if (__builtin_mul_overflow(stride, axis == tensor.rank - 1 ? width : tensor.shape[axis], &stride)) stride = 0;
+  }
+}
+
+bool is_contiguous(const heedful_tensor& tensor) {
+  int64_t stride = 1;
+  for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 0) return true;
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
+}
+
+void require_writable(const char* name, const Framework& framework, const ArrayView& view) {
+  if (view.writable) return;
+  raise(PyExc_ValueError, name, ": this call writes to it, but ",
+        text_of(attribute(framework.adapter(), "why_read_only").get()));
+}
+
+[[noreturn]] void raise_wrong_dtype(Argument array, std::string_view expected) {
+  const Object dtype = Object::adopt(PyObject_Str(attribute(array.value, "dtype").get()));
+  raise(PyExc_TypeError, array.name, ": got an array of ", text_of(dtype.get()), "; expected ", expected);
+}
+
+}  // namespace
+
+Call::Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend) : leader_(&slot) {
+  operands_.reserve(kUsualOperands);
+  framework_ = &framework_of(leader, kArrays);
+  require(leader, role, slot);
+  execution_.backend = to_optional_text({"backend", backend});
+}
+
+const Framework& Call::framework_of(Argument array, std::string_view expected) const {
+  const Framework* framework = Framework::of(array.value);
+  if (framework == nullptr) raise_wrong_type(array, expected);
+  // Another library's stream and allocator would know nothing of this launch.
+  if (!operands_.empty() && on_gpu() && framework->adapter() != framework_->adapter()) {
+    raise_wrong_type(array, core::concat("an array of the same library and GPU as ", operands_.front().name));
+  }
+  return *framework;
+}
+
+void Call::record(Operand operand, const ArrayView& view) {
+  if (operand.role == Role::kWritten) require_writable(operand.name, *operand.framework, view);
+  *operand.slot = view.tensor;
+  Operand& recorded = operands_.emplace_back(std::move(operand));
+  if (!view.whole_strides) {
+    cure_layout(recorded, core::concat(recorded.name, ": its strides are not multiples of its element's size"));
+  }
+}
+
+void Call::record_own(const char* name, Object array, const Framework& framework, heedful_tensor& slot) {
+  const ArrayView view = framework.view({name, array.get()});
+  record({name, Role::kInput, &slot, &framework, std::move(array), true}, view);
+}
+
+void Call::require(Argument array, Role role, heedful_tensor& slot) {
+  const Framework& framework = framework_of(array, kArrays);
+  const ArrayView view = framework.view(array);
+  if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) {
+    raise_wrong_dtype(array, core::concat(kFloatTypes, " (bool for a mask)"));
+  }
+  record({array.name, role, &slot, &framework, Object::share(array.value)}, view);
+}
+
+void Call::add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape) {
+  if (!given(indices.value)) return;
+  if (Framework::of(indices.value) == nullptr) {
+    record_own(indices.name, call_method(framework_->adapter(), "indices", "OOs", like(), indices.value, indices.name),
+               *framework_, slot);
+    if (slot.rank == 0) {
+      slot.rank = static_cast<int32_t>(shape.size());
+      std::ranges::copy(shape, slot.shape);
+    }
+    return;
+  }
+  const Framework& framework = framework_of(indices, kArrays);
+  const ArrayView view = framework.view(indices);
+  if (view.tensor.dtype == kInt64) {
+    record_own(indices.name, call_method(framework.adapter(), "narrow", "(O)", indices.value), framework, slot);
+    return;
+  }
+  if (view.tensor.dtype != HEEDFUL_INT32) raise_wrong_dtype(indices, "int32 or int64");
+  record({indices.name, Role::kInput, &slot, &framework, Object::share(indices.value)}, view);
+}
+
+void Call::add_factor(Argument factor, heedful_factor& slot) {
+  if (!given(factor.value)) return;
+  if (Framework::of(factor.value) == nullptr) {
+    slot.number = to_optional_real(factor);
+  } else {
+    require(factor, Role::kInput, slot.tensor);
+  }
+}
+
+void Call::add_output(Argument array, heedful_dtype dtype, std::span<const int64_t> shape, heedful_tensor& slot) {
+  if (given(array.value)) {
+    require(array, Role::kWritten, slot);
+    return;
+  }
+  slot.device = leader_->device;
+  slot.dtype = dtype;
+  slot.rank = static_cast<int32_t>(shape.size());
+  std::ranges::copy(shape, slot.shape);
+  set_dense_strides(slot, shape.empty() ? 1 : shape.back());
+  operands_.push_back({array.name, Role::kResult, &slot, framework_, Object(), true});
+}
+
+void Call::allocate(Operand& result) {
+  heedful_tensor description = *result.slot;
+  if (result.padded) description.shape[description.rank - 1] = padded_width(description);
+  const bool like_leader = !operands_.front().padded && description.dtype == leader_->dtype &&
+                           std::ranges::equal(shape_of(description), shape_of(*leader_)) && is_contiguous(*leader_);
+  result.array = like_leader ? framework_->empty_like(like()) : framework_->empty(like(), description);
+  result.slot->data = framework_->view({result.name, result.array.get()}).tensor.data;
+}
+
+void Call::allocate_results() {
+  for (Operand& operand : operands_) {
+    if (operand.role == Role::kResult) allocate(operand);
+  }
+}
+
+Object Call::result(const heedful_tensor& slot) const {
+  const Operand& operand = *std::ranges::find(operands_, &slot, &Operand::slot);
+  if (!operand.padded) return operand.array;
+  const auto width = static_cast<long long>(slot.shape[slot.rank - 1]);
+  return call_method(framework_->adapter(), "trim", "OL", operand.array.get(), width);
+}
+
+std::span<std::byte> Call::bytes_of(Argument array, Role role) {
+  const Framework& framework = framework_of(array, kArrays);
+  const ArrayView view = framework.view(array);
+  const heedful_tensor& tensor = view.tensor;
+  if (tensor.device.kind != leader_->device.kind || tensor.device.index != leader_->device.index) {
+    raise(PyExc_ValueError, array.name, ": it is on another device than ", operands_.front().name);
+  }
+  if (!view.whole_strides || !is_contiguous(tensor)) {
+    raise(PyExc_ValueError, array.name, ": got a strided array; expected a contiguous one");
+  }
+  if (role == Role::kWritten) require_writable(array.name, framework, view);
+  int64_t bytes = view.element_bytes;
+  for (const int64_t extent : shape_of(tensor)) bytes *= extent;
+  return {static_cast<std::byte*>(tensor.data), static_cast<size_t>(bytes)};
+}
+
+void Call::use_workspace(std::span<std::byte> memory) {
+  execution_.workspace = memory.data();
+  execution_.workspace_bytes = memory.size();
+}
+
+void Call::allocate_workspace(size_t bytes) {
+  if (bytes == 0) return;
+  workspace_ = framework_->scratch(like(), leader_->device, bytes);
+  use_workspace({static_cast<std::byte*>(workspace_.data), bytes});
+}
+
+Object Call::allocate_bytes(size_t bytes) const { return framework_->empty_bytes(like(), bytes); }
+
+bool Call::succeeded(heedful_status status) {
+  if (status == HEEDFUL_INVALID_LAYOUT) {
+    const std::string complaint = heedful_last_error();
+    const std::string_view name = std::string_view(complaint).substr(0, complaint.find(':'));
+    const auto operand = std::ranges::find_if(operands_, [&](const Operand& each) { return each.name == name; });
+    if (operand != operands_.end() && !operand->padded && operand->slot->rank > 0) {
+      cure_layout(*operand, complaint);
+      return false;
+    }
+  }
+  check(status);
+  return true;
+}
+
+// Replaces the operand by a contiguous array whose rows are aligned.
+void Call::cure_layout(Operand& operand, std::string_view complaint) {
+  if (operand.role == Role::kCache || operand.role == Role::kWritten) {
+    raise(PyExc_ValueError, complaint, " (a cache or an output is never copied)");
+  }
+  heedful_tensor& slot = *operand.slot;
+  const int64_t width = padded_width(slot);
+  operand.padded = true;
+  operand.ours = true;
+  set_dense_strides(slot, width);
+  if (operand.role == Role::kResult) {
+    if (operand.array) allocate(operand);
+    return;
+  }
+  if (!std::exchange(warned_, true)) {
+    const std::string warning = core::concat(complaint, " (heedful copied it, which costs time)");
+    constexpr int kCallersFrame = 2;
+    if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), kCallersFrame) != 0) throw PythonError();
+  }
+  operand.array = call_method(operand.framework->adapter(), "padded_copy", "OL", operand.array.get(),
+                              static_cast<long long>(width));
+  slot.data = operand.framework->view({operand.name, operand.array.get()}).tensor.data;
+}
+
+void Call::prepare_launch() {
+  for (const Operand& operand : operands_) {
+    if (operand.role == Role::kWritten) operand.framework->note_write(operand.array.get());
+  }
+  if (!on_gpu()) return;
+  execution_.stream = framework_->current_stream(leader_->device);
+  execution_.errors = error_record(leader_->device);
+}
+
+void Call::settle_launch() const {
+  if (!on_gpu() || !framework_->settles_launches()) return;
+  const Object temporaries = Object::adopt(PyList_New(0));
+  const auto keep = [&](const Object& array) {
+    if (array && PyList_Append(temporaries.get(), array.get()) != 0) throw PythonError();
+  };
+  keep(workspace_.array);
+  for (const Operand& operand : operands_) {
+    if (operand.ours) keep(operand.array);
+  }
+  call_method(framework_->adapter(), "settle", "iO", leader_->device.index, temporaries.get());
+}
+
+}  // namespace heedful::python

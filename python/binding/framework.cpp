@@ -1,0 +1,213 @@
+#include "binding/framework.hpp"
+
+#include <deque>
+#include <string>
+#include <utility>
+
+#include "binding/dtypes.hpp"
+
+namespace heedful::python {
+namespace {
+
+template <class... Arguments>
+Object call(const Object& function, Arguments... arguments) {
+  return Object::adopt(PyObject_CallFunctionObjArgs(function.get(), arguments..., nullptr));
+}
+
+Object tuple_of(const int64_t* values, int32_t count) {
+  Object tuple = Object::adopt(PyTuple_New(count));
+  for (int32_t index = 0; index < count; ++index) {
+    PyTuple_SetItem(tuple.get(), index, Object::adopt(PyLong_FromLongLong(values[index])).release());
+  }
+  return tuple;
+}
+
+const DLPackExchangeAPI* find_exchange_api(PyObject* array_type) {
+  PyObject* capsule = PyObject_GetAttrString(array_type, "__dlpack_c_exchange_api__");
+  const void* table = capsule == nullptr ? nullptr : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  Py_XDECREF(capsule);
+  PyErr_Clear();
+  const auto* api = static_cast<const DLPackExchangeAPI*>(table);
+  const bool usable = api != nullptr && api->header.version.major == DLPACK_MAJOR_VERSION &&
+                      api->dltensor_from_py_object_no_sync != nullptr;
+  return usable ? api : nullptr;
+}
+
+void set_rank(const char* name, int64_t rank, ArrayView& view) {
+  if (rank > HEEDFUL_MAX_RANK) {
+    raise(PyExc_ValueError, name, ": got an array of ", rank, " axes; expected fewer than ", HEEDFUL_MAX_RANK);
+  }
+  view.tensor.rank = static_cast<int32_t>(rank);
+}
+
+bool is_supported(DLDevice device) { return device.device_type == kDLCPU || device.device_type == kDLCUDA; }
+
+void read_dlpack(const char* name, const DLTensor& source, ArrayView& view) {
+  heedful_tensor& tensor = view.tensor;
+  set_rank(name, source.ndim, view);
+  tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  if (source.device.device_type == kDLCUDA) tensor.device = {HEEDFUL_DEVICE_CUDA, source.device.device_id};
+  tensor.dtype = dtype_from(source.dtype);
+  view.element_bytes = source.dtype.bits * source.dtype.lanes / 8;
+  int64_t dense_stride = 1;
+  for (int32_t axis = source.ndim - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = source.shape[axis];
+    tensor.strides[axis] = source.strides != nullptr ? source.strides[axis] : dense_stride;
+    if (source.strides == nullptr) dense_stride *= source.shape[axis];
+  }
+}
+
+// The capsule stays unconsumed: the array, which the call holds, keeps the memory alive.
+void read_capsule(const char* name, PyObject* capsule, ArrayView& view) {
+  const auto* managed = static_cast<const DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+  if (managed == nullptr) throw PythonError();
+  if (!is_supported(managed->dl_tensor.device)) {
+    raise(PyExc_ValueError, name, ": got an array on DLPack device type ", managed->dl_tensor.device.device_type,
+          "; expected the CPU or a CUDA GPU");
+  }
+  read_dlpack(name, managed->dl_tensor, view);
+  view.writable = false;
+}
+
+// `fields` is a heedful._frameworks.base.Export.
+void read_fields(const char* name, PyObject* fields, ArrayView& view) {
+  PyObject* address = nullptr;
+  int gpu = 0;
+  const char* dtype = nullptr;
+  PyObject* shape = nullptr;
+  PyObject* byte_strides = nullptr;
+  int writable = 0;
+  if (PyArg_ParseTuple(fields, "OisiOOp", &address, &gpu, &dtype, &view.element_bytes, &shape, &byte_strides,
+                       &writable) == 0) {
+    throw PythonError();
+  }
+  heedful_tensor& tensor = view.tensor;
+  set_rank(name, PyTuple_Size(shape), view);
+  tensor.data = PyLong_AsVoidPtr(address);
+  if (gpu >= 0) tensor.device = {HEEDFUL_DEVICE_CUDA, gpu};
+  tensor.dtype = dtype_from(dtype);
+  view.writable = writable != 0;
+  for (int32_t axis = 0; axis < tensor.rank && view.element_bytes != 0; ++axis) {
+    const int64_t stride = PyLong_AsLongLong(PyTuple_GetItem(byte_strides, axis));
+    tensor.shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+    tensor.strides[axis] = stride / view.element_bytes;
+    if (tensor.shape[axis] > 1 && stride % view.element_bytes != 0) view.whole_strides = false;
+  }
+  if (PyErr_Occurred() != nullptr) throw PythonError();
+}
+
+bool requires_grad(PyObject* array) {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  return Object::adopt(PyObject_GetAttr(array, name)).get() == Py_True;
+}
+
+// DLPack cannot say that PyTorch negates a tensor as it is read: the imaginary part of a conjugate, which is strided.
+bool negated_lazily(PyObject* array, const DLTensor& source) {
+  static PyObject* const name = PyUnicode_InternFromString("is_neg");
+  if (source.ndim > 0 && source.strides[source.ndim - 1] == 1) return false;
+  return Object::adopt(PyObject_CallMethodObjArgs(array, name, nullptr)).get() == Py_True;
+}
+
+}  // namespace
+
+const Framework* Framework::of(PyObject* value) {
+  struct Entry {
+    Object type;
+    Framework framework;
+  };
+  // Never destroyed, since the interpreter is gone by then. The GIL guards it.
+  static auto* const entries = new std::deque<Entry>();  // NOLINT(cppcoreguidelines-owning-memory)
+
+  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyList_CheckExact(value)) return nullptr;
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+  for (const Entry& entry : *entries) {
+    if (entry.type.get() == type) return &entry.framework;
+  }
+  const Object module = Object::adopt(PyImport_ImportModule("heedful._frameworks"));
+  Object adapter = call_method(module.get(), "adapter_for", "(O)", value);
+  if (!given(adapter.get())) return nullptr;
+  Entry entry{.type = Object::share(type), .framework = Framework(std::move(adapter), type)};
+  return &entries->emplace_back(std::move(entry)).framework;
+}
+
+Framework::Framework(Object adapter, PyObject* array_type)
+    : adapter_(std::move(adapter)),
+      export_(attribute(adapter_.get(), "export")),
+      empty_like_(attribute(adapter_.get(), "empty_like")),
+      empty_(attribute(adapter_.get(), "empty")),
+      note_write_(attribute(adapter_.get(), "note_write")),
+      settles_launches_(attribute(adapter_.get(), "settles_launches").get() == Py_True),
+      exchange_(attribute(adapter_.get(), "uses_exchange_api").get() == Py_True ? find_exchange_api(array_type)
+                                                                                : nullptr) {}
+
+// False for whatever the adapter must look at: it holds the rules and the messages for unusual arrays.
+bool Framework::view_directly(Argument array, ArrayView& view) const {
+  if (exchange_ == nullptr || requires_grad(array.value)) return false;
+  DLTensor source{};
+  if (exchange_->dltensor_from_py_object_no_sync(array.value, &source) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  if (source.data == nullptr || !is_supported(source.device) || negated_lazily(array.value, source)) return false;
+  read_dlpack(array.name, source, view);
+  return true;
+}
+
+ArrayView Framework::view(Argument array) const {
+  ArrayView view;
+  if (view_directly(array, view)) return view;
+  const Object exported = call(export_, array.value, Object::adopt(PyUnicode_FromString(array.name)).get());
+  if (PyTuple_Check(exported.get())) {
+    read_fields(array.name, exported.get(), view);
+  } else {
+    read_capsule(array.name, exported.get(), view);
+  }
+  return view;
+}
+
+void Framework::note_write(PyObject* array) const { call(note_write_, array); }
+
+void* Framework::current_stream(heedful_device device) const {
+  if (exchange_ == nullptr) return PyLong_AsVoidPtr(call_method(adapter(), "stream", "(i)", device.index).get());
+  void* stream = nullptr;
+  if (exchange_->current_work_stream(kDLCUDA, device.index, &stream) != 0) throw PythonError();
+  return stream;
+}
+
+// Results come from the adapter, not from the exchange API: PyTorch takes a tensor that arrives by DLPack for foreign
+// memory, which cannot be resized and on which record_stream does nothing.
+Object Framework::empty_like(PyObject* like) const { return call(empty_like_, like); }
+
+Object Framework::empty(PyObject* like, const heedful_tensor& description) const {
+  const Object dtype = Object::adopt(PyUnicode_FromString(name_of(description.dtype)));
+  return call(empty_, like, tuple_of(description.shape, description.rank).get(), dtype.get());
+}
+
+Object Framework::empty_bytes(PyObject* like, size_t bytes) const {
+  return call_method(adapter(), "empty", "O(n)s", like, static_cast<Py_ssize_t>(bytes), "uint8");
+}
+
+Scratch Framework::scratch(PyObject* like, heedful_device device, size_t bytes) const {
+  Scratch scratch;
+  auto size = static_cast<int64_t>(bytes);
+  if (exchange_ != nullptr) {
+    DLTensor prototype{};
+    prototype.device = {device.kind == HEEDFUL_DEVICE_CUDA ? kDLCUDA : kDLCPU, device.index};
+    prototype.ndim = 1;
+    prototype.dtype = {.code = kDLUInt, .bits = 8, .lanes = 1};
+    prototype.shape = &size;
+    DLManagedTensorVersioned* tensor = nullptr;
+    const auto ignore_error = [](void*, const char*, const char*) {};
+    // On failure the adapter tries again below, and raises the library's own out-of-memory error.
+    if (exchange_->managed_tensor_allocator(&prototype, &tensor, nullptr, ignore_error) == 0) {
+      scratch.tensor.reset(tensor);
+      scratch.data = static_cast<char*>(tensor->dl_tensor.data) + tensor->dl_tensor.byte_offset;
+      return scratch;
+    }
+  }
+  scratch.array = empty_bytes(like, bytes);
+  scratch.data = view({"workspace", scratch.array.get()}).tensor.data;
+  return scratch;
+}
+
+}  // namespace heedful::python

@@ -1,0 +1,20 @@
+// This build and this machine, and each GPU's record of bad index data.
+#pragma once
+
+#include "binding/object.hpp"
+
+namespace heedful::python {
+
+// The GPU's record, made at its first use.
+heedful_error_record* error_record(heedful_device gpu);
+
+Object check_errors();
+// Waits for a GPU, and leaves its record alone.
+Object wait_for_gpu(PyObject* gpu);
+
+Object version();
+Object backends();
+Object devices();
+Object set_cpu_threads(PyObject* threads);
+
+}  // namespace heedful::python

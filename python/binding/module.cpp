@@ -1,0 +1,78 @@
+// heedful._native: the module's table of functions, and the boundary that no C++ exception crosses.
+#include <array>
+#include <cstring>
+#include <new>
+
+#include "binding/machine.hpp"
+#include "binding/operations.hpp"
+
+namespace heedful::python {
+namespace {
+
+void require_count(Py_ssize_t count, size_t expected) {
+  if (static_cast<size_t>(count) != expected) raise(PyExc_TypeError, "expected ", expected, " arguments, got ", count);
+}
+
+Object invoke(Object (*function)(), PyObject* const* /*values*/, Py_ssize_t count) {
+  require_count(count, 0);
+  return function();
+}
+
+Object invoke(Object (*function)(PyObject*), PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 1);
+  return function(values[0]);
+}
+
+// `Arguments` is a struct of nothing but PyObject pointers.
+template <class Arguments>
+Object invoke(Object (*function)(const Arguments&), PyObject* const* values, Py_ssize_t count) {
+  require_count(count, sizeof(Arguments) / sizeof(void*));
+  Arguments arguments{};
+  std::memcpy(&arguments, static_cast<const void*>(values), sizeof(Arguments));
+  return function(arguments);
+}
+
+template <auto kFunction>
+PyObject* guarded(PyObject* /*module*/, PyObject* const* values, Py_ssize_t count) {
+  try {
+    return invoke(kFunction, values, count).release();
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+template <auto kFunction>
+PyMethodDef method(const char* name) noexcept {
+  // Python calls it by the signature that METH_FASTCALL names.
+  const auto erased = reinterpret_cast<void (*)()>(&guarded<kFunction>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+PyObject* create_module() {
+  static std::array methods = {
+      method<attention>("attention"),
+      method<explain>("explain"),
+      method<update_plan>("update_plan"),
+      method<append_kv>("append_kv"),
+      method<apply_rotary>("apply_rotary"),
+      method<merge_states>("merge_states"),
+      method<check_errors>("check_errors"),
+      method<wait_for_gpu>("wait_for_gpu"),
+      method<version>("version"),
+      method<backends>("backends"),
+      method<devices>("devices"),
+      method<set_cpu_threads>("set_cpu_threads"),
+      PyMethodDef{},
+  };
+  static PyModuleDef definition = {
+      PyModuleDef_HEAD_INIT, "heedful._native", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
+  return PyModule_Create(&definition);
+}
+
+}  // namespace
+}  // namespace heedful::python
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): Python dictates the name
+PyMODINIT_FUNC PyInit__native() { return heedful::python::create_module(); }

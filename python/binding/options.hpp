@@ -1,0 +1,39 @@
+// Options that several operations share.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "binding/call.hpp"
+
+namespace heedful::python {
+
+// The sequences in a batched or packed tensor.
+int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets);
+
+// `queries` and `keys` are the tensors that the positions belong to.
+heedful_rotary& read_rotary(Call& call, PyObject* rotary, const heedful_tensor& queries, const heedful_tensor& keys,
+                            heedful_rotary& slot);
+
+struct OutputOptions {
+  PyObject* out;
+  PyObject* out_dtype;
+  PyObject* lse;
+  PyObject* return_lse;
+};
+
+// An output and its LSE, each the caller's or new.
+class Outputs {
+ public:
+  Outputs(Call& call, const OutputOptions& options, heedful_dtype default_dtype, std::span<const int64_t> shape,
+          heedful_tensor& out, heedful_tensor& lse);
+
+  // The output, or it and the LSE.
+  Object result(const Call& call) const;
+
+ private:
+  const heedful_tensor* out_;
+  const heedful_tensor* returned_lse_;  // may be null
+};
+
+}  // namespace heedful::python

@@ -1,0 +1,35 @@
+// Arguments that are not arrays. Each function raises TypeError or ValueError naming the argument.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "binding/object.hpp"
+
+namespace heedful::python {
+
+struct Argument {
+  const char* name;
+  PyObject* value;
+};
+
+[[noreturn]] void raise_wrong_type(Argument argument, std::string_view expected);
+
+bool to_flag(Argument argument);
+// These two saturate.
+int64_t to_integer(Argument argument);
+int32_t to_int32(Argument argument);
+heedful_optional_int to_optional_integer(Argument argument);
+heedful_optional_real to_optional_real(Argument argument);
+// Null for None; otherwise valid while the argument lives.
+const char* to_optional_text(Argument argument);
+
+struct Choice {
+  std::string_view word;
+  int32_t value;
+};
+
+int32_t to_choice(Argument argument, std::initializer_list<Choice> choices);
+
+}  // namespace heedful::python

@@ -1,0 +1,126 @@
+"""What the extension asks of an array library."""
+
+import abc
+import functools
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = Any
+"""A PyTorch, NumPy, CuPy or JAX array."""
+
+Export: TypeAlias = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...], bool]
+"""Address, GPU index (or CPU), dtype name, bytes per element, shape, strides in bytes, and whether it is writable."""
+
+CPU = -1
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """The name that all libraries share, such as "bfloat16", for any library's dtype."""
+    if isinstance(dtype, str):
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype))
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise TypeError(f"NumPy has no {name} without the package ml_dtypes; install it") from error
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def _saturate(values: Any) -> Any:
+    if isinstance(values, list | tuple | range):
+        return [_saturate(value) for value in values]
+    if not isinstance(values, int | np.integer) or isinstance(values, bool):
+        raise TypeError(type(values).__name__)
+    return min(max(operator.index(values), INT32_MIN), INT32_MAX)
+
+
+def _int32_array(values: object, name: str) -> npt.NDArray[np.int32]:
+    try:
+        return np.array(_saturate(values), np.int32)
+    except TypeError as error:
+        raise TypeError(f"{name}: got {error}; expected an int32 or int64 array, a list of ints, or an int") from None
+    except ValueError:
+        raise ValueError(f"{name}: got lists of different lengths; pad them to one length") from None
+
+
+class Adapter(abc.ABC):
+    """Arrays that a method makes are contiguous, on the device of `like`, and ordered on the current stream."""
+
+    uses_exchange_api = False
+    """Whether DLPack's C exchange API, where the library has it, may stand in for `export` and `stream`."""
+
+    settles_launches = False
+    """Whether `settle` must follow each launch on a GPU."""
+
+    why_read_only = "the array is read-only; pass a writable one"
+
+    @abc.abstractmethod
+    def export(self, array: Array, name: str) -> Export | object:
+        """Describes the array's memory, as an Export or a DLPack capsule, or raises naming the argument."""
+
+    @abc.abstractmethod
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    def empty_like(self, like: Array) -> Array:
+        """`like` is contiguous."""
+        return self.empty(like, like.shape, dtype_name(like.dtype))
+
+    @abc.abstractmethod
+    def upload(self, like: Array, values: npt.NDArray[np.int32]) -> Array: ...
+
+    def scalar(self, like: Array, value: int) -> Array:
+        """An int32 array with no axes. Unlike an upload, this can be captured in a graph."""
+        array = self.empty(like, (), "int32")
+        array[...] = value
+        return array
+
+    def is_capturing(self, like: Array) -> bool:
+        return False
+
+    def indices(self, like: Array, values: object, name: str) -> Array:
+        """An int, or lists of them, as an int32 array."""
+        host = _int32_array(values, name)
+        if host.ndim == 0:
+            return self.scalar(like, int(host))
+        if self.is_capturing(like):
+            raise ValueError(f"{name}: a list cannot be captured in a CUDA graph; pass an array on the GPU, or an int")
+        return self.upload(like, host)
+
+    def narrow(self, array: Array) -> Array:
+        """int64 as int32, saturating."""
+        narrowed = self.empty(array, tuple(array.shape), "int32")
+        narrowed[...] = array.clip(INT32_MIN, INT32_MAX)
+        return narrowed
+
+    def padded_copy(self, array: Array, width: int) -> Array:
+        """A copy whose last axis has room for `width` elements."""
+        copy = self.empty(array, (*array.shape[:-1], width), dtype_name(array.dtype))
+        self.trim(copy, array.shape[-1])[...] = array
+        return copy
+
+    def trim(self, array: Array, width: int) -> Array:
+        return array[..., :width]
+
+    def stream(self, gpu: int) -> int:
+        """The current cudaStream_t."""
+        return 0
+
+    def note_write(self, array: Array) -> None:  # noqa: B027
+        """Precedes a write to the caller's array."""
+
+    def settle(self, gpu: int, temporaries: list[Array]) -> None:  # noqa: B027
+        """Keeps memory valid for as long as the kernels just launched use it."""

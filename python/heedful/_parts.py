@@ -1,0 +1,95 @@
+"""The parts of a step, on their own: rotary embedding, appending to a cache, and merging."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from heedful import _native
+from heedful._frameworks.base import Array
+
+Indices: TypeAlias = Any
+"""An int32 or int64 array, a list of ints, or an int that holds for every sequence or token."""
+
+Factor: TypeAlias = Any
+"""A number, or an FP32 array."""
+
+
+class Rotary(NamedTuple):
+    """Rotary position embedding.
+
+    Attributes:
+        cos, sin: `[positions, width / 2]`, in FP32 or the data's type. Channels from `width` on pass through.
+        interleaved: Pair channels `(2c, 2c + 1)` rather than `(c, c + width / 2)`.
+        positions_q, positions_k: One position per token. By default a key's is its slot, and a query's is the slot
+            that it lines up with at the end.
+        keys: Which keys `attention` rotates. The default is "new" with `append`, and "all" with no lengths or pages.
+    """
+
+    cos: Array
+    sin: Array
+    interleaved: bool = False
+    positions_q: Indices | None = None
+    positions_k: Indices | None = None
+    keys: Literal["new", "all", "none"] | None = None
+
+
+def apply_rotary(
+    x: Array, rotary: Rotary, *, positions: Indices | None = None, out: Array | None = None, backend: str | None = None
+) -> Array:
+    """Rotates `x`, which is `[batch, len, heads, dim]` or `[tokens, heads, dim]`. With `out=x` it works in place.
+
+    `positions` has one entry per token, and defaults to the index along the token axis.
+    """
+    return _native.apply_rotary(x, rotary, positions, out, backend)
+
+
+def append_kv(
+    k_cache: Array,
+    v_cache: Array,
+    k: Array,
+    v: Array,
+    *,
+    seqlens_k: Indices | None = None,
+    cu_seqlens_new: Indices | None = None,
+    cu_seqlens_k: Indices | None = None,
+    cache_rows: Indices | None = None,
+    page_table: Indices | None = None,
+    slots: Indices | None = None,
+    k_scale: Factor | None = None,
+    v_scale: Factor | None = None,
+    rotary: Rotary | None = None,
+    backend: str | None = None,
+) -> None:
+    """Writes `k` and `v` into the caches, rotating the keys and quantising as `attention(append=...)` does.
+
+    They go either to slot `seqlens_k` on, in caches laid out as for `attention`, or to `slots`: one per token,
+    counting through the caches' first two axes, where -1 skips the token.
+    """
+    _native.append_kv(
+        k_cache, v_cache, k, v, seqlens_k, cu_seqlens_new, cu_seqlens_k, cache_rows, page_table, slots,
+        k_scale, v_scale, rotary, backend,
+    )  # fmt: skip
+
+
+def merge_states(
+    outs: Iterable[Array],
+    lses: Iterable[Array],
+    *,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Turns attention over disjoint sets of keys into attention over their union.
+
+    `outs` and `lses` are sequences of arrays, or arrays with the states along their first axis. `out` and `lse` may
+    be among them. Returns the output, or `(out, lse)` with `return_lse`.
+    """
+    return _native.merge_states(_states(outs, "outs"), _states(lses, "lses"), out, out_dtype, lse, return_lse, backend)
+
+
+def _states(states: Iterable[Array], name: str) -> tuple[Array, ...]:
+    try:
+        return tuple(states)
+    except TypeError:
+        raise TypeError(f"{name}: got {type(states).__name__}; expected a sequence of arrays") from None
