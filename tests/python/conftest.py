@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, FP16, FP32, Backend, brief
+from harness import BF16, FP16, FP32, WORKERS, Backend, brief
 
 GPU_BACKENDS = ("sm90",)
 QUICK_SEEDS = "0:150"
-HANG_SECONDS = 60
+HANG_SECONDS = 40
 _TERMINAL = pytest.StashKey[int]()
 
 
@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[_TERMINAL] = os.dup(2)  # before a test's output is captured
+    if WORKERS > 1:
+        # Idle OpenMP threads spin, so a full team in every worker would crawl. Two still run the threaded paths.
+        torch.set_num_threads(max(2, torch.get_num_threads() // WORKERS))
 
 
 def pytest_make_parametrize_id(val):
@@ -74,16 +77,21 @@ def cpu_backend():
 
 @pytest.fixture(autouse=True)
 def _guard_gpu(request):
-    """Ends the run at a hang, or at a fault after which every later GPU test would fail too."""
+    """Ends the process at a hang, or at a fault that would fail every later GPU test. xdist then starts another."""
     if not request.node.get_closest_marker("gpu"):
         yield
         return
-    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=request.config.stash[_TERMINAL])
+    terminal = request.config.stash[_TERMINAL]
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=terminal)
     yield
     try:
         torch.cuda.synchronize()
     except RuntimeError as error:
-        request.session.shouldstop = f"{request.node.nodeid} left the GPU unusable: {str(error).splitlines()[0]}"
+        reason = f"{request.node.nodeid} left the GPU unusable: {str(error).splitlines()[0]}"
+        if WORKERS > 1:
+            os.write(terminal, f"\n{reason}\n".encode())
+            os._exit(1)
+        request.session.shouldstop = reason
     else:
         heedful.check_errors()
     finally:

@@ -2,9 +2,10 @@
 
 import multiprocessing
 
-import heedful
 import numpy as np
 import pytest
+
+import heedful
 from harness import FP32, Case
 
 THREADED = Case([(300, 600)] * 2, heads=4, kv_heads=2, dim=64, dtype=FP32, causal=True)

@@ -74,9 +74,10 @@ def test_a_graph_replays_with_other_offsets(backend):
 
 def test_a_call_follows_its_stream_and_never_waits(gpu_backend):
     call = gpu_backend.prepare(RAGGED.but(lengths=[(64, 128)]), q=0, v=1)
+    call.v.fill_(1)  # loading a kernel may wait for the GPU, so each runs once beforehand
     call.check()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)  # a tenth of a second
+        torch.cuda._sleep(400_000_000)  # a fifth of a second
         call.v.fill_(2)
         call.launch()
         assert not stream.query()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, Case, accuracy, oracle
+from harness import BF16, WORKERS, Case, accuracy, oracle
 from harness.values import Values
 
 MEGABYTE = 2**20
@@ -33,8 +33,8 @@ def test_a_million_causal_tokens_need_little_memory(gpu_backend):
     heedful.attention(q[:, :512], k[:, :512], v[:, :512], causal=True)  # loads the kernels
 
     def held_outside_pytorch():
-        free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
+        free, total = torch.cuda.mem_get_info()  # of the whole GPU, so other workers' memory would count too
+        return total - free - torch.cuda.memory_reserved() if WORKERS == 1 else 0
 
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated() + held_outside_pytorch()

@@ -80,7 +80,7 @@ def test_scores_that_move_along_the_keys(backend, dtype, shape, len_q):
     values = backend.draw(case)
     # Rows take the trend in different measure, so that neighbours disagree on when to rescale.
     values.q[..., 0] = torch.tensor([8, 4, 0, -1], device=backend.device)
-    values.k[:, 0, 0] = trend
+    values.k[:, 0, 0] = trend.to(backend.device)
     backend.check(case, values)
 
 

@@ -1,6 +1,7 @@
 """The back end under test."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import heedful
 from .call import Call
 from .oracle import spans
 from .values import Random, draw_values
+
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))  # processes that share the cores and the GPU
 
 
 @dataclasses.dataclass(frozen=True)

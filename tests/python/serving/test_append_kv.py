@@ -1,0 +1,70 @@
+"""The append on its own, by lengths or by a list of slots."""
+
+import pytest
+
+import heedful
+from harness import E4M3, E5M2, Case, RotaryCase
+from harness.memory import POISON, bits
+
+PLACING = ("seqlens_k", "cu_seqlens_new", "cu_seqlens_k", "cache_rows", "page_table")
+UNIFORM = Case([(1, 3), (1, 17), (1, 200)], heads=2, dim=64, dim_v=96, appended=[3] * 3)
+PACKED = UNIFORM.but(appended=[1, 0, 150], new_form="packed")
+CONVERSIONS = [
+    {},
+    {"kv_dtype": E4M3, "k_scale": 0.3, "v_scale": "h"},
+    {"kv_dtype": E5M2, "k_scale": "h", "rotary": RotaryCase(width=24, positions="k")},
+]
+
+
+def append_kv(call, **placing):
+    names = ("k_scale", "v_scale", "rotary", "backend", *(() if placing else PLACING))
+    options = {name: call.options[name] for name in names if name in call.options}
+    call.memory.remember()
+    heedful.append_kv(call.k, call.v, *call.options["append"], **options, **placing)
+
+
+def slots_of(call):
+    outer, token = call.appended_places
+    return (outer * call.k.shape[1] + token).int().view(call.options["append"][0].shape[:-2])
+
+
+@pytest.mark.parametrize("conversion", [*CONVERSIONS, {"rotary": RotaryCase(interleaved=True), "v_scale": "bh"}])
+@pytest.mark.parametrize("cache", [{"cache_rows": True}, {"k_form": "packed"}, {"k_form": "paged", "page_size": 7}])
+@pytest.mark.parametrize("case", [UNIFORM, PACKED], ids=["uniform", "packed"])
+def test_by_lengths(backend, case, cache, conversion):
+    call = backend.prepare(case.but(**cache, **conversion))
+    append_kv(call)
+    call.verify_append()
+
+
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+@pytest.mark.parametrize("case", [UNIFORM, PACKED], ids=["uniform", "packed"])
+def test_by_slots(backend, case, conversion):
+    call = backend.prepare(case.but(k_form="paged", strides="transposed", **conversion))
+    append_kv(call, slots=slots_of(call))
+    call.verify_append()
+
+
+def test_a_slot_of_minus_one_skips_its_token(backend):
+    call = backend.prepare(PACKED.but(k_form="paged"))
+    slots = slots_of(call)
+    slots[0] = -1
+    append_kv(call, slots=slots)
+    assert (bits(call.k)[call.appended_places][0] == POISON).all()
+    call.verify_append(spoiled=0)
+
+
+@pytest.mark.parametrize("slot", [-2, 600])
+def test_a_slot_out_of_range(backend, slot):
+    call = backend.prepare(PACKED)
+    slots = slots_of(call)
+    slots[0] = slot
+    backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {slot}")
+    call.verify_append(spoiled=0) if backend.is_gpu else call.complain(call.memory.stray_writes())
+
+
+def test_a_full_cache(backend):
+    call = backend.prepare(UNIFORM)
+    call.options["seqlens_k"][2] += 1
+    backend.expect_bad_index_data(lambda: append_kv(call), "^append: sequence 2 ")
+    call.verify_append(spoiled=2) if backend.is_gpu else call.complain(call.memory.stray_writes())

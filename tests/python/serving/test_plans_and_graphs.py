@@ -1,0 +1,72 @@
+"""One plan for all layers, and graphs that replay with other lengths."""
+
+import pytest
+
+import heedful
+from harness import Case, RotaryCase
+
+STEP = Case(
+    [(1, 900), (140, 300), (3, 64), (1, 0)],
+    heads=8,
+    kv_heads=2,
+    causal=True,
+    q_form="packed",
+    k_form="paged",
+    q_tokens=400,
+    k_tokens=2048,
+)
+LATER_STEPS = [[(1, 901), (1, 301), (1, 65), (300, 300)], [(0, 0), (0, 0), (1, 2048), (0, 0)], [(100, 2000)] * 4]
+
+
+@pytest.mark.parametrize("options", [{}, {"window": (100, 0)}, {"splits": 4}, {"sm_margin": 16}])
+def test_layers_share_a_plan(backend, options):
+    layers = [backend.prepare(STEP.but(seed=seed, **options)) for seed in range(3)]
+    plan = layers[0].invoke(heedful.plan)
+    for layer in layers:
+        layer.plan = plan
+        layer.check()
+
+
+def test_a_plan_for_a_uniform_batch(backend):
+    backend.check(Case([(200, 300)] * 2, heads=2, causal=True, planned=True))
+
+
+@pytest.mark.parametrize("other", [{"causal": False}, {"window": (10, 0)}, {"heads": 16}, {"lengths": [(1, 5)]}])
+def test_a_plan_for_other_options_is_an_error(backend, other):
+    call = backend.prepare(STEP)
+    call.plan = backend.prepare(STEP.but(**other)).invoke(heedful.plan)
+    with pytest.raises(ValueError, match="plan"):
+        call.launch()
+    call.complain(call.memory.stray_writes())
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_graph_replays_with_other_lengths(backend, planned):
+    captured = backend.prepare(STEP.but(planned=planned))
+    captured.check()
+
+    def step():
+        if planned:
+            captured.plan.update()
+        captured.launch()
+
+    replay = backend.capture(step)
+    for lengths in LATER_STEPS:
+        backend.prepare(STEP.but(lengths=lengths)).check_by_replay(captured, replay)
+
+
+def test_a_graph_appends_and_rotates_at_the_new_lengths(backend):
+    case = Case([(1, 5)] * 3, heads=4, kv_heads=2, k_form="paged", k_tokens=512, appended=[1] * 3)
+    case = case.but(rotary=RotaryCase(table_rows=512))
+    captured = backend.prepare(case)
+    replay = backend.capture(captured.launch)
+    for lens_k in ([1, 16, 17], [512, 300, 33]):
+        backend.prepare(case.but(lengths=[(1, len_k) for len_k in lens_k])).check_by_replay(captured, replay)
+
+
+def test_graph_padding(backend):
+    case = Case([(1, 77)] * 8, k_form="paged", page_size=256, k_tokens=backend.sized(cpu=8192, gpu=131072))
+    captured = backend.prepare(case)
+    replay = backend.capture(captured.launch)
+    padded = backend.prepare(case.but(lengths=[(1, len_k) for len_k in (300, 1, 17, 0, 0, 0, 0, 0)]))
+    assert (padded.check_by_replay(captured, replay).out[3:] == 0).all()

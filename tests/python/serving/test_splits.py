@@ -1,0 +1,64 @@
+"""Cutting a sequence's keys into parts changes nothing but the schedule."""
+
+import pytest
+import torch
+
+import heedful
+from harness import BF16, FP16, FP32, Case
+from harness.values import per_token
+
+DECODES = Case([(1, 3000), (1, 1), (1, 0), (1, 130), (1, 1025)], heads=8, kv_heads=2, dtype=FP16)
+
+
+@pytest.mark.parametrize("splits", [1, 2, 3, 16, 128, [5, 1, 2, 9, 3]])
+@pytest.mark.parametrize("k_form", ["batched", "paged"])
+def test_split_decode(backend, k_form, splits):
+    backend.check(DECODES.but(k_form=k_form, splits=splits))
+
+
+@pytest.mark.parametrize("splits", [2, 7])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (200, 0)}, {"out_dtype": FP32}])
+def test_split_prefill(backend, options, splits):
+    backend.check(Case([(300, 1100), (150, 100)], heads=4, kv_heads=2, q_form="packed", splits=splits, **options))
+
+
+@pytest.mark.parametrize("splits", [1, 8])
+def test_window_across_splits(backend, splits):
+    last_hundred = per_token(torch.arange(2048) >= 1948)
+    result = backend.check(Case([(200, 2048)], window=(100, None), splits=splits), q=0, v=last_hundred)
+    assert result.out[:, 0, 0].tolist() == pytest.approx([100 / (300 - i) for i in range(200)], rel=4e-3)
+
+
+def test_huge_scores_across_splits(backend):
+    random = backend.random()
+    contents = {"q": random.integers(-1, 2, 1, 8, 16), "k": random.integers(-1, 2, 3000, 1, 16)}
+    backend.check(Case([(1, 3000)], heads=8, kv_heads=1, dim=16, scale=1e4, splits=8), **contents)
+
+
+def test_splits_with_no_work_never_hang(backend):
+    pairs, repeats = backend.sized(cpu=(4, 5), gpu=(128, 1000))
+    call = backend.prepare(Case([(1, 1), (1, 8192)] * pairs, heads=16, kv_heads=1, dim=64, k_form="paged", splits=16))
+    first = call.check()
+    for _ in range(repeats):
+        call.launch()
+    assert call.collect()[0].same_bits(first)
+
+
+def test_one_workspace_serves_all_smaller_calls(backend):
+    def repeated(*shape):
+        return torch.zeros(shape[-1], dtype=BF16, device=backend.device).expand(shape)
+
+    lengths = torch.zeros(528, dtype=torch.int32, device=backend.device)
+    cache = repeated(528, 4096, 4, 256)
+    largest = heedful.explain(repeated(528, 1, 64, 256), cache, cache, seqlens_k=lengths, backend=backend.name)
+    for batch, len_k in [(1, 4096), (3, 1000), (33, 130), (backend.sized(cpu=40, gpu=527), 17)]:
+        call = backend.prepare(Case([(1, len_k - 1)] * batch, heads=64, kv_heads=4, dim=256, k_tokens=len_k))
+        call.workspace = call.memory.blank("workspace", (largest.workspace_bytes,), torch.uint8)
+        call.check()
+
+
+def test_too_small_a_workspace_is_an_error_that_states_the_need(gpu_backend):
+    call = gpu_backend.prepare(DECODES.but(splits=4))
+    with pytest.raises(ValueError, match=rf"workspace.*\b{len(call.workspace)}\b"):
+        call.invoke(heedful.attention, out=call.out, workspace=call.workspace[:-16])
+    call.complain(call.memory.stray_writes())
