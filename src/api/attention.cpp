@@ -15,8 +15,8 @@ struct Accepted {
            const heedful_plan* plan_to_fill = nullptr)
       : args("args", &required("args", given_args)),
         execution("execution", given_execution),
-        call(*args, touches, plan_to_fill),
-        target(choose_target(*execution, call.memory().device())),
+        call(*args, *execution, touches, plan_to_fill),
+        target(choose_target(*execution, call.device())),
         choice(target.backend.choose(call.problem(), target.device)) {}
 
   Versioned<heedful_attention_args> args;
@@ -32,17 +32,16 @@ void attend(const heedful_attention_args* args, const heedful_execution* given_e
   const heedful_execution& execution = *accepted.execution;
   if (const heedful_plan* plan = call.plan()) {
     check_plan_signature(*plan, call.problem(), accepted.target, accepted.choice);
-    call.memory().check_buffer("plan", plan->data, plan->bytes, accepted.choice.plan_bytes);
+    check_buffer("plan", plan->data, plan->bytes, accepted.choice.plan_bytes);
   }
-  call.memory().check_buffer("workspace", execution.workspace, execution.workspace_bytes,
-                             accepted.choice.workspace_bytes);
+  check_buffer("workspace", execution.workspace, execution.workspace_bytes, accepted.choice.workspace_bytes);
   accepted.target.backend.attend(call.problem(), backend_execution(execution, accepted.target));
 }
 
 void update_plan(const heedful_attention_args* args, const heedful_execution* execution, heedful_plan& plan) {
   const Accepted accepted(args, execution, Touches::kLengths, &plan);
   const core::Problem& problem = accepted.call.problem();
-  accepted.call.memory().check_buffer("plan", plan.data, plan.bytes, accepted.choice.plan_bytes);
+  check_buffer("plan", plan.data, plan.bytes, accepted.choice.plan_bytes);
   accepted.target.backend.update_plan(problem, backend_execution(*accepted.execution, accepted.target), plan.data);
   sign_plan(plan, problem, accepted.target, accepted.choice);
 }

@@ -34,13 +34,21 @@ void check_output(const TensorArgument& out, const TensorArgument& q, const Tens
   out.require_shape(q.shape().with_last(v.size(-1)), "the shape of q with the dim of v");
 }
 
+heedful_tensor plan_bytes(const heedful_plan& plan, heedful_device device) {
+  check_plan_struct(plan);
+  return as_tensor(plan.data, plan.bytes, device);
+}
+
 }  // namespace
 
-AttentionCall::AttentionCall(const heedful_attention_args& args, Touches touches, const heedful_plan* plan_to_fill)
+AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_execution& execution, Touches touches,
+                             const heedful_plan* plan_to_fill)
     : q_("q", args.q),
       k_("k", args.k),
       v_("v", args.v),
       out_("out", args.out),
+      buffer_bytes_(plan_to_fill != nullptr ? plan_bytes(*plan_to_fill, q_.device())
+                                            : as_tensor(execution.workspace, execution.workspace_bytes, q_.device())),
       memory_(q_, touches),
       plan_(plan_to_fill) {
   const Versioned batching("batching", args.batching);
@@ -56,6 +64,9 @@ AttentionCall::AttentionCall(const heedful_attention_args& args, Touches touches
   forbid(appends && !is_given(batching->seqlens_k), "seqlens_k",
          "is absent; an append needs it, to know where to write");
   if (is_given(args.lse)) lse_.emplace("lse", args.lse);
+  if (buffer_bytes_.data != nullptr) {
+    memory_.write_buffer(buffer_.emplace(plan_to_fill != nullptr ? "plan" : "workspace", buffer_bytes_));
+  }
   read_tensors(appends);
 
   read_query_batching(memory_, *batching, q_, problem_.batching);
@@ -104,11 +115,12 @@ void AttentionCall::read_scheduling(const heedful_scheduling& scheduling) {
       read_per_sequence(memory_, "splits_per_sequence", scheduling.splits_per_sequence, problem_.batching.batch);
   result.sm_margin = count_at_least("sm_margin", scheduling.sm_margin, 0);
   result.batch_invariant = scheduling.batch_invariant != 0;
-  if (plan_ == nullptr) plan_ = scheduling.plan;
-  if (plan_ != nullptr) {
-    check_plan_struct(*plan_);
-    result.plan = plan_->data;
+  if (plan_ == nullptr && scheduling.plan != nullptr) {
+    plan_ = scheduling.plan;
+    const heedful_tensor bytes = plan_bytes(*plan_, device());
+    if (bytes.data != nullptr) memory_.read({"plan", bytes});
   }
+  if (plan_ != nullptr) result.plan = plan_->data;
 }
 
 }  // namespace heedful::api

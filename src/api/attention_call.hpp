@@ -12,11 +12,12 @@ namespace heedful::api {
 class AttentionCall {
  public:
   // `plan_to_fill`, unless null, stands in for any plan among the arguments.
-  AttentionCall(const heedful_attention_args& args, Touches touches, const heedful_plan* plan_to_fill);
+  AttentionCall(const heedful_attention_args& args, const heedful_execution& execution, Touches touches,
+                const heedful_plan* plan_to_fill);
   AttentionCall(const AttentionCall&) = delete;
   AttentionCall& operator=(const AttentionCall&) = delete;
 
-  const CallMemory& memory() const { return memory_; }
+  heedful_device device() const { return memory_.device(); }
   const core::Problem& problem() const { return problem_; }
   const heedful_plan* plan() const { return plan_; }
 
@@ -29,6 +30,8 @@ class AttentionCall {
   TensorArgument v_;
   TensorArgument out_;
   std::optional<TensorArgument> lse_;
+  heedful_tensor buffer_bytes_;  // the plan to fill, or else the workspace
+  std::optional<TensorArgument> buffer_;
   CallMemory memory_;
   core::Problem problem_;
   const heedful_plan* plan_;

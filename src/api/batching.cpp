@@ -59,7 +59,12 @@ void read_page_table(const CallMemory& memory, const heedful_tensor& page_table,
   batching.pages = k.size(-4);
   batching.page_size = k.size(-3);
   batching.k_rows = table.size(-2);
-  batching.k_slots = count_at_least("page_table", int64_t{table.size(-1)} * batching.page_size, 0);
+  const int64_t slots = int64_t{table.size(-1)} * batching.page_size;
+  if (slots > core::kMaxTokens && !batching.seqlens_k) {
+    table.refuse(HEEDFUL_INVALID_ARGUMENT, "got rows of ", slots, " slots; without seqlens_k all are in use, and ",
+                 core::kMaxTokens, " (2^31 - 1) is the limit of a sequence");
+  }
+  batching.k_slots = static_cast<int32_t>(std::min<int64_t>(slots, core::kMaxTokens));
   check_rows(table, batching);
 }
 

@@ -54,13 +54,12 @@ void CallMemory::check_apart(const TensorArgument& tensor, const TensorArgument*
 }
 
 void CallMemory::write(const TensorArgument& tensor) {
-  check_place(tensor, touches_ == Touches::kEverything);
+  read(tensor);
   if (tensor.data() == nullptr || touches_ == Touches::kLengths) return;
   if (may_overlap_itself(tensor)) {
     tensor.refuse(HEEDFUL_INVALID_ARGUMENT, "is written, but overlaps itself with shape ", tensor.shape(),
                   " and strides ", tensor.strides(), "; each element needs an address of its own");
   }
-  check_apart(tensor, nullptr);
   written_.at(written_count_++) = &tensor;
 }
 
@@ -83,7 +82,7 @@ TensorArgument CallMemory::lengths(Name name, const heedful_tensor& tensor) cons
   return argument;
 }
 
-void CallMemory::check_buffer(const char* name, const void* data, size_t size, size_t needed) const {
+void check_buffer(const char* name, const void* data, size_t size, size_t needed) {
   if (needed == 0) return;
   if (data == nullptr || size < needed) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", data == nullptr ? 0 : size, " bytes; this call needs ",
@@ -93,13 +92,11 @@ void CallMemory::check_buffer(const char* name, const void* data, size_t size, s
     core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got the address ", data, "; it must be a multiple of ",
                kBufferAlignment);
   }
-  heedful_tensor bytes{};
-  bytes.data = const_cast<void*>(data);
-  bytes.dtype = HEEDFUL_BOOL;
-  bytes.rank = 1;
-  bytes.shape[0] = static_cast<int64_t>(std::min<size_t>(needed, core::kMaxTokens));
-  bytes.strides[0] = 1;
-  check_apart(TensorArgument(name, bytes), nullptr);
+}
+
+heedful_tensor as_tensor(void* data, size_t size, heedful_device device) {
+  const auto bytes = static_cast<int64_t>(std::min<size_t>(size, core::kMaxTokens));
+  return {.data = data, .device = device, .dtype = HEEDFUL_BOOL, .rank = 1, .shape = {bytes}, .strides = {1}};
 }
 
 }  // namespace heedful::api

@@ -20,6 +20,8 @@ class CallMemory {
 
   heedful_device device() const { return device_; }
 
+  // The workspace, or the plan that is being filled. It comes first.
+  void write_buffer(const TensorArgument& bytes) { written_.at(written_count_++) = &bytes; }
   void write(const TensorArgument& tensor);
   // `replaced_by`, which is written, may be the very same view: the call then works in place.
   void read(const TensorArgument& tensor, const TensorArgument* replaced_by = nullptr) const;
@@ -29,14 +31,11 @@ class CallMemory {
   // An int32 input that a plan is made from.
   TensorArgument lengths(Name name, const heedful_tensor& tensor) const;
 
-  // Checks the workspace or a plan's data, which is `size` bytes long and must have `needed`.
-  void check_buffer(const char* name, const void* data, size_t size, size_t needed) const;
-
  private:
   void check_place(const TensorArgument& tensor, bool needs_data) const;
   void check_apart(const TensorArgument& tensor, const TensorArgument* replaced_by) const;
 
-  static constexpr size_t kMostWritten = 4;  // out, lse and two caches
+  static constexpr size_t kMostWritten = 5;  // out, lse, two caches and a buffer
 
   Name leader_;
   heedful_device device_;
@@ -44,5 +43,10 @@ class CallMemory {
   std::array<const TensorArgument*, kMostWritten> written_{};
   size_t written_count_ = 0;
 };
+
+// Checks the workspace or a plan's data, which is `size` bytes long and must have `needed`.
+void check_buffer(const char* name, const void* data, size_t size, size_t needed);
+// Such a buffer's first 2 GiB, for checks of overlap.
+heedful_tensor as_tensor(void* data, size_t size, heedful_device device);
 
 }  // namespace heedful::api

@@ -82,7 +82,12 @@ std::string why_unusable(const BackendEntry& entry, int32_t device) {
 }
 
 Target choose_target(const heedful_execution& execution, heedful_device device) {
-  const int32_t index = device.kind == HEEDFUL_DEVICE_CPU ? 0 : device.index;
+  const bool on_cpu = device.kind == HEEDFUL_DEVICE_CPU;
+  if (on_cpu && execution.stream != nullptr) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "stream: got one, but the tensors are on the CPU, where a call runs at once ",
+               "and waits for no stream; leave it NULL");
+  }
+  const int32_t index = on_cpu ? 0 : device.index;
   const BackendEntry& entry = choose_backend(execution.backend, device.kind, index);
   return {entry.instance(), entry.name, index};
 }

@@ -1,4 +1,7 @@
 // The C ABI of merging attention states.
+#include <array>
+#include <cstddef>
+#include <memory_resource>
 #include <optional>
 #include <vector>
 
@@ -9,6 +12,8 @@
 
 namespace heedful::api {
 namespace {
+
+constexpr size_t kPartsOnStack = 16;  // any more go to the heap
 
 void merge_states(const heedful_merge_states_args& args, const heedful_execution& execution) {
   if (args.count < 1 || args.count > core::kMaxTokens) {
@@ -33,7 +38,9 @@ void merge_states(const heedful_merge_states_args& args, const heedful_execution
     memory.write(*lse);
   }
 
-  std::vector<core::AttentionState> parts;
+  alignas(core::AttentionState) std::array<std::byte, kPartsOnStack * sizeof(core::AttentionState)> stack;
+  std::pmr::monotonic_buffer_resource storage(stack.data(), stack.size());
+  std::pmr::vector<core::AttentionState> parts(&storage);
   parts.reserve(args.count);
   for (int64_t index = 0; index < args.count; ++index) {
     const TensorArgument part_out({"outs", index}, args.outs[index]);
