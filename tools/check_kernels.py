@@ -1,0 +1,88 @@
+"""Compiles the GPU kernels, and fails if ptxas reports a register spill, serialised wgmma or an ignored setmaxnreg.
+
+Each of these costs a kernel much of its speed without making it wrong, and shows at compile time, with no GPU.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parent.parent
+
+_KERNEL = re.compile(r"Compiling entry function '(?P<name>[^']+)'")
+_FUNCTION = re.compile(r"Function properties for (?P<name>\S+)")
+_SPILLS = re.compile(r"(?P<stores>\d+) bytes spill stores, (?P<loads>\d+) bytes spill loads")
+# By their words, since each cause has a code of its own (C7508, C7510, C7514 and more).
+_SLOWDOWN = re.compile(r"Potential Performance Loss|warpgroup\.wait is injected")
+
+
+@dataclass
+class Report:
+    kernels: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def read_log(log: str) -> Report:
+    report = Report()
+    function = "an unnamed function"
+    spill_counts = 0
+    for line in log.splitlines():
+        if _KERNEL.search(line):
+            report.kernels += 1
+        elif match := _FUNCTION.search(line):
+            function = match["name"]
+        elif match := _SPILLS.search(line):
+            spill_counts += 1
+            if int(match["stores"]) or int(match["loads"]):
+                report.problems.append(f"{function}: {match[0]}")
+        elif _SLOWDOWN.search(line):
+            report.problems.append(line.strip())
+    if report.kernels == 0:
+        report.problems.append("ptxas reported no kernel, so nothing was checked")
+    elif spill_counts < report.kernels:
+        report.problems.append(f"ptxas gave spill counts for only {spill_counts} of {report.kernels} kernels")
+    return report
+
+
+def compile_kernels(build: Path, sample: bool) -> str:
+    """The log of a clean build: an incremental one would say nothing of the kernels that are up to date."""
+    options = ["-DHEEDFUL_CUDA=ON", "-DHEEDFUL_GPU_FAMILIES=all", "-DCMAKE_CUDA_FLAGS=-Xptxas=-v"]
+    options.append(f"-DHEEDFUL_KERNEL_SAMPLE={'ON' if sample else 'OFF'}")
+    if subprocess.run(["cmake", "-G", "Ninja", "-S", SOURCE, "-B", build, *options], check=False).returncode != 0:
+        sys.exit("CMake could not configure a GPU build")
+
+    lines = []
+    command = ["cmake", "--build", str(build), "--clean-first"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout or ():
+            lines.append(line)
+            if not line.startswith("ptxas info") and not _SPILLS.search(line):
+                print(line, end="", flush=True)
+    log = "".join(lines)
+    (build / "ptxas.log").write_text(log)
+    if process.returncode != 0:
+        sys.exit("The GPU build failed")
+    return log
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=SOURCE / "build" / "kernels", help="the build folder")
+    parser.add_argument("--sample", action="store_true", help="compile one instance of each kernel body and tile")
+    parser.add_argument("--log", type=Path, help="check this output of `nvcc -Xptxas -v` and compile nothing")
+    arguments = parser.parse_args()
+
+    report = read_log(
+        arguments.log.read_text() if arguments.log else compile_kernels(arguments.build, arguments.sample)
+    )
+    for problem in report.problems:
+        print(problem)
+    print(f"kernels: {report.kernels}, problems: {len(report.problems)}")
+    return 1 if report.problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
