@@ -1,0 +1,65 @@
+# Every target does its own set-up, in .venv and build/. See docs/building.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+# With no GPU to run them on, the GPU kernels are not worth their build time.
+CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+NATIVE_TESTS := $(if $(filter-out run install,$(MAKECMDGOALS)),ON,OFF)
+NATIVE_SOURCES = $(shell find include src python tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+
+# Most of PyTorch is never imported, so compiling it to bytecode is a waste.
+PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile
+PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BUILD)/main \
+	--config-settings=cmake.define.HEEDFUL_CUDA=$(CUDA) --config-settings=cmake.define.HEEDFUL_TESTS=$(NATIVE_TESTS)
+
+.PHONY: run test lint check-kernels release-check install clean
+.NOTPARALLEL:
+
+run: install $(VENV)/.for-run
+	@$(BIN)/heedful bench --quick
+
+test: install $(VENV)/.for-test
+	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure --no-tests=error
+	$(BIN)/pytest tests/python tests/tools $(PYTEST_ARGS)
+
+# clang-tidy gets a build folder of its own, never compiled, which holds the GPU's host code wherever nvcc is found.
+lint: install $(VENV)/.for-lint
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/mypy tools
+	$(BIN)/cmake -G Ninja -B $(BUILD)/lint --log-level=WARNING -DHEEDFUL_PYTHON=ON -DHEEDFUL_TESTS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/run-clang-tidy.py -quiet -p $(BUILD)/lint '^$(CURDIR)/(src|python|tests)/.*\.(c|cpp)$$'
+	$(BIN)/clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
+	$(BIN)/clang-tidy --quiet examples/c/*.c -- -std=c99 -Iinclude
+
+check-kernels: KERNELS = --sample
+check-kernels release-check: $(VENV)/.for-build
+	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS)
+	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
+release-check: test lint
+
+# Incremental. Only --verbose lets the compiler's progress and warnings through.
+install: $(VENV)/.for-build
+	@$(PIP_BUILD) --verbose --no-deps .
+
+clean:
+	rm -rf $(BUILD) $(VENV)
+
+$(VENV)/.for-build: pyproject.toml
+	@echo 'Installing the build tools in $(VENV)'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(PIP_INSTALL) --quiet cmake ninja scikit-build-core apache-tvm-ffi
+	@touch $@
+
+# The package's dependencies, and for `test` and `lint` those of the extra of that name.
+$(VENV)/.for-%: pyproject.toml | install
+	@echo 'Installing what `make $*` needs in $(VENV)'
+	@$(PIP_BUILD) --quiet '.$(if $(filter-out run,$*),[$*])'
+	@touch $@
