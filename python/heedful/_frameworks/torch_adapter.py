@@ -50,7 +50,7 @@ class TorchAdapter(Adapter):
 
 def _address(tensor: torch.Tensor, name: str) -> int:
     try:
-        address = tensor.data_ptr()
+        address = int(tensor.data_ptr())
     except RuntimeError:
         address = 0
     if address == 0 and tensor.numel() != 0:

@@ -1,0 +1,1 @@
+"""Measuring speed and accuracy, for the command `heedful`."""

@@ -1,0 +1,140 @@
+"""A workload with data on a device."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import heedful
+from heedful._frameworks.base import Array
+from heedful._measure.device import Call, Device
+from heedful._measure.workload import Integers, Workload
+
+ROTARY_BASE = 10_000.0
+
+
+class Tensors(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    device: Device
+    tensors: Tensors
+    slots: Integers
+    """Where each key lies along k's leading axes, sequence after sequence."""
+    arrays: dict[str, Any] = field(default_factory=dict)
+    """The options of `heedful.attention` that depend on the data's layout or hold arrays."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        rules = self.workload
+        window = (rules.window_left, None)
+        return {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap} | self.arrays
+
+    def call(self, **options: Any) -> Call:
+        return partial(heedful.attention, *self.tensors, **(self.options | options))
+
+    def explain(self, **options: Any) -> heedful.Explanation:
+        return heedful.explain(*self.tensors, **(self.options | options))
+
+    def clone(self) -> "Case":
+        return replace(self, tensors=Tensors(*map(self.device.clone, self.tensors)))
+
+    def unpaged(self) -> "Case":
+        """The same queries, keys and values without pages, and without any other array."""
+        if self.workload.page_size is None:
+            return self
+        workload = replace(self.workload, page_size=None)
+        q, k, v = map(by_token, self.tensors)
+        return _contiguous(workload, self.device, q, self.device.take(k, self.slots), self.device.take(v, self.slots))
+
+
+def by_token(array: Array) -> Array:
+    """`[tokens, heads, dim]`, whatever axes the tokens had."""
+    return array.reshape(-1, *array.shape[-2:])
+
+
+def offsets(lengths: Integers) -> Integers:
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def random_case(workload: Workload, device: Device) -> Case:
+    """Normal random data, in shuffled pages if the workload has pages."""
+    q = device.normal((int(workload.lengths_q.sum()), workload.heads, workload.head_dim), workload.dtype)
+    if workload.page_size is None:
+        keys = _random_keys(workload, device, (int(workload.lengths_k.sum()),), workload.kv_dtype)
+        case = _contiguous(workload, device, q, *keys)
+    else:
+        case = _paged(workload, workload.page_size, device, q)
+    return replace(case, arrays=case.arrays | _features(case))
+
+
+def _random_keys(workload: Workload, device: Device, tokens: tuple[int, ...], dtype: str) -> tuple[Array, Array]:
+    shape = (*tokens, workload.kv_heads)
+    return device.normal((*shape, workload.head_dim), dtype), device.normal((*shape, workload.dim_v), dtype)
+
+
+def _indices(device: Device, values: Integers) -> Array:
+    return device.upload(values.astype(np.int32))
+
+
+def _by_sequence(array: Array, workload: Workload) -> Array:
+    return array.reshape(len(workload.lengths_q), -1, *array.shape[-2:])
+
+
+def _packing(device: Device, side: str, lengths: Integers) -> dict[str, Any]:
+    return {f"cu_seqlens_{side}": _indices(device, offsets(lengths)), f"max_seqlen_{side}": int(lengths.max())}
+
+
+def _contiguous(workload: Workload, device: Device, q: Array, k: Array, v: Array) -> Case:
+    slots = np.arange(len(k))
+    if workload.is_uniform:
+        return Case(workload, device, Tensors(*(_by_sequence(x, workload) for x in (q, k, v))), slots)
+    arrays = _packing(device, "q", workload.lengths_q) | _packing(device, "k", workload.lengths_k)
+    return Case(workload, device, Tensors(q, k, v), slots, arrays)
+
+
+def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case:
+    lengths_q, lengths_k = workload.lengths_q, workload.lengths_k
+    pages = -(-lengths_k // page_size)
+    table = np.zeros((len(pages), pages.max()), np.int64)
+    table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(0).permutation(int(pages.sum()))
+    keys = map(np.arange, lengths_k)
+    slots = np.concatenate(
+        [row[j // page_size] * page_size + j % page_size for row, j in zip(table, keys, strict=True)]
+    )
+
+    cached = lengths_k - lengths_q if workload.append else lengths_k
+    arrays = {"page_table": _indices(device, table), "seqlens_k": _indices(device, cached)}
+    if (lengths_q == lengths_q[0]).all():
+        q = _by_sequence(q, workload)
+    else:
+        arrays |= _packing(device, "q", lengths_q)
+    k, v = _random_keys(workload, device, (int(pages.sum()), page_size), workload.kv_dtype)
+    return Case(workload, device, Tensors(q, k, v), slots, arrays)
+
+
+def _features(case: Case) -> dict[str, Any]:
+    workload, device = case.workload, case.device
+    scores = (int(workload.lengths_q.max()), int(workload.lengths_k.max()))
+    arrays: dict[str, Any] = {}
+    if workload.alibi:
+        slopes = 2.0 ** (-8 * np.arange(1, workload.heads + 1) / workload.heads)
+        arrays["alibi_slopes"] = device.upload(slopes.astype(np.float32))
+    if workload.mask:  # one per sequence, hiding a sixth of the keys
+        arrays["mask"] = device.normal((len(workload.lengths_q), 1, *scores), "float32") > -1
+    if workload.bias:  # one per head
+        arrays["bias"] = device.normal((1, workload.heads, *scores), workload.dtype)
+    if workload.rotary:
+        frequencies = ROTARY_BASE ** (-np.arange(0, workload.head_dim, 2) / workload.head_dim)
+        angles = np.outer(np.arange(scores[1]), frequencies)
+        cos, sin = (device.upload(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles)))
+        arrays["rotary"] = heedful.Rotary(cos, sin)
+    if workload.append:
+        arrays["append"] = _random_keys(workload, device, tuple(case.tensors.q.shape[:-2]), workload.dtype)
+    return arrays

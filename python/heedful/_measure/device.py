@@ -1,0 +1,122 @@
+"""Where measurements run: making arrays there, reading them back, and timing calls."""
+
+import abc
+import importlib.util
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+import heedful
+from heedful._frameworks.base import Array, numpy_dtype
+
+Call: TypeAlias = Callable[[], Array]
+Reals: TypeAlias = npt.NDArray[np.float64]
+
+
+class UnavailableError(Exception):
+    """This machine, this build or this library cannot do what was asked."""
+
+
+class Device(abc.ABC):
+    kind = "cpu"
+
+    @property
+    def info(self) -> heedful.DeviceInfo:
+        return next(info for info in heedful.devices() if info.kind == self.kind)
+
+    @property
+    @abc.abstractmethod
+    def library(self) -> str:
+        """The array library and its version."""
+
+    @abc.abstractmethod
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    @abc.abstractmethod
+    def upload(self, values: npt.NDArray[Any]) -> Array: ...
+
+    @abc.abstractmethod
+    def download(self, array: Array) -> Reals: ...
+
+    @abc.abstractmethod
+    def clone(self, array: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def take(self, array: Array, indices: npt.NDArray[np.int64]) -> Array:
+        """Entries of the first axis."""
+
+    @abc.abstractmethod
+    def all_finite(self, array: Array) -> bool: ...
+
+    def batch(self, calls: Iterator[Call], count: int) -> Callable[[], float]:
+        """A function that makes `count` of the calls, and returns the seconds that they took."""
+
+        def run() -> float:
+            start = time.perf_counter()
+            for call in islice(calls, count):
+                call()
+            return time.perf_counter() - start
+
+        return run
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns once earlier calls have finished."""
+
+    def release(self) -> None:  # noqa: B027
+        """Gives back the memory of arrays and batches that are gone."""
+
+
+class NumPyCpu(Device):
+    library = f"NumPy {np.__version__}"
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return self._random.standard_normal(shape, np.float32).astype(numpy_dtype(dtype), copy=False)
+
+    def upload(self, values: npt.NDArray[Any]) -> Array:
+        return values
+
+    def download(self, array: Array) -> Reals:
+        return np.asarray(array, np.float64)
+
+    def clone(self, array: Array) -> Array:
+        return array.copy()
+
+    def take(self, array: Array, indices: npt.NDArray[np.int64]) -> Array:
+        return array[indices]
+
+    def all_finite(self, array: Array) -> bool:
+        return bool(np.isfinite(array).all())
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def has_gpu_backend() -> bool:
+    return any(backend.usable and backend.device == "cuda" for backend in heedful.backends())
+
+
+def open_gpu() -> Device:
+    """The first GPU. The library allocates nothing there, so PyTorch holds the arrays."""
+    if not has_gpu_backend():
+        raise UnavailableError("no GPU back end is usable; `heedful info` says why")
+    if not has_torch():
+        raise UnavailableError("this command needs PyTorch to make arrays on a GPU; run `pip install torch`")
+    from heedful._measure.torch_device import TorchGpu
+
+    return TorchGpu()
+
+
+def open_cpu(*, prefer_torch: bool = False) -> Device:
+    if not (prefer_torch and has_torch()):
+        return NumPyCpu()
+    from heedful._measure.torch_device import TorchDevice
+
+    return TorchDevice()

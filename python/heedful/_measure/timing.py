@@ -1,0 +1,57 @@
+"""Timing that repeats on a power-limited GPU, where a kernel's time depends on what ran just before it."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+from heedful._measure.case import Case
+from heedful._measure.device import Call, Device
+
+BATCH_SECONDS = 4e-3
+REST_SECONDS = 25e-3
+COLD_BYTES = 200e6  # several times the last-level cache
+MOST_COPIES = 128
+HOST_CALLS = 100  # too few to fill a GPU's launch queue, which would make the host wait
+HOST_ROUNDS = 21
+
+Timer = Callable[[], float]
+"""Returns the seconds per call of one batch."""
+
+
+def cold_copies(case: Case) -> list[Case]:
+    """Enough copies that a call which takes them in turn finds none in the cache."""
+    count = min(-(-int(COLD_BYTES) // case.workload.input_bytes()), MOST_COPIES)
+    return [case, *(case.clone() for _ in range(count - 1))]
+
+
+def make_timer(device: Device, calls: Sequence[Call]) -> Timer:
+    """`calls` do the same work on different copies, and one of them has run before."""
+    in_turn = itertools.cycle(calls)
+    count = max(round(BATCH_SECONDS / device.batch(in_turn, 1)()), 1)
+    batch = device.batch(in_turn, count)
+    return lambda: batch() / count
+
+
+def median_seconds(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
+    """Runs the timers in A-B-B-A order, resting before each."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
+    for _ in range(rounds):
+        for name in order:
+            time.sleep(REST_SECONDS)
+            samples[name].append(timers[name]())
+        order.reverse()
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def host_seconds(device: Device, call: Call) -> float:
+    """How long a call keeps its thread busy."""
+    samples = []
+    for _ in range(HOST_ROUNDS):
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        samples.append((time.perf_counter() - start) / HOST_CALLS)
+        device.wait()
+    return statistics.median(samples)

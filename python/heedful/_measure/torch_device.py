@@ -1,0 +1,80 @@
+"""The CPU and the GPU through PyTorch."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from heedful._frameworks.base import Array
+from heedful._measure.device import Call, Device, Reals, UnavailableError
+
+
+class TorchDevice(Device):
+    library = f"PyTorch {torch.__version__}"
+
+    def __init__(self) -> None:
+        self._random = torch.Generator(self.kind).manual_seed(0)
+        if self.kind == "cpu":
+            torch.set_num_threads(self.info.processors)
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return torch.randn(shape, generator=self._random, device=self.kind).to(getattr(torch, dtype))
+
+    def upload(self, values: npt.NDArray[Any]) -> Array:
+        # As integers, since PyTorch does not take NumPy's BF16 and FP8.
+        bits = torch.from_numpy(np.array(values, order="C").view(f"i{values.itemsize}"))
+        return bits.to(self.kind).view(getattr(torch, values.dtype.name))
+
+    def download(self, array: Array) -> Reals:
+        return np.asarray(array.float().cpu().numpy(), np.float64)
+
+    def clone(self, array: Array) -> Array:
+        return array.clone()
+
+    def take(self, array: Array, indices: npt.NDArray[np.int64]) -> Array:
+        indexable = array.view(torch.uint8) if array.element_size() == 1 else array  # FP8 is not
+        return indexable[self.upload(indices)].view(array.dtype)
+
+    def all_finite(self, array: Array) -> bool:
+        return bool(array.isfinite().all())
+
+
+class TorchGpu(TorchDevice):
+    kind = "cuda"
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise UnavailableError(f"{self.library} cannot use the GPU; install a build with CUDA")
+        super().__init__()
+        self._capture_stream = torch.cuda.Stream()
+
+    def batch(self, calls: Iterator[Call], count: int) -> Callable[[], float]:
+        graph = torch.cuda.CUDAGraph()
+        self.wait()
+        with torch.cuda.stream(self._capture_stream):
+            graph.capture_begin()
+            try:
+                for call in islice(calls, count):
+                    call()
+            finally:
+                graph.capture_end()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def replay() -> float:
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        replay()  # the first one uploads the graph
+        return replay
+
+    def wait(self) -> None:
+        torch.cuda.synchronize()
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()

@@ -1,0 +1,103 @@
+"""Workloads: attention problems by their shapes and options, without data."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from importlib import resources
+
+import numpy as np
+import numpy.typing as npt
+
+from heedful._frameworks.base import numpy_dtype
+
+KINDS = ("prefill", "decode", "feature")
+
+Integers = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: str
+    sequences: list[list[int]]
+    """Groups of `[count, len_q, len_k]`."""
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    causal: bool
+    head_dim_v: int | None = None
+    cache_dtype: str | None = None
+    scale: float | None = None
+    window_left: int | None = None
+    page_size: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    mask: bool = False
+    bias: bool = False
+    rotary: bool = False
+    append: bool = False
+    """The last `len_q` keys of each sequence arrive with the call."""
+    plain: Workload | None = None
+    """The same work without the feature that this one measures."""
+    quick: bool = False
+    """Part of the short benchmark."""
+
+    @property
+    def dim_v(self) -> int:
+        return self.head_dim_v or self.head_dim
+
+    @property
+    def kv_dtype(self) -> str:
+        return self.cache_dtype or self.dtype
+
+    @property
+    def lengths_q(self) -> Integers:
+        return np.array([len_q for count, len_q, _ in self.sequences for _ in range(count)], np.int64)
+
+    @property
+    def lengths_k(self) -> Integers:
+        return np.array([len_k for count, _, len_k in self.sequences for _ in range(count)], np.int64)
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(self.sequences) == 1
+
+    def visible_keys(self, positions: Integers, len_k: int) -> tuple[Integers, Integers]:
+        """For the query at each position: its first key, and the one after its last."""
+        first = np.zeros_like(positions) if self.window_left is None else positions - min(self.window_left, len_k)
+        end = positions + 1 if self.causal else np.full_like(positions, len_k)
+        return first.clip(0, len_k), end.clip(0, len_k)
+
+    def flops(self) -> int:
+        """Of the two matrix products, counting only the scores that the causal and window rules leave visible."""
+        scores = 0
+        for count, len_q, len_k in self.sequences:
+            first, end = self.visible_keys(np.arange(len_k - len_q, len_k), len_k)
+            scores += count * int((end - first).sum())
+        return 2 * scores * self.heads * (self.head_dim + self.dim_v)
+
+    def input_bytes(self) -> int:
+        q = int(self.lengths_q.sum()) * self.heads * self.head_dim
+        kv = int(self.lengths_k.sum()) * self.kv_heads * (self.head_dim + self.dim_v)
+        return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
+
+    def output_bytes(self) -> int:
+        element = max(numpy_dtype(self.dtype).itemsize, 2)  # FP8 gives BF16
+        return int(self.lengths_q.sum()) * self.heads * self.dim_v * element
+
+    def rate(self, seconds: float) -> tuple[float, str]:
+        """In the unit of what limits it: bandwidth for a decode, and otherwise arithmetic."""
+        if (self.plain or self).kind == "decode":
+            return (self.input_bytes() + self.output_bytes()) / seconds / 1e9, "GB/s"
+        return self.flops() / seconds / 1e12, "TFLOP/s"
+
+
+def load_workloads(table: str) -> list[Workload]:
+    """The rows of rows/TABLE.json. A row that names an earlier one as `plain` takes the fields it lacks from it."""
+    rows: dict[str, Workload] = {}
+    for fields in json.loads(resources.files("heedful._measure").joinpath(f"rows/{table}.json").read_text()):
+        plain = rows[fields.pop("plain")] if "plain" in fields else None
+        rows[fields["name"]] = replace(plain, plain=plain, quick=False, **fields) if plain else Workload(**fields)
+    return list(rows.values())

@@ -1,0 +1,114 @@
+"""Time heedful beside other attention libraries, and check every result against FP64."""
+
+import argparse
+import fnmatch
+import sys
+from pathlib import Path
+
+from heedful._measure.benchmark import HEEDFUL, PLAIN, measure_host_time, measure_row
+from heedful._measure.device import UnavailableError
+from heedful._measure.peers import PEERS, Peer
+from heedful._measure.workload import KINDS, Workload, load_workloads
+from heedful.cli.bench_report import Report
+from heedful.cli.common import FAILED, PASSED, UsageError, add_device_arguments, open_device, positive_int
+
+ROUNDS = 10
+QUICK_ROUNDS = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    peers = ", ".join(peer.name for peer in PEERS)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="names, or patterns such as 'gqa-*' (default: all)")
+    parser.add_argument("--kind", choices=KINDS, action="append", help="only rows of this kind; may be repeated")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds and, unless rows are named, a few rows")
+    parser.add_argument("--list", action="store_true", help="name the chosen rows, and run nothing")
+    parser.add_argument("--peers", metavar="A,B", help=f"some of {peers}; or none (default: all that are installed)")
+    parser.add_argument("--rounds", type=positive_int, help=f"timings to take the median of (default: {ROUNDS})")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    parser.add_argument("--force", action="store_true", help="let --json and --chart replace existing files")
+    add_device_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    if arguments.list:
+        for workload in _chosen_rows(arguments, arguments.device or open_device(arguments).kind):
+            print(f"{workload.name:28}{workload.kind:9}{workload.plain.name if workload.plain else ''}".rstrip())
+        return PASSED
+
+    device = open_device(arguments, prefer_torch=arguments.peers != "none")
+    workloads = _chosen_rows(arguments, device.kind)
+    peers = _chosen_peers(arguments.peers, device.kind)
+    rounds = arguments.rounds or (QUICK_ROUNDS if arguments.quick else ROUNDS)
+    report = Report(device, peers, rounds)
+    report.print_heading(workloads)
+    try:
+        for index, workload in enumerate(workloads):
+            report.print_progress(index, workloads)
+            report.add(measure_row(workload, device, peers, rounds))
+            device.release()
+        report.host_times = measure_host_time(device)
+    finally:  # what was measured before an interruption or a fault is kept
+        report.print_summary()
+        if arguments.json:
+            report.write_json(arguments.json)
+        if arguments.chart and report.rows:
+            report.write_chart(arguments.chart)
+    ours = [row.outcomes[name] for row in report.rows for name in (HEEDFUL, PLAIN) if name in row.outcomes]
+    return PASSED if all(outcome.correct for outcome in ours) else FAILED
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    paths = {option: path for option in ("json", "chart") if (path := getattr(arguments, option))}
+    if paths and arguments.list:
+        raise UsageError("--list runs nothing, so there is nothing for --json or --chart to write")
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise UsageError("--json and --chart name the same file")
+    for option, path in paths.items():
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"--{option}: got {path}; expected a file in an existing folder")
+        if path.exists() and not arguments.force:
+            raise UsageError(f"--{option}: {path} exists; name another file, or pass --force")
+    if arguments.chart:
+        try:
+            from heedful._measure.chart import SUFFIXES
+        except ImportError as error:
+            raise UnavailableError(f"--chart needs Matplotlib ({error}); run `pip install matplotlib`") from None
+        if arguments.chart.suffix.lower() not in SUFFIXES:
+            raise UsageError(f"--chart: got {arguments.chart}; expected a name ending in {', '.join(SUFFIXES)}")
+
+
+def _chosen_rows(arguments: argparse.Namespace, device: str) -> list[Workload]:
+    workloads = load_workloads(device)
+    names = [workload.name for workload in workloads]
+    matches = {pattern: fnmatch.filter(names, pattern) for pattern in arguments.rows}
+    for pattern, matched in matches.items():
+        if not matched:
+            raise UsageError(f"no row for {device} matches {pattern!r}; the rows are {', '.join(names)}")
+    if matches:
+        workloads = [workload for workload in workloads if any(workload.name in found for found in matches.values())]
+    elif arguments.quick and not arguments.kind:
+        workloads = [workload for workload in workloads if workload.quick]
+    workloads = [workload for workload in workloads if workload.kind in (arguments.kind or KINDS)]
+    if not workloads:
+        raise UsageError(f"none of the named rows is of kind {' or '.join(arguments.kind)}")
+    return workloads
+
+
+def _chosen_peers(names: str | None, device: str) -> list[Peer]:
+    if names == "none":
+        return []
+    known = {peer.name: peer for peer in PEERS if peer.device == device}
+    peers = []
+    for name in known if names is None else dict.fromkeys(names.replace(" ", "").split(",")):
+        if name not in known:
+            raise UsageError(f"--peers: got {name!r}; expected none or, on {device}, some of {', '.join(known)}")
+        reason = known[name].why_missing()
+        if reason is None:
+            peers.append(known[name])
+        elif names is None:
+            print(f"Leaving out {known[name].title}: {reason}", file=sys.stderr)
+        else:
+            raise UnavailableError(f"--peers: cannot import {name}: {reason}")
+    return peers
