@@ -50,6 +50,12 @@ void require_writable(const char* name, const Framework& framework, const ArrayV
   raise(PyExc_TypeError, array.name, ": got an array of ", text_of(dtype.get()), "; expected ", expected);
 }
 
+std::string without(std::string text, std::string_view part) {
+  if (part.empty()) return text;
+  for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at)) text.erase(at, part.size());
+  return text;
+}
+
 }  // namespace
 
 Call::Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend) : leader_(&slot) {
@@ -187,17 +193,15 @@ void Call::allocate_workspace(size_t bytes) {
 Object Call::allocate_bytes(size_t bytes) const { return framework_->empty_bytes(like(), bytes); }
 
 bool Call::succeeded(heedful_status status) {
-  if (status == HEEDFUL_INVALID_LAYOUT) {
-    const std::string complaint = heedful_last_error();
-    const std::string_view name = std::string_view(complaint).substr(0, complaint.find(':'));
-    const auto operand = std::ranges::find_if(operands_, [&](const Operand& each) { return each.name == name; });
-    if (operand != operands_.end() && !operand->padded && operand->slot->rank > 0) {
-      cure_layout(*operand, complaint);
-      return false;
-    }
-  }
-  check(status);
-  return true;
+  if (status == HEEDFUL_OK) return true;
+  const std::string complaint = without(heedful_last_error(), omitted_prefix_);
+  const std::string_view name = std::string_view(complaint).substr(0, complaint.find(':'));
+  const auto operand = std::ranges::find_if(operands_, [&](const Operand& each) { return each.name == name; });
+  const bool curable =
+      status == HEEDFUL_INVALID_LAYOUT && operand != operands_.end() && !operand->padded && operand->slot->rank > 0;
+  if (!curable) raise(exception_for(status), complaint);
+  cure_layout(*operand, complaint);
+  return false;
 }
 
 // Replaces the operand by a contiguous array whose rows are aligned.

@@ -45,6 +45,9 @@ class Call {
   void allocate_workspace(size_t bytes);
   Object allocate_bytes(size_t bytes) const;
 
+  // For arguments that the C ABI's messages name with this prefix, and Python without it.
+  void omit_prefix(std::string_view prefix) { omitted_prefix_ = prefix; }
+
   const heedful_execution* execution() const { return &execution_; }
 
   // Calls a function of the C ABI until it no longer refuses a layout that a copy can cure.
@@ -89,6 +92,7 @@ class Call {
   std::vector<Operand> operands_;
   Scratch workspace_;
   heedful_execution execution_ = versioned<heedful_execution>();
+  std::string_view omitted_prefix_;
   bool warned_ = false;
 };
 

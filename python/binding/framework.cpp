@@ -35,7 +35,7 @@ const DLPackExchangeAPI* find_exchange_api(PyObject* array_type) {
 
 void set_rank(const char* name, int64_t rank, ArrayView& view) {
   if (rank > HEEDFUL_MAX_RANK) {
-    raise(PyExc_ValueError, name, ": got an array of ", rank, " axes; expected fewer than ", HEEDFUL_MAX_RANK);
+    raise(PyExc_ValueError, name, ": got an array of ", rank, " axes; expected at most 4");
   }
   view.tensor.rank = static_cast<int32_t>(rank);
 }
@@ -69,16 +69,44 @@ void read_capsule(const char* name, PyObject* capsule, ArrayView& view) {
   view.writable = false;
 }
 
-// `fields` is a heedful._frameworks.base.Export.
+void set_axis(int32_t axis, int64_t extent, int64_t byte_stride, ArrayView& view) {
+  if (view.element_bytes == 0) return;  // such a type is refused
+  view.tensor.shape[axis] = extent;
+  view.tensor.strides[axis] = byte_stride / view.element_bytes;
+  if (extent > 1 && byte_stride % view.element_bytes != 0) view.whole_strides = false;
+}
+
+// `pair` is a heedful._frameworks.base.ArrayStruct.
+void read_array_struct(const char* name, PyObject* pair, ArrayView& view) {
+  struct ArrayInterface {  // version 3 of NumPy's array interface protocol
+    int two;
+    int rank;
+    char kind;
+    int element_bytes;
+    int flags;
+    const Py_intptr_t* shape;
+    const Py_intptr_t* byte_strides;
+    void* data;
+  };
+  constexpr int kWritable = 0x400;
+  const auto* source = static_cast<const ArrayInterface*>(PyCapsule_GetPointer(PyTuple_GetItem(pair, 0), nullptr));
+  if (source == nullptr) throw PythonError();
+  set_rank(name, source->rank, view);
+  view.tensor.data = source->data;
+  view.tensor.dtype = dtype_from(text_of(PyTuple_GetItem(pair, 1)));
+  view.element_bytes = source->element_bytes;
+  view.writable = (source->flags & kWritable) != 0;
+  for (int axis = 0; axis < source->rank; ++axis) set_axis(axis, source->shape[axis], source->byte_strides[axis], view);
+}
+
+// `fields` is a heedful._frameworks.base.Fields.
 void read_fields(const char* name, PyObject* fields, ArrayView& view) {
   PyObject* address = nullptr;
   int gpu = 0;
   const char* dtype = nullptr;
   PyObject* shape = nullptr;
   PyObject* byte_strides = nullptr;
-  int writable = 0;
-  if (PyArg_ParseTuple(fields, "OisiOOp", &address, &gpu, &dtype, &view.element_bytes, &shape, &byte_strides,
-                       &writable) == 0) {
+  if (PyArg_ParseTuple(fields, "OisiOO", &address, &gpu, &dtype, &view.element_bytes, &shape, &byte_strides) == 0) {
     throw PythonError();
   }
   heedful_tensor& tensor = view.tensor;
@@ -86,12 +114,9 @@ void read_fields(const char* name, PyObject* fields, ArrayView& view) {
   tensor.data = PyLong_AsVoidPtr(address);
   if (gpu >= 0) tensor.device = {HEEDFUL_DEVICE_CUDA, gpu};
   tensor.dtype = dtype_from(dtype);
-  view.writable = writable != 0;
-  for (int32_t axis = 0; axis < tensor.rank && view.element_bytes != 0; ++axis) {
-    const int64_t stride = PyLong_AsLongLong(PyTuple_GetItem(byte_strides, axis));
-    tensor.shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
-    tensor.strides[axis] = stride / view.element_bytes;
-    if (tensor.shape[axis] > 1 && stride % view.element_bytes != 0) view.whole_strides = false;
+  for (int32_t axis = 0; axis < tensor.rank; ++axis) {
+    const auto entry = [&](PyObject* tuple) { return PyLong_AsLongLong(PyTuple_GetItem(tuple, axis)); };
+    set_axis(axis, entry(shape), entry(byte_strides), view);
   }
   if (PyErr_Occurred() != nullptr) throw PythonError();
 }
@@ -157,10 +182,12 @@ ArrayView Framework::view(Argument array) const {
   ArrayView view;
   if (view_directly(array, view)) return view;
   const Object exported = call(export_, array.value, Object::adopt(PyUnicode_FromString(array.name)).get());
-  if (PyTuple_Check(exported.get())) {
-    read_fields(array.name, exported.get(), view);
-  } else {
+  if (!PyTuple_Check(exported.get())) {
     read_capsule(array.name, exported.get(), view);
+  } else if (PyTuple_Size(exported.get()) == 2) {
+    read_array_struct(array.name, exported.get(), view);
+  } else {
+    read_fields(array.name, exported.get(), view);
   }
   return view;
 }

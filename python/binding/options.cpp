@@ -8,9 +8,12 @@ namespace heedful::python {
 namespace {
 
 heedful_dtype to_dtype(Argument argument) {
-  static PyObject* const name_of_type = [] {
-    return attribute(Object::adopt(PyImport_ImportModule("heedful._frameworks.base")).get(), "dtype_name").release();
-  }();
+  // Not set by its initialiser: importing may release the GIL, and another thread would then wait holding it.
+  static PyObject* name_of_type = nullptr;
+  if (name_of_type == nullptr) {
+    const Object module = Object::adopt(PyImport_ImportModule("heedful._frameworks.base"));
+    name_of_type = attribute(module.get(), "dtype_name").release();
+  }
   PyObject* name = PyObject_CallFunctionObjArgs(name_of_type, argument.value, nullptr);
   if (name == nullptr) raise_wrong_type(argument, "a dtype or its name");
   const heedful_dtype dtype = dtype_from(text_of(Object::adopt(name).get()));

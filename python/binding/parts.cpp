@@ -15,6 +15,7 @@ Object append_kv(const AppendArguments& in) {
   call.require({"v_cache", in.v_cache}, Role::kWritten, args.v_cache);
 
   auto append = versioned<heedful_append>();
+  call.omit_prefix("append.");
   call.require({"k", in.k}, Role::kInput, append.k);
   call.require({"v", in.v}, Role::kInput, append.v);
   call.add_indices({"cu_seqlens_new", in.cu_seqlens_new}, append.cu_seqlens_new);

@@ -55,7 +55,11 @@ heedful_optional_real to_optional_real(Argument argument) {
 const char* to_optional_text(Argument argument) {
   if (!given(argument.value)) return nullptr;
   if (!PyUnicode_Check(argument.value)) raise_wrong_type(argument, "a str");
-  return text_of(argument.value).data();  // NOLINT(bugprone-suspicious-stringview-data-usage): it ends in a null
+  const std::string_view text = text_of(argument.value);
+  if (text.find('\0') != std::string_view::npos) {
+    raise(PyExc_ValueError, argument.name, ": got ", repr(argument.value), "; expected no null character");
+  }
+  return text.data();  // NOLINT(bugprone-suspicious-stringview-data-usage): it ends in a null
 }
 
 int32_t to_choice(Argument argument, std::initializer_list<Choice> choices) {

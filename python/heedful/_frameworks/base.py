@@ -11,8 +11,11 @@ import numpy.typing as npt
 Array: TypeAlias = Any
 """A PyTorch, NumPy, CuPy or JAX array."""
 
-Export: TypeAlias = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...], bool]
-"""Address, GPU index (or CPU), dtype name, bytes per element, shape, strides in bytes, and whether it is writable."""
+Fields: TypeAlias = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...]]
+"""A writable array's address, GPU index (or CPU), dtype name, bytes per element, shape, and strides in bytes."""
+
+ArrayStruct: TypeAlias = tuple[object, str]
+"""An `__array_struct__` capsule, and the dtype name."""
 
 CPU = -1
 INT32_MIN = -(2**31)
@@ -70,8 +73,8 @@ class Adapter(abc.ABC):
     why_read_only = "the array is read-only; pass a writable one"
 
     @abc.abstractmethod
-    def export(self, array: Array, name: str) -> Export | object:
-        """Describes the array's memory, as an Export or a DLPack capsule, or raises naming the argument."""
+    def export(self, array: Array, name: str) -> Fields | ArrayStruct | object:
+        """Describes the array's memory, in one of these two ways or by a DLPack capsule, or raises naming the argument."""
 
     @abc.abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array: ...

@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from heedful._frameworks.base import Adapter, Array, Export, dtype_name, numpy_dtype
+from heedful._frameworks.base import Adapter, Array, Fields, dtype_name, numpy_dtype
 
 
 class CuPyAdapter(Adapter):
@@ -13,9 +13,9 @@ class CuPyAdapter(Adapter):
     def __init__(self) -> None:
         self._captured: list[Array] = []
 
-    def export(self, array: Array, name: str) -> Export:
+    def export(self, array: Array, name: str) -> Fields:
         dtype = dtype_name(array.dtype)
-        return array.data.ptr, array.device.id, dtype, array.itemsize, array.shape, array.strides, True
+        return array.data.ptr, array.device.id, dtype, array.itemsize, array.shape, array.strides
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
         with like.device:

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from heedful._frameworks.base import CPU, Adapter, Array, Export, dtype_name
+from heedful._frameworks.base import CPU, Adapter, Array, Fields, dtype_name
 
 
 class TorchAdapter(Adapter):
@@ -14,7 +14,7 @@ class TorchAdapter(Adapter):
     empty_like = staticmethod(torch.empty_like)
     note_write = staticmethod(torch.autograd.graph.increment_version)
 
-    def export(self, array: Array, name: str) -> Export:
+    def export(self, array: Array, name: str) -> Fields:
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name}: it requires gradients, which heedful does not compute; "
@@ -29,7 +29,7 @@ class TorchAdapter(Adapter):
         size = array.element_size()
         strides = tuple([stride * size for stride in array.stride()])
         gpu = array.get_device() if array.is_cuda else CPU
-        return _address(array, name), gpu, dtype_name(array.dtype), size, array.shape, strides, True
+        return _address(array, name), gpu, dtype_name(array.dtype), size, array.shape, strides
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))

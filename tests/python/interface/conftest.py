@@ -1,0 +1,38 @@
+from typing import NamedTuple
+
+import pytest
+
+import heedful
+from heedful.cli import main
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `heedful` in this process."""
+
+    def run(*words):
+        try:
+            code = main([str(word) for word in words])
+        except SystemExit as stop:
+            code = stop.code
+        return Finished(code, *capsys.readouterr())
+
+    yield run
+    heedful.set_cpu_threads(0)
+
+
+@pytest.fixture
+def spoil_attention(monkeypatch):
+    """Has `heedful.attention` pass its result, and its options, through a function."""
+
+    def install(spoil):
+        attention = heedful.attention
+        monkeypatch.setattr(heedful, "attention", lambda *qkv, **options: spoil(attention(*qkv, **options), options))
+
+    return install

@@ -1,0 +1,177 @@
+import json
+import statistics
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from heedful._measure import timing
+from heedful._measure.case import random_case
+from heedful._measure.device import NumPyCpu
+from heedful._measure.peers import Peer
+from heedful._measure.workload import Workload, load_workloads
+from heedful.cli import bench
+
+CPU = ("--device", "cpu")
+
+
+def shrunk(workload):
+    sequences = [[min(count, 2), min(len_q, 24), min(len_k, 24)] for count, len_q, len_k in workload.sequences]
+    window = workload.window_left and 7
+    return replace(workload, sequences=sequences, window_left=window, plain=workload.plain and shrunk(workload.plain))
+
+
+@pytest.fixture
+def small_bench(command, monkeypatch, tmp_path):
+    """Runs the benchmark on small versions of its rows, and returns its JSON too."""
+    monkeypatch.setattr(bench, "load_workloads", lambda table: list(map(shrunk, load_workloads(table))))
+    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "MOST_COPIES", 2)
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
+
+    def run(*words):
+        code, out, err = command("bench", "--rounds", 2, "--json", tmp_path / "results.json", *words)
+        return code, out + err, json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+def test_every_row_runs_and_is_right(small_bench, backend):
+    code, text, results = small_bench("--device", backend.device.type)
+    assert code == 0, text
+    assert "WRONG" not in text
+    assert [row["name"] for row in results["rows"]] == [row.name for row in load_workloads(backend.device.type)]
+    assert all(row["kernel"].startswith(backend.name) for row in results["rows"])
+    assert all(microseconds > 0 for microseconds in results["host_microseconds"].values())
+
+
+def test_ratios_and_means_follow_from_the_times(small_bench):
+    code, text, results = small_bench("llama-1k", "llama-1k-fp32", "llama-1k-alibi", "ragged-*", *CPU)
+    rows = {row["name"]: row["contenders"] for row in results["rows"]}
+    assert code == 0
+    assert list(rows["llama-1k-alibi"]) == ["heedful", "plain"]
+    assert rows["ragged-prompts"]["sdpa"] == {"refusal": "no ragged batches through SDPA"}
+    assert "PyTorch SDPA cannot run (no ragged batches through SDPA): ragged-prompts" in text
+    compared = [rows["llama-1k"], rows["llama-1k-fp32"]]
+    ratios = [row["sdpa"]["microseconds"] / row["heedful"]["microseconds"] for row in compared]
+    assert [row["sdpa"]["ratio"] for row in compared] == pytest.approx(ratios)
+    (summary,) = results["summaries"]
+    assert (summary["rows"], summary["geometric_mean"]) == (2, pytest.approx(statistics.geometric_mean(ratios)))
+
+
+def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, spoil_attention):
+    def refuse_softcap(out, options):
+        if options["softcap"]:
+            raise ValueError("softcap: no kernel has it")
+        return out
+
+    spoil_attention(refuse_softcap)
+    code, text, results = small_bench("*-softcap", "*-alibi", "--peers", "none", *CPU)
+    assert code == 1
+    assert "heedful cannot run (softcap: no kernel has it): llama-1k-softcap" in text
+    assert results["rows"][1]["contenders"]["heedful"]["correct"]
+
+
+@pytest.mark.parametrize("factor", [1.02, np.nan])
+def test_a_wrong_result_gets_no_ratio(small_bench, spoil_attention, factor):
+    spoil_attention(lambda out, _: out * factor)
+    code, text, results = small_bench("llama-1k", *CPU)
+    assert code == 1
+    assert "heedful is WRONG: llama-1k" in text
+    assert results["summaries"] == []
+
+
+def test_a_wrong_peer_is_left_out_of_the_means(small_bench, monkeypatch):
+    monkeypatch.setattr(bench, "PEERS", [Peer("echo", "Echo", "cpu", "numpy", lambda _, case: lambda: case.tensors.q)])
+    code, text, results = small_bench("llama-1k", *CPU)
+    assert code == 0
+    assert "Echo is WRONG: llama-1k" in text
+    assert results["summaries"] == []
+
+
+def test_an_interrupted_run_keeps_its_rows(small_bench, spoil_attention):
+    def interrupt_at_window(out, options):
+        if options["window"][0]:
+            raise KeyboardInterrupt
+        return out
+
+    spoil_attention(interrupt_at_window)
+    code, _, results = small_bench("llama-1k", "window-*", *CPU)
+    assert code == 130
+    assert [row["name"] for row in results["rows"]] == ["llama-1k"]
+
+
+def test_numpy_alone_is_enough(small_bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    code, text, results = small_bench("--quick", "--threads", 1)
+    assert code == 0
+    assert "Leaving out PyTorch SDPA" in text
+    assert (results["library"], results["device"]["processors"]) == (f"NumPy {np.__version__}", 1)
+    assert [row["name"] for row in results["rows"]] == [row.name for row in load_workloads("cpu") if row.quick]
+
+
+def test_the_chart_names_rows_and_contenders(small_bench, tmp_path):
+    small_bench("llama-1k", "--chart", tmp_path / "chart.svg", *CPU)
+    assert all(label in (tmp_path / "chart.svg").read_text() for label in ("llama-1k", "PyTorch SDPA"))
+
+
+def test_results_replace_a_file_only_by_force(small_bench, tmp_path):
+    (tmp_path / "results.json").write_text('"earlier"')
+    code, text, results = small_bench("llama-1k", *CPU)
+    assert (code, results) == (2, "earlier")
+    assert "--force" in text
+    assert small_bench("llama-1k", "--force", *CPU)[2]["rows"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["llama-9k"], "no row for cpu matches 'llama-9k'"),
+        (["llama-1k", "--kind", "decode"], "none of the named rows"),
+        (["--peers", "cudnn"], "some of sdpa"),
+        (["--rounds", "0"], "a whole number from 1"),
+        (["--threads", "2", "--device", "cuda"], "--threads applies to the CPU"),
+        (["--json", "no/such/folder.json"], "existing folder"),
+        (["--chart", "chart.txt"], "ending in .png"),
+        (["--json", "x.png", "--chart", "x.png"], "the same file"),
+        (["--list", "--json", "x.json"], "--list runs nothing"),
+    ],
+)
+def test_bad_usage_stops_before_any_work(command, monkeypatch, tmp_path, words, message):
+    monkeypatch.chdir(tmp_path)
+    code, out, err = command("bench", *CPU, *words)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_the_gpu_rows_can_be_listed_anywhere(command):
+    code, out, _ = command("bench", "--list", "--device", "cuda", "--kind", "feature", "d128-*")
+    assert code == 0
+    assert [line.split()[::2] for line in out.splitlines()] == [
+        ["d128-4k-full-mask", "d128-4k-full"],
+        ["d128-4k-full-bias", "d128-4k-full"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "causal", "window", "scores"),
+    [([[2, 3, 5]], False, None, 30), ([[1, 3, 5], [1, 4, 2]], True, None, 12 + 3), ([[1, 5, 5]], True, 1, 9)],
+)
+def test_only_visible_scores_count_as_flops(sequences, causal, window, scores):
+    workload = Workload("", "prefill", sequences, 4, 2, 16, "float16", causal, head_dim_v=8, window_left=window)
+    assert workload.flops() == scores * 4 * 2 * (16 + 8)
+
+
+def test_pages_are_shuffled_and_copies_share_no_memory():
+    case = random_case(Workload("", "decode", [[2, 1, 64]], 1, 1, 8, "float16", True, page_size=4), NumPyCpu())
+    pages = case.arrays["page_table"].ravel().tolist()
+    assert pages != sorted(pages) == list(range(32))
+    assert not any(map(np.shares_memory, case.tensors, timing.cold_copies(case)[1].tensors))
+
+
+def test_timers_run_in_abba_order_and_give_medians(monkeypatch):
+    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    ticks = iter(range(6))
+    squares = dict.fromkeys("ab", lambda: next(ticks) ** 2)
+    assert timing.median_seconds(squares, 3) == {"a": 3**2, "b": 2**2}  # a runs at 0, 3 and 4; b at 1, 2 and 5
