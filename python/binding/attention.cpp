@@ -1,7 +1,6 @@
 // attention, explain and update_plan, which take the same arguments.
 #include <array>
 #include <cstring>
-#include <optional>
 
 #include "binding/call.hpp"
 #include "binding/operations.hpp"
@@ -40,9 +39,8 @@ const PlanFields& plan_fields() {
 // The arguments of the C ABI, which point at one another.
 class AttentionCall {
  public:
-  explicit AttentionCall(const AttentionArguments& in) : call_({"q", in.q}, Role::kInput, args_.q, in.backend) {
-    call_.require({"k", in.k}, role_of_keys(in), args_.k);
-    call_.require({"v", in.v}, role_of_keys(in), args_.v);
+  explicit AttentionCall(const AttentionArguments& in)
+      : call_({"q", in.q}, Role::kInput, args_.q, in.backend), outputs_(read_tensors(in)) {
     read_batching(in);
     read_masking(in);
     read_scoring(in);
@@ -52,7 +50,6 @@ class AttentionCall {
       args_.rotary = &read_rotary(call_, in.rotary, args_.q, given(in.append) ? append_.k : args_.k, rotary_);
     }
     read_scheduling(in);
-    read_outputs(in);
     if (given(in.workspace)) call_.use_workspace(call_.bytes_of({"workspace", in.workspace}, Role::kWritten));
   }
   AttentionCall(const AttentionCall&) = delete;
@@ -77,7 +74,7 @@ class AttentionCall {
     call_.allocate_results();
     if (!has_workspace) call_.allocate_workspace(bytes);
     call_.run([&] { return heedful_attention(&args_, call_.execution()); });
-    return outputs_->result(call_);
+    return outputs_.result(call_);
   }
 
   heedful_explanation explain() {
@@ -179,12 +176,13 @@ class AttentionCall {
     args_.scheduling = &scheduling_;
   }
 
-  void read_outputs(const AttentionArguments& in) {
+  Outputs read_tensors(const AttentionArguments& in) {
+    call_.require({"k", in.k}, role_of_keys(in), args_.k);
+    call_.require({"v", in.v}, role_of_keys(in), args_.v);
     heedful_tensor like = args_.q;
     if (like.rank > 0 && args_.v.rank > 0) like.shape[like.rank - 1] = args_.v.shape[args_.v.rank - 1];
     const heedful_dtype dtype = core::is_fp8(static_cast<core::DType>(like.dtype)) ? HEEDFUL_BFLOAT16 : like.dtype;
-    outputs_.emplace(call_, OutputOptions{in.out, in.out_dtype, in.lse, in.return_lse}, dtype, shape_of(like),
-                     args_.out, args_.lse);
+    return {call_, {in.out, in.out_dtype, in.lse, in.return_lse}, dtype, shape_of(like), args_.out, args_.lse};
   }
 
   heedful_attention_args args_ = versioned<heedful_attention_args>();
@@ -198,7 +196,7 @@ class AttentionCall {
   heedful_plan plan_ = versioned<heedful_plan>();
   int64_t batch_ = 0;
   Call call_;
-  std::optional<Outputs> outputs_;
+  Outputs outputs_;
 };
 
 }  // namespace

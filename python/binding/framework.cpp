@@ -168,7 +168,7 @@ Framework::Framework(Object adapter, PyObject* array_type)
 // False for whatever the adapter must look at: it holds the rules and the messages for unusual arrays.
 bool Framework::view_directly(Argument array, ArrayView& view) const {
   if (exchange_ == nullptr || requires_grad(array.value)) return false;
-  DLTensor source{};
+  DLTensor source;  // NOLINT(cppcoreguidelines-pro-type-member-init): the library fills it
   if (exchange_->dltensor_from_py_object_no_sync(array.value, &source) != 0) {
     PyErr_Clear();
     return false;
@@ -218,11 +218,13 @@ Scratch Framework::scratch(PyObject* like, heedful_device device, size_t bytes) 
   Scratch scratch;
   auto size = static_cast<int64_t>(bytes);
   if (exchange_ != nullptr) {
-    DLTensor prototype{};
-    prototype.device = {device.kind == HEEDFUL_DEVICE_CUDA ? kDLCUDA : kDLCPU, device.index};
-    prototype.ndim = 1;
-    prototype.dtype = {.code = kDLUInt, .bits = 8, .lanes = 1};
-    prototype.shape = &size;
+    DLTensor prototype{.data = nullptr,
+                       .device = {device.kind == HEEDFUL_DEVICE_CUDA ? kDLCUDA : kDLCPU, device.index},
+                       .ndim = 1,
+                       .dtype = {.code = kDLUInt, .bits = 8, .lanes = 1},
+                       .shape = &size,
+                       .strides = nullptr,
+                       .byte_offset = 0};
     DLManagedTensorVersioned* tensor = nullptr;
     const auto ignore_error = [](void*, const char*, const char*) {};
     // On failure the adapter tries again below, and raises the library's own out-of-memory error.

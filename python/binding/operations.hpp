@@ -28,19 +28,19 @@ struct AppendArguments {
   PyObject *k_scale, *v_scale, *rotary, *backend;
 };
 
-Object append_kv(const AppendArguments& arguments);
+Object append_kv(const AppendArguments& in);
 
 struct RotaryArguments {
   PyObject *x, *rotary, *positions, *out, *backend;
 };
 
-Object apply_rotary(const RotaryArguments& arguments);
+Object apply_rotary(const RotaryArguments& in);
 
 struct MergeArguments {
   PyObject *outs, *lses;  // tuples
   PyObject *out, *out_dtype, *lse, *return_lse, *backend;
 };
 
-Object merge_states(const MergeArguments& arguments);
+Object merge_states(const MergeArguments& in);
 
 }  // namespace heedful::python

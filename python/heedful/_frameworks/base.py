@@ -74,7 +74,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def export(self, array: Array, name: str) -> Fields | ArrayStruct | object:
-        """Describes the array's memory, in one of these two ways or by a DLPack capsule, or raises naming the argument."""
+        """Describes the array's memory, perhaps by a DLPack capsule, or raises naming the argument."""
 
     @abc.abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array: ...

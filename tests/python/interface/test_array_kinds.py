@@ -131,6 +131,19 @@ def test_gradients_are_never_dropped_silently(library):
         assert_attends(library, heedful.attention(q, k, v), q, k.detach(), v)
 
 
+class WithoutExchangeApi(torch.Tensor):
+    """As tensors are in older versions of PyTorch."""
+
+    __dlpack_c_exchange_api__ = None
+
+
+@on_libraries("torch")
+@pytest.mark.parametrize("kind", [torch.Tensor, WithoutExchangeApi])
+def test_tensors_with_and_without_the_exchange_api(library, kind):
+    q, k, v = (x.as_subclass(kind) for x in library.normal(Q, KV, KV))
+    assert_attends(library, heedful.attention(q, k, v, splits=2), q, k, v)
+
+
 @on_libraries("torch")
 def test_autograd_notices_a_write(library):
     q, k, v, out = library.normal(Q, KV, KV, Q)
