@@ -1,10 +1,11 @@
 # Every target does its own set-up, in .venv and build/. See docs/building.md.
 
 PYTHON ?= python3
-VENV ?= .venv
-BUILD ?= build
+# Only the command line overrides these: the environment uses such names for other things, and `clean` removes folders.
+VENV = .venv
+BUILD = build
 # With no GPU to run them on, the GPU kernels are not worth their build time.
-CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -35,7 +36,7 @@ lint: install $(VENV)/.for-lint
 	$(BIN)/mypy tools
 	$(BIN)/cmake -G Ninja -B $(BUILD)/lint --log-level=WARNING -DHEEDFUL_PYTHON=ON -DHEEDFUL_TESTS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python
-	$(BIN)/run-clang-tidy.py -quiet -p $(BUILD)/lint '^$(CURDIR)/(src|python|tests)/.*\.(c|cpp)$$'
+	$(BIN)/run-clang-tidy.py -quiet -p $(BUILD)/lint '^(?!.*/_deps/).*\.(c|cpp)$$'
 	$(BIN)/clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	$(BIN)/clang-tidy --quiet examples/c/*.c -- -std=c99 -Iinclude
 
