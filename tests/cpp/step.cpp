@@ -11,7 +11,7 @@ namespace heedful::test {
 namespace {
 
 size_t count_of(std::span<const int64_t> shape) {
-  return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<>());
+  return static_cast<size_t>(std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>()));
 }
 
 }  // namespace
