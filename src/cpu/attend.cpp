@@ -182,6 +182,9 @@ class Attention {
       const float scale =
           problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
       for (int32_t row = 0; row < block.rows; ++row, ++index) {
+        if (row + kRowsAhead < block.rows) {
+          prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
+        }
         const auto [query, head] = block.place(kv_head, row);
         const core::RowResult result = core::finish_row({states.reference(index), states.sum(index)}, sink_logit(head));
         void* out = problem_.out.row(span.outer, span.start + query, head);
@@ -196,9 +199,9 @@ class Attention {
     }
   }
 
-  void clear(void* out_row) const {
-    std::memset(out_row, 0, size_t{1} * problem_.shape.dim_v * core::element_bytes(problem_.out.dtype));
-  }
+  int out_row_bytes() const { return problem_.shape.dim_v * core::element_bytes(problem_.out.dtype); }
+
+  void clear(void* out_row) const { std::memset(out_row, 0, out_row_bytes()); }
 
   void write_empty(core::TokenSpan rows) const {
     for (int32_t token = rows.start; token < rows.start + rows.count; ++token) {
@@ -216,19 +219,6 @@ class Attention {
   std::vector<std::atomic<int32_t>> finished_parts_;
   float* spread_states_;
 };
-
-core::AppendProblem append_of(const core::Problem& problem) {
-  return {.shape = problem.shape,
-          .k = problem.k,
-          .v = problem.v,
-          .k_new = problem.k_new,
-          .v_new = problem.v_new,
-          .batching = problem.batching,
-          .slots = {},
-          .k_scale = problem.scales.k,
-          .v_scale = problem.scales.v,
-          .rotary = problem.rotary.keys == core::RotatedKeys::kNew ? problem.rotary : core::Rotary{}};
-}
 
 }  // namespace
 

@@ -15,6 +15,12 @@ inline constexpr int kLineBytes = 64;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 // Enough rows to hide the cost of widening K and V, and few enough for their queries and sums to stay in L2.
 inline constexpr int kMaxBlockRows = 288;
+// Rows that lie a token apart defeat the hardware's prefetchers, so a loop that copies them asks this far ahead.
+inline constexpr int kRowsAhead = 8;
+
+HEEDFUL_RULE void prefetch_row(const void* row, int bytes) {
+  for (int offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(static_cast<const char*>(row) + offset);
+}
 
 // A sequence has len_q x group rows for each KV head: the query heads of a group are adjacent rows.
 struct RowPlace {
@@ -36,6 +42,11 @@ struct Block {
     const int32_t group = problem->shape.group();
     const int64_t index = first_row + row;
     return {static_cast<int32_t>(index / group), (kv_head * group) + static_cast<int32_t>(index % group)};
+  }
+
+  // In q, the output or the LSE.
+  HEEDFUL_RULE void* row_of(const core::HeadTensor& tensor, RowPlace at) const {
+    return tensor.row(sequence->rows.outer, sequence->rows.start + at.query, at.head);
   }
 
   HEEDFUL_RULE int32_t position(int32_t row) const {

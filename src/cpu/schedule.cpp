@@ -14,8 +14,9 @@ namespace {
 constexpr int64_t kWantedTasks = 128;
 // counting on blocks of this many rows, the fewest that hide the cost of widening K and V,
 constexpr int32_t kLeastBlockRows = 96;
-// and on parts of this many keys, the fewest that hide the cost of starting and merging one.
+// and on parts of this many keys, the fewest that hide the cost of starting and merging one. That grows with the rows.
 constexpr int32_t kLeastPartKeys = 512;
+constexpr int32_t kLeastPartKeysOfManyRows = 2048;
 // Parts are merged in double precision, so this bounds the rounding error of FP32 sums at any length.
 constexpr int32_t kMostPartKeys = 8192;
 
@@ -24,7 +25,7 @@ constexpr double kTasksPerThread = 8;
 // Past this many floats of waiting states, blocks are no longer spread.
 constexpr size_t kMostSpreadFloats = size_t{4} << 20;
 // The bytes of a token's K and V that a block reads together. Two tiles of them must fit in L2.
-constexpr int kMostTokenBytes = 4096;
+constexpr int kMostTokenBytes = 16384;
 
 int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.group(); }
 
@@ -151,8 +152,8 @@ KeyParts::KeyParts(const core::Problem& problem, int32_t sequence_index, const c
   int64_t parts = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;
   if (parts == 0) {
     const int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kLeastBlockRows);
-    parts =
-        std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), keys_ / kLeastPartKeys);
+    const int32_t most_parts = keys_ / (row_blocks > 1 ? kLeastPartKeysOfManyRows : kLeastPartKeys);
+    parts = std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), most_parts);
   }
   parts = std::max<int64_t>(parts, core::ceil_div(keys_, kMostPartKeys));
   part_keys_ = core::round_up(static_cast<int32_t>(core::ceil_div<int64_t>(keys_, parts)), kLineFloats);

@@ -14,7 +14,7 @@
 namespace heedful::cpu::HEEDFUL_ISA {
 
 // With more rows than this, filling the lanes of ManyRows pays for its copy.
-inline constexpr int kFewRows = kLanes == 16 ? 12 : 7;
+inline constexpr int kFewRows = core::min(2 * kLanes, 16);
 
 class FewRows {
  public:
@@ -30,19 +30,19 @@ class FewRows {
       const KeyTile& tile = tiles.current();
       const int count = tile.keys.size();
       const bool offset = count % kLanes != 0 || overlap(plain, tile.keys).size() != count;
+      Prefetcher values = prefetch_values(block, tile);
       Prefetcher next_keys = prefetch_keys(block, tiles.next());
-      Prefetcher next_values = prefetch_values(block, tiles.next());
       for (int head = 0; head < block.kv_heads; ++head) {
         const HeadRows k = stage_.keys(block, tile, head);
         for_row_groups(problem.k.dtype, head, [&](auto type, auto rows, int first) {
-          score<type(), rows()>(k, count, first, scales_[head], next_keys);
+          score<type(), rows()>(k, count, first, scales_[head], values);
         });
       }
       for (int row = 0; row < block.kv_heads * block.rows; ++row) weigh(row, tile.keys, offset, states);
       for (int head = 0; head < block.kv_heads; ++head) {
         const HeadRows v = stage_.values(block, tile, head);
         for_row_groups(problem.v.dtype, head, [&](auto type, auto rows, int first) {
-          accumulate<type(), rows()>(v, count, first, 0, states, next_values);
+          accumulate<type(), rows()>(v, count, first, 0, states, next_keys);
         });
       }
     }
@@ -99,7 +99,7 @@ class FewRows {
       for (int64_t channel = 0; channel < dim; channel += kLanes) {
         std::array<Floats, Rows> query;
 #pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) query[row] = load(queries + (row * dim) + channel);
+        for (int row = 0; row < Rows; ++row) query[row] = load_once(queries + (row * dim) + channel);
 #pragma GCC unroll 16
         for (int i = 0; i < kKeys; ++i) {
           const Floats x = load_as_floats<Type>(from[i] + (channel * kBytes));

@@ -26,7 +26,11 @@ class ManyRows {
     dim_ = core::round_up(shape.dim, kLanes);
     dim_v_ = core::round_up(shape.dim_v, kTallestTile);
     scale_ = dot_scale(block, block.first_kv_head);
+    for (int row = 0; row < core::round_up(block.rows, kLanes); ++row) {
+      rows_[row] = row_info(block, block.first_kv_head, core::min(row, block.rows - 1));
+    }
     for (int row = 0; row < block.rows; row += kLanes) start_rows(row);
+    std::memset(sums_.data(), 0, sizeof(float) * core::round_up(block.rows, kPanelRows) * dim_v_);
 
     for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
       const KeyTile& tile = tiles.current();
@@ -83,20 +87,20 @@ class ManyRows {
     return (int64_t{row / kPanelRows} * dim * kPanelRows) + (row % kPanelRows);
   }
 
-  // Readies one vector of rows. Past the block's end the last row is repeated.
+  // Readies one vector of rows.
   void start_rows(int first) {
+    const core::Problem& problem = *block_->problem;
+    const int row_bytes = problem.shape.dim * core::element_bytes(problem.q.dtype);
     for (int lane = 0; lane < kLanes; ++lane) {
-      const RowInfo row = row_info(*block_, block_->first_kv_head, core::min(first + lane, block_->rows - 1));
-      rows_[first + lane] = row;
-      load_query(*block_, row.place, scale_.query, &by_row_[lane * kByRowStride]);
+      const int ahead = first + lane + kRowsAhead;
+      if (ahead < block_->rows) prefetch_row(block_->row_of(problem.q, rows_[ahead].place), row_bytes);
+      load_query(*block_, rows_[first + lane].place, scale_.query, &by_row_[lane * kByRowStride]);
     }
     float* queries = &queries_[panel_offset(first, dim_)];
     for (int channel = 0; channel < dim_; channel += kLanes) {
       const auto columns = load_transposed(&by_row_[channel], kByRowStride);
       for (int lane = 0; lane < kLanes; ++lane) store(queries + ((channel + lane) * kPanelRows), columns[lane]);
     }
-    float* sums = &sums_[panel_offset(first, dim_v_)];
-    for (int channel = 0; channel < dim_v_; ++channel) store(sums + (channel * kPanelRows), Floats{});
     store(&largest_[first], splat(kHidden));
     store(&total_[first], Floats{});
   }
@@ -119,8 +123,10 @@ class ManyRows {
       constexpr int64_t kBytes = core::element_bytes(tag());
       for (int key = 0; key < count; ++key) {
         const std::byte* from = rows[key];
+        const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
         float* strip = to + (key * kStrip);
         for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+          __builtin_prefetch(ahead + (channel * kBytes));
           for (int lane = 0; lane < kStrip && channel + lane < dim; lane += kLanes) {
             store(strip + lane, load_as_floats<tag()>(from + ((channel + lane) * kBytes)));
           }
@@ -137,9 +143,7 @@ class ManyRows {
     }
     score<Vectors>(step, next.keys);
     adjust_scores(step);
-    std::array<Floats, Vectors> rescale;
-    for (int vector = 0; vector < Vectors; ++vector) rescale[vector] = weigh(step, vector * kLanes);
-    accumulate<Vectors>(step, rescale, next.values);
+    accumulate<Vectors>(step, weigh<Vectors>(step), next.values);
   }
 
   // tile[i][row] += scalars[i x Across + n x Along] x panel[n][row], over n < count.
@@ -208,24 +212,35 @@ class ManyRows {
     }
   }
 
-  // Turns one vector of rows' scores into weights. Returns the factor that their earlier sums now need.
-  [[gnu::noinline]] Floats weigh(const Step& step, int panel_row) {
-    const int row = step.first_row + panel_row;
-    float* const begin = &scores_[panel_row];
-    float* const end = begin + (step.keys.size() * kPanelRows);
-    const Floats before = load(&largest_[row]);
-    Floats largest = before;
-    for (const float* scores = begin; scores != end; scores += kPanelRows) largest = larger(load(scores), largest);
-    const Floats shift = softmax_shift(largest);
-    Floats total{};
-    for (float* scores = begin; scores != end; scores += kPanelRows) {
-      const Floats weights = exp_of_negative(load(scores) - shift);
-      store(scores, weights);
-      total += weights;
+  // Turns a panel's scores into weights. Returns the factors that its rows' earlier sums now need.
+  template <int Vectors>
+  [[gnu::noinline]] std::array<Floats, Vectors> weigh(const Step& step) {
+    float* const end = &scores_[step.keys.size() * kPanelRows];
+    std::array<Floats, Vectors> largest;
+    for (int vector = 0; vector < Vectors; ++vector)
+      largest[vector] = load(&largest_[step.first_row + (vector * kLanes)]);
+    for (const float* scores = scores_.data(); scores != end; scores += kPanelRows) {
+      for (int vector = 0; vector < Vectors; ++vector) {
+        largest[vector] = larger(load(scores + (vector * kLanes)), largest[vector]);
+      }
     }
-    const Floats rescale = exp_of_negative(before - shift);
-    store(&largest_[row], largest);
-    store(&total_[row], (load(&total_[row]) * rescale) + total);
+    std::array<Floats, Vectors> shift;
+    for (int vector = 0; vector < Vectors; ++vector) shift[vector] = softmax_shift(largest[vector]);
+    std::array<Floats, Vectors> total{};
+    for (float* scores = scores_.data(); scores != end; scores += kPanelRows) {
+      for (int vector = 0; vector < Vectors; ++vector) {
+        const Floats weights = exp_of_negative(load(scores + (vector * kLanes)) - shift[vector]);
+        store(scores + (vector * kLanes), weights);
+        total[vector] += weights;
+      }
+    }
+    std::array<Floats, Vectors> rescale;
+    for (int vector = 0; vector < Vectors; ++vector) {
+      const int row = step.first_row + (vector * kLanes);
+      rescale[vector] = exp_of_negative(load(&largest_[row]) - shift[vector]);
+      store(&largest_[row], largest[vector]);
+      store(&total_[row], (load(&total_[row]) * rescale[vector]) + total[vector]);
+    }
     return rescale;
   }
 
@@ -255,7 +270,7 @@ class ManyRows {
   int dim_;  // both padded
   int dim_v_;
   DotScale scale_;
-  std::array<RowInfo, kMaxBlockRows> rows_;
+  std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
   alignas(kLineBytes) std::array<float, kMaxBlockRows> largest_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> total_;                             // of the weights
   alignas(kLineBytes) std::array<float, (kTileKeys + kTallestTile) * kPanelRows> scores_;  // then the weights

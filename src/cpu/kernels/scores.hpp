@@ -37,17 +37,16 @@ struct RowInfo {
   core::VisibleKeys visible;
 };
 
-inline RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) {
+HEEDFUL_RULE RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) {
   const int32_t position = block.position(row);
   return {block.place(kv_head, row), position,
           core::visible_keys(block.problem->rules, position, block.sequence->len_k)};
 }
 
 // Writes the row's query, rotated and times `factor`, padded with zeros to whole vectors.
-inline void load_query(const Block& block, RowPlace place, float factor, float* to) {
+[[gnu::noinline]] inline void load_query(const Block& block, RowPlace place, float factor, float* to) {
   const core::Problem& problem = *block.problem;
-  const core::TokenSpan& rows = block.sequence->rows;
-  const void* stored = problem.q.row(rows.outer, rows.start + place.query, place.head);
+  const void* stored = block.row_of(problem.q, place);
   alignas(kLineBytes) FloatRow rotated;
   if (problem.rotary) {
     transfer_row({.from = stored,
@@ -59,8 +58,9 @@ inline void load_query(const Block& block, RowPlace place, float factor, float* 
                   .position = core::query_rotary_position(problem.rotary, *block.sequence, place.query)});
     stored = rotated.data();
   }
-  load_floats(stored, problem.q.dtype, 1, problem.shape.dim, to);
-  for (int index = 0; index < problem.shape.dim; index += kLanes) store(to + index, load(to + index) * factor);
+  with_float_type(problem.q.dtype, [=, dim = problem.shape.dim](auto tag) {
+    read_vectors<tag()>(stored, 1, dim, [=](int index, Floats x) { store(to + index, x * factor); });
+  });
 }
 
 inline void apply_softcap(float softcap, float* scores, int count) {

@@ -40,6 +40,15 @@ HEEDFUL_RULE To bits_as(From from) {
 // Subtracting zero, unlike adding it, changes no float, so this is one broadcast.
 HEEDFUL_RULE Floats splat(float value) { return value - Floats{}; }
 
+// A load that stays one load. GCC would fold it into each of two FMAs that use it, and run out of load ports.
+HEEDFUL_RULE Floats load_once(const float* from) {
+  Floats x = load(from);
+#if defined(__AVX2__) && HEEDFUL_LANES == 8
+  asm("" : "+x"(x));
+#endif
+  return x;
+}
+
 // `b` where either is NaN.
 HEEDFUL_RULE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
