@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <exception>
+#include <mutex>
 #include <thread>
 
 #include "core/portable.hpp"
@@ -20,10 +22,42 @@ constexpr double kLeastSharedCost = 400e3;
 std::atomic<int32_t> chosen_threads{0};
 
 // GNU OpenMP keeps a team for each thread that has led one. The thread that survives a fork would wait for ever for
-// its old team, so from then on a new thread leads for it.
+// its old team, so from then on a deputy leads for it. The deputy and its team last as long as the process.
+class Deputy {
+ public:
+  Deputy() { std::thread(&Deputy::serve, this).detach(); }
+
+  void run(const std::function<void()>& work) {
+    std::unique_lock lock(mutex_);
+    work_ = &work;
+    changed_.notify_one();
+    changed_.wait(lock, [this] { return work_ == nullptr; });
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [this] { return work_ != nullptr; });
+      (*work_)();
+      work_ = nullptr;
+      changed_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  const std::function<void()>* work_ = nullptr;
+};
+
 thread_local bool survived_fork = false;
+thread_local Deputy* deputy = nullptr;
+
 [[gnu::constructor]] void watch_for_forks() {
-  pthread_atfork(nullptr, nullptr, [] { survived_fork = true; });
+  pthread_atfork(nullptr, nullptr, [] {
+    survived_fork = true;
+    deputy = nullptr;  // its thread stayed in the parent
+  });
 }
 
 }  // namespace
@@ -55,7 +89,8 @@ void run_tasks(int64_t count, int32_t threads, const std::function<void(int64_t)
     }
   };
   if (survived_fork) {
-    std::thread(lead_team).join();
+    if (deputy == nullptr) deputy = new Deputy;
+    deputy->run(lead_team);
   } else {
     lead_team();
   }

@@ -1,6 +1,8 @@
-"""What only the CPU has: instruction sets, a thread count, and fork."""
+"""The CPU back end's threads: their count, forks, and PyTorch in the same process."""
 
 import multiprocessing
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,26 +19,58 @@ def set_threads():
     heedful.set_cpu_threads(0)
 
 
-@pytest.mark.parametrize("lengths", [[(300, 600)] * 2, [(1, 9000)]])
-@pytest.mark.parametrize("threads", [1, 3, 17])
-def test_thread_counts(cpu_backend, set_threads, threads, lengths):
-    set_threads(threads)
-    cpu_backend.check(THREADED.but(lengths=lengths))
+@pytest.mark.parametrize("lengths", [[(300, 600)] * 2, [(1, 9000)], [(100, 5000)], [(1, 3000), (200, 200), (3, 1100)]])
+def test_bits_do_not_depend_on_the_thread_count(cpu_backend, set_threads, lengths):
+    call = cpu_backend.prepare(THREADED.but(lengths=lengths))
+    results = []
+    for threads in (1, 3, 17):
+        set_threads(threads)
+        results.append(call.check())
+    assert all(result.same_bits(results[0]) for result in results)
+
+
+def exit_code_of_fork(work, seconds):
+    """None if it hangs."""
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(seconds)
+    exit_code = child.exitcode
+    child.kill()
+    return exit_code
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_can_use_threads_again(cpu_backend, set_threads):
+def test_a_forked_child_and_its_own_child_can_use_threads_again(cpu_backend, set_threads):
     set_threads(2)
     call = cpu_backend.prepare(THREADED)
     wanted = call.check().out.numpy()
     q, k, v = (tensor.numpy() for tensor in (call.q, call.k, call.v))
 
-    def in_child():
-        assert np.array_equal(heedful.attention(q, k, v, causal=True).reshape(wanted.shape), wanted)
+    def attend_twice():
+        for _ in range(2):
+            assert np.array_equal(heedful.attention(q, k, v, causal=True).reshape(wanted.shape), wanted)
 
-    child = multiprocessing.get_context("fork").Process(target=in_child)
-    child.start()
-    child.join(30)
-    exit_code = child.exitcode  # None if it hangs
-    child.kill()
-    assert exit_code == 0
+    def attend_and_fork():
+        attend_twice()
+        assert exit_code_of_fork(attend_twice, seconds=20) == 0
+
+    assert exit_code_of_fork(attend_and_fork, seconds=40) == 0
+
+
+SHARED_TEAM = """
+import os, {modules}
+torch.set_num_threads(3)
+q = torch.randn(1, 512, 4, 64).exp()
+threads = len(os.listdir("/proc/self/task"))
+heedful.attention(q, q, q)
+assert len(os.listdir("/proc/self/task")) == threads, "a second team was started"
+assert "3 threads" in str(heedful.backends())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("modules", ["torch, heedful", "heedful, torch"])
+def test_pytorchs_threads_are_shared(modules):
+    script = SHARED_TEAM.format(modules=modules)
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
