@@ -20,7 +20,8 @@ PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BU
 .PHONY: run test lint check-kernels release-check install clean
 .NOTPARALLEL:
 
-run: install $(VENV)/.for-run
+# The benchmark needs PyTorch only to make arrays on a GPU.
+run: install $(VENV)/.for-$(if $(filter OFF,$(CUDA)),run,bench)
 	@$(BIN)/heedful bench --quick
 
 test: install $(VENV)/.for-test
@@ -59,8 +60,8 @@ $(VENV)/.for-build: pyproject.toml
 	@$(PIP_INSTALL) --quiet cmake ninja scikit-build-core apache-tvm-ffi
 	@touch $@
 
-# The package's dependencies, and for `test` and `lint` those of the extra of that name.
+# The package's dependencies, and but for `run`, those of the extra of that name.
 $(VENV)/.for-%: pyproject.toml | install
-	@echo 'Installing what `make $*` needs in $(VENV)'
+	@echo 'Installing the $* dependencies in $(VENV)'
 	@$(PIP_BUILD) --quiet '.$(if $(filter-out run,$*),[$*])'
 	@touch $@
