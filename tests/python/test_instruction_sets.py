@@ -11,6 +11,7 @@ import heedful
 
 FASTEST_FIRST = ["avx512", "avx2", "baseline"]
 SHARE = [
+    "basics/test_overreads.py",
     "basics/test_scores.py",
     "basics/test_shapes.py::test_odd_dims",
     "serving/test_apply_rotary.py",
