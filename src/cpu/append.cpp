@@ -68,16 +68,12 @@ void append_to_sequences(const Kernels& kernels, const core::AppendProblem& prob
 
 void append_to_slots(const Kernels& kernels, const core::AppendProblem& problem) {
   const int32_t row_slots = problem.k.tokens;
-  const auto last_slot =
-      static_cast<int32_t>(std::min<int64_t>((int64_t{problem.k.outers} * row_slots) - 1, core::kMaxTokens));
   append(kernels, problem, [&](const auto& visit) {
     for (int32_t outer = 0; outer < problem.k_new.outers; ++outer) {
       for (int32_t token = 0; token < problem.k_new.tokens; ++token) {
         const int32_t slot = problem.slots.at(outer, token);
         if (slot == -1) continue;
-        if (slot < 0 || slot > last_slot) {
-          reject({core::FaultKind::kSlot, (outer * problem.k_new.tokens) + token, slot, last_slot});
-        }
+        reject(core::check_slot(problem, {outer, token}, slot));
         const int32_t position = problem.rotary ? problem.rotary.positions_k.at(outer, token) : 0;
         visit({outer, {outer, token}, {slot / row_slots, slot % row_slots}, position});
       }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <new>
 #include <vector>
@@ -56,7 +57,7 @@ class PartMerger {
         dim_(block.problem->shape.dim_v),
         totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
     std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
-    for (int row = 0; row < rows_; ++row) totals_.reference(row) = -core::kInfinity;
+    for (int row = 0; row < rows_; ++row) totals_.reference(row) = -std::numeric_limits<double>::infinity();
   }
 
   void add(RowStates<float> part) const {
@@ -226,7 +227,7 @@ void attend(const Kernels& kernels, const core::Problem& problem) {
   const std::vector<core::Sequence> sequences = resolve_sequences(problem.batching);
   check_reads(problem, sequences);
   Attention attention(kernels, problem, sequences);
-  if (problem.k_new) append_to_sequences(kernels, append_of(problem), sequences);
+  if (problem.k_new) append_to_sequences(kernels, core::append_of(problem), sequences);
   attention.run();
 }
 

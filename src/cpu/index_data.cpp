@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/error.hpp"
-#include "core/rotary.hpp"
+#include "core/lookups.hpp"
 
 namespace heedful::cpu {
 namespace {
@@ -19,25 +19,6 @@ void check_plan(const void* plan, int32_t index, const core::Sequence& sequence)
   std::memcpy(&planned, static_cast<const std::byte*>(plan) + (index * sizeof planned), sizeof planned);
   if (planned.len_q != sequence.len_q) reject({core::FaultKind::kStalePlan, index, sequence.len_q, planned.len_q});
   if (planned.len_k != sequence.len_k) reject({core::FaultKind::kStalePlan, index, sequence.len_k, planned.len_k});
-}
-
-void check_keys(const core::Problem& problem, int32_t index, const core::Sequence& sequence, core::KeyRange keys) {
-  const core::Batching& batching = problem.batching;
-  const int32_t begin = sequence.leftpad + keys.begin;
-  const int32_t end = sequence.leftpad + keys.end;
-  if (batching.page_size != 0) {
-    for (int64_t slot = begin; slot < end;) {
-      const core::CachePlace place = core::locate_slot(batching, sequence.slots, static_cast<int32_t>(slot));
-      reject(core::check_page(batching, index, place.outer));
-      slot += batching.page_size - place.token;
-    }
-  }
-  if (problem.rotary && problem.rotary.keys == core::RotatedKeys::kAll) {
-    for (int32_t slot = begin; slot < end; ++slot) {
-      const int32_t position = core::slot_rotary_position(problem.rotary, sequence.slots, slot);
-      reject(core::check_position(problem.rotary, index, position));
-    }
-  }
 }
 
 }  // namespace
@@ -58,28 +39,16 @@ std::vector<core::Sequence> resolve_sequences(const core::Batching& batching) {
   return sequences;
 }
 
-core::VisibleKeys sequence_reach(const core::MaskRules& rules, const core::Sequence& sequence) {
-  if (sequence.len_q == 0) return {};
-  const int32_t first = core::query_position(rules, 0, sequence.len_q, sequence.len_k);
-  return core::reachable_keys(rules, first, first + (sequence.len_q - 1), sequence.len_k);
-}
-
 void check_reads(const core::Problem& problem, Sequences sequences) {
   const core::Scheduling& scheduling = problem.scheduling;
   for (int32_t index = 0; index < problem.batching.batch; ++index) {
     const core::Sequence& sequence = sequences[index];
     if (scheduling.plan != nullptr) check_plan(scheduling.plan, index, sequence);
-    if (sequence.len_q == 0) continue;
-    if (scheduling.splits_per_sequence && scheduling.splits_per_sequence[index] < 1) {
+    if (sequence.len_q > 0 && scheduling.splits_per_sequence && scheduling.splits_per_sequence[index] < 1) {
       reject({core::FaultKind::kSplits, index, scheduling.splits_per_sequence[index], core::kMaxTokens});
     }
-    const core::VisibleKeys reach = sequence_reach(problem.rules, sequence);
-    check_keys(problem, index, sequence, reach.sinks);
-    check_keys(problem, index, sequence, reach.window);
-    if (!problem.rotary) continue;
-    for (int32_t query = 0; query < sequence.len_q; ++query) {
-      reject(core::check_position(problem.rotary, index, core::query_rotary_position(problem.rotary, sequence, query)));
-    }
+    const core::VisibleKeys keys = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
+    reject(core::check_lookups(problem, index, sequence, keys, {}));
   }
 }
 

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "core/sequence.hpp"
-#include "core/visibility.hpp"
 
 namespace heedful::cpu {
 
@@ -16,9 +15,6 @@ using Sequences = std::span<const core::Sequence>;
 void reject(const core::Fault& fault);
 
 std::vector<core::Sequence> resolve_sequences(const core::Batching& batching);
-
-// The keys that some query of the sequence sees.
-core::VisibleKeys sequence_reach(const core::MaskRules& rules, const core::Sequence& sequence);
 
 // The pages, rotary positions and split counts that attention will read, and the plan if there is one.
 void check_reads(const core::Problem& problem, Sequences sequences);

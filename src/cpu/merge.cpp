@@ -23,8 +23,9 @@ void merge_row(const Kernels& kernels, const core::MergeProblem& problem, int32_
   };
   core::SoftmaxState state;
   for (const core::AttentionState& part : problem.parts) state.reference = std::max(state.reference, lse_of(part));
-  for (const core::AttentionState& part : problem.parts)
+  for (const core::AttentionState& part : problem.parts) {
     state.sum += core::relative_weight(lse_of(part), state.reference);
+  }
   const core::RowResult result = core::finish_row(state, -core::kInfinity);
 
   alignas(kLineBytes) std::array<float, kMaxDim> values;

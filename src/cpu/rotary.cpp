@@ -15,8 +15,9 @@ void apply_rotary(const Kernels& kernels, const core::RotaryProblem& problem) {
     return rotary.positions_q ? rotary.positions_q.at(outer, token) : token;
   };
   for (int32_t outer = 0; outer < x.outers; ++outer) {
-    for (int32_t token = 0; token < x.tokens; ++token)
+    for (int32_t token = 0; token < x.tokens; ++token) {
       reject(core::check_position(rotary, outer, position(outer, token)));
+    }
   }
   run_tokens(x, kElementCost * problem.heads * problem.dim, [&](int32_t outer, int32_t token) {
     for (int32_t head = 0; head < problem.heads; ++head) {

@@ -146,7 +146,8 @@ class Scheduler {
 }  // namespace
 
 KeyParts::KeyParts(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence)
-    : reach_(sequence_reach(problem.rules, sequence)), keys_(reach_.sinks.size() + reach_.window.size()) {
+    : reach_(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k)),
+      keys_(reach_.sinks.size() + reach_.window.size()) {
   if (keys_ == 0) return;
   const core::Scheduling& scheduling = problem.scheduling;
   int64_t parts = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;

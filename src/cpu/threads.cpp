@@ -1,6 +1,5 @@
 #include "cpu/threads.hpp"
 
-#include <omp.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -12,6 +11,9 @@
 
 #include "core/portable.hpp"
 #include "cpu/backend.hpp"
+
+// Not from <omp.h>: tools built on Clang ship none, and cannot parse GCC's.
+extern "C" int omp_get_max_threads();
 
 namespace heedful::cpu {
 namespace {
