@@ -54,6 +54,14 @@ def test_a_slot_of_minus_one_skips_its_token(backend):
     call.verify_append(spoiled=0)
 
 
+def test_on_the_cpu_the_later_token_for_a_slot_stays(cpu_backend):
+    call = cpu_backend.prepare(PACKED)
+    slots = slots_of(call)
+    slots[0] = slots[-1]
+    append_kv(call, slots=slots)
+    call.verify_append(spoiled=0)
+
+
 @pytest.mark.parametrize("slot", [-2, 600])
 def test_a_slot_out_of_range(backend, slot):
     call = backend.prepare(PACKED)

@@ -48,6 +48,12 @@ def test_a_page_out_of_range(backend, column, page, len_q, options):
     expect_one_bad_sequence(call, "page_table")
 
 
+def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend):
+    call = backend.prepare(Case([(1, 100), (1, 20000), (1, 3000)], heads=4, kv_heads=1, dim=64, k_form="paged"))
+    call.options["page_table"][SPOILED, 777] = -1
+    expect_one_bad_sequence(call, "page_table")
+
+
 @pytest.mark.parametrize("name", ["max_seqlen_q", "max_seqlen_k"])
 def test_a_length_over_its_stated_maximum(backend, name):
     call = backend.prepare(Case([(2, 100), (150, 300), (1, 9)], q_form="packed", k_form="packed"))

@@ -28,7 +28,7 @@ def assert_merged(out, lse, expected, data_type):
     assert accuracy.judge(out, lse, packed, data_type, [len(out)]) is None
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 70])
+@pytest.mark.parametrize("count", [1, 2, 5, 256])
 @pytest.mark.parametrize("shape", [(2, 9, 3, 128), (33, 2, 512), (5, 4, 7)])
 def test_merge(backend, dtype, shape, count):
     outs, lses = random_states(backend, count, shape, dtype)
@@ -57,6 +57,11 @@ def test_in_place(backend, count, target):
     expected = oracle.merge(outs, lses)
     merge(backend, outs, lses, out=outs[target], lse=lses[target])
     assert_merged(outs[target], lses[target], expected, BF16)
+
+
+def test_a_gpu_refuses_more_states_than_it_can_merge(gpu_backend):
+    with pytest.raises(ValueError, match=r"^outs: got 257 .*256"):
+        merge(gpu_backend, *random_states(gpu_backend, 257, (1, 1, 64), BF16))
 
 
 def test_infinity_minus_infinity(backend):

@@ -10,7 +10,7 @@ from harness.values import per_token
 DECODES = Case([(1, 3000), (1, 1), (1, 0), (1, 130), (1, 1025)], heads=8, kv_heads=2, dtype=FP16)
 
 
-@pytest.mark.parametrize("splits", [1, 2, 3, 16, 128, [5, 1, 2, 9, 3]])
+@pytest.mark.parametrize("splits", [1, 2, 3, 16, 128, 2**31 - 1, [5, 1, 2, 9, 3], [2**31 - 1] * 5])
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
 def test_split_decode(backend, k_form, splits):
     backend.check(DECODES.but(k_form=k_form, splits=splits))
