@@ -135,7 +135,8 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    return graph.replay
+    replay: Callable[[], None] = graph.replay
+    return replay
 
 
 def error_of(request: Request, model: Model) -> float:
