@@ -20,7 +20,7 @@ struct Execution {
 };
 
 struct KernelChoice {
-  std::string_view kernel;  // static storage
+  std::string_view kernel;  // valid until this thread next calls the back end
   size_t workspace_bytes = 0;
   size_t plan_bytes = 0;
 };

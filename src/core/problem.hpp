@@ -129,6 +129,19 @@ struct AppendProblem {
   Rotary rotary;
 };
 
+inline AppendProblem append_of(const Problem& problem) {
+  return {.shape = problem.shape,
+          .k = problem.k,
+          .v = problem.v,
+          .k_new = problem.k_new,
+          .v_new = problem.v_new,
+          .batching = problem.batching,
+          .slots = {},
+          .k_scale = problem.scales.k,
+          .v_scale = problem.scales.v,
+          .rotary = problem.rotary.keys == RotatedKeys::kNew ? problem.rotary : Rotary{}};
+}
+
 // apply_rotary. Positions are `rotary.positions_q`, else the token index.
 struct RotaryProblem {
   int32_t heads = 0;

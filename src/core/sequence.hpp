@@ -42,14 +42,14 @@ HEEDFUL_RULE TokenSpan token_span(Vector<int32_t> offsets, int32_t sequence, int
 }
 
 struct Sequence {
-  TokenSpan rows;        // its rows of q and the output; those from len_q on are empty
-  TokenSpan slots;       // its cache slots; `outer` is the row of the cache or page table
-  TokenSpan appended;    // its tokens of the new keys, which go to slot `used_slots` on
+  TokenSpan rows;      // its rows of q and the output; those from len_q on are empty
+  TokenSpan slots;     // its cache slots; `outer` is the row of the cache or page table
+  TokenSpan appended;  // its tokens of the new keys, which go to slot `used_slots` on
   int32_t len_q = 0;
-  int32_t len_k = 0;     // live keys, the appended ones included
-  int32_t leftpad = 0;   // key j is in slot leftpad + j
+  int32_t len_k = 0;    // live keys, the appended ones included
+  int32_t leftpad = 0;  // key j is in slot leftpad + j
   int32_t used_slots = 0;
-  Fault fault;           // if set, only `rows` means anything, and the lengths are 0
+  Fault fault;  // if set, only `rows` means anything, and the lengths are 0
 };
 
 HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) {
@@ -110,6 +110,13 @@ HEEDFUL_RULE CachePlace locate_slot(const Batching& batching, const TokenSpan& s
 HEEDFUL_RULE Fault check_page(const Batching& batching, int32_t sequence, int32_t page) {
   const bool bad = batching.page_size != 0 && (page < 0 || page >= batching.pages);
   return bad ? Fault{FaultKind::kPage, sequence, page, batching.pages - 1} : Fault{};
+}
+
+// An entry of append_kv's `slots` other than -1, for the new token at `source`.
+HEEDFUL_RULE Fault check_slot(const AppendProblem& problem, CachePlace source, int32_t slot) {
+  const auto last = static_cast<int32_t>(min<int64_t>((int64_t{problem.k.outers} * problem.k.tokens) - 1, kMaxTokens));
+  const int32_t token = (source.outer * problem.k_new.tokens) + source.token;
+  return slot < 0 || slot > last ? Fault{FaultKind::kSlot, token, slot, last} : Fault{};
 }
 
 }  // namespace heedful::core

@@ -3,9 +3,18 @@
 
 #include <cmath>
 
-#include "core/portable.hpp"
+#include "core/problem.hpp"
 
 namespace heedful::core {
+
+// Whether a score is more than a scaled dot product.
+HEEDFUL_RULE bool changes_scores(const Scoring& scoring) {
+  return scoring.softcap != 0.0F || scoring.alibi_slopes || scoring.bias;
+}
+
+// Whether a softmax may take unscaled scores and apply this scale inside its exponential. That keeps their order and
+// keeps hidden ones at -inf only for a positive scale that stays a normal float.
+HEEDFUL_RULE bool can_be_softmax_unit(float scale) { return scale > 0x1p-100F && scale < 0x1p100F; }
 
 // The sum of exp(score) over some keys, as `sum` x exp(`reference`). With no keys, `sum` is 0.
 struct SoftmaxState {

@@ -51,6 +51,13 @@ HEEDFUL_RULE VisibleKeys reachable_keys(const MaskRules& rules, int32_t first, i
   return keys;
 }
 
+// The keys that any query of the sequence sees.
+HEEDFUL_RULE VisibleKeys sequence_keys(const MaskRules& rules, int32_t len_q, int32_t len_k) {
+  if (len_q == 0) return {};
+  return reachable_keys(rules, query_position(rules, 0, len_q, len_k), query_position(rules, len_q - 1, len_q, len_k),
+                        len_k);
+}
+
 // The keys that every query at positions first .. last has in its window: tiles inside need no masking.
 HEEDFUL_RULE KeyRange common_keys(const MaskRules& rules, int32_t first, int32_t last, int32_t len_k) {
   const int32_t end = visible_keys(rules, first, len_k).window.end;

@@ -15,7 +15,6 @@ struct Device {
   int32_t compute_capability = 0;  // 90 for 9.0
   int32_t multiprocessors = 0;
   size_t memory_bytes = 0;
-  size_t l2_bytes = 0;
 };
 
 struct Devices {

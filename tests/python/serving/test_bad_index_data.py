@@ -69,8 +69,8 @@ def test_an_append_to_a_full_cache(backend, form):
 
 
 def test_a_length_beyond_the_page_table(backend):
-    call = backend.prepare(Case([(1, 64)] * 3, k_form="paged"))
-    call.options["seqlens_k"] = call.memory.indices("seqlens_k", [64, 65, 64])
+    call = backend.prepare(Case([(1, 64), (1, 63), (1, 64)], k_form="paged"))
+    call.options["seqlens_k"][SPOILED] = 65
     expect_one_bad_sequence(call, "seqlens_k")
 
 

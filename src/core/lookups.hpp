@@ -1,0 +1,80 @@
+// Checks of the index data that a sequence looks up token by token: its pages and its rotary positions.
+#pragma once
+
+#include <cstdint>
+
+#include "core/rotary.hpp"
+#include "core/visibility.hpp"
+
+namespace heedful::core {
+
+// One of `count` threads that take steps in turn.
+struct Share {
+  int32_t index = 0;
+  int32_t count = 1;
+};
+
+// Of value_at(first) .. value_at(end - 1), a negative one if there is any, else the largest; 0 if there are none.
+template <class ValueAt>
+HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Share share, ValueAt value_at) {
+  uint32_t worst = 0;
+  HEEDFUL_OVERLAP_LOADS
+  for (uint32_t at = static_cast<uint32_t>(first) + share.index; at < static_cast<uint32_t>(end); at += share.count) {
+    worst = max(worst, static_cast<uint32_t>(value_at(static_cast<int32_t>(at))));
+  }
+  return static_cast<int32_t>(worst);
+}
+
+// The pages of slots first .. end - 1.
+HEEDFUL_RULE Fault check_pages(const Batching& batching, int32_t index, const TokenSpan& slots, int32_t first,
+                               int32_t end, Share share) {
+  if (batching.page_size == 0 || first >= end) return {};
+  const auto page_at = [&](int32_t column) { return batching.page_table.at(slots.outer, column); };
+  return check_page(batching, index,
+                    worst_index(first / batching.page_size, ceil_div(end, batching.page_size), share, page_at));
+}
+
+template <class PositionAt>
+HEEDFUL_RULE Fault check_positions(const Rotary& rotary, int32_t index, int32_t first, int32_t end, Share share,
+                                   PositionAt position_at) {
+  return first < end ? check_position(rotary, index, worst_index(first, end, share, position_at)) : Fault{};
+}
+
+HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Sequence& sequence, KeyRange keys,
+                              Share share) {
+  const int32_t first = sequence.leftpad + keys.begin;
+  const int32_t end = sequence.leftpad + keys.end;
+  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, end, share)) return fault;
+  if (problem.rotary.keys != RotatedKeys::kAll) return {};
+  return check_positions(problem.rotary, index, first, end, share,
+                         [&](int32_t slot) { return slot_rotary_position(problem.rotary, sequence.slots, slot); });
+}
+
+HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const Sequence& sequence, Share share) {
+  const int32_t count = sequence.appended.count;
+  const int32_t first = sequence.used_slots;
+  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, first + count, share))
+    return fault;
+  if (problem.rotary.keys != RotatedKeys::kNew) return {};
+  return check_positions(problem.rotary, index, 0, count, share,
+                         [&](int32_t token) { return new_key_rotary_position(problem.rotary, sequence, token); });
+}
+
+// Whether a call reads index data even where the host knows its lengths.
+HEEDFUL_RULE bool has_lookups(const Problem& problem) {
+  return problem.batching.page_size != 0 || problem.batching.cache_rows || problem.rotary;
+}
+
+// This thread's share of the checks on a sequence's queries, its appended keys, and `keys`.
+HEEDFUL_RULE Fault check_lookups(const Problem& problem, int32_t index, const Sequence& sequence,
+                                 const VisibleKeys& keys, Share share) {
+  if (!has_lookups(problem)) return {};
+  if (const Fault fault = check_keys(problem, index, sequence, keys.sinks, share)) return fault;
+  if (const Fault fault = check_keys(problem, index, sequence, keys.window, share)) return fault;
+  if (const Fault fault = check_appended(problem, index, sequence, share)) return fault;
+  if (!problem.rotary) return {};
+  return check_positions(problem.rotary, index, 0, sequence.len_q, share,
+                         [&](int32_t query) { return query_rotary_position(problem.rotary, sequence, query); });
+}
+
+}  // namespace heedful::core

@@ -1,0 +1,131 @@
+// The unit of work of a GPU kernel: some queries of some heads that share one KV head, against a run of key tiles.
+#pragma once
+
+#include <cstdint>
+
+#include "core/sequence.hpp"
+#include "core/visibility.hpp"
+
+namespace heedful::core {
+
+struct KeyTile {
+  int32_t first_key;  // the key in column 0; may lie before `keys`
+  KeyRange keys;      // columns outside hold zeros and must be hidden
+
+  // Unsigned, since the key after the last of 2^31 - 1 would overflow.
+  HEEDFUL_RULE bool holds(int32_t column) const {
+    return static_cast<uint32_t>(first_key - keys.begin) + column < static_cast<uint32_t>(keys.size());
+  }
+};
+
+struct TileRange {
+  int32_t first;
+  int32_t count;
+
+  HEEDFUL_RULE bool contains(int32_t tile) const {
+    return static_cast<uint32_t>(tile - first) < static_cast<uint32_t>(count);
+  }
+};
+
+// One range of keys, cut into tiles.
+struct TiledRange {
+  KeyRange keys;
+  int32_t origin = 0;
+  int32_t tiles = 0;
+
+  // The keys of tiles first .. end - 1, either of which may lie outside.
+  HEEDFUL_RULE KeyRange keys_of(int32_t first, int32_t end, int32_t tile_keys) const {
+    const auto first_key = [&](int64_t tile) {
+      return static_cast<int32_t>(clamp<int64_t>(origin + (tile * tile_keys), keys.begin, keys.end));
+    };
+    return {first_key(first), first_key(end)};
+  }
+};
+
+// Loads come in boxes of `box_keys` slots that must not cross a page, so tiles start on that grid. A range inside one
+// box starts at its own first key instead: no box is then cut at both ends.
+HEEDFUL_RULE TiledRange cut_into_tiles(KeyRange keys, int32_t leftpad, int32_t box_keys, int32_t tile_keys) {
+  const int32_t lead = (leftpad + keys.begin) % box_keys;
+  const int32_t origin = keys.size() <= box_keys - lead ? keys.begin : keys.begin - lead;
+  return {keys, origin, ceil_div(keys.end - origin, tile_keys)};
+}
+
+// The sink tokens' tiles, then the window's. The keys between them are skipped.
+struct KeyTiles {
+  TiledRange sinks;
+  TiledRange window;
+
+  HEEDFUL_RULE int32_t count() const { return sinks.tiles + window.tiles; }
+
+  HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const {
+    if (tile < sinks.tiles) return {sinks.origin + (tile * tile_keys), sinks.keys};
+    return {window.origin + ((tile - sinks.tiles) * tile_keys), window.keys};
+  }
+
+  HEEDFUL_RULE VisibleKeys keys_of(TileRange range, int32_t tile_keys) const {
+    const int32_t end = range.first + range.count;
+    return {sinks.keys_of(range.first, end, tile_keys),
+            window.keys_of(range.first - sinks.tiles, end - sinks.tiles, tile_keys)};
+  }
+};
+
+struct WorkItem {
+  int32_t sequence;  // `batch` for the rows past the last packed sequence
+  int32_t first_query;
+  int32_t first_head;
+  int32_t kv_head;
+  int32_t first_channel;  // of V and the output, for a head too wide for one item
+  TokenSpan rows;
+  TokenSpan slots;
+  int32_t len_q;
+  int32_t len_k;  // 0 if none of the item's queries is live
+  int32_t leftpad;
+  int32_t spoiled;  // by bad index data: the output is NaN
+  KeyTiles tiles;
+  TileRange inner;  // every query sees all of these, by the interval rules
+};
+
+HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
+  item.rows = sequence.rows;
+  item.slots = sequence.slots;
+  item.len_q = sequence.len_q;
+  item.len_k = sequence.len_k;
+  item.leftpad = sequence.leftpad;
+  item.spoiled = sequence.fault ? 1 : 0;
+}
+
+// Finds the tiles for `queries` queries from item.first_query on. An item with no keys gets one tile, all hidden, so
+// that a kernel's pipeline never has a special case for it.
+HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t queries, int32_t box_keys,
+                              int32_t tile_keys) {
+  const int32_t live = item.spoiled != 0 ? 0 : min(queries, item.len_q - item.first_query);
+  if (live <= 0) item.len_k = 0;
+  const int32_t first = query_position(rules, item.first_query, item.len_q, item.len_k);
+  const int32_t last = first + max(live - 1, 0);
+  const VisibleKeys keys = reachable_keys(rules, first, last, item.len_k);
+  item.tiles.sinks = cut_into_tiles(keys.sinks, item.leftpad, box_keys, tile_keys);
+  item.tiles.window = cut_into_tiles(keys.window, item.leftpad, box_keys, tile_keys);
+  if (item.tiles.count() == 0) item.tiles.window.tiles = 1;
+
+  const KeyRange common = common_keys(rules, first, last, item.len_k);
+  const int32_t leading_edge = ceil_div(common.begin - item.tiles.window.origin, tile_keys);
+  item.inner.first = item.tiles.sinks.tiles + leading_edge;
+  item.inner.count = max(((common.end - item.tiles.window.origin) / tile_keys) - leading_edge, 0);
+}
+
+// How (query, head) pairs are laid into a kernel's rows: row = query x heads + head, for `heads` heads of one KV head.
+struct RowPacking {
+  int32_t heads = 1;
+  int32_t queries = 0;      // whole queries that fit; any rows after them are unused
+  uint32_t reciprocal = 0;  // 2^16 / heads, rounded up: exact for rows below 256
+
+  static constexpr RowPacking of(int32_t heads, int32_t rows) {
+    return {heads, rows / heads, static_cast<uint32_t>(ceil_div(1 << 16, heads))};
+  }
+  HEEDFUL_RULE int32_t query(int32_t row) const {
+    return static_cast<int32_t>((static_cast<uint32_t>(row) * reciprocal) >> 16U);
+  }
+  HEEDFUL_RULE int32_t head(int32_t row) const { return row - (query(row) * heads); }
+};
+
+}  // namespace heedful::core

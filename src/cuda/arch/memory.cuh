@@ -1,0 +1,87 @@
+// Shared memory by 32-bit address, and ordered access to global memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/arch/thread.cuh"
+
+namespace heedful::arch {
+
+HEEDFUL_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in another block of the cluster.
+HEEDFUL_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+// Tiles are stored as panels of 128-byte rows, whose 16-byte chunks are permuted by row against bank conflicts.
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunksPerPanelRow = kPanelRowBytes / kChunkBytes;
+inline constexpr int kSwizzlePeriodBytes = 1024;
+
+template <int kRows, int kRowBytes>
+struct SwizzledTile {
+  static constexpr int kPanels = kRowBytes / kPanelRowBytes;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kRowChunks = kRowBytes / kChunkBytes;
+
+  alignas(kSwizzlePeriodBytes) uint8_t bytes[kRows * kRowBytes];
+
+  static HEEDFUL_DEVICE uint32_t offset(uint32_t row, uint32_t chunk) {
+    if constexpr (kPanels == 0) {  // two short rows share a panel row
+      static_assert(2 * kRowBytes == kPanelRowBytes);
+      return (row * kRowBytes) + (((chunk ^ (row / 2)) % kRowChunks) * kChunkBytes);
+    } else {
+      const uint32_t panel = chunk / kChunksPerPanelRow;
+      return (panel * kPanelBytes) + (row * kPanelRowBytes) + (((chunk ^ row) % kChunksPerPanelRow) * kChunkBytes);
+    }
+  }
+  HEEDFUL_DEVICE uint32_t address() const { return shared_address(bytes); }
+  HEEDFUL_DEVICE uint32_t address(int row, int chunk) const { return address() + offset(row, chunk); }
+  HEEDFUL_DEVICE void* at(int row, uint32_t byte) {
+    return bytes + offset(row, byte / kChunkBytes) + (byte % kChunkBytes);
+  }
+};
+
+// Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+HEEDFUL_DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address)
+               : "memory");
+}
+
+HEEDFUL_DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Starts to copy `bytes` from global memory, and fills the rest of the chunk with zeros.
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+HEEDFUL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Between ordinary access to shared memory and the tensor cores' or the copy engine's.
+HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+HEEDFUL_DEVICE uint64_t load_acquire(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+HEEDFUL_DEVICE void store_release(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+}  // namespace heedful::arch

@@ -1,0 +1,112 @@
+// Number formats and the special-function unit.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.hpp"
+#include "cuda/arch/thread.cuh"
+
+namespace heedful::arch {
+
+using core::DType;
+
+HEEDFUL_DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+HEEDFUL_DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Two numbers rounded to nearest, `low` in the low bits. FP8 saturates, and fills only the low half of the word.
+template <DType kType>
+HEEDFUL_DEVICE uint32_t pack(float low, float high) {
+  uint32_t word;
+  if constexpr (kType == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    uint16_t bytes;
+    if constexpr (kType == DType::kE4M3) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    } else {
+      static_assert(kType == DType::kE5M2);
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    }
+    word = bytes;
+  }
+  return word;
+}
+
+// The two FP8 numbers in the low half of `word`, as FP16, which holds both formats exactly.
+template <DType kType>
+HEEDFUL_DEVICE uint32_t fp8_pair_to_fp16(uint32_t word) {
+  if constexpr (kType == DType::kE5M2) return __byte_perm(word, 0, 0x1404);
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word)));
+  return halves;
+}
+
+// The inverse of pack.
+template <DType kType>
+HEEDFUL_DEVICE float2 unpack(uint32_t word) {
+  if constexpr (core::is_fp8(kType)) {
+    return unpack<DType::kFloat16>(fp8_pair_to_fp16<kType>(word));
+  } else if constexpr (kType == DType::kBFloat16) {
+    return {__uint_as_float(word << 16U), __uint_as_float(word & 0xFFFF0000U)};
+  } else {
+    float2 pair;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
+    return pair;
+  }
+}
+
+// The two FP8 numbers in the low half of `word`, as FP16 or BF16.
+template <DType kFrom, DType kTo>
+HEEDFUL_DEVICE uint32_t widen_fp8_pair(uint32_t word) {
+  if constexpr (kTo == DType::kFloat16) return fp8_pair_to_fp16<kFrom>(word);
+  const float2 pair = unpack<kFrom>(word);
+  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);  // exact, so nothing to round
+}
+
+// Calls body<type>(), so that a loop inside it has no branch on the type.
+template <class Body>
+HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
+  if (type == DType::kFloat32) return body.template operator()<DType::kFloat32>();
+  if (type == DType::kFloat16) return body.template operator()<DType::kFloat16>();
+  if (type == DType::kBFloat16) return body.template operator()<DType::kBFloat16>();
+  if (type == DType::kE4M3) return body.template operator()<DType::kE4M3>();
+  return body.template operator()<DType::kE5M2>();
+}
+
+// One element of a type known only at run time.
+HEEDFUL_DEVICE float load_float(const void* data, DType type, int64_t index) {
+  if (type == DType::kFloat32) return static_cast<const float*>(data)[index];
+  if (core::is_fp8(type)) {
+    const uint32_t bits = static_cast<const uint8_t*>(data)[index];
+    return (type == DType::kE4M3 ? unpack<DType::kE4M3>(bits) : unpack<DType::kE5M2>(bits)).x;
+  }
+  const uint32_t bits = static_cast<const uint16_t*>(data)[index];
+  return (type == DType::kFloat16 ? unpack<DType::kFloat16>(bits) : unpack<DType::kBFloat16>(bits)).x;
+}
+
+HEEDFUL_DEVICE void store_float(void* data, DType type, int64_t index, float value) {
+  if (type == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (core::is_fp8(type)) {
+    static_cast<uint8_t*>(data)[index] =
+        type == DType::kE4M3 ? pack<DType::kE4M3>(value, 0.0F) : pack<DType::kE5M2>(value, 0.0F);
+  } else {
+    static_cast<uint16_t*>(data)[index] =
+        type == DType::kFloat16 ? pack<DType::kFloat16>(value, 0.0F) : pack<DType::kBFloat16>(value, 0.0F);
+  }
+}
+
+}  // namespace heedful::arch

@@ -1,0 +1,95 @@
+// Warps, warpgroups, clusters and grids: who a thread is, and how they wait for each other.
+#pragma once
+
+#include <cstdint>
+
+#define HEEDFUL_DEVICE __device__ __forceinline__
+
+namespace heedful::arch {
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+
+HEEDFUL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+// Lane 0's value. The compiler then knows that it is the same in all lanes, and keeps it in a uniform register.
+HEEDFUL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+HEEDFUL_DEVICE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
+
+// The sum over this lane and those before it.
+template <class Number>
+HEEDFUL_DEVICE Number inclusive_sum(Number value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const Number earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// The compiler must have worked `value` out by here, and cannot use it before.
+HEEDFUL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// True in one lane of a converged warp.
+HEEDFUL_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+// Barrier 0 is __syncthreads.
+HEEDFUL_DEVICE void named_barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Also says whether `condition` holds in any of the threads.
+HEEDFUL_DEVICE bool named_barrier_any(int barrier, int threads, bool condition) {
+  uint32_t any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(uint32_t{condition})
+               : "memory");
+  return any != 0;
+}
+
+HEEDFUL_DEVICE void named_barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+HEEDFUL_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+HEEDFUL_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int kRegisters>
+HEEDFUL_DEVICE void release_registers_down_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+HEEDFUL_DEVICE void claim_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Programmatic dependent launch. Before Hopper, stream order does both jobs.
+HEEDFUL_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+HEEDFUL_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace heedful::arch

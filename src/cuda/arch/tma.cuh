@@ -1,0 +1,46 @@
+// The copy engine: boxes of a five-axis tensor into shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/arch/barrier.cuh"
+#include "cuda/runtime.hpp"
+
+namespace heedful::arch {
+
+// A box's first element, innermost axis first.
+struct BoxCorner {
+  int32_t at[5];
+};
+
+HEEDFUL_DEVICE void prefetch_tensor_map(const gpu::TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+HEEDFUL_DEVICE void load_box(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
+      "r"(arrived.address())
+      : "memory");
+}
+
+// One read of L2 fills `destination`, and counts on `arrived`, in both blocks of a cluster of two.
+HEEDFUL_DEVICE void load_box_into_pair(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner,
+                                       Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
+      "r"(arrived.address()), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+HEEDFUL_DEVICE void prefetch_box_to_l2(const gpu::TensorMap& map, BoxCorner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(corner.at[0]),
+               "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
+               : "memory");
+}
+
+}  // namespace heedful::arch

@@ -1,0 +1,19 @@
+// Makes a plan on the device.
+#pragma once
+
+#include "core/backend.hpp"
+#include "plan/prefill_plan.hpp"
+
+namespace heedful::gpu {
+
+// Either destination may be null.
+struct PlanRequest {
+  plan::PlannedSequence* sequences = nullptr;  // batch + 1, in order: for the decode kernel
+  plan::PrefillPlan* prefill = nullptr;
+  plan::PrefillCut cut;
+  plan::DecodedLengths decoded;
+};
+
+void make_plan(const core::Problem& problem, const PlanRequest& request, const core::Execution& execution);
+
+}  // namespace heedful::gpu

@@ -1,0 +1,15 @@
+// The operations around attention, which are the same on every GPU.
+#pragma once
+
+#include "core/backend.hpp"
+
+namespace heedful::gpu {
+
+void append_kv(const core::AppendProblem& problem, const core::Execution& execution);
+void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution);
+void merge_states(const core::MergeProblem& problem, const core::Execution& execution);
+
+// Fills `copy` (plan/key_copy.hpp) with the turned keys that some query can reach.
+void copy_turned_keys(const core::Problem& problem, const core::HeadTensor& copy, const core::Execution& execution);
+
+}  // namespace heedful::gpu

@@ -1,0 +1,30 @@
+// Reporting bad index data from a kernel.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cuda/arch/thread.cuh"
+
+namespace heedful::gpu {
+
+// The record keeps the first fault until the host reads it.
+HEEDFUL_DEVICE void record_fault(core::Fault* record, const core::Fault& fault) {
+  if (record == nullptr || !fault) return;
+  if (atomicCAS(reinterpret_cast<int32_t*>(&record->kind), 0, static_cast<int32_t>(fault.kind)) != 0) return;
+  record->sequence = fault.sequence;
+  record->value = fault.value;
+  record->limit = fault.limit;
+}
+
+// Checks all cu_seqlens. For a whole block.
+HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record) {
+  if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
+  bool bad = false;
+  for (int64_t index = threadIdx.x; index <= batching.batch; index += blockDim.x) {
+    const core::Fault fault = core::check_offsets(batching, static_cast<int32_t>(index));
+    record_fault(record, fault);
+    bad |= static_cast<bool>(fault);
+  }
+  return __syncthreads_or(bad) != 0;
+}
+
+}  // namespace heedful::gpu

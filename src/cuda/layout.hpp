@@ -1,0 +1,34 @@
+// Whether a tensor's rows can be moved in wide, aligned pieces.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "core/problem.hpp"
+
+namespace heedful::gpu {
+
+inline constexpr int kAlignment = 16;  // bytes in the widest load
+inline constexpr int kRunChannels = 8;
+
+inline bool has_aligned_rows(const core::HeadTensor& tensor) {
+  const int64_t strides = tensor.outer_stride | tensor.token_stride | tensor.head_stride;
+  const auto bytes = static_cast<uint64_t>(strides * core::element_bytes(tensor.dtype));
+  return (std::bit_cast<uintptr_t>(tensor.data) | bytes) % kAlignment == 0;
+}
+
+// Threads move two runs of channels at a time, so that they hold whole rotary pairs.
+inline bool moves_in_runs(const core::HeadTensor& tensor, int32_t dim) {
+  return has_aligned_rows(tensor) && dim % (2 * kRunChannels) == 0;
+}
+
+inline bool turns_in_runs(const core::Rotary& rotary) {
+  const auto is_aligned = [](const core::FloatMatrix& table) {
+    return table.column_stride == 1 &&
+           has_aligned_rows(
+               {.data = const_cast<void*>(table.data), .token_stride = table.row_stride, .dtype = table.dtype});
+  };
+  return !rotary || (rotary.width % (2 * kRunChannels) == 0 && is_aligned(rotary.cos) && is_aligned(rotary.sin));
+}
+
+}  // namespace heedful::gpu

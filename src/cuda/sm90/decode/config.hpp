@@ -1,0 +1,69 @@
+// What the host and the decode kernel agree on: its compile-time shape and its parameters.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "cuda/common/parts.hpp"
+#include "cuda/runtime.hpp"
+#include "plan/decode_work.hpp"
+
+namespace heedful::sm90::decode {
+
+inline constexpr int kLoaderWarps = 4;
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kSlabRows = 16;  // one warp's rows: mma's M
+
+struct Config {
+  core::DType type;  // of the QK product; FP8 queries become FP16
+  bool fp8_cache;    // of either format
+  int dim;           // the most channels of K and of V
+
+  HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
+  // 8 KB of K, so that the ring has a stage for each consumer warp.
+  HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
+  // 128 KB in flight cover 5 us of a multiprocessor's share of the bandwidth, and so the end of an item.
+  HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
+  // Warps that share the channels of V, to keep their sums in 64 registers.
+  HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
+  HEEDFUL_RULE constexpr int most_rows() const { return kSlabRows * kConsumerWarps / channel_warps(); }
+};
+
+// The kernels that are built for a type, by rising dim.
+constexpr auto configs(core::DType type) {
+  return std::to_array<Config>({{type, false, 64},
+                                {type, true, 64},
+                                {type, false, 128},
+                                {type, true, 128},
+                                {type, false, 256},
+                                {type, true, 256},
+                                {type, false, 512},
+                                {type, true, 512}});
+}
+
+std::string name_of(const Config& config);
+
+struct Parameters {
+  core::RowPacking packing;
+  plan::DecodeCut cut;
+  int32_t columns_per_kv_head;
+  bool queries_in_runs;
+  const plan::PlannedSequence* plan;  // may be null
+  gpu::Parts parts;
+  core::Fault* errors;
+  core::Problem problem;
+};
+
+struct Instance {
+  Config config;
+  std::string name;
+  gpu::Kernel kernel;
+};
+
+// By rising dim. One source file each, so that they compile in parallel.
+std::span<const Instance> bfloat16_instances();
+std::span<const Instance> float16_instances();
+
+}  // namespace heedful::sm90::decode

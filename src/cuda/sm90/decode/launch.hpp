@@ -1,0 +1,30 @@
+// The host's side of the decode kernel: which instance runs, how keys are split, and where the parts go.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/sm90/decode/config.hpp"
+
+namespace heedful::sm90::decode {
+
+struct Choice {
+  const Instance* instance;
+  core::RowPacking packing;
+  plan::DecodeCut cut;
+  int32_t slot_rows;
+  int32_t jobs;  // 0 when nothing is ever split
+  int32_t slots;
+  size_t workspace_bytes;  // also enough for fewer or shorter sequences
+};
+
+// The most rows (queries x heads of a KV head) that one item of this call's instance holds.
+int32_t most_rows(const core::Problem& problem);
+
+// `multiprocessors` are those that it may use.
+Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors);
+
+// `plan` may be null.
+void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors,
+            const plan::PlannedSequence* plan, std::byte* workspace, const core::Execution& execution);
+
+}  // namespace heedful::sm90::decode

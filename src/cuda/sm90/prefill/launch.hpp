@@ -1,0 +1,27 @@
+// The host's side of the prefill kernel: which instance runs, and how a call is cut into its items.
+#pragma once
+
+#include <optional>
+
+#include "cuda/sm90/prefill/config.hpp"
+
+namespace heedful::sm90::prefill {
+
+struct Choice {
+  const Instance* instance;
+  core::RowPacking packing;
+  plan::PrefillCut cut;
+  int32_t cluster;
+  int32_t value_parts;
+};
+
+// Nothing if no instance can take the call. `multiprocessors` are those that it may use.
+std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors);
+
+inline constexpr size_t kCounterBytes = 16;
+
+// `plan` is null for a uniform batch.
+void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors, const plan::PrefillPlan* plan,
+            void* counter, const core::Execution& execution);
+
+}  // namespace heedful::sm90::prefill

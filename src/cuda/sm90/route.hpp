@@ -1,0 +1,33 @@
+// Which kernels serve a call, which sequences each takes, and how they divide the workspace and the plan.
+#pragma once
+
+#include <optional>
+
+#include "cuda/sm90/decode/launch.hpp"
+#include "cuda/sm90/prefill/launch.hpp"
+
+namespace heedful::sm90 {
+
+// Byte offsets.
+struct Regions {
+  size_t key_copy = 0;  // in the workspace, after the prefill kernel's counter
+  size_t own_plan = 0;  // made by a call that is given none
+  size_t parts = 0;
+  size_t workspace_end = 0;
+  size_t planned_sequences = 0;  // in the caller's plan, after its PrefillPlan
+  size_t plan_end = 0;
+};
+
+struct Route {
+  int32_t multiprocessors = 0;
+  std::optional<prefill::Choice> prefill;
+  std::optional<decode::Choice> decode;
+  Regions regions;
+
+  plan::DecodedLengths decoded() const { return decode ? decode->cut.decoded : plan::DecodedLengths{}; }
+};
+
+// Refuses, by name, what Hopper's kernels cannot take.
+Route route(const core::Problem& problem, int32_t device);
+
+}  // namespace heedful::sm90

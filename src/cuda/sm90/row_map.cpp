@@ -1,0 +1,46 @@
+#include "cuda/sm90/row_map.hpp"
+
+#include <numeric>
+
+namespace heedful::sm90 {
+namespace {
+
+constexpr int64_t kMostBoxTokens = 256;
+
+// In elements: a power of two, and at least 16 bytes in a tensor with aligned rows.
+int64_t slide_step(const core::HeadTensor& tensor) {
+  return std::gcd(std::gcd(tensor.outer_stride, tensor.token_stride), int64_t{RowMap::kWrap});
+}
+
+}  // namespace
+
+bool has_row_map(const core::HeadTensor& tensor) {
+  const auto steps = [&](int64_t count, int64_t stride) {
+    return static_cast<double>(count) * static_cast<double>(stride) / static_cast<double>(slide_step(tensor));
+  };
+  const double box_steps = steps(kMostBoxTokens, tensor.token_stride);
+  return box_steps < RowMap::kWrap &&
+         steps(tensor.outers, tensor.outer_stride) + steps(tensor.tokens, tensor.token_stride) + box_steps <
+             core::kMaxTokens;
+}
+
+RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable) {
+  constexpr int32_t kBoxRowBytes = 128;
+  constexpr uint64_t kWrapBytes = uint64_t{1} << 34U;  // 2^64 / kWrap
+  const int32_t element_bytes = core::element_bytes(tensor.dtype);
+  const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * element_bytes); };
+  const auto size = [](int32_t count) { return static_cast<uint64_t>(count); };
+  const int64_t step = slide_step(tensor);
+  const gpu::TensorMap map = gpu::encode_tensor_map({
+      .base = tensor.outers == 0 || tensor.tokens == 0 ? readable : tensor.data,
+      .element_bytes = element_bytes,
+      .sizes = {size(dim), size(heads), size(box.tokens), size(core::kMaxTokens), size(RowMap::kWrap + 1)},
+      .byte_strides = {bytes(tensor.head_stride), bytes(tensor.token_stride), bytes(step), kWrapBytes - bytes(step)},
+      .box = {static_cast<uint32_t>(kBoxRowBytes / element_bytes), static_cast<uint32_t>(box.heads),
+              static_cast<uint32_t>(box.tokens), 1, 1},
+  });
+  return {map, static_cast<int32_t>(tensor.outer_stride / step), static_cast<int32_t>(tensor.token_stride / step),
+          box.tokens};
+}
+
+}  // namespace heedful::sm90

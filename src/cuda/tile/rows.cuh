@@ -1,0 +1,56 @@
+// Which query and head each row of a tile stands for, and which key each column.
+#pragma once
+
+#include "core/rotary.hpp"
+#include "core/work_item.hpp"
+#include "cuda/tile/fragment.cuh"
+
+namespace heedful::tile {
+
+struct Row {
+  int32_t head;
+  int32_t query;      // always live, if any is: rows past the end repeat the last, so that addresses stay in range
+  int32_t position;   // of `query`
+  int32_t out_token;  // along the output's token axis
+  bool live;          // it has a query
+  bool stored;        // it has an output row, if only an empty one
+};
+
+// A warp's 16 rows of a slab, which is the rows that share one RowPacking. Rows are worked out afresh where they are
+// needed, at the edges and the end of an item, rather than held in registers through the inner tiles.
+struct WarpRows {
+  const core::RowPacking& packing;
+  const core::MaskRules& rules;
+  int slab;       // within the work item
+  int first_row;  // within the slab
+
+  HEEDFUL_DEVICE Row at(const core::WorkItem& item, int row_of_warp) const {
+    const int row = first_row + row_of_warp;
+    const int in_slab = packing.query(row);
+    const int in_item = (slab * packing.queries) + in_slab;
+    const int live_queries = item.len_q - item.first_query;
+    Row result;
+    result.head = item.first_head + packing.head(row);
+    result.query = max(item.first_query + min(in_item, live_queries - 1), 0);
+    result.position = core::query_position(rules, result.query, item.len_q, item.len_k);
+    result.stored = in_slab < packing.queries && in_item < item.rows.count - item.first_query;
+    result.live = result.stored && in_item < live_queries;
+    result.out_token = item.rows.start + item.first_query + (result.stored ? in_item : 0);
+    return result;
+  }
+
+  HEEDFUL_DEVICE Row of_lane(const core::WorkItem& item, int lane_row) const { return at(item, row_in_warp(lane_row)); }
+};
+
+HEEDFUL_DEVICE int32_t rotary_position(const core::Rotary& rotary, const core::WorkItem& item, const Row& row) {
+  const core::Sequence sequence{.rows = item.rows, .len_q = item.len_q, .len_k = item.len_k, .leftpad = item.leftpad};
+  return core::query_rotary_position(rotary, sequence, row.query);
+}
+
+// Keys outside the tile saturate, to 0 or kColumns.
+template <int kColumns>
+HEEDFUL_DEVICE int tile_column(int32_t key, const core::KeyTile& tile) {
+  return static_cast<int>(core::clamp<int64_t>(int64_t{key} - tile.first_key, 0, kColumns));
+}
+
+}  // namespace heedful::tile

@@ -1,0 +1,90 @@
+// Everything between a dot product and the softmax but the interval rules: scale, softcap, ALiBi, bias and masks.
+// Each is one branch per tile, taken by all lanes or none.
+#pragma once
+
+#include "cuda/tile/score_tensors.cuh"
+
+namespace heedful::tile {
+
+// The hardware's tanh is good to 2^-11, which a cap of 50 turns into an error of 0.02 in a score. So small arguments,
+// the usual ones, get a polynomial (relative error under 1e-6), and the rest go through the exponential.
+template <int kColumns>
+HEEDFUL_DEVICE void apply_softcap(Fragment<kColumns>& scores, float scale, float cap) {
+  constexpr float kPolynomialLimit = 0.5F;
+  const float terms[] = {cap, cap * -0.33328264F, cap * 0.13206709F, cap * -0.04478926F};
+  const auto by_polynomial = [&](float x) {
+    const float square = x * x;
+    return x * fmaf(fmaf(fmaf(terms[3], square, terms[2]), square, terms[1]), square, terms[0]);
+  };
+
+  const float to_argument = scale / cap;
+  float largest[kLaneRows] = {};
+  scores.each([&](float& x, int row) {
+    x *= to_argument;
+    largest[row] = fmaxf(largest[row], fabsf(x));
+  });
+  if (__all_sync(arch::kAllLanes, fmaxf(largest[0], largest[1]) <= kPolynomialLimit)) {
+    scores.each([&](float& x, int) { x = by_polynomial(x); });
+    return;
+  }
+  // Small arguments get the same bits as above, so that a row never depends on its neighbours.
+  scores.each([&](float& x, int) {
+    const float by_exponential = cap * fmaf(arch::reciprocal(1.0F + arch::exp2(x * (2 * core::kLog2E))), -2.0F, 1.0F);
+    x = fabsf(x) <= kPolynomialLimit ? by_polynomial(x) : by_exponential;
+  });
+}
+
+template <int kColumns>
+HEEDFUL_DEVICE void subtract_alibi(Fragment<kColumns>& scores, const core::Matrix<float>& slopes, const WarpRows& rows,
+                                   const core::WorkItem& item, const core::KeyTile& tile) {
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const Row at = rows.of_lane(item, row);
+    const float slope = slopes.at(item.sequence, at.head);
+    const auto distance = static_cast<float>(int64_t{at.position} - tile.first_key - lane_column());
+    scores.each_in_row(row, [&](float& score, int column) {
+      score = fmaf(fabsf(distance - static_cast<float>(column)), -slope, score);
+    });
+  }
+}
+
+// How an item's dot products are scaled. Where nothing is added to them, the scale rides on the softmax's own
+// multiply-add as its `unit`, for free.
+struct ScoreScale {
+  float unit;
+  float applied;  // by apply_score_terms
+  bool rides_on_softmax;
+};
+
+HEEDFUL_DEVICE ScoreScale score_scale(const core::Problem& problem, const core::WorkItem& item) {
+  // An item with no keys may stand for no sequence at all.
+  if (item.len_k == 0) return {1.0F, 1.0F, true};
+  const core::Scoring& scoring = problem.scoring;
+  const float scale = scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
+                      problem.scales.k.at(item.sequence, item.kv_head);
+  if (core::can_be_softmax_unit(scale) && !core::changes_scores(scoring)) return {scale, 1.0F, true};
+  return {1.0F, scale, false};
+}
+
+template <int kColumns>
+HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, ScoreScale scale, const core::Scoring& scoring,
+                                      const WarpRows& rows, const core::WorkItem& item, const core::KeyTile& tile) {
+  if (item.len_k == 0) return;
+  if (scoring.softcap != 0.0F) {
+    apply_softcap(scores, scale.applied, scoring.softcap);
+  } else if (!scale.rides_on_softmax) {
+    scores.each([&](float& score, int) { score *= scale.applied; });
+  }
+  if (scoring.alibi_slopes) subtract_alibi(scores, scoring.alibi_slopes, rows, item, tile);
+  if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
+
+  // A loop, so that the two masks share one copy of the code.
+  const int32_t first_tree_key = item.len_k - item.len_q;
+  const bool meets_tree = scoring.tree_mask && tile_column<kColumns>(first_tree_key, tile) < kColumns;
+#pragma unroll 1
+  for (int tree = scoring.mask ? 0 : 1; tree < (meets_tree ? 2 : 1); ++tree) {
+    hide_masked(scores, tree != 0 ? scoring.tree_mask : scoring.mask, tree != 0 ? first_tree_key : 0, rows, item, tile);
+  }
+}
+
+}  // namespace heedful::tile

@@ -1,0 +1,125 @@
+// The online softmax of a warp's rows.
+#pragma once
+
+#include "core/softmax_state.hpp"
+#include "cuda/tile/fragment.cuh"
+
+namespace heedful::tile {
+
+// Weights are exp(score - reference). A row's reference follows its maximum only when that has grown by a factor of
+// 2^8, as in FlashAttention-4, so nearly every tile skips the quad's shuffles and the rescaling of the output. Each
+// row decides for itself: its bits never depend on the other rows.
+class OnlineSoftmax {
+ public:
+  // What turns the weights of earlier tiles into weights against the new reference.
+  float correction[kLaneRows];
+
+  HEEDFUL_DEVICE void reset() {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      reference_[row] = -core::kInfinity;
+      sum_[row] = 0.0F;
+    }
+  }
+
+  // Turns scores into weights. A score counts in multiples of `unit`, which is positive.
+  // Returns whether `correction` must be applied; that is the same in all lanes.
+  template <int kColumns>
+  HEEDFUL_DEVICE bool update(Fragment<kColumns>& scores, float unit) {
+    const float to_log2 = unit * core::kLog2E;
+    float largest[kLaneRows];
+    float offset[kLaneRows];
+    bool unusual = false;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      largest[row] = lane_max(scores, row);
+      offset[row] = reference_[row] * to_log2;
+      unusual |= outgrows(largest[row], row, to_log2) | is_huge(offset[row]);
+    }
+    const bool corrected = __any_sync(arch::kAllLanes, unusual);
+    if (corrected) move_reference(scores, largest, offset, to_log2);
+
+    scores.each([&](float& score, int row) {
+      score = arch::exp2(fmaf(score, to_log2, -offset[row]));
+      sum_[row] += score;
+    });
+    return corrected;
+  }
+
+  // The same, rounded into `weights`, on the bet that no reference has to move: it skips the search for the maximum,
+  // and reads the outcome off the sums. Returns false in all lanes, with the state unchanged, if the bet is lost.
+  template <DType kType, int kColumns>
+  HEEDFUL_DEVICE bool try_update(Fragment<kColumns>& scores, float unit, LeftOperand<kColumns>& weights) {
+    const float to_log2 = unit * core::kLog2E;
+    const float offset[kLaneRows] = {reference_[0] * to_log2, reference_[1] * to_log2};
+    Fragment<kColumns> powers = scores;
+    float sums[kLaneRows] = {-0.0F, -0.0F};  // adding to this zero is free
+    powers.each([&](float& power, int row) {
+      power = arch::exp2(fmaf(power, to_log2, -offset[row]));
+      sums[row] += power;
+    });
+    weights.template round_from<kType>(powers);
+    const bool won = sums[0] + sums[1] <= kMostTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
+    if (!__all_sync(arch::kAllLanes, won)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
+  }
+
+  // After the last tile, in all lanes together.
+  HEEDFUL_DEVICE void finish() {
+#pragma unroll
+    for (float& sum : sum_) sum = quad_sum(sum);
+  }
+
+  HEEDFUL_DEVICE core::SoftmaxState state(int row, float unit) const { return {reference_[row] * unit, sum_[row]}; }
+
+ private:
+  static constexpr float kHeadroomLog2 = 8.0F;    // weights up to 2^8 fit every operand type
+  static constexpr float kMostTileSum = 0x1p15F;  // so that each weight fits FP16
+  static constexpr float kHugeLog2 = 1024.0F;     // up to here, an offset's own rounding is under 2^-14
+
+  template <int kColumns>
+  static HEEDFUL_DEVICE float lane_max(Fragment<kColumns>& scores, int row) {
+    // Two chains a row, to cover the instruction's latency.
+    float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
+#pragma unroll
+    for (int index = 2; index < Fragment<kColumns>::kPerRow; ++index) {
+      chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
+    }
+    return fmaxf(chains[0], chains[1]);
+  }
+
+  HEEDFUL_DEVICE bool outgrows(float score, int row, float to_log2) const {
+    return (score - reference_[row]) * to_log2 > kHeadroomLog2;
+  }
+
+  static HEEDFUL_DEVICE bool is_huge(float offset) { return fabsf(offset) > kHugeLog2; }
+
+  template <int kColumns>
+  HEEDFUL_DEVICE void move_reference(Fragment<kColumns>& scores, const float (&lane_largest)[kLaneRows],
+                                     float (&offset)[kLaneRows], float to_log2) {
+    float shift[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const float largest = quad_max(lane_largest[row]);
+      const bool moves = outgrows(largest, row, to_log2);
+      correction[row] = moves ? arch::exp2((reference_[row] - largest) * to_log2) : 1.0F;
+      sum_[row] *= correction[row];
+      if (moves) reference_[row] = largest;
+      offset[row] = reference_[row] * to_log2;
+      // A huge offset's rounding error alone could overflow the weights, so such a row subtracts before it scales.
+      const bool huge = is_huge(offset[row]);
+      shift[row] = huge && reference_[row] != -core::kInfinity ? reference_[row] : 0.0F;
+      if (huge) offset[row] = 0.0F;
+    }
+    if (__any_sync(arch::kAllLanes, shift[0] != 0.0F || shift[1] != 0.0F)) {
+      scores.each([&](float& score, int row) { score -= shift[row]; });
+    }
+  }
+
+  float reference_[kLaneRows];
+  float sum_[kLaneRows];  // of this lane's columns alone, until finish
+};
+
+}  // namespace heedful::tile

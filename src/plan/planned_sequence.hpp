@@ -1,0 +1,63 @@
+// What a plan remembers of a sequence, and which kernel that sends it to.
+#pragma once
+
+#include <cstdint>
+
+#include "core/sequence.hpp"
+
+namespace heedful::plan {
+
+// A sequence as it stood when the plan was made. The planned rows cover the output exactly once, so that a plan stays
+// safe to run when the lengths have changed since.
+struct PlannedSequence {
+  int32_t index;  // `batch` for the rows past the last packed sequence
+  core::TokenSpan rows;
+  int32_t len_q;
+  int32_t len_k;
+  int32_t bad_offsets;  // cu_seqlens were bad: nothing can be resolved
+};
+
+HEEDFUL_RULE PlannedSequence plan_sequence(const core::Batching& batching, int32_t index, bool bad_offsets) {
+  if (bad_offsets) {
+    // Packed rows cannot be told apart, so the last entry takes them all.
+    const bool packed = static_cast<bool>(batching.cu_seqlens_q);
+    const bool has_rows = packed == (index == batching.batch);
+    return {index, {packed ? 0 : index, 0, has_rows ? batching.q_tokens : 0}, 0, 0, 1};
+  }
+  if (index == batching.batch) return {index, core::trailing_rows(batching), 0, 0, 0};
+  const core::Sequence sequence = core::resolve_sequence(batching, index);
+  return {index, sequence.rows, sequence.len_q, sequence.len_k, 0};
+}
+
+// The sequence from today's index data, at its planned rows. It has a fault if the two disagree.
+HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, const PlannedSequence& planned) {
+  core::Sequence now;
+  if (planned.bad_offsets != 0) {
+    now.fault = {core::FaultKind::kStalePlan, planned.index, 0, 0};
+  } else if (planned.index < batching.batch) {
+    now = core::resolve_sequence(batching, planned.index);
+    const auto compare = [&](int32_t value, int32_t planned_value) {
+      if (!now.fault && value != planned_value) {
+        now.fault = {core::FaultKind::kStalePlan, planned.index, value, planned_value};
+      }
+    };
+    compare(now.len_q, planned.len_q);
+    compare(now.len_k, planned.len_k);
+    compare(now.rows.count, planned.rows.count);
+    compare(now.rows.start, planned.rows.start);
+    // The key offsets were checked only when the plan was made.
+    if (now.slots.start < 0 || now.slots.count > batching.k_slots - now.slots.start) compare(now.slots.start, -1);
+  }
+  now.rows = planned.rows;
+  return now;
+}
+
+// The numbers of queries that send a sequence to the decode kernel. The prefill kernel takes the others.
+struct DecodedLengths {
+  int32_t least = 1;
+  int32_t most = 0;
+
+  HEEDFUL_RULE bool contains(int32_t len_q) const { return len_q >= least && len_q <= most; }
+};
+
+}  // namespace heedful::plan
