@@ -107,6 +107,9 @@ struct Problem {
   HeadTensor lse;    // may be absent
   HeadTensor k_new;  // absent without an append
   HeadTensor v_new;
+  // In MLA, q and k are the rotary parts and v is the latent, so that append and rotary need no rule of their own. Each
+  // score then gains q_latent . v. It has q's type, v has k's scale, and there is one KV head.
+  HeadTensor q_latent;
   Batching batching;
   MaskRules rules;
   Scoring scoring;
