@@ -2,7 +2,7 @@
 
 set(HEEDFUL_SUPPORTED_FAMILIES sm90)
 set(HEEDFUL_CAPABILITIES_sm90 9.0)
-set(HEEDFUL_OLDEST_NVCC 12.0)  # the first with C++20 and Hopper's instructions
+set(HEEDFUL_OLDEST_NVCC 12.6)  # for constant strings in inline PTX, and versioned driver entry points
 
 # Sets CMAKE_CUDA_COMPILER, or says in `problem` why there is none to use.
 function(heedful_find_nvcc problem)

@@ -44,6 +44,15 @@ HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, 
   return {{floor, clamp(rules.sink_tokens, floor, begin)}, {begin, last}};
 }
 
+// Without chunks, a window slides one key per query. These are its ends before they are cut to the keys that exist,
+// good for the next kMostSlide queries.
+inline constexpr int32_t kMostSlide = 1024;
+
+HEEDFUL_RULE KeyRange sliding_window(const MaskRules& rules, int32_t position, int32_t len_k) {
+  return {static_cast<int32_t>(clamp<int64_t>(position - rules.left, -kMostSlide, len_k)),
+          static_cast<int32_t>(clamp<int64_t>(position + rules.right + 1, -kMostSlide, len_k))};
+}
+
 // Exactly the keys that some query at positions first .. last sees. Others may hold anything, and are never read.
 HEEDFUL_RULE VisibleKeys reachable_keys(const MaskRules& rules, int32_t first, int32_t last, int32_t len_k) {
   VisibleKeys keys = visible_keys(rules, first, len_k);

@@ -33,6 +33,8 @@ struct TiledRange {
   int32_t origin = 0;
   int32_t tiles = 0;
 
+  HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const { return {origin + (tile * tile_keys), keys}; }
+
   // The keys of tiles first .. end - 1, either of which may lie outside.
   HEEDFUL_RULE KeyRange keys_of(int32_t first, int32_t end, int32_t tile_keys) const {
     const auto first_key = [&](int64_t tile) {
@@ -58,8 +60,7 @@ struct KeyTiles {
   HEEDFUL_RULE int32_t count() const { return sinks.tiles + window.tiles; }
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const {
-    if (tile < sinks.tiles) return {sinks.origin + (tile * tile_keys), sinks.keys};
-    return {window.origin + ((tile - sinks.tiles) * tile_keys), window.keys};
+    return tile < sinks.tiles ? sinks.at(tile, tile_keys) : window.at(tile - sinks.tiles, tile_keys);
   }
 
   HEEDFUL_RULE VisibleKeys keys_of(TileRange range, int32_t tile_keys) const {

@@ -8,7 +8,6 @@ add_library(heedful_cuda OBJECT
   ${attention_kernels}
   common/append.cu
   common/make_plan.cu
-  common/merge_parts.cu
   common/merge_states.cu
   common/rotary.cu
   runtime.cpp
@@ -22,4 +21,4 @@ target_compile_definitions(heedful_cuda PRIVATE HEEDFUL_KERNEL_SAMPLE=$<BOOL:${H
 target_compile_options(heedful_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
 # The others store what they compute in the caller's cache, so they divide exactly and keep subnormals.
-set_source_files_properties(${attention_kernels} common/merge_parts.cu PROPERTIES COMPILE_OPTIONS --use_fast_math)
+set_source_files_properties(${attention_kernels} PROPERTIES COMPILE_OPTIONS --use_fast_math)

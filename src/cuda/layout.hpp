@@ -11,6 +11,9 @@ namespace heedful::gpu {
 inline constexpr int kAlignment = 16;  // bytes in the widest load
 inline constexpr int kRunChannels = 8;
 
+class SharedCounter;
+inline constexpr size_t kCounterBytes = 16;
+
 inline bool has_aligned_rows(const core::HeadTensor& tensor) {
   const int64_t strides = tensor.outer_stride | tensor.token_stride | tensor.head_stride;
   const auto bytes = static_cast<uint64_t>(strides * core::element_bytes(tensor.dtype));

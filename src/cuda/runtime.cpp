@@ -106,10 +106,10 @@ void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& exec
   raise_shared_limit(kernel, execution.device);
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+  const cudaLaunchConfig_t config{.gridDim = {grid.blocks, grid.rows},
                                   .blockDim = kernel.threads,
                                   .dynamicSmemBytes = kernel.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(execution.stream),

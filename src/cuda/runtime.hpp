@@ -22,8 +22,8 @@ class DeviceScope {
   bool switched_ = false;
 };
 
-// A __global__ function of one parameter. It must call arch::wait_for_earlier_kernels before it touches global
-// memory: it may start while the stream's previous kernel is still running.
+// A __global__ function of one parameter. It may start while the stream's previous kernel is still running, so it
+// calls arch::wait_for_earlier_kernels before it touches memory that an earlier one may use.
 struct Kernel {
   const void* entry;
   uint32_t threads;
@@ -34,6 +34,8 @@ struct Kernel {
 struct Grid {
   uint32_t blocks = 1;
   uint32_t cluster = 1;
+  uint32_t rows = 1;         // of `blocks` each
+  bool starts_early = true;  // else its blocks never wait on multiprocessors that the previous kernel left free
 };
 
 void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& execution, const void* parameter);

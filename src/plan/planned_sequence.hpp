@@ -17,16 +17,25 @@ struct PlannedSequence {
   int32_t bad_offsets;  // cu_seqlens were bad: nothing can be resolved
 };
 
-HEEDFUL_RULE PlannedSequence plan_sequence(const core::Batching& batching, int32_t index, bool bad_offsets) {
-  if (bad_offsets) {
-    // Packed rows cannot be told apart, so the last entry takes them all.
-    const bool packed = static_cast<bool>(batching.cu_seqlens_q);
-    const bool has_rows = packed == (index == batching.batch);
-    return {index, {packed ? 0 : index, 0, has_rows ? batching.q_tokens : 0}, 0, 0, 1};
+// A sequence, or for index `batch` the rows past the last. With bad offsets, which are reported apart, all are at
+// fault.
+HEEDFUL_RULE core::Sequence resolve_any(const core::Batching& batching, int32_t index, bool bad_offsets) {
+  if (!bad_offsets && index < batching.batch) return core::resolve_sequence(batching, index);
+  core::Sequence sequence;
+  if (!bad_offsets) {
+    sequence.rows = core::trailing_rows(batching);
+    return sequence;
   }
-  if (index == batching.batch) return {index, core::trailing_rows(batching), 0, 0, 0};
-  const core::Sequence sequence = core::resolve_sequence(batching, index);
-  return {index, sequence.rows, sequence.len_q, sequence.len_k, 0};
+  // Packed rows cannot be told apart, so the last entry takes them all.
+  const bool packed = static_cast<bool>(batching.cu_seqlens_q);
+  sequence.rows = {packed ? 0 : index, 0, packed == (index == batching.batch) ? batching.q_tokens : 0};
+  sequence.fault = {core::FaultKind::kStalePlan, index, 0, 0};
+  return sequence;
+}
+
+HEEDFUL_RULE PlannedSequence plan_sequence(const core::Batching& batching, int32_t index, bool bad_offsets) {
+  const core::Sequence sequence = resolve_any(batching, index, bad_offsets);
+  return {index, sequence.rows, sequence.len_q, sequence.len_k, bad_offsets ? 1 : 0};
 }
 
 // The sequence from today's index data, at its planned rows. It has a fault if the two disagree.

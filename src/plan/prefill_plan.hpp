@@ -17,6 +17,7 @@ struct PrefillEntry {
 struct PrefillPlan {
   int32_t entries;
   int32_t items;
+  int32_t workers;  // the others leave at once, to make room for the decode kernel
 
   static constexpr size_t bytes(int32_t batch) {
     return sizeof(PrefillPlan) + ((static_cast<size_t>(batch) + 1) * sizeof(PrefillEntry));
@@ -32,5 +33,21 @@ struct PrefillCut {
   int32_t columns = 0;  // packs of heads, times the parts of a wide V
   int32_t queries = 0;  // in one item
 };
+
+// A batch's work in keys: those that the decode kernel reads, and those that each prefill query sees.
+struct BatchLoad {
+  float decoded_keys;
+  float prefill_scores;
+};
+
+// Decode is bound by memory, and nearly fills it from half of the multiprocessors; prefill is bound by the tensor
+// cores. So side by side is quicker, as long as prefill is the shorter.
+HEEDFUL_RULE int32_t prefill_workers(BatchLoad load, const core::Shape& shape, int32_t cache_bytes,
+                                     int32_t multiprocessors) {
+  constexpr float kFlopsPerByte = 230.0F;  // at which an H100's tensor cores and memory take equally long
+  const float prefill_flops = 2.0F * load.prefill_scores * static_cast<float>(shape.group());
+  const float decoded_bytes = load.decoded_keys * static_cast<float>(cache_bytes);
+  return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(multiprocessors, 2) : multiprocessors;
+}
 
 }  // namespace heedful::plan

@@ -59,7 +59,7 @@ def test_it_builds_for_the_gpus_present_or_else_for_all(configure, machine, fami
     ("machine", "reason"),
     [
         ({"nvcc": None, "gpus": ["9.0"]}, "nvcc was not found"),
-        ({"nvcc": "11.8"}, "nvcc was 11.8, and 12.0 or later is needed"),
+        ({"nvcc": "11.8"}, "nvcc was 11.8, and 12.6 or later is needed"),
         ({"gpus": ["6.1"]}, "the building machine's GPU had compute capability 6.1"),
         ({"cuda": "OFF", "gpus": ["9.0"]}, "HEEDFUL_CUDA was OFF"),
     ],

@@ -48,6 +48,14 @@ struct SwizzledTile {
   }
 };
 
+// The block's dynamic shared memory. Its address passes through a shuffle, or ptxas would read a slow special register
+// for it at each use.
+template <class Layout>
+HEEDFUL_DEVICE Layout& dynamic_shared() {
+  extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t bytes[];
+  return *static_cast<Layout*>(__cvta_shared_to_generic(static_cast<uint32_t>(uniform(shared_address(bytes)))));
+}
+
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 HEEDFUL_DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -61,6 +69,26 @@ HEEDFUL_DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t a
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(address)
                : "memory");
+}
+
+HEEDFUL_DEVICE void store_matrices(uint32_t address, const uint32_t (&fragment)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(fragment[0]),
+               "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+HEEDFUL_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// A launch finds its parameters in no cache, and would wait for their lines one after another.
+template <class Parameters>
+HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
+  constexpr uint32_t kLineWords = 16;
+  uint32_t sum = 0;
+#pragma unroll
+  for (uint32_t word = 0; word < sizeof(Parameters) / 4; word += kLineWords) {
+    sum += reinterpret_cast<const uint32_t*>(&parameters)[word];
+  }
+  if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }
 
 // Starts to copy `bytes` from global memory, and fills the rest of the chunk with zeros.
@@ -77,6 +105,13 @@ HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared
 HEEDFUL_DEVICE uint64_t load_acquire(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+// Returns the old value, and both releases and acquires.
+HEEDFUL_DEVICE int32_t increment_in_order(int32_t* address) {
+  int32_t value;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
 

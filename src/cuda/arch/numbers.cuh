@@ -78,10 +78,16 @@ HEEDFUL_DEVICE uint32_t widen_fp8_pair(uint32_t word) {
 
 // Calls body<type>(), so that a loop inside it has no branch on the type.
 template <class Body>
-HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
+HEEDFUL_DEVICE void with_wide_type(DType type, Body body) {
   if (type == DType::kFloat32) return body.template operator()<DType::kFloat32>();
   if (type == DType::kFloat16) return body.template operator()<DType::kFloat16>();
-  if (type == DType::kBFloat16) return body.template operator()<DType::kBFloat16>();
+  return body.template operator()<DType::kBFloat16>();
+}
+
+// The same with FP8.
+template <class Body>
+HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
+  if (!core::is_fp8(type)) return with_wide_type(type, body);
   if (type == DType::kE4M3) return body.template operator()<DType::kE4M3>();
   return body.template operator()<DType::kE5M2>();
 }

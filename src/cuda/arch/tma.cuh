@@ -1,4 +1,4 @@
-// The copy engine: boxes of a five-axis tensor into shared memory.
+// The copy engine: boxes of a five-axis tensor to and from shared memory.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +35,19 @@ HEEDFUL_DEVICE void load_box_into_pair(uint32_t destination, const gpu::TensorMa
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
       "r"(arrived.address()), "h"(uint16_t{0b11})
       : "memory");
+}
+
+// What lies out of bounds is not written.
+HEEDFUL_DEVICE void store_box(const gpu::TensorMap& map, BoxCorner corner, uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
+               "r"(source)
+               : "memory");
+}
+
+// Until this thread's stores have left shared memory.
+HEEDFUL_DEVICE void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 HEEDFUL_DEVICE void prefetch_box_to_l2(const gpu::TensorMap& map, BoxCorner corner) {

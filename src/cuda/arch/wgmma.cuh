@@ -37,22 +37,20 @@ HEEDFUL_DEVICE void wgmma_wait(float (&sums)[kCount]) {
   for (int index = 0; index < kCount; ++index) pin(sums[index]);
 }
 
-// The parts of the instruction's text that depend on the operand types.
-template <DType kType, bool kTransposedB>
-struct WgmmaText;
-
-template <bool kTransposedB>
-struct WgmmaText16 {
-  static constexpr char kSharedTail[] = {',', '0', ',', kTransposedB ? '1' : '0', '\0'};
-  static constexpr char kRegisterTail[] = {',', kTransposedB ? '1' : '0', '\0'};
-};
-template <bool kTransposedB>
-struct WgmmaText<DType::kFloat16, kTransposedB> : WgmmaText16<kTransposedB> {
+// The parts of the instruction's text that depend on the operands' type. Only 16-bit operands can be transposed.
+template <DType kType>
+struct WgmmaText {
   static constexpr char kTypes[] = "k16.f32.f16.f16";
+  static constexpr char kNotTransposed[] = ", 0, 0";
 };
-template <bool kTransposedB>
-struct WgmmaText<DType::kBFloat16, kTransposedB> : WgmmaText16<kTransposedB> {
+template <>
+struct WgmmaText<DType::kBFloat16> : WgmmaText<DType::kFloat16> {
   static constexpr char kTypes[] = "k16.f32.bf16.bf16";
+};
+template <>
+struct WgmmaText<DType::kE4M3> {
+  static constexpr char kTypes[] = "k32.f32.e4m3.e4m3";
+  static constexpr char kNotTransposed[] = "";
 };
 
 // Inline PTX names each register, so each N needs its own operand list.
@@ -62,55 +60,43 @@ struct WgmmaText<DType::kBFloat16, kTransposedB> : WgmmaText16<kTransposedB> {
 #define HEEDFUL_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define HEEDFUL_NAMES_64 HEEDFUL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define HEEDFUL_NAMES_80 HEEDFUL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define HEEDFUL_NAMES_96 HEEDFUL_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define HEEDFUL_NAMES_112 HEEDFUL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define HEEDFUL_NAMES_128 HEEDFUL_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define HEEDFUL_NAMES_160 HEEDFUL_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define HEEDFUL_NAMES_176 HEEDFUL_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
-#define HEEDFUL_NAMES_192 HEEDFUL_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define HEEDFUL_NAMES_256 HEEDFUL_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define HEEDFUL_NAMES_128 HEEDFUL_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define HEEDFUL_NAMES_256 HEEDFUL_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define HEEDFUL_SUMS_32 HEEDFUL_EIGHT(0), HEEDFUL_EIGHT(8)
 #define HEEDFUL_SUMS_64 HEEDFUL_SUMS_32, HEEDFUL_EIGHT(16), HEEDFUL_EIGHT(24)
 #define HEEDFUL_SUMS_80 HEEDFUL_SUMS_64, HEEDFUL_EIGHT(32)
-#define HEEDFUL_SUMS_96 HEEDFUL_SUMS_80, HEEDFUL_EIGHT(40)
-#define HEEDFUL_SUMS_112 HEEDFUL_SUMS_96, HEEDFUL_EIGHT(48)
-#define HEEDFUL_SUMS_128 HEEDFUL_SUMS_112, HEEDFUL_EIGHT(56)
-#define HEEDFUL_SUMS_160 HEEDFUL_SUMS_128, HEEDFUL_EIGHT(64), HEEDFUL_EIGHT(72)
-#define HEEDFUL_SUMS_176 HEEDFUL_SUMS_160, HEEDFUL_EIGHT(80)
-#define HEEDFUL_SUMS_192 HEEDFUL_SUMS_176, HEEDFUL_EIGHT(88)
-#define HEEDFUL_SUMS_256 HEEDFUL_SUMS_192, HEEDFUL_EIGHT(96), HEEDFUL_EIGHT(104), HEEDFUL_EIGHT(112), HEEDFUL_EIGHT(120)
+#define HEEDFUL_SUMS_128 HEEDFUL_SUMS_80, HEEDFUL_EIGHT(40), HEEDFUL_EIGHT(48), HEEDFUL_EIGHT(56)
+#define HEEDFUL_SUMS_256 HEEDFUL_SUMS_128, HEEDFUL_EIGHT(64), HEEDFUL_EIGHT(72), HEEDFUL_EIGHT(80), HEEDFUL_EIGHT(88), \
+                         HEEDFUL_EIGHT(96), HEEDFUL_EIGHT(104), HEEDFUL_EIGHT(112), HEEDFUL_EIGHT(120)
 
-// Defines wgmma<type, transposed B>(sums, a, b, accumulate), with A in shared memory or in registers.
-#define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6, x7)                                                       \
-  template <DType kType, bool kTransposedB>                                                                           \
+// Defines wgmma, whose A and B both run along K in shared memory, and wgmma_by_transposed, whose A is in registers
+// and whose B runs along N. Without `accumulate`, they overwrite the sums.
+#define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6)                                                           \
+  template <DType kType>                                                                                              \
   HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                \
-    using Text = WgmmaText<kType, kTransposedB>;                                                                      \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x2 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x3                   \
                  " {" HEEDFUL_NAMES_##N "}, " x0 ", " x1 ", p, 1, 1" x4 ";}"                                          \
                  : HEEDFUL_SUMS_##N                                                                                   \
-                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{accumulate}), "C"(Text::kTypes),                 \
-                   "C"(Text::kSharedTail));                                                                           \
+                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{accumulate}), "C"(WgmmaText<kType>::kTypes),     \
+                   "C"(WgmmaText<kType>::kNotTransposed));                                                            \
   }                                                                                                                   \
-  template <DType kType, bool kTransposedB>                                                                           \
-  HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {         \
-    using Text = WgmmaText<kType, kTransposedB>;                                                                      \
+  template <DType kType>                                                                                              \
+  HEEDFUL_DEVICE void wgmma_by_transposed(float (&sums)[N / 2], const uint32_t (&a)[4], SharedOperand b,              \
+                                          bool accumulate) {                                                          \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x5 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x6                   \
-                 " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1" x7 ";}"                \
+                 " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1, 1;}"                   \
                  : HEEDFUL_SUMS_##N                                                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{accumulate}),             \
-                   "C"(Text::kTypes), "C"(Text::kRegisterTail));                                                      \
+                   "C"(WgmmaText<kType>::kTypes));                                                                    \
   }
 
-HEEDFUL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22", "%23")
-HEEDFUL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39")
-HEEDFUL_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46", "%47")
-HEEDFUL_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54", "%55")
-HEEDFUL_DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62", "%63")
-HEEDFUL_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70", "%71")
-HEEDFUL_DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86", "%87")
-HEEDFUL_DEFINE_WGMMA(176, "%88", "%89", "%90", "%91", "%92", "%93", "%94", "%95")
-HEEDFUL_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102", "%103")
-HEEDFUL_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134", "%135")
+HEEDFUL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+HEEDFUL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+HEEDFUL_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+HEEDFUL_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+HEEDFUL_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 // clang-format on
 
 }  // namespace heedful::arch

@@ -1,88 +1,87 @@
-// Writes new keys and values into a cache. A block takes a token: half its threads K, and half V.
+// Writes new keys and values into a cache.
 #include "cuda/common/operations.hpp"
 #include "cuda/common/token_kernel.cuh"
 
 namespace heedful::gpu {
 namespace {
 
-constexpr int kThreads = 128;
-
 struct Parameters {
-  core::AppendProblem problem;
+  TokenSharing sharing;
   bool in_runs;
   core::Fault* errors;
+  core::AppendProblem problem;
 };
 
-struct Destination {
-  bool exists = false;
-  int32_t sequence = 0;
-  core::CachePlace place;
-  int32_t position = 0;
-  core::Fault fault;
-};
-
-HEEDFUL_DEVICE Destination by_slot(const core::AppendProblem& problem, core::CachePlace source) {
+HEEDFUL_DEVICE TokenMove by_slot(const core::AppendProblem& problem, core::CachePlace source, core::Fault& fault) {
   const int32_t slot = problem.slots.at(source.outer, source.token);
   if (slot == -1) return {};
-  if (const core::Fault fault = core::check_slot(problem, source, slot)) return {.fault = fault};
+  fault = core::check_slot(problem, source, slot);
+  if (fault) return {};
   const int32_t position = problem.rotary ? problem.rotary.positions_k.at(source.outer, source.token) : 0;
-  return {true, source.outer, {slot / problem.k.tokens, slot % problem.k.tokens}, position};
+  return {true, source.outer, source, {slot / problem.k.tokens, slot % problem.k.tokens}, position};
 }
 
-HEEDFUL_DEVICE Destination by_length(const core::AppendProblem& problem, core::CachePlace source) {
+HEEDFUL_DEVICE TokenMove by_length(const core::AppendProblem& problem, core::CachePlace source, core::Fault& fault) {
   const core::Batching& batching = problem.batching;
   const int32_t index = find_sequence(batching.cu_seqlens_new, batching.batch, source);
   if (index == batching.batch) return {};
   const core::Sequence sequence = core::resolve_sequence(batching, index);
-  if (sequence.appended.count == 0) return {.fault = sequence.fault};
+  fault = sequence.fault;
+  if (sequence.appended.count == 0) return {};
   const int32_t token = source.token - sequence.appended.start;
-  const core::CachePlace place = core::locate_slot(batching, sequence.slots, sequence.used_slots + token);
-  return {true, index, place, core::new_key_rotary_position(problem.rotary, sequence, token),
-          core::check_page(batching, index, place.outer)};
+  const core::CachePlace destination = core::locate_slot(batching, sequence.slots, sequence.used_slots + token);
+  fault = core::check_page(batching, index, destination.outer);
+  return {true, index, source, destination, core::new_key_rotary_position(problem.rotary, sequence, token)};
 }
 
-__global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_constant__ Parameters parameters) {
   const core::AppendProblem& problem = parameters.problem;
-  arch::let_next_kernel_start();
+  arch::prefetch_parameters(parameters);
+  // In this order, the next kernel may read anything but the cache without waiting.
   arch::wait_for_earlier_kernels();
+  arch::let_next_kernel_start();
   if (!problem.slots && has_bad_offsets(problem.batching, parameters.errors)) return;
 
-  const bool keys = threadIdx.x < kThreads / 2;
-  const core::Factor& scale = keys ? problem.k_scale : problem.v_scale;
-  each_token(problem.k_new, [&](core::CachePlace source) {
-    Destination to = problem.slots ? by_slot(problem, source) : by_length(problem, source);
-    if (to.exists && !to.fault && problem.rotary)
-      to.fault = core::check_position(problem.rotary, to.sequence, to.position);
-    if (threadIdx.x == 0) record_fault(parameters.errors, to.fault);
-    if (!to.exists || to.fault) return;
-    const TokenMove move{.from = keys ? problem.k_new : problem.v_new,
-                         .source = source,
+  const auto locate = [&](core::CachePlace source) {
+    core::Fault fault;
+    TokenMove move = problem.slots ? by_slot(problem, source, fault) : by_length(problem, source, fault);
+    if (move.exists && !fault && problem.rotary)
+      fault = core::check_position(problem.rotary, move.sequence, move.position);
+    record_fault(parameters.errors, fault);
+    if (fault) move.exists = false;
+    return move;
+  };
+  // Half of a token's threads take K, and half V.
+  move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Share share) {
+    const int32_t half = share.count / 2;
+    const bool keys = share.index < half;
+    const core::Factor& scale = keys ? problem.k_scale : problem.v_scale;
+    const HeadMove heads{.from = keys ? problem.k_new : problem.v_new,
                          .to = keys ? problem.k : problem.v,
-                         .destination = to.place,
                          .heads = problem.shape.kv_heads,
                          .dim = keys ? problem.shape.dim : problem.shape.dim_v,
                          .rotary = problem.rotary,
                          .turns = keys,
-                         .position = to.position};
-    move.run({static_cast<int32_t>(threadIdx.x % (kThreads / 2)), kThreads / 2}, parameters.in_runs,
-             [&](auto& piece, int32_t head) {
-               if (!scale.is_one()) piece.divide(scale.at(to.sequence, head));
-             });
+                         .in_runs = parameters.in_runs};
+    heads.run(token, {keys ? share.index : share.index - half, half}, [&](auto& piece, int32_t head) {
+      if (!scale.is_one()) piece.divide(scale.at(token.sequence, head));
+    });
   });
 }
 
-const Kernel kKernel{reinterpret_cast<const void*>(append_kernel), kThreads, 0};
+const Kernel kKernel{reinterpret_cast<const void*>(append_kernel), kTokenThreads, 0};
 
 }  // namespace
 
-void append_kv(const core::AppendProblem& problem, const core::Execution& execution) {
-  const int64_t tokens = int64_t{problem.k_new.outers} * problem.k_new.tokens;
-  if (tokens == 0) return;
+bool append_kv(const core::AppendProblem& problem, const core::Execution& execution) {
+  const auto sharing = TokenSharing::of(problem.k_new);
+  if (sharing.tokens == 0) return false;
   const core::Shape& shape = problem.shape;
   const bool in_runs = moves_in_runs(problem.k, shape.dim) && moves_in_runs(problem.k_new, shape.dim) &&
                        moves_in_runs(problem.v, shape.dim_v) && moves_in_runs(problem.v_new, shape.dim_v) &&
                        turns_in_runs(problem.rotary);
-  launch(kKernel, token_grid(tokens), execution, Parameters{problem, in_runs, execution.errors});
+  launch(kKernel, sharing.grid(), execution, Parameters{sharing, in_runs, execution.errors, problem});
+  return true;
 }
 
 }  // namespace heedful::gpu

@@ -1,5 +1,6 @@
 // One block checks the offsets, notes the lengths, and counting-sorts the prefill sequences by their number of keys.
 #include "core/work_item.hpp"
+#include "cuda/arch/memory.cuh"
 #include "cuda/common/make_plan.hpp"
 #include "cuda/common/record_fault.cuh"
 #include "cuda/runtime.hpp"
@@ -14,6 +15,9 @@ constexpr int kBuckets = arch::kWarpThreads * kBucketsPerLane;
 struct Parameters {
   core::Batching batching;
   core::MaskRules rules;
+  core::Shape shape;
+  int32_t cache_bytes;
+  bool shares_gpu;
   PlanRequest request;
   core::Fault* errors;
 };
@@ -21,9 +25,12 @@ struct Parameters {
 // Entries in the high half and items in the low, so that one atomic reserves both in the same order.
 using Tally = unsigned long long;
 
+HEEDFUL_DEVICE float keys_of(const core::MaskRules& rules, const plan::PlannedSequence& sequence) {
+  return static_cast<float>(core::sequence_keys(rules, sequence.len_q, sequence.len_k).window.size());
+}
+
 // Four buckets to each doubling of the keys, the most keys first.
-HEEDFUL_DEVICE int bucket_of(const core::MaskRules& rules, const plan::PlannedSequence& sequence) {
-  const auto keys = static_cast<float>(core::sequence_keys(rules, sequence.len_q, sequence.len_k).window.size());
+HEEDFUL_DEVICE int bucket_of(float keys) {
   return kBuckets - 1 - static_cast<int>((__float_as_uint(keys + 1.0F) - __float_as_uint(1.0F)) >> 21U);
 }
 
@@ -44,10 +51,13 @@ HEEDFUL_DEVICE Tally sum_earlier_buckets(Tally (&buckets)[kBuckets]) {
 
 __global__ void __launch_bounds__(kThreads) make_plan_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ Tally buckets[kBuckets];
+  __shared__ plan::BatchLoad load;
   const core::Batching& batching = parameters.batching;
   const PlanRequest& request = parameters.request;
+  if (threadIdx.x == 0) load = {};
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
   arch::let_next_kernel_start();
+  arch::prefetch_parameters(parameters);
   arch::wait_for_earlier_kernels();
 
   const bool bad_offsets = has_bad_offsets(batching, parameters.errors);
@@ -58,24 +68,44 @@ __global__ void __launch_bounds__(kThreads) make_plan_kernel(const __grid_consta
   }
   if (request.prefill == nullptr) return;
 
-  const auto reserve_each = [&](auto&& reserved) {
+  __syncthreads();
+
+  // The first pass counts, and the second places.
+#pragma unroll 1
+  for (bool places = false;; places = true) {
+    plan::BatchLoad own{};
     for (int64_t index = threadIdx.x; index <= batching.batch; index += kThreads) {
       const plan::PlannedSequence sequence = plan::plan_sequence(batching, static_cast<int32_t>(index), bad_offsets);
       const int32_t items = request.cut.columns * core::ceil_div(sequence.rows.count, request.cut.queries);
-      if (items == 0 || request.decoded.contains(sequence.len_q)) continue;
-      reserved(sequence, atomicAdd(&buckets[bucket_of(parameters.rules, sequence)], (Tally{1} << 32U) + items));
+      const float keys = keys_of(parameters.rules, sequence);
+      if (request.decoded.contains(sequence.len_q)) {
+        own.decoded_keys += keys;
+      } else if (items > 0) {
+        own.prefill_scores += keys * static_cast<float>(sequence.len_q);
+        const Tally place = atomicAdd(&buckets[bucket_of(keys)], (Tally{1} << 32U) + items);
+        if (places)
+          request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), sequence};
+      }
     }
-  };
-  reserve_each([](const plan::PlannedSequence&, Tally) {});
-  __syncthreads();
-  if (threadIdx.x < arch::kWarpThreads) {
-    const Tally total = sum_earlier_buckets(buckets);
-    if (threadIdx.x == 0) *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total)};
+    if (places) return;
+
+    own = {arch::inclusive_sum(own.decoded_keys), arch::inclusive_sum(own.prefill_scores)};
+    if (arch::lane() == arch::kWarpThreads - 1) {
+      atomicAdd(&load.decoded_keys, own.decoded_keys);
+      atomicAdd(&load.prefill_scores, own.prefill_scores);
+    }
+    __syncthreads();
+    if (threadIdx.x < arch::kWarpThreads) {
+      const Tally total = sum_earlier_buckets(buckets);
+      const int32_t workers =
+          parameters.shares_gpu
+              ? plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.multiprocessors)
+              : request.multiprocessors;
+      if (threadIdx.x == 0)
+        *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total), workers};
+    }
+    __syncthreads();
   }
-  __syncthreads();
-  reserve_each([&](const plan::PlannedSequence& sequence, Tally place) {
-    request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), sequence};
-  });
 }
 
 const Kernel kKernel{reinterpret_cast<const void*>(make_plan_kernel), kThreads, 0};
@@ -83,7 +113,9 @@ const Kernel kKernel{reinterpret_cast<const void*>(make_plan_kernel), kThreads, 
 }  // namespace
 
 void make_plan(const core::Problem& problem, const PlanRequest& request, const core::Execution& execution) {
-  launch(kKernel, {}, execution, Parameters{problem.batching, problem.rules, request, execution.errors});
+  launch(kKernel, {}, execution,
+         Parameters{problem.batching, problem.rules, problem.shape, core::element_bytes(problem.k.dtype),
+                    problem.scheduling.sm_margin == 0, request, execution.errors});
 }
 
 }  // namespace heedful::gpu

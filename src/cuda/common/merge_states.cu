@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kWarps* arch::kWarpThreads)
     const core::CachePlace place{token / out.tokens, token % out.tokens};
     const auto head = static_cast<int32_t>(row % parameters.heads);
     if (parameters.in_runs) {
-      merge_row<kGroupChannels>(parameters, place, head);
+      merge_row<tile::kGroupChannels>(parameters, place, head);
     } else {
       merge_row<1>(parameters, place, head);
     }
@@ -79,8 +79,8 @@ void launch_merge(const core::MergeProblem& problem, const core::Execution& exec
   if (rows == 0) return;
 
   const auto is_aligned = [](const core::AttentionState& state) { return has_aligned_rows(state.out); };
-  const bool in_runs =
-      problem.dim % kGroupChannels == 0 && is_aligned(problem.result) && std::ranges::all_of(problem.parts, is_aligned);
+  const bool in_runs = problem.dim % tile::kGroupChannels == 0 && is_aligned(problem.result) &&
+                       std::ranges::all_of(problem.parts, is_aligned);
   Parameters<kCapacity> parameters{
       problem.result, problem.heads, problem.dim, static_cast<int32_t>(problem.parts.size()), in_runs, {}};
   std::ranges::copy(problem.parts, parameters.states);

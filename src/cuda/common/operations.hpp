@@ -5,7 +5,8 @@
 
 namespace heedful::gpu {
 
-void append_kv(const core::AppendProblem& problem, const core::Execution& execution);
+// Returns whether there was anything to launch.
+bool append_kv(const core::AppendProblem& problem, const core::Execution& execution);
 void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution);
 void merge_states(const core::MergeProblem& problem, const core::Execution& execution);
 

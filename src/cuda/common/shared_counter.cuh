@@ -8,10 +8,11 @@
 #include <cstdint>
 
 #include "cuda/arch/memory.cuh"
+#include "cuda/layout.hpp"
 
 namespace heedful::gpu {
 
-class SharedCounter {
+class alignas(16) SharedCounter {
  public:
   // Each drawing thread calls this before its first draw.
   HEEDFUL_DEVICE void join() {
@@ -24,9 +25,10 @@ class SharedCounter {
     }
   }
 
-  // Returns 0, 1, 2 and so on. The launch must draw exactly `draws` times in all.
+  // Returns 0, 1, 2 and so on. The launch must draw exactly `draws` times in all. A thread then sees what was
+  // written before each earlier draw.
   HEEDFUL_DEVICE int32_t draw(int32_t draws) {
-    const int32_t drawn = atomicAdd(&count_, 1);
+    const int32_t drawn = arch::increment_in_order(&count_);
     if (drawn == draws - 1) tag_ = 0;
     return drawn;
   }
@@ -38,5 +40,7 @@ class SharedCounter {
   uint64_t tag_;
   int32_t count_;
 };
+
+static_assert(sizeof(SharedCounter) == kCounterBytes);
 
 }  // namespace heedful::gpu

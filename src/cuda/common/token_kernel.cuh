@@ -1,4 +1,5 @@
-// What the kernels that move one token's heads per block have in common.
+// What the kernels that move tokens from one tensor to another have in common. A block takes a few tokens at a time:
+// one thread finds where each goes, and then all threads move their heads.
 #pragma once
 
 #include "cuda/common/record_fault.cuh"
@@ -7,60 +8,96 @@
 
 namespace heedful::gpu {
 
-// Blocks stride over the tokens, so any count fits the grid.
-inline Grid token_grid(int64_t tokens) {
-  constexpr int64_t kMostBlocks = 1 << 16;
-  return {static_cast<uint32_t>(core::min(tokens, kMostBlocks))};
-}
+inline constexpr int kTokenThreads = 256;
+inline constexpr int kMostBlockTokens = 32;
 
-// Calls visit(place) for this block's share of a tensor's tokens.
-template <class Visit>
-HEEDFUL_DEVICE void each_token(const core::HeadTensor& tensor, Visit visit) {
-  // A call has at most 2^31 - 1 tokens, but a cache may have more slots.
-  const int64_t tokens = int64_t{tensor.outers} * tensor.tokens;
-  for (int64_t index = blockIdx.x; index < tokens; index += gridDim.x) {
-    visit(core::CachePlace{static_cast<int32_t>(index / tensor.tokens), static_cast<int32_t>(index % tensor.tokens)});
+struct TokenSharing {
+  int64_t tokens;
+  int32_t row_tokens;    // of the tensor that they are counted in
+  int32_t block_tokens;  // a power of two
+
+  // Few tokens are spread out, to be done soon; many share the cost of a block.
+  static TokenSharing of(const core::HeadTensor& tensor) {
+    constexpr int64_t kResidentBlocks = 512;
+    const int64_t tokens = int64_t{tensor.outers} * tensor.tokens;
+    const auto each =
+        static_cast<uint32_t>(core::clamp<int64_t>(core::ceil_div(tokens, kResidentBlocks), 1, kMostBlockTokens));
+    return {tokens, tensor.tokens, static_cast<int32_t>(std::bit_ceil(each))};
+  }
+
+  Grid grid() const {
+    constexpr int64_t kMostBlocks = 1 << 16;
+    return {static_cast<uint32_t>(core::min(core::ceil_div<int64_t>(tokens, block_tokens), kMostBlocks))};
+  }
+};
+
+struct TokenMove {
+  bool exists = false;
+  int32_t sequence = 0;
+  core::CachePlace source;
+  core::CachePlace destination;
+  int32_t position = 0;
+};
+
+// locate(place) gives a token's TokenMove. Then a share of the block's threads calls move(token's move, share).
+template <class Locate, class Move>
+HEEDFUL_DEVICE void move_tokens(const TokenSharing& sharing, Locate locate, Move move) {
+  __shared__ alignas(TokenMove) uint8_t storage[kMostBlockTokens * sizeof(TokenMove)];
+  auto* const moves = reinterpret_cast<TokenMove*>(storage);
+  const auto thread = static_cast<int32_t>(threadIdx.x);
+  const int32_t token_threads = kTokenThreads / sharing.block_tokens;
+  const int64_t step = int64_t{gridDim.x} * sharing.block_tokens;
+  for (int64_t first = int64_t{blockIdx.x} * sharing.block_tokens; first < sharing.tokens; first += step) {
+    const int64_t index = first + thread;
+    if (thread < sharing.block_tokens) {
+      const auto outer = static_cast<int32_t>(index / sharing.row_tokens);
+      const core::CachePlace place{outer, static_cast<int32_t>(index - (int64_t{outer} * sharing.row_tokens))};
+      moves[thread] = index < sharing.tokens ? locate(place) : TokenMove{};
+    }
+    __syncthreads();
+    const TokenMove own = moves[thread / token_threads];
+    if (own.exists) move(own, core::Share{thread % token_threads, token_threads});
+    __syncthreads();
   }
 }
 
-// The sequence that a token belongs to; `batch` if it lies past the last. For a whole block, and good offsets.
+// The sequence that a token belongs to; `batch` if it lies past the last. The offsets must be good.
 HEEDFUL_DEVICE int32_t find_sequence(core::Vector<int32_t> offsets, int32_t batch, core::CachePlace place) {
   if (!offsets) return place.outer;
-  const auto threads = static_cast<int32_t>(blockDim.x);
   int32_t found = 0;
-  for (int32_t span = batch; span > 0;) {
-    const int32_t step = core::ceil_div(span, threads);
-    const int64_t probe = found + (int64_t{step} * (threadIdx.x + 1));
-    found += step * __syncthreads_count(probe <= batch && offsets[probe] <= place.token);
-    span = step - 1;
+  for (int32_t last = batch; found < last;) {
+    const int32_t middle = last - ((last - found) / 2);
+    if (offsets[middle] <= place.token) {
+      found = middle;
+    } else {
+      last = middle - 1;
+    }
   }
   return found;
 }
 
-// All heads of one token, from one tensor to another.
-struct TokenMove {
+// What happens to every head of a token.
+struct HeadMove {
   const core::HeadTensor& from;
-  core::CachePlace source;
   const core::HeadTensor& to;
-  core::CachePlace destination;
   int32_t heads;
   int32_t dim;
   const core::Rotary& rotary;
   bool turns;
-  int32_t position;
+  bool in_runs;
 
   // adjust(piece, head) sees each piece after its turn.
   template <class Adjust>
-  HEEDFUL_DEVICE void run(core::Share share, bool in_runs, Adjust adjust) const {
+  HEEDFUL_DEVICE void run(const TokenMove& token, core::Share share, Adjust adjust) const {
     tile::with_run_length(in_runs, [&]<int kRun>() {
       const int pieces = tile::HeadPiece<kRun>::count(dim);
       for (int index = share.index; index < heads * pieces; index += share.count) {
         const int32_t head = index / pieces;
         tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
-        piece.load(tile::RowChannels(from, source, head), from.dtype);
-        piece.turn(position);
+        piece.load(tile::RowChannels(from, token.source, head), from.dtype);
+        piece.turn(token.position);
         adjust(piece, head);
-        piece.store(tile::RowChannels(to, destination, head), to.dtype);
+        piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
       }
     });
   }

@@ -27,6 +27,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
   if (route.prefill) {
     request.prefill = static_cast<plan::PrefillPlan*>(memory);
     request.cut = route.prefill->cut;
+    request.multiprocessors = route.multiprocessors;
   }
   if (route.decode) {
     request.sequences =
@@ -67,21 +68,23 @@ class HopperBackend final : public core::Backend {
     const Route chosen = route(given, execution.device);
     const gpu::DeviceScope scope(execution.device);
     auto* const workspace = static_cast<std::byte*>(execution.workspace);
-    if (given.k_new) gpu::append_kv(core::append_of(given), execution);
+    auto predecessor = decode::Predecessor::kUnknown;
+    if (given.k_new && gpu::append_kv(core::append_of(given), execution)) predecessor = decode::Predecessor::kAppend;
     if (given.q.outers == 0 || given.q.tokens == 0) return;
 
     core::Problem problem = given;
     if (plan::reads_key_copy(given)) {
       problem.k = plan::key_copy(given, workspace + chosen.regions.key_copy);
       gpu::copy_turned_keys(given, problem.k, execution);
+      predecessor = decode::Predecessor::kUnknown;
     }
     const gpu::PlanRequest plan = obtain_plan(problem, chosen, execution);
     if (chosen.prefill) {
       prefill::launch(problem, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);
+      predecessor = decode::Predecessor::kPrefill;
     }
     if (chosen.decode) {
-      decode::launch(problem, *chosen.decode, chosen.multiprocessors, plan.sequences, workspace + chosen.regions.parts,
-                     execution);
+      decode::launch(problem, *chosen.decode, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);
     }
   }
 

@@ -6,16 +6,17 @@
 namespace heedful::sm90 {
 
 inline constexpr size_t kMostSharedBytes = 227 * 1024;
-inline constexpr int kNoMoreItems = -1;  // as WorkItem::sequence
 
 // A place in a ring of slots, and the parity of the lap.
 template <int kSlots>
 struct RingCursor {
   uint32_t steps = 0;  // within two laps
 
-  HEEDFUL_DEVICE uint32_t slot() const { return steps % kSlots; }
-  HEEDFUL_DEVICE uint32_t parity() const { return steps / kSlots; }
-  HEEDFUL_DEVICE void advance(uint32_t count = 1) { steps = (steps + count) % (2 * kSlots); }
+  // Comparing is quicker than dividing by three.
+  HEEDFUL_DEVICE uint32_t parity() const { return steps >= kSlots ? 1 : 0; }
+  HEEDFUL_DEVICE uint32_t slot() const { return steps >= kSlots ? steps - kSlots : steps; }
+  HEEDFUL_DEVICE void advance() { steps = steps == (2 * kSlots) - 1 ? 0 : steps + 1; }
+  HEEDFUL_DEVICE uint32_t previous_slot() const { return slot() == 0 ? kSlots - 1 : slot() - 1; }
   HEEDFUL_DEVICE RingCursor advanced(uint32_t count) const { return {(steps + count) % (2 * kSlots)}; }
 };
 

@@ -14,13 +14,9 @@ constexpr int32_t kMostDecodedRows = 64;
 constexpr int64_t kDecodedKeysPerQuery = 8;
 
 void check_layout(const char* name, const core::HeadTensor& tensor) {
-  constexpr int64_t kMostStrideBytes = (int64_t{1} << 40U) - 1;  // in a tensor map
-  const int64_t most_stride = kMostStrideBytes / core::element_bytes(tensor.dtype);
   for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
-    if (stride < 0 || stride > most_stride) {
-      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; a GPU needs strides from 0 to ",
-                 most_stride);
-    }
+    if (stride < 0)
+      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
   }
   if (!gpu::has_aligned_rows(tensor)) {
     core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
@@ -59,7 +55,7 @@ Regions divide_memory(const core::Problem& problem, size_t parts_bytes) {
   const size_t copy_bytes =
       plan::reads_key_copy(problem) ? copy.outers * copy.outer_stride * core::element_bytes(copy.dtype) : 0;
   Regions regions;
-  regions.key_copy = prefill::kCounterBytes;
+  regions.key_copy = gpu::kCounterBytes;
   regions.own_plan = regions.key_copy + copy_bytes;
   regions.parts = regions.own_plan + prefill_plan_bytes;
   regions.workspace_end = regions.parts + parts_bytes;

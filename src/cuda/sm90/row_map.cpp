@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "cuda/layout.hpp"
+
 namespace heedful::sm90 {
 namespace {
 
@@ -15,8 +17,12 @@ int64_t slide_step(const core::HeadTensor& tensor) {
 }  // namespace
 
 bool has_row_map(const core::HeadTensor& tensor) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 39U;  // 2^40 bytes
+  const int64_t strides = tensor.outer_stride | tensor.token_stride | tensor.head_stride;
+  if (strides < 0 || strides >= kStrideLimit || !gpu::has_aligned_rows(tensor)) return false;
+  const auto step = static_cast<double>(slide_step(tensor));
   const auto steps = [&](int64_t count, int64_t stride) {
-    return static_cast<double>(count) * static_cast<double>(stride) / static_cast<double>(slide_step(tensor));
+    return static_cast<double>(count) * static_cast<double>(stride) / step;
   };
   const double box_steps = steps(kMostBoxTokens, tensor.token_stride);
   return box_steps < RowMap::kWrap &&

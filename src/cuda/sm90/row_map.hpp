@@ -48,7 +48,8 @@ struct RowMap {
   }
 };
 
-// False only where the slide's 31 bits cannot span the tensor, which takes 16 GB of oddly strided memory.
+// A map needs aligned rows and no negative stride, and the slide's 31 bits must span the tensor, as they always do up
+// to 16 GB.
 bool has_row_map(const core::HeadTensor& tensor);
 
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/lookups.hpp"
+#include "cuda/arch/memory.cuh"
 #include "cuda/arch/numbers.cuh"
 #include "cuda/layout.hpp"
 
@@ -119,8 +120,10 @@ class HeadPiece {
     if (!turns_ || core::check_position(rotary_, 0, position)) return;
     float cos[kRun];
     float sin[kRun];
-    load_table(cos, rotary_.cos, position);
-    load_table(sin, rotary_.sin, position);
+    arch::with_wide_type(rotary_.cos.dtype, [&]<DType kType>() {
+      load_table<kType>(cos, rotary_.cos, position);
+      load_table<kType>(sin, rotary_.sin, position);
+    });
     const auto turn_pair = [&](int pair, int first, int second) {
       const core::Pair<float> turned = core::rotate<float>({values_[first], values_[second]}, cos[pair], sin[pair]);
       values_[first] = turned.first;
@@ -149,9 +152,10 @@ class HeadPiece {
   }
 
  private:
+  template <DType kType>
   HEEDFUL_DEVICE void load_table(float* values, const core::FloatMatrix& table, int32_t position) const {
-    const int64_t offset = table.offset(position, first_pair_) * core::element_bytes(table.dtype);
-    load_run<kRun>(values, static_cast<const char*>(table.data) + offset, table.dtype);
+    const int64_t offset = table.offset(position, first_pair_) * core::element_bytes(kType);
+    load_run<kRun>(values, static_cast<const char*>(table.data) + offset, kType);
   }
 
   const core::Rotary& rotary_;
@@ -161,6 +165,19 @@ class HeadPiece {
   bool has_second_;  // an odd dim ends in half a piece
   float values_[2 * kRun] = {};
 };
+
+HEEDFUL_DEVICE void prefetch_tables(const core::Rotary& rotary, int32_t position) {
+  constexpr int kLineBytes = 128;
+  if (core::check_position(rotary, 0, position)) return;
+  const int element_bytes = core::element_bytes(rotary.cos.dtype);
+#pragma unroll 1
+  for (int pair = 0; pair < rotary.width / 2; pair += kLineBytes / element_bytes) {
+    arch::prefetch_line(static_cast<const char*>(rotary.cos.data) +
+                        (rotary.cos.offset(position, pair) * element_bytes));
+    arch::prefetch_line(static_cast<const char*>(rotary.sin.data) +
+                        (rotary.sin.offset(position, pair) * element_bytes));
+  }
+}
 
 template <class Channels>
 HEEDFUL_DEVICE void rotate_in_place(Channels channels, DType type, const core::Rotary& rotary, int32_t position,

@@ -1,30 +1,57 @@
 // Hides the scores of an edge tile that the causal, window, sink and chunk rules forbid.
+//
+// A lane's elements of a row are gathered as bits, which the hardware turns into predicates eight at a time.
 #pragma once
 
 #include "cuda/tile/rows.cuh"
 
 namespace heedful::tile {
 
-template <bool kSinkTokens, int kColumns>
+// A bit for each of this lane's elements of a row that lies left of `column`.
+HEEDFUL_DEVICE uint32_t elements_before(int column) {
+  const int own = max(column - lane_column(), 0);
+  return __funnelshift_lc(~0U, 0, (own / 8 * 2) + min(own % 8, 2));
+}
+
+HEEDFUL_DEVICE uint32_t elements_between(int begin, int end) { return elements_before(end) & ~elements_before(begin); }
+
+template <int kColumns>
+HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, int row, uint32_t kept) {
+  static_assert(Fragment<kColumns>::kPerRow <= 32);
+#pragma unroll
+  for (int index = 0; index < Fragment<kColumns>::kPerRow; ++index) {
+    scores.at(row, index) = (kept & (1U << index)) != 0 ? scores.at(row, index) : -core::kInfinity;
+  }
+}
+
+template <int kColumns>
 HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& rows, const core::WorkItem& item,
                                    const core::KeyTile& tile) {
-  const auto column_of = [&](int32_t key) { return tile_column<kColumns>(key, tile) - lane_column(); };
+  const auto elements_of = [&](core::KeyRange keys) {
+    return elements_between(tile_column<kColumns>(keys.begin, tile), tile_column<kColumns>(keys.end, tile));
+  };
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const core::VisibleKeys keys = core::visible_keys(rows.rules, rows.of_lane(item, row).position, item.len_k);
-    const int end = column_of(min(keys.window.end, tile.keys.end));
-    scores.each_in_row(row, [&](float& score, int column) { score = column < end ? score : -core::kInfinity; });
+    keep_elements(scores, row, (elements_of(keys.window) | elements_of(keys.sinks)) & elements_of(tile.keys));
+  }
+}
 
-    // Most edge tiles lie on the causal diagonal, with nothing to hide on the left.
-    const int32_t first_key = max(keys.window.begin, tile.keys.begin);
-    if (!__any_sync(arch::kAllLanes, first_key > tile.first_key)) continue;
-    const int begin = column_of(first_key);
-    const int sinks_begin = column_of(max(keys.sinks.begin, tile.keys.begin));
-    const int sinks_end = column_of(keys.sinks.end);
-    scores.each_in_row(row, [&](float& score, int column) {
-      const bool sink = kSinkTokens && column >= sinks_begin && column < sinks_end;
-      score = column >= begin || sink ? score : -core::kInfinity;
-    });
+// The same in a fraction of the instructions, where there are no sink tokens or chunks. `first_window` is the
+// core::sliding_window of the item's first query.
+template <int kColumns>
+HEEDFUL_DEVICE void hide_outside_window(Fragment<kColumns>& scores, const WarpRows& rows, core::KeyRange first_window,
+                                        const core::KeyTile& tile) {
+  const auto column_of = [&](int32_t key) {
+    return min(max(key, tile.first_key - core::kMostSlide) - tile.first_key, kColumns);
+  };
+  const uint32_t loaded = elements_between(column_of(tile.keys.begin), column_of(tile.keys.end));
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const int slide = rows.query_in_item(row_in_warp(row));
+    keep_elements(
+        scores, row,
+        loaded & elements_between(column_of(first_window.begin) + slide, column_of(first_window.end) + slide));
   }
 }
 

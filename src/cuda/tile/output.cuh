@@ -1,24 +1,44 @@
-// The end of a row: its LSE, and its output straight from registers to global memory.
+// The end of a row: its LSE and its output.
 #pragma once
 
 #include "core/softmax_state.hpp"
+#include "cuda/arch/memory.cuh"
 #include "cuda/tile/rows.cuh"
 
 namespace heedful::tile {
 
-// Writes the LSE if `writes_lse`, and returns what turns the row's weighted sum of stored values into its output.
-HEEDFUL_DEVICE float finish_row(core::SoftmaxState state, const core::Problem& problem, const core::WorkItem& item,
-                                const Row& row, bool writes_lse) {
+HEEDFUL_DEVICE core::RowResult finish_row(core::SoftmaxState state, const core::Problem& problem,
+                                          const core::WorkItem& item, const Row& row) {
   const core::FloatMatrix& sinks = problem.scoring.sink_logits;
   const float sink = sinks ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, row.head)) : -core::kInfinity;
   if (!row.live) state.sum = 0.0F;
   if (item.spoiled != 0) state.sum = core::kNaN;
-  const core::RowResult result = core::finish_row(state, sink);
-  if (problem.lse && row.stored && writes_lse) {
-    static_cast<float*>(problem.lse.data)[problem.lse.offset(item.rows.outer, row.out_token, row.head)] = result.lse;
+  return core::finish_row(state, sink);
+}
+
+HEEDFUL_DEVICE void store_lse(float lse, const core::Problem& problem, const core::WorkItem& item, const Row& row) {
+  if (!row.stored) return;
+  static_cast<float*>(problem.lse.data)[problem.lse.offset(item.rows.outer, row.out_token, row.head)] = lse;
+}
+
+// From stored values to the stored output. An item with no keys may stand for no sequence at all.
+HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item) {
+  return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head) * scales.out.at(0, 0);
+}
+
+// Into a swizzled tile in shared memory, in a 16-bit type.
+template <DType kType, int kColumns, class Tile>
+HEEDFUL_DEVICE void store_in_tile(Fragment<kColumns>& sums, const float (&factors)[kLaneRows], const Tile& tile,
+                                  int first_row) {
+  Fragment<kColumns> scaled = sums;
+  scaled.scale_rows(factors);
+  LeftOperand<kColumns> rounded;
+  rounded.template round_from<kType>(scaled);
+#pragma unroll
+  for (int step = 0; step < rounded.kSteps; ++step) {
+    const int chunk = (2 * step) + (arch::lane() / kWarpRows);
+    arch::store_matrices(tile.address(first_row + (arch::lane() % kWarpRows), chunk), rounded.steps[step]);
   }
-  if (item.len_k == 0) return result.factor;
-  return result.factor * problem.scales.v.at(item.sequence, item.kv_head) * problem.scales.out.at(0, 0);
 }
 
 // For rows of a 16-bit type in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of

@@ -24,16 +24,19 @@ struct WarpRows {
   int slab;       // within the work item
   int first_row;  // within the slab
 
+  HEEDFUL_DEVICE int query_in_item(int row_of_warp) const {
+    return (slab * packing.queries) + packing.query(first_row + row_of_warp);
+  }
+
   HEEDFUL_DEVICE Row at(const core::WorkItem& item, int row_of_warp) const {
     const int row = first_row + row_of_warp;
-    const int in_slab = packing.query(row);
-    const int in_item = (slab * packing.queries) + in_slab;
+    const int in_item = query_in_item(row_of_warp);
     const int live_queries = item.len_q - item.first_query;
     Row result;
     result.head = item.first_head + packing.head(row);
     result.query = max(item.first_query + min(in_item, live_queries - 1), 0);
     result.position = core::query_position(rules, result.query, item.len_q, item.len_k);
-    result.stored = in_slab < packing.queries && in_item < item.rows.count - item.first_query;
+    result.stored = packing.query(row) < packing.queries && in_item < item.rows.count - item.first_query;
     result.live = result.stored && in_item < live_queries;
     result.out_token = item.rows.start + item.first_query + (result.stored ? in_item : 0);
     return result;

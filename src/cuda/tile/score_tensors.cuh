@@ -12,8 +12,6 @@ namespace heedful::tile {
 struct ReadableColumns {
   int low;
   int high;
-
-  HEEDFUL_DEVICE bool contains(int column) const { return column >= low && column < high; }
 };
 
 // Each of a lane's rows of a tensor, at the tile's column 0.
@@ -51,8 +49,9 @@ struct TileOfTensor {
     return index < kChunks ? __ldg(reinterpret_cast<const uint4*>(rows[row]) + index) : uint4{};
   }
 
-  HEEDFUL_DEVICE Element element(int row, int column, Element outside) const {
-    return readable.contains(column) ? __ldg(rows[row] + (column * stride)) : outside;
+  // At the readable column that is nearest; there must be one.
+  HEEDFUL_DEVICE Element nearest(int row, int column) const {
+    return __ldg(rows[row] + (core::clamp(column, readable.low, readable.high - 1) * stride));
   }
 };
 
@@ -84,10 +83,22 @@ HEEDFUL_DEVICE void add_bias_chunks(Fragment<kColumns>& scores, const TileOfTens
 template <class Element, int kColumns, class ToFloat>
 HEEDFUL_DEVICE void add_bias_elements(Fragment<kColumns>& scores, const TileOfTensor<Element, kColumns>& bias,
                                       ToFloat to_float) {
+  // A real loop: with all loads in flight at once, the registers would run out.
+  constexpr int kRoundColumns = core::min(kColumns, 32);
+  constexpr int kRoundValues = kLaneRows * Fragment<kRoundColumns>::kPerRow;
+#pragma unroll 1
+  for (int round = 0; round < kColumns / kRoundColumns; ++round) {
+    Fragment<kRoundColumns> values;
 #pragma unroll
-  for (int row = 0; row < kLaneRows; ++row) {
-    scores.each_in_row(
-        row, [&](float& score, int column) { score += to_float(bias.element(row, column + lane_column(), 0)); });
+    for (int row = 0; row < kLaneRows; ++row) {
+      values.each_in_row(row, [&](float& value, int column) {
+        value = to_float(bias.nearest(row, (round * kRoundColumns) + column + lane_column()));
+      });
+    }
+#pragma unroll
+    for (int index = 0; index < kLaneRows * Fragment<kColumns>::kPerRow; ++index) {
+      if (index / kRoundValues == round) scores.values[index] += values.values[index % kRoundValues];
+    }
   }
 }
 
@@ -124,6 +135,7 @@ HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTen
   constexpr int kChunkColumns = sizeof(uint4);
   constexpr int kRounds = core::ceil_div(kColumns, kChunkColumns * kQuadLanes);
   const TileOfTensor<uint8_t, kColumns> mask(tensor, first_key, rows, item, tile);
+  if (mask.readable.low >= mask.readable.high) return;
   // A bit for each column of this lane's chunk: row 0 in the low half, row 1 in the high.
   uint32_t visible[kRounds] = {};
   if (mask.reads_in_chunks()) {
@@ -140,7 +152,7 @@ HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTen
 #pragma unroll
       for (int index = 0; index < kLaneRows * kRounds; ++index) {
         const int column = (((index / kLaneRows * kQuadLanes) + quad_lane()) * kChunkColumns) + bit;
-        const uint32_t set = mask.element(index % kLaneRows, column, 1) != 0 ? 1U : 0U;
+        const uint32_t set = mask.nearest(index % kLaneRows, column) != 0 || column < mask.readable.low ? 1U : 0U;
         visible[index / kLaneRows] |= set << ((index % kLaneRows * kChunkColumns) + bit);
       }
     }

@@ -34,48 +34,70 @@ HEEDFUL_DEVICE void apply_softcap(Fragment<kColumns>& scores, float scale, float
   });
 }
 
-template <int kColumns>
-HEEDFUL_DEVICE void subtract_alibi(Fragment<kColumns>& scores, const core::Matrix<float>& slopes, const WarpRows& rows,
-                                   const core::WorkItem& item, const core::KeyTile& tile) {
-#pragma unroll
-  for (int row = 0; row < kLaneRows; ++row) {
-    const Row at = rows.of_lane(item, row);
-    const float slope = slopes.at(item.sequence, at.head);
-    const auto distance = static_cast<float>(int64_t{at.position} - tile.first_key - lane_column());
-    scores.each_in_row(row, [&](float& score, int column) {
-      score = fmaf(fabsf(distance - static_cast<float>(column)), -slope, score);
-    });
-  }
-}
-
 // How an item's dot products are scaled. Where nothing is added to them, the scale rides on the softmax's own
 // multiply-add as its `unit`, for free.
 struct ScoreScale {
   float unit;
-  float applied;  // by apply_score_terms
-  bool rides_on_softmax;
+  float factor;  // to apply beforehand
+
+  static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item) {
+    // An item with no keys may stand for no sequence at all.
+    if (item.len_k == 0) return {1.0F, 1.0F};
+    const float scale = problem.scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
+                        problem.scales.k.at(item.sequence, item.kv_head);
+    if (core::can_be_softmax_unit(scale) && !core::changes_scores(problem.scoring)) return {scale, 1.0F};
+    return {1.0F, scale};
+  }
 };
 
-HEEDFUL_DEVICE ScoreScale score_scale(const core::Problem& problem, const core::WorkItem& item) {
-  // An item with no keys may stand for no sequence at all.
-  if (item.len_k == 0) return {1.0F, 1.0F, true};
-  const core::Scoring& scoring = problem.scoring;
-  const float scale = scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
-                      problem.scales.k.at(item.sequence, item.kv_head);
-  if (core::can_be_softmax_unit(scale) && !core::changes_scores(scoring)) return {scale, 1.0F, true};
-  return {1.0F, scale, false};
+template <int kColumns>
+HEEDFUL_DEVICE void apply_factor(Fragment<kColumns>& scores, float factor) {
+  if (factor != 1.0F) scores.each([&](float& score, int) { score *= factor; });
 }
 
-template <int kColumns>
-HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, ScoreScale scale, const core::Scoring& scoring,
-                                      const WarpRows& rows, const core::WorkItem& item, const core::KeyTile& tile) {
-  if (item.len_k == 0) return;
-  if (scoring.softcap != 0.0F) {
-    apply_softcap(scores, scale.applied, scoring.softcap);
-  } else if (!scale.rides_on_softmax) {
-    scores.each([&](float& score, int) { score *= scale.applied; });
+// For this lane's rows of an item.
+class Alibi {
+ public:
+  HEEDFUL_DEVICE void load(const core::Matrix<float>& slopes, const core::WorkItem& item, const WarpRows& rows) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      slopes_[row] = 0.0F;
+      positions_[row] = 0;
+      if (!slopes || item.len_k == 0) continue;
+      const Row at = rows.of_lane(item, row);
+      slopes_[row] = slopes.at(item.sequence, at.head);
+      positions_[row] = at.position;
+    }
   }
-  if (scoring.alibi_slopes) subtract_alibi(scores, scoring.alibi_slopes, rows, item, tile);
+
+  template <int kColumns>
+  HEEDFUL_DEVICE void subtract_from(Fragment<kColumns>& scores, const core::KeyTile& tile) const {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const auto distance = static_cast<float>(int64_t{positions_[row]} - tile.first_key - lane_column());
+      scores.each_in_row(row, [&](float& score, int column) {
+        score = fmaf(fabsf(distance - static_cast<float>(column)), -slopes_[row], score);
+      });
+    }
+  }
+
+ private:
+  float slopes_[kLaneRows];
+  int32_t positions_[kLaneRows];
+};
+
+// `factor` is the ScoreScale's.
+template <int kColumns>
+HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, float factor, const Alibi& alibi,
+                                      const core::Scoring& scoring, const WarpRows& rows, const core::WorkItem& item,
+                                      const core::KeyTile& tile) {
+  if (scoring.softcap != 0.0F) {
+    apply_softcap(scores, factor, scoring.softcap);
+  } else {
+    apply_factor(scores, factor);
+  }
+  if (scoring.alibi_slopes) alibi.subtract_from(scores, tile);
+  if (!(scoring.bias || scoring.mask || scoring.tree_mask) || tile.keys.size() == 0) return;
   if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
 
   // A loop, so that the two masks share one copy of the code.

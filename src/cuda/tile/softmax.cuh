@@ -46,7 +46,18 @@ class OnlineSoftmax {
     return corrected;
   }
 
-  // The same, rounded into `weights`, on the bet that no reference has to move: it skips the search for the maximum,
+  // A start for try_update, from a few scores at both ends of the first tile.
+  template <int kColumns>
+  HEEDFUL_DEVICE void guess_reference(Fragment<kColumns>& scores) {
+    constexpr int kLast = Fragment<kColumns>::kPerRow - 1;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      reference_[row] = quad_max(
+          fmaxf(fmaxf(scores.at(row, 0), scores.at(row, 1)), fmaxf(scores.at(row, kLast - 1), scores.at(row, kLast))));
+    }
+  }
+
+  // Like update, rounded into `weights`, on the bet that no reference has to move: it skips the search for the maximum,
   // and reads the outcome off the sums. Returns false in all lanes, with the state unchanged, if the bet is lost.
   template <DType kType, int kColumns>
   HEEDFUL_DEVICE bool try_update(Fragment<kColumns>& scores, float unit, LeftOperand<kColumns>& weights) {

@@ -22,7 +22,8 @@ HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys>& scores, Queries& queries, int
   constexpr bool kFp8 = core::is_fp8(kCache);
   const int lane = arch::lane();
   scores.clear();
-#pragma unroll
+  // Warps run this out of step, so it has to fit the instruction cache.
+#pragma unroll(kFp8 ? 1 : 4)
   for (int chunk = 0; chunk < Keys::kRowChunks; chunk += 2) {
     uint32_t left[kFp8 ? 2 : 1][4];
     if constexpr (kFp8) {

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/parts.hpp"
+#include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/decode_work.hpp"
 
@@ -28,6 +28,7 @@ struct Config {
   HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
   // Warps that share the channels of V, to keep their sums in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
+  HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
   HEEDFUL_RULE constexpr int most_rows() const { return kSlabRows * kConsumerWarps / channel_warps(); }
 };
 
@@ -45,13 +46,26 @@ constexpr auto configs(core::DType type) {
 
 std::string name_of(const Config& config);
 
+// A row of a part is FP32: its core::SoftmaxState padded to 16 bytes, then its weighted sums of V, not yet divided.
+HEEDFUL_RULE constexpr int32_t part_row_floats(int32_t dim_v) { return 4 + core::round_up(dim_v, 4); }
+
+// What the kernel before this one in the stream is.
+enum class Predecessor : uint8_t {
+  kUnknown,
+  kAppend,   // which is waited for only before the cache is read
+  kPrefill,  // which has other sequences, so the two run side by side
+};
+
 struct Parameters {
   core::RowPacking packing;
   plan::DecodeCut cut;
   int32_t columns_per_kv_head;
   bool queries_in_runs;
+  Predecessor predecessor;
   const plan::PlannedSequence* plan;  // may be null
-  gpu::Parts parts;
+  gpu::SharedCounter* counters;       // these two are numbered by plan::Meeting
+  float* slots;
+  int32_t slot_rows;
   core::Fault* errors;
   core::Problem problem;
 };

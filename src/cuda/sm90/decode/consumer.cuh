@@ -1,11 +1,9 @@
-// The consumer warps. For each item they divide its slabs of 16 rows, the channels of a wide V, and then its tiles
-// among themselves; each runs its own softmax, and they merge their results through shared memory.
+// The consumer warps. Each runs its own softmax over its team's tiles of an item.
 #pragma once
 
 #include "cuda/common/record_fault.cuh"
-#include "cuda/sm90/decode/shared.cuh"
+#include "cuda/sm90/decode/finish.cuh"
 #include "cuda/tile/edge_mask.cuh"
-#include "cuda/tile/merge.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_products.cuh"
@@ -13,25 +11,6 @@
 namespace heedful::sm90::decode {
 
 using core::DType;
-
-// How the warps divide an item. A team reads the same tiles, and teams take tiles in turn.
-template <Config kConfig>
-struct Teams {
-  int live_rows;
-  int team_warps;  // a power of two
-
-  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const core::RowPacking& packing) {
-    const int rows = min(item.len_q - item.first_query, packing.queries) * packing.heads;
-    return {rows, kConfig.channel_warps() << (32 - __clz(max(rows - 1, 0) / kSlabRows))};
-  }
-
-  HEEDFUL_DEVICE int count() const { return kConsumerWarps >> (__ffs(team_warps) - 1); }
-  HEEDFUL_DEVICE int team_of(int warp) const { return warp >> (__ffs(team_warps) - 1); }
-  HEEDFUL_DEVICE int slab_of(int warp) const { return (warp & (team_warps - 1)) / kConfig.channel_warps(); }
-  HEEDFUL_DEVICE int warp_of(int team, int slab, int channel_warp) const {
-    return (team * team_warps) + (slab * kConfig.channel_warps()) + channel_warp;
-  }
-};
 
 template <Config kConfig>
 class Consumer {
@@ -45,21 +24,16 @@ class Consumer {
       if (item == nullptr) return;
       const auto teams = Teams<kConfig>::of(item->work, parameters_.packing);
       load_queries(item->work, teams.live_rows);
-      const bool spoiled = arch::named_barrier_any(kBarrier, kConsumerThreads, has_bad_lookups(*item));
+      const bool spoiled = sync_consumers(has_bad_lookups(*item));
+      Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
-      arch::named_barrier_sync(kBarrier, kConsumerThreads);
-      merge_results(*item, teams, spoiled);
-      if (item->fills_empty_rows != 0) fill_empty_rows(item->work);
+      finisher.finish(spoiled);
     }
   }
 
  private:
-  static constexpr int kBarrier = 1;
   static constexpr int kTileKeys = kConfig.tile_keys();
-  static constexpr int kWarpChannels = Shared<kConfig>::kWarpChannels;
-  static constexpr int kWarpGroups = kWarpChannels / gpu::kGroupChannels;
 
-  HEEDFUL_DEVICE int thread() const { return (warp_ * arch::kWarpThreads) + arch::lane(); }
   HEEDFUL_DEVICE tile::WarpRows rows_from(int first_row) const {
     return {parameters_.packing, problem_.rules, 0, first_row};
   }
@@ -69,7 +43,7 @@ class Consumer {
     tile::with_run_length(parameters_.queries_in_runs, [&]<int kRun>() {
       const int pieces = tile::HeadPiece<kRun>::count(problem_.shape.dim);
 #pragma unroll 1
-      for (int index = thread(); index < live_rows * pieces; index += kConsumerThreads) {
+      for (int index = consumer_thread(); index < live_rows * pieces; index += kConsumerThreads) {
         const int row_index = index / pieces;
         const tile::Row row = rows_from(0).at(item, row_index);
         tile::HeadPiece<kRun> piece(index % pieces, problem_.shape.dim, problem_.rotary, true);
@@ -86,9 +60,15 @@ class Consumer {
   }
 
   HEEDFUL_DEVICE bool has_bad_lookups(const Item& item) const {
-    if (item.work.spoiled != 0) return false;
-    const core::Fault fault = core::check_lookups(problem_, item.work.sequence, item.sequence, item.checked_keys,
-                                                  {thread(), kConsumerThreads});
+    const core::Sequence& sequence = item.sequence;
+    core::Fault fault = sequence.fault;
+    if (!fault && core::has_lookups(problem_)) {
+      // A NaN part spoils its whole block in the merge, but no other block.
+      const core::VisibleKeys keys = sequence.len_q <= parameters_.cut.queries
+                                         ? item.work.tiles.keys_of(item.tiles, kTileKeys)
+                                         : core::sequence_keys(problem_.rules, sequence.len_q, sequence.len_k);
+      fault = core::check_lookups(problem_, item.work.sequence, sequence, keys, {consumer_thread(), kConsumerThreads});
+    }
     gpu::record_fault(parameters_.errors, fault);
     return static_cast<bool>(fault);
   }
@@ -108,12 +88,14 @@ class Consumer {
   // Leaves this warp's result in shared memory.
   HEEDFUL_DEVICE void attend(const Item& item, const Teams<kConfig>& teams) {
     const core::WorkItem& work = item.work;
-    const tile::WarpRows rows = rows_from(teams.slab_of(warp_) * kSlabRows);
-    const int first_channel = warp_ % kConfig.channel_warps() * kWarpChannels;
-    const tile::ScoreScale scale = tile::score_scale(problem_, work);
+    const tile::WarpRows rows = rows_from(teams.first_row_of(warp_));
+    const int first_channel = teams.first_channel_of(warp_);
+    const auto scale = tile::ScoreScale::of(problem_, work);
+    tile::Alibi alibi;
+    alibi.load(problem_.scoring.alibi_slopes, work, rows);
     const core::TileRange tiles = item.tiles;
     tile::OnlineSoftmax softmax;
-    tile::Fragment<kWarpChannels> out;
+    tile::Fragment<kConfig.warp_channels()> out;
     softmax.reset();
     out.clear();
 
@@ -128,8 +110,8 @@ class Consumer {
         with_cache_type([&]<DType kCache>() {
           tile::multiply_keys<kConfig.type, kCache>(scores, shared_.q, rows.first_row, shared_.k[cursor.slot()]);
         });
-        tile::apply_score_terms(scores, scale, problem_.scoring, rows, work, keys);
-        if (!work.inner.contains(tiles.first + step)) tile::hide_invisible<true>(scores, rows, work, keys);
+        tile::apply_score_terms(scores, scale.factor, alibi, problem_.scoring, rows, work, keys);
+        if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.unit)) out.scale_rows(softmax.correction);
         with_cache_type([&]<DType kCache>() {
           tile::multiply_values<kCache>(out, scores, shared_.v[cursor.slot()], first_channel);
@@ -138,7 +120,7 @@ class Consumer {
       __syncwarp();
       if (arch::lane() == 0) handover.consumed.arrive(teams.count());
     }
-    first_stage_.advance(tiles.count);
+    first_stage_ = first_stage_.advanced(tiles.count);
 
     softmax.finish();
 #pragma unroll
@@ -146,41 +128,7 @@ class Consumer {
       if (rows.first_row + tile::row_in_warp(row) >= teams.live_rows) continue;
       float* const result = shared_.results[warp_][tile::row_in_warp(row)];
       if (tile::quad_lane() == 0) *reinterpret_cast<core::SoftmaxState*>(result) = softmax.state(row, scale.unit);
-      tile::store_sums<kConfig.fp8_cache>(result + gpu::kGroupChannels, out, row);
-    }
-  }
-
-  HEEDFUL_DEVICE void merge_results(const Item& item, const Teams<kConfig>& teams, bool spoiled) {
-    constexpr int kGroups = kConfig.dim / gpu::kGroupChannels;
-    const int busy_teams = min(teams.count(), item.tiles.count);
-    for (int index = thread(); index < teams.live_rows * kGroups; index += kConsumerThreads) {
-      const int row = index / kGroups;
-      const int group = index % kGroups;
-      if (group * gpu::kGroupChannels >= problem_.shape.dim_v) continue;
-      tile::MergedGroup merged;
-      for (int team = 0; team < busy_teams; ++team) {
-        const int warp = teams.warp_of(team, row / kSlabRows, group / kWarpGroups);
-        merged.add_part(shared_.results[warp][row % kSlabRows], group % kWarpGroups);
-      }
-      if (spoiled) merged.state.sum = core::kNaN;
-      if (item.part_slot == kNotSplit) {
-        merged.store_output(problem_, item.work, rows_from(0).at(item.work, row), group);
-      } else {
-        merged.store_part(parameters_.parts.row(item.part_slot, row, problem_.shape.dim_v), group);
-      }
-    }
-  }
-
-  HEEDFUL_DEVICE void fill_empty_rows(const core::WorkItem& item) {
-    const int groups = core::ceil_div(problem_.shape.dim_v, gpu::kGroupChannels);
-    for (uint32_t query = item.len_q + warp_; query < item.rows.count; query += kConsumerWarps) {
-      for (int index = arch::lane(); index < parameters_.packing.heads * groups; index += arch::kWarpThreads) {
-        const tile::Row row{.head = item.first_head + (index / groups),
-                            .out_token = item.rows.start + static_cast<int32_t>(query),
-                            .live = false,
-                            .stored = true};
-        tile::MergedGroup{}.store_output(problem_, item, row, index % groups);
-      }
+      tile::store_sums<kConfig.fp8_cache>(result + tile::kGroupChannels, out, row);
     }
   }
 

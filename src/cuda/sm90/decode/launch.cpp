@@ -26,10 +26,10 @@ core::RowPacking pack_heads(int32_t group, int32_t rows) {
   return core::RowPacking::of(heads, rows);
 }
 
-void choose_splitting(const core::Problem& problem, plan::DecodeCut& cut) {
+void choose_splitting(const core::Problem& problem, int32_t tile_keys, plan::DecodeCut& cut) {
   const core::Scheduling& scheduling = problem.scheduling;
   const int32_t most_keys = problem.batching.max_len_k;
-  const int32_t most_tiles = core::ceil_div(most_keys, cut.tile_keys);
+  const int32_t most_tiles = core::ceil_div(most_keys, tile_keys);
   const auto fix = [&](plan::Splitting splitting, int32_t parts) {
     cut.splitting = splitting;
     cut.most_parts = core::max(core::min(parts, most_tiles), 1);
@@ -45,18 +45,11 @@ void choose_splitting(const core::Problem& problem, plan::DecodeCut& cut) {
   }
 }
 
-int64_t most_units(const core::Batching& batching, const plan::DecodeCut& cut) {
+int64_t most_blocks(const core::Batching& batching, const plan::DecodeCut& cut) {
   const int64_t each = core::max(core::ceil_div(core::min(batching.max_len_q, cut.decoded.most), cut.queries), 1);
   int64_t blocks = each * batching.batch;
   if (batching.cu_seqlens_q) blocks = core::min(blocks, int64_t{batching.q_tokens / cut.queries} + batching.batch) + 1;
   return blocks * cut.columns;
-}
-
-// The workspace holds the count of jobs, the jobs, and the slots.
-constexpr size_t kJobsOffset = gpu::kAlignment;
-
-size_t slots_offset(int32_t jobs) {
-  return kJobsOffset + core::round_up<size_t>(jobs * sizeof(gpu::MergeJob), gpu::kAlignment);
 }
 
 }  // namespace
@@ -72,51 +65,56 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
   choice.instance = &instance_for(problem);
   const Config& config = choice.instance->config;
   choice.packing = pack_heads(problem.shape.group(), config.most_rows());
-  choice.cut = {problem.shape.heads / choice.packing.heads, choice.packing.queries, config.tile_keys(), decoded};
-  choose_splitting(problem, choice.cut);
-  const int32_t most_queries = core::min(problem.batching.max_len_q, core::min(decoded.most, choice.cut.queries));
+  const int32_t most_queries = core::min(problem.batching.max_len_q, core::min(decoded.most, choice.packing.queries));
   choice.slot_rows = core::max(most_queries, 1) * choice.packing.heads;
+  const size_t slot_bytes = sizeof(float) * choice.slot_rows * part_row_floats(problem.shape.dim_v);
 
-  if (choice.cut.splitting == plan::Splitting::kBalanced) {
-    choice.jobs = multiprocessors;
-    choice.slots = 2 * multiprocessors;
-  } else if (choice.cut.most_parts > 1) {
-    const int64_t units = most_units(problem.batching, choice.cut);
-    if (units > core::kMaxTokens / config.most_rows() / choice.cut.most_parts) {
+  plan::DecodeCut& cut = choice.cut;
+  cut.columns = problem.shape.heads / choice.packing.heads;
+  cut.queries = choice.packing.queries;
+  cut.decoded = decoded;
+  // Half of the multiprocessors nearly fill the memory's bandwidth, so a few may idle.
+  cut.column_workers = core::ceil_div(cut.columns, core::ceil_div(cut.columns, multiprocessors));
+  cut.stretches = multiprocessors / cut.column_workers;
+  cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(2 * config.tile_keys() * config.row_bytes());
+  choose_splitting(problem, config.tile_keys(), cut);
+
+  size_t slots = 0;
+  if (cut.splitting == plan::Splitting::kBalanced && cut.stretches > 1) {
+    choice.counters = cut.columns * cut.stretches;
+    slots = size_t{2} * choice.counters;
+  } else if (cut.most_parts > 1) {
+    const int64_t blocks = most_blocks(problem.batching, cut);
+    if (blocks > core::kMaxTokens / cut.most_parts) {
       core::fail(HEEDFUL_UNSUPPORTED, problem.scheduling.batch_invariant ? "batch_invariant" : "splits", ": ",
-                 choice.cut.most_parts, " parts for each of ", units,
-                 " blocks of queries are too many; give fewer splits");
+                 cut.most_parts, " parts for each of ", blocks, " blocks of queries are too many; give fewer splits");
     }
-    choice.jobs = choice.slots = static_cast<int32_t>(units) * choice.cut.most_parts;
+    choice.counters = static_cast<int32_t>(blocks) * cut.most_parts;
+    slots = choice.counters;
   }
-  const size_t slot_bytes = sizeof(float) * choice.slot_rows * gpu::part_row_floats(problem.shape.dim_v);
-  choice.workspace_bytes = choice.jobs == 0 ? 0 : slots_offset(choice.jobs) + (choice.slots * slot_bytes);
+  choice.workspace_bytes = (choice.counters * gpu::kCounterBytes) + (slots * slot_bytes);
   return choice;
 }
 
-void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors,
-            const plan::PlannedSequence* plan, std::byte* workspace, const core::Execution& execution) {
-  const bool balanced = choice.cut.splitting == plan::Splitting::kBalanced;
-  gpu::Parts parts;
-  if (choice.jobs != 0) {
-    parts = {.job_count = balanced ? nullptr : reinterpret_cast<int32_t*>(workspace),
-             .jobs = reinterpret_cast<gpu::MergeJob*>(workspace + kJobsOffset),
-             .slots = reinterpret_cast<float*>(workspace + slots_offset(choice.jobs)),
-             .most_jobs = balanced ? multiprocessors : choice.jobs,
-             .slot_rows = choice.slot_rows};
-  }
+void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
+            Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{
       .packing = choice.packing,
       .cut = choice.cut,
       .columns_per_kv_head = choice.cut.columns / problem.shape.kv_heads,
       .queries_in_runs = gpu::moves_in_runs(problem.q, problem.shape.dim) && gpu::turns_in_runs(problem.rotary),
+      .predecessor = predecessor,
       .plan = plan,
-      .parts = parts,
+      .counters = reinterpret_cast<gpu::SharedCounter*>(workspace),
+      .slots = reinterpret_cast<float*>(workspace + (choice.counters * gpu::kCounterBytes)),
+      .slot_rows = choice.slot_rows,
       .errors = execution.errors,
       .problem = problem,
   };
-  gpu::launch(choice.instance->kernel, {static_cast<uint32_t>(multiprocessors)}, execution, parameters);
-  if (choice.jobs != 0) gpu::merge_parts(problem, parts, choice.packing, !balanced, execution);
+  const gpu::Grid grid{.blocks = static_cast<uint32_t>(choice.cut.column_workers),
+                       .rows = static_cast<uint32_t>(choice.cut.stretches),
+                       .starts_early = problem.scheduling.sm_margin == 0};
+  gpu::launch(choice.instance->kernel, grid, execution, parameters);
 }
 
 }  // namespace heedful::sm90::decode

@@ -12,8 +12,7 @@ struct Choice {
   core::RowPacking packing;
   plan::DecodeCut cut;
   int32_t slot_rows;
-  int32_t jobs;  // 0 when nothing is ever split
-  int32_t slots;
+  int32_t counters;        // 0 when nothing is ever split
   size_t workspace_bytes;  // also enough for fewer or shorter sequences
 };
 
@@ -24,7 +23,7 @@ int32_t most_rows(const core::Problem& problem);
 Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors);
 
 // `plan` may be null.
-void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors,
-            const plan::PlannedSequence* plan, std::byte* workspace, const core::Execution& execution);
+void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
+            Predecessor predecessor, const core::Execution& execution);
 
 }  // namespace heedful::sm90::decode

@@ -10,36 +10,36 @@ inline constexpr int kWarps = kLoaderWarps + kConsumerWarps;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 inline constexpr int kConsumerThreads = kConsumerWarps * arch::kWarpThreads;
 inline constexpr int kItemSlots = 3;
-inline constexpr int32_t kNotSplit = -1;
+inline constexpr int32_t kNoMoreItems = -1;  // as WorkItem::sequence
 
-// One worker's part of a unit.
 struct Item {
-  core::WorkItem work;
+  plan::Part part;
+  core::WorkItem work;  // the whole block
   core::Sequence sequence;
-  core::VisibleKeys checked_keys;  // whose pages and positions this item vouches for
-  core::TileRange tiles;           // of work.tiles
-  int32_t part_slot;               // or kNotSplit
-  int32_t fills_empty_rows;        // those after the sequence's queries
+  core::TileRange tiles;  // the part's
+  int32_t column;
 };
 
-// Where a worker's stretch begins. Positions count quanta through all columns.
+// This worker's quanta of a column: start .. end - 1.
 struct Stretch {
-  int64_t length;  // of every worker's but the last
-  int64_t offset;  // of the stretch's start, from the start of `sequence`
-  int32_t column;
-  int32_t sequence;  // at or before the one where it starts
+  int64_t total;   // of the column
+  int64_t length;  // of every stretch but the last
+  int64_t start;
+  int64_t end;
+  int64_t sequence_start;  // these three are of a sequence that starts no later
+  int32_t sequence;
+  plan::SequenceWork work;
 };
 
 template <Config kConfig>
 struct Shared {
-  static constexpr int kWarpChannels = kConfig.dim / kConfig.channel_warps();
   using Tile = arch::SwizzledTile<kConfig.tile_keys(), kConfig.row_bytes()>;
 
   Tile k[kConfig.stages()];
   Tile v[kConfig.stages()];
   arch::SwizzledTile<kConfig.most_rows(), 2 * kConfig.dim> q;
   // Each warp's result for an item, as rows of a part.
-  alignas(16) float results[kConsumerWarps][kSlabRows][gpu::part_row_floats(kWarpChannels)];
+  alignas(16) float results[kConsumerWarps][kSlabRows][part_row_floats(kConfig.warp_channels())];
 
   // Loaded: the lanes of the stage's loader. Consumed: kConsumerWarps, shared out among the warps that read it.
   Handover tile_handover[kConfig.stages()];
@@ -49,9 +49,10 @@ struct Shared {
   Stretch stretch;
   int64_t warp_totals[kWarps];
 
-  HEEDFUL_DEVICE void init_barriers() {
+  HEEDFUL_DEVICE void init() {
     for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps);
     for (Handover& handover : item_handover) handover.init(1, kWarps);
+    stretch.start = stretch.end = 0;
   }
 };
 

@@ -1,65 +1,99 @@
 // What the host and the prefill kernel agree on: its compile-time shape and its parameters.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
 #include <string>
 
 #include "core/work_item.hpp"
+#include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/row_map.hpp"
 #include "plan/block_order.hpp"
 #include "plan/prefill_plan.hpp"
 
-namespace heedful::gpu {
-class SharedCounter;
-}
-
 namespace heedful::sm90::prefill {
 
 inline constexpr int kSlabRows = 64;  // one consumer warpgroup's share of an item: wgmma's M
 
-struct Config {
-  core::DType type;
-  int dim;
-  int dim_v;
-  int consumers;
-  int tile_keys;
-  int stages;  // of K, and as many of V
-  // Saves a third of QK's shared-memory reads, and frees Q's buffer for the next item at once.
-  bool query_in_registers;
-  // Has code for the score terms, sink tokens and every output type.
-  bool general;
+enum class Inputs : uint8_t {
+  k16Bit,
+  kFp8Cache,  // of either format; a warpgroup widens K to Q's type, and V to FP16
+  kE4M3,      // QK on the FP8 tensor cores; V is widened to FP16, so that small weights and long sums stay exact
 };
 
-// The kernels that are built for a type. A call gets the first that can run it.
-constexpr auto configs(core::DType type) {
-  return std::to_array<Config>({
-      {type, 64, 64, 3, 128, 3, false, false},
-      {type, 64, 64, 2, 128, 3, false, true},
-      {type, 128, 128, 2, 128, 3, true, false},
-      {type, 128, 128, 2, 128, 3, false, false},
-      {type, 128, 128, 2, 128, 3, false, true},
-      {type, 192, 128, 2, 128, 2, false, false},
-      {type, 256, 256, 2, 80, 2, false, false},
-      {type, 256, 256, 2, 64, 2, false, true},
-      {type, 512, 256, 2, 32, 2, false, true},
+struct Config {
+  core::DType type;  // of the output, and of a 16-bit Q
+  Inputs inputs;
+  int dim;
+  int dim_v;  // of one item; from a dim of 256, several items can share out a wider V
+  int consumers;
+  int tile_keys;
+  int key_stages;
+  int value_stages;
+  // With two, the next item's Q loads early, and the output leaves through its own Q's buffer and the copy engine.
+  int query_buffers;
+  // Has code for the score terms, sink tokens, chunks and every output type.
+  bool general;
+
+  HEEDFUL_RULE constexpr core::DType score_type() const { return inputs == Inputs::kE4M3 ? core::DType::kE4M3 : type; }
+  HEEDFUL_RULE constexpr core::DType value_type() const { return widens_values() ? core::DType::kFloat16 : type; }
+  HEEDFUL_RULE constexpr bool widens_keys() const { return inputs == Inputs::kFp8Cache; }
+  HEEDFUL_RULE constexpr bool widens_values() const { return inputs != Inputs::k16Bit; }
+  HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers == 2; }
+  HEEDFUL_RULE constexpr int helper_warpgroups() const { return widens_values() ? 2 : 1; }
+};
+
+// The kernels that are built for a type. A call gets the first that can run it. Each has the most keys whose scores
+// fit the registers, then as many buffers as fit shared memory.
+template <core::DType kType>
+constexpr auto configs() {
+  using enum Inputs;
+  // clang-format off
+  constexpr auto kAll = std::to_array<Config>({
+      //                 dims   consumers keys  K  V  Q  general
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false},
+      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, true},
+      {kType, k16Bit,    192, 128, 2,     128,  2, 2, 1, false},
+      {kType, k16Bit,    256, 256, 2,      80,  2, 2, 1, false},
+      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
+      {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
+      {kType, kFp8Cache,  64,  64, 2,     128,  3, 3, 2, false},
+      {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false},
+      {kType, kFp8Cache, 128, 128, 2,      64,  3, 3, 2, true},
+      {kType, kFp8Cache, 256, 128, 2,      64,  2, 2, 1, true},
+      {kType, kE4M3,     128, 128, 2,     128,  3, 2, 2, false},
+      {kType, kE4M3,     128, 128, 2,      64,  4, 4, 2, true},
+      {kType, kE4M3,     256, 128, 2,      64,  4, 4, 2, true},
   });
+  // clang-format on
+  // FP8 queries give BF16.
+  constexpr size_t kCount = std::ranges::count_if(
+      kAll, [](const Config& config) { return kType == core::DType::kBFloat16 || config.inputs != kE4M3; });
+  std::array<Config, kCount> built{};
+  std::copy_n(kAll.begin(), kCount, built.begin());
+  return built;
 }
 
 std::string name_of(const Config& config);
 
 struct Parameters {
   RowMap q_map;
-  RowMap k_map;
+  RowMap k_map;  // these two are unset with `gathers`
   RowMap v_map;
+  RowMap out_map;  // set where the output is staged and in chunks
   core::RowPacking packing;
   plan::PrefillCut cut;
   plan::BlockOrder order;
   int32_t cluster;      // 2: a pair of blocks takes each item, half the rows each, and shares the loads of K and V
+  int32_t key_grid;     // tiles start at multiples of this many slots, so that no box crosses a page
   int32_t items;        // without a plan
   int32_t value_parts;  // items that share the channels of a wide V, and so each work out the same scores
+  bool gathers;         // K and V are loaded row by row, since their pages are too small for the copy engine
   bool output_in_chunks;
   bool rotary_in_runs;
   const plan::PrefillPlan* plan;  // null when the host knows the lengths

@@ -4,22 +4,24 @@
 #include "cuda/instances.hpp"
 #include "cuda/sm90/prefill/consumer.cuh"
 #include "cuda/sm90/prefill/loaders.cuh"
+#include "cuda/sm90/prefill/row_warp.cuh"
 #include "cuda/sm90/prefill/scheduler.cuh"
+#include "cuda/sm90/prefill/widener.cuh"
 
 namespace heedful::sm90::prefill {
 
 template <Config kConfig>
-inline constexpr int kThreads = (1 + kConfig.consumers) * arch::kWarpgroupThreads;
+inline constexpr int kThreads = (kConfig.helper_warpgroups() + kConfig.consumers) * arch::kWarpgroupThreads;
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
-  // A thread's registers after the producers have handed theirs over; all of them sum to the file's 512.
-  constexpr int kProducerRegisters = kConfig.consumers == 2 ? 40 : 32;
-  constexpr int kConsumerRegisters = kConfig.consumers == 2 ? 232 : 160;
-  extern __shared__ __align__(arch::kSwizzlePeriodBytes) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<Shared<kConfig>*>(shared_bytes);
+  // A thread's registers after the helpers have handed theirs over; all of them sum to at most the file's 512.
+  constexpr int kHelperRegisters = kThreads<kConfig> == 512 ? 32 : 40;
+  constexpr int kConsumerRegisters =
+      (512 - (kConfig.helper_warpgroups() * kHelperRegisters)) / kConfig.consumers / 8 * 8;
+  auto& shared = arch::dynamic_shared<Shared<kConfig>>();
 
-  arch::let_next_kernel_start();
+  arch::prefetch_parameters(parameters);
   if (threadIdx.x == 0) {
     shared.init_barriers(parameters.cluster);
     arch::publish_barriers();
@@ -28,37 +30,43 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   if (parameters.cluster > 1) arch::cluster_sync();
 
   const int warp = arch::warp();
-  if (warp < kWarpgroupWarps) {
-    arch::release_registers_down_to<kProducerRegisters>();
+  const int consumer = (warp / kWarpgroupWarps) - kConfig.helper_warpgroups();
+  if (consumer < 0) {
+    arch::release_registers_down_to<kHelperRegisters>();
     if (warp == 0) {
       schedule_items(parameters, shared);
     } else if (warp == 1) {
-      load_queries(parameters, shared);
+      RowWarp<kConfig>(parameters, shared).run();
     } else if (warp == 2) {
-      load_tiles<true>(parameters, shared, parameters.k_map, shared.k, shared.k_handover);
-    } else {
-      load_tiles<false>(parameters, shared, parameters.v_map, shared.v, shared.v_handover);
+      Loader<kConfig, true>(parameters, shared).run();
+    } else if (warp == 3) {
+      Loader<kConfig, false>(parameters, shared).run();
+    } else if constexpr (kConfig.widens_values()) {
+      Widener<kConfig>(parameters, shared).run();
     }
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
-    Consumer<kConfig>(parameters, shared, (warp / kWarpgroupWarps) - 1, warp % kWarpgroupWarps).run();
+    Consumer<kConfig, kConsumerRegisters>(parameters, shared, consumer, warp % kWarpgroupWarps).run();
   }
   // A block's barriers must outlive its partner's last arrival on them.
   if (parameters.cluster > 1) arch::cluster_sync();
 }
 
+template <core::DType kType, size_t kIndex>
+inline constexpr Config kConfigAt = configs<kType>()[kIndex];
+
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads<configs(kType)[kIndex]>, 1)
+__global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
     kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs(kType)[kIndex]>(parameters);
+  run_block<kConfigAt<kType, kIndex>>(parameters);
 }
 
 template <core::DType kType>
 std::span<const Instance> instances() {
   static const auto list =
-      gpu::list_instances<Instance, kType, configs(kType).size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs(kType)[kIndex];
+      gpu::list_instances<Instance, kType, configs<kType>().size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr Config kConfig = kConfigAt<kType, kIndex>;
         static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
         return Instance{
             kConfig,

@@ -13,21 +13,25 @@ namespace {
 // The copy engine writes whole periods of the swizzle, which are eight rows.
 constexpr int32_t kLeastBoxKeys = 8;
 
-// With the scales of Q and K, where those are numbers.
-float folded_scale(const core::Problem& problem) {
-  return problem.scoring.scale * problem.scales.q.number * problem.scales.k.number;
+std::optional<Inputs> inputs_of(const core::Problem& problem) {
+  if (problem.q.dtype == core::DType::kE5M2) return {};  // too rare to be worth its own kernels
+  if (problem.q.dtype == core::DType::kE4M3) return Inputs::kE4M3;
+  return core::is_fp8(problem.k.dtype) ? Inputs::kFp8Cache : Inputs::k16Bit;
 }
 
-bool stores_in_chunks(const core::Problem& problem, core::DType type) {
-  return problem.out.dtype == type && gpu::has_aligned_rows(problem.out) &&
-         problem.shape.dim_v % gpu::kRunChannels == 0;
+core::DType usual_output(const core::Problem& problem) {
+  return problem.q.dtype == core::DType::kFloat16 ? core::DType::kFloat16 : core::DType::kBFloat16;
+}
+
+bool stores_in_chunks(const core::Problem& problem) {
+  const core::HeadTensor& out = problem.out;
+  return out.dtype == usual_output(problem) && problem.shape.dim_v % gpu::kRunChannels == 0 && has_row_map(out);
 }
 
 bool needs_general(const core::Problem& problem) {
   const core::Scoring& scoring = problem.scoring;
   return core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || problem.rules.sink_tokens != 0 ||
-         problem.scales.q.table || problem.scales.k.table || !core::can_be_softmax_unit(folded_scale(problem)) ||
-         !stores_in_chunks(problem, problem.q.dtype);
+         problem.rules.chunk != 0 || !stores_in_chunks(problem);
 }
 
 bool has_equal_items(const core::Problem& problem) {
@@ -40,27 +44,39 @@ int32_t box_keys(const core::Batching& batching, const Config& config, int32_t c
   return std::gcd(config.tile_keys / cluster, batching.page_size);
 }
 
-bool can_run(const Config& config, const core::Problem& problem, bool general) {
-  // Only the widest instance shares out the channels of V.
-  const int32_t most_dim_v = config.dim == 512 ? config.dim : config.dim_v;
-  return problem.shape.dim <= config.dim && problem.shape.dim_v <= most_dim_v && (config.general || !general) &&
-         box_keys(problem.batching, config, 1) % kLeastBoxKeys == 0;
+bool must_gather(const core::Problem& problem, const Config& config) {
+  const core::HeadTensor keys = plan::reads_key_copy(problem) ? plan::key_copy(problem, nullptr) : problem.k;
+  return box_keys(problem.batching, config, 1) % kLeastBoxKeys != 0 || !has_row_map(keys) || !has_row_map(problem.v);
 }
 
-// The most heads of one KV head that fill a slab well. They then share each load of K and V, and a causal item spans
+bool fits(const Config& config, const core::Shape& shape) {
+  return shape.dim <= config.dim && shape.dim_v <= (config.dim >= 256 ? config.dim : config.dim_v);
+}
+
+// The most heads of one KV head that fill a slab exactly. They then share each load of K and V, and a causal item spans
 // fewer queries, so less of its last tile is hidden.
-core::RowPacking pack_heads(int32_t group) {
-  for (int32_t heads = core::min(group, kSlabRows);; --heads) {
-    if (group % heads == 0 && kSlabRows % heads == 0) return core::RowPacking::of(heads, kSlabRows);
-  }
+core::RowPacking pack_heads(int32_t group) { return core::RowPacking::of(std::gcd(group, kSlabRows), kSlabRows); }
+
+// Halving the reads of L2 saves power, and so gains 1 to 2%, but only where items of twice the size waste nothing:
+// there are many, they are long, and a causal one's diagonal is still one tile.
+bool pays_to_pair(const core::Problem& problem, const Config& config, core::RowPacking packing,
+                  int32_t multiprocessors) {
+  constexpr int32_t kLeastTokens = 4096;
+  const core::Batching& batching = problem.batching;
+  const int32_t pair_queries = 2 * config.consumers * packing.queries;
+  const int64_t items =
+      int64_t{batching.batch} * (problem.shape.heads / packing.heads) * (batching.q_tokens / pair_queries);
+  return config.inputs == Inputs::k16Bit && batching.uniform() && batching.page_size == 0 &&
+         !must_gather(problem, config) && !problem.scheduling.batch_invariant && multiprocessors % 2 == 0 &&
+         items >= 2 * multiprocessors && core::min(batching.max_len_q, batching.max_len_k) >= kLeastTokens &&
+         (has_equal_items(problem) || pair_queries <= config.tile_keys);
 }
 
 Choice cut_items(const Instance& instance, const core::Problem& problem, int32_t multiprocessors) {
   const Config& config = instance.config;
   const core::RowPacking packing = pack_heads(problem.shape.group());
   const int32_t value_parts = core::ceil_div(problem.shape.dim_v, config.dim_v);
-  const bool pairs = multiprocessors > 1 && has_equal_items(problem) && problem.batching.max_len_k >= 4096;
-  const int32_t cluster = pairs ? 2 : 1;
+  const int32_t cluster = pays_to_pair(problem, config, packing, multiprocessors) ? 2 : 1;
   const plan::PrefillCut cut{problem.shape.heads / packing.heads * value_parts,
                              cluster * config.consumers * packing.queries};
   return {&instance, packing, cut, cluster, value_parts};
@@ -75,18 +91,18 @@ int64_t most_items(const core::Batching& batching, plan::PrefillCut cut) {
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat("prefill ", core::name_of(config.type), " dim ", config.dim, "/", config.dim_v, " tile ",
-                      config.consumers * kSlabRows, "x", config.tile_keys, config.general ? " general" : "");
+  return core::concat("prefill ", core::name_of(config.score_type()), " dim ", config.dim, "/", config.dim_v, " tile ",
+                      config.consumers * kSlabRows, "x", config.tile_keys, config.widens_keys() ? " fp8 cache" : "",
+                      config.general ? " general" : "");
 }
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
-  if (core::is_fp8(problem.k.dtype)) return {};
-  const core::HeadTensor keys = plan::reads_key_copy(problem) ? plan::key_copy(problem, nullptr) : problem.k;
-  if (!has_row_map(problem.q) || !has_row_map(keys) || !has_row_map(problem.v)) return {};
+  if (!has_row_map(problem.q)) return {};
   const bool general = needs_general(problem);
   for (const Instance& instance :
-       problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
-    if (!can_run(instance.config, problem, general)) continue;
+       usual_output(problem) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+    const Config& config = instance.config;
+    if (config.inputs != inputs_of(problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     const Choice choice = cut_items(instance, problem, multiprocessors);
     // Items are counted in 32 bits, with room for each worker's last draw.
     if (most_items(problem.batching, choice.cut) > core::kMaxTokens / 2) return {};
@@ -102,26 +118,35 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
   const auto items = static_cast<int32_t>(most_items(problem.batching, choice.cut));
   const int32_t workers = core::min(multiprocessors / choice.cluster, items);
   const bool draws = !has_equal_items(problem) && items > workers;
+  const bool gathers = must_gather(problem, config);
+  const bool in_chunks = stores_in_chunks(problem);
+  const BoxShape row_box{choice.packing.heads, choice.packing.queries};
   const BoxShape key_box{1, box_keys(problem.batching, config, choice.cluster)};
-  Parameters parameters{
-      .q_map = make_row_map(problem.q, shape.heads, shape.dim, {choice.packing.heads, choice.packing.queries}, counter),
-      .k_map = make_row_map(problem.k, shape.kv_heads, shape.dim, key_box, counter),
-      .v_map = make_row_map(problem.v, shape.kv_heads, shape.dim_v, key_box, counter),
+  const Parameters parameters{
+      .q_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, counter),
+      .k_map = gathers ? RowMap{} : make_row_map(problem.k, shape.kv_heads, shape.dim, key_box, counter),
+      .v_map = gathers ? RowMap{} : make_row_map(problem.v, shape.kv_heads, shape.dim_v, key_box, counter),
+      .out_map = config.stages_output() && in_chunks
+                     ? make_row_map(problem.out, shape.heads, shape.dim_v, row_box, counter)
+                     : RowMap{},
       .packing = choice.packing,
       .cut = choice.cut,
       .order = {choice.cut.columns / shape.kv_heads, has_equal_items(problem) ? 1 : 2 * workers},
       .cluster = choice.cluster,
+      .key_grid = gathers || problem.batching.page_size == 0 ? 1 : key_box.tokens,
       .items = items,
       .value_parts = choice.value_parts,
-      .output_in_chunks = stores_in_chunks(problem, config.type),
+      .gathers = gathers,
+      .output_in_chunks = in_chunks,
       .rotary_in_runs = gpu::turns_in_runs(problem.rotary),
       .plan = plan,
       .counter = draws ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
       .errors = execution.errors,
       .problem = problem,
   };
-  if (!config.general) parameters.problem.scoring.scale = folded_scale(problem);
-  const gpu::Grid grid{static_cast<uint32_t>(workers * choice.cluster), static_cast<uint32_t>(choice.cluster)};
+  const gpu::Grid grid{.blocks = static_cast<uint32_t>(workers * choice.cluster),
+                       .cluster = static_cast<uint32_t>(choice.cluster),
+                       .starts_early = problem.scheduling.sm_margin == 0};
   gpu::launch(choice.instance->kernel, grid, execution, parameters);
 }
 

@@ -18,8 +18,6 @@ struct Choice {
 // Nothing if no instance can take the call. `multiprocessors` are those that it may use.
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors);
 
-inline constexpr size_t kCounterBytes = 16;
-
 // `plan` is null for a uniform batch.
 void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors, const plan::PrefillPlan* plan,
             void* counter, const core::Execution& execution);

@@ -1,113 +1,122 @@
-// The loader warps. Q, K and V each have their own, so that none waits for another's buffer.
+// The loader warps. K and V each have their own, so that neither waits for the other's buffer.
 #pragma once
 
 #include "cuda/arch/tma.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
-#include "cuda/sm90/row_map.hpp"
-#include "plan/key_copy.hpp"
+#include "cuda/tile/gather.cuh"
 
 namespace heedful::sm90::prefill {
 
-template <Config kConfig>
-HEEDFUL_DEVICE arch::BoxCorner panel_corner(const RowCorner& corner, int panel, int32_t first_channel = 0) {
-  constexpr int kPanelChannels = arch::kPanelRowBytes / Shared<kConfig>::kElementBytes;
-  return {{first_channel + (panel * kPanelChannels), corner.head, corner.row, corner.slide, corner.wrap}};
-}
+template <Config kConfig, bool kKeys>
+class Loader {
+ public:
+  HEEDFUL_DEVICE Loader(const Parameters& parameters, Shared<kConfig>& shared)
+      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
 
-template <Config kConfig>
-HEEDFUL_DEVICE void load_queries(const Parameters& parameters, Shared<kConfig>& shared) {
-  using QueryTile = typename Shared<kConfig>::QueryTile;
-  const core::RowPacking& packing = parameters.packing;
-  const auto corner_of = [&](const core::WorkItem& item, int consumer) {
-    const int32_t before = ((arch::cluster_rank() * kConfig.consumers) + consumer) * packing.queries;
-    const int32_t live = item.len_k == 0 ? 0 : min(item.len_q - item.first_query - before, packing.queries);
-    const int32_t token = item.rows.start + item.first_query + (live > 0 ? before : 0);
-    return parameters.q_map.corner({item.rows.outer, token}, item.first_head, 0, live);
-  };
+  HEEDFUL_DEVICE void run() {
+    if constexpr (kKeys && kConfig.widens_keys()) {
+      fill(shared_.narrow_k.at, shared_.narrow_k_handover);
+    } else if constexpr (kKeys) {
+      fill(shared_.k, shared_.k_handover);
+    } else if constexpr (kConfig.widens_values()) {
+      fill(shared_.narrow_v.at, shared_.narrow_v_handover);
+    } else {
+      fill(shared_.v, shared_.v_handover);
+    }
+  }
 
-  arch::prefetch_tensor_map(parameters.q_map.map);
-  arch::wait_for_earlier_kernels();
-  ItemReader reader;
-  RingCursor<1> cursor;
-  for (const core::WorkItem* item = reader.next(shared); item != nullptr; item = reader.next(shared)) {
-    if (arch::elect_one()) {
-      // A buffer that QK reads is free only at the last moment, so the trip to DRAM must come before.
-      if constexpr (!kConfig.query_in_registers) {
-#pragma unroll 1
-        for (int box = 0; box < kConfig.consumers * QueryTile::kPanels; ++box) {
-          const RowCorner corner = corner_of(*item, box / QueryTile::kPanels);
-          arch::prefetch_box_to_l2(parameters.q_map.map, panel_corner<kConfig>(corner, box % QueryTile::kPanels));
+ private:
+  static constexpr DType kStoredType = kConfig.inputs == Inputs::k16Bit ? kConfig.type : DType::kE4M3;  // by size
+  // Enough to hide the scheduler's work. Drawing no earlier than needed is what makes longest-first end level.
+  static constexpr int kNoticeTiles = 3;
+
+  HEEDFUL_DEVICE const RowMap& map() const { return kKeys ? parameters_.k_map : parameters_.v_map; }
+  HEEDFUL_DEVICE bool reads_copy() const { return kKeys && plan::reads_key_copy(problem_); }
+
+  template <class Tile, int kStages>
+  HEEDFUL_DEVICE void fill(Tile (&tiles)[kStages], Handover (&handovers)[kStages]) {
+    if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
+    arch::wait_for_earlier_kernels();
+    ItemReader reader;
+    RingCursor<kStages> cursor;
+    for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
+      const int count = arch::uniform(item->tiles);
+      for (int index = 0; index < count; ++index, cursor.advance()) {
+        if (kKeys && index == max(count - kNoticeTiles, 0) && arch::lane() == 0) shared_.item_wanted.arrive();
+        const core::KeyTile keys = item->work.tiles.at(index, kConfig.tile_keys);
+        if (parameters_.gathers) {
+          gather_rows(tiles[cursor.slot()], handovers[cursor.slot()], cursor.parity(), item->work, keys);
+        } else {
+          load_boxes(tiles[cursor.slot()], handovers[cursor.slot()], cursor.parity(), item->work, keys);
         }
       }
+    }
+  }
+
+  // The box that starts at `column` of a tile. The scheduler has checked the pages: a spoiled item has no keys.
+  HEEDFUL_DEVICE RowCorner locate_box(const core::WorkItem& item, const core::KeyTile& keys, int column) const {
+    const int32_t low = max(keys.keys.begin - keys.first_key - column, 0);
+    const int32_t high = min(keys.keys.end - keys.first_key - column, map().box_tokens);
+    core::CachePlace place;
+    if (low < high && column < kConfig.tile_keys) {
+      place = plan::locate_key(problem_.batching, item, keys.first_key + column, reads_copy());
+    }
+    return map().corner(place, item.kv_head, low, high);
+  }
+
+  // The blocks of a pair take alternate boxes.
+  template <class Tile>
+  HEEDFUL_DEVICE void load_boxes(Tile& tile, Handover& handover, uint32_t parity, const core::WorkItem& item,
+                                 const core::KeyTile& keys) const {
+    const int first_column = arch::cluster_rank() * map().box_tokens;
+    const int step = parameters_.cluster * map().box_tokens;
+    // A box to each lane, and before the wait, which hides the page table's latency.
+    const RowCorner own = locate_box(item, keys, first_column + (arch::lane() * step));
+    const int32_t first_channel = kKeys ? 0 : arch::uniform(item.first_channel);
+    const int32_t head = arch::uniform(item.kv_head);
+    handover.consumed.wait(parity ^ 1U);
+    if (arch::lane() == 0) handover.loaded.arrive_expecting(sizeof(Tile));
 #pragma unroll 1
-      for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-        const RowCorner corner = corner_of(*item, consumer);
-        Handover& handover = shared.q_handover[consumer];
-        handover.consumed.wait(cursor.parity() ^ 1U);
-        handover.loaded.arrive_expecting(packing.queries * packing.heads * QueryTile::kPanels * arch::kPanelRowBytes);
+    for (int box = 0, column = first_column; column < kConfig.tile_keys; ++box, column += step) {
+      const auto of_box = [&](int32_t value) { return __shfl_sync(arch::kAllLanes, value, box); };
+      const RowCorner corner{head, of_box(own.row), of_box(own.slide), of_box(own.wrap)};
+      if (!arch::elect_one()) continue;
 #pragma unroll
-        for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
-          arch::load_box(shared.q[consumer].address() + (panel * QueryTile::kPanelBytes), parameters.q_map.map,
-                         panel_corner<kConfig>(corner, panel), handover.loaded);
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        const uint32_t destination = tile.address() + (panel * Tile::kPanelBytes) + (column * arch::kPanelRowBytes);
+        const arch::BoxCorner source = panel_corner<kStoredType>(corner, panel, first_channel);
+        if (parameters_.cluster > 1) {
+          arch::load_box_into_pair(destination, map().map, source, handover.loaded);
+        } else {
+          arch::load_box(destination, map().map, source, handover.loaded);
         }
       }
     }
     __syncwarp();
-    cursor.advance();
   }
-}
 
-// The box that starts at `column` of a tile.
-HEEDFUL_DEVICE RowCorner locate_box(const core::Batching& batching, const RowMap& map, const core::WorkItem& item,
-                                    const core::KeyTile& tile, int column, bool in_copy) {
-  const int32_t low = max(tile.keys.begin - tile.first_key - column, 0);
-  const int32_t high = min(tile.keys.end - tile.first_key - column, map.box_tokens);
-  // The scheduler has checked the pages: a spoiled item has no keys.
-  core::CachePlace place;
-  if (low < high) place = plan::locate_key(batching, item, tile.first_key + column, in_copy);
-  return map.corner(place, item.kv_head, low, high);
-}
-
-// Loads K or V. Each lane takes a box of the tile, and the blocks of a pair take alternate boxes.
-template <bool kKeys, Config kConfig, class Buffer>
-HEEDFUL_DEVICE void load_tiles(const Parameters& parameters, Shared<kConfig>& shared, const RowMap& map,
-                               Buffer (&buffers)[kConfig.stages], Handover (&handovers)[kConfig.stages]) {
-  const int first_column = ((arch::lane() * parameters.cluster) + arch::cluster_rank()) * map.box_tokens;
-  const int column_step = arch::kWarpThreads * parameters.cluster * map.box_tokens;
-
-  arch::prefetch_tensor_map(map.map);
-  arch::wait_for_earlier_kernels();
-  ItemReader reader;
-  RingCursor<kConfig.stages> cursor;
-  for (const core::WorkItem* item = reader.next(shared); item != nullptr; item = reader.next(shared)) {
-    const int tiles = item->tiles.count();
-    for (int index = 0; index < tiles; ++index, cursor.advance()) {
-      if (kKeys && index == tiles - 1 && arch::lane() == 0) shared.item_wanted.arrive();
-      const core::KeyTile tile = item->tiles.at(index, kConfig.tile_keys);
-      Handover& handover = handovers[cursor.slot()];
-      for (int column = first_column; column < kConfig.tile_keys; column += column_step) {
-        // Before the wait, which hides the page table's latency.
-        const RowCorner corner = locate_box(parameters.problem.batching, map, *item, tile, column,
-                                            kKeys && plan::reads_key_copy(parameters.problem));
-        if (column == first_column) {
-          handover.consumed.wait(cursor.parity() ^ 1U);
-          if (arch::lane() == 0) handover.loaded.arrive_expecting(sizeof(Buffer));
-        }
-        const uint32_t destination = buffers[cursor.slot()].address() + (column * arch::kPanelRowBytes);
-#pragma unroll
-        for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-          const uint32_t panel_destination = destination + (panel * Buffer::kPanelBytes);
-          const arch::BoxCorner source = panel_corner<kConfig>(corner, panel, kKeys ? 0 : item->first_channel);
-          if (parameters.cluster > 1) {
-            arch::load_box_into_pair(panel_destination, map.map, source, handover.loaded);
-          } else {
-            arch::load_box(panel_destination, map.map, source, handover.loaded);
-          }
-        }
-      }
-      __syncwarp();
+  template <class Tile>
+  HEEDFUL_DEVICE void gather_rows(Tile& tile, Handover& handover, uint32_t parity, const core::WorkItem& item,
+                                  const core::KeyTile& keys) const {
+    constexpr int kRowsAtOnce = kConfig.tile_keys % arch::kWarpThreads == 0 ? arch::kWarpThreads : 16;
+    constexpr int kElementBytes = core::element_bytes(kStoredType);
+    const tile::ByteRange bytes{kKeys ? 0 : item.first_channel * kElementBytes,
+                                (kKeys ? problem_.shape.dim : problem_.shape.dim_v) * kElementBytes};
+#pragma unroll 1
+    for (int first_row = 0; first_row < kConfig.tile_keys; first_row += kRowsAtOnce) {
+      const tile::GatheredRows<kRowsAtOnce> rows(problem_.batching, item, keys, first_row, reads_copy());
+      if (first_row == 0) handover.consumed.wait(parity ^ 1U);
+      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
     }
+    arch::wait_for_copies();
+    arch::fence_async_proxy();
+    __syncwarp();
+    if (arch::lane() == 0) handover.loaded.arrive();
   }
-}
+
+  const Parameters& parameters_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+};
 
 }  // namespace heedful::sm90::prefill

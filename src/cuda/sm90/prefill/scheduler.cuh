@@ -5,6 +5,7 @@
 #include "cuda/common/record_fault.cuh"
 #include "cuda/common/shared_counter.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
+#include "cuda/tile/output.cuh"
 
 namespace heedful::sm90::prefill {
 
@@ -41,32 +42,52 @@ HEEDFUL_DEVICE void place_item(core::WorkItem& item, const Parameters& parameter
   item.kv_head = column / parameters.order.columns_per_kv_head;
 }
 
-// Fills in the item's lengths, and whether it is spoiled. `previous` may be null. For the whole warp.
-HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, const core::WorkItem* previous, const Parameters& parameters,
+// Fills in the item's lengths, and shared.sequence. For one lane.
+template <Config kConfig>
+HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, const Parameters& parameters, Shared<kConfig>& shared,
                                  int32_t entry) {
+  const core::Batching& batching = parameters.problem.batching;
+  shared.sequence = parameters.plan != nullptr ? plan::resolve_planned(batching, parameters.plan->entry(entry).sequence)
+                                               : core::resolve_sequence(batching, item.sequence);
+  core::assign_sequence(item, shared.sequence);
+  gpu::record_fault(parameters.errors, shared.sequence.fault);
+}
+
+// For the whole warp.
+HEEDFUL_DEVICE bool has_bad_lookups(const Parameters& parameters, int32_t index, const core::Sequence& sequence) {
   const core::Problem& problem = parameters.problem;
-  const int32_t index = item.sequence;
-  const core::Sequence sequence = parameters.plan != nullptr
-                                      ? plan::resolve_planned(problem.batching, parameters.plan->entry(entry).sequence)
-                                      : core::resolve_sequence(problem.batching, index);
-  if (arch::lane() == 0) core::assign_sequence(item, sequence);
-  if (previous != nullptr && previous->sequence == index) {
-    if (arch::lane() == 0) item.spoiled = previous->spoiled;
-    return;
-  }
+  if (!core::has_lookups(problem) || sequence.fault) return static_cast<bool>(sequence.fault);
   const core::VisibleKeys keys = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
-  const core::Fault fault =
-      sequence.fault ? sequence.fault
-                     : core::check_lookups(problem, index, sequence, keys, {arch::lane(), arch::kWarpThreads});
+  const core::Fault fault = core::check_lookups(problem, index, sequence, keys, {arch::lane(), arch::kWarpThreads});
   gpu::record_fault(parameters.errors, fault);
-  if (__any_sync(arch::kAllLanes, static_cast<bool>(fault)) && arch::lane() == 0) item.spoiled = 1;
+  return __any_sync(arch::kAllLanes, static_cast<bool>(fault)) != 0;
+}
+
+// Fills in the rest. For one lane.
+template <Config kConfig>
+HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
+  const core::Problem& problem = parameters.problem;
+  core::WorkItem& work = item.work;
+  core::assign_keys(work, problem.rules, parameters.cut.queries, parameters.key_grid, kConfig.tile_keys);
+  item.tiles = work.tiles.count();
+  item.scale = tile::ScoreScale::of(problem, work);
+  item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
+  item.has_plain_rows = !problem.scoring.sink_logits && work.spoiled == 0 && work.len_q == work.rows.count ? 1 : 0;
+  const int32_t position = core::query_position(problem.rules, work.first_query, work.len_q, work.len_k);
+  item.first_window = core::sliding_window(problem.rules, position, work.len_k);
+  item.out_factor = tile::output_scale(problem.scales, work);
+}
+
+HEEDFUL_DEVICE int32_t count_workers(const Parameters& parameters) {
+  const auto launched = static_cast<int32_t>(gridDim.x) / parameters.cluster;
+  return parameters.plan != nullptr ? min(launched, parameters.plan->workers) : launched;
 }
 
 // The item after `index` for this worker. For one lane.
 template <Config kConfig>
 HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, RingCursor<kItemSlots> cursor,
                                   int32_t index, int32_t items) {
-  const auto workers = static_cast<int32_t>(gridDim.x) / parameters.cluster;
+  const int32_t workers = count_workers(parameters);
   if (parameters.counter == nullptr) return index + workers;
   Barrier& received = shared.index_received[cursor.slot()];
   int32_t& mailbox = shared.drawn_index[cursor.slot()];
@@ -86,35 +107,46 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
   const core::Problem& problem = parameters.problem;
   const bool leads = arch::lane() == 0;
   // With no index data to read, the first item is ready by the time the previous kernel ends.
-  if (parameters.plan != nullptr || core::has_lookups(problem)) arch::wait_for_earlier_kernels();
+  const bool reads_scales =
+      problem.scales.q.table || problem.scales.k.table || problem.scales.v.table || problem.scales.out.table;
+  if (parameters.plan != nullptr || core::has_lookups(problem) || reads_scales) arch::wait_for_earlier_kernels();
+  // After any wait, so that a decode kernel that follows need not wait at all.
+  arch::let_next_kernel_start();
   const int32_t items = parameters.plan != nullptr ? parameters.plan->items : parameters.items;
 
   RingCursor<kItemSlots> cursor;
   int32_t entry = 0;
   auto index = static_cast<int32_t>(blockIdx.x) / parameters.cluster;
+  if (index >= count_workers(parameters)) index = items;
   for (bool first = true; index < items; first = false, cursor.advance()) {
     if (parameters.plan != nullptr) entry = find_entry(*parameters.plan, entry, index);
-    core::WorkItem& item = shared.items[cursor.slot()];
-    if (leads) place_item<kConfig>(item, parameters, entry, index);
-    __syncwarp();
-    resolve_item(item, first ? nullptr : &shared.items[cursor.advanced(kItemSlots - 1).slot()], parameters, entry);
+    Item& item = shared.items[cursor.slot()];
     if (leads) {
-      const int32_t grid = problem.batching.page_size != 0 ? parameters.k_map.box_tokens : 1;
-      core::assign_keys(item, problem.rules, parameters.cut.queries, grid, kConfig.tile_keys);
+      place_item<kConfig>(item.work, parameters, entry, index);
+      resolve_item(item.work, parameters, shared, entry);
+    }
+    __syncwarp();
+    const core::WorkItem& previous = shared.items[cursor.previous_slot()].work;
+    const bool spoiled = !first && previous.sequence == item.work.sequence
+                             ? previous.spoiled != 0
+                             : has_bad_lookups(parameters, item.work.sequence, shared.sequence);
+    __syncwarp();
+    if (leads) {
+      item.work.spoiled = spoiled ? 1 : 0;
+      complete_item<kConfig>(item, parameters);
       shared.item_ready[cursor.slot()].arrive();
 
       if (first && parameters.counter != nullptr && arch::cluster_rank() == 0) {
         arch::wait_for_earlier_kernels();
         parameters.counter->join();
       }
-      // Drawing no earlier than needed is what makes longest-first end level.
       shared.item_wanted.wait(cursor.steps % 2);
       index = draw_index(parameters, shared, cursor, index, items);
     }
     index = arch::uniform(index);
   }
   if (leads) {
-    shared.items[cursor.slot()].sequence = kNoMoreItems;
+    shared.items[cursor.slot()].tiles = 0;
     shared.item_ready[cursor.slot()].arrive();
   }
 }

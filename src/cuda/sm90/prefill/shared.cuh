@@ -1,65 +1,122 @@
 // The prefill kernel's shared memory, and the barriers through which its warps meet.
 #pragma once
 
+#include "core/softmax_state.hpp"
+#include "cuda/arch/tma.cuh"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/sm90/ring.cuh"
+#include "cuda/tile/score_terms.cuh"
 
 namespace heedful::sm90::prefill {
 
 using arch::Barrier;
 using arch::kWarpgroupWarps;
+using core::DType;
 
-// Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most `stages`
-// tiles ahead of the slowest consumer, which still stores the item before its own: `stages` + 4 slots are never all
-// live.
+// Every instruction that a consumer spends between items is time that the tensor core idles, so the scheduler works
+// out what it can beforehand.
+struct alignas(16) Item {
+  int32_t tiles;           // 0 after the last item
+  core::TileRange inner;   // tiles that skip the masking step, which in a plain kernel also applies the scale's factor
+  int32_t has_plain_rows;  // each row that is stored is its sums times `out_factor` over its weights' total
+  core::KeyRange first_window;  // core::sliding_window of the first query
+  tile::ScoreScale scale;
+  float out_factor;
+  core::WorkItem work;
+};
+
+// Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most five
+// tiles ahead of the slowest consumer, and the item before that consumer's may be still leaving.
 inline constexpr int kItemSlots = 8;
+
+template <class Tile, int kStages>
+struct Tiles {
+  Tile at[kStages];
+};
+template <class Tile>
+struct Tiles<Tile, 0> {};
 
 template <Config kConfig>
 struct Shared {
-  static_assert(kConfig.stages + 4 <= kItemSlots);
-  static constexpr int kElementBytes = core::element_bytes(kConfig.type);
-  using QueryTile = arch::SwizzledTile<kSlabRows, kConfig.dim * kElementBytes>;
-  using KeyTile = arch::SwizzledTile<kConfig.tile_keys, kConfig.dim * kElementBytes>;
-  using ValueTile = arch::SwizzledTile<kConfig.tile_keys, kConfig.dim_v * kElementBytes>;
+  static constexpr int kKeyRowBytes = core::max(kConfig.dim * core::element_bytes(kConfig.score_type()), 128);
+  static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
+  static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
+  static constexpr int kNarrowStages = 2;
+  static_assert(kConfig.key_stages + (kConfig.widens_keys() ? kNarrowStages : 0) + 3 <= kItemSlots);
 
-  QueryTile q[kConfig.consumers];
-  KeyTile k[kConfig.stages];
-  ValueTile v[kConfig.stages];
-  // Loaded: one arrival, and the bytes. Consumed: one arrival per reading warp, in either block of a pair.
-  Handover q_handover[kConfig.consumers];
-  Handover k_handover[kConfig.stages];
-  Handover v_handover[kConfig.stages];
+  using QueryTile =
+      arch::SwizzledTile<kSlabRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
+  using KeyTile = arch::SwizzledTile<kConfig.tile_keys, kKeyRowBytes>;
+  using ValueTile = arch::SwizzledTile<kConfig.tile_keys, kValueRowBytes>;
+  template <int kDim>
+  using NarrowTile = arch::SwizzledTile<kConfig.tile_keys, core::max(kDim, 128)>;  // FP8, as loaded
 
-  core::WorkItem items[kItemSlots];
+  QueryTile q[kConfig.query_buffers][kConfig.consumers];
+  KeyTile k[kConfig.key_stages];
+  ValueTile v[kConfig.value_stages];
+  [[no_unique_address]] Tiles<NarrowTile<kConfig.dim>, kConfig.widens_keys() ? kNarrowStages : 0> narrow_k;
+  [[no_unique_address]] Tiles<NarrowTile<kConfig.dim_v>, kConfig.widens_values() ? kNarrowStages : 0> narrow_v;
+
+  // A loader arrives once, with the bytes. A warp that reads or widens arrives once, in both blocks of a pair.
+  Handover q_handover[kConfig.query_buffers][kConfig.consumers];  // also hands the consumer its item
+  Handover k_handover[kConfig.key_stages];
+  Handover v_handover[kConfig.value_stages];
+  Handover narrow_k_handover[kNarrowStages];
+  Handover narrow_v_handover[kNarrowStages];
+  Barrier rows_finished[kConfig.consumers];  // consumer -> row warp: `states`, and a staged output
+  core::SoftmaxState states[kConfig.consumers][kSlabRows];
+
+  Item items[kItemSlots];
+  core::Sequence sequence;  // the scheduler's own, for want of registers
   int32_t drawn_index[kItemSlots];
-  Barrier item_wanted;                 // K loader -> scheduler: one arrival
-  Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second: one arrival, and drawn_index's bytes
-  Barrier item_ready[kItemSlots];      // scheduler -> everyone: one arrival
+  Barrier item_wanted;                 // K loader -> scheduler
+  Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second, with drawn_index's bytes
+  Barrier item_ready[kItemSlots];      // scheduler -> the other helper warps
 
   HEEDFUL_DEVICE void init_barriers(int cluster) {
-    for (Handover& handover : q_handover) handover.init(1, kWarpgroupWarps);
-    for (Handover& handover : k_handover) handover.init(1, cluster * kConfig.consumers * kWarpgroupWarps);
-    for (Handover& handover : v_handover) handover.init(1, cluster * kConfig.consumers * kWarpgroupWarps);
+    const int readers = cluster * kConfig.consumers * kWarpgroupWarps;
+    for (auto& buffer : q_handover) {
+      for (Handover& handover : buffer) handover.init(1, kWarpgroupWarps);
+    }
+    for (Handover& handover : k_handover) handover.init(kConfig.widens_keys() ? kWarpgroupWarps : 1, readers);
+    for (Handover& handover : v_handover) handover.init(kConfig.widens_values() ? kWarpgroupWarps : 1, readers);
+    if constexpr (kConfig.widens_values()) {
+      for (Handover& handover : narrow_k_handover) handover.init(1, kWarpgroupWarps);
+      for (Handover& handover : narrow_v_handover) handover.init(1, kWarpgroupWarps);
+    }
+    for (Barrier& barrier : rows_finished) barrier.init(kWarpgroupWarps);
     item_wanted.init(1);
     for (Barrier& barrier : index_received) barrier.init(1);
     for (Barrier& barrier : item_ready) barrier.init(1);
   }
 };
 
-// One warp's way through the items that the scheduler publishes.
+// A helper warp's way through the items that the scheduler publishes.
 class ItemReader {
  public:
   // Null after the last.
   template <Config kConfig>
-  HEEDFUL_DEVICE const core::WorkItem* next(Shared<kConfig>& shared) {
+  HEEDFUL_DEVICE const Item* next(Shared<kConfig>& shared) {
     shared.item_ready[cursor_.slot()].wait(cursor_.parity());
-    const core::WorkItem& item = shared.items[cursor_.slot()];
+    const Item& item = shared.items[cursor_.slot()];
     cursor_.advance();
-    return arch::uniform(item.sequence) == kNoMoreItems ? nullptr : &item;
+    return arch::uniform(item.tiles) == 0 ? nullptr : &item;
   }
 
  private:
   RingCursor<kItemSlots> cursor_;
 };
+
+template <DType kType>
+HEEDFUL_DEVICE arch::BoxCorner panel_corner(const RowCorner& corner, int panel, int32_t first_channel = 0) {
+  constexpr int kPanelChannels = arch::kPanelRowBytes / core::element_bytes(kType);
+  return {{first_channel + (panel * kPanelChannels), corner.head, corner.row, corner.slide, corner.wrap}};
+}
+
+// Which of an item's slabs a consumer of this block has.
+template <Config kConfig>
+HEEDFUL_DEVICE int slab_of(int consumer) {
+  return (arch::cluster_rank() * kConfig.consumers) + consumer;
+}
 
 }  // namespace heedful::sm90::prefill

@@ -1,0 +1,40 @@
+// How the consumer warps divide an item. A team holds all of its rows and channels, a slab of 16 rows and up to 128
+// channels to a warp, and teams take the tiles in turn.
+#pragma once
+
+#include "cuda/sm90/decode/shared.cuh"
+
+namespace heedful::sm90::decode {
+
+template <Config kConfig>
+struct Teams {
+  int live_rows;
+  int log_warps;  // of a team
+
+  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const core::RowPacking& packing) {
+    const int rows = min(item.len_q - item.first_query, packing.queries) * packing.heads;
+    const int warps = core::max(core::ceil_div(rows, kSlabRows), 1) * kConfig.channel_warps();
+    return {rows, 32 - __clz(warps - 1)};
+  }
+
+  HEEDFUL_DEVICE int count() const { return kConsumerWarps >> log_warps; }
+  HEEDFUL_DEVICE int team_of(int warp) const { return warp >> log_warps; }
+  HEEDFUL_DEVICE int first_row_of(int warp) const {
+    return (warp & ((1 << log_warps) - 1)) / kConfig.channel_warps() * kSlabRows;
+  }
+  static HEEDFUL_DEVICE int first_channel_of(int warp) {
+    return warp % kConfig.channel_warps() * kConfig.warp_channels();
+  }
+  HEEDFUL_DEVICE int warp_of(int team, int row, int channel) const {
+    return (team << log_warps) + (row / kSlabRows * kConfig.channel_warps()) + (channel / kConfig.warp_channels());
+  }
+};
+
+HEEDFUL_DEVICE int consumer_thread() { return static_cast<int>(threadIdx.x) - (kLoaderWarps * arch::kWarpThreads); }
+
+// A barrier of all consumers, which also says whether `condition` holds in any.
+HEEDFUL_DEVICE bool sync_consumers(bool condition = false) {
+  return arch::named_barrier_any(1, kConsumerThreads, condition);
+}
+
+}  // namespace heedful::sm90::decode

@@ -1,0 +1,123 @@
+// The row warp brings each item's queries in, and takes the item before's output and LSE out.
+#pragma once
+
+#include "cuda/arch/tma.cuh"
+#include "cuda/sm90/prefill/shared.cuh"
+#include "cuda/tile/channels.cuh"
+#include "cuda/tile/output.cuh"
+
+namespace heedful::sm90::prefill {
+
+template <Config kConfig>
+class RowWarp {
+ public:
+  HEEDFUL_DEVICE RowWarp(const Parameters& parameters, Shared<kConfig>& shared)
+      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+
+  HEEDFUL_DEVICE void run() {
+    arch::prefetch_tensor_map(parameters_.q_map.map);
+    arch::wait_for_earlier_kernels();
+    ItemReader reader;
+    const Item* previous = nullptr;
+    do {
+      const Item* const item = reader.next(shared_);
+      if (item != nullptr && problem_.rotary) prefetch_rotary_tables(item->work);
+      if (arch::elect_one()) load_queries(item);
+      __syncwarp();
+      if (previous != nullptr) store_rows(previous->work);
+      buffer_.advance();
+      previous = item;
+    } while (previous != nullptr);
+  }
+
+ private:
+  using QueryTile = typename Shared<kConfig>::QueryTile;
+  static constexpr int kQueryPanels = Shared<kConfig>::kQueryPanels;
+
+  HEEDFUL_DEVICE tile::WarpRows rows_of(int consumer) const {
+    return {parameters_.packing, problem_.rules, slab_of<kConfig>(consumer), 0};
+  }
+
+  // A consumer's box, of a sequence that has `tokens` in the map's tensor.
+  HEEDFUL_DEVICE RowCorner corner_of(const RowMap& map, const core::WorkItem& item, int consumer,
+                                     int32_t tokens) const {
+    const int32_t before = slab_of<kConfig>(consumer) * parameters_.packing.queries;
+    const int32_t count = min(max(tokens - item.first_query, 0) - before, parameters_.packing.queries);
+    const int32_t token = item.rows.start + item.first_query + (count > 0 ? before : 0);
+    return map.corner({item.rows.outer, token}, item.first_head, 0, count);
+  }
+
+  HEEDFUL_DEVICE arch::BoxCorner query_box(const core::WorkItem& item, int consumer, int panel) const {
+    const RowCorner corner = corner_of(parameters_.q_map, item, consumer, item.len_k == 0 ? 0 : item.len_q);
+    return panel_corner<kConfig.score_type()>(corner, panel);
+  }
+
+  // With no item, this tells the consumers so. For one lane.
+  HEEDFUL_DEVICE void load_queries(const Item* item) {
+    // A single buffer is free only at the last moment, so the trip to DRAM must come before.
+    if (!kConfig.stages_output() && item != nullptr) {
+#pragma unroll 1
+      for (int box = 0; box < kConfig.consumers * kQueryPanels; ++box) {
+        arch::prefetch_box_to_l2(parameters_.q_map.map, query_box(item->work, box / kQueryPanels, box % kQueryPanels));
+      }
+    }
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+      Handover& handover = shared_.q_handover[buffer_.slot()][consumer];
+      if (!kConfig.stages_output()) handover.consumed.wait(buffer_.parity() ^ 1U);
+      handover.loaded.arrive_expecting(item != nullptr ? kQueryPanels * QueryTile::kPanelBytes : 0);
+      if (item == nullptr) continue;
+#pragma unroll
+      for (int panel = 0; panel < kQueryPanels; ++panel) {
+        arch::load_box(shared_.q[buffer_.slot()][consumer].address() + (panel * QueryTile::kPanelBytes),
+                       parameters_.q_map.map, query_box(item->work, consumer, panel), handover.loaded);
+      }
+    }
+  }
+
+  HEEDFUL_DEVICE void prefetch_rotary_tables(const core::WorkItem& item) const {
+#pragma unroll 1
+    for (int query = arch::lane(); query < kConfig.consumers * parameters_.packing.queries;
+         query += arch::kWarpThreads) {
+      const tile::Row row = rows_of(0).at(item, query * parameters_.packing.heads);
+      if (item.len_k != 0) tile::prefetch_tables(problem_.rotary, tile::rotary_position(problem_.rotary, item, row));
+    }
+  }
+
+  // Returns when the item's buffer may be loaded again.
+  HEEDFUL_DEVICE void store_rows(const core::WorkItem& item) {
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+      shared_.rows_finished[consumer].wait(finished_.parity());
+      if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
+      if (!problem_.lse || item.first_channel != 0) continue;
+#pragma unroll 1
+      for (int index = arch::lane(); index < kSlabRows; index += arch::kWarpThreads) {
+        const tile::Row row = rows_of(consumer).at(item, index);
+        tile::store_lse(tile::finish_row(shared_.states[consumer][index], problem_, item, row).lse, problem_, item,
+                        row);
+      }
+    }
+    if (kConfig.stages_output()) arch::wait_until_boxes_are_read();
+    __syncwarp();
+    finished_.advance();
+  }
+
+  HEEDFUL_DEVICE void store_output(const core::WorkItem& item, int consumer) const {
+    const RowCorner corner = corner_of(parameters_.out_map, item, consumer, item.rows.count);
+    const uint32_t source = shared_.q[buffer_.previous_slot()][consumer].address();
+#pragma unroll
+    for (int panel = 0; panel < Shared<kConfig>::ValueTile::kPanels; ++panel) {
+      arch::store_box(parameters_.out_map.map, panel_corner<kConfig.type>(corner, panel),
+                      source + (panel * QueryTile::kPanelBytes));
+    }
+  }
+
+  const Parameters& parameters_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+  RingCursor<kConfig.query_buffers> buffer_;  // of the item being loaded
+  RingCursor<1> finished_;
+};
+
+}  // namespace heedful::sm90::prefill
