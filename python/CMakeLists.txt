@@ -25,6 +25,7 @@ Python_add_library(heedful_python MODULE
   binding/call.cpp
   binding/framework.cpp
   binding/machine.cpp
+  binding/mla_decode.cpp
   binding/module.cpp
   binding/options.cpp
   binding/parts.cpp

@@ -181,7 +181,7 @@ typedef struct heedful_plan {
   size_t struct_size;
   void* data;
   size_t bytes;
-  int64_t made_for[32]; /* private: written by heedful_plan_update */
+  int64_t made_for[32]; /* private: written when the plan is updated */
 } heedful_plan;
 
 /* How the work is divided. None of these changes what is computed. */
@@ -251,6 +251,47 @@ HEEDFUL_API heedful_status heedful_attention_workspace(const heedful_attention_a
  * and needs no workspace. */
 HEEDFUL_API heedful_status heedful_plan_update(const heedful_attention_args* args, const heedful_execution* execution,
                                                heedful_plan* plan);
+
+/* ---- Multi-head latent attention, in its absorbed form ---- */
+
+/* Tokens to write into the latent cache at slot `seqlens_k`. */
+typedef struct heedful_mla_append {
+  size_t struct_size;
+  heedful_tensor latent; /* [batch, len_new, dim], or [tokens, dim] with cu_seqlens_new */
+  heedful_tensor rope;
+  heedful_tensor cu_seqlens_new; /* int32 [batch + 1] */
+} heedful_mla_append;
+
+/* A score is scale x (q_latent . kv_latent + q_rope . k_rope), and the values are kv_latent. */
+typedef struct heedful_mla_decode_args {
+  size_t struct_size;
+  heedful_tensor q_latent; /* [batch, len_q, heads, dim], or [tokens, heads, dim] with cu_seqlens_q */
+  heedful_tensor q_rope;
+  heedful_tensor kv_latent; /* [rows, slots, dim], or [pages, page_size, dim] with page_table: no head axis */
+  heedful_tensor k_rope;
+  heedful_tensor out;          /* q_latent's shape; its type is the output type */
+  heedful_tensor lse;          /* optional: FP32, out's shape less its last axis */
+  heedful_optional_real scale; /* required */
+  int32_t causal;              /* aligned at the end */
+  heedful_factor q_scale;      /* of both queries; a tensor broadcasts to [batch, 1] */
+  heedful_factor kv_scale;     /* of both caches; a tensor has one element */
+  heedful_factor out_scale;
+  const heedful_batching* batching; /* all but cu_seqlens_k */
+  const heedful_mla_append* append;
+  const heedful_rotary* rotary; /* turns the rope parts alone */
+  const heedful_scheduling* scheduling;
+} heedful_mla_decode_args;
+
+HEEDFUL_API heedful_status heedful_mla_decode(const heedful_mla_decode_args* args, const heedful_execution* execution);
+
+/* As heedful_attention_explain, heedful_attention_workspace and heedful_plan_update. */
+HEEDFUL_API heedful_status heedful_mla_decode_explain(const heedful_mla_decode_args* args,
+                                                      const heedful_execution* execution,
+                                                      heedful_explanation* explanation);
+HEEDFUL_API heedful_status heedful_mla_decode_workspace(const heedful_mla_decode_args* args,
+                                                        const heedful_execution* execution, size_t* bytes);
+HEEDFUL_API heedful_status heedful_mla_decode_plan_update(const heedful_mla_decode_args* args,
+                                                          const heedful_execution* execution, heedful_plan* plan);
 
 /* ---- The parts of a step, on their own. None needs a workspace. ---- */
 

@@ -195,6 +195,30 @@ struct Attention {
   Scheduling scheduling{};
 };
 
+struct MlaAppend {
+  Tensor latent{};
+  Tensor rope{};
+  Tensor cu_seqlens_new{};
+};
+
+struct MlaDecode {
+  Tensor q_latent{};
+  Tensor q_rope{};
+  Tensor kv_latent{};
+  Tensor k_rope{};
+  Tensor out{};
+  Tensor lse{};
+  std::optional<double> scale{};
+  bool causal = false;
+  Factor q_scale{};
+  Factor kv_scale{};
+  Factor out_scale{};
+  Batching batching{};
+  MlaAppend append{};
+  Rotary rotary{};
+  Scheduling scheduling{};
+};
+
 struct AppendKv {
   Tensor k_cache{};
   Tensor v_cache{};
@@ -244,6 +268,9 @@ inline heedful_scales to_c(const Scales& x) {
   return versioned<heedful_scales>(x.q_scale, x.k_scale, x.v_scale, x.out_scale);
 }
 inline heedful_append to_c(const Append& x) { return versioned<heedful_append>(x.k, x.v, x.cu_seqlens_new); }
+inline heedful_mla_append to_c(const MlaAppend& x) {
+  return versioned<heedful_mla_append>(x.latent, x.rope, x.cu_seqlens_new);
+}
 inline heedful_rotary to_c(const Rotary& x) {
   return versioned<heedful_rotary>(x.cos, x.sin, x.interleaved, static_cast<int32_t>(x.keys), x.positions_q,
                                    x.positions_k);
@@ -277,6 +304,18 @@ void call_attention(Function function, const Attention& x, const Execution& exec
   call(function, args, execution, extra...);
 }
 
+template <class Function, class... Extra>
+void call_mla_decode(Function function, const MlaDecode& x, const Execution& execution, Extra... extra) {
+  const heedful_batching batching = to_c(x.batching);
+  const heedful_mla_append append = to_c(x.append);
+  const heedful_rotary rotary = to_c(x.rotary);
+  const heedful_scheduling scheduling = to_c(x.scheduling);
+  const auto args = versioned<heedful_mla_decode_args>(x.q_latent, x.q_rope, x.kv_latent, x.k_rope, x.out, x.lse,
+                                                       to_c(x.scale), x.causal, x.q_scale, x.kv_scale, x.out_scale,
+                                                       &batching, &append, &rotary, &scheduling);
+  call(function, args, execution, extra...);
+}
+
 template <class Info>
 std::vector<Info> describe_all(int32_t count, heedful_status (*describe)(int32_t, Info*)) {
   std::vector<Info> infos(static_cast<size_t>(count), HEEDFUL_INIT(Info));
@@ -302,6 +341,20 @@ inline heedful_explanation explain(const Attention& args, const Execution& execu
 
 inline void update_plan(Plan& plan, const Attention& args, const Execution& execution = {}) {
   detail::call_attention(heedful_plan_update, args, execution, &plan);
+}
+
+inline void mla_decode(const MlaDecode& args, const Execution& execution = {}) {
+  detail::call_mla_decode(heedful_mla_decode, args, execution);
+}
+
+inline heedful_explanation explain(const MlaDecode& args, const Execution& execution = {}) {
+  heedful_explanation explanation = HEEDFUL_INIT(heedful_explanation);
+  detail::call_mla_decode(heedful_mla_decode_explain, args, execution, &explanation);
+  return explanation;
+}
+
+inline void update_plan(Plan& plan, const MlaDecode& args, const Execution& execution = {}) {
+  detail::call_mla_decode(heedful_mla_decode_plan_update, args, execution, &plan);
 }
 
 inline void append_kv(const AppendKv& args, const Execution& execution = {}) {

@@ -5,22 +5,37 @@
 
 namespace heedful::python {
 
-struct AttentionArguments {
-  PyObject *q, *k, *v, *scale;
-  PyObject *causal, *align, *window, *sink_tokens, *chunk, *mask, *tree_mask;
-  PyObject *softcap, *alibi_slopes, *bias, *sink_logits;
-  PyObject *cu_seqlens_k, *max_seqlen_k, *k_scale, *v_scale, *accumulate;
+// The arguments that attention and mla_decode both end with.
+struct CommonArguments {
   PyObject *cu_seqlens_q, *max_seqlen_q, *seqlens_q, *seqlens_k, *leftpad_k, *cache_rows, *page_table;
   PyObject *append, *cu_seqlens_new, *rotary, *q_scale, *out_scale;
   PyObject *out, *out_dtype, *lse, *return_lse;
   PyObject *splits, *batch_invariant, *plan, *workspace, *sm_margin, *backend;
 };
 
-Object attention(const AttentionArguments& arguments);
+struct AttentionArguments {
+  PyObject *q, *k, *v, *scale;
+  PyObject *causal, *align, *window, *sink_tokens, *chunk, *mask, *tree_mask;
+  PyObject *softcap, *alibi_slopes, *bias, *sink_logits;
+  PyObject *cu_seqlens_k, *max_seqlen_k, *k_scale, *v_scale, *accumulate;
+  CommonArguments common;
+};
+
+Object attention(const AttentionArguments& in);
 // (backend, kernel, workspace bytes, plan bytes)
-Object explain(const AttentionArguments& arguments);
-// Fills `arguments.plan`, giving it memory if it has none.
-Object update_plan(const AttentionArguments& arguments);
+Object explain(const AttentionArguments& in);
+// Fills the plan among the arguments, giving it memory if it has none.
+Object update_plan(const AttentionArguments& in);
+
+struct MlaArguments {
+  PyObject *q_latent, *q_rope, *kv_latent, *k_rope, *scale, *causal, *kv_scale, *max_seqlen_k;
+  CommonArguments common;
+};
+
+// As the three above.
+Object mla_decode(const MlaArguments& in);
+Object explain_mla(const MlaArguments& in);
+Object update_mla_plan(const MlaArguments& in);
 
 struct AppendArguments {
   PyObject *k_cache, *v_cache, *k, *v;

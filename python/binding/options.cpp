@@ -29,8 +29,8 @@ int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets) {
   return offsets.dtype != 0 ? std::max<int64_t>(offsets.shape[0] - 1, 0) : tokens.shape[0];
 }
 
-heedful_rotary& read_rotary(Call& call, PyObject* rotary, const heedful_tensor& queries, const heedful_tensor& keys,
-                            heedful_rotary& slot) {
+heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_t> queries,
+                            std::span<const int64_t> keys, heedful_rotary& slot) {
   enum Field : uint8_t { kCos, kSin, kInterleaved, kPositionsQ, kPositionsK, kKeys, kFields };
   if (!PyTuple_Check(rotary) || PyTuple_Size(rotary) != kFields) {
     raise_wrong_type({"rotary", rotary}, "a heedful.Rotary");
@@ -39,8 +39,8 @@ heedful_rotary& read_rotary(Call& call, PyObject* rotary, const heedful_tensor& 
   call.require({"rotary.cos", field(kCos)}, Role::kInput, slot.cos);
   call.require({"rotary.sin", field(kSin)}, Role::kInput, slot.sin);
   slot.interleaved = to_flag({"rotary.interleaved", field(kInterleaved)}) ? 1 : 0;
-  call.add_indices({"rotary.positions_q", field(kPositionsQ)}, slot.positions_q, shape_of(queries, 2));
-  call.add_indices({"rotary.positions_k", field(kPositionsK)}, slot.positions_k, shape_of(keys, 2));
+  call.add_indices({"rotary.positions_q", field(kPositionsQ)}, slot.positions_q, queries);
+  call.add_indices({"rotary.positions_k", field(kPositionsK)}, slot.positions_k, keys);
   if (given(field(kKeys))) {
     slot.keys = to_choice(
         {"rotary.keys", field(kKeys)},

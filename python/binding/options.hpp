@@ -11,9 +11,9 @@ namespace heedful::python {
 // The sequences in a batched or packed tensor.
 int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets);
 
-// `queries` and `keys` are the tensors that the positions belong to.
-heedful_rotary& read_rotary(Call& call, PyObject* rotary, const heedful_tensor& queries, const heedful_tensor& keys,
-                            heedful_rotary& slot);
+// `queries` and `keys` are the shapes of the tokens that the positions belong to.
+heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_t> queries,
+                            std::span<const int64_t> keys, heedful_rotary& slot);
 
 struct OutputOptions {
   PyObject* out;
@@ -25,6 +25,7 @@ struct OutputOptions {
 // An output and its LSE, each the caller's or new.
 class Outputs {
  public:
+  Outputs() = default;
   Outputs(Call& call, const OutputOptions& options, heedful_dtype default_dtype, std::span<const int64_t> shape,
           heedful_tensor& out, heedful_tensor& lse);
 
@@ -32,8 +33,8 @@ class Outputs {
   Object result(const Call& call) const;
 
  private:
-  const heedful_tensor* out_;
-  const heedful_tensor* returned_lse_;  // may be null
+  const heedful_tensor* out_ = nullptr;
+  const heedful_tensor* returned_lse_ = nullptr;  // null unless it is returned
 };
 
 }  // namespace heedful::python

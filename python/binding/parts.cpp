@@ -21,9 +21,10 @@ Object append_kv(const AppendArguments& in) {
   call.add_indices({"cu_seqlens_new", in.cu_seqlens_new}, append.cu_seqlens_new);
   args.append = &append;
 
+  const std::span<const int64_t> tokens = shape_of(append.k, 2);
   // Tokens must not share a slot, so a plain int names the slot of a single token.
   constexpr std::array<int64_t, HEEDFUL_MAX_RANK> kOnes = {1, 1, 1, 1, 1};
-  call.add_indices({"slots", in.slots}, args.slots, std::span(kOnes).first(shape_of(append.k, 2).size()));
+  call.add_indices({"slots", in.slots}, args.slots, std::span(kOnes).first(tokens.size()));
 
   auto batching = versioned<heedful_batching>();
   const std::array one_per_sequence = {batch_of(append.k, append.cu_seqlens_new)};
@@ -41,7 +42,7 @@ Object append_kv(const AppendArguments& in) {
   args.scales = &scales;
 
   auto rotary = versioned<heedful_rotary>();
-  if (given(in.rotary)) args.rotary = &read_rotary(call, in.rotary, append.k, append.k, rotary);
+  if (given(in.rotary)) args.rotary = &read_rotary(call, in.rotary, tokens, tokens, rotary);
 
   call.run([&] { return heedful_append_kv(&args, call.execution()); });
   return none();
@@ -51,8 +52,9 @@ Object apply_rotary(const RotaryArguments& in) {
   auto args = versioned<heedful_apply_rotary_args>();
   Call call({"x", in.x}, Role::kInput, args.x, in.backend);
   auto rotary = versioned<heedful_rotary>();
-  args.rotary = &read_rotary(call, in.rotary, args.x, args.x, rotary);
-  call.add_indices({"positions", in.positions}, args.positions, shape_of(args.x, 2));
+  const std::span<const int64_t> tokens = shape_of(args.x, 2);
+  args.rotary = &read_rotary(call, in.rotary, tokens, tokens, rotary);
+  call.add_indices({"positions", in.positions}, args.positions, tokens);
   call.add_output({"out", in.out}, args.x.dtype, shape_of(args.x), args.out);
 
   call.allocate_results();

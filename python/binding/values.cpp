@@ -62,6 +62,13 @@ const char* to_optional_text(Argument argument) {
   return text.data();  // NOLINT(bugprone-suspicious-stringview-data-usage): it ends in a null
 }
 
+Pair to_pair(Argument argument, const char* expected) {
+  if (!PyTuple_Check(argument.value) && !PyList_Check(argument.value)) raise_wrong_type(argument, expected);
+  const Py_ssize_t size = PySequence_Size(argument.value);
+  if (size != 2) raise(PyExc_ValueError, argument.name, ": got ", size, " values; expected ", expected);
+  return {Object::adopt(PySequence_GetItem(argument.value, 0)), Object::adopt(PySequence_GetItem(argument.value, 1))};
+}
+
 int32_t to_choice(Argument argument, std::initializer_list<Choice> choices) {
   const bool is_text = PyUnicode_Check(argument.value);
   if (is_text) {

@@ -1,6 +1,7 @@
 // Arguments that are not arrays. Each function raises TypeError or ValueError naming the argument.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
@@ -24,6 +25,10 @@ heedful_optional_int to_optional_integer(Argument argument);
 heedful_optional_real to_optional_real(Argument argument);
 // Null for None; otherwise valid while the argument lives.
 const char* to_optional_text(Argument argument);
+
+using Pair = std::array<Object, 2>;
+
+Pair to_pair(Argument argument, const char* expected);
 
 struct Choice {
   std::string_view word;

@@ -1,9 +1,11 @@
 """Exact attention for inference, on PyTorch, NumPy, CuPy and JAX arrays."""
 
 from heedful import _native
-from heedful._attention import Explanation, Plan, attention, explain, plan
+from heedful._attention import attention, explain, plan
 from heedful._machine import BackendInfo, DeviceInfo, backends, check_errors, devices, set_cpu_threads
+from heedful._mla import explain_mla, mla_decode, plan_mla
 from heedful._parts import Rotary, append_kv, apply_rotary, merge_states
+from heedful._planning import Explanation, Plan
 
 __version__ = _native.version()
 
@@ -20,7 +22,10 @@ __all__ = [
     "check_errors",
     "devices",
     "explain",
+    "explain_mla",
     "merge_states",
+    "mla_decode",
     "plan",
+    "plan_mla",
     "set_cpu_threads",
 ]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, Literal
 
 from heedful import _native
 from heedful._frameworks.base import Array
 from heedful._parts import Factor, Indices, Rotary
+from heedful._planning import ArgumentOrder, Explanation, Plan, with_parameters_of
 
 
 def attention(
@@ -103,69 +102,19 @@ def attention(
     )  # fmt: skip
 
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-_DEFAULTS: dict[str, Any] = attention.__kwdefaults__ or {}
+_ORDER = ArgumentOrder(attention)
 
 
-def _with_parameters_of(
-    model: Callable[_Parameters, Any],
-) -> Callable[[Callable[..., _Result]], Callable[_Parameters, _Result]]:
-    """Shows the model's full signature to help(), editors and type checkers."""
-
-    def decorate(function: Callable[..., _Result]) -> Callable[_Parameters, _Result]:
-        returns = inspect.signature(function).return_annotation
-        vars(function)["__signature__"] = inspect.signature(model).replace(return_annotation=returns)
-        return cast("Callable[_Parameters, _Result]", function)
-
-    return decorate
-
-
-def _in_order(q: Array, k: Array, v: Array, options: dict[str, Any]) -> tuple[Any, ...]:
-    for name in options.keys() - _DEFAULTS.keys():
-        raise TypeError(f"{name}: attention has no such argument")
-    return (q, k, v, *(_DEFAULTS | options).values())
-
-
-class Explanation(NamedTuple):
-    backend: str
-    kernel: str
-    workspace_bytes: int
-    """Also enough for any call with these options and fewer or shorter sequences."""
-    plan_bytes: int
-
-    def __str__(self) -> str:
-        return f"{self.backend}: {self.kernel}"
-
-
-@_with_parameters_of(attention)
+@with_parameters_of(attention)
 def explain(q: Array, k: Array, v: Array, **options: Any) -> Explanation:
     """Which kernel `attention` would run on these arguments. If none can, raises what `attention` would raise."""
-    return Explanation(*_native.explain(*_in_order(q, k, v, options)))
+    return Explanation(*_native.explain(*_ORDER.arrange((q, k, v), options)))
 
 
-class Plan:
-    """One step's work list, which every layer's `attention(plan=...)` shares. `heedful.plan` makes it."""
-
-    def __init__(self, q: Array, k: Array, v: Array, options: dict[str, Any]) -> None:
-        self._tensors = (q, k, v)
-        self._options = options
-        # The extension sets both.
-        self._memory: Array | None = None
-        self._state: bytes | None = None
-        self.update()
-
-    def update(self) -> None:
-        """Refills the plan in place from what its index arrays hold now. This can be captured in a CUDA graph."""
-        _native.update_plan(*_in_order(*self._tensors, self._options | {"plan": self}))
-
-
-@_with_parameters_of(attention)
+@with_parameters_of(attention)
 def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
     """Plans one step from `attention`'s arguments for any one layer.
 
     It reads the shapes, types, lengths and mask rules, and keeps the arguments for `Plan.update`.
     """
-    if options.get("plan") is not None:
-        raise ValueError("plan: a new plan is made from no other; to refill a plan, call its update()")
-    return Plan(q, k, v, options)
+    return Plan(_native.update_plan, _ORDER, (q, k, v), options)

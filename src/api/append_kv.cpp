@@ -33,7 +33,7 @@ core::Matrix<int32_t> read_slots(const CallMemory& memory, const heedful_tensor&
   forbid(is_given(batching.page_table), "page_table", kReplaced);
   forbid(is_given(append.cu_seqlens_new), "cu_seqlens_new", kReplaced);
   const TensorArgument argument = memory.input("slots", slots, {core::DType::kInt32});
-  argument.require_shape(k_new.shape().less_last(2), "one for each new token");
+  argument.require_shape(k_new.token_shape(), "one for each new token");
   return argument.matrix<int32_t>();
 }
 
@@ -43,7 +43,7 @@ core::Rotary read_rotary(const CallMemory& memory, const heedful_rotary& options
   forbid(by_slots && !is_given(options.positions_k), "rotary.positions_k",
          "is required with slots, which say nothing of a token's position");
   rotary.keys = core::RotatedKeys::kNew;
-  rotary.positions_k = read_positions(memory, "rotary.positions_k", options.positions_k, k_new.shape().less_last(2));
+  rotary.positions_k = read_positions(memory, "rotary.positions_k", options.positions_k, k_new.token_shape());
   return rotary;
 }
 
@@ -56,7 +56,7 @@ void append_kv(const heedful_append_kv_args& args, const heedful_execution& exec
 
   const TensorArgument k("k_cache", args.k_cache);
   const TensorArgument v("v_cache", args.v_cache);
-  check_keys_and_values(k, v);
+  check_pair(k, v);
   CallMemory memory(k, Touches::kEverything);
   memory.write(k);
   memory.write(v);
@@ -77,7 +77,7 @@ void append_kv(const heedful_append_kv_args& args, const heedful_execution& exec
     forbid(!is_given(batching->seqlens_k), "seqlens_k",
            "is absent; append_kv needs it or slots, to know where to write");
     problem.batching.batch = batch;
-    read_append_batching(memory, *append, tokens.k, problem.batching);
+    read_append_batching(memory, append->cu_seqlens_new, tokens.k, problem.batching);
     read_key_batching(memory, *batching, k, problem.batching);
   }
   problem.k_scale = read_head_factor(memory, "k_scale", scales->k_scale, batch, problem.shape.kv_heads);

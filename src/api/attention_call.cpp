@@ -1,7 +1,6 @@
 #include "api/attention_call.hpp"
 
 #include "api/numbers.hpp"
-#include "api/options.hpp"
 #include "api/plan_signature.hpp"
 #include "api/versioned.hpp"
 
@@ -13,16 +12,32 @@ using core::DType;
 void check_inputs(const TensorArgument& q, const TensorArgument& k, const TensorArgument& v) {
   check_heads(q);
   check_token_count(q);
-  k.require_type(kFloats);
-  if (k.dtype() != q.dtype() && !(core::is_16_bit(q.dtype()) && core::is_fp8(k.dtype()))) {
-    k.refuse_type(core::name_of(q.dtype()), ", the type of q (or FP8, under a 16-bit q)");
+  check_keys_fit_queries(k, q);
+  check_pair(k, v);
+}
+
+void check_mla_inputs(const TensorArgument& q_latent, const TensorArgument& q_rope, const TensorArgument& kv_latent,
+                      const TensorArgument& k_rope) {
+  check_pair(q_latent, q_rope);
+  check_token_count(q_latent);
+  for (const TensorArgument* cache : {&kv_latent, &k_rope}) {
+    cache->require_rank(3, 3, "[batch, slots, dim], or [pages, page_size, dim] with page_table: it has no head axis");
   }
-  check_keys_and_values(k, v);
-  if (k.size(-1) != q.size(-1)) k.refuse_shape("a head dim of ", q.size(-1), ", as in q");
-  if (q.size(-2) % k.size(-2) != 0) {
-    k.refuse(HEEDFUL_INVALID_ARGUMENT, "got ", k.size(-2), " KV heads; the ", q.size(-2),
-             " heads of q must be a multiple of that");
-  }
+  check_keys_fit_queries(kv_latent, q_latent);
+  check_pair(kv_latent, k_rope);
+  check_keys_fit_queries(k_rope, q_rope);
+}
+
+float read_mla_scale(const heedful_optional_real& option) {
+  if (const std::optional<float> scale = finite_float("scale", option)) return *scale;
+  core::fail(HEEDFUL_INVALID_ARGUMENT,
+             "scale: is absent; MLA needs the model's own, which the absorbed shapes do not tell");
+}
+
+void check_append_options(bool appends, const heedful_tensor& cu_seqlens_new, const heedful_batching& batching) {
+  forbid(!appends && is_given(cu_seqlens_new), "cu_seqlens_new", "has no use without append; give both");
+  forbid(appends && !is_given(batching.seqlens_k), "seqlens_k",
+         "is absent; an append needs it, to know where to write");
 }
 
 void check_output(const TensorArgument& out, const TensorArgument& q, const TensorArgument& v) {
@@ -31,7 +46,7 @@ void check_output(const TensorArgument& out, const TensorArgument& q, const Tens
     out.refuse_type(core::name_of(usual), usual == DType::kFloat32 ? "" : ", float32", " or FP8 as the out_dtype for ",
                     core::name_of(q.dtype()), " queries");
   }
-  out.require_shape(q.shape().with_last(v.size(-1)), "the shape of q with the dim of v");
+  out.require_shape(q.shape().with_last(v.size(-1)), "the shape of ", q.name(), " with the dim of ", v.name());
 }
 
 heedful_tensor plan_bytes(const heedful_plan& plan, heedful_device device) {
@@ -41,32 +56,36 @@ heedful_tensor plan_bytes(const heedful_plan& plan, heedful_device device) {
 
 }  // namespace
 
-AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_execution& execution, Touches touches,
+AttentionCall::AttentionCall(const Tensors& tensors, const heedful_execution& execution, Touches touches,
                              const heedful_plan* plan_to_fill)
-    : q_("q", args.q),
-      k_("k", args.k),
-      v_("v", args.v),
-      out_("out", args.out),
+    : q_(tensors.q),
+      k_(tensors.k),
+      v_(tensors.v),
+      out_("out", tensors.out),
       buffer_bytes_(plan_to_fill != nullptr ? plan_bytes(*plan_to_fill, q_.device())
                                             : as_tensor(execution.workspace, execution.workspace_bytes, q_.device())),
       memory_(q_, touches),
       plan_(plan_to_fill) {
+  if (is_given(tensors.lse)) lse_.emplace("lse", tensors.lse);
+  if (buffer_bytes_.data != nullptr) {
+    memory_.write_buffer(buffer_.emplace(plan_to_fill != nullptr ? "plan" : "workspace", buffer_bytes_));
+  }
+}
+
+AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_execution& execution, Touches touches,
+                             const heedful_plan* plan_to_fill)
+    : AttentionCall(
+          Tensors{.q = {"q", args.q}, .k = {"k", args.k}, .v = {"v", args.v}, .out = args.out, .lse = args.lse},
+          execution, touches, plan_to_fill) {
   const Versioned batching("batching", args.batching);
   const Versioned masking("masking", args.masking);
   const Versioned scoring("scoring", args.scoring);
   const Versioned scales("scales", args.scales);
   const Versioned append("append", args.append);
-  const Versioned rotary("rotary", args.rotary);
-  const Versioned scheduling("scheduling", args.scheduling);
 
   const bool appends = is_given(append->k) || is_given(append->v);
-  forbid(!appends && is_given(append->cu_seqlens_new), "cu_seqlens_new", "has no use without append; give both");
-  forbid(appends && !is_given(batching->seqlens_k), "seqlens_k",
-         "is absent; an append needs it, to know where to write");
-  if (is_given(args.lse)) lse_.emplace("lse", args.lse);
-  if (buffer_bytes_.data != nullptr) {
-    memory_.write_buffer(buffer_.emplace(plan_to_fill != nullptr ? "plan" : "workspace", buffer_bytes_));
-  }
+  check_append_options(appends, append->cu_seqlens_new, *batching);
+  check_inputs(q_, k_, v_);
   read_tensors(appends);
 
   read_query_batching(memory_, *batching, q_, problem_.batching);
@@ -77,21 +96,52 @@ AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_e
 
   std::optional<NewTokens> appended;
   if (appends) {
-    appended = read_new_tokens(memory_, *append, k_, v_);
-    read_append_batching(memory_, *append, appended->k, problem_.batching);
+    read_append(appended.emplace(read_new_tokens(memory_, *append, k_, v_)), append->cu_seqlens_new);
     check_divisor("k_scale", problem_.scales.k);
     check_divisor("v_scale", problem_.scales.v);
-    problem_.k_new = appended->k.head_tensor();
-    problem_.v_new = appended->v.head_tensor();
   }
-  if (is_given(*rotary)) problem_.rotary = read_attention_rotary(memory_, *rotary, q_, k_, appended, problem_.batching);
-  read_scheduling(*scheduling);
+  read_rotary(args.rotary, appended);
+  read_scheduling(args.scheduling);
+}
+
+AttentionCall::AttentionCall(const heedful_mla_decode_args& args, const heedful_execution& execution, Touches touches,
+                             const heedful_plan* plan_to_fill)
+    : AttentionCall(Tensors{.q = {"q_rope", args.q_rope},
+                            .k = {"k_rope", args.k_rope, HeadAxis::kAbsent},
+                            .v = {"kv_latent", args.kv_latent, HeadAxis::kAbsent},
+                            .out = args.out,
+                            .lse = args.lse},
+                    execution, touches, plan_to_fill) {
+  const TensorArgument q_latent("q_latent", args.q_latent);
+  const Versioned batching("batching", args.batching);
+  const Versioned append("append", args.append);
+
+  const bool appends = is_given(append->latent) || is_given(append->rope);
+  check_append_options(appends, append->cu_seqlens_new, *batching);
+  forbid(is_given(batching->cu_seqlens_k), "cu_seqlens_k", "an MLA cache has rows or pages; give seqlens_k instead");
+  check_mla_inputs(q_latent, q_, v_, k_);
+  read_tensors(appends);
+  problem_.q_latent = q_latent.head_tensor();
+  memory_.read(q_latent);
+
+  read_query_batching(memory_, *batching, q_latent, problem_.batching);
+  read_key_batching(memory_, *batching, v_, problem_.batching);
+  if (args.causal != 0) problem_.rules.right = 0;
+  problem_.scoring.scale = read_mla_scale(args.scale);
+  problem_.scales = read_mla_scales(memory_, args, problem_.batching.batch);
+
+  std::optional<NewTokens> appended;
+  if (appends) {
+    read_append(appended.emplace(read_new_tokens(memory_, *append, k_, v_)), append->cu_seqlens_new);
+    check_divisor("kv_scale", problem_.scales.k);
+  }
+  read_rotary(args.rotary, appended);
+  read_scheduling(args.scheduling);
 }
 
 void AttentionCall::read_tensors(bool appends) {
-  check_inputs(q_, k_, v_);
   check_output(out_, q_, v_);
-  problem_.shape = {.heads = q_.size(-2), .kv_heads = k_.size(-2), .dim = q_.size(-1), .dim_v = v_.size(-1)};
+  problem_.shape = {.heads = q_.heads(), .kv_heads = k_.heads(), .dim = q_.size(-1), .dim_v = v_.size(-1)};
   problem_.q = q_.head_tensor();
   problem_.k = k_.head_tensor();
   problem_.v = v_.head_tensor();
@@ -106,17 +156,29 @@ void AttentionCall::read_tensors(bool appends) {
   memory_.read(q_);
 }
 
-void AttentionCall::read_scheduling(const heedful_scheduling& scheduling) {
-  forbid(is_given(scheduling.splits) && is_given(scheduling.splits_per_sequence), "splits",
+void AttentionCall::read_append(const NewTokens& tokens, const heedful_tensor& cu_seqlens_new) {
+  read_append_batching(memory_, cu_seqlens_new, tokens.k, problem_.batching);
+  problem_.k_new = tokens.k.head_tensor();
+  problem_.v_new = tokens.v.head_tensor();
+}
+
+void AttentionCall::read_rotary(const heedful_rotary* given, const std::optional<NewTokens>& appended) {
+  const Versioned rotary("rotary", given);
+  if (is_given(*rotary)) problem_.rotary = read_attention_rotary(memory_, *rotary, q_, k_, appended, problem_.batching);
+}
+
+void AttentionCall::read_scheduling(const heedful_scheduling* given) {
+  const Versioned scheduling("scheduling", given);
+  forbid(is_given(scheduling->splits) && is_given(scheduling->splits_per_sequence), "splits",
          "got both a number and splits_per_sequence; give one");
   core::Scheduling& result = problem_.scheduling;
-  result.splits = count_at_least("splits", scheduling.splits, 1).value_or(0);
+  result.splits = count_at_least("splits", scheduling->splits, 1).value_or(0);
   result.splits_per_sequence =
-      read_per_sequence(memory_, "splits_per_sequence", scheduling.splits_per_sequence, problem_.batching.batch);
-  result.sm_margin = count_at_least("sm_margin", scheduling.sm_margin, 0);
-  result.batch_invariant = scheduling.batch_invariant != 0;
-  if (plan_ == nullptr && scheduling.plan != nullptr) {
-    plan_ = scheduling.plan;
+      read_per_sequence(memory_, "splits_per_sequence", scheduling->splits_per_sequence, problem_.batching.batch);
+  result.sm_margin = count_at_least("sm_margin", scheduling->sm_margin, 0);
+  result.batch_invariant = scheduling->batch_invariant != 0;
+  if (plan_ == nullptr && scheduling->plan != nullptr) {
+    plan_ = scheduling->plan;
     const heedful_tensor bytes = plan_bytes(*plan_, device());
     if (bytes.data != nullptr) memory_.read({"plan", bytes});
   }

@@ -1,9 +1,10 @@
-// From the arguments of an attention call to a core::Problem.
+// From the arguments of an attention or MLA call to a core::Problem.
 #pragma once
 
 #include <optional>
 
 #include "api/call_memory.hpp"
+#include "api/options.hpp"
 #include "core/problem.hpp"
 
 namespace heedful::api {
@@ -14,6 +15,8 @@ class AttentionCall {
   // `plan_to_fill`, unless null, stands in for any plan among the arguments.
   AttentionCall(const heedful_attention_args& args, const heedful_execution& execution, Touches touches,
                 const heedful_plan* plan_to_fill);
+  AttentionCall(const heedful_mla_decode_args& args, const heedful_execution& execution, Touches touches,
+                const heedful_plan* plan_to_fill);
   AttentionCall(const AttentionCall&) = delete;
   AttentionCall& operator=(const AttentionCall&) = delete;
 
@@ -22,8 +25,22 @@ class AttentionCall {
   const heedful_plan* plan() const { return plan_; }
 
  private:
+  // In the roles that they have in core::Problem.
+  struct Tensors {
+    TensorArgument q;
+    TensorArgument k;
+    TensorArgument v;
+    const heedful_tensor& out;
+    const heedful_tensor& lse;
+  };
+
+  AttentionCall(const Tensors& tensors, const heedful_execution& execution, Touches touches,
+                const heedful_plan* plan_to_fill);
+
   void read_tensors(bool appends);
-  void read_scheduling(const heedful_scheduling& scheduling);
+  void read_append(const NewTokens& tokens, const heedful_tensor& cu_seqlens_new);
+  void read_rotary(const heedful_rotary* given, const std::optional<NewTokens>& appended);
+  void read_scheduling(const heedful_scheduling* given);
 
   TensorArgument q_;
   TensorArgument k_;

@@ -10,14 +10,15 @@ namespace {
 // A tensor is packed if and only if its cumulative lengths are given.
 void check_packing(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
   if (is_given(offsets)) {
-    if (tokens.rank() != 3) tokens.refuse_shape("[tokens, heads, dim], since ", offsets_name, " is given");
-  } else if (tokens.rank() != 4) {
-    tokens.refuse_shape("[batch, len, heads, dim]; a packed tensor needs ", offsets_name);
+    if (!tokens.is_packed())
+      tokens.refuse_shape("[tokens, ", tokens.inner_axes(), "], since ", offsets_name, " is given");
+  } else if (!tokens.is_batched()) {
+    tokens.refuse_shape("[batch, len, ", tokens.inner_axes(), "]; a packed tensor needs ", offsets_name);
   }
 }
 
 int32_t batch_of(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
-  if (!is_given(offsets)) return tokens.size(-4);
+  if (!is_given(offsets)) return tokens.outers();
   const TensorArgument argument(offsets_name, offsets);
   if (argument.rank() != 1 || argument.empty()) argument.refuse_shape("[batch + 1]");
   return argument.size(-1) - 1;
@@ -50,14 +51,15 @@ void check_rows(const TensorArgument& tensor, const core::Batching& batching) {
 
 void read_page_table(const CallMemory& memory, const heedful_tensor& page_table, const TensorArgument& k,
                      core::Batching& batching) {
-  if (k.rank() != 4 || k.size(-3) == 0) {
-    k.refuse_shape("[pages, page_size, kv_heads, dim] with a page_size of at least 1, since page_table is given");
+  if (!k.is_batched() || k.tokens() == 0) {
+    k.refuse_shape("[pages, page_size, ", k.inner_axes(),
+                   "] with a page_size of at least 1, since page_table is given");
   }
   const TensorArgument table = memory.input("page_table", page_table, {core::DType::kInt32});
   table.require_rank(2, 2, "[rows, pages per row]");
   batching.page_table = table.matrix<int32_t>();
-  batching.pages = k.size(-4);
-  batching.page_size = k.size(-3);
+  batching.pages = k.outers();
+  batching.page_size = k.tokens();
   batching.k_rows = table.size(-2);
   const int64_t slots = int64_t{table.size(-1)} * batching.page_size;
   if (slots > core::kMaxTokens && !batching.seqlens_k) {
@@ -81,7 +83,7 @@ core::Vector<int32_t> read_per_sequence(const CallMemory& memory, const char* na
 void read_query_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& q,
                          core::Batching& batching) {
   batching.batch = batch_of(q, "cu_seqlens_q", options.cu_seqlens_q);
-  batching.q_tokens = q.size(-3);
+  batching.q_tokens = q.tokens();
   batching.cu_seqlens_q = read_offsets(memory, "cu_seqlens_q", options.cu_seqlens_q, q, batching.batch);
   batching.seqlens_q = read_per_sequence(memory, "seqlens_q", options.seqlens_q, batching.batch);
   batching.max_len_q = read_max_length("max_seqlen_q", options.max_seqlen_q, batching.q_tokens, batching.uniform_q());
@@ -91,11 +93,11 @@ int32_t appended_batch(const heedful_append& append, const TensorArgument& k_new
   return batch_of(k_new, "cu_seqlens_new", append.cu_seqlens_new);
 }
 
-void read_append_batching(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_new,
+void read_append_batching(const CallMemory& memory, const heedful_tensor& cu_seqlens_new, const TensorArgument& k_new,
                           core::Batching& batching) {
-  batching.new_tokens = k_new.size(-3);
-  batching.cu_seqlens_new = read_offsets(memory, "cu_seqlens_new", append.cu_seqlens_new, k_new, batching.batch);
-  if (!batching.cu_seqlens_new && k_new.size(-4) != batching.batch) {
+  batching.new_tokens = k_new.tokens();
+  batching.cu_seqlens_new = read_offsets(memory, "cu_seqlens_new", cu_seqlens_new, k_new, batching.batch);
+  if (!batching.cu_seqlens_new && k_new.outers() != batching.batch) {
     k_new.refuse_shape("a first axis of ", batching.batch, ", the batch");
   }
 }
@@ -113,8 +115,8 @@ void read_key_batching(const CallMemory& memory, const heedful_batching& options
     read_page_table(memory, options.page_table, k, batching);
   } else {
     batching.cu_seqlens_k = read_offsets(memory, "cu_seqlens_k", options.cu_seqlens_k, k, batching.batch);
-    batching.k_rows = k.size(-4);
-    batching.k_slots = k.size(-3);
+    batching.k_rows = k.outers();
+    batching.k_slots = k.tokens();
     if (!batching.cu_seqlens_k) check_rows(k, batching);
   }
   batching.max_len_k = read_max_length("max_seqlen_k", options.max_seqlen_k, batching.k_slots, batching.uniform_k());

@@ -7,33 +7,59 @@ namespace {
 constexpr int32_t kLargestDim = 512;
 
 void check_fits_cache(const TensorArgument& tokens, const TensorArgument& cache) {
-  if (tokens.size(-2) != cache.size(-2) || tokens.size(-1) != cache.size(-1)) {
-    tokens.refuse_shape("[..., ", cache.size(-2), ", ", cache.size(-1), "]: the heads and dim of ", cache.name());
+  if (tokens.heads() != cache.heads() || tokens.size(-1) != cache.size(-1)) {
+    tokens.refuse_shape("the [..., ", cache.inner_axes(), "] of ", cache.name(), ", which is ", cache.shape());
   }
+}
+
+void check_new_tokens(const CallMemory& memory, const NewTokens& tokens, const TensorArgument& k_cache,
+                      const TensorArgument& v_cache) {
+  check_token_count(tokens.k);
+  check_fits_cache(tokens.k, k_cache);
+  check_fits_cache(tokens.v, v_cache);
+  const bool quantises = core::is_fp8(k_cache.dtype()) && !core::is_fp8(tokens.k.dtype());
+  if (!quantises) tokens.k.require_type_of(k_cache);
+  memory.read(tokens.k);
+  memory.read(tokens.v);
 }
 
 }  // namespace
 
 void check_heads(const TensorArgument& tensor) {
   tensor.require_type(kFloats);
-  tensor.require_rank(3, 4, "[batch, len, heads, dim], or packed [tokens, heads, dim]");
-  if (tensor.size(-2) == 0 || tensor.size(-1) == 0) tensor.refuse_shape("at least one head, and a dim of at least 1");
+  if (!tensor.is_batched() && !tensor.is_packed()) {
+    tensor.refuse_shape("[batch, len, ", tensor.inner_axes(), "], or packed [tokens, ", tensor.inner_axes(), "]");
+  }
+  if (tensor.heads() == 0 || tensor.size(-1) == 0) tensor.refuse_shape("at least one head, and a dim of at least 1");
   if (tensor.size(-1) > kLargestDim) {
     tensor.refuse(HEEDFUL_UNSUPPORTED, "got a head dim of ", tensor.size(-1), "; the limit is ", kLargestDim);
   }
 }
 
 void check_token_count(const TensorArgument& tensor) {
-  if (int64_t{tensor.size(-4)} * tensor.size(-3) > core::kMaxTokens) {
+  if (int64_t{tensor.outers()} * tensor.tokens() > core::kMaxTokens) {
     tensor.refuse_shape("at most ", core::kMaxTokens, " (2^31 - 1) tokens in all, the limit of one call");
   }
 }
 
-void check_keys_and_values(const TensorArgument& k, const TensorArgument& v) {
+void check_pair(const TensorArgument& first, const TensorArgument& second) {
+  check_heads(first);
+  check_heads(second);
+  second.require_type_of(first);
+  second.require_shape(first.shape().with_last(second.size(-1)), "the shape of ", first.name(), ", with any dim");
+}
+
+void check_keys_fit_queries(const TensorArgument& k, const TensorArgument& q) {
+  k.require_type(kFloats);
+  if (k.dtype() != q.dtype() && !(core::is_16_bit(q.dtype()) && core::is_fp8(k.dtype()))) {
+    k.refuse_type(core::name_of(q.dtype()), ", the type of ", q.name(), " (or FP8, under a 16-bit ", q.name(), ")");
+  }
   check_heads(k);
-  check_heads(v);
-  v.require_type_of(k);
-  v.require_shape(k.shape().with_last(v.size(-1)), "the keys' shape, with any dim");
+  if (k.size(-1) != q.size(-1)) k.refuse_shape("a head dim of ", q.size(-1), ", as in ", q.name());
+  if (q.heads() % k.heads() != 0) {
+    k.refuse(HEEDFUL_INVALID_ARGUMENT, "got ", k.heads(), " KV heads; the ", q.heads(), " heads of ", q.name(),
+             " must be a multiple of that");
+  }
 }
 
 core::HeadTensor read_lse(const TensorArgument& lse, const TensorArgument& out) {
@@ -45,14 +71,17 @@ core::HeadTensor read_lse(const TensorArgument& lse, const TensorArgument& out) 
 NewTokens read_new_tokens(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_cache,
                           const TensorArgument& v_cache) {
   const NewTokens tokens{{"append.k", append.k}, {"append.v", append.v}};
-  check_keys_and_values(tokens.k, tokens.v);
-  check_token_count(tokens.k);
-  check_fits_cache(tokens.k, k_cache);
-  check_fits_cache(tokens.v, v_cache);
-  const bool quantises = core::is_fp8(k_cache.dtype()) && !core::is_fp8(tokens.k.dtype());
-  if (!quantises) tokens.k.require_type_of(k_cache);
-  memory.read(tokens.k);
-  memory.read(tokens.v);
+  check_pair(tokens.k, tokens.v);
+  check_new_tokens(memory, tokens, k_cache, v_cache);
+  return tokens;
+}
+
+NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const TensorArgument& k_rope,
+                          const TensorArgument& kv_latent) {
+  const NewTokens tokens{{"append.rope", append.rope, HeadAxis::kAbsent},
+                         {"append.latent", append.latent, HeadAxis::kAbsent}};
+  check_pair(tokens.v, tokens.k);
+  check_new_tokens(memory, tokens, k_rope, kv_latent);
   return tokens;
 }
 

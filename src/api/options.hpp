@@ -16,7 +16,10 @@ namespace heedful::api {
 void check_heads(const TensorArgument& tensor);
 // Of [batch, len, heads, dim] or [tokens, heads, dim].
 void check_token_count(const TensorArgument& tensor);
-void check_keys_and_values(const TensorArgument& k, const TensorArgument& v);
+// Two such tensors that differ at most in their dim: K and V, or a latent and a rope part.
+void check_pair(const TensorArgument& first, const TensorArgument& second);
+// In type, dim and heads.
+void check_keys_fit_queries(const TensorArgument& k, const TensorArgument& q);
 // The LSE that goes with an output.
 core::HeadTensor read_lse(const TensorArgument& lse, const TensorArgument& out);
 
@@ -28,6 +31,8 @@ struct NewTokens {
 
 NewTokens read_new_tokens(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_cache,
                           const TensorArgument& v_cache);
+NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const TensorArgument& k_rope,
+                          const TensorArgument& kv_latent);
 
 // ---- batching.cpp ----
 
@@ -36,7 +41,7 @@ void read_query_batching(const CallMemory& memory, const heedful_batching& optio
                          core::Batching& batching);
 // The batch of a call whose new keys define it.
 int32_t appended_batch(const heedful_append& append, const TensorArgument& k_new);
-void read_append_batching(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_new,
+void read_append_batching(const CallMemory& memory, const heedful_tensor& cu_seqlens_new, const TensorArgument& k_new,
                           core::Batching& batching);
 void read_key_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& k,
                        core::Batching& batching);
@@ -56,6 +61,7 @@ bool is_given(const heedful_factor& factor);
 core::Factor read_head_factor(const CallMemory& memory, const char* name, const heedful_factor& factor, int32_t batch,
                               int32_t kv_heads);
 core::Scales read_scales(const CallMemory& memory, const heedful_scales& scales, int32_t batch, int32_t kv_heads);
+core::Scales read_mla_scales(const CallMemory& memory, const heedful_mla_decode_args& args, int32_t batch);
 // An append divides by the scale of its cache.
 void check_divisor(const char* name, const core::Factor& factor);
 

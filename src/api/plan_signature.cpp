@@ -11,10 +11,10 @@
 namespace heedful::api {
 namespace {
 
-constexpr int64_t kSigned = 0x6865656466756c01;  // "heedful", then the version of this list
+constexpr int64_t kSigned = 0x6865656466756c02;  // "heedful", then the version of this list
 
 // How a value reads in a message.
-enum class Form : uint8_t { kNumber, kBound, kZeroIsNone, kSwitch, kType, kAlignment, kHash };
+enum class Form : uint8_t { kNumber, kBound, kZeroIsNone, kSwitch, kType, kAlignment, kOperation, kHash };
 
 struct Entry {
   const char* option;
@@ -34,17 +34,19 @@ Entry hash_of(const char* option, std::string_view text) {
 auto signature(const core::Problem& problem, const Target& target, const core::KernelChoice& choice) {
   const core::Batching& batching = problem.batching;
   const core::Scheduling& scheduling = problem.scheduling;
+  const bool mla = static_cast<bool>(problem.q_latent);
   return std::to_array<Entry>({
+      {"operation", mla ? 1 : 0, Form::kOperation},
       hash_of("backend", target.name),
       {"device index", target.device},
       {"batch", batching.batch},
       {"query tokens", batching.q_tokens},
       {"heads", problem.shape.heads},
       {"kv_heads", problem.shape.kv_heads},
-      {"dim", problem.shape.dim},
-      {"dim of v", problem.shape.dim_v},
-      type_of("type of q", problem.q.dtype),
-      type_of("type of k", problem.k.dtype),
+      {mla ? "dim of k_rope" : "dim", problem.shape.dim},
+      {mla ? "dim of kv_latent" : "dim of v", problem.shape.dim_v},
+      type_of(mla ? "type of q_latent" : "type of q", problem.q.dtype),
+      type_of(mla ? "type of kv_latent" : "type of k", problem.k.dtype),
       given_or_not("cu_seqlens_q", batching.cu_seqlens_q),
       given_or_not("cu_seqlens_k", batching.cu_seqlens_k),
       given_or_not("cu_seqlens_new", batching.cu_seqlens_new),
@@ -73,6 +75,7 @@ std::string spell(int64_t value, Form form) {
   if (form == Form::kSwitch) return value != 0 ? "set" : "not set";
   if (form == Form::kType) return core::name_of(static_cast<core::DType>(value));
   if (form == Form::kAlignment) return value != 0 ? "start" : "end";
+  if (form == Form::kOperation) return value != 0 ? "mla_decode" : "attention";
   const bool none = (form == Form::kBound && value == core::kUnbounded) || (form == Form::kZeroIsNone && value == 0);
   return none ? "none" : std::to_string(value);
 }
@@ -100,7 +103,10 @@ void sign_plan(heedful_plan& plan, const core::Problem& problem, const Target& t
 void check_plan_signature(const heedful_plan& plan, const core::Problem& problem, const Target& target,
                           const core::KernelChoice& choice) {
   const int64_t* word = plan.made_for;
-  if (*word++ != kSigned) core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: is empty; fill it with heedful_plan_update");
+  if (*word++ != kSigned) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: is empty; fill it with ",
+               problem.q_latent ? "heedful_mla_decode_plan_update" : "heedful_plan_update");
+  }
   for (const Entry& entry : signature(problem, target, choice)) {
     const int64_t planned = *word++;
     if (planned == entry.value) continue;

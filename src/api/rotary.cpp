@@ -65,12 +65,12 @@ core::Rotary read_attention_rotary(const CallMemory& memory, const heedful_rotar
                                    const core::Batching& batching) {
   core::Rotary rotary = read_rotary_tables(memory, options, q);
   rotary.keys = choose_keys(options.keys, appended.has_value(), batching);
-  rotary.positions_q = read_positions(memory, "rotary.positions_q", options.positions_q, q.shape().less_last(2));
+  rotary.positions_q = read_positions(memory, "rotary.positions_q", options.positions_q, q.token_shape());
 
   forbid(rotary.keys == RotatedKeys::kNone && is_given(options.positions_k), "rotary.positions_k",
          R"(has no use, since keys is "none"; leave it out)");
-  Axes keys = batching.page_table ? Axes{batching.k_rows, batching.k_slots} : k.shape().less_last(2);
-  if (appended && rotary.keys == RotatedKeys::kNew) keys = appended->k.shape().less_last(2);
+  Axes keys = batching.page_table ? Axes{batching.k_rows, batching.k_slots} : k.token_shape();
+  if (appended && rotary.keys == RotatedKeys::kNew) keys = appended->k.token_shape();
   rotary.positions_k = read_positions(memory, "rotary.positions_k", options.positions_k, keys);
   return rotary;
 }

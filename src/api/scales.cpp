@@ -40,6 +40,14 @@ core::Scales read_scales(const CallMemory& memory, const heedful_scales& scales,
           .out = read_factor(memory, "out_scale", scales.out_scale, require_one_element)};
 }
 
+core::Scales read_mla_scales(const CallMemory& memory, const heedful_mla_decode_args& args, int32_t batch) {
+  const core::Factor kv = read_factor(memory, "kv_scale", args.kv_scale, require_one_element);
+  return {.q = read_head_factor(memory, "q_scale", args.q_scale, batch, 1),
+          .k = kv,
+          .v = kv,
+          .out = read_factor(memory, "out_scale", args.out_scale, require_one_element)};
+}
+
 void check_divisor(const char* name, const core::Factor& factor) {
   forbid(factor.number == 0.0F, name, "got 0; an append divides by it, so it must not be 0");
 }

@@ -22,7 +22,8 @@ std::ostream& operator<<(std::ostream& text, const Axes& axes) {
   return text << ']';
 }
 
-TensorArgument::TensorArgument(Name name, const heedful_tensor& tensor) : name_(name), tensor_(&tensor) {
+TensorArgument::TensorArgument(Name name, const heedful_tensor& tensor, HeadAxis head_axis)
+    : name_(name), tensor_(&tensor), has_heads_(head_axis == HeadAxis::kPresent) {
   check_description();
   for (int axis = 0; axis < rank(); ++axis) {
     if (tensor.shape[axis] < 0 || tensor.shape[axis] > core::kMaxTokens) {
@@ -88,13 +89,13 @@ const void* TensorArgument::contents() const {
   return empty_ || data() == nullptr ? &kNeverRead : data();
 }
 
-core::HeadTensor TensorArgument::heads_at(int head_axis) const {
+core::HeadTensor TensorArgument::tokens_at(int axis) const {
   return {.data = empty_ ? nullptr : data(),
-          .outer_stride = stride(head_axis - 2),
-          .token_stride = stride(head_axis - 1),
-          .head_stride = stride(head_axis),
-          .outers = size(head_axis - 2),
-          .tokens = size(head_axis - 1),
+          .outer_stride = stride(axis - 1),
+          .token_stride = stride(axis),
+          .head_stride = has_heads_ ? stride(axis + 1) : 0,
+          .outers = size(axis - 1),
+          .tokens = size(axis),
           .dtype = dtype()};
 }
 
@@ -102,7 +103,7 @@ core::HeadTensor TensorArgument::head_tensor() const {
   if (!empty_ && size(-1) > 1 && stride(-1) != 1) {
     refuse(HEEDFUL_INVALID_LAYOUT, "got strides ", strides(), "; the last axis needs stride 1");
   }
-  return heads_at(-2);
+  return tokens_at(token_axis());
 }
 
 }  // namespace heedful::api

@@ -57,12 +57,15 @@ inline bool is_given(const heedful_tensor& tensor) {
   return tensor.dtype != 0 || tensor.data != nullptr || tensor.rank != 0;
 }
 
+// MLA's caches and new tokens have no head axis: one vector serves every head.
+enum class HeadAxis : uint8_t { kPresent, kAbsent };
+
 // Valid for as long as the heedful_tensor is. Axes count from the end: -1 is the last, and as in broadcasting, an axis
 // that the tensor lacks has size 1.
 class TensorArgument {
  public:
   // Checks what holds of every tensor: that it is there, its type and rank are known, and its addresses fit.
-  TensorArgument(Name name, const heedful_tensor& tensor);
+  TensorArgument(Name name, const heedful_tensor& tensor, HeadAxis head_axis = HeadAxis::kPresent);
 
   Name name() const { return name_; }
   void* data() const { return tensor_->data; }
@@ -75,6 +78,16 @@ class TensorArgument {
   int32_t size(int axis) const { return rank() + axis < 0 ? 1 : static_cast<int32_t>(tensor_->shape[rank() + axis]); }
   // 0 where it never matters, so that such an axis broadcasts and passes any test of alignment.
   int64_t stride(int axis) const { return empty_ || size(axis) == 1 ? 0 : tensor_->strides[rank() + axis]; }
+
+  // Of [outer, token, head, channel], which may lack `outer` (it is then packed) or its head axis.
+  int32_t outers() const { return size(token_axis() - 1); }
+  int32_t tokens() const { return size(token_axis()); }
+  int32_t heads() const { return has_heads_ ? size(-2) : 1; }
+  bool is_packed() const { return rank() == -token_axis(); }
+  bool is_batched() const { return rank() == 1 - token_axis(); }
+  Axes token_shape() const { return shape().less_last(-token_axis() - 1); }
+  // The axes that follow the token's, for messages.
+  const char* inner_axes() const { return has_heads_ ? "heads, dim" : "dim"; }
 
   // The addresses of its lowest and highest bytes.
   uintptr_t first_byte() const { return first_byte_; }
@@ -102,16 +115,17 @@ class TensorArgument {
   void require_rank(int least, int most, const char* meaning) const {
     if (rank() < least || rank() > most) refuse_shape(meaning);
   }
-  void require_shape(const Axes& expected, const char* meaning) const {
-    if (shape() != expected) refuse_shape(expected, ": ", meaning);
+  template <class... Parts>
+  void require_shape(const Axes& expected, const Parts&... meaning) const {
+    if (shape() != expected) refuse_shape(expected, ": ", meaning...);
   }
   // By NumPy's rule.
   void require_broadcast(const Axes& target, const char* meaning) const;
 
-  // From [outer, token, head, channel], or packed without `outer`. The channels must be adjacent.
+  // The channels must be adjacent.
   core::HeadTensor head_tensor() const;
   // From [outer, token, head], or packed.
-  core::HeadTensor lse_tensor() const { return heads_at(-1); }
+  core::HeadTensor lse_tensor() const { return tokens_at(-2); }
   core::ScoreTensor score_tensor() const {
     return {contents(), stride(-4), stride(-3), stride(-2), stride(-1), dtype()};
   }
@@ -126,17 +140,19 @@ class TensorArgument {
   }
 
  private:
+  int token_axis() const { return has_heads_ ? -3 : -2; }
   void check_description() const;
   void measure();
   // Never null, since a view with no data counts as absent.
   const void* contents() const;
-  core::HeadTensor heads_at(int head_axis) const;
+  core::HeadTensor tokens_at(int axis) const;
   [[noreturn]] void refuse_unlisted_type(std::initializer_list<core::DType> allowed) const;
 
   Name name_;
   const heedful_tensor* tensor_;
   uintptr_t first_byte_ = 0;
   uintptr_t last_byte_ = 0;
+  bool has_heads_;
   bool empty_ = false;
 };
 

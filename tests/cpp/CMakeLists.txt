@@ -11,7 +11,8 @@ FetchContent_MakeAvailable(GTest)
 include(GoogleTest)
 
 # These see only the public headers, as a user does. Optimising them would cost far more time than it saves.
-add_executable(heedful_tests abi_test.cpp cpp_api_test.cpp memory_test.cpp plan_test.cpp refusal_test.cpp step.cpp)
+add_executable(heedful_tests
+  abi_test.cpp cpp_api_test.cpp memory_test.cpp mla_test.cpp plan_test.cpp refusal_test.cpp step.cpp)
 target_compile_features(heedful_tests PRIVATE cxx_std_20)
 target_compile_options(heedful_tests PRIVATE -O0 -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_tests PRIVATE heedful::heedful GTest::gtest_main)

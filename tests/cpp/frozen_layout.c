@@ -36,6 +36,8 @@ int main(void) {
   AT(execution, errors, 40);
   AT(attention_args, scheduling, 576);
   AT(explanation, plan_bytes, 144);
+  AT(mla_append, cu_seqlens_new, 216);
+  AT(mla_decode_args, scheduling, 1040);
   AT(append_kv_args, rotary, 344);
   AT(apply_rotary_args, positions, 224);
   AT(merge_states_args, lse, 136);

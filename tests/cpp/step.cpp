@@ -107,13 +107,4 @@ testing::AssertionResult failed(heedful_status status, heedful_status expected, 
   return succeeded(status) << "\nexpected status " << expected << ", " << beginning;
 }
 
-void ExpectRefusal::operator()(std::string_view beginning, void (*spoil)(Step&), std::source_location place) const {
-  const testing::ScopedTrace trace(place.file_name(), static_cast<int>(place.line()), "this case");
-  Step step;
-  spoil(step);
-  const Arena before = step;
-  EXPECT_TRUE(failed((step.*operation)(), status, beginning));
-  EXPECT_TRUE(step.contents() == before.contents()) << "it wrote before it failed";
-}
-
 }  // namespace heedful::test

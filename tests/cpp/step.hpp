@@ -93,12 +93,22 @@ testing::AssertionResult succeeded(heedful_status status);
 testing::AssertionResult failed(heedful_status status, heedful_status expected, std::string_view beginning);
 
 // Expects that, after `spoil`, the operation fails in this way and writes nothing.
-struct ExpectRefusal {
-  void operator()(std::string_view beginning, void (*spoil)(Step&),
-                  std::source_location place = std::source_location::current()) const;
+template <class AnyStep>
+struct ExpectRefusalOf {
+  void operator()(std::string_view beginning, void (*spoil)(AnyStep&),
+                  std::source_location place = std::source_location::current()) const {
+    const testing::ScopedTrace trace(place.file_name(), static_cast<int>(place.line()), "this case");
+    AnyStep step;
+    spoil(step);
+    const Arena before = step;
+    EXPECT_TRUE(failed((step.*operation)(), status, beginning));
+    EXPECT_TRUE(step.contents() == before.contents()) << "it wrote before it failed";
+  }
 
-  heedful_status (Step::*operation)();
+  heedful_status (AnyStep::*operation)();
   heedful_status status;
 };
+
+using ExpectRefusal = ExpectRefusalOf<Step>;
 
 }  // namespace heedful::test

@@ -14,6 +14,8 @@ SHARE = [
     "basics/test_overreads.py",
     "basics/test_scores.py",
     "basics/test_shapes.py::test_odd_dims",
+    "mla/test_mla_shapes.py::test_the_cpu_takes_any_widths",
+    "mla/test_mla_shapes.py::test_widths",
     "serving/test_apply_rotary.py",
     "serving/test_fp8_cache.py::test_every_finite_fp8_value_is_read_exactly",
     "serving/test_fp8_cache.py::test_append_saturates",

@@ -30,13 +30,14 @@ class FewRows {
       const KeyTile& tile = tiles.current();
       const int count = tile.keys.size();
       const bool offset = count % kLanes != 0 || overlap(plain, tile.keys).size() != count;
-      Prefetcher values = prefetch_values(block, tile);
+      // MLA's scores need V at once, so it is fetched a tile ahead.
+      Prefetcher values = prefetch_values(block, problem.q_latent ? tiles.next() : tile);
       Prefetcher next_keys = prefetch_keys(block, tiles.next());
       for (int head = 0; head < block.kv_heads; ++head) {
-        const HeadRows k = stage_.keys(block, tile, head);
-        for_row_groups(problem.k.dtype, head, [&](auto type, auto rows, int first) {
-          score<type(), rows()>(k, count, first, scales_[head], values);
-        });
+        score_head({stage_.keys(block, tile, head), queries_.data(), dim_, false}, head, count, values);
+      }
+      if (problem.q_latent) {
+        score_head({stage_.values(block, tile, 0), latent_queries_.data(), dim_v_, true}, 0, count, values);
       }
       for (int row = 0; row < block.kv_heads * block.rows; ++row) weigh(row, tile.keys, offset, states);
       for (int head = 0; head < block.kv_heads; ++head) {
@@ -57,6 +58,14 @@ class FewRows {
   // Sums held in registers: enough to hide the latency of an FMA, and a multiple of kLanes for sum_each.
   static constexpr int kSums = core::max(kLanes, 8);
 
+  // A term of the scores: the dot products of each row's query with a tile's rows.
+  struct Term {
+    HeadRows cached;
+    const float* queries;
+    int dim;
+    bool adds;  // to an earlier term
+  };
+
   void start_head(int head, RowStates<float> states) {
     const DotScale scale = dot_scale(*block_, block_->first_kv_head + head);
     scales_[head] = scale.product;
@@ -64,6 +73,9 @@ class FewRows {
       const int index = (head * block_->rows) + row;
       rows_[index] = row_info(*block_, block_->first_kv_head + head, row);
       load_query(*block_, rows_[index].place, scale.query, &queries_[index * dim_]);
+      if (block_->problem->q_latent) {
+        load_latent_query(*block_, rows_[index].place, scale.query, &latent_queries_[index * dim_v_]);
+      }
       std::memset(states.values(index), 0, dim_v_ * sizeof(float));
       states.reference(index) = kHidden;
       totals_[index] = Floats{};
@@ -82,12 +94,18 @@ class FewRows {
     });
   }
 
+  void score_head(const Term& term, int head, int count, Prefetcher& prefetcher) {
+    for_row_groups(block_->problem->k.dtype, head, [&](auto type, auto rows, int first) {
+      score<type(), rows()>(term, count, first, scales_[head], prefetcher);
+    });
+  }
+
   template <DType Type, int Rows>
-  [[gnu::noinline]] void score(HeadRows k, int count, int first_row, float scale, Prefetcher& prefetcher) {
+  [[gnu::noinline]] void score(Term term, int count, int first_row, float scale, Prefetcher& prefetcher) {
     constexpr int kKeys = kSums / Rows;
     constexpr int64_t kBytes = core::element_bytes(Type);
-    const int64_t dim = dim_;
-    const float* queries = &queries_[first_row * dim];
+    const int64_t dim = term.dim;
+    const float* queries = term.queries + (first_row * dim);
     const int fetches = static_cast<int>(core::ceil_div<int64_t>(kKeys * dim * kBytes, 4 * kLineBytes));
     Prefetcher next = prefetcher;
     for (int key = 0; key < count; key += kKeys) {
@@ -95,7 +113,7 @@ class FewRows {
       std::array<Floats, kSums> sums{};
       std::array<const std::byte*, kKeys> from;
 #pragma GCC unroll 16
-      for (int i = 0; i < kKeys; ++i) from[i] = k[key + i];
+      for (int i = 0; i < kKeys; ++i) from[i] = term.cached[key + i];
       for (int64_t channel = 0; channel < dim; channel += kLanes) {
         std::array<Floats, Rows> query;
 #pragma GCC unroll 4
@@ -112,7 +130,12 @@ class FewRows {
       for (int sum = 0; sum < kSums; sum += kLanes) store(&dots[sum], sum_each(&sums[sum]) * scale);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
-        std::memcpy(&scores_[((first_row + row) * kScoreStride) + key], &dots[row * kKeys], kKeys * sizeof(float));
+        float* scores = &scores_[((first_row + row) * kScoreStride) + key];
+        if (term.adds) {
+          for (int i = 0; i < kKeys; ++i) scores[i] += dots[(row * kKeys) + i];
+        } else {
+          std::memcpy(scores, &dots[row * kKeys], kKeys * sizeof(float));
+        }
       }
     }
     prefetcher = next;
@@ -196,6 +219,7 @@ class FewRows {
   alignas(kLineBytes) std::array<float, kTileKeys + kLanes> offsets_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows * kScoreStride> scores_;  // then the weights
   alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
+  alignas(kLineBytes) std::array<float, kFewRows * kMaxDim> latent_queries_;  // MLA has one KV head
   Stage stage_;
 };
 

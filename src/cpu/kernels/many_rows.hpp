@@ -1,7 +1,8 @@
 // The kernel for prefill. Query rows lie along the vector lanes, a panel of a few vectors at a time:
 //   scores[key][row] = K[key][channel] x queries[channel][row]
 //   sums[channel][row] += V[key][channel] x weights[key][row]
-// So K and V are only ever broadcast and need no transposing, and the softmax never crosses lanes.
+// So K and V are only ever broadcast and need no transposing, and the softmax never crosses lanes. MLA's scores go on
+// over the channels of V, whose widened tile thus serves both products.
 #pragma once
 
 #include <array>
@@ -25,6 +26,7 @@ class ManyRows {
     block_ = &block;
     dim_ = core::round_up(shape.dim, kLanes);
     dim_v_ = core::round_up(shape.dim_v, kTallestTile);
+    latent_dim_ = block.problem->q_latent ? core::round_up(shape.dim_v, kLanes) : 0;
     scale_ = dot_scale(block, block.first_kv_head);
     for (int row = 0; row < core::round_up(block.rows, kLanes); ++row) {
       rows_[row] = row_info(block, block.first_kv_head, core::min(row, block.rows - 1));
@@ -96,13 +98,22 @@ class ManyRows {
       if (ahead < block_->rows) prefetch_row(block_->row_of(problem.q, rows_[ahead].place), row_bytes);
       load_query(*block_, rows_[first + lane].place, scale_.query, &by_row_[lane * kByRowStride]);
     }
-    float* queries = &queries_[panel_offset(first, dim_)];
-    for (int channel = 0; channel < dim_; channel += kLanes) {
-      const auto columns = load_transposed(&by_row_[channel], kByRowStride);
-      for (int lane = 0; lane < kLanes; ++lane) store(queries + ((channel + lane) * kPanelRows), columns[lane]);
+    transpose_queries(dim_, queries_.data() + panel_offset(first, dim_));
+    if (problem.q_latent) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        load_latent_query(*block_, rows_[first + lane].place, scale_.query, &by_row_[lane * kByRowStride]);
+      }
+      transpose_queries(latent_dim_, latent_queries_.data() + panel_offset(first, latent_dim_));
     }
     store(&largest_[first], splat(kHidden));
     store(&total_[first], Floats{});
+  }
+
+  void transpose_queries(int dim, float* to) const {
+    for (int channel = 0; channel < dim; channel += kLanes) {
+      const auto columns = load_transposed(&by_row_[channel], kByRowStride);
+      for (int lane = 0; lane < kLanes; ++lane) store(to + ((channel + lane) * kPanelRows), columns[lane]);
+    }
   }
 
   void write_states(int first, RowStates<float> states) const {
@@ -163,17 +174,26 @@ class ManyRows {
     }
   }
 
+  // Adds the dot products of a panel's queries with the keys of a widened tile, from the one at `strip` on.
+  template <int Vectors>
+  HEEDFUL_RULE static void add_dots(const float* strip, const float* queries, int dim, RegisterTile<Vectors>& tile) {
+    for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+      multiply<Vectors, kStrip, 1>(strip, queries + (channel * kPanelRows), core::min(kStrip, dim - channel), tile);
+    }
+  }
+
   template <int Vectors>
   [[gnu::noinline]] void score(const Step& step, Prefetcher& next) {
-    const float* queries = &queries_[panel_offset(step.first_row, dim_)];
     const int dim = dim_;
+    const int latent_dim = latent_dim_;
+    const float* queries = &queries_[panel_offset(step.first_row, dim)];
+    const float* latent_queries = &latent_queries_[panel_offset(step.first_row, latent_dim)];
     for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
       next.fetch(4);
       RegisterTile<Vectors> tile{};
-      const float* strip = &keys_[(step.tile_offset + key) * kStrip];
-      for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
-        multiply<Vectors, kStrip, 1>(strip, queries + (channel * kPanelRows), core::min(kStrip, dim - channel), tile);
-      }
+      const int first_float = (step.tile_offset + key) * kStrip;
+      add_dots<Vectors>(&keys_[first_float], queries, dim, tile);
+      add_dots<Vectors>(&values_[first_float], latent_queries, latent_dim, tile);
       const Floats scale = splat(scale_.product);
       float* scores = &scores_[key * kPanelRows];
 #pragma GCC unroll 8
@@ -267,8 +287,9 @@ class ManyRows {
   static constexpr int64_t kByRowStride = kMaxDim + kLineFloats;
 
   const Block* block_;
-  int dim_;  // both padded
+  int dim_;  // all three padded
   int dim_v_;
+  int latent_dim_;  // 0 but in MLA
   DotScale scale_;
   std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
   alignas(kLineBytes) std::array<float, kMaxBlockRows> largest_;
@@ -276,6 +297,7 @@ class ManyRows {
   alignas(kLineBytes) std::array<float, (kTileKeys + kTallestTile) * kPanelRows> scores_;  // then the weights
   alignas(kLineBytes) std::array<float, kLanes * kByRowStride> by_row_;  // on its way to be transposed
   alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> latent_queries_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> sums_;
   alignas(kLineBytes) WideTile keys_;
   alignas(kLineBytes) WideTile values_;

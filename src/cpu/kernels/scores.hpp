@@ -43,7 +43,14 @@ HEEDFUL_RULE RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) 
           core::visible_keys(block.problem->rules, position, block.sequence->len_k)};
 }
 
-// Writes the row's query, rotated and times `factor`, padded with zeros to whole vectors.
+// Pads with zeros to whole vectors.
+[[gnu::noinline]] inline void load_scaled(const void* from, DType type, int dim, float factor, float* to) {
+  with_float_type(type, [=](auto tag) {
+    read_vectors<tag()>(from, 1, dim, [=](int index, Floats x) { store(to + index, x * factor); });
+  });
+}
+
+// Writes the row's query, rotated and times `factor`.
 [[gnu::noinline]] inline void load_query(const Block& block, RowPlace place, float factor, float* to) {
   const core::Problem& problem = *block.problem;
   const void* stored = block.row_of(problem.q, place);
@@ -58,9 +65,13 @@ HEEDFUL_RULE RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) 
                   .position = core::query_rotary_position(problem.rotary, *block.sequence, place.query)});
     stored = rotated.data();
   }
-  with_float_type(problem.q.dtype, [=, dim = problem.shape.dim](auto tag) {
-    read_vectors<tag()>(stored, 1, dim, [=](int index, Floats x) { store(to + index, x * factor); });
-  });
+  load_scaled(stored, problem.q.dtype, problem.shape.dim, factor, to);
+}
+
+// Likewise MLA's second query, which meets V and is never rotated.
+inline void load_latent_query(const Block& block, RowPlace place, float factor, float* to) {
+  const core::Problem& problem = *block.problem;
+  load_scaled(block.row_of(problem.q_latent, place), problem.q_latent.dtype, problem.shape.dim_v, factor, to);
 }
 
 inline void apply_softcap(float softcap, float* scores, int count) {

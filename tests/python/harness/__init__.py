@@ -1,6 +1,6 @@
 """What the tests share. A `Case` describes a call, and `Backend.check` runs it against the FP64 oracle."""
 
 from .backend import WORKERS, Backend
-from .case import BF16, E4M3, E5M2, FP16, FP32, Case, RotaryCase, brief
+from .case import BF16, E4M3, E5M2, FP16, FP32, Case, MlaCase, RotaryCase, brief
 
-__all__ = ["BF16", "E4M3", "E5M2", "FP16", "FP32", "WORKERS", "Backend", "Case", "RotaryCase", "brief"]
+__all__ = ["BF16", "E4M3", "E5M2", "FP16", "FP32", "WORKERS", "Backend", "Case", "MlaCase", "RotaryCase", "brief"]

@@ -9,6 +9,8 @@ import torch
 import heedful
 
 from .call import Call
+from .case import MlaCase
+from .mla_call import MlaCall
 from .oracle import spans
 from .values import Random, draw_values
 
@@ -41,7 +43,8 @@ class Backend:
         return values
 
     def prepare(self, case, values=None, **contents):
-        return Call(self, case, values or self.draw(case, **contents))
+        kind = MlaCall if isinstance(case, MlaCase) else Call
+        return kind(self, case, values or self.draw(case, **contents))
 
     def check(self, case, values=None, **contents):
         """Runs the case, fails unless it is right in every way, and returns its result."""
@@ -54,7 +57,7 @@ class Backend:
         values = self.draw(case)
         together = self.check(case, values)
         for lengths, rows, keys in zip(case.lengths, spans(case.lens_q), spans(case.lens_k), strict=True):
-            call = self.prepare(case.but(lengths=[lengths]), q=values.q[rows], k=values.k[keys], v=values.v[keys])
+            call = self.prepare(case.but(lengths=[lengths]), **values.tokens_at(rows, keys))
             if not call.check().same_bits(together.rows(rows)):
                 call.complain("other bits alone than in a batch")
 

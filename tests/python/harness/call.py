@@ -29,26 +29,41 @@ class Result(NamedTuple):
 
 
 class Call(Layout):
+    attend, explain, make_plan = map(staticmethod, (heedful.attention, heedful.explain, heedful.plan))
+
     def __init__(self, backend, case, values):
         super().__init__(case, values, backend.device)
         self.backend = backend
         self.options["backend"] = backend.name
-        explanation = self.invoke(heedful.explain, out=self.out, lse=self.lse)
+        explanation = self.invoke(self.explain, out=self.out, lse=self.lse)
         self.kernel = explanation.kernel
         self.workspace = self.memory.blank("workspace", (explanation.workspace_bytes,), torch.uint8)
         self.plan = None
         self.memory.remember()
 
+    @property
+    def tensors(self):
+        return self.q, self.k, self.v
+
     def invoke(self, function, **more):
-        """Calls a function that takes attention's arguments. Copying an input that could be used as it is fails."""
+        """Calls a function that takes this call's arguments. Copying an input that could be used as it is fails."""
         with warnings.catch_warnings():
-            warnings.simplefilter("error" if all(map(_is_aligned, (self.q, self.k, self.v))) else "ignore")
-            return function(self.q, self.k, self.v, **self.options | more)
+            warnings.simplefilter("error" if all(map(_is_aligned, self.tensors)) else "ignore")
+            return function(*self.tensors, **self.options | more)
 
     def launch(self):
         if self.case.planned and self.plan is None:
-            self.plan = self.invoke(heedful.plan)
-        self.invoke(heedful.attention, out=self.out, lse=self.lse, workspace=self.workspace, plan=self.plan)
+            self.plan = self.invoke(self.make_plan)
+        self.invoke(self.attend, out=self.out, lse=self.lse, workspace=self.workspace, plan=self.plan)
+
+    def expect_bad_sequence(self, spoiled, argument):
+        """The CPU raises before any write. A GPU gives that sequence NaN and serves the others."""
+        self.memory.remember()
+        self.backend.expect_bad_index_data(self.launch, f"^{argument}: sequence {spoiled} ")
+        if self.backend.is_gpu:
+            self.verify(spoiled=spoiled)
+        else:
+            self.complain(self.memory.stray_writes())
 
     def check(self):
         """Takes the arguments as they are now, so a test may change them first."""

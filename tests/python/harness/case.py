@@ -124,6 +124,10 @@ class Case:
         return self.kv_heads or self.heads, self.dim_v or self.dim
 
     @property
+    def score_scale(self):
+        return self.dim**-0.5 if self.scale is None else self.scale
+
+    @property
     def cache_type(self):
         return self.kv_dtype or self.dtype
 
@@ -136,3 +140,22 @@ class Case:
         if self.rotary is None:
             return "none"
         return self.rotary.keys or ("all" if self.appended is None else "new")
+
+
+@dataclasses.dataclass(frozen=True)
+class MlaCase(Case):
+    """An mla_decode call. Here and in its values, q and k are the rope parts, and v is the latent cache."""
+
+    heads: int = 16
+    kv_heads: int = 1
+    dim: int = 64
+    dim_v: int = 512
+    causal: bool = True
+    kv_scale: float | str | None = None  # a number, or "" for a tensor
+
+    __repr__ = brief
+
+    @property
+    def score_scale(self):
+        """By default that which gives scores of unit variance, as attention's does."""
+        return (self.dim + self.dim_v) ** -0.5 if self.scale is None else self.scale

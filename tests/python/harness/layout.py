@@ -42,7 +42,10 @@ class Layout:
         }
         self._shuffle = np.random.default_rng(case.seed).permutation
         self._reachable = oracle.reachable_keys(case, device)
-        self._allocate(self._place_queries(), self._place_keys())
+        q_outer, k_outer = self._place_queries(), self._place_keys()
+        self._allocate_inputs((*q_outer, case.heads, case.dim), k_outer + case.k_shape, k_outer + case.v_shape)
+        self.out = self.memory.blank("out", (*q_outer, case.heads, case.v_shape[1]), case.out_type, case.out_strides)
+        self.lse = self.memory.blank("lse", (*q_outer, case.heads, 1), FP32, case.out_strides)[..., 0]
         self._store_tokens()
         if case.appended is not None:
             self._add_append()
@@ -125,20 +128,21 @@ class Layout:
         table[entries] = pages[entries].int()
         return row_count * columns + 1, page_size
 
-    def _allocate(self, q_outer, k_outer):
+    def _allocate_inputs(self, q_shape, k_shape, v_shape):
         case, memory = self.case, self.memory
-        q_shape, k_shape, v_shape = (*q_outer, case.heads, case.dim), k_outer + case.k_shape, k_outer + case.v_shape
         if case.strides != "fused":
             self.q = memory.blank("q", q_shape, case.dtype, case.strides)
             self.k = memory.blank("k", k_shape, case.cache_type, case.strides)
             self.v = memory.blank("v", v_shape, case.cache_type, case.strides)
-        elif q_outer == k_outer and case.dtype == case.cache_type:
+        elif q_shape[:-2] == k_shape[:-2] and case.dtype == case.cache_type:
             self.q, self.k, self.v = memory.fused("qkv", [q_shape, k_shape, v_shape], case.dtype)
         else:
             self.q, _ = memory.fused("q", [q_shape, q_shape], case.dtype)
             self.k, self.v = memory.fused("kv", [k_shape, v_shape], case.cache_type)
-        self.out = memory.blank("out", (*q_outer, case.heads, v_shape[-1]), case.out_type, case.out_strides)
-        self.lse = memory.blank("lse", (*q_outer, case.heads, 1), FP32, case.out_strides)[..., 0]
+
+    def _allocate_appended(self, k_shape, v_shape):
+        self.options["append"] = tuple(self.memory.fused("append", [k_shape, v_shape], self.case.dtype))
+        return self.options["append"]
 
     def _store_tokens(self):
         scatter(self.q, self.q_places, self.values.q)
@@ -156,8 +160,7 @@ class Layout:
         else:
             self._new_shape = (case.batch, int(lens.max()))
             self._new_places = self._on_device(*_number_tokens(lens))
-        shapes = [self._new_shape + case.k_shape, self._new_shape + case.v_shape]
-        k_new, v_new = self.options["append"] = tuple(self.memory.fused("append", shapes, case.dtype))
+        k_new, v_new = self._allocate_appended(self._new_shape + case.k_shape, self._new_shape + case.v_shape)
         scatter(k_new, self._new_places, self.values.k_new)
         scatter(v_new, self._new_places, self.values.v_new)
 

@@ -128,6 +128,8 @@ def _real_values(case, values, b, queries, keys):
         if case.rotated_keys == "all":
             slots = torch.arange(end - len(k), end, device=k.device)
             k = round_to(_rotate_tokens(case, values, k, slots, values.positions_k, keys), k.dtype)
+    if values.q_latent is not None:  # MLA: a query and a key are each a latent and a rope part, side by side
+        q, k = torch.cat([values.q_latent[queries].double(), q.double()], -1), torch.cat([v.double(), k.double()], -1)
     return (
         q.double() * _factor(case, values.q_scale, b, repeats=case.heads // case.k_shape[0]),
         k.double() * _factor(case, values.k_scale, b),
@@ -146,7 +148,7 @@ def _scores(case, values, b, some, q, k):
         return tensor[:, some] if tensor.shape[1] > 1 else tensor
 
     scores = torch.einsum("ighd,jgd->ghij", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1)
-    scores = scores * (case.dim**-0.5 if case.scale is None else case.scale)
+    scores = scores * case.score_scale
     if case.softcap is not None:
         scores = case.softcap * torch.tanh(scores / case.softcap)
     if values.alibi_slopes is not None:

@@ -2,11 +2,13 @@
 
 import random
 
-from .case import BF16, E4M3, E5M2, FP16, FP32, Case, RotaryCase
+from .case import BF16, E4M3, E5M2, FP16, FP32, Case, MlaCase, RotaryCase
 
 TILE_WIDTHS = (16, 64, 80, 128, 176, 192, 256)
 TILE_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
 HEAD_COUNTS = ((1, 1), (2, 2), (3, 3), (4, 2), (4, 1), (6, 2), (5, 1), (7, 1), (8, 1), (16, 2), (18, 1))
+MLA_HEADS = (1, 3, 8, 16, 16, 20, 32, 64, 128, 130)
+MLA_DIMS = ((512, 64), (512, 64), (256, 64), (256, 32))  # latent, rope
 
 
 class Dice(random.Random):
@@ -40,6 +42,49 @@ def any_case(seed, backend):
     for step in (_wide_heads, _decodes, _fp8_and_scales, _masks_and_terms, _layout, _append, _rotary, _schedule):
         case = case.but(**step(dice, case))
     return case
+
+
+def mla_case(seed, backend):
+    """Every option of mla_decode."""
+    dice = Dice(seed)
+    case = _mla_options(dice, backend).but(seed=seed)
+    for step in (_fp8, _mla_scales, _mla_layout, _append, _rotary, _schedule):
+        case = case.but(**step(dice, case))
+    return case
+
+
+def _mla_options(dice, backend):
+    most = backend.sized(cpu=300, gpu=3000)
+    usual_len_q = dice.choice([1, 1, 1, 2, 3, 4])
+    choices_q = [usual_len_q] if dice.chance(0.6) else [0, 1, 1, 2, 5, 9]
+    dim_v, dim = dice.choice(MLA_DIMS) if dice.chance(0.8) else (16 * dice.randint(1, 32), 16 * dice.randint(1, 4))
+    return MlaCase(
+        [(dice.choice(choices_q), dice.length(most)) for _ in range(dice.choice([1, 1, 2, 3, 5]))],
+        heads=dice.choice(MLA_HEADS),
+        dim=dim,
+        dim_v=dim_v,
+        scale=dice.maybe(0.2, 0.0, 0.03, -0.03),
+        causal=dice.chance(0.8),
+        dtype=dice.choice([BF16, FP16] if backend.is_gpu else [BF16, FP16, FP32]),
+        strides=dice.choice(["dense", "fused", "fused", "transposed", "outer_last", "padded"]),
+        out_strides=dice.choice(["dense", "dense", "transposed", "padded"]),
+        batch_invariant=dice.chance(0.1),
+        sm_margin=dice.choice([0, 0, 0, 8, 100]),
+    )
+
+
+def _mla_scales(dice, case):
+    if not dice.chance(0.7 if case.cache_type.itemsize == 1 else 0.15):
+        return {}
+    return {
+        "q_scale": dice.maybe(0.7, 0.75, "", "b"),
+        "kv_scale": dice.maybe(0.7, 0.75, ""),
+        "out_scale": dice.maybe(0.4, 3.0, ""),
+    }
+
+
+def _mla_layout(dice, case):
+    return _layout(dice, case, k_forms=("batched", "paged", "paged"))
 
 
 def _basic_options(dice, backend):
@@ -80,10 +125,15 @@ def _decodes(dice, case):
     return {"lengths": [new if dice.chance(share) else old for new, old in zip(decodes, case.lengths, strict=True)]}
 
 
-def _fp8_and_scales(dice, case):
+def _fp8(dice, case):
     changes = {"out_dtype": dice.maybe(0.2, FP32, FP32, E4M3, E5M2)}
     if case.dtype != FP32 and dice.chance(0.3):
         changes[dice.choice(["kv_dtype", "kv_dtype", "dtype"])] = dice.choice([E4M3, E4M3, E5M2])
+    return changes
+
+
+def _fp8_and_scales(dice, case):
+    changes = _fp8(dice, case)
     if dice.chance(0.7 if len(changes) > 1 else 0.15):
         changes |= {name: dice.maybe(0.7, 0.75, "b", "h", "bh") for name in ("q_scale", "k_scale", "v_scale")}
         changes["out_scale"] = dice.maybe(0.4, 3.0, "")
@@ -102,8 +152,8 @@ def _masks_and_terms(dice, case):
     } | ({"bias": dice.choice(axes), "bias_dtype": dice.choice([FP32, FP16, BF16])} if dice.chance(0.12) else {})
 
 
-def _layout(dice, case):
-    k_form = dice.choice(["batched", "packed", "paged", "paged"])
+def _layout(dice, case, k_forms=("batched", "packed", "paged", "paged")):
+    k_form = dice.choice(k_forms)
     return {
         "q_form": dice.choice(["batched", "packed"]),
         "k_form": k_form,

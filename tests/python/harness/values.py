@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from .case import FP32
+from .case import FP32, MlaCase
 
 
 @dataclasses.dataclass
@@ -12,6 +12,7 @@ class Values:
     q: torch.Tensor  # [queries, heads, dim]
     k: torch.Tensor  # [live keys, kv_heads, dim]; an append replaces the last of each sequence
     v: torch.Tensor
+    q_latent: torch.Tensor | None = None  # MLA's [queries, heads, dim_v]
     k_new: torch.Tensor | None = None
     v_new: torch.Tensor | None = None
     mask: torch.Tensor | None = None
@@ -27,6 +28,11 @@ class Values:
     sin: torch.Tensor | None = None
     positions_q: torch.Tensor | None = None  # one per query
     positions_k: torch.Tensor | None = None  # one per rotated key
+
+    def tokens_at(self, queries, keys):
+        """Contents for a case that has only these queries and keys."""
+        contents = {"q": self.q[queries], "k": self.k[keys], "v": self.v[keys]}
+        return contents if self.q_latent is None else contents | {"q_latent": self.q_latent[queries]}
 
     def assign(self, **contents):
         """Overwrites tensors with numbers, or with anything that broadcasts to them."""
@@ -78,6 +84,8 @@ def draw_values(case, device):
         values.v_new = random.normal(sum(case.appended), *case.v_shape, dtype=case.dtype)
     _draw_score_terms(case, values, random)
     _draw_scales(case, values, random)
+    if isinstance(case, MlaCase):
+        _draw_mla(case, values, random)
     if case.rotary is not None:
         _draw_rotary(case, values, random)
     return values
@@ -101,13 +109,20 @@ def _draw_score_terms(case, values, random):
         values.sink_logits = random.uniform(-1, 4, case.heads).to(case.sink_logits)
 
 
+def _draw_scale(case, scale, random):
+    if not isinstance(scale, str):
+        return scale
+    return random.uniform(0.5, 1.25, *(_shape(scale, b=case.batch, h=case.k_shape[0]) if scale else []))
+
+
 def _draw_scales(case, values, random):
     for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
-        scale = getattr(case, name)
-        if isinstance(scale, str):
-            shape = _shape(scale, b=case.batch, h=case.k_shape[0]) if scale else []
-            scale = random.uniform(0.5, 1.25, *shape)
-        setattr(values, name, scale)
+        setattr(values, name, _draw_scale(case, getattr(case, name), random))
+
+
+def _draw_mla(case, values, random):
+    values.q_latent = random.normal(sum(case.lens_q), case.heads, case.dim_v, dtype=case.dtype)
+    values.k_scale = values.v_scale = _draw_scale(case, case.kv_scale, random)
 
 
 def _draw_rotary(case, values, random):

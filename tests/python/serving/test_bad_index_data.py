@@ -14,15 +14,6 @@ def three_sequences(len_q, **options):
     return Case([(len_q, 200), (len_q, 250), (len_q, 150)], heads=4, kv_heads=2, causal=True, **options)
 
 
-def expect_one_bad_sequence(call, argument):
-    call.memory.remember()
-    call.backend.expect_bad_index_data(call.launch, f"^{argument}: sequence {SPOILED} ")
-    if call.backend.is_gpu:
-        call.verify(spoiled=SPOILED)
-    else:
-        call.complain(call.memory.stray_writes())
-
-
 @pytest.mark.parametrize("len_q", [1, 140])
 @pytest.mark.parametrize(
     ("name", "value"),
@@ -36,7 +27,7 @@ def expect_one_bad_sequence(call, argument):
 def test_lengths_and_rows_out_of_range(backend, name, value, len_q):
     call = backend.prepare(three_sequences(len_q, k_tokens=256, spare_rows=1, leftpad=[0] * 3, cache_rows=True))
     call.options[name][SPOILED] = value
-    expect_one_bad_sequence(call, name)
+    call.expect_bad_sequence(SPOILED, name)
 
 
 @pytest.mark.parametrize("options", [{}, {"page_size": 5}, {"splits": 3}])
@@ -45,39 +36,39 @@ def test_lengths_and_rows_out_of_range(backend, name, value, len_q):
 def test_a_page_out_of_range(backend, column, page, len_q, options):
     call = backend.prepare(three_sequences(len_q, k_form="paged", **options))
     call.options["page_table"][SPOILED, column] = len(call.k) if isinstance(page, str) else page
-    expect_one_bad_sequence(call, "page_table")
+    call.expect_bad_sequence(SPOILED, "page_table")
 
 
 def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend):
     call = backend.prepare(Case([(1, 100), (1, 20000), (1, 3000)], heads=4, kv_heads=1, dim=64, k_form="paged"))
     call.options["page_table"][SPOILED, 777] = -1
-    expect_one_bad_sequence(call, "page_table")
+    call.expect_bad_sequence(SPOILED, "page_table")
 
 
 @pytest.mark.parametrize("name", ["max_seqlen_q", "max_seqlen_k"])
 def test_a_length_over_its_stated_maximum(backend, name):
     call = backend.prepare(Case([(2, 100), (150, 300), (1, 9)], q_form="packed", k_form="packed"))
     call.options[name] = 100
-    expect_one_bad_sequence(call, name)
+    call.expect_bad_sequence(SPOILED, name)
 
 
 @pytest.mark.parametrize("form", [{}, {"k_form": "paged"}])
 def test_an_append_to_a_full_cache(backend, form):
     call = backend.prepare(Case([(1, 10), (1, 64), (1, 64)], appended=[1] * 3, **form))
     call.options["seqlens_k"][SPOILED] = 64
-    expect_one_bad_sequence(call, "append")
+    call.expect_bad_sequence(SPOILED, "append")
 
 
 def test_a_length_beyond_the_page_table(backend):
     call = backend.prepare(Case([(1, 64), (1, 63), (1, 64)], k_form="paged"))
     call.options["seqlens_k"][SPOILED] = 65
-    expect_one_bad_sequence(call, "seqlens_k")
+    call.expect_bad_sequence(SPOILED, "seqlens_k")
 
 
 def test_an_append_to_a_missing_page(backend):
     call = backend.prepare(Case([(1, 33)] * 3, k_form="paged", appended=[1] * 3))
     call.options["page_table"][SPOILED, 2] = -1
-    expect_one_bad_sequence(call, "page_table")
+    call.expect_bad_sequence(SPOILED, "page_table")
 
 
 @pytest.mark.parametrize("position", [-1, 250])
@@ -85,20 +76,20 @@ def test_an_append_to_a_missing_page(backend):
 def test_a_position_outside_the_rotary_table(backend, name, position):
     call = backend.prepare(three_sequences(2, appended=[2] * 3, rotary=RotaryCase(positions="qk")))
     getattr(call.options["rotary"], name)[SPOILED, 1] = position
-    expect_one_bad_sequence(call, "rotary")
+    call.expect_bad_sequence(SPOILED, "rotary")
 
 
 def test_a_rotary_table_shorter_than_a_sequence(backend):
     call = backend.prepare(three_sequences(2, appended=[2] * 3, rotary=RotaryCase()))
     call.options["rotary"] = heedful.Rotary(call.values.cos[:249], call.values.sin[:249])
-    expect_one_bad_sequence(call, "rotary")
+    call.expect_bad_sequence(SPOILED, "rotary")
 
 
 @pytest.mark.parametrize("splits", [-1, 0])
 def test_splits_out_of_range(backend, splits):
     call = backend.prepare(three_sequences(1, splits=[2, 2, 2]))
     call.options["splits"][SPOILED] = splits
-    expect_one_bad_sequence(call, "splits")
+    call.expect_bad_sequence(SPOILED, "splits")
 
 
 @pytest.mark.parametrize("len_q", [1, 140])
@@ -107,7 +98,7 @@ def test_a_plan_made_for_other_lengths(backend, len_q):
     call.options["seqlens_k"][SPOILED] = 20
     call.plan = call.invoke(heedful.plan)
     call.options["seqlens_k"][SPOILED] = 250
-    expect_one_bad_sequence(call, "plan")
+    call.expect_bad_sequence(SPOILED, "plan")
     call.plan.update()
     call.check()
 

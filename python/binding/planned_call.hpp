@@ -1,0 +1,170 @@
+// What attention and mla_decode share: their common arguments, and running, explaining and planning a call.
+#pragma once
+
+#include <cstring>
+#include <span>
+
+#include "binding/call.hpp"
+#include "binding/operations.hpp"
+#include "binding/options.hpp"
+#include "core/tensor.hpp"
+
+namespace heedful::python {
+
+// A heedful.Plan keeps its work list in the array `_memory`, and the C ABI's struct in the bytes `_state`.
+struct PlanFields {
+  PyObject* const memory = PyUnicode_InternFromString("_memory");
+  PyObject* const state = PyUnicode_InternFromString("_state");
+};
+
+inline const PlanFields& plan_fields() {
+  static const PlanFields fields;
+  return fields;
+}
+
+// The arguments of the C ABI, which point at one another. `Abi` names the operation's struct and functions.
+template <class Abi>
+class PlannedCall {
+ public:
+  PlannedCall(const PlannedCall&) = delete;
+  PlannedCall& operator=(const PlannedCall&) = delete;
+
+  Object attend() {
+    read_plan();
+    // Asking first means that a bad call fails before its output, which may be huge, is allocated.
+    size_t bytes = 0;
+    call_.ask([&] { return Abi::kWorkspace(&args_, call_.execution(), &bytes); });
+    call_.allocate_results();
+    if (!given(in_.workspace)) call_.allocate_workspace(bytes);
+    call_.run([&] { return Abi::kRun(&args_, call_.execution()); });
+    return outputs_.result(call_);
+  }
+
+  Object explain() {
+    read_plan();
+    const heedful_explanation explanation = ask_explanation();
+    return Object::adopt(Py_BuildValue("ssnn", explanation.backend, explanation.kernel,
+                                       static_cast<Py_ssize_t>(explanation.workspace_bytes),
+                                       static_cast<Py_ssize_t>(explanation.plan_bytes)));
+  }
+
+  Object update_plan() {
+    const size_t bytes = ask_explanation().plan_bytes;
+    Object memory = Object::adopt(PyObject_GetAttr(in_.plan, plan_fields().memory));
+    if (!given(memory.get())) memory = call_.allocate_bytes(bytes);
+    locate_plan(memory);
+    call_.run([&] { return Abi::kUpdatePlan(&args_, call_.execution(), &plan_); });
+    const Object state = Object::adopt(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&plan_), sizeof(plan_)));
+    if (PyObject_SetAttr(in_.plan, plan_fields().memory, memory.get()) != 0 ||
+        PyObject_SetAttr(in_.plan, plan_fields().state, state.get()) != 0) {
+      throw PythonError();
+    }
+    return none();
+  }
+
+ protected:
+  using Args = typename Abi::Args;
+
+  // The queries go to `slot`.
+  PlannedCall(Argument queries, heedful_tensor Args::* slot, const CommonArguments& in)
+      : call_(queries, Role::kInput, args_.*slot, in.backend), in_(in), queries_(args_.*slot) {}
+
+  // `like` has the output's shape and the queries' type.
+  void read_outputs(const heedful_tensor& like) {
+    const heedful_dtype dtype = core::is_fp8(static_cast<core::DType>(like.dtype)) ? HEEDFUL_BFLOAT16 : like.dtype;
+    outputs_ = {call_, {in_.out, in_.out_dtype, in_.lse, in_.return_lse}, dtype, shape_of(like), args_.out, args_.lse};
+  }
+
+  void read_batching(PyObject* max_seqlen_k) {
+    call_.add_indices({"cu_seqlens_q", in_.cu_seqlens_q}, batching_.cu_seqlens_q);
+    batch_ = batch_of(queries_, batching_.cu_seqlens_q);
+    batching_.max_seqlen_q = to_optional_integer({"max_seqlen_q", in_.max_seqlen_q});
+    batching_.max_seqlen_k = to_optional_integer({"max_seqlen_k", max_seqlen_k});
+    call_.add_indices({"seqlens_q", in_.seqlens_q}, batching_.seqlens_q, one_per_sequence());
+    call_.add_indices({"seqlens_k", in_.seqlens_k}, batching_.seqlens_k, one_per_sequence());
+    call_.add_indices({"leftpad_k", in_.leftpad_k}, batching_.leftpad_k, one_per_sequence());
+    call_.add_indices({"cache_rows", in_.cache_rows}, batching_.cache_rows, one_per_sequence());
+    call_.add_indices({"page_table", in_.page_table}, batching_.page_table);
+    args_.batching = &batching_;
+  }
+
+  // One of the two arrays of `append`.
+  struct NewTokens {
+    const char* name;
+    heedful_tensor& slot;
+  };
+
+  // `form` spells the pair, for messages.
+  template <class Append>
+  void read_append(const char* form, NewTokens first, NewTokens second, Append& append) {
+    if (!given(in_.append)) {
+      if (!given(in_.cu_seqlens_new)) return;
+      raise(PyExc_ValueError, "cu_seqlens_new: it divides the appended keys, so it needs append=", form);
+    }
+    const Pair appended = to_pair({"append", in_.append}, form);
+    call_.require({first.name, appended[0].get()}, Role::kInput, first.slot);
+    call_.require({second.name, appended[1].get()}, Role::kInput, second.slot);
+    call_.add_indices({"cu_seqlens_new", in_.cu_seqlens_new}, append.cu_seqlens_new);
+    args_.append = &append;
+  }
+
+  // `keys` is the shape of the tokens that positions_k belongs to.
+  void read_rotation(std::span<const int64_t> keys) {
+    if (given(in_.rotary)) args_.rotary = &read_rotary(call_, in_.rotary, shape_of(queries_, 2), keys, rotary_);
+  }
+
+  void read_scheduling() {
+    const Argument splits{"splits", in_.splits};
+    const bool per_sequence = given(in_.splits) && (PySequence_Check(in_.splits) != 0 || Framework::of(in_.splits));
+    if (per_sequence) {
+      call_.add_indices(splits, scheduling_.splits_per_sequence, one_per_sequence());
+    } else {
+      scheduling_.splits = to_optional_integer(splits);
+    }
+    scheduling_.batch_invariant = to_flag({"batch_invariant", in_.batch_invariant}) ? 1 : 0;
+    scheduling_.sm_margin = to_int32({"sm_margin", in_.sm_margin});
+    args_.scheduling = &scheduling_;
+    if (given(in_.workspace)) call_.use_workspace(call_.bytes_of({"workspace", in_.workspace}, Role::kWritten));
+  }
+
+  Args args_ = versioned<Args>();
+  heedful_batching batching_ = versioned<heedful_batching>();
+  Call call_;
+
+ private:
+  std::span<const int64_t> one_per_sequence() const { return {&batch_, 1}; }
+
+  heedful_explanation ask_explanation() {
+    auto explanation = versioned<heedful_explanation>();
+    call_.ask([&] { return Abi::kExplain(&args_, call_.execution(), &explanation); });
+    return explanation;
+  }
+
+  void read_plan() {
+    if (!given(in_.plan)) return;
+    PyObject* state = PyObject_GetAttr(in_.plan, plan_fields().state);
+    const Object owner = state == nullptr ? none() : Object::adopt(state);
+    if (!PyBytes_Check(owner.get()) || PyBytes_Size(owner.get()) != sizeof(plan_)) {
+      raise_wrong_type({"plan", in_.plan}, "a heedful.Plan");
+    }
+    std::memcpy(&plan_, PyBytes_AsString(owner.get()), sizeof(plan_));
+    locate_plan(Object::adopt(PyObject_GetAttr(in_.plan, plan_fields().memory)));
+    scheduling_.plan = &plan_;
+  }
+
+  void locate_plan(const Object& memory) {
+    const std::span<std::byte> bytes = call_.bytes_of({"plan", memory.get()}, Role::kCache);
+    plan_.data = bytes.data();
+    plan_.bytes = bytes.size();
+  }
+
+  const CommonArguments& in_;
+  const heedful_tensor& queries_;
+  heedful_rotary rotary_ = versioned<heedful_rotary>();
+  heedful_scheduling scheduling_ = versioned<heedful_scheduling>();
+  heedful_plan plan_ = versioned<heedful_plan>();
+  int64_t batch_ = 0;
+  Outputs outputs_;
+};
+
+}  // namespace heedful::python

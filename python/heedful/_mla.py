@@ -1,0 +1,89 @@
+"""mla_decode, and the two functions that take its arguments: explain_mla and plan_mla."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from heedful import _native
+from heedful._frameworks.base import Array
+from heedful._parts import Factor, Indices, Rotary
+from heedful._planning import ArgumentOrder, Explanation, Plan, with_parameters_of
+
+
+def mla_decode(
+    q_latent: Array,
+    q_rope: Array,
+    kv_latent: Array,
+    k_rope: Array,
+    *,
+    scale: float,
+    causal: bool = True,
+    kv_scale: Factor | None = None,
+    max_seqlen_k: int | None = None,
+    cu_seqlens_q: Indices | None = None,
+    max_seqlen_q: int | None = None,
+    seqlens_q: Indices | None = None,
+    seqlens_k: Indices | None = None,
+    leftpad_k: Indices | None = None,
+    cache_rows: Indices | None = None,
+    page_table: Indices | None = None,
+    append: tuple[Array, Array] | None = None,
+    cu_seqlens_new: Indices | None = None,
+    rotary: Rotary | None = None,
+    q_scale: Factor | None = None,
+    out_scale: Factor | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    splits: Indices | None = None,
+    batch_invariant: bool = False,
+    plan: Plan | None = None,
+    workspace: Array | None = None,
+    sm_margin: int = 0,
+    backend: str | None = None,
+) -> Any:
+    """Multi-head latent attention, absorbed: `softmax(scale * (q_latent.kv_latent + q_rope.k_rope)).kv_latent`.
+
+    Args:
+        q_latent, q_rope: `[batch, len_q, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`. Their dims are
+            usually 512 and 64.
+        kv_latent, k_rope: The caches, which all heads share: `[batch, len_k, dim]`, or `[pages, page_size, dim]` with
+            `page_table`. They may be views of one buffer, and are never copied.
+        scale: The model's own, which the absorbed shapes do not tell.
+        causal: The last query lines up with the last key, and no query sees past its own.
+        kv_scale: Real value = stored value x scale, in both caches; a number or an array of one element.
+        q_scale: Likewise for both queries; a number, or broadcast to `[batch, 1]`.
+        append: `(latent, rope)`, each `[batch, len_new, dim]`, or `[tokens, dim]` with `cu_seqlens_new`; written into
+            the caches at slot `seqlens_k` and attended to.
+        rotary: Rotates `q_rope`, and the rope parts of the keys that it names.
+        plan: A work list from `heedful.plan_mla`.
+        workspace: A contiguous array of at least `explain_mla(...).workspace_bytes`; by default one is allocated.
+
+    The other options are those of `attention`.
+
+    Returns:
+        The output, in q_latent's library and shape; or with `return_lse` that and the FP32 LSE.
+    """
+    # By position, which is the cheapest way in; python/binding/operations.hpp has the same order.
+    return _native.mla_decode(
+        q_latent, q_rope, kv_latent, k_rope, scale, causal, kv_scale, max_seqlen_k,
+        cu_seqlens_q, max_seqlen_q, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
+        append, cu_seqlens_new, rotary, q_scale, out_scale, out, out_dtype, lse, return_lse,
+        splits, batch_invariant, plan, workspace, sm_margin, backend,
+    )  # fmt: skip
+
+
+_ORDER = ArgumentOrder(mla_decode)
+
+
+@with_parameters_of(mla_decode)
+def explain_mla(q_latent: Array, q_rope: Array, kv_latent: Array, k_rope: Array, **options: Any) -> Explanation:
+    """Which kernel `mla_decode` would run on these arguments. If none can, raises what `mla_decode` would raise."""
+    return Explanation(*_native.explain_mla(*_ORDER.arrange((q_latent, q_rope, kv_latent, k_rope), options)))
+
+
+@with_parameters_of(mla_decode)
+def plan_mla(q_latent: Array, q_rope: Array, kv_latent: Array, k_rope: Array, **options: Any) -> Plan:
+    """As `heedful.plan`, from `mla_decode`'s arguments for any one layer."""
+    return Plan(_native.update_mla_plan, _ORDER, (q_latent, q_rope, kv_latent, k_rope), options)

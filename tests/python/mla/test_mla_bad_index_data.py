@@ -1,0 +1,70 @@
+"""The CPU raises before any write. A GPU gives that sequence NaN, serves its neighbours, and reports it later."""
+
+import pytest
+
+import heedful
+from harness import MlaCase, RotaryCase
+from harness.memory import POISON, bits
+
+LARGEST = 2**31 - 1
+SPOILED = 1
+THREE = MlaCase([(2, 200), (2, 250), (2, 150)])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("seqlens_k", -1), ("seqlens_k", LARGEST), ("seqlens_q", 4), ("leftpad_k", 251), ("cache_rows", 5), ("splits", 0)],
+)
+def test_lengths_and_rows_out_of_range(backend, name, value):
+    call = backend.prepare(THREE.but(k_tokens=256, spare_rows=1, leftpad=[0] * 3, cache_rows=True, splits=[2] * 3))
+    call.options[name][SPOILED] = value
+    call.expect_bad_sequence(SPOILED, name)
+
+
+@pytest.mark.parametrize("options", [{}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}])
+@pytest.mark.parametrize(("column", "page"), [(0, -1), (2, LARGEST), (-1, "one past the last")])
+def test_a_page_out_of_range(backend, column, page, options):
+    call = backend.prepare(THREE.but(k_form="paged", **options))
+    call.options["page_table"][SPOILED, column] = len(call.k) if isinstance(page, str) else page
+    call.expect_bad_sequence(SPOILED, "page_table")
+
+
+def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend):
+    call = backend.prepare(MlaCase([(1, 100), (1, backend.sized(cpu=1000, gpu=20000)), (1, 300)], k_form="paged"))
+    call.options["page_table"][SPOILED, 55] = -1
+    call.expect_bad_sequence(SPOILED, "page_table")
+
+
+def test_an_append_to_a_full_cache(backend):
+    call = backend.prepare(MlaCase([(1, 10), (1, 64), (1, 64)], appended=[1] * 3, k_form="paged", strides="fused"))
+    call.options["seqlens_k"][SPOILED] = 64
+    call.expect_bad_sequence(SPOILED, "append")
+
+
+@pytest.mark.parametrize("name", ["positions_q", "positions_k"])
+def test_a_position_outside_the_rotary_table(backend, name):
+    call = backend.prepare(THREE.but(appended=[2] * 3, rotary=RotaryCase(positions="qk")))
+    getattr(call.options["rotary"], name)[SPOILED, 1] = 250
+    call.expect_bad_sequence(SPOILED, "rotary")
+
+
+def test_a_plan_made_for_other_lengths(backend):
+    call = backend.prepare(THREE.but(k_form="paged"))
+    call.options["seqlens_k"][SPOILED] = 20
+    call.plan = call.invoke(heedful.plan_mla)
+    call.options["seqlens_k"][SPOILED] = 250
+    call.expect_bad_sequence(SPOILED, "plan")
+    call.plan.update()
+    call.check()
+
+
+def test_bad_offsets_spoil_the_whole_call(backend):
+    call = backend.prepare(THREE.but(q_form="packed", appended=[2] * 3))
+    call.options["cu_seqlens_q"][2] = 1
+    call.memory.remember()
+    backend.expect_bad_index_data(call.launch, "^cu_seqlens_q: ")
+    if backend.is_gpu:
+        assert call.out.isnan().all()
+        for tensor in (call.out, call.lse, call.workspace):
+            bits(tensor).fill_(POISON)
+    call.complain(call.memory.stray_writes())
