@@ -8,12 +8,21 @@ import pytest
 import heedful
 
 
-@pytest.fixture(scope="module")
-def decode_loop():
-    spec = importlib.util.spec_from_file_location("decode_loop", Path(__file__).parents[2] / "examples/decode_loop.py")
+def load_example(name):
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[2] / f"examples/{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@pytest.fixture(scope="module")
+def decode_loop():
+    return load_example("decode_loop")
+
+
+@pytest.fixture(scope="module")
+def mla_layer():
+    return load_example("mla_layer")
 
 
 def test_the_decode_loop_agrees_with_its_reference(backend, decode_loop):
@@ -24,3 +33,13 @@ def test_the_decode_loop_notices_a_wrong_result(decode_loop, monkeypatch):
     rotary = heedful.Rotary
     monkeypatch.setattr(heedful, "Rotary", lambda cos, sin: rotary(cos, sin, interleaved=True))
     assert decode_loop.main(["--device", "cpu"]) == 1
+
+
+def test_the_absorbed_mla_layer_equals_the_expanded_one(backend, mla_layer):
+    assert mla_layer.main(["--device", str(backend.device)]) == 0
+
+
+def test_the_mla_layer_notices_a_wrong_result(mla_layer, monkeypatch):
+    rotary = heedful.Rotary
+    monkeypatch.setattr(heedful, "Rotary", lambda cos, sin, interleaved: rotary(cos, sin, not interleaved))
+    assert mla_layer.main(["--device", "cpu"]) == 1

@@ -1,5 +1,6 @@
 """A workload with data on a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ ROTARY_BASE = 10_000.0
 
 
 class Tensors(NamedTuple):
+    """MLA is held as the attention that it equals: one KV head, and a `v` that is a view of k's first channels."""
+
     q: Array
     k: Array
     v: Array
@@ -33,17 +36,30 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         rules = self.workload
+        if rules.is_mla:
+            append = {"append": self._mla_keys(self.arrays["append"][0])} if "append" in self.arrays else {}
+            return {"causal": rules.causal, "scale": rules.score_scale} | self.arrays | append
         window = (rules.window_left, None)
         return {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap} | self.arrays
 
+    @property
+    def arguments(self) -> tuple[Array, ...]:
+        """The tensors as `heedful.attention` or `heedful.mla_decode` takes them."""
+        q, k, _ = self.tensors
+        return (*self._latent_and_rope(q), *self._mla_keys(k)) if self.workload.is_mla else self.tensors
+
     def call(self, **options: Any) -> Call:
-        return partial(heedful.attention, *self.tensors, **(self.options | options))
+        function: Callable[..., Array] = heedful.mla_decode if self.workload.is_mla else heedful.attention
+        return partial(function, *self.arguments, **(self.options | options))
 
     def explain(self, **options: Any) -> heedful.Explanation:
-        return heedful.explain(*self.tensors, **(self.options | options))
+        function: Callable[..., heedful.Explanation] = heedful.explain_mla if self.workload.is_mla else heedful.explain
+        return function(*self.arguments, **(self.options | options))
 
     def clone(self) -> "Case":
-        return replace(self, tensors=Tensors(*map(self.device.clone, self.tensors)))
+        q, k = map(self.device.clone, self.tensors[:2])
+        v = k[..., : self.workload.dim_v] if self.workload.is_mla else self.device.clone(self.tensors.v)
+        return replace(self, tensors=Tensors(q, k, v))
 
     def unpaged(self) -> "Case":
         """The same queries, keys and values without pages, and without any other array."""
@@ -52,6 +68,12 @@ class Case:
         workload = replace(self.workload, page_size=None)
         q, k, v = map(by_token, self.tensors)
         return _contiguous(workload, self.device, q, self.device.take(k, self.slots), self.device.take(v, self.slots))
+
+    def _latent_and_rope(self, array: Array) -> tuple[Array, Array]:
+        return array[..., : self.workload.dim_v], array[..., self.workload.dim_v :]
+
+    def _mla_keys(self, keys: Array) -> tuple[Array, Array]:
+        return self._latent_and_rope(keys[..., 0, :])
 
 
 def by_token(array: Array) -> Array:
@@ -76,7 +98,8 @@ def random_case(workload: Workload, device: Device) -> Case:
 
 def _random_keys(workload: Workload, device: Device, tokens: tuple[int, ...], dtype: str) -> tuple[Array, Array]:
     shape = (*tokens, workload.kv_heads)
-    return device.normal((*shape, workload.head_dim), dtype), device.normal((*shape, workload.dim_v), dtype)
+    k = device.normal((*shape, workload.head_dim), dtype)
+    return k, k[..., : workload.dim_v] if workload.is_mla else device.normal((*shape, workload.dim_v), dtype)
 
 
 def _indices(device: Device, values: Integers) -> Array:
@@ -131,7 +154,7 @@ def _features(case: Case) -> dict[str, Any]:
     if workload.bias:  # one per head
         arrays["bias"] = device.normal((1, workload.heads, *scores), workload.dtype)
     if workload.rotary:
-        frequencies = ROTARY_BASE ** (-np.arange(0, workload.head_dim, 2) / workload.head_dim)
+        frequencies = ROTARY_BASE ** (-np.arange(0, workload.rotary_dim, 2) / workload.rotary_dim)
         angles = np.outer(np.arange(scores[1]), frequencies)
         cos, sin = (device.upload(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles)))
         arrays["rotary"] = heedful.Rotary(cos, sin)

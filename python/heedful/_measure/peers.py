@@ -43,6 +43,7 @@ def _sdpa(torch: Any, case: Case) -> Call:
     _, len_q, len_k = workload.sequences[0]
     causal = workload.causal and len_q > 1
     _require_no_fp8(case)
+    _require(not workload.is_mla, "no MLA")
     _require(workload.is_uniform, "no ragged batches through SDPA")
     _require(workload.window_left is None, "no window through SDPA")
     _require(not causal or len_q == len_k, "no causal mask aligned at the end through SDPA")
@@ -66,6 +67,7 @@ def _cudnn(torch: Any, case: Case) -> Call:
 def _flash_attention_2(torch: Any, case: Case) -> Call:
     workload = case.workload
     _require_no_fp8(case)
+    _require(not workload.is_mla, "no MLA")
     _require(workload.head_dim == workload.dim_v, "V's dim must equal K's")
     case = case.unpaged()
     offsets = (case.arrays.get("cu_seqlens_q"), case.arrays.get("cu_seqlens_k"))
@@ -83,11 +85,31 @@ def _flash_attention_3(interface: Any, case: Case) -> Call:
     else:
         function = interface.flash_attn_func if workload.is_uniform else interface.flash_attn_varlen_func
     window = (-1, -1) if workload.window_left is None else (workload.window_left, 0)
+    q, k, v = case.tensors
+    if workload.is_mla:  # it takes the rope parts as Q and K
+        arrays |= {"qv": q[..., : workload.dim_v], "softmax_scale": workload.score_scale}
+        q, k = q[..., workload.dim_v :], k[..., workload.dim_v :]
 
     def call() -> Array:
-        result = function(*case.tensors, causal=workload.causal, window_size=window, **arrays)
+        result = function(q, k, v, causal=workload.causal, window_size=window, **arrays)
         return result[0] if isinstance(result, tuple) else result  # earlier versions add the LSE
 
+    return call
+
+
+def _flash_mla(flash_mla: Any, case: Case) -> Call:
+    workload, (q, cache, _) = case.workload, case.tensors
+    _require(workload.is_mla, "only MLA")
+    _require_no_fp8(case)
+    plan, _ = flash_mla.get_mla_metadata()
+    arguments = (q, cache, case.arrays["page_table"], case.arrays["seqlens_k"], workload.dim_v, plan)
+
+    def call() -> Array:
+        return flash_mla.flash_mla_with_kvcache(*arguments, softmax_scale=workload.score_scale, causal=workload.causal)[
+            0
+        ]
+
+    call()  # the first call fills the plan, which later ones only read
     return call
 
 
@@ -95,5 +117,6 @@ PEERS = (
     Peer("cudnn", "cuDNN", "cuda", "torch", _cudnn),
     Peer("fa2", "FlashAttention-2", "cuda", "torch", _flash_attention_2),
     Peer("fa3", "FlashAttention-3", "cuda", "flash_attn_interface", _flash_attention_3),
+    Peer("flashmla", "FlashMLA", "cuda", "flash_mla", _flash_mla),
     Peer("sdpa", "PyTorch SDPA", "cpu", "torch", _sdpa),
 )

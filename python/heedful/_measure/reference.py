@@ -147,13 +147,14 @@ class _BlockData:
     def _rotate(self, x: Reals, positions: Integers) -> Reals:
         rotary = self._case.arrays["rotary"]
         cos, sin = self._read(rotary.cos, positions), self._read(rotary.sin, positions)
-        low, high = np.split(x, 2, axis=-1)
-        return self._stored(np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1))
+        half = cos.shape[-1]
+        kept, low, high = np.split(x, [-2 * half, -half], axis=-1)
+        return self._stored(np.concatenate([kept, low * cos - high * sin, high * cos + low * sin], axis=-1))
 
     def _scores(self, products: Reals) -> Reals:
         workload, arrays, block = self._case.workload, self._case.arrays, self._block
         keys = np.arange(self._len_k)
-        scores: Reals = products * (workload.head_dim**-0.5 if workload.scale is None else workload.scale)
+        scores: Reals = products * workload.score_scale
         if workload.softcap is not None:
             scores = workload.softcap * np.tanh(scores / workload.softcap)
         if "alibi_slopes" in arrays:

@@ -11,7 +11,8 @@ import numpy.typing as npt
 
 from heedful._frameworks.base import numpy_dtype
 
-KINDS = ("prefill", "decode", "feature")
+KINDS = ("prefill", "decode", "mla", "feature")
+MOST_BANDWIDTH_BOUND_ROWS = 128  # with more query rows to each cached token, arithmetic limits MLA
 
 Integers = npt.NDArray[np.int64]
 
@@ -25,6 +26,7 @@ class Workload:
     heads: int
     kv_heads: int
     head_dim: int
+    """In MLA, the latent and the rope part together; `head_dim_v` is the latent."""
     dtype: str
     causal: bool
     head_dim_v: int | None = None
@@ -47,6 +49,19 @@ class Workload:
     @property
     def dim_v(self) -> int:
         return self.head_dim_v or self.head_dim
+
+    @property
+    def is_mla(self) -> bool:
+        return (self.plain or self).kind == "mla"
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's last channels rotary turns."""
+        return self.head_dim - self.dim_v if self.is_mla else self.head_dim
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.head_dim**-0.5) if self.scale is None else self.scale
 
     @property
     def kv_dtype(self) -> str:
@@ -80,7 +95,7 @@ class Workload:
 
     def input_bytes(self) -> int:
         q = int(self.lengths_q.sum()) * self.heads * self.head_dim
-        kv = int(self.lengths_k.sum()) * self.kv_heads * (self.head_dim + self.dim_v)
+        kv = int(self.lengths_k.sum()) * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
         return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
 
     def output_bytes(self) -> int:
@@ -88,8 +103,9 @@ class Workload:
         return int(self.lengths_q.sum()) * self.heads * self.dim_v * element
 
     def rate(self, seconds: float) -> tuple[float, str]:
-        """In the unit of what limits it: bandwidth for a decode, and otherwise arithmetic."""
-        if (self.plain or self).kind == "decode":
+        """In the unit of what limits it: bandwidth for most decodes, and otherwise arithmetic."""
+        few_rows = self.heads * self.lengths_q.max() <= MOST_BANDWIDTH_BOUND_ROWS
+        if (self.plain or self).kind == "decode" or (self.is_mla and few_rows):
             return (self.input_bytes() + self.output_bytes()) / seconds / 1e9, "GB/s"
         return self.flops() / seconds / 1e12, "TFLOP/s"
 

@@ -170,6 +170,16 @@ def test_pages_are_shuffled_and_copies_share_no_memory():
     assert not any(map(np.shares_memory, case.tensors, timing.cold_copies(case)[1].tensors))
 
 
+def test_an_mla_cache_is_counted_and_copied_once():
+    workload = Workload("", "mla", [[2, 1, 64]], 4, 1, 24, "float16", True, head_dim_v=16, page_size=4)
+    assert workload.input_bytes() == 2 * (2 * 4 + 2 * 64) * 24
+    assert [replace(workload, heads=heads).rate(1.0)[1] for heads in (128, 256)] == ["GB/s", "TFLOP/s"]
+    case = random_case(workload, NumPyCpu())
+    copy = case.clone().tensors
+    assert np.shares_memory(copy.k, copy.v)
+    assert not any(map(np.shares_memory, case.tensors, copy))
+
+
 def test_timers_run_in_abba_order_and_give_medians(monkeypatch):
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
     ticks = iter(range(6))

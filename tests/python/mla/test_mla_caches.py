@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import heedful
 from harness import BF16, E4M3, FP16, MlaCase, RotaryCase
 
 
@@ -65,6 +66,14 @@ def test_a_ragged_append_with_rotary(backend, options, heads):
 @pytest.mark.parametrize("rotary", [RotaryCase(keys="all"), RotaryCase(keys="none"), RotaryCase(width=16, keys="all")])
 def test_rotary_without_append(backend, rotary, heads):
     backend.check(MlaCase([(1, 200), (1, 70)], heads=heads, k_form="paged", rotary=rotary))
+
+
+def test_append_kv_fills_a_latent_cache(backend):
+    call = backend.prepare(MlaCase([(2, 2), (2, 65)], appended=[2, 2], k_form="paged", strides="fused"))
+    latent, rope = (tokens[..., None, :] for tokens in call.options["append"])
+    places = {name: call.options[name] for name in ("page_table", "seqlens_k")}
+    heedful.append_kv(call.k, call.v, rope, latent, backend=backend.name, **places)
+    call.verify_append()
 
 
 def test_rotary_leaves_the_appended_latent_alone(backend):
