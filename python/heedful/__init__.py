@@ -1,5 +1,7 @@
 """Exact attention for inference, on PyTorch, NumPy, CuPy and JAX arrays."""
 
+from typing import TYPE_CHECKING
+
 from heedful import _native
 from heedful._attention import attention, explain, plan
 from heedful._machine import BackendInfo, DeviceInfo, backends, check_errors, devices, set_cpu_threads
@@ -29,3 +31,17 @@ __all__ = [
     "plan_mla",
     "set_cpu_threads",
 ]
+
+# These two need PyTorch, which is optional and slow to import.
+if TYPE_CHECKING:
+    from heedful._torch.sdpa import route_sdpa as route_sdpa
+    from heedful._torch.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("route_sdpa", "scaled_dot_product_attention"):
+            raise AttributeError(f"module 'heedful' has no attribute {name!r}")
+        from heedful._torch import sdpa
+
+        globals()[name] = getattr(sdpa, name)
+        return globals()[name]

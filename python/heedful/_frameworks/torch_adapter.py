@@ -15,11 +15,7 @@ class TorchAdapter(Adapter):
     note_write = staticmethod(torch.autograd.graph.increment_version)
 
     def export(self, array: Array, name: str) -> Fields:
-        if array.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name}: it requires gradients, which heedful does not compute; "
-                "call under torch.inference_mode() or torch.no_grad(), or detach it"
-            )
+        refuse_gradients(array, name)
         if array.layout != torch.strided or array.is_nested:
             raise TypeError(f"{name}: got a sparse or nested tensor; expected a dense one")
         if not (array.is_cpu or array.is_cuda):
@@ -46,6 +42,18 @@ class TorchAdapter(Adapter):
 
     def stream(self, gpu: int) -> int:
         return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+def needs_gradients(tensor: torch.Tensor) -> bool:
+    return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def refuse_gradients(tensor: torch.Tensor, name: str) -> None:
+    if needs_gradients(tensor):
+        raise ValueError(
+            f"{name}: it requires gradients, which heedful does not compute; "
+            "call under torch.inference_mode() or torch.no_grad(), or detach it"
+        )
 
 
 def _address(tensor: torch.Tensor, name: str) -> int:

@@ -1,0 +1,1 @@
+"""Drop-ins for other libraries' attention functions, on PyTorch tensors. See docs/migration.md."""

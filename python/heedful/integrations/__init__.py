@@ -1,0 +1,1 @@
+"""heedful inside other frameworks. Each module needs the framework of its name."""

@@ -1,0 +1,139 @@
+"""The drop-in for FlashAttention-2."""
+
+import math
+
+import pytest
+import torch
+
+from expectations import assert_attends, ints, offsets, paged_rows, rotated, shuffled_pages, spelled
+from harness import BF16, accuracy, oracle
+from harness.values import rotary_tables
+from heedful.compat import flash_attn as fa
+
+SCORING = "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None"
+TAIL = f"{SCORING} deterministic=False return_attn_probs=False"
+RAGGED = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+SIGNATURES = {
+    "flash_attn_func": f"q k v {TAIL}",
+    "flash_attn_kvpacked_func": f"q kv {TAIL}",
+    "flash_attn_qkvpacked_func": f"qkv {TAIL}",
+    "flash_attn_varlen_func": f"q k v {RAGGED} {TAIL} block_table=None",
+    "flash_attn_varlen_kvpacked_func": f"q kv {RAGGED} {TAIL}",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
+    "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None"
+    " cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False window_size=(-1,-1)"
+    " softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False",
+}
+# By position: dropout_p, softmax_scale, causal, window_size, softcap.
+OPTIONS, RULES = (0.0, 0.1, True, (9, 5), 2.0), {"scale": 0.1, "causal": True, "window": (9, 0), "softcap": 2.0}
+
+
+def as_ours(lse):
+    assert lse.is_contiguous()
+    assert not (lse == -math.inf).any()
+    return lse.masked_fill(lse == math.inf, -math.inf).transpose(-1, -2)
+
+
+@pytest.mark.parametrize("name", fa.__all__)
+def test_signatures(name):
+    assert spelled(getattr(fa, name)) == SIGNATURES[name]
+
+
+def test_defaults(backend, dtype):
+    random = backend.random()
+    q, (k, v) = random.normal(2, 33, 4, 64, dtype=dtype), random.normal(2, 2, 70, 2, 64, dtype=dtype)
+    assert_attends(fa.flash_attn_func(q, k, v), None, q, k, v)
+
+
+@pytest.mark.parametrize(("window_size", "window"), [((-1, 3), (None, 3)), ([4, -1], (4, None)), ((0, 0), (0, 0))])
+def test_minus_one_is_unbounded(backend, window_size, window):
+    q, k, v = backend.random().normal(3, 1, 40, 2, 64, dtype=BF16)
+    assert_attends(fa.flash_attn_func(q, k, v, window_size=window_size), None, q, k, v, window=window)
+
+
+def test_options_by_position_and_the_lse_of_empty_rows(backend, dtype):
+    random = backend.random()
+    q, kv = random.normal(2, 40, 4, 64, dtype=dtype), random.normal(2, 33, 2, 2, 64, dtype=dtype)
+    slopes = random.uniform(0, 0.2, 4)
+    out, lse, dropout_mask = fa.flash_attn_kvpacked_func(q, kv, *OPTIONS, slopes, True, True)
+    assert (lse[..., :7] == math.inf).all()
+    assert dropout_mask.numel() == 0
+    assert_attends(out, as_ours(lse), q, *kv.unbind(2), alibi_slopes=slopes, **RULES)
+
+
+def test_stacked_qkv(backend):
+    qkv = backend.random().normal(2, 40, 3, 2, 64, dtype=BF16)
+    assert_attends(fa.flash_attn_qkvpacked_func(qkv, *OPTIONS), None, *qkv.unbind(2), **RULES)
+    out = fa.flash_attn_varlen_qkvpacked_func(qkv[0], offsets(backend, [15, 25]), 25, *OPTIONS)
+    assert_attends(out, None, *(x.split([15, 25]) for x in qkv[0].unbind(1)), **RULES)
+
+
+def test_packed_sequences(backend, dtype):
+    lens_q, lens_k, random = [5, 0, 70], [3, 9, 130], backend.random()
+    q, kv = random.normal(75, 4, 64, dtype=dtype), random.normal(142, 2, 2, 64, dtype=dtype)
+    lengths = offsets(backend, lens_q), offsets(backend, lens_k), ints(backend, lens_q).max(), 130
+    out, lse, _ = fa.flash_attn_varlen_kvpacked_func(q, kv, *lengths, *OPTIONS, return_attn_probs=True)
+    assert lse.shape == (4, 75)
+    assert_attends(out, as_ours(lse), q.split(lens_q), *(x.split(lens_k) for x in kv.unbind(1)), **RULES)
+
+
+def test_packed_queries_on_pages(backend):
+    lens_q, lens_k, random = [5, 20], [40, 21], backend.random()
+    q, (k, v) = random.normal(25, 4, 64, dtype=BF16), random.normal(2, 6, 16, 2, 64, dtype=BF16)
+    table = shuffled_pages(backend, 2, 3)
+    lengths = offsets(backend, lens_q), offsets(backend, lens_k), 20, 40
+    out = fa.flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=table)
+    assert_attends(out, None, q.split(lens_q), *(paged_rows(x, table, lens_k) for x in (k, v)), causal=True)
+
+
+def test_cache_rows_and_left_padding(backend, dtype):
+    random = backend.random()
+    q, (k, v) = random.normal(2, 1, 4, 64, dtype=dtype), random.normal(2, 3, 90, 2, 64, dtype=dtype)
+    where = {"cache_seqlens": 80, "cache_batch_idx": ints(backend, [2, 0]), "cache_leftpad": ints(backend, [7, 80])}
+    out, lse = fa.flash_attn_with_kvcache(q, k, v, **where, num_splits=2, return_softmax_lse=True)
+    assert_attends(out, as_ours(lse), q, *([x[2, 7:80], x[0, :0]] for x in (k, v)))
+
+
+@pytest.mark.parametrize(
+    ("len_q", "options", "rules", "query_steps"),
+    [
+        (3, {"causal": True}, {"causal": True}, [0, 1, 2]),
+        (2, {"causal": True, "rotary_interleaved": False}, {"causal": True}, [0, 1]),
+        (3, {"window_size": (8, -1)}, {"window": (8, None)}, [0, 1, 2]),
+        (3, {}, {}, [0, 0, 0]),
+        (1, {}, {}, [0]),
+    ],
+)
+def test_append_with_rotary(backend, len_q, options, rules, query_steps):
+    random, lengths, table = backend.random(), [5, 30], shuffled_pages(backend, 2, 3)
+    q, (k, v) = random.normal(2, len_q, 4, 64, dtype=BF16), random.normal(2, 2, 3, 2, 64, dtype=BF16)
+    caches = random.normal(2, 6, 16, 2, 64, dtype=BF16)
+    cos, sin = rotary_tables(48, 32, BF16, backend.device)
+    out = fa.flash_attn_with_kvcache(q, *caches, k, v, cos, sin, ints(backend, lengths), block_table=table, **options)
+
+    interleaved = options.get("rotary_interleaved", True)
+    keys, values = (paged_rows(cache, table, [length + 3 for length in lengths]) for cache in caches)
+    for b, length in enumerate(lengths):
+        exact = oracle.rotate(k[b], cos, sin, torch.arange(length, length + 3, device=backend.device), interleaved)
+        assert not accuracy.misrounded(keys[b][length:], exact).any()
+        assert torch.equal(values[b][length:], v[b])
+    queries = [rotated(q[b], cos, sin, [lengths[b] + step for step in query_steps], interleaved) for b in range(2)]
+    assert_attends(out, None, queries, keys, values, **rules)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: fa.flash_attn_func(x, x, x, 0.1), "dropout_p: got 0.1"),
+        (lambda x: fa.flash_attn_func(x.clone().requires_grad_(), x, x), "q: it requires gradients"),
+        (lambda x: fa.flash_attn_func(x, x, x, softmax_scale=math.nan), "softmax_scale: "),
+        (lambda x: fa.flash_attn_qkvpacked_func(x), "qkv: got shape"),
+        (lambda x: fa.flash_attn_with_kvcache(x, x, x, k=x), "v: got None"),
+        (lambda x: fa.flash_attn_with_kvcache(x, x.clone(), x.clone(), x, x), "cache_seqlens: "),
+        (lambda x: fa.flash_attn_with_kvcache(x, x, x, cache_seqlens=9), "cache_seqlens: "),
+        (lambda x: fa.flash_attn_with_kvcache(x, x, x, rotary_cos=x, rotary_sin=x), "rotary_cos: .* needs k, v"),
+    ],
+)
+def test_refusals_name_the_callers_argument(call, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        call(torch.zeros(1, 4, 2, 8))

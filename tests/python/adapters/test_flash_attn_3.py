@@ -1,0 +1,153 @@
+"""The drop-in for FlashAttention-3."""
+
+import math
+
+import pytest
+import torch
+
+import heedful
+from expectations import assert_attends, ints, offsets, paged_rows, rotated, shuffled_pages, spelled
+from harness import BF16, E4M3, FP32, accuracy, oracle
+from harness.values import rotary_tables
+from heedful.compat import flash_attn_3 as fa
+
+DESCALES = "q_descale=None k_descale=None v_descale=None"
+RULES = "window_size=(-1,-1) attention_chunk=0 softcap=0.0"
+TAIL = (
+    f"softmax_scale=None causal=False qv=None {DESCALES} {RULES} num_splits=1 pack_gqa=None deterministic=False"
+    " sm_margin=0 return_attn_probs=False"
+)
+SIGNATURES = {
+    "flash_attn_func": f"q k v {TAIL}",
+    "flash_attn_qkvpacked_func": f"qkv softmax_scale=None causal=False {DESCALES} {RULES} deterministic=False"
+    " num_heads_q=None sm_margin=0 return_attn_probs=False",
+    "flash_attn_varlen_func": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k seqused_q=None seqused_k=None"
+    f" {TAIL}",
+    "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None"
+    " cache_seqlens=None cache_batch_idx=None cache_leftpad=None page_table=None cu_seqlens_q=None"
+    f" cu_seqlens_k_new=None max_seqlen_q=None rotary_seqlens=None {DESCALES} softmax_scale=None causal=False {RULES}"
+    " rotary_interleaved=True scheduler_metadata=None num_splits=0 pack_gqa=None sm_margin=0 return_softmax_lse=False",
+    "flash_attn_combine": "out_partial lse_partial out=None out_dtype=None",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    assert spelled(getattr(fa, name)) == SIGNATURES[name]
+
+
+def test_options_and_the_lse_of_empty_rows(backend, dtype, calls):
+    random = backend.random()
+    q, (k, v) = random.normal(2, 40, 4, 64, dtype=dtype), random.normal(2, 2, 33, 2, 64, dtype=dtype)
+    options = {"window_size": (9, -1), "attention_chunk": 16, "softcap": 2.0, "sm_margin": 8, "num_splits": 0}
+    out, lse = fa.flash_attn_func(q, k, v, 0.1, True, **options, return_attn_probs=True)
+    assert lse.is_contiguous()
+    assert (lse[..., :7] == -math.inf).all()
+    assert_attends(out, lse.mT, q, k, v, scale=0.1, causal=True, window=(9, 0), chunk=16, softcap=2.0)
+    assert (calls[0]["sm_margin"], calls[0]["splits"]) == (8, None)
+
+
+def test_fp8_with_descales(backend):
+    random = backend.random()
+    q, (k, v) = random.normal(2, 130, 4, 128, dtype=E4M3), random.normal(2, 2, 130, 2, 128, dtype=E4M3)
+    q_scale, k_scale, v_scale = random.uniform(0.5, 1.25, 3, 2, 2)
+    out = fa.flash_attn_func(q, k, v, None, False, None, q_scale, k_scale, v_scale)
+    assert_attends(out, None, q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+
+
+def test_stacked_qkv(backend):
+    qkv = backend.random().normal(2, 40, 6, 64, dtype=BF16)
+    out = fa.flash_attn_qkvpacked_func(qkv.unflatten(2, (3, 2)), 0.1, True)
+    assert_attends(out, None, *qkv.chunk(3, 2), scale=0.1, causal=True)
+    assert_attends(fa.flash_attn_qkvpacked_func(qkv, num_heads_q=4), None, *qkv.split([4, 1, 1], 2))
+
+
+def test_packed_sequences_used_in_part(backend, dtype):
+    random = backend.random()
+    q, (k, v) = random.normal(30, 4, 64, dtype=dtype), random.normal(2, 90, 2, 64, dtype=dtype)
+    lengths = offsets(backend, [10, 20]), offsets(backend, [40, 50]), 20, 50, ints(backend, [10, 15])
+    out, lse = fa.flash_attn_varlen_func(q, k, v, *lengths, ints(backend, [33, 50]), None, True, return_attn_probs=True)
+    assert_attends(out[:25], lse.T[:25], [q[:10], q[10:25]], *([x[:33], x[40:]] for x in (k, v)), causal=True)
+    assert not out[25:].any()
+
+
+@pytest.mark.parametrize("own_positions", [False, True])
+@pytest.mark.parametrize(("options", "rules"), [({}, {}), ({"attention_chunk": 64}, {"chunk": 64})])
+def test_a_packed_step_with_rotary(backend, own_positions, options, rules):
+    random, lengths, new, table = backend.random(), [5, 9, 30], [3, 0, 2], shuffled_pages(backend, 3, 3)
+    q, (k, v) = random.normal(5, 4, 64, dtype=BF16), random.normal(2, 5, 2, 64, dtype=BF16)
+    caches = random.normal(2, 9, 16, 2, 64, dtype=BF16)
+    cos, sin = rotary_tables(128, 64, BF16, backend.device)
+    starts = [100, 0, 7] if own_positions else lengths
+    out, lse, *scratch = fa.flash_attn_with_kvcache(
+        q, *caches, k, v, None, cos, sin, ints(backend, lengths), None, None, table,
+        offsets(backend, new), offsets(backend, new), 3, ints(backend, starts) if own_positions else None,
+        scheduler_metadata=fa.get_scheduler_metadata(3, 3, 48, 4, 2, 64, ints(backend, lengths)),
+        return_softmax_lse=True, **options,
+    )  # fmt: skip
+    assert len(scratch) == 2
+
+    keys, values = (paged_rows(cache, table, [8, 9, 32]) for cache in caches)
+    positions = [start + step for start, count in zip(starts, new, strict=True) for step in range(count)]
+    exact = oracle.rotate(k, cos, sin, ints(backend, positions), interleaved=True)
+    assert not accuracy.misrounded(torch.cat([keys[0][5:], keys[2][30:]]), exact).any()
+    queries = rotated(q, cos, sin, positions if options else [starts[0]] * 3 + [starts[2]] * 2, interleaved=True)
+    assert_attends(out, lse.T, queries.split(new), keys, values, **rules)
+
+
+def test_combine(backend):
+    random = backend.random()
+    q, (k, v) = random.normal(2, 9, 4, 64, dtype=BF16), random.normal(2, 2, 90, 2, 64, dtype=BF16)
+    state = {"out_dtype": FP32, "return_lse": True}
+    parts = [heedful.attention(q, *kv, **state) for kv in zip(k.chunk(3, 1), v.chunk(3, 1), strict=True)]
+    outs, lses = map(torch.stack, zip(*parts, strict=True))
+    out, lse = fa.flash_attn_combine(outs, lses.mT.contiguous().mT, out_dtype=BF16)
+    assert_attends(out, lse, q, k, v)
+    assert fa.flash_attn_combine(outs, lses)[0].dtype == FP32
+    assert fa.flash_attn_combine(outs, lses, out, BF16)[0] is out
+
+
+def test_qv_is_mla(backend, dtype):
+    random, lengths, table = backend.random(), [5, 70], shuffled_pages(backend, 2, 2)
+    q, new = random.normal(2, 2, 16, 576, dtype=dtype), random.normal(2, 2, 1, 576, dtype=dtype)
+    cache = random.normal(4, 64, 1, 576, dtype=dtype)
+    (qv, q_rope), (v, k), (v_cache, k_cache) = (x.split([512, 64], -1) for x in (q, new, cache))
+    options = {"cache_seqlens": ints(backend, lengths), "page_table": table, "return_softmax_lse": True}
+    cos, sin = rotary_tables(72, 64, dtype, backend.device)
+    out, lse, _, _ = fa.flash_attn_with_kvcache(q_rope, k_cache, v_cache, k, v, qv, cos, sin, causal=True, **options)
+
+    keys, positions = paged_rows(cache, table, [7, 72]), [[5, 6], [70, 71]]
+    stored_v, stored_k = torch.stack([row[-2:] for row in keys]).split([512, 64], -1)
+    assert torch.equal(stored_v, v)
+    assert not accuracy.misrounded(stored_k, oracle.rotate(k, cos, sin, ints(backend, positions), True)).any()
+    queries = torch.cat([qv, rotated(q_rope, cos, sin, positions, interleaved=True)], -1)
+    assert_attends(out, lse.mT, queries, keys, [row[..., :512] for row in keys], causal=True)
+
+
+@pytest.mark.parametrize("used", [None, [33, 41]])
+def test_qv_on_packed_keys(backend, used):
+    random = backend.random()
+    q, kv = random.normal(3, 16, 576, dtype=BF16), random.normal(90, 1, 576, dtype=BF16)
+    (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.split([512, 64], -1)
+    lengths = offsets(backend, [1, 2]), offsets(backend, [40, 50]), 2, 50
+    out = fa.flash_attn_varlen_func(q_rope, k, v, *lengths, seqused_k=used and ints(backend, used), qv=qv)
+    keys = [row[:count] for row, count in zip(kv.split([40, 50]), used or [40, 50], strict=True)]
+    assert_attends(out, None, q.split([1, 2]), keys, [row[..., :512] for row in keys])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: fa.flash_attn_func(x, x, x, qv=x), "v: .* one KV head"),
+        (lambda x: fa.flash_attn_func(x, x, x, qv=x, window_size=(3, 0)), "window_size: .* with qv"),
+        (lambda x: fa.flash_attn_func(x, x, x, qv=x, k_descale=torch.ones(1, 2)), "k_descale: .* with qv"),
+        (lambda x: fa.flash_attn_func(x, x, x, q_descale=torch.ones(5, 5)), "q_descale: "),
+        (lambda x: fa.flash_attn_func(x, x, x, attention_chunk=-1), "attention_chunk: "),
+        (lambda x: fa.flash_attn_func(x, x.clone().requires_grad_(), x), "k: it requires gradients"),
+        (lambda x: fa.flash_attn_qkvpacked_func(x), "num_heads_q: "),
+        (lambda x: fa.flash_attn_with_kvcache(x, x, x, rotary_seqlens=torch.ones(1)), "rotary_seqlens: "),
+    ],
+)
+def test_refusals_name_the_callers_argument(call, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        call(torch.zeros(1, 4, 2, 8))

@@ -1,0 +1,150 @@
+"""heedful.scaled_dot_product_attention means what PyTorch's does, and route_sdpa sends PyTorch's to it."""
+
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
+
+import heedful
+from harness import BF16, FP32, accuracy
+
+pytestmark = pytest.mark.filterwarnings("error:heedful")
+
+
+def assert_as_pytorch(out, q, k, v, mask=None, **options):
+    wide_mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = pytorch_sdpa(q.double(), k.double(), v.double(), wide_mask, **options)
+    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
+    assert (out.double() - exact).norm() <= accuracy.RELATIVE_L2[q.dtype] * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("q_axes", "kv_axes", "options"),
+    [
+        ((2, 4, 33), (2, 4, 70), {}),
+        ((2, 4, 33), (2, 4, 70), {"is_causal": True, "scale": 0.05}),
+        ((2, 4, 70), (2, 4, 33), {"is_causal": True}),
+        ((2, 6, 33), (2, 2, 70), {"enable_gqa": True}),
+        ((2, 6, 33), (1, 2, 70), {"enable_gqa": True}),
+        ((2, 4, 33), (2, 1, 70), {}),
+        ((1, 1, 33), (2, 4, 70), {}),
+        ((33,), (70,), {}),
+        ((3, 33), (70,), {}),
+        ((2, 3, 4, 33), (3, 4, 70), {}),
+        ((0, 4, 33), (0, 4, 70), {}),
+    ],
+)
+def test_shapes_and_options(backend, dtype, q_axes, kv_axes, options):
+    random = backend.random()
+    q, k, v = (random.normal(*axes, dim, dtype=dtype) for axes, dim in ((q_axes, 64), (kv_axes, 64), (kv_axes, 32)))
+    assert_as_pytorch(heedful.scaled_dot_product_attention(q, k, v, **options), q, k, v, **options)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+@pytest.mark.parametrize(
+    ("outer", "mask_shape"),
+    [((2, 4), (33, 70)), ((2, 4), (2, 1, 1, 70)), ((4,), (4, 33, 70)), ((2, 3, 4), (3, 1, 33, 70))],
+)
+def test_masks(backend, boolean, outer, mask_shape):
+    random = backend.random()
+    q, (k, v) = random.normal(*outer, 33, 64, dtype=BF16), random.normal(2, *outer, 70, 64, dtype=BF16)
+    mask = random.normal(*mask_shape) > -0.5 if boolean else random.normal(*mask_shape, dtype=BF16)
+    if mask_shape[-2] > 1:
+        mask[..., 5, :] = False if boolean else -torch.inf
+    assert_as_pytorch(heedful.scaled_dot_product_attention(q, k, v, mask), q, k, v, mask)
+
+
+def test_the_result_has_the_layout_of_the_query(backend):
+    x = backend.random().normal(2, 4, 33, 64, dtype=BF16)
+    assert heedful.scaled_dot_product_attention(x, x, x).is_contiguous()
+    x = x.transpose(1, 2)
+    assert heedful.scaled_dot_product_attention(x, x, x).transpose(1, 2).is_contiguous()
+
+
+def test_autocast(backend):
+    q, k, v = backend.random().normal(3, 2, 4, 33, 64)
+    with torch.autocast(backend.device.type, BF16):
+        out = heedful.scaled_dot_product_attention(q, k, v.to(BF16))
+    assert_as_pytorch(out, q.to(BF16), k.to(BF16), v.to(BF16))
+
+
+def assert_goes_to_pytorch(lack, *args, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        heedful.scaled_dot_product_attention(*args, **options)
+        torch.manual_seed(0)
+        out = heedful.scaled_dot_product_attention(*args, **options)
+    (message,) = [str(each.message) for each in caught if "heedful" in str(each.message)]
+    assert lack in message
+    torch.manual_seed(0)
+    assert torch.equal(out, pytorch_sdpa(*args, **options))
+    return out
+
+
+def test_gradients_go_to_pytorch(backend):
+    x = backend.random().normal(1, 2, 9, 64, dtype=BF16)
+    value = x.clone().requires_grad_()
+    assert_goes_to_pytorch("gradients", x, x, value).sum().backward()
+    assert value.grad.any()
+    with torch.no_grad():
+        assert_as_pytorch(heedful.scaled_dot_product_attention(x, x, value), x, x, value)
+
+
+def test_what_else_goes_to_pytorch(cpu_backend):
+    x, wide = cpu_backend.random().normal(1, 4, 9, 16), cpu_backend.random().normal(1, 1, 3, 520)
+    assert_goes_to_pytorch("dropout", x, x, x, dropout_p=0.5)
+    assert_goes_to_pytorch("float64", x.double(), x.double(), x.double())
+    assert_goes_to_pytorch("head dims", wide, wide, wide)
+    assert_goes_to_pytorch("subclasses", x[:, :, :4], x, x, causal_lower_right(4, 9))
+    assert_goes_to_pytorch("numbers of heads", x, x[:, :2], x[:, :1], enable_gqa=True)
+    with pytest.warns(UserWarning, match="meta device"):
+        assert heedful.scaled_dot_product_attention(*[x.to("meta")] * 3).is_meta
+
+
+def test_fp32_on_a_gpu_goes_to_pytorch(gpu_backend):
+    x = gpu_backend.random().normal(1, 2, 9, 64, dtype=FP32)
+    assert_goes_to_pytorch("FP32 on a GPU", x, x, x)
+
+
+def test_bad_calls():
+    x = torch.zeros(1, 4, 9, 16)
+    with pytest.raises(ValueError, match="enable_gqa=True"):
+        heedful.scaled_dot_product_attention(x, x[:, :2], x[:, :2])
+    with pytest.raises(ValueError, match=r"^query: got shape"):
+        heedful.scaled_dot_product_attention(x[0, 0, 0], x, x)
+    with pytest.raises(TypeError, match=r"^key: got ndarray"):
+        heedful.scaled_dot_product_attention(x, x.numpy(), x)
+
+
+def test_routing_holds_in_its_thread_and_until_it_ends(backend, calls):
+    x = backend.random().normal(1, 2, 33, 64, dtype=BF16)
+    on_cpu = x.cpu()
+    with heedful.route_sdpa():
+        out = pytorch_sdpa(x, x, value=x, is_causal=True)
+        other = threading.Thread(target=pytorch_sdpa, args=(on_cpu, on_cpu, on_cpu))
+        other.start()
+        other.join()
+    pytorch_sdpa(x, x, x)
+    assert len(calls) == 1
+    assert_as_pytorch(out, x, x, x, is_causal=True)
+
+
+def test_routing_falls_back_too():
+    x = torch.ones(1, 2, 9, 16, requires_grad=True)
+    with heedful.route_sdpa():
+        with pytest.warns(UserWarning, match="gradients"):
+            assert pytorch_sdpa(x, x, x).requires_grad
+        with pytest.warns(UserWarning, match="MultiheadAttention"):
+            torch.nn.MultiheadAttention(16, 2)(x[0], x[0], x[0], need_weights=False)
+
+
+def test_heedful_imports_pytorch_only_on_demand():
+    script = "import heedful, sys; assert not hasattr(heedful, 'other'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,173 @@
+"""The custom ops, and torch.compile on everything that is built on them."""
+
+import inspect
+
+import pytest
+import torch
+
+import heedful
+import heedful.integrations.torch
+from expectations import ints, offsets, shuffled_pages
+from harness import BF16, E4M3, FP32
+from harness.values import rotary_tables
+from heedful.compat import cutlass_mla, flash_attn, flash_attn_3, flash_mla
+
+ops = torch.ops.heedful
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_compiles(function, *tensors, **settings):
+    """In one graph, to the same results and the same writes as it has when run directly."""
+    copies = [tensor.clone() for tensor in tensors]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager", **settings)
+    torch.testing.assert_close((compiled(*copies), copies), (function(*tensors), list(tensors)), rtol=0, atol=0)
+    return compiled
+
+
+@pytest.mark.parametrize("name", ["attention", "mla_decode", "merge_states", "apply_rotary", "append_kv"])
+def test_an_op_has_every_option_of_its_function(name):
+    in_the_schema = {argument.name for argument in getattr(ops, name).default._schema.arguments}
+    spread = {"rotary": "rotary_cos", "window": "window_left"}
+    wanted = {spread.get(option, option) for option in inspect.signature(getattr(heedful, name)).parameters}
+    assert wanted - in_the_schema <= {"out", "lse", "append", "plan", "workspace"}
+
+
+def samples(backend):
+    def normal(*shape):
+        return random.normal(*shape, dtype=BF16)
+
+    random, lengths = backend.random(), {"seqlens_k": ints(backend, [5, 30])}
+    rotary = dict(zip(("rotary_cos", "rotary_sin"), rotary_tables(40, 64, FP32, backend.device), strict=True))
+    q, caches = normal(2, 4, 3, 64).transpose(1, 2), (normal(2, 40, 2, 64), normal(2, 40, 2, 32))
+    new = normal(2, 3, 2, 64), normal(2, 3, 2, 32)
+    mla = normal(2, 1, 16, 512), normal(2, 1, 16, 64), normal(2, 40, 512), normal(2, 40, 64)
+    states = [random.normal(2, 3, 4, 64) for _ in range(2)], [random.normal(2, 3, 4) for _ in range(2)]
+    return {
+        "attention": ((q, *caches), {"causal": True, "window_left": 9, "out_dtype": FP32, "return_lse": True}),
+        "attention_append": ((q, *caches, *new), lengths | rotary),
+        "mla_decode": (mla, {"scale": 0.04, "return_lse": True}),
+        "mla_decode_append": ((*mla, normal(2, 1, 512), normal(2, 1, 64)), {"scale": 0.04} | lengths),
+        "merge_states": (states, {"out_dtype": BF16, "return_lse": True}),
+        "apply_rotary": ((q,), rotary),
+        "append_kv": ((*caches, *new), lengths),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["attention", "attention_append", "mla_decode", "mla_decode_append", "merge_states", "apply_rotary", "append_kv"],
+)
+def test_opcheck(backend, name):
+    results = torch.library.opcheck(getattr(ops, name).default, *samples(backend)[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_attention_itself_compiles(backend):
+    assert_compiles(heedful.attention, *backend.random().normal(3, 1, 9, 2, 64, dtype=BF16))
+
+
+def test_a_step_compiles_with_its_writes(backend):
+    def step(q, k, v, cache, lengths, table, cos, sin, out):
+        rotary = heedful.Rotary(cos, sin, interleaved=True)
+        heedful.append_kv(*cache, k, v, seqlens_k=0, page_table=table, k_scale=0.5)
+        options = {
+            "seqlens_k": lengths,
+            "page_table": table,
+            "causal": True,
+            "out_dtype": "float32",
+            "return_lse": True,
+        }
+        first = heedful.attention(q, *cache, append=(k, v), rotary=rotary, window=(20, None), splits=2, **options)
+        second = heedful.attention(heedful.apply_rotary(q, rotary), *cache, seqlens_q=[3, 1], v_scale=2.0, **options)
+        return heedful.merge_states(*zip(first, second, strict=True), out=out, return_lse=True)
+
+    random = backend.random()
+    q, (k, v) = random.normal(2, 3, 4, 64, dtype=BF16), random.normal(2, 2, 3, 2, 64, dtype=BF16)
+    where = ints(backend, [5, 30]), shuffled_pages(backend, 2, 3), *rotary_tables(48, 64, FP32, backend.device)
+    assert_compiles(step, q, k, v, random.normal(2, 6, 16, 2, 64, dtype=BF16), *where, torch.zeros_like(q))
+
+
+def test_mla_compiles_with_both_caches_in_one_buffer(backend):
+    def step(q, cache, new, lengths):
+        q, cache, new = ((x[..., :512], x[..., 512:]) for x in (q, cache, new))
+        return heedful.mla_decode(*q, *cache, scale=0.04, append=new, seqlens_k=lengths)
+
+    q, cache, new = (
+        backend.random(i).normal(2, *axes, 576, dtype=BF16) for i, axes in enumerate([(1, 16), (40,), (1,)])
+    )
+    assert_compiles(step, q, cache, new, ints(backend, [5, 30]))
+
+
+def test_the_drop_ins_compile(backend):
+    def run(q, cache, cos, sin, lengths, starts, q_mla, latents, table):
+        packed, new = q.flatten(0, 1), q[:, :, :2]
+        metadata = flash_mla.get_mla_metadata()
+        latent_q, rope_q = q_mla[..., :512], q_mla[..., 512:]
+        return (
+            flash_attn.flash_attn_varlen_func(packed, packed, packed, starts, starts, 3, 3, return_attn_probs=True),
+            flash_attn.flash_attn_with_kvcache(q, *cache, new, new, cos, sin, lengths, window_size=(-1, -1)),
+            flash_attn_3.flash_attn_func(q.to(E4M3), new.to(E4M3), new.to(E4M3), causal=True, return_attn_probs=True),
+            flash_attn_3.flash_attn_func(rope_q, latents[..., 512:], latents[..., :512], qv=latent_q),
+            flash_mla.flash_mla_with_kvcache(q_mla, latents, table, lengths, 512, *metadata),
+            cutlass_mla.cutlass_mla_decode(latent_q[:, 0], rope_q[:, 0], latents[:, :, 0], lengths, table, q, 0.04),
+        )
+
+    random = backend.random()
+    shapes = (2, 3, 4, 64), (2, 2, 40, 2, 64), (2, 1, 16, 576), (2, 64, 1, 576)
+    q, cache, q_mla, latents = (random.normal(*shape, dtype=BF16) for shape in shapes)
+    where = *rotary_tables(40, 64, BF16, backend.device), ints(backend, [5, 30]), offsets(backend, [3, 3])
+    assert_compiles(run, q, cache, *where, q_mla, latents, shuffled_pages(backend, 2, 1))
+
+
+def test_sdpa_compiles_once_for_all_lengths(backend):
+    def attend(q, k):
+        return heedful.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+
+    def draw(length):
+        return [backend.random(heads).normal(3, heads, length, 64, dtype=BF16) for heads in (4, 2)]
+
+    compiled = assert_compiles(attend, *draw(33), dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(*draw(70)), attend(*draw(70)))
+
+
+def test_routing_and_export_leave_the_op_in_the_graph():
+    class Routed(torch.nn.Module):
+        def forward(self, x):
+            with heedful.route_sdpa():
+                return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return graph
+
+    x, graphs = torch.randn(1, 2, 9, 16), []
+    assert torch.equal(torch.compile(Routed(), fullgraph=True, backend=keep)(x), Routed()(x))
+    graphs.append(torch.export.export(Routed(), (x,), strict=False).graph_module)
+    assert ["torch.ops.heedful.attention" in graph.code for graph in graphs] == [True, True]
+
+
+def test_compiled_sdpa_leaves_gradients_to_pytorch():
+    x = torch.randn(1, 2, 9, 16, requires_grad=True)
+    compiled = torch.compile(lambda x: heedful.scaled_dot_product_attention(x, x, x), fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="gradients"):
+        assert compiled(x).requires_grad
+
+
+def test_no_result_is_silently_detached():
+    x = torch.randn(1, 9, 2, 16, requires_grad=True)
+    with pytest.raises(ValueError, match="q: it requires gradients"):
+        ops.attention(x, x, x)
+    with pytest.raises(Exception, match="q: it requires gradients"):  # wrapped by the compiler
+        torch.compile(lambda x: heedful.attention(x, x, x), fullgraph=True, backend="aot_eager")(x)
+
+
+def test_a_plan_is_refused_in_one_graph():
+    x = torch.randn(1, 9, 2, 16)
+    plan = heedful.plan(x, x, x)
+    with pytest.raises(Exception, match="plan: a traced call makes its own"):
+        torch.compile(lambda x: heedful.attention(x, x, x, plan=plan), fullgraph=True, backend="eager")(x)
