@@ -1,0 +1,9 @@
+"""Importing this makes `attn_implementation="heedful"` available to transformers' models."""
+
+import transformers
+
+from heedful.integrations.transformers._attention import attention_forward
+from heedful.integrations.transformers._masks import make_mask
+
+transformers.AttentionInterface.register("heedful", attention_forward)
+transformers.AttentionMaskInterface.register("heedful", make_mask)

@@ -1,0 +1,66 @@
+"""The attention function that transformers' layers call."""
+
+from typing import Any
+
+import torch
+
+from heedful._torch import api, autocast, refuse_dropout
+from heedful.integrations.transformers._masks import ImplicitMask
+
+# Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
+_UNSUPPORTED = {
+    "output_attentions": "the attention weights",
+    "sinks": "a sink logit for each token",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+}
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: ImplicitMask | torch.Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes `[batch, heads, len, dim]` and gives `[batch, len, heads, dim]`. As in "eager", the mask has the window."""
+    refuse_dropout(dropout, "dropout")
+    for name, what in _UNSUPPORTED.items():
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f'{name}: heedful does not offer {what}; use attn_implementation="eager"')
+    if others.get("cu_seq_lens_q") is not None and not isinstance(attention_mask, torch.Tensor):
+        raise ValueError(
+            "cu_seq_lens_q: this integration does not read it; pad the batch, or mark packed sequences by position_ids"
+            " with use_cache=False"
+        )
+
+    options: dict[str, Any]
+    if isinstance(attention_mask, ImplicitMask):
+        options = dict(zip(ImplicitMask._fields, attention_mask, strict=True))
+    elif attention_mask is None:
+        # SDPA's conventions: one query sees every key, and several on a longer cache are its first tokens.
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        options = {"causal": bool(causal and query.shape[2] > 1), "align": "start"}
+    else:
+        options = {"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask}
+    if position_bias is not None:
+        _add_bias(options, position_bias, key)
+
+    if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
+    return api().attention(q, k, v, scale=scaling, softcap=softcap, sink_logits=s_aux, **options).contiguous(), None
+
+
+def _add_bias(options: dict[str, Any], bias: torch.Tensor, key: torch.Tensor) -> None:
+    options["bias"] = options["bias"] + bias if "bias" in options else bias
+    leftpad = options.pop("leftpad_k", None)
+    if leftpad is not None:  # this bias has columns for the padding, and heedful's would start after it
+        options["mask"] = torch.arange(key.shape[2], device=key.device) >= leftpad[:, None, None, None]

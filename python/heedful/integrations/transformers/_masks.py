@@ -1,0 +1,128 @@
+"""A model's mask as rules and lengths where they can say it, and otherwise as PyTorch's SDPA gets it."""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+
+class ImplicitMask(NamedTuple):
+    """Arguments of `heedful.attention`, which pass through the model in place of a mask."""
+
+    causal: bool
+    window: tuple[int | None, int | None]
+    align: str = "end"
+    seqlens_k: torch.Tensor | None = None
+    leftpad_k: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    """`[batch, 1, 1, len_k]`, for padding that lengths cannot describe."""
+
+    @property
+    def ndim(self) -> int:
+        """Tells transformers that this mask is finished."""
+        return 4
+
+
+def make_mask(*, attention_mask: Any = None, config: Any = None, **request: Any) -> Any:
+    if isinstance(attention_mask, ImplicitMask):  # for a static cache, generate() makes it ahead of the model
+        return attention_mask
+    rules = _rules(config, **request) if _leaves_masks_alone(type(config).__module__) else None
+    if rules is None:
+        return masking_utils.sdpa_mask(attention_mask=attention_mask, config=config, **request)
+    return _with_lengths(rules, attention_mask, **request)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _leaves_masks_alone(config_module: str) -> bool:
+    return _inspect_model_code(config_module.replace(".configuration_", ".modeling_"))
+
+
+@functools.cache
+def _inspect_model_code(module_name: str) -> bool:
+    """Whether a model's layers hand on a mask without reading it, as those that can run FlashAttention must."""
+    names = vars(sys.modules[module_name]) if module_name in sys.modules else {}
+    own = [value for value in names.values() if isinstance(value, type) and value.__module__ == module_name]
+    # transformers accepts any registered name for such a model, which would then add a boolean mask to its scores.
+    if "ALL_ATTENTION_FUNCTIONS" not in names and any(kind.__name__.endswith("Attention") for kind in own):
+        raise ValueError(
+            f'attn_implementation: got "heedful", but {module_name} computes its own attention; use "eager"'
+        )
+    return any(getattr(kind, "_supports_flash_attn", False) for kind in own)
+
+
+def _rules(
+    config: Any,
+    *,
+    q_length: int,
+    kv_length: int,
+    mask_function: Any = masking_utils.causal_mask_function,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    **_: Any,
+) -> ImplicitMask | None:
+    """The rules that `mask_function` stands for, or None.
+
+    A skip is forbidden when a pattern is laid over the usual one, when the model needs a tensor, and in each decoding
+    step of a static cache. Only the last has one query.
+    """
+    decoding = q_length == 1 and not use_vmap
+    if not (allow_is_causal_skip or allow_is_bidirectional_skip or decoding):
+        return None
+    if mask_function is masking_utils.causal_mask_function:
+        return ImplicitMask(True, (None, None))
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return ImplicitMask(False, (None, None))
+    if local_size is None or local_size == getattr(config, "attention_chunk_size", None):
+        return None
+    if allow_is_bidirectional_skip:
+        return ImplicitMask(False, (local_size, local_size)) if q_length == kv_length else None
+    return ImplicitMask(True, (local_size - 1, None)) if allow_is_causal_skip or kv_length <= local_size else None
+
+
+def _with_lengths(
+    rules: ImplicitMask,
+    padding: torch.Tensor | None,
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    device: Any = "cpu",
+    **_: Any,
+) -> ImplicitMask:
+    # Slots up to the last query's own. A static cache has more, and keeps its offset in a tensor.
+    used = q_offset + q_length - kv_offset if rules.causal else kv_length
+    if isinstance(used, torch.Tensor) or used != kv_length:
+        rules = rules._replace(seqlens_k=_int32(torch.zeros(batch_size, dtype=torch.int32, device=device) + used))
+    if padding is None:
+        return rules
+
+    real = masking_utils.prepare_padding_mask(padding, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
+    by_mask = rules._replace(mask=real[:, None, None, :])
+    if is_tracing(real):
+        return by_mask
+    slots = torch.arange(kv_length, device=device)
+    live = slots < used
+    real = real & live
+    counts = real.sum(1, keepdim=True)
+    patterns = (live, live & (slots >= used - counts), slots < counts)
+    # The one wait for the GPU, shared by all layers.
+    unpadded, on_the_left, on_the_right = torch.stack([(real == each).all() for each in patterns]).tolist()
+    if unpadded:
+        return rules
+    if on_the_left:
+        return rules._replace(leftpad_k=_int32(used - counts))
+    # With the last keys cut off, queries can line up only at the start, which is right if none came before them.
+    if on_the_right and (not rules.causal or used == q_length):
+        return rules._replace(seqlens_k=_int32(counts), align="start")
+    return by_mask
+
+
+def _int32(lengths: torch.Tensor) -> torch.Tensor:
+    return lengths.flatten().to(torch.int32)

@@ -1,0 +1,116 @@
+"""Small diffusion models with random weights give what their default attention gives."""
+
+import copy
+
+import pytest
+import torch
+
+from expectations import assert_as_close_as_the_default
+from heedful.integrations.diffusers import disable, enable
+
+diffusers = pytest.importorskip("diffusers")
+pytestmark = pytest.mark.filterwarnings("error:heedful")
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def flux():
+    torch.manual_seed(0)
+    return diffusers.FluxTransformer2DModel(
+        in_channels=8, num_layers=1, num_single_layers=1, attention_head_dim=64, num_attention_heads=2,
+        joint_attention_dim=32, pooled_projection_dim=16, axes_dims_rope=(16, 24, 24),
+    ).eval()  # fmt: skip
+
+
+def run_flux(backend, model):
+    random = backend.random()
+    return model(
+        hidden_states=random.normal(2, 70, 8, dtype=model.dtype),
+        encoder_hidden_states=random.normal(2, 9, 32, dtype=model.dtype),
+        pooled_projections=random.normal(2, 16, dtype=model.dtype),
+        timestep=torch.full((2,), 0.5, device=backend.device),
+        img_ids=random.integers(0, 16, 70, 3).float(),
+        txt_ids=torch.zeros(9, 3, device=backend.device),
+    ).sample
+
+
+def unet(**settings):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    return diffusers.UNet2DModel(sample_size=8, layers_per_block=1, **blocks, **settings).eval()
+
+
+def test_flux(backend, dtype, calls):
+    model = flux().to(backend.device)
+    exact = run_flux(backend, model)
+    default = run_flux(backend, model.to(dtype))
+    enable(model)
+    assert_as_close_as_the_default(run_flux(backend, model), default, exact)
+    assert len(calls) == 2
+    disable(model)
+    assert torch.equal(run_flux(backend, model), default)
+    assert len(calls) == 2
+
+
+def test_a_pipeline(calls):
+    def sample():
+        return torch.from_numpy(
+            pipeline(num_inference_steps=2, generator=torch.manual_seed(0), output_type="np").images
+        )
+
+    pipeline = diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler())
+    default = sample()
+    enable(pipeline)
+    enable(pipeline)
+    assert_as_close_as_the_default(sample(), default, default)
+    assert len(calls) == 4
+
+
+def test_the_accumulate_option_reaches_heedful(cpu_backend):
+    model = flux()
+    enable(model, accumulate="fp8")
+    with pytest.raises(ValueError, match=r"^accumulate: got 'fp8'"):
+        run_flux(cpu_backend, model)
+
+
+def test_a_copy_is_a_model_of_its_own(cpu_backend, calls):
+    model = flux()
+    enable(model)
+    duplicate = copy.deepcopy(model)
+    disable(model)
+    run_flux(cpu_backend, duplicate)
+    assert len(calls) == 2
+
+
+def test_flux_compiles_to_one_graph(cpu_backend):
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    model, graphs = flux(), []
+    enable(model)
+    expected = run_flux(cpu_backend, model)
+    model.compile(fullgraph=True, backend=keep)
+    assert torch.equal(run_flux(cpu_backend, model), expected)
+    assert [code.count("torch.ops.heedful.attention(") for code in graphs] == [2]
+
+
+def test_a_processor_that_bypasses_heedful_is_reported():
+    model = unet()
+    enable(model)
+    model.mid_block.attentions[0].set_processor(diffusers.models.attention_processor.AttnProcessor())
+    with pytest.warns(UserWarning, match="not used by AttnProcessor,"):
+        model(torch.zeros(1, 3, 8, 8), 0)
+
+
+def test_refusals(cpu_backend):
+    with pytest.raises(TypeError, match=r"^target: got a Linear"):
+        enable(torch.nn.Linear(2, 2))
+    model = flux()
+    enable(model)
+    with pytest.raises(ValueError, match="requires gradients"), torch.enable_grad():
+        run_flux(cpu_backend, model)

@@ -1,0 +1,200 @@
+"""Small models with random weights give the logits of "eager" attention."""
+
+import pytest
+import torch
+
+from expectations import assert_as_close_as_the_default
+from harness import BF16, FP32
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("heedful.integrations.transformers")
+
+LENGTH, VOCABULARY, NEW_TOKENS = 21, 96, 4
+# Large weights make the softmax uneven, so that a wrong mask or a dropped option shows.
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "initializer_range": 0.12, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 64}
+# Each token goes to every expert, since rounding could otherwise change the choice.
+DECODERS = {
+    "llama": GROUPED,
+    "gemma2": {**GROUPED, "sliding_window": 8, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
+    "gpt_oss": {**GROUPED, "sliding_window": 23, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **SMALL,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "first_k_dense_replace": 1,
+    }
+    | {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
+}
+PADDINGS = {
+    "none": [slice(0), slice(0)],
+    "left": [slice(0), slice(6)],
+    "right": [slice(17, None), slice(9, None)],
+    "holes": [slice(2), slice(5, 9)],
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def build(backend, kind, settings, attention, dtype=FP32, auto=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = auto.from_config(config, attn_implementation=attention, experts_implementation="eager")
+    return model.to(backend.device, dtype).eval()
+
+
+def assert_as_eager(backend, dtype, kind, settings, run, **how):
+    choices = ("heedful", dtype), ("eager", dtype), ("eager", FP32)
+    assert_as_close_as_the_default(*(run(build(backend, kind, settings, *choice, **how)) for choice in choices))
+
+
+def batch(backend, padding):
+    mask = torch.ones(2, LENGTH, dtype=torch.int64, device=backend.device)
+    for row, pads in zip(mask, PADDINGS[padding], strict=True):
+        row[pads] = 0
+    return {"input_ids": backend.random().integers(3, VOCABULARY, 2, LENGTH).long(), "attention_mask": mask}
+
+
+def generate(model, inputs, **settings):
+    """The logits of each step, on tokens that do not depend on them."""
+    steps = model.generate(
+        **inputs,
+        max_new_tokens=NEW_TOKENS,
+        prefix_allowed_tokens_fn=lambda row, tokens: [3 + row + len(tokens)],
+        return_dict_in_generate=True,
+        output_logits=True,
+        **settings,
+    )
+    return torch.stack(steps.logits).to(model.dtype)
+
+
+def assert_no_mask(calls):
+    assert calls
+    assert all(call.get("mask") is None and call.get("bias") is None for call in calls)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_prefill(backend, dtype, calls, kind, padding):
+    inputs = batch(backend, padding)
+    real = inputs["attention_mask"].bool()
+    assert_as_eager(backend, dtype, kind, DECODERS[kind], lambda model: model(**inputs).logits[real])
+    if padding == "holes":
+        assert {call["mask"].shape for call in calls} == {(2, 1, 1, LENGTH)}
+    else:
+        assert_no_mask(calls)
+
+
+def test_states_at_right_padding_match_too(cpu_backend):
+    """Diffusion pipelines use them."""
+    inputs = batch(cpu_backend, "right")
+    assert_as_eager(cpu_backend, FP32, "llama", GROUPED, lambda model: model(**inputs).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_decoding_a_left_padded_batch(backend, calls, kind, cache):
+    inputs, settings = batch(backend, "left"), {"cache_implementation": cache, "disable_compile": True}
+    dtype = backend.sized(cpu=FP32, gpu=BF16)
+    assert_as_eager(backend, dtype, kind, DECODERS[kind], lambda model: generate(model, inputs, **settings))
+    assert len(calls) == 2 * NEW_TOKENS
+    assert_no_mask(calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_decoding_other_batches_after_a_prefill_in_chunks(cpu_backend, cache, padding):
+    inputs, settings = batch(cpu_backend, padding), {"cache_implementation": cache, "prefill_chunk_size": 12}
+    wide_window = DECODERS["gemma2"] | {"sliding_window": 14}
+    assert_as_eager(cpu_backend, FP32, "gemma2", wide_window, lambda model: generate(model, inputs, **settings))
+
+
+def test_a_static_cache_compiles_to_one_graph(backend):
+    dtype, inputs = backend.sized(cpu=FP32, gpu=BF16), batch(backend, "left")
+    model = build(backend, "llama", GROUPED | {"num_hidden_layers": 1}, "heedful", dtype)
+    expected = generate(model, inputs, cache_implementation="static", disable_compile=True)
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    how = transformers.CompileConfig(fullgraph=True, backend=keep, mode=None)
+    how._compile_all_devices = True
+    torch.compiler.reset()
+    assert torch.equal(generate(model, inputs, cache_implementation="static", compile_config=how), expected)
+    assert ["torch.ops.heedful.attention" in code for code in graphs] == [True]
+
+
+def test_a_padded_prefill_compiles_to_one_graph(cpu_backend):
+    inputs = batch(cpu_backend, "left") | {"use_cache": False}
+    model = build(cpu_backend, "gemma2", DECODERS["gemma2"], "heedful")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+
+
+def test_masks_that_rules_cannot_say(cpu_backend):
+    tokens = batch(cpu_backend, "none")["input_ids"]
+    packed = {"position_ids": torch.cat([torch.arange(9), torch.arange(LENGTH - 9)])[None], "use_cache": False}
+    own = {"attention_mask": cpu_backend.random().normal(2, 1, LENGTH, LENGTH)}
+    for inputs in (packed, own):
+        assert_as_eager(
+            cpu_backend, FP32, "llama", GROUPED, lambda model, inputs=inputs: model(tokens, **inputs).logits
+        )
+    chunked = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "moe_layers": []}
+    assert_as_eager(cpu_backend, FP32, "llama4_text", chunked, lambda model: model(tokens).logits)
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("bert", SMALL), ("modernbert", SMALL | {"local_attention": 8, "cls_token_id": 3, "sep_token_id": 4})],
+    ids=["bert", "modernbert"],
+)
+def test_encoders(cpu_backend, calls, kind, settings, padding):
+    inputs = batch(cpu_backend, padding)
+    real = inputs["attention_mask"].bool()
+    assert_as_eager(
+        cpu_backend, FP32, kind, settings, lambda model: model(**inputs)[0][real], auto=transformers.AutoModel
+    )
+    assert_no_mask(calls)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("t5", {"d_kv": 16, "d_ff": 64, "num_layers": 1, "decoder_start_token_id": 1}),
+        ("bart", {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}),
+    ],
+    ids=["t5", "bart"],
+)
+def test_cross_attention_and_position_bias(cpu_backend, calls, kind, settings):
+    inputs, settings = batch(cpu_backend, "right"), settings | {"vocab_size": VOCABULARY, "d_model": 64}
+    auto = transformers.AutoModelForSeq2SeqLM
+    how = {"forced_eos_token_id": None}
+    assert_as_eager(cpu_backend, FP32, kind, settings, lambda model: generate(model, inputs, **how), auto=auto)
+    assert len(calls) == 1 + 2 * NEW_TOKENS
+
+
+def test_refusals(cpu_backend):
+    inputs = batch(cpu_backend, "none")
+    model = build(cpu_backend, "llama", GROUPED | {"attention_dropout": 0.1}, "heedful")
+    with pytest.raises(ValueError, match="requires gradients"), torch.enable_grad():
+        model(**inputs)
+    with pytest.raises(ValueError, match=r"^output_attentions: "):
+        model(**inputs, output_attentions=True)
+    with pytest.raises(ValueError, match=r"^cu_seq_lens_q: "):
+        model(**inputs, cu_seq_lens_q=torch.tensor([0, 9, LENGTH]))
+    with pytest.raises(ValueError, match=r"^dropout: "):
+        model.train()(**inputs)
+
+
+def test_a_model_with_its_own_attention_is_refused(cpu_backend):
+    with pytest.raises(ValueError, match="computes its own attention"):
+        build(cpu_backend, "bloom", {"vocab_size": VOCABULARY}, "heedful")(**batch(cpu_backend, "left"))
