@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 
 import heedful
+from harness.processes import torchrun
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def load_example(name):
-    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[2] / f"examples/{name}.py")
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -43,3 +46,18 @@ def test_the_mla_layer_notices_a_wrong_result(mla_layer, monkeypatch):
     rotary = heedful.Rotary
     monkeypatch.setattr(heedful, "Rotary", lambda cos, sin, interleaved: rotary(cos, sin, not interleaved))
     assert mla_layer.main(["--device", "cpu"]) == 1
+
+
+def test_a_pretrained_model_generates_the_tokens_of_eager_attention(capsys):
+    pytest.importorskip("transformers")
+    try:
+        status = load_example("generate").main(["--tokens", "6"])
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    assert status == 0
+    assert "'The capital of France is' -> ' Paris" in capsys.readouterr().out
+
+
+def test_the_long_context_agrees_with_one_process():
+    # With GPUs it would want one for each rank.
+    assert "2 ranks on cpu" in torchrun(2, EXAMPLES / "long_context.py", CUDA_VISIBLE_DEVICES="")

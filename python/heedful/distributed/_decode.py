@@ -1,0 +1,77 @@
+"""Decode: every rank has the queries and a part of the cache, and the ranks exchange only their results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import heedful
+from heedful.distributed._shards import place
+from heedful.distributed._states import finish
+
+# A rank cannot tell where its keys lie in the whole sequence.
+_POSITIONAL = ("align", "window", "sink_tokens", "chunk", "alibi_slopes", "rotary")
+# These concern the queries' own tokens, or must count once.
+_ON_ONE_RANK = ("append", "cu_seqlens_new", "tree_mask", "sink_logits")
+_OF_THE_RESULT = ("out", "out_dtype", "lse", "return_lse")
+_LSE_CHANNELS = 4  # keeps the rows of a state aligned
+
+
+def sharded_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    newest_rank: int = -1,
+    group: dist.ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """`heedful.attention` over the union of the ranks' caches. Every rank passes the same `q`, and gets the result.
+
+    `k`, `v` and their lengths, pages and scales describe this rank's part, which may be empty. `newest_rank` is the
+    rank in the group that holds the queries' own tokens; `causal`, `tree_mask` and `append` act there alone.
+    """
+    return _attend(heedful.attention, (q, k, v), newest_rank, group, options)
+
+
+def sharded_mla_decode(
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_latent: torch.Tensor,
+    k_rope: torch.Tensor,
+    *,
+    newest_rank: int = -1,
+    group: dist.ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """`heedful.mla_decode` over the union of the ranks' caches, in the manner of `sharded_attention`."""
+    return _attend(heedful.mla_decode, (q_latent, q_rope, kv_latent, k_rope), newest_rank, group, options)
+
+
+def _attend(
+    function: Callable[..., Any],
+    operands: tuple[torch.Tensor, ...],
+    newest_rank: int,
+    group: dist.ProcessGroup | None,
+    options: dict[str, Any],
+) -> Any:
+    rank, ranks = place(group)
+    if not -ranks <= newest_rank < ranks:
+        raise ValueError(f"newest_rank: got {newest_rank}; the group has ranks 0 to {ranks - 1}")
+    for name in _POSITIONAL:
+        if options.get(name) is not None:
+            raise ValueError(
+                f"{name}: it depends on positions, which a rank's part of a cache does not tell; leave it out"
+            )
+    if rank != newest_rank % ranks:
+        options = {name: value for name, value in options.items() if name not in _ON_ONE_RANK} | {"causal": False}
+    wanted = {name: options.pop(name) for name in _OF_THE_RESULT if name in options}
+
+    out, lse = function(*operands, out_dtype=torch.float32, return_lse=True, **options)
+    # One message rather than two, since a decoding step is bound by latency.
+    state = torch.cat([out, lse[..., None].expand(*lse.shape, _LSE_CHANNELS)], -1)
+    states = state.new_empty((ranks, *state.shape))
+    dist.all_gather(list(states), state, group=group)
+    outs, lses = states[..., :-_LSE_CHANNELS], states[..., -1]
+    return finish(outs, lses, operands[0], backend=options.get("backend"), **wanted)
