@@ -6,6 +6,8 @@ VENV = .venv
 BUILD = build
 # With no GPU to run them on, the GPU kernels are not worth their build time.
 CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+# What `dist` builds for, whatever this machine has. Empty is the CPU alone.
+FAMILIES = all
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -17,7 +19,7 @@ PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile
 PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BUILD)/main \
 	--config-settings=cmake.define.HEEDFUL_CUDA=$(CUDA) --config-settings=cmake.define.HEEDFUL_TESTS=$(NATIVE_TESTS)
 
-.PHONY: run test lint check-kernels release-check install clean
+.PHONY: run test lint check-kernels dist release-check install clean
 .NOTPARALLEL:
 
 # The benchmark needs PyTorch only to make arrays on a GPU.
@@ -45,7 +47,14 @@ check-kernels: KERNELS = --sample
 check-kernels release-check: $(VENV)/.for-build
 	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS)
 	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
-release-check: test lint
+release-check: test lint dist
+
+# The wheel is built from the sdist, which proves that complete.
+dist: $(VENV)/.for-build
+	rm -f dist/heedful-*
+	$(BIN)/pyproject-build --no-isolation \
+		--config-setting='cmake.define.$(if $(FAMILIES),HEEDFUL_GPU_FAMILIES=$(FAMILIES),HEEDFUL_CUDA=OFF)'
+	$(BIN)/python tools/check_wheel.py dist/heedful-*.whl
 
 # Incremental. Only --verbose lets the compiler's progress and warnings through.
 install: $(VENV)/.for-build
@@ -57,7 +66,7 @@ clean:
 $(VENV)/.for-build: pyproject.toml
 	@echo 'Installing the build tools in $(VENV)'
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@$(PIP_INSTALL) --quiet cmake ninja scikit-build-core apache-tvm-ffi
+	@$(PIP_INSTALL) --quiet build cmake ninja scikit-build-core apache-tvm-ffi
 	@touch $@
 
 # The package's dependencies, and but for `run`, those of the extra of that name.
