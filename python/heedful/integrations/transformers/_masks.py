@@ -25,6 +25,10 @@ class ImplicitMask(NamedTuple):
         """Tells transformers that this mask is finished."""
         return 4
 
+    def contiguous(self) -> "ImplicitMask":
+        """Some versions of generate() call this on any mask."""
+        return self
+
 
 def make_mask(*, attention_mask: Any = None, config: Any = None, **request: Any) -> Any:
     if isinstance(attention_mask, ImplicitMask):  # for a static cache, generate() makes it ahead of the model
