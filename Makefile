@@ -45,6 +45,7 @@ lint: install $(VENV)/.for-lint
 
 check-kernels: KERNELS = --sample
 check-kernels release-check: $(VENV)/.for-build
+	@$(PIP_INSTALL) --quiet networkx nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS)
 	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
 release-check: test lint dist

@@ -1,14 +1,18 @@
-"""Compiles the GPU kernels, and fails if ptxas reports a register spill, serialised wgmma or an ignored setmaxnreg.
+"""Compiles the GPU kernels, and fails on a register spill in a main loop, serialised wgmma or an ignored setmaxnreg.
 
 Each of these costs a kernel much of its speed without making it wrong, and shows at compile time, with no GPU.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from main_loops import kernels_with_clean_main_loops
 
 SOURCE = Path(__file__).resolve().parent.parent
 
@@ -23,6 +27,7 @@ _SLOWDOWN = re.compile(r"Potential Performance Loss|warpgroup\.wait is injected"
 class Report:
     kernels: int = 0
     problems: list[str] = field(default_factory=list)
+    spills: dict[str, str] = field(default_factory=dict)
 
 
 def read_log(log: str) -> Report:
@@ -37,7 +42,7 @@ def read_log(log: str) -> Report:
         elif match := _SPILLS.search(line):
             spill_counts += 1
             if int(match["stores"]) or int(match["loads"]):
-                report.problems.append(f"{function}: {match[0]}")
+                report.spills[function] = match[0]
         elif _SLOWDOWN.search(line):
             report.problems.append(line.strip())
     if report.kernels == 0:
@@ -68,20 +73,37 @@ def compile_kernels(build: Path, sample: bool) -> str:
     return log
 
 
+def disassemble(library: Path, kernels: list[str]) -> str:
+    packaged = Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "bin"
+    environment = os.environ | {"PATH": f"{os.environ['PATH']}{os.pathsep}{packaged}"}
+    command = ["cuobjdump", "-sass", "-fun", ",".join(kernels), str(library)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"cuobjdump failed: {result.stderr}")
+    return result.stdout
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=SOURCE / "build" / "kernels", help="the build folder")
     parser.add_argument("--sample", action="store_true", help="compile one instance of each kernel body and tile")
-    parser.add_argument("--log", type=Path, help="check this output of `nvcc -Xptxas -v` and compile nothing")
+    parser.add_argument(
+        "--log", type=Path, help="compile nothing; check this output of `nvcc -Xptxas -v` for any spill"
+    )
     arguments = parser.parse_args()
 
     report = read_log(
         arguments.log.read_text() if arguments.log else compile_kernels(arguments.build, arguments.sample)
     )
-    for problem in report.problems:
+    harmless = set()
+    if report.spills and not arguments.log:
+        library = arguments.build / "lib" / "libheedful.so"
+        harmless = kernels_with_clean_main_loops(disassemble(library, list(report.spills)))
+    problems = [f"{name}: {spill}" for name, spill in report.spills.items() if name not in harmless] + report.problems
+    for problem in problems:
         print(problem)
-    print(f"kernels: {report.kernels}, problems: {len(report.problems)}")
-    return 1 if report.problems else 0
+    print(f"kernels: {report.kernels}, problems: {len(problems)}")
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":

@@ -34,10 +34,12 @@ HEEDFUL_RULE Fault check_pages(const Batching& batching, int32_t index, const To
                     worst_index(first / batching.page_size, ceil_div(end, batching.page_size), share, page_at));
 }
 
+// Unless the caller has `given` them, positions never fall, and only the last needs checking.
 template <class PositionAt>
-HEEDFUL_RULE Fault check_positions(const Rotary& rotary, int32_t index, int32_t first, int32_t end, Share share,
-                                   PositionAt position_at) {
-  return first < end ? check_position(rotary, index, worst_index(first, end, share, position_at)) : Fault{};
+HEEDFUL_RULE Fault check_positions(const Rotary& rotary, int32_t index, const Matrix<int32_t>& given, int32_t first,
+                                   int32_t end, Share share, PositionAt position_at) {
+  if (first >= end) return {};
+  return check_position(rotary, index, given ? worst_index(first, end, share, position_at) : position_at(end - 1));
 }
 
 HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Sequence& sequence, KeyRange keys,
@@ -46,7 +48,7 @@ HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Seque
   const int32_t end = sequence.leftpad + keys.end;
   if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, end, share)) return fault;
   if (problem.rotary.keys != RotatedKeys::kAll) return {};
-  return check_positions(problem.rotary, index, first, end, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_k, first, end, share,
                          [&](int32_t slot) { return slot_rotary_position(problem.rotary, sequence.slots, slot); });
 }
 
@@ -56,7 +58,7 @@ HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const S
   if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, first + count, share))
     return fault;
   if (problem.rotary.keys != RotatedKeys::kNew) return {};
-  return check_positions(problem.rotary, index, 0, count, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_k, 0, count, share,
                          [&](int32_t token) { return new_key_rotary_position(problem.rotary, sequence, token); });
 }
 
@@ -73,7 +75,7 @@ HEEDFUL_RULE Fault check_lookups(const Problem& problem, int32_t index, const Se
   if (const Fault fault = check_keys(problem, index, sequence, keys.window, share)) return fault;
   if (const Fault fault = check_appended(problem, index, sequence, share)) return fault;
   if (!problem.rotary) return {};
-  return check_positions(problem.rotary, index, 0, sequence.len_q, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_q, 0, sequence.len_q, share,
                          [&](int32_t query) { return query_rotary_position(problem.rotary, sequence, query); });
 }
 

@@ -65,19 +65,26 @@ HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) 
   if (batching.seqlens_q && len_q == 0) return sequence;
 
   const int64_t filled = int64_t{used} + appended.count;
-  const auto require = [&](FaultKind kind, int64_t value, int32_t limit) {
-    if (!sequence.fault && (value < 0 || value > limit)) {
-      sequence.fault = {kind, index, static_cast<int32_t>(min<int64_t>(value, kMaxTokens)), limit};
-    }
+  const auto each_limit = [&](auto require) {
+    require(FaultKind::kSeqlensQ, len_q, sequence.rows.count);
+    require(FaultKind::kMaxSeqlenQ, len_q, batching.max_len_q);
+    require(FaultKind::kCacheRow, slots.outer, batching.k_rows - 1);
+    require(FaultKind::kSeqlensK, used, slots.count);
+    require(FaultKind::kCacheFull, filled, slots.count);
+    require(FaultKind::kLeftpadK, leftpad, static_cast<int32_t>(min<int64_t>(filled, kMaxTokens)));
+    require(FaultKind::kMaxSeqlenK, filled - leftpad, batching.max_len_k);
   };
-  require(FaultKind::kSeqlensQ, len_q, sequence.rows.count);
-  require(FaultKind::kMaxSeqlenQ, len_q, batching.max_len_q);
-  require(FaultKind::kCacheRow, slots.outer, batching.k_rows - 1);
-  require(FaultKind::kSeqlensK, used, slots.count);
-  require(FaultKind::kCacheFull, filled, slots.count);
-  require(FaultKind::kLeftpadK, leftpad, static_cast<int32_t>(min<int64_t>(filled, kMaxTokens)));
-  require(FaultKind::kMaxSeqlenK, filled - leftpad, batching.max_len_k);
-  if (sequence.fault) return sequence;
+  // Twice, since a GPU takes a fifth of the time to find that all is well as to find what is not.
+  int64_t signs = 0;
+  each_limit([&](FaultKind, int64_t value, int32_t limit) { signs |= value | (limit - value); });
+  if (signs < 0) {
+    each_limit([&](FaultKind kind, int64_t value, int32_t limit) {
+      if (!sequence.fault && (value < 0 || value > limit)) {
+        sequence.fault = {kind, index, static_cast<int32_t>(min<int64_t>(value, kMaxTokens)), limit};
+      }
+    });
+    return sequence;
+  }
 
   sequence.slots = slots;
   sequence.appended = appended;

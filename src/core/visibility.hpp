@@ -24,6 +24,13 @@ struct VisibleKeys {
   HEEDFUL_RULE bool contains(int32_t key) const { return window.contains(key) || sinks.contains(key); }
 };
 
+// Calls body(rules). Where every query sees from key 0, the compiler is told so, and drops most of the arithmetic.
+template <class Body>
+HEEDFUL_RULE auto with_simplified(const MaskRules& rules, Body body) {
+  if (rules.left != kUnbounded || rules.chunk != 0) return body(rules);
+  return body(MaskRules{.right = rules.right, .align_start = rules.align_start});
+}
+
 // Where a query stands among the keys. Negative when there are more queries than keys.
 HEEDFUL_RULE int32_t query_position(const MaskRules& rules, int32_t query, int32_t len_q, int32_t len_k) {
   return rules.align_start ? query : query + (len_k - len_q);
@@ -39,6 +46,7 @@ HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, 
     end = min(end, first + rules.chunk);
   }
   const auto last = static_cast<int32_t>(clamp<int64_t>(end, 0, len_k));
+  if (rules.left == kUnbounded && rules.chunk == 0) return {{}, {0, last}};
   const auto floor = static_cast<int32_t>(min<int64_t>(first, last));
   const auto begin = static_cast<int32_t>(clamp<int64_t>(position - rules.left, floor, last));
   return {{floor, clamp(rules.sink_tokens, floor, begin)}, {begin, last}};

@@ -1,18 +1,23 @@
 set(attention_kernels
   sm90/decode/bfloat16.cu
   sm90/decode/float16.cu
+  sm90/mla/bfloat16.cu
+  sm90/mla/float16.cu
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu)
 
 add_library(heedful_cuda OBJECT
   ${attention_kernels}
+  ../plan/decode_cut.cpp
   common/append.cu
   common/make_plan.cu
+  common/merge_parts.cu
   common/merge_states.cu
   common/rotary.cu
   runtime.cpp
   sm90/backend.cpp
   sm90/decode/launch.cpp
+  sm90/mla/launch.cpp
   sm90/prefill/launch.cpp
   sm90/route.cpp
   sm90/row_map.cpp)

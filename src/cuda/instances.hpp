@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "core/error.hpp"
 #include "core/tensor.hpp"
 
 namespace heedful::gpu {
@@ -15,6 +16,11 @@ auto list_instances(Make make) {
   return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     return std::array<Instance, kCount>{make(std::index_sequence<kIndex>{})...};
   }(std::make_index_sequence<kCount>{});
+}
+
+[[noreturn]] inline void refuse_in_sample_build(core::DType type) {
+  core::fail(HEEDFUL_UNSUPPORTED, "got queries in ", core::name_of(type),
+             ", but HEEDFUL_KERNEL_SAMPLE left this build with bfloat16 kernels alone");
 }
 
 }  // namespace heedful::gpu

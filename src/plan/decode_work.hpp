@@ -1,8 +1,8 @@
-// How the decode kernel's work is measured and shared out.
+// How a decode kernel's work is measured and shared out.
 //
 // A column is a pack of heads. In each, the sequences' blocks of queries lie end to end, each some quanta long, and
 // every worker takes an equal stretch. All columns are cut alike, so workers read the heads of a token at about the
-// same time. A block that is cut leaves parts in the workspace, and whichever worker finishes last merges them.
+// same time. A block that is cut leaves parts in the workspace, which are merged in a fixed order.
 #pragma once
 
 #include <cmath>
@@ -21,14 +21,19 @@ enum class Splitting : uint8_t {
 };
 
 struct DecodeCut {
+  core::RowPacking packing;  // of one block
   int32_t columns = 0;
-  int32_t queries = 0;  // in one block
+  int32_t columns_per_kv_head = 1;
+  int32_t quantum_shift = 0;  // when balanced, a quantum is 2 to this power of tiles, so that a column has under 2^30
   DecodedLengths decoded;
   Splitting splitting = Splitting::kBalanced;
   int32_t most_parts = 1;      // unless balanced
   int32_t stretches = 1;       // of one column
   int32_t column_workers = 1;  // for each stretch; they take the columns in turn
-  float part_tiles = 0.0F;     // merging a part takes as long as reading this many tiles
+  int32_t slot_rows = 0;       // of a part in the workspace
+  int32_t row_floats = 0;
+  float part_tiles = 0.0F;  // a part has the bytes of this many tiles
+  bool one_worker_merges = true;
 };
 
 inline constexpr int32_t kStartingQuanta = 3;  // what starting and ending an item costs, in tiles
@@ -39,7 +44,7 @@ struct SequenceWork {
   int32_t blocks = 0;  // 0 if it has no rows, or is the prefill kernel's
   int32_t quanta = 0;  // of each block
 
-  HEEDFUL_RULE int64_t total() const { return int64_t{blocks} * quanta; }
+  HEEDFUL_RULE int32_t total() const { return blocks * quanta; }
 };
 
 // `planned_len_q` is the sequence's length in a plan, if there is one: the prefill kernel goes by that too.
@@ -51,24 +56,33 @@ HEEDFUL_RULE SequenceWork measure_work(const core::Problem& problem, const Decod
     if (parts < 1) sequence.fault = {core::FaultKind::kSplits, index, parts, core::kMaxTokens};
   }
   if (sequence.fault) sequence.len_q = 0;
-  const core::VisibleKeys reach = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
-  const int32_t keys = reach.sinks.size() + reach.window.size();
+  const int32_t keys = core::with_simplified(problem.rules, [&](const core::MaskRules& rules) {
+    const core::VisibleKeys reach = core::sequence_keys(rules, sequence.len_q, sequence.len_k);
+    return reach.sinks.size() + reach.window.size();
+  });
   const int32_t tiles = core::ceil_div(keys, tile_keys);
   if (cut.splitting == Splitting::kByLength) parts = core::ceil_div(keys, kPartKeys);
 
   SequenceWork work{sequence};
   if (sequence.rows.count > 0 && cut.decoded.contains(planned_len_q)) {
-    work.blocks = sequence.len_q <= cut.queries ? 1 : core::ceil_div(sequence.len_q, cut.queries);
+    work.blocks = sequence.len_q <= cut.packing.queries ? 1 : core::ceil_div(sequence.len_q, cut.packing.queries);
   }
-  work.quanta = cut.splitting == Splitting::kBalanced ? tiles + kStartingQuanta
+  work.quanta = cut.splitting == Splitting::kBalanced ? (tiles >> cut.quantum_shift) + kStartingQuanta
                                                       : core::clamp(core::min(parts, tiles), 1, cut.most_parts);
   return work;
 }
 
-// One worker merges a block's parts, so stretches stop shrinking where that would take longer than reading one.
-HEEDFUL_RULE int64_t stretch_length(const DecodeCut& cut, int64_t total) {
-  const auto least = static_cast<int64_t>(sqrtf(static_cast<float>(total) * cut.part_tiles));
-  return core::max(core::ceil_div<int64_t>(total, cut.stretches), cut.splitting == Splitting::kBalanced ? least : 0);
+// `even` is the quanta of every sequence that has any, or 0 if they differ.
+HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t even) {
+  int32_t length = core::ceil_div(total, cut.stretches);
+  if (cut.splitting != Splitting::kBalanced) return length;
+  // Stretches stop shrinking where merging a block's parts would take longer than reading one.
+  const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(total) * cut.part_tiles));
+  if (cut.one_worker_merges) length = core::max(length, least);
+  // A cut starts an item more, and has two parts written and read. Equal sequences may do better with none.
+  const int32_t uncut = even == 0 || even / 2 > length ? 0 : core::round_up(length, even);
+  const bool pays = uncut != 0 && static_cast<float>(uncut - length) <= kStartingQuanta + (4.0F * cut.part_tiles);
+  return pays ? uncut : length;
 }
 
 // The first of a block's tiles that falls to a quantum. Rounding does no harm, since this never falls as they go on.
@@ -79,13 +93,20 @@ HEEDFUL_RULE int32_t first_tile_of(int32_t quantum, int32_t quanta, int32_t tile
 
 // Some quanta of one block.
 struct Part {
-  int64_t block_start;  // in its column
+  int32_t block_start;  // in its column
   int32_t first;
   int32_t count;
   int32_t quanta;  // of the block
 
   HEEDFUL_RULE bool is_whole() const { return count == quanta; }
 };
+
+// A row of a part is FP32: its core::SoftmaxState, then its weighted sums of V, not yet divided. Both are whole sectors
+// of L2, which would fetch the rest of a partly written one from DRAM.
+inline constexpr int32_t kSectorFloats = 8;
+HEEDFUL_RULE constexpr int32_t part_row_floats(int32_t channels) {
+  return kSectorFloats + core::round_up(channels, kSectorFloats);
+}
 
 // Where the parts of a split block meet in the workspace.
 struct Meeting {
@@ -100,13 +121,13 @@ struct Meeting {
 
 // When balanced, a stretch has at most two parts: one that continues a block, and one that begins a block. Otherwise
 // every quantum has its slot.
-HEEDFUL_RULE Meeting find_meeting(const DecodeCut& cut, const Part& part, int32_t column, int64_t total,
-                                  int64_t length) {
+HEEDFUL_RULE Meeting find_meeting(const DecodeCut& cut, const Part& part, int32_t column, int32_t total,
+                                  int32_t length) {
   if (cut.splitting != Splitting::kBalanced) {
-    const auto first = static_cast<int32_t>((column * total) + part.block_start);
+    const int32_t first = (column * total) + part.block_start;
     return {part.quanta, part.first, first, first, first};
   }
-  const auto stretch_of = [&](int32_t quantum) { return static_cast<int32_t>((part.block_start + quantum) / length); };
+  const auto stretch_of = [&](int32_t quantum) { return (part.block_start + quantum) / length; };
   const int32_t first = stretch_of(0);
   const int32_t counter = (column * cut.stretches) + first;
   return {stretch_of(part.quanta - 1) - first + 1, stretch_of(part.first) - first, counter,

@@ -96,7 +96,10 @@ def test_a_report_that_proves_nothing_fails(check_log, log, problem):
 def check_build(tmp_path, monkeypatch):
     """Runs the tool with a cmake whose build prints `log`. Gives its result, and the arguments that cmake got."""
 
-    def check(log, *arguments, build_status=0):
+    def check(log, *arguments, build_status=0, sass=""):
+        (tmp_path / "sass").write_text(sass)
+        (tmp_path / "cuobjdump").write_text(f'#!/bin/sh\ncat "{tmp_path}/sass"\n')
+        (tmp_path / "cuobjdump").chmod(0o755)
         (tmp_path / "log").write_text(log)
         cmake = tmp_path / "cmake"
         cmake.write_text(
@@ -115,6 +118,28 @@ def test_it_checks_a_clean_verbose_build(check_build, arguments, sample):
     result, given = check_build(kernel("prefill", stores=4), *arguments)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "kernels: 1, problems: 1")
     assert {f"-DHEEDFUL_KERNEL_SAMPLE={sample}", "-DCMAKE_CUDA_FLAGS=-Xptxas=-v", "--clean-first"} <= set(given)
+
+
+PRODUCT = "HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24"
+SPILL = "LDL.LU R2, [R1+0x4]"
+
+
+@pytest.mark.parametrize(
+    ("instructions", "status"),
+    [
+        ([SPILL, PRODUCT, "@P0 BRA 0x10", "EXIT"], 0),
+        (["NOP", PRODUCT, SPILL, "@P0 BRA 0x10", "EXIT"], 1),
+        (["NOP", SPILL, PRODUCT, "@P0 BRA 0x20", "@P1 BRA 0x10", "EXIT"], 0),
+        (["NOP", PRODUCT, "@P1 BRA 0x50", "@P0 BRA 0x10", "EXIT", SPILL, "BRA 0x30"], 1),
+        (["@P1 BRA 0x40", PRODUCT, "@P0 BRA 0x10", "EXIT", SPILL, "@P0 BRA 0x40", "EXIT"], 0),
+        (["NOP", SPILL, "@P0 BRA 0x10", "EXIT"], 1),
+    ],
+    ids=["before", "inside", "outer loop", "out of line", "another warp's loop", "no main loop"],
+)
+def test_only_a_spill_outside_the_main_loops_passes(check_build, instructions, status):
+    code = "".join(f"  /*{16 * index:04x}*/   {text} ;\n" for index, text in enumerate(instructions))
+    result, _ = check_build(kernel("mla", stores=4), sass=f"\t\tFunction : mla\n{code}")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (status, f"kernels: 1, problems: {status}")
 
 
 def test_a_failed_build_fails_and_shows_why(check_build):

@@ -46,6 +46,16 @@ class Barrier {
 #endif
   }
 
+  // Never waits.
+  HEEDFUL_DEVICE bool has_completed(uint32_t parity) {
+    uint32_t done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
   // Writes one word in another block, and counts its four bytes on this barrier there.
   HEEDFUL_DEVICE void send(int32_t* word, int32_t value, int rank) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(

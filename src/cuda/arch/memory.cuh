@@ -43,6 +43,10 @@ struct SwizzledTile {
   }
   HEEDFUL_DEVICE uint32_t address() const { return shared_address(bytes); }
   HEEDFUL_DEVICE uint32_t address(int row, int chunk) const { return address() + offset(row, chunk); }
+  // The address of chunk c + `chunks` of a row, from that of chunk c. The two must have no bit in common.
+  static HEEDFUL_DEVICE uint32_t moved_along(uint32_t address, uint32_t chunks) {
+    return (address ^ (chunks % kChunksPerPanelRow * kChunkBytes)) + (chunks / kChunksPerPanelRow * kPanelBytes);
+  }
   HEEDFUL_DEVICE void* at(int row, uint32_t byte) {
     return bytes + offset(row, byte / kChunkBytes) + (byte % kChunkBytes);
   }
@@ -54,6 +58,21 @@ template <class Layout>
 HEEDFUL_DEVICE Layout& dynamic_shared() {
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t bytes[];
   return *static_cast<Layout*>(__cvta_shared_to_generic(static_cast<uint32_t>(uniform(shared_address(bytes)))));
+}
+
+HEEDFUL_DEVICE uint4 load_chunk(uint32_t address) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
+HEEDFUL_DEVICE void store_chunk(uint32_t address, uint4 chunk) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
@@ -77,7 +96,12 @@ HEEDFUL_DEVICE void store_matrices(uint32_t address, const uint32_t (&fragment)[
                : "memory");
 }
 
+inline constexpr int kLineBytes = 128;
+
 HEEDFUL_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+HEEDFUL_DEVICE void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // A launch finds its parameters in no cache, and would wait for their lines one after another.
 template <class Parameters>
@@ -91,10 +115,25 @@ HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }
 
-// Starts to copy `bytes` from global memory, and fills the rest of the chunk with zeros.
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, int bytes) {
+// Starts to copy a chunk from global memory, or zeros.
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(destination),
+      "l"(source), "r"(uint32_t{exists})
+      : "memory");
+}
+
+// The same for its first `bytes`, with zeros after them. This takes several instructions more.
+HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                : "memory");
+}
+
+HEEDFUL_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+HEEDFUL_DEVICE void wait_for_groups_of_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 HEEDFUL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -16,6 +16,12 @@ HEEDFUL_DEVICE float exp2(float x) {
   return result;
 }
 
+HEEDFUL_DEVICE float tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 HEEDFUL_DEVICE float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -43,20 +49,22 @@ HEEDFUL_DEVICE uint32_t pack(float low, float high) {
   return word;
 }
 
-// The two FP8 numbers in the low half of `word`, as FP16, which holds both formats exactly.
+// Four FP8 numbers as two pairs of FP16, which holds both formats exactly.
 template <DType kType>
-HEEDFUL_DEVICE uint32_t fp8_pair_to_fp16(uint32_t word) {
-  if constexpr (kType == DType::kE5M2) return __byte_perm(word, 0, 0x1404);
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word)));
-  return halves;
+HEEDFUL_DEVICE uint2 fp8_to_fp16(uint32_t word) {
+  if constexpr (kType == DType::kE5M2) return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(word));
+  return pairs;
 }
 
 // The inverse of pack.
 template <DType kType>
 HEEDFUL_DEVICE float2 unpack(uint32_t word) {
   if constexpr (core::is_fp8(kType)) {
-    return unpack<DType::kFloat16>(fp8_pair_to_fp16<kType>(word));
+    return unpack<DType::kFloat16>(fp8_to_fp16<kType>(word).x);
   } else if constexpr (kType == DType::kBFloat16) {
     return {__uint_as_float(word << 16U), __uint_as_float(word & 0xFFFF0000U)};
   } else {
@@ -68,15 +76,26 @@ HEEDFUL_DEVICE float2 unpack(uint32_t word) {
   }
 }
 
-// The two FP8 numbers in the low half of `word`, as FP16 or BF16.
+// Four FP8 numbers as two pairs of FP16 or BF16.
 template <DType kFrom, DType kTo>
-HEEDFUL_DEVICE uint32_t widen_fp8_pair(uint32_t word) {
-  if constexpr (kTo == DType::kFloat16) return fp8_pair_to_fp16<kFrom>(word);
-  const float2 pair = unpack<kFrom>(word);
-  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);  // exact, so nothing to round
+HEEDFUL_DEVICE uint2 widen_fp8(uint32_t word) {
+  const uint2 pairs = fp8_to_fp16<kFrom>(word);
+  if constexpr (kTo == DType::kFloat16) return pairs;
+  const auto to_bf16 = [](uint32_t halves) {
+    const float2 pair = unpack<DType::kFloat16>(halves);
+    return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);  // exact, so nothing to round
+  };
+  return {to_bf16(pairs.x), to_bf16(pairs.y)};
 }
 
-// Calls body<type>(), so that a loop inside it has no branch on the type.
+template <DType kFrom, DType kTo>
+HEEDFUL_DEVICE uint4 widen_fp8(uint32_t first, uint32_t second) {
+  const uint2 low = widen_fp8<kFrom, kTo>(first);
+  const uint2 high = widen_fp8<kFrom, kTo>(second);
+  return {low.x, low.y, high.x, high.y};
+}
+
+// These call body<type>(), so that a loop inside it has no branch on the type.
 template <class Body>
 HEEDFUL_DEVICE void with_wide_type(DType type, Body body) {
   if (type == DType::kFloat32) return body.template operator()<DType::kFloat32>();
@@ -84,12 +103,16 @@ HEEDFUL_DEVICE void with_wide_type(DType type, Body body) {
   return body.template operator()<DType::kBFloat16>();
 }
 
-// The same with FP8.
 template <class Body>
-HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
-  if (!core::is_fp8(type)) return with_wide_type(type, body);
+HEEDFUL_DEVICE void with_fp8_type(DType type, Body body) {
   if (type == DType::kE4M3) return body.template operator()<DType::kE4M3>();
   return body.template operator()<DType::kE5M2>();
+}
+
+template <class Body>
+HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
+  if (core::is_fp8(type)) return with_fp8_type(type, body);
+  return with_wide_type(type, body);
 }
 
 // One element of a type known only at run time.

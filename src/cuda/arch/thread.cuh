@@ -30,6 +30,12 @@ HEEDFUL_DEVICE Number inclusive_sum(Number value) {
   return value;
 }
 
+HEEDFUL_DEVICE int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
+HEEDFUL_DEVICE int32_t warp_max(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
+
+// Unlike a shuffle, this does not queue behind the tensor cores' reads of shared memory.
+HEEDFUL_DEVICE int32_t value_of_lane(int32_t value, int source) { return warp_sum(lane() == source ? value : 0); }
+
 // The compiler must have worked `value` out by here, and cannot use it before.
 HEEDFUL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 

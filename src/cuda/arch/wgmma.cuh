@@ -24,6 +24,16 @@ struct SharedOperand {
   HEEDFUL_DEVICE uint64_t descriptor() const { return kHigh | low; }
 };
 
+inline constexpr int kStepBytes = 32;  // of K, in one product
+
+// The bytes from a tile's start to a step's operand, where K runs along the tile's rows, and where it runs down them.
+template <class Tile>
+HEEDFUL_DEVICE constexpr uint32_t step_along_rows(int step) {
+  constexpr int kStepsPerPanel = kPanelRowBytes / kStepBytes;
+  return (step / kStepsPerPanel * Tile::kPanelBytes) + (step % kStepsPerPanel * kStepBytes);
+}
+HEEDFUL_DEVICE constexpr uint32_t step_down_rows(int step) { return step * (kStepBytes / 2) * kPanelRowBytes; }
+
 // Before the first product of a batch, and after any ordinary write to its registers.
 HEEDFUL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HEEDFUL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -37,20 +47,34 @@ HEEDFUL_DEVICE void wgmma_wait(float (&sums)[kCount]) {
   for (int index = 0; index < kCount; ++index) pin(sums[index]);
 }
 
-// The parts of the instruction's text that depend on the operands' type. Only 16-bit operands can be transposed.
+// How B lies in shared memory. Only 16-bit operands can run along N.
+enum class Along : uint8_t { kK, kN };
+
+// The parts of the instruction's text that depend on the operands.
 template <DType kType>
-struct WgmmaText {
-  static constexpr char kTypes[] = "k16.f32.f16.f16";
-  static constexpr char kNotTransposed[] = ", 0, 0";
+struct WgmmaTypes {
+  static constexpr char kText[] = "k16.f32.f16.f16";
 };
 template <>
-struct WgmmaText<DType::kBFloat16> : WgmmaText<DType::kFloat16> {
-  static constexpr char kTypes[] = "k16.f32.bf16.bf16";
+struct WgmmaTypes<DType::kBFloat16> {
+  static constexpr char kText[] = "k16.f32.bf16.bf16";
 };
 template <>
-struct WgmmaText<DType::kE4M3> {
-  static constexpr char kTypes[] = "k32.f32.e4m3.e4m3";
-  static constexpr char kNotTransposed[] = "";
+struct WgmmaTypes<DType::kE4M3> {
+  static constexpr char kText[] = "k32.f32.e4m3.e4m3";
+};
+
+template <DType kType, Along kB>
+struct WgmmaLayouts {
+  static constexpr char kText[] = ", 0, 0";
+};
+template <DType kType>
+struct WgmmaLayouts<kType, Along::kN> {
+  static constexpr char kText[] = ", 0, 1";
+};
+template <>
+struct WgmmaLayouts<DType::kE4M3, Along::kK> {
+  static constexpr char kText[] = "";
 };
 
 // Inline PTX names each register, so each N needs its own operand list.
@@ -71,32 +95,31 @@ struct WgmmaText<DType::kE4M3> {
 #define HEEDFUL_SUMS_256 HEEDFUL_SUMS_128, HEEDFUL_EIGHT(64), HEEDFUL_EIGHT(72), HEEDFUL_EIGHT(80), HEEDFUL_EIGHT(88), \
                          HEEDFUL_EIGHT(96), HEEDFUL_EIGHT(104), HEEDFUL_EIGHT(112), HEEDFUL_EIGHT(120)
 
-// Defines wgmma, whose A and B both run along K in shared memory, and wgmma_by_transposed, whose A is in registers
-// and whose B runs along N. Without `accumulate`, they overwrite the sums.
-#define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6)                                                           \
-  template <DType kType>                                                                                              \
+// Defines wgmma for an A that runs along K in shared memory, and for a 16-bit one in registers. Without `accumulate`,
+// they overwrite the sums.
+#define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6, x7)                                                       \
+  template <DType kType, Along kB>                                                                                    \
   HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x2 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x3                   \
                  " {" HEEDFUL_NAMES_##N "}, " x0 ", " x1 ", p, 1, 1" x4 ";}"                                          \
                  : HEEDFUL_SUMS_##N                                                                                   \
-                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{accumulate}), "C"(WgmmaText<kType>::kTypes),     \
-                   "C"(WgmmaText<kType>::kNotTransposed));                                                            \
+                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{accumulate}), "C"(WgmmaTypes<kType>::kText),     \
+                   "C"(WgmmaLayouts<kType, kB>::kText));                                                              \
   }                                                                                                                   \
-  template <DType kType>                                                                                              \
-  HEEDFUL_DEVICE void wgmma_by_transposed(float (&sums)[N / 2], const uint32_t (&a)[4], SharedOperand b,              \
-                                          bool accumulate) {                                                          \
+  template <DType kType, Along kB>                                                                                    \
+  HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {         \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x5 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x6                   \
-                 " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1, 1;}"                   \
+                 " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1, " x7 ";}"              \
                  : HEEDFUL_SUMS_##N                                                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{accumulate}),             \
-                   "C"(WgmmaText<kType>::kTypes));                                                                    \
+                   "C"(WgmmaTypes<kType>::kText), "n"(int{kB == Along::kN}));                                         \
   }
 
-HEEDFUL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
-HEEDFUL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
-HEEDFUL_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
-HEEDFUL_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
-HEEDFUL_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+HEEDFUL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22", "%23")
+HEEDFUL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39")
+HEEDFUL_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46", "%47")
+HEEDFUL_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70", "%71")
+HEEDFUL_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134", "%135")
 // clang-format on
 
 }  // namespace heedful::arch

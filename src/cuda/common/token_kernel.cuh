@@ -94,8 +94,7 @@ struct HeadMove {
       for (int index = share.index; index < heads * pieces; index += share.count) {
         const int32_t head = index / pieces;
         tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
-        piece.load(tile::RowChannels(from, token.source, head), from.dtype);
-        piece.turn(token.position);
+        piece.load_turned(tile::RowChannels(from, token.source, head), from.dtype, token.position);
         adjust(piece, head);
         piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
       }

@@ -13,6 +13,7 @@ namespace {
 constexpr int32_t kComputeCapability = 90;
 
 std::string_view kernel_names(const Route& route) {
+  if (route.mla) return route.mla->instance->name;
   if (!route.decode) return route.prefill->instance->name;
   if (!route.prefill) return route.decode->instance->name;
   thread_local std::string both;
@@ -29,7 +30,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
     request.cut = route.prefill->cut;
     request.multiprocessors = route.multiprocessors;
   }
-  if (route.decode) {
+  if (route.decode || route.mla) {
     request.sequences =
         reinterpret_cast<plan::PlannedSequence*>(static_cast<std::byte*>(memory) + route.regions.planned_sequences);
   }
@@ -68,20 +69,23 @@ class HopperBackend final : public core::Backend {
     const Route chosen = route(given, execution.device);
     const gpu::DeviceScope scope(execution.device);
     auto* const workspace = static_cast<std::byte*>(execution.workspace);
-    auto predecessor = decode::Predecessor::kUnknown;
-    if (given.k_new && gpu::append_kv(core::append_of(given), execution)) predecessor = decode::Predecessor::kAppend;
+    auto predecessor = gpu::Predecessor::kUnknown;
+    if (given.k_new && gpu::append_kv(core::append_of(given), execution)) predecessor = gpu::Predecessor::kAppend;
     if (given.q.outers == 0 || given.q.tokens == 0) return;
 
     core::Problem problem = given;
     if (plan::reads_key_copy(given)) {
       problem.k = plan::key_copy(given, workspace + chosen.regions.key_copy);
       gpu::copy_turned_keys(given, problem.k, execution);
-      predecessor = decode::Predecessor::kUnknown;
+      predecessor = gpu::Predecessor::kUnknown;
     }
     const gpu::PlanRequest plan = obtain_plan(problem, chosen, execution);
     if (chosen.prefill) {
       prefill::launch(problem, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);
-      predecessor = decode::Predecessor::kPrefill;
+      predecessor = gpu::Predecessor::kPrefill;
+    }
+    if (chosen.mla) {
+      mla::launch(problem, *chosen.mla, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);
     }
     if (chosen.decode) {
       decode::launch(problem, *chosen.decode, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);

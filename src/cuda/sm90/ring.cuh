@@ -20,6 +20,14 @@ struct RingCursor {
   HEEDFUL_DEVICE RingCursor advanced(uint32_t count) const { return {(steps + count) % (2 * kSlots)}; }
 };
 
+// An array that may be empty.
+template <class Tile, int kStages>
+struct Tiles {
+  Tile at[kStages];
+};
+template <class Tile>
+struct Tiles<Tile, 0> {};
+
 // One buffer's hand-over.
 struct Handover {
   arch::Barrier loaded;    // loaders -> consumers
@@ -30,5 +38,10 @@ struct Handover {
     consumed.init(consumed_arrivals);
   }
 };
+
+// A warp's arrival on a buffer's `consumed`. In a pair, both blocks' loaders write the buffer, so both are told.
+HEEDFUL_DEVICE void release(arch::Barrier& consumed, int cluster) {
+  if (arch::lane() < cluster) consumed.arrive_in_block(arch::lane());
+}
 
 }  // namespace heedful::sm90

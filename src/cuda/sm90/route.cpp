@@ -26,12 +26,15 @@ void check_layout(const char* name, const core::HeadTensor& tensor) {
 }
 
 void check_support(const core::Problem& problem, int32_t multiprocessors) {
+  const bool mla = static_cast<bool>(problem.q_latent);
   if (problem.q.dtype == core::DType::kFloat32) {
-    core::fail(HEEDFUL_INVALID_TYPE, "q: got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
+    core::fail(HEEDFUL_INVALID_TYPE, mla ? "q_latent" : "q",
+               ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
   }
-  check_layout("q", problem.q);
-  check_layout("k", problem.k);
-  check_layout("v", problem.v);
+  if (mla) check_layout("q_latent", problem.q_latent);
+  check_layout(mla ? "q_rope" : "q", problem.q);
+  check_layout(mla ? "k_rope" : "k", problem.k);
+  check_layout(mla ? "kv_latent" : "v", problem.v);
   if (problem.scheduling.sm_margin >= multiprocessors) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", problem.scheduling.sm_margin, "; this GPU has ",
                multiprocessors, " multiprocessors, and the call needs one");
@@ -73,6 +76,11 @@ Route route(const core::Problem& problem, int32_t device) {
   check_support(problem, result.multiprocessors);
   result.multiprocessors -= problem.scheduling.sm_margin;
 
+  if (problem.q_latent) {
+    result.mla = mla::choose(problem, result.multiprocessors);
+    result.regions = divide_memory(problem, result.mla->workspace_bytes);
+    return result;
+  }
   if (!must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.multiprocessors);
   const int32_t few_rows = core::min(kMostDecodedRows, decode::most_rows(problem));
   const int32_t few_queries = core::max(few_rows / problem.shape.group(), 1);

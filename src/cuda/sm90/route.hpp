@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cuda/sm90/decode/launch.hpp"
+#include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
 
 namespace heedful::sm90 {
@@ -22,9 +23,10 @@ struct Route {
   int32_t multiprocessors = 0;
   std::optional<prefill::Choice> prefill;
   std::optional<decode::Choice> decode;
+  std::optional<mla::Choice> mla;  // never with the other two
   Regions regions;
 
-  plan::DecodedLengths decoded() const { return decode ? decode->cut.decoded : plan::DecodedLengths{}; }
+  plan::DecodedLengths decoded() const { return decode ? decode->layout.cut.decoded : plan::DecodedLengths{}; }
 };
 
 // Refuses, by name, what Hopper's kernels cannot take.

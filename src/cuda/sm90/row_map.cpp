@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cuda/layout.hpp"
+#include "plan/key_copy.hpp"
 
 namespace heedful::sm90 {
 namespace {
@@ -28,6 +29,12 @@ bool has_row_map(const core::HeadTensor& tensor) {
   return box_steps < RowMap::kWrap &&
          steps(tensor.outers, tensor.outer_stride) + steps(tensor.tokens, tensor.token_stride) + box_steps <
              core::kMaxTokens;
+}
+
+bool loads_in_boxes(const core::Problem& problem, int32_t box_tokens) {
+  constexpr int32_t kSwizzleRows = 8;  // it writes whole periods of the swizzle
+  const core::HeadTensor keys = plan::reads_key_copy(problem) ? plan::key_copy(problem, nullptr) : problem.k;
+  return box_tokens % kSwizzleRows == 0 && has_row_map(keys) && has_row_map(problem.v);
 }
 
 RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable) {

@@ -36,7 +36,7 @@ struct RowMap {
   gpu::TensorMap map;
   int32_t outer_steps;  // along the slide
   int32_t token_steps;
-  int32_t box_tokens;
+  int32_t box_tokens = 1;
 
   // The box whose first row stands for `place`, reading only its rows low .. high - 1. One end must be the box's own.
   HEEDFUL_RULE RowCorner corner(core::CachePlace place, int32_t head, int32_t low, int32_t high) const {
@@ -51,6 +51,9 @@ struct RowMap {
 // A map needs aligned rows and no negative stride, and the slide's 31 bits must span the tensor, as they always do up
 // to 16 GB.
 bool has_row_map(const core::HeadTensor& tensor);
+
+// Whether the copy engine can load the call's K and V in boxes of so many tokens. Otherwise they are gathered.
+bool loads_in_boxes(const core::Problem& problem, int32_t box_tokens);
 
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.
 RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable);

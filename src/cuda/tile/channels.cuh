@@ -89,6 +89,23 @@ struct RowChannels {
   }
 };
 
+HEEDFUL_DEVICE const void* table_entry(const core::FloatMatrix& table, int32_t position, int pair) {
+  return static_cast<const char*>(table.data) + (table.offset(position, pair) * core::element_bytes(table.dtype));
+}
+
+// A position's entries of the rotary tables, for kRun pairs.
+template <int kRun>
+struct Angles {
+  float cos[kRun];
+  float sin[kRun];
+
+  template <DType kType>
+  HEEDFUL_DEVICE void load(const core::Rotary& rotary, int32_t position, int first_pair) {
+    load_run<kRun>(cos, table_entry(rotary.cos, position, first_pair), kType);
+    load_run<kRun>(sin, table_entry(rotary.sin, position, first_pair), kType);
+  }
+};
+
 // One thread's piece of a head: two runs of kRun channels, which hold whole rotary pairs.
 template <int kRun>
 class HeadPiece {
@@ -105,8 +122,10 @@ class HeadPiece {
 
   template <class Channels>
   HEEDFUL_DEVICE void load(Channels channels, DType type) {
-    load_run<kRun>(values_, channels(starts_.first), type);
-    if (has_second_) load_run<kRun>(values_ + kRun, channels(starts_.second), type);
+    arch::with_float_type(type, [&]<DType kType>() {  // one branch, so that the two loads overlap
+      load_run<kRun>(values_, channels(starts_.first), kType);
+      if (has_second_) load_run<kRun>(values_ + kRun, channels(starts_.second), kType);
+    });
   }
 
   template <class Channels>
@@ -116,16 +135,25 @@ class HeadPiece {
   }
 
   // A position outside the tables turns nothing; core::check_lookups reports it.
-  HEEDFUL_DEVICE void turn(int32_t position) {
-    if (!turns_ || core::check_position(rotary_, 0, position)) return;
-    float cos[kRun];
-    float sin[kRun];
-    arch::with_wide_type(rotary_.cos.dtype, [&]<DType kType>() {
-      load_table<kType>(cos, rotary_.cos, position);
-      load_table<kType>(sin, rotary_.sin, position);
-    });
+  template <class Channels>
+  HEEDFUL_DEVICE void load_turned(Channels channels, DType type, int32_t position) {
+    const bool turns = turns_ && !core::check_position(rotary_, 0, position);
+    // Each load is converted at once, and so waited for. Asking first lets them all travel together.
+    if (turns) {
+      arch::prefetch_line(table_entry(rotary_.cos, position, first_pair_));
+      arch::prefetch_line(table_entry(rotary_.sin, position, first_pair_));
+    }
+    load(channels, type);
+    if (!turns) return;
+    Angles<kRun> angles;
+    arch::with_wide_type(rotary_.cos.dtype,
+                         [&]<DType kType>() { angles.template load<kType>(rotary_, position, first_pair_); });
+    turn(angles);
+  }
+
+  HEEDFUL_DEVICE void turn(const Angles<kRun>& angles) {
     const auto turn_pair = [&](int pair, int first, int second) {
-      const core::Pair<float> turned = core::rotate<float>({values_[first], values_[second]}, cos[pair], sin[pair]);
+      const auto turned = core::rotate<float>({values_[first], values_[second]}, angles.cos[pair], angles.sin[pair]);
       values_[first] = turned.first;
       values_[second] = turned.second;
     };
@@ -152,12 +180,6 @@ class HeadPiece {
   }
 
  private:
-  template <DType kType>
-  HEEDFUL_DEVICE void load_table(float* values, const core::FloatMatrix& table, int32_t position) const {
-    const int64_t offset = table.offset(position, first_pair_) * core::element_bytes(kType);
-    load_run<kRun>(values, static_cast<const char*>(table.data) + offset, kType);
-  }
-
   const core::Rotary& rotary_;
   const int first_pair_;
   const bool turns_;
@@ -167,30 +189,52 @@ class HeadPiece {
 };
 
 HEEDFUL_DEVICE void prefetch_tables(const core::Rotary& rotary, int32_t position) {
-  constexpr int kLineBytes = 128;
   if (core::check_position(rotary, 0, position)) return;
-  const int element_bytes = core::element_bytes(rotary.cos.dtype);
 #pragma unroll 1
-  for (int pair = 0; pair < rotary.width / 2; pair += kLineBytes / element_bytes) {
-    arch::prefetch_line(static_cast<const char*>(rotary.cos.data) +
-                        (rotary.cos.offset(position, pair) * element_bytes));
-    arch::prefetch_line(static_cast<const char*>(rotary.sin.data) +
-                        (rotary.sin.offset(position, pair) * element_bytes));
+  for (int pair = 0; pair < rotary.width / 2; pair += arch::kLineBytes / core::element_bytes(rotary.cos.dtype)) {
+    arch::prefetch_line(table_entry(rotary.cos, position, pair));
+    arch::prefetch_line(table_entry(rotary.sin, position, pair));
   }
 }
 
-template <class Channels>
-HEEDFUL_DEVICE void rotate_in_place(Channels channels, DType type, const core::Rotary& rotary, int32_t position,
-                                    core::Share share, bool in_runs) {
-  with_run_length(in_runs, [&]<int kRun>() {
+// Turns a warp's 16 rows in place. Lane r has the position of row r, or -1 to leave it. kRowLanes lanes share a row,
+// and each loads the angles of kAtOnce rows together.
+template <int kRowLanes, int kAtOnce, class ChannelsOf>
+HEEDFUL_DEVICE void rotate_rows(ChannelsOf channels_of, DType type, const core::Rotary& rotary, int32_t own_position,
+                                bool in_runs) {
+  constexpr int kRowStep = arch::kWarpThreads / kRowLanes;
+  if (core::check_position(rotary, 0, own_position)) own_position = -1;
 #pragma unroll 1
-    for (int index = share.index; index < HeadPiece<kRun>::count(rotary.width); index += share.count) {
-      HeadPiece<kRun> piece(index, rotary.width, rotary, true);
-      piece.load(channels, type);
-      piece.turn(position);
-      piece.store(channels, type);
+  for (int first_row = arch::lane() / kRowLanes; first_row < 16; first_row += kAtOnce * kRowStep) {
+    int32_t positions[kAtOnce];
+#pragma unroll
+    for (int step = 0; step < kAtOnce; ++step) {
+      positions[step] = __shfl_sync(arch::kAllLanes, own_position, first_row + (step * kRowStep));
     }
-  });
+    with_run_length(in_runs, [&]<int kRun>() {
+#pragma unroll 1
+      for (int index = arch::lane() % kRowLanes; index < HeadPiece<kRun>::count(rotary.width); index += kRowLanes) {
+        Angles<kRun> angles[kAtOnce] = {};
+        arch::with_wide_type(rotary.cos.dtype, [&]<DType kType>() {
+#pragma unroll
+          for (int step = 0; step < kAtOnce; ++step) {
+            if (positions[step] >= 0) angles[step].template load<kType>(rotary, positions[step], index * kRun);
+          }
+        });
+        const auto channels = [&](int step) { return channels_of(first_row + (step * kRowStep)); };
+        // A row ahead, since the compiler cannot move a load above the last row's store.
+        HeadPiece<kRun> next(index, rotary.width, rotary, true);
+        next.load(channels(0), type);
+#pragma unroll
+        for (int step = 0; step < kAtOnce; ++step) {
+          HeadPiece<kRun> piece = next;
+          if (step + 1 < kAtOnce) next.load(channels(step + 1), type);
+          piece.turn(angles[step]);
+          if (positions[step] >= 0) piece.store(channels(step), type);
+        }
+      }
+    });
+  }
 }
 
 }  // namespace heedful::tile

@@ -11,23 +11,37 @@ struct ByteRange {
   int32_t end;
 };
 
+// The page table's line for the key that lies `ahead` of a tile's first.
+HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::WorkItem& item,
+                                   const core::KeyTile& tile, int ahead) {
+  if (batching.page_size == 0 || !tile.holds(ahead)) return;
+  const core::Matrix<int32_t>& table = batching.page_table;
+  const int32_t column = (item.leftpad + tile.first_key + ahead) / batching.page_size;
+  arch::prefetch_line(table.data + (item.slots.outer * table.row_stride) + (column * table.column_stride));
+}
+
 // The places of kRows rows of a tile, spread over a warp's lanes. Rows that must not be read have none.
 template <int kRows>
 class GatheredRows {
  public:
+  core::Fault fault;  // of this lane's rows
+
   HEEDFUL_DEVICE GatheredRows(const core::Batching& batching, const core::WorkItem& item, const core::KeyTile& tile,
                               int first_row, bool in_copy) {
+    bool held[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int row = (round * arch::kWarpThreads) + arch::lane();
       places_[round] = {kNowhere, 0};
-      if (row < kRows && tile.holds(first_row + row)) {
-        places_[round] = plan::locate_key(batching, item, tile.first_key + first_row + row, in_copy);
-      }
+      held[round] = row < kRows && tile.holds(first_row + row);
+      if (held[round]) places_[round] = plan::locate_key(batching, item, tile.first_key + first_row + row, in_copy);
     }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      if (!in_copy && core::check_page(batching, item.sequence, places_[round].outer)) places_[round].outer = kNowhere;
+      const core::Fault bad = core::check_page(batching, item.sequence, places_[round].outer);
+      if (in_copy || !held[round] || !bad) continue;
+      fault = bad;
+      places_[round].outer = kNowhere;
     }
   }
 
@@ -37,24 +51,54 @@ class GatheredRows {
   HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination) const {
     constexpr int kRowLanes = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
     constexpr int kRowsAtOnce = arch::kWarpThreads / kRowLanes;
+    constexpr int kLines = Tile::kRowChunks / kRowLanes;
+    constexpr int kSwizzleRows = 8;
+    const int own_row = arch::lane() / kRowLanes;
+    const int own_chunk = arch::lane() % kRowLanes;
+    const int own_bytes = bytes.end - bytes.begin - (own_chunk * arch::kChunkBytes);  // from that chunk on
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const core::CachePlace place = places_[round];
-      const uintptr_t own = place.outer == kNowhere
-                                ? 0
-                                : reinterpret_cast<uintptr_t>(tensor.row(place.outer, place.token, head)) + bytes.begin;
-#pragma unroll 2
-      for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
-        const int source_lane = first + (arch::lane() / kRowLanes);
-        const uintptr_t address = __shfl_sync(arch::kAllLanes, own, source_lane);
+      const auto row = reinterpret_cast<uintptr_t>(tensor.row(place.outer, place.token, head)) + bytes.begin;
+      const uint32_t existing = __ballot_sync(arch::kAllLanes, place.outer != kNowhere) >> own_row;
+      // copy_line(destination, source, bytes from there on, whether the row exists).
+      const auto copy_rows = [&](int first, auto copy_line) {
+        const uintptr_t source = __shfl_sync(arch::kAllLanes, row, first + own_row) + (own_chunk * arch::kChunkBytes);
+        const int whole_periods = (round * arch::kWarpThreads) + (first / kSwizzleRows * kSwizzleRows);
+        const uint32_t target =
+            destination + Tile::offset((first % kSwizzleRows) + own_row, own_chunk) + Tile::offset(whole_periods, 0);
 #pragma unroll
-        for (int line = 0; line < Tile::kRowChunks / kRowLanes; ++line) {
-          const int chunk = (line * kRowLanes) + (arch::lane() % kRowLanes);
-          const int count = core::clamp(bytes.end - bytes.begin - (chunk * arch::kChunkBytes), 0, arch::kChunkBytes);
-          arch::copy_chunk(destination + Tile::offset((round * arch::kWarpThreads) + source_lane, chunk),
-                           reinterpret_cast<const uint4*>(address) + chunk, address != 0 ? count : 0);
+        for (int line = 0; line < kLines; ++line) {
+          copy_line(target + (line * Tile::kPanelBytes),
+                    reinterpret_cast<const char*>(source) + (line * arch::kLineBytes),
+                    own_bytes - (line * arch::kLineBytes), (existing & (1U << first)) != 0);
+        }
+      };
+      if (bytes.end % arch::kChunkBytes == 0) {
+#pragma unroll
+        for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
+          copy_rows(first, [](uint32_t target, const char* source, int left, bool exists) {
+            arch::copy_chunk(target, source, exists && left > 0);
+          });
+        }
+      } else {
+#pragma unroll 1
+        for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
+          copy_rows(first, [](uint32_t target, const char* source, int left, bool exists) {
+            arch::copy_part_of_chunk(target, source, exists ? core::clamp(left, 0, arch::kChunkBytes) : 0);
+          });
         }
       }
+    }
+  }
+
+  // Into L2.
+  HEEDFUL_DEVICE void prefetch(const core::HeadTensor& tensor, int32_t head, ByteRange bytes) const {
+    for (const core::CachePlace place : places_) {
+      if (place.outer == kNowhere) continue;
+      const auto* const row = static_cast<const char*>(tensor.row(place.outer, place.token, head));
+#pragma unroll 1
+      for (int byte = bytes.begin; byte < bytes.end; byte += arch::kLineBytes) arch::prefetch_line_to_l2(row + byte);
     }
   }
 

@@ -25,21 +25,27 @@ struct MergedRun {
 
 inline constexpr int kGroupChannels = 4;
 
-// One group of a row that is stored as groups of floats: first its state, then its sums.
+// A row's result over some keys, in memory.
+struct PartRow {
+  const float* state;
+  const float* sums;
+};
+
+// Four channels of a row.
 struct MergedGroup : MergedRun<kGroupChannels> {
-  // Adds the rows row_of(0) .. row_of(count - 1), at most kMost. Its loads and exponentials all overlap.
+  // Adds the rows row_of(0) .. row_of(count - 1), from 1 to kMost. Past the last it reads that again, since loads
+  // behind branches would not overlap.
   template <int kMost, class RowOf>
   HEEDFUL_DEVICE void add_parts(int count, int group, RowOf row_of) {
     core::SoftmaxState states[kMost];
-    float4 values[kMost] = {};
+    float4 values[kMost];
     float largest = -core::kInfinity;
 #pragma unroll
     for (int part = 0; part < kMost; ++part) {
-      const auto* const row = reinterpret_cast<const float4*>(row_of(part));
-      if (part < count) {
-        states[part] = *static_cast<const core::SoftmaxState*>(__builtin_assume_aligned(row, sizeof(float4)));
-        values[part] = row[1 + group];
-      }
+      const PartRow row = row_of(min(part, count - 1));
+      const float2 both = *reinterpret_cast<const float2*>(row.state);
+      states[part] = {part < count ? both.x : -core::kInfinity, both.y};
+      values[part] = reinterpret_cast<const float4*>(row.sums)[group];
     }
 #pragma unroll
     for (int part = 0; part < kMost; ++part) largest = fmaxf(largest, states[part].reference);
@@ -57,22 +63,23 @@ struct MergedGroup : MergedRun<kGroupChannels> {
     add({largest, total}, totals);
   }
 
-  HEEDFUL_DEVICE void store_part(float* row, int group) const {
-    if (group == 0) *reinterpret_cast<float2*>(row) = {state.reference, state.sum};
-    store_run<kGroupChannels>(row + ((1 + group) * kGroupChannels), DType::kFloat32, sums);
-  }
-
   HEEDFUL_DEVICE void store_output(const core::Problem& problem, const core::WorkItem& item, const Row& row,
                                    int group) const {
     const core::RowResult result = finish_row(state, problem, item, row);
     const float factor = result.factor * output_scale(problem.scales, item);
     if (problem.lse && group == 0) store_lse(result.lse, problem, item, row);
     void* const channels = problem.out.row(item.rows.outer, row.out_token, row.head);
+    const int first = group * kGroupChannels;
     arch::with_float_type(problem.out.dtype, [&]<DType kType>() {
+      using Run = StoredRun<kType, kGroupChannels>;
+      const float values[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+      if (reinterpret_cast<uintptr_t>(channels) % sizeof(Run) == 0 && first + kGroupChannels <= problem.shape.dim_v) {
+        static_cast<Run*>(channels)[group] = Run::of(values);
+        return;
+      }
 #pragma unroll
       for (int index = 0; index < kGroupChannels; ++index) {
-        const int channel = (group * kGroupChannels) + index;
-        if (channel < problem.shape.dim_v) arch::store_float(channels, kType, channel, sums[index] * factor);
+        if (first + index < problem.shape.dim_v) arch::store_float(channels, kType, first + index, values[index]);
       }
     });
   }

@@ -26,34 +26,37 @@ HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkIt
   return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head) * scales.out.at(0, 0);
 }
 
-// Into a swizzled tile in shared memory, in a 16-bit type.
-template <DType kType, int kColumns, class Tile>
-HEEDFUL_DEVICE void store_in_tile(Fragment<kColumns>& sums, const float (&factors)[kLaneRows], const Tile& tile,
-                                  int first_row) {
-  Fragment<kColumns> scaled = sums;
-  scaled.scale_rows(factors);
-  LeftOperand<kColumns> rounded;
-  rounded.template round_from<kType>(scaled);
+// Into a swizzled tile in shared memory.
+template <int kColumns, class Tile>
+HEEDFUL_DEVICE void store_in_tile(const LeftOperand<kColumns>& values, const Tile& tile, int first_row) {
 #pragma unroll
-  for (int step = 0; step < rounded.kSteps; ++step) {
+  for (int step = 0; step < values.kSteps; ++step) {
     const int chunk = (2 * step) + (arch::lane() / kWarpRows);
-    arch::store_matrices(tile.address(first_row + (arch::lane() % kWarpRows), chunk), rounded.steps[step]);
+    arch::store_matrices(tile.address(first_row + (arch::lane() % kWarpRows), chunk), values.steps[step]);
   }
+}
+
+template <DType kType, int kColumns, class Tile>
+HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& tile, int first_row) {
+  LeftOperand<kColumns> rounded;
+  rounded.template round_from<kType>(values);
+  store_in_tile(rounded, tile, first_row);
 }
 
 // For rows of a 16-bit type in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of
 // columns so that each lane writes a chunk.
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& sums, const float (&factors)[kLaneRows],
-                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows) {
+                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
+                                    int first_channel) {
   constexpr int kChunkColumns = 8;
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const Row at = rows.of_lane(item, row);
     uint16_t* const channels =
         static_cast<uint16_t*>(problem.out.data) + problem.out.offset(item.rows.outer, at.out_token, at.head);
-    uint4* const chunks = reinterpret_cast<uint4*>(channels + item.first_channel) + quad_lane();
-    const int columns_left = (at.stored ? problem.shape.dim_v - item.first_channel : 0) - (quad_lane() * kChunkColumns);
+    uint4* const chunks = reinterpret_cast<uint4*>(channels + first_channel) + quad_lane();
+    const int columns_left = (at.stored ? problem.shape.dim_v - first_channel : 0) - (quad_lane() * kChunkColumns);
 #pragma unroll
     for (int chunk = 0; chunk < kColumns / kChunkColumns; chunk += kQuadLanes) {
       uint32_t words[kQuadLanes];
@@ -78,9 +81,10 @@ HEEDFUL_DEVICE void store_row_elements(Fragment<kColumns>& sums, int row, float 
 // For any output type, width and alignment.
 template <int kColumns>
 HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& sums, const float (&factors)[kLaneRows],
-                                   const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows) {
+                                   const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
+                                   int first_channel) {
   const core::HeadTensor& out = problem.out;
-  const int first_column = item.first_channel + lane_column();
+  const int first_column = first_channel + lane_column();
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const Row at = rows.of_lane(item, row);

@@ -4,9 +4,23 @@
 // adjacent bytes, and the quad trades them.
 #pragma once
 
+#include "cuda/arch/memory.cuh"
 #include "cuda/tile/rows.cuh"
 
 namespace heedful::tile {
+
+// One row of a tile of a bias or mask, which may be absent.
+template <int kColumns>
+HEEDFUL_DEVICE void prefetch_scores(const core::ScoreTensor& tensor, const core::WorkItem& item, const Row& row,
+                                    const core::KeyTile& tile) {
+  if (!tensor || tensor.key_stride != 1) return;
+  const int element_bytes = core::element_bytes(tensor.dtype);
+  const char* const first = static_cast<const char*>(tensor.row(item.sequence, row.head, row.query)) +
+                            (int64_t{tile.first_key} * element_bytes);
+  const int bytes = tile_column<kColumns>(tile.keys.end, tile) * element_bytes;
+#pragma unroll 1
+  for (int byte = 0; byte < bytes; byte += arch::kLineBytes) arch::prefetch_line_to_l2(first + byte);
+}
 
 // The columns of a tile that may be read: low .. high - 1.
 struct ReadableColumns {

@@ -6,47 +6,39 @@
 
 namespace heedful::tile {
 
-// The hardware's tanh is good to 2^-11, which a cap of 50 turns into an error of 0.02 in a score. So small arguments,
-// the usual ones, get a polynomial (relative error under 1e-6), and the rest go through the exponential.
+// The cap multiplies tanh's error, which in the hardware's is up to 1e-5. So larger caps than models use get a slower
+// way: a polynomial for small arguments (relative error under 1e-6), and the exponential for the rest.
 template <int kColumns>
-HEEDFUL_DEVICE void apply_softcap(Fragment<kColumns>& scores, float scale, float cap) {
+HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float cap) {
+  constexpr float kMostQuickCap = 64.0F;
   constexpr float kPolynomialLimit = 0.5F;
-  const float terms[] = {cap, cap * -0.33328264F, cap * 0.13206709F, cap * -0.04478926F};
-  const auto by_polynomial = [&](float x) {
-    const float square = x * x;
-    return x * fmaf(fmaf(fmaf(terms[3], square, terms[2]), square, terms[1]), square, terms[0]);
-  };
-
-  const float to_argument = scale / cap;
-  float largest[kLaneRows] = {};
-  scores.each([&](float& x, int row) {
-    x *= to_argument;
-    largest[row] = fmaxf(largest[row], fabsf(x));
-  });
-  if (__all_sync(arch::kAllLanes, fmaxf(largest[0], largest[1]) <= kPolynomialLimit)) {
-    scores.each([&](float& x, int) { x = by_polynomial(x); });
-    return;
-  }
-  // Small arguments get the same bits as above, so that a row never depends on its neighbours.
+  if (cap <= kMostQuickCap) return scores.each([&](float& x, int) { x = arch::tanh(x * factor); });
   scores.each([&](float& x, int) {
-    const float by_exponential = cap * fmaf(arch::reciprocal(1.0F + arch::exp2(x * (2 * core::kLog2E))), -2.0F, 1.0F);
-    x = fabsf(x) <= kPolynomialLimit ? by_polynomial(x) : by_exponential;
+    x *= factor;
+    const float square = x * x;
+    const float by_polynomial =
+        x * fmaf(fmaf(fmaf(-0.04478926F, square, 0.13206709F), square, -0.33328264F), square, 1.0F);
+    const float by_exponential = fmaf(arch::reciprocal(1.0F + arch::exp2(x * (2 * core::kLog2E))), -2.0F, 1.0F);
+    x = fabsf(x) <= kPolynomialLimit ? by_polynomial : by_exponential;
   });
 }
 
-// How an item's dot products are scaled. Where nothing is added to them, the scale rides on the softmax's own
-// multiply-add as its `unit`, for free.
+// How an item's dot products are scaled. Where nothing is added to them, the last factor (the scale, or the softcap)
+// rides on the softmax's own multiply-add as its `unit`, for free.
 struct ScoreScale {
   float unit;
-  float factor;  // to apply beforehand
+  float factor;       // to apply beforehand
+  float tanh_factor;  // with a softcap
 
   static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item) {
     // An item with no keys may stand for no sequence at all.
-    if (item.len_k == 0) return {1.0F, 1.0F};
-    const float scale = problem.scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
+    if (item.len_k == 0) return {1.0F, 1.0F, 1.0F};
+    const core::Scoring& scoring = problem.scoring;
+    const float scale = scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
                         problem.scales.k.at(item.sequence, item.kv_head);
-    if (core::can_be_softmax_unit(scale) && !core::changes_scores(problem.scoring)) return {scale, 1.0F};
-    return {1.0F, scale};
+    const float last = scoring.softcap != 0.0F ? scoring.softcap : scale;
+    if (core::can_be_softmax_unit(last) && !scoring.alibi_slopes && !scoring.bias) return {last, 1.0F, scale / last};
+    return {1.0F, last, scale / last};
   }
 };
 
@@ -86,16 +78,12 @@ class Alibi {
   int32_t positions_[kLaneRows];
 };
 
-// `factor` is the ScoreScale's.
 template <int kColumns>
-HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, float factor, const Alibi& alibi,
+HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, const ScoreScale& scale, const Alibi& alibi,
                                       const core::Scoring& scoring, const WarpRows& rows, const core::WorkItem& item,
                                       const core::KeyTile& tile) {
-  if (scoring.softcap != 0.0F) {
-    apply_softcap(scores, factor, scoring.softcap);
-  } else {
-    apply_factor(scores, factor);
-  }
+  if (scoring.softcap != 0.0F) take_tanh(scores, scale.tanh_factor, scoring.softcap);
+  apply_factor(scores, scale.factor);
   if (scoring.alibi_slopes) alibi.subtract_from(scores, tile);
   if (!(scoring.bias || scoring.mask || scoring.tree_mask) || tile.keys.size() == 0) return;
   if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);

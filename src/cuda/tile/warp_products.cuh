@@ -13,8 +13,8 @@ namespace heedful::tile {
 // The two 8 x 8 halves of a right operand, from four FP8 numbers.
 template <DType kCache, DType kType>
 HEEDFUL_DEVICE void mma_fp8(float* sums, const uint32_t (&left)[4], uint32_t four) {
-  arch::mma<kType>(sums, left, arch::widen_fp8_pair<kCache, kType>(four),
-                   arch::widen_fp8_pair<kCache, kType>(four >> 16U));
+  const uint2 right = arch::widen_fp8<kCache, kType>(four);
+  arch::mma<kType>(sums, left, right.x, right.y);
 }
 
 template <DType kType, DType kCache, int kKeys, class Queries, class Keys>

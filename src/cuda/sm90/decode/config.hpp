@@ -6,9 +6,9 @@
 #include <span>
 #include <string>
 
+#include "cuda/common/decode_call.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
-#include "plan/decode_work.hpp"
 
 namespace heedful::sm90::decode {
 
@@ -46,28 +46,9 @@ constexpr auto configs(core::DType type) {
 
 std::string name_of(const Config& config);
 
-// A row of a part is FP32: its core::SoftmaxState padded to 16 bytes, then its weighted sums of V, not yet divided.
-HEEDFUL_RULE constexpr int32_t part_row_floats(int32_t dim_v) { return 4 + core::round_up(dim_v, 4); }
-
-// What the kernel before this one in the stream is.
-enum class Predecessor : uint8_t {
-  kUnknown,
-  kAppend,   // which is waited for only before the cache is read
-  kPrefill,  // which has other sequences, so the two run side by side
-};
-
 struct Parameters {
-  core::RowPacking packing;
-  plan::DecodeCut cut;
-  int32_t columns_per_kv_head;
-  bool queries_in_runs;
-  Predecessor predecessor;
-  const plan::PlannedSequence* plan;  // may be null
-  gpu::SharedCounter* counters;       // these two are numbered by plan::Meeting
-  float* slots;
-  int32_t slot_rows;
-  core::Fault* errors;
-  core::Problem problem;
+  gpu::SharedCounter* counters;  // numbered by plan::Meeting
+  gpu::DecodeCall call;
 };
 
 struct Instance {

@@ -1,7 +1,6 @@
 // The consumer warps. Each runs its own softmax over its team's tiles of an item.
 #pragma once
 
-#include "cuda/common/record_fault.cuh"
 #include "cuda/sm90/decode/finish.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
@@ -16,15 +15,17 @@ template <Config kConfig>
 class Consumer {
  public:
   HEEDFUL_DEVICE Consumer(const Parameters& parameters, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters), problem_(parameters.problem), shared_(shared), warp_(warp) {}
+      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemReader reader;; reader.close(shared_)) {
-      const Item* const item = reader.open(shared_);
+    const gpu::DecodeCall& call = parameters_.call;
+    const core::Share threads{consumer_thread(), kConsumerThreads};
+    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+      const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
-      const auto teams = Teams<kConfig>::of(item->work, parameters_.packing);
-      load_queries(item->work, teams.live_rows);
-      const bool spoiled = sync_consumers(has_bad_lookups(*item));
+      const auto teams = Teams<kConfig>::of(item->work, call.cut.packing);
+      gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
+      const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
       Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
       finisher.finish(spoiled);
@@ -34,61 +35,20 @@ class Consumer {
  private:
   static constexpr int kTileKeys = kConfig.tile_keys();
 
-  HEEDFUL_DEVICE tile::WarpRows rows_from(int first_row) const {
-    return {parameters_.packing, problem_.rules, 0, first_row};
-  }
-
-  HEEDFUL_DEVICE void load_queries(const core::WorkItem& item, int live_rows) {
-    const core::HeadTensor& q = problem_.q;
-    tile::with_run_length(parameters_.queries_in_runs, [&]<int kRun>() {
-      const int pieces = tile::HeadPiece<kRun>::count(problem_.shape.dim);
-#pragma unroll 1
-      for (int index = consumer_thread(); index < live_rows * pieces; index += kConsumerThreads) {
-        const int row_index = index / pieces;
-        const tile::Row row = rows_from(0).at(item, row_index);
-        tile::HeadPiece<kRun> piece(index % pieces, problem_.shape.dim, problem_.rotary, true);
-        piece.load(tile::RowChannels(q, {item.rows.outer, row.out_token}, row.head),
-                   kConfig.fp8_cache ? q.dtype : kConfig.type);
-        if (problem_.rotary) {
-          piece.turn(tile::rotary_position(problem_.rotary, item, row));
-          if (kConfig.fp8_cache && q.dtype == DType::kE4M3) piece.template round_to<DType::kE4M3>();
-          if (kConfig.fp8_cache && q.dtype == DType::kE5M2) piece.template round_to<DType::kE5M2>();
-        }
-        piece.store([&](int channel) { return shared_.q.at(row_index, 2 * channel); }, kConfig.type);
-      }
-    });
-  }
-
-  HEEDFUL_DEVICE bool has_bad_lookups(const Item& item) const {
-    const core::Sequence& sequence = item.sequence;
-    core::Fault fault = sequence.fault;
-    if (!fault && core::has_lookups(problem_)) {
-      // A NaN part spoils its whole block in the merge, but no other block.
-      const core::VisibleKeys keys = sequence.len_q <= parameters_.cut.queries
-                                         ? item.work.tiles.keys_of(item.tiles, kTileKeys)
-                                         : core::sequence_keys(problem_.rules, sequence.len_q, sequence.len_k);
-      fault = core::check_lookups(problem_, item.work.sequence, sequence, keys, {consumer_thread(), kConsumerThreads});
-    }
-    gpu::record_fault(parameters_.errors, fault);
-    return static_cast<bool>(fault);
-  }
-
   // Calls body<the cache's type>().
   template <class Body>
   HEEDFUL_DEVICE void with_cache_type(Body body) const {
-    if constexpr (!kConfig.fp8_cache) {
-      body.template operator()<kConfig.type>();
-    } else if (problem_.k.dtype == DType::kE4M3) {
-      body.template operator()<DType::kE4M3>();
+    if constexpr (kConfig.fp8_cache) {
+      arch::with_fp8_type(problem_.k.dtype, body);
     } else {
-      body.template operator()<DType::kE5M2>();
+      body.template operator()<kConfig.type>();
     }
   }
 
   // Leaves this warp's result in shared memory.
-  HEEDFUL_DEVICE void attend(const Item& item, const Teams<kConfig>& teams) {
+  HEEDFUL_DEVICE void attend(const gpu::DecodeItem& item, const Teams<kConfig>& teams) {
     const core::WorkItem& work = item.work;
-    const tile::WarpRows rows = rows_from(teams.first_row_of(warp_));
+    const tile::WarpRows rows = gpu::rows_from(parameters_.call, teams.first_row_of(warp_));
     const int first_channel = teams.first_channel_of(warp_);
     const auto scale = tile::ScoreScale::of(problem_, work);
     tile::Alibi alibi;
@@ -110,7 +70,7 @@ class Consumer {
         with_cache_type([&]<DType kCache>() {
           tile::multiply_keys<kConfig.type, kCache>(scores, shared_.q, rows.first_row, shared_.k[cursor.slot()]);
         });
-        tile::apply_score_terms(scores, scale.factor, alibi, problem_.scoring, rows, work, keys);
+        tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.unit)) out.scale_rows(softmax.correction);
         with_cache_type([&]<DType kCache>() {
@@ -126,9 +86,9 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       if (rows.first_row + tile::row_in_warp(row) >= teams.live_rows) continue;
-      float* const result = shared_.results[warp_][tile::row_in_warp(row)];
-      if (tile::quad_lane() == 0) *reinterpret_cast<core::SoftmaxState*>(result) = softmax.state(row, scale.unit);
-      tile::store_sums<kConfig.fp8_cache>(result + tile::kGroupChannels, out, row);
+      auto& result = shared_.results[warp_][tile::row_in_warp(row)];
+      if (tile::quad_lane() == 0) result.state = softmax.state(row, scale.unit);
+      tile::store_sums<kConfig.fp8_cache>(result.sums, out, row);
     }
   }
 

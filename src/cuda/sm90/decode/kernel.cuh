@@ -8,17 +8,6 @@
 
 namespace heedful::sm90::decode {
 
-// A small table arrives while the lengths do, rather than after them. A large one's call is too long to notice.
-HEEDFUL_DEVICE void prefetch_page_table(const core::Batching& batching) {
-  constexpr int kLineEntries = 32;
-  const int row = static_cast<int>(threadIdx.x / arch::kWarpThreads);
-  const int column = arch::lane() * kLineEntries;
-  if (row < batching.k_rows && batching.page_size != 0 && int64_t{column} * batching.page_size < batching.k_slots) {
-    const core::Matrix<int32_t>& table = batching.page_table;
-    arch::prefetch_line(table.data + (row * table.row_stride) + (column * table.column_stride));
-  }
-}
-
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   constexpr int kLoaderRegisters = 104;
@@ -31,16 +20,13 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   for (uint32_t chunk = threadIdx.x; chunk < sizeof(shared.q) / sizeof(uint4); chunk += kThreads) {
     reinterpret_cast<uint4*>(shared.q.bytes)[chunk] = {};
   }
-  if (parameters.predecessor == Predecessor::kUnknown) arch::wait_for_earlier_kernels();
-  prefetch_page_table(parameters.problem.batching);
-  const bool bad_offsets =
-      parameters.plan == nullptr && gpu::has_bad_offsets(parameters.problem.batching, parameters.errors);
-  find_stretch(parameters, shared, bad_offsets);
+  if (parameters.call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
+  shared.stretch.template find<kWarps, kConfig.tile_keys()>(parameters.call, shared.results);
 
   const int warp = arch::warp();
   if (warp < kLoaderWarps) {
     arch::release_registers_down_to<kLoaderRegisters>();
-    load_tiles(parameters, shared, bad_offsets, warp);
+    load_tiles(parameters.call, shared, warp);
     // The next kernel waits for this one alone, so this must not end first. The last block holds up no other.
     if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::wait_for_earlier_kernels();
   } else {

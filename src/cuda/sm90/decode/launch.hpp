@@ -4,16 +4,14 @@
 #include <cstddef>
 
 #include "cuda/sm90/decode/config.hpp"
+#include "plan/decode_cut.hpp"
 
 namespace heedful::sm90::decode {
 
 struct Choice {
   const Instance* instance;
-  core::RowPacking packing;
-  plan::DecodeCut cut;
-  int32_t slot_rows;
-  int32_t counters;        // 0 when nothing is ever split
-  size_t workspace_bytes;  // also enough for fewer or shorter sequences
+  plan::DecodeLayout layout;
+  size_t workspace_bytes;
 };
 
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.
@@ -24,6 +22,6 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
 
 // `plan` may be null.
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
-            Predecessor predecessor, const core::Execution& execution);
+            gpu::Predecessor predecessor, const core::Execution& execution);
 
 }  // namespace heedful::sm90::decode

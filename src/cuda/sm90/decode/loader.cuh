@@ -1,56 +1,71 @@
 // A loader warp: every fourth tile, into stages that no other loader uses.
 #pragma once
 
-#include "cuda/sm90/decode/scheduler.cuh"
+#include "cuda/sm90/decode/shared.cuh"
 #include "cuda/tile/gather.cuh"
 
 namespace heedful::sm90::decode {
 
 template <Config kConfig>
-HEEDFUL_DEVICE void load_tile(const Parameters& parameters, Shared<kConfig>& shared, const core::WorkItem& item,
-                              const core::KeyTile& keys, RingCursor<kConfig.stages()> cursor) {
-  const core::Problem& problem = parameters.problem;
+HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shared, gpu::DecodeItem& item, int index,
+                              RingCursor<kConfig.stages()> cursor) {
   using Rows = tile::GatheredRows<kConfig.tile_keys()>;
+  using Tile = typename Shared<kConfig>::Tile;
   constexpr int kElementBytes = kConfig.row_bytes() / kConfig.dim;
+  const core::Problem& problem = call.problem;
+  const core::WorkItem& work = item.work;
+  const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys());
   // Before the wait, which hides the page table's latency.
-  const Rows values(problem.batching, item, keys, 0, false);
-  const Rows key_rows = plan::reads_key_copy(problem) ? Rows(problem.batching, item, keys, 0, true) : values;
+  const Rows values(problem.batching, work, keys, 0, false);
+  const Rows key_rows = plan::reads_key_copy(problem) ? Rows(problem.batching, work, keys, 0, true) : values;
+  gpu::spoil(call, item, values.fault);
   Handover& handover = shared.tile_handover[cursor.slot()];
   handover.consumed.wait(cursor.parity() ^ 1U);
-  if (parameters.predecessor == Predecessor::kAppend) arch::wait_for_earlier_kernels();
-  using Tile = typename Shared<kConfig>::Tile;
-  key_rows.template copy<Tile>(problem.k, item.kv_head, {0, problem.shape.dim * kElementBytes},
-                               shared.k[cursor.slot()].address());
-  values.template copy<Tile>(problem.v, item.kv_head, {0, problem.shape.dim_v * kElementBytes},
-                             shared.v[cursor.slot()].address());
+  if (call.predecessor == gpu::Predecessor::kAppend) arch::wait_for_earlier_kernels();
+  const auto copy = [&](const Rows& rows, const core::HeadTensor& tensor, int32_t dim, Tile& tile) {
+    // More in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
+    arch::wait_for_groups_of_copies<1>();
+    rows.template copy<Tile>(tensor, work.kv_head, {0, dim * kElementBytes}, tile.address());
+    arch::end_group_of_copies();
+  };
+  copy(key_rows, problem.k, problem.shape.dim, shared.k[cursor.slot()]);
+  copy(values, problem.v, problem.shape.dim_v, shared.v[cursor.slot()]);
   handover.loaded.arrive_after_copies();
+  tile::prefetch_pages(problem.batching, work, keys, kConfig.stages() * kConfig.tile_keys());
 }
 
 // The first loader also schedules: the first item at once, and each later one while it would only wait for a stage.
 template <Config kConfig>
-HEEDFUL_DEVICE void load_tiles(const Parameters& parameters, Shared<kConfig>& shared, bool bad_offsets, int loader) {
+HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& shared, int loader) {
   constexpr int kStages = kConfig.stages();
   static_assert(kStages % kLoaderWarps == 0);
-  Scheduler<kConfig> scheduler(parameters, shared, bad_offsets);
+  auto walk = gpu::StretchWalk::along(shared.stretch);
   RingCursor<kStages> first_stage;
-  ItemReader reader;
-  const Item* item = nullptr;
+  ItemRing::Cursor published;
+  ItemRing::Cursor opened;
+  gpu::DecodeItem* item = nullptr;
   core::TileRange tiles{};
   int step = 0;
   bool schedules = loader == 0;
   while (true) {
     if (schedules && step >= min(kStages, tiles.count)) {
-      scheduler.publish_next();
+      if (arch::lane() == 0) {
+        shared.items.publish(published, [&](gpu::DecodeItem& next) {
+          walk.cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, next);
+        });
+      }
+      __syncwarp();
+      if (item != nullptr) gpu::prefetch_start(call, shared.items.items[published.slot()], kConfig.tile_keys());
+      published.advance();
       schedules = false;
     }
     if (step < tiles.count) {
-      load_tile(parameters, shared, item->work, item->work.tiles.at(tiles.first + step, kConfig.tile_keys()),
-                first_stage.advanced(step));
+      load_tile(call, shared, *item, tiles.first + step, first_stage.advanced(step));
       step += kLoaderWarps;
       continue;
     }
-    if (item != nullptr) reader.close(shared);
-    item = reader.open(shared);
+    if (item != nullptr) shared.items.close(opened);
+    item = shared.items.open(opened);
     if (item == nullptr) return arch::wait_for_copies();
     first_stage = first_stage.advanced(tiles.count);
     tiles = item->tiles;

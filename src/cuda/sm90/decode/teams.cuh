@@ -12,7 +12,7 @@ struct Teams {
   int log_warps;  // of a team
 
   static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const core::RowPacking& packing) {
-    const int rows = min(item.len_q - item.first_query, packing.queries) * packing.heads;
+    const int rows = gpu::count_live_rows(item, packing);
     const int warps = core::max(core::ceil_div(rows, kSlabRows), 1) * kConfig.channel_warps();
     return {rows, 32 - __clz(warps - 1)};
   }

@@ -34,6 +34,7 @@ class Consumer {
     if (consumer_ == kConfig.consumers - 1) pass_turn();
     out_.clear();
     weights_ = {};
+    wait_for_keys();
 
     // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
     for (;; has_output_ = true) {
@@ -43,12 +44,21 @@ class Consumer {
       pass_turn();
       keys_.advance();
       const bool item_ends = tile_ + 1 == tiles_;
-      if (!item_ends) wait_for_keys();
+      // Asked now, while there is time, and waited for only at the last moment.
+      const bool keys_loaded = shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
+
+      // Likewise, since shared memory answers slowly while the tensor cores use it.
+      const core::KeyTile keys = item().work.tiles.at(tile_in_turn<kConfig>(tile_, tiles_), kConfig.tile_keys);
+      const tile::ScoreScale scale = item().scale;
 
       arch::wgmma_wait<1>(scores_.values);
       release_keys(item_ends);
-      finish_scores();
-      const bool corrected = make_weights(item_ends);
+      if constexpr (kConfig.general) {
+        finish_general_scores(keys, scale);
+      } else if (!inner_.contains(tile_)) {
+        finish_edge_scores();
+      }
+      const bool corrected = make_weights();
 
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
@@ -58,6 +68,7 @@ class Consumer {
         close_item();
         if (!open_item()) break;
       }
+      if (!keys_loaded) wait_for_keys();
     }
 
     start_output();
@@ -68,13 +79,11 @@ class Consumer {
  private:
   using Buffers = Shared<kConfig>;
   using Weights = tile::LeftOperand<kConfig.tile_keys>;
-  static constexpr int kStepBytes = 32;  // of a row, in one wgmma
-  static constexpr int kStepsPerPanel = arch::kPanelRowBytes / kStepBytes;
-  static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / kStepBytes;
-  // Score terms can move the maximum in every tile.
-  static constexpr bool kBets = !kConfig.general;
-  // A bet keeps the scores, so it can start under PV only if there is room for a second set of weights.
-  static constexpr bool kHasSpareWeights = (kConfig.dim_v / 2) + kConfig.tile_keys + 32 <= kRegisters;
+  static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
+  // A bet keeps the scores, so it can start under PV only if there is room for a second set of weights. Where there is
+  // none, a general kernel fills that time with its score terms.
+  static constexpr bool kHasSpareWeights =
+      (kConfig.dim_v / 2) + kConfig.tile_keys + (kConfig.general ? 64 : 24) <= kRegisters;
 
   // Consumers take the tensor core in turn, so that one's softmax lies under another's products. Named barrier
   // 1 + c is consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
@@ -107,23 +116,23 @@ class Consumer {
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, rows_);
     softmax_.reset();
     if (problem_.rotary) rotate_queries();
-    wait_for_keys();
     return true;
   }
 
-  // In place. Each warp turns its own rows, two lanes to a row.
   HEEDFUL_DEVICE void rotate_queries() {
+    constexpr int kRowLanes = kConfig.dim == 64 ? 4 : 8;
+    constexpr int kRowsAtOnce =
+        kConfig.dim_v == 128 && !kConfig.widens_values() ? 4 : 2;  // what the free registers hold
     const core::WorkItem& work = item().work;
-    const int row_of_warp = arch::lane() / 2;
-    const tile::Row row = rows_.at(work, row_of_warp);
-    if (row.live && work.len_k != 0) {
-      const auto channel = [&](int index) {
-        return queries().at(rows_.first_row + row_of_warp, index * core::element_bytes(kConfig.score_type()));
+    const tile::Row row = rows_.at(work, arch::lane() % tile::kWarpRows);
+    const int32_t position = row.live && work.len_k != 0 ? tile::rotary_position(problem_.rotary, work, row) : -1;
+    const auto channels_of = [&](int row_of_warp) {
+      return [&, row_of_warp](int channel) {
+        return queries().at(rows_.first_row + row_of_warp, channel * core::element_bytes(kConfig.score_type()));
       };
-      tile::rotate_in_place(channel, kConfig.score_type(), problem_.rotary,
-                            tile::rotary_position(problem_.rotary, work, row), {arch::lane() % 2, 2},
-                            parameters_.rotary_in_runs);
-    }
+    };
+    tile::rotate_rows<kRowLanes, kRowsAtOnce>(channels_of, kConfig.score_type(), problem_.rotary, position,
+                                              parameters_.rotary_in_runs);
     arch::fence_async_proxy();
     arch::named_barrier_sync(1 + kConfig.consumers + consumer_, arch::kWarpgroupThreads);
   }
@@ -136,88 +145,72 @@ class Consumer {
     arch::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kScoreSteps; ++step) {
-      const int panel = step / kStepsPerPanel;
-      const int in_panel = step % kStepsPerPanel * kStepBytes;
-      arch::wgmma<kConfig.score_type()>(scores_.values,
-                                        q.advanced((panel * Buffers::QueryTile::kPanelBytes) + in_panel),
-                                        k.advanced((panel * Buffers::KeyTile::kPanelBytes) + in_panel), step > 0);
+      arch::wgmma<kConfig.score_type(), arch::Along::kK>(
+          scores_.values, q.advanced(arch::step_along_rows<typename Buffers::QueryTile>(step)),
+          k.advanced(arch::step_along_rows<typename Buffers::KeyTile>(step)), step > 0);
     }
     arch::wgmma_commit();
   }
 
   HEEDFUL_DEVICE void start_output() {
-    constexpr int kStepKeys = 16;
     shared_.v_handover[values_.slot()].loaded.wait(values_.parity());
     const auto v = arch::SharedOperand::at(shared_.v[values_.slot()].address(), Buffers::ValueTile::kPanelBytes);
     arch::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kConfig.tile_keys / kStepKeys; ++step) {
-      arch::wgmma_by_transposed<kConfig.value_type()>(out_.values, weights_.steps[step],
-                                                      v.advanced(step * kStepKeys * arch::kPanelRowBytes),
-                                                      output_continues_ || step > 0);
+    for (int step = 0; step < Weights::kSteps; ++step) {
+      arch::wgmma<kConfig.value_type(), arch::Along::kN>(
+          out_.values, weights_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
     }
     arch::wgmma_commit();
   }
 
-  // In a pair, both blocks' loaders write this buffer, so both are told.
-  HEEDFUL_DEVICE void release(Handover& handover) {
-    if (arch::lane() < parameters_.cluster) handover.consumed.arrive_in_block(arch::lane());
-  }
-
   HEEDFUL_DEVICE void release_keys(bool item_ends) {
-    release(shared_.k_handover[keys_.previous_slot()]);
+    release(shared_.k_handover[keys_.previous_slot()].consumed, parameters_.cluster);
     if (!kConfig.stages_output() && item_ends && arch::lane() == 0) query_handover().consumed.arrive();
   }
 
   HEEDFUL_DEVICE void wait_for_output() {
     arch::wgmma_wait<0>(out_.values);
     if (!has_output_) return;
-    release(shared_.v_handover[values_.slot()]);
+    release(shared_.v_handover[values_.slot()].consumed, parameters_.cluster);
     values_.advance();
   }
 
-  HEEDFUL_DEVICE void finish_scores() {
-    const core::WorkItem& work = item().work;
-    if constexpr (kConfig.general) {
-      const core::KeyTile keys = work.tiles.at(tile_, kConfig.tile_keys);
-      tile::apply_score_terms(scores_, item().scale.factor, alibi_, problem_.scoring, rows_, work, keys);
-      if (!inner_.contains(tile_)) tile::hide_invisible(scores_, rows_, work, keys);
-    } else if (!inner_.contains(tile_)) {
-      tile::apply_factor(scores_, item().scale.factor);
-      tile::hide_outside_window(scores_, rows_, item().first_window, work.tiles.window.at(tile_, kConfig.tile_keys));
-    }
+  HEEDFUL_DEVICE void finish_general_scores(const core::KeyTile& keys, const tile::ScoreScale& scale) {
+    tile::apply_score_terms(scores_, scale, alibi_, problem_.scoring, rows_, item().work, keys);
+    if (!inner_.contains(tile_in_turn<kConfig>(tile_, tiles_))) tile::hide_invisible(scores_, rows_, item().work, keys);
+  }
+
+  HEEDFUL_DEVICE void finish_edge_scores() {
+    tile::apply_factor(scores_, item().scale.factor);
+    tile::hide_outside_window(scores_, rows_, item().first_window,
+                              item().work.tiles.window.at(tile_, kConfig.tile_keys));
   }
 
   // The softmax, and the wait for the PV that reads the old weights. Returns whether the output needs its correction.
-  HEEDFUL_DEVICE bool make_weights(bool item_ends) {
+  HEEDFUL_DEVICE bool make_weights() {
     constexpr DType kType = kConfig.value_type();
+    if (tile_ == 0) softmax_.guess_reference(scores_);
+    if (!kHasSpareWeights) wait_for_output();
+    Weights spare;
+    Weights& next = kHasSpareWeights ? spare : weights_;
     bool corrected = false;
-    if constexpr (kBets) {
-      if (tile_ == 0) softmax_.guess_reference(scores_);
-      if (!kHasSpareWeights) wait_for_output();
-      Weights spare;
-      Weights& next = kHasSpareWeights ? spare : weights_;
-      if (!softmax_.template try_update<kType>(scores_, unit_, next)) {
-        corrected = softmax_.update(scores_, unit_);
-        next.template round_from<kType>(scores_);
-      }
-      if (kHasSpareWeights) {
-        wait_for_output();
-        weights_.copy_from(spare);
-      }
-    } else {
+    if (!bets_ || !softmax_.template try_update<kType>(scores_, unit_, next)) {
       corrected = softmax_.update(scores_, unit_);
-      // A branch that needs the sums keeps ptxas from moving the exponentials below the wait.
-      if (item_ends) softmax_.finish();
+      next.template round_from<kType>(scores_);
+    }
+    // Score terms can move the maximum in every tile.
+    if (kConfig.general) bets_ = !corrected;
+    if (kHasSpareWeights) {
       wait_for_output();
-      weights_.template round_from<kType>(scores_);
+      weights_.copy_from(spare);
     }
     return corrected;
   }
 
   // The item's weights are all known, though its last PV has yet to start.
   HEEDFUL_DEVICE void close_item() {
-    if (kBets) softmax_.finish();
+    softmax_.finish();
     ++number_;
     wait_for_item();  // by which the row warp has read the states of the item before
 #pragma unroll
@@ -229,6 +222,8 @@ class Consumer {
 
   HEEDFUL_DEVICE void store_closed_item() {
     const Item& closed = item(1);
+    // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
+    const tile::WarpRows rows{rows_.packing, rows_.rules, rows_.slab, arch::uniform(rows_.first_row)};
     float factors[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row)
@@ -237,19 +232,21 @@ class Consumer {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         factors[row] =
-            tile::finish_row(closed_state(row), problem_, closed.work, rows_.of_lane(closed.work, row)).factor;
+            tile::finish_row(closed_state(row), problem_, closed.work, rows.of_lane(closed.work, row)).factor;
       }
     }
 #pragma unroll
     for (float& factor : factors) factor *= closed.out_factor;
 
     if (kConfig.general && !parameters_.output_in_chunks) {
-      tile::store_elements(out_, factors, problem_, closed.work, rows_);
+      tile::store_elements(out_, factors, problem_, closed.work, rows, closed.work.first_channel);
     } else if constexpr (kConfig.stages_output()) {
-      tile::store_in_tile<kConfig.type>(out_, factors, queries(1), rows_.first_row);
+      auto scaled = out_;
+      scaled.scale_rows(factors);
+      tile::store_in_tile<kConfig.type>(scaled, queries(1), rows.first_row);
       arch::fence_async_proxy();
     } else {
-      tile::store_in_chunks<kConfig.type>(out_, factors, problem_, closed.work, rows_);
+      tile::store_in_chunks<kConfig.type>(out_, factors, problem_, closed.work, rows, closed.work.first_channel);
     }
     __syncwarp();
     if (arch::lane() == 0) shared_.rows_finished[consumer_].arrive();
@@ -269,6 +266,7 @@ class Consumer {
   core::TileRange inner_;
   bool has_output_ = false;        // after the first round
   bool output_continues_ = false;  // else the next PV overwrites the sums
+  bool bets_ = true;
   float unit_;
   tile::Alibi alibi_;
 

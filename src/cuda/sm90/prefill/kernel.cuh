@@ -16,7 +16,7 @@ inline constexpr int kThreads = (kConfig.helper_warpgroups() + kConfig.consumers
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   // A thread's registers after the helpers have handed theirs over; all of them sum to at most the file's 512.
-  constexpr int kHelperRegisters = kThreads<kConfig> == 512 ? 32 : 40;
+  constexpr int kHelperRegisters = kConfig.consumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
       (512 - (kConfig.helper_warpgroups() * kHelperRegisters)) / kConfig.consumers / 8 * 8;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();

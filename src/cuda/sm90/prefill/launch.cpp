@@ -5,13 +5,9 @@
 #include "core/error.hpp"
 #include "core/softmax_state.hpp"
 #include "cuda/layout.hpp"
-#include "plan/key_copy.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
-
-// The copy engine writes whole periods of the swizzle, which are eight rows.
-constexpr int32_t kLeastBoxKeys = 8;
 
 std::optional<Inputs> inputs_of(const core::Problem& problem) {
   if (problem.q.dtype == core::DType::kE5M2) return {};  // too rare to be worth its own kernels
@@ -45,8 +41,7 @@ int32_t box_keys(const core::Batching& batching, const Config& config, int32_t c
 }
 
 bool must_gather(const core::Problem& problem, const Config& config) {
-  const core::HeadTensor keys = plan::reads_key_copy(problem) ? plan::key_copy(problem, nullptr) : problem.k;
-  return box_keys(problem.batching, config, 1) % kLeastBoxKeys != 0 || !has_row_map(keys) || !has_row_map(problem.v);
+  return !loads_in_boxes(problem, box_keys(problem.batching, config, 1));
 }
 
 bool fits(const Config& config, const core::Shape& shape) {

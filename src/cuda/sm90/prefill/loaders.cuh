@@ -39,60 +39,41 @@ class Loader {
     arch::wait_for_earlier_kernels();
     ItemReader reader;
     RingCursor<kStages> cursor;
+    TileBoxes<kConfig.tile_keys> boxes(map());
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
-      const int count = arch::uniform(item->tiles);
-      for (int index = 0; index < count; ++index, cursor.advance()) {
-        if (kKeys && index == max(count - kNoticeTiles, 0) && arch::lane() == 0) shared_.item_wanted.arrive();
-        const core::KeyTile keys = item->work.tiles.at(index, kConfig.tile_keys);
+      const core::WorkItem& work = item->work;
+      const int turns = arch::uniform(item->tiles);
+      const int32_t first_channel = kKeys ? 0 : arch::uniform(work.first_channel);
+      const auto keys_of = [&](int turn) {
+        return work.tiles.at(tile_in_turn<kConfig>(turn, turns), kConfig.tile_keys);
+      };
+      for (int turn = 0; turn < turns; ++turn, cursor.advance()) {
+        if (kKeys && turn == max(turns - kNoticeTiles, 0) && arch::lane() == 0) shared_.item_wanted.arrive();
+        if (kConfig.general && !kKeys) prefetch_score_tensors(work, keys_of(turn));
+        Handover& handover = handovers[cursor.slot()];
         if (parameters_.gathers) {
-          gather_rows(tiles[cursor.slot()], handovers[cursor.slot()], cursor.parity(), item->work, keys);
-        } else {
-          load_boxes(tiles[cursor.slot()], handovers[cursor.slot()], cursor.parity(), item->work, keys);
+          gather_rows(tiles[cursor.slot()], handover, cursor.parity(), work, keys_of(turn));
+          continue;
         }
+        // The scheduler has checked the pages: a spoiled item has no keys.
+        boxes.advance(problem_.batching, work, reads_copy(), turn, turns, keys_of);
+        handover.consumed.wait(cursor.parity() ^ 1U);
+        boxes.template load<kStoredType>(tiles[cursor.slot()], handover.loaded, first_channel, parameters_.cluster);
       }
     }
   }
 
-  // The box that starts at `column` of a tile. The scheduler has checked the pages: a spoiled item has no keys.
-  HEEDFUL_DEVICE RowCorner locate_box(const core::WorkItem& item, const core::KeyTile& keys, int column) const {
-    const int32_t low = max(keys.keys.begin - keys.first_key - column, 0);
-    const int32_t high = min(keys.keys.end - keys.first_key - column, map().box_tokens);
-    core::CachePlace place;
-    if (low < high && column < kConfig.tile_keys) {
-      place = plan::locate_key(problem_.batching, item, keys.first_key + column, reads_copy());
-    }
-    return map().corner(place, item.kv_head, low, high);
-  }
-
-  // The blocks of a pair take alternate boxes.
-  template <class Tile>
-  HEEDFUL_DEVICE void load_boxes(Tile& tile, Handover& handover, uint32_t parity, const core::WorkItem& item,
-                                 const core::KeyTile& keys) const {
-    const int first_column = arch::cluster_rank() * map().box_tokens;
-    const int step = parameters_.cluster * map().box_tokens;
-    // A box to each lane, and before the wait, which hides the page table's latency.
-    const RowCorner own = locate_box(item, keys, first_column + (arch::lane() * step));
-    const int32_t first_channel = kKeys ? 0 : arch::uniform(item.first_channel);
-    const int32_t head = arch::uniform(item.kv_head);
-    handover.consumed.wait(parity ^ 1U);
-    if (arch::lane() == 0) handover.loaded.arrive_expecting(sizeof(Tile));
+  // The consumers read these straight into registers, and cannot afford the trip to DRAM.
+  HEEDFUL_DEVICE void prefetch_score_tensors(const core::WorkItem& item, const core::KeyTile& keys) const {
+    const core::Scoring& scoring = problem_.scoring;
+    if (!scoring.bias && !scoring.mask) return;
 #pragma unroll 1
-    for (int box = 0, column = first_column; column < kConfig.tile_keys; ++box, column += step) {
-      const auto of_box = [&](int32_t value) { return __shfl_sync(arch::kAllLanes, value, box); };
-      const RowCorner corner{head, of_box(own.row), of_box(own.slide), of_box(own.wrap)};
-      if (!arch::elect_one()) continue;
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        const uint32_t destination = tile.address() + (panel * Tile::kPanelBytes) + (column * arch::kPanelRowBytes);
-        const arch::BoxCorner source = panel_corner<kStoredType>(corner, panel, first_channel);
-        if (parameters_.cluster > 1) {
-          arch::load_box_into_pair(destination, map().map, source, handover.loaded);
-        } else {
-          arch::load_box(destination, map().map, source, handover.loaded);
-        }
-      }
+    for (int index = arch::lane(); index < kConfig.consumers * kSlabRows; index += arch::kWarpThreads) {
+      const tile::WarpRows rows{parameters_.packing, problem_.rules, slab_of<kConfig>(index / kSlabRows), 0};
+      const tile::Row row = rows.at(item, index % kSlabRows);
+      tile::prefetch_scores<kConfig.tile_keys>(scoring.bias, item, row, keys);
+      tile::prefetch_scores<kConfig.tile_keys>(scoring.mask, item, row, keys);
     }
-    __syncwarp();
   }
 
   template <class Tile>

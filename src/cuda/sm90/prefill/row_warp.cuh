@@ -108,7 +108,7 @@ class RowWarp {
     const uint32_t source = shared_.q[buffer_.previous_slot()][consumer].address();
 #pragma unroll
     for (int panel = 0; panel < Shared<kConfig>::ValueTile::kPanels; ++panel) {
-      arch::store_box(parameters_.out_map.map, panel_corner<kConfig.type>(corner, panel),
+      arch::store_box(parameters_.out_map.map, panel_corner<kConfig.type>(corner, panel, item.first_channel),
                       source + (panel * QueryTile::kPanelBytes));
     }
   }

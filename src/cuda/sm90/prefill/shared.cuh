@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/softmax_state.hpp"
-#include "cuda/arch/tma.cuh"
+#include "cuda/sm90/boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/tile/score_terms.cuh"
@@ -28,13 +28,6 @@ struct alignas(16) Item {
 // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most five
 // tiles ahead of the slowest consumer, and the item before that consumer's may be still leaving.
 inline constexpr int kItemSlots = 8;
-
-template <class Tile, int kStages>
-struct Tiles {
-  Tile at[kStages];
-};
-template <class Tile>
-struct Tiles<Tile, 0> {};
 
 template <Config kConfig>
 struct Shared {
@@ -107,10 +100,10 @@ class ItemReader {
   RingCursor<kItemSlots> cursor_;
 };
 
-template <DType kType>
-HEEDFUL_DEVICE arch::BoxCorner panel_corner(const RowCorner& corner, int panel, int32_t first_channel = 0) {
-  constexpr int kPanelChannels = arch::kPanelRowBytes / core::element_bytes(kType);
-  return {{first_channel + (panel * kPanelChannels), corner.head, corner.row, corner.slide, corner.wrap}};
+// General kernels go backwards, so that under ALiBi the highest scores come first and the reference need not move.
+template <Config kConfig>
+HEEDFUL_DEVICE int tile_in_turn(int turn, int tiles) {
+  return kConfig.general ? tiles - 1 - turn : turn;
 }
 
 // Which of an item's slabs a consumer of this block has.

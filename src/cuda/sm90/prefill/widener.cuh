@@ -1,42 +1,24 @@
 // The warpgroup that turns FP8 tiles of K and V into 16-bit ones.
 #pragma once
 
-#include "cuda/arch/numbers.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
+#include "cuda/tile/widen.cuh"
 
 namespace heedful::sm90::prefill {
-
-// Neighbouring threads take the same chunk of neighbouring rows, which the swizzle puts in different banks.
-template <DType kFrom, DType kTo, int kRows, class Narrow, class Wide>
-HEEDFUL_DEVICE void widen_tile(Narrow& narrow, Wide& wide) {
-  constexpr int kChunksAtOnce = arch::kWarpgroupThreads / kRows;
-  const int thread = static_cast<int>(threadIdx.x % arch::kWarpgroupThreads);
-  const int row = thread % kRows;
-#pragma unroll 2
-  for (int step = 0; step < Wide::kRowChunks / 2 / kChunksAtOnce; ++step) {
-    const int byte = ((step * kChunksAtOnce) + (thread / kRows)) * arch::kChunkBytes;
-    const uint4 chunk = *static_cast<const uint4*>(narrow.at(row, byte));
-    const auto widen = [](uint32_t first, uint32_t second) {
-      constexpr auto kPair = arch::widen_fp8_pair<kFrom, kTo>;
-      return uint4{kPair(first), kPair(first >> 16U), kPair(second), kPair(second >> 16U)};
-    };
-    *static_cast<uint4*>(wide.at(row, 2 * byte)) = widen(chunk.x, chunk.y);
-    *static_cast<uint4*>(wide.at(row, (2 * byte) + arch::kChunkBytes)) = widen(chunk.z, chunk.w);
-  }
-}
 
 template <Config kConfig>
 class Widener {
  public:
   HEEDFUL_DEVICE Widener(const Parameters& parameters, Shared<kConfig>& shared)
-      : shared_(shared), is_e4m3_(kConfig.inputs == Inputs::kE4M3 || parameters.problem.v.dtype == DType::kE4M3) {}
+      : shared_(shared), cache_type_(parameters.problem.v.dtype) {}
 
   HEEDFUL_DEVICE void run() {
     ItemReader reader;
     RingCursor<kConfig.key_stages> keys;
     RingCursor<kConfig.value_stages> values;
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
-      for (int left = item->tiles; left > 0; --left, narrow_.advance(), keys.advance(), values.advance()) {
+      for (int left = arch::uniform(item->tiles); left > 0;
+           --left, narrow_.advance(), keys.advance(), values.advance()) {
         if constexpr (kConfig.widens_keys()) {
           pass_on<kConfig.score_type()>(shared_.narrow_k, shared_.narrow_k_handover, shared_.k, shared_.k_handover,
                                         keys);
@@ -55,11 +37,12 @@ class Widener {
     Handover& destination = to_handovers[cursor.slot()];
     source.loaded.wait(narrow_.parity());
     destination.consumed.wait(cursor.parity() ^ 1U);
-    if (is_e4m3_) {
-      widen_tile<DType::kE4M3, kTo, kConfig.tile_keys>(from.at[narrow_.slot()], to[cursor.slot()]);
-    } else {
-      widen_tile<DType::kE5M2, kTo, kConfig.tile_keys>(from.at[narrow_.slot()], to[cursor.slot()]);
-    }
+    arch::with_fp8_type(kConfig.inputs == Inputs::kE4M3 ? DType::kE4M3 : cache_type_, [&]<DType kFrom>() {
+      constexpr int kRows = kConfig.tile_keys;
+      const auto thread = static_cast<int>(threadIdx.x % arch::kWarpgroupThreads);
+      tile::widen_row<kFrom, kTo, arch::kWarpgroupThreads / kRows, 4>(
+          from.at[narrow_.slot()], thread % kRows, to[cursor.slot()], thread % kRows, thread / kRows);
+    });
     arch::fence_async_proxy();
     __syncwarp();
     if (arch::lane() == 0) {
@@ -69,7 +52,7 @@ class Widener {
   }
 
   Shared<kConfig>& shared_;
-  const bool is_e4m3_;
+  const DType cache_type_;
   RingCursor<Shared<kConfig>::kNarrowStages> narrow_;
 };
 

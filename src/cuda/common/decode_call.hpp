@@ -1,0 +1,44 @@
+// What every kernel that shares out its work by plan/decode_work.hpp is given.
+#pragma once
+
+#include "cuda/layout.hpp"
+#include "cuda/runtime.hpp"
+#include "plan/decode_work.hpp"
+
+namespace heedful::gpu {
+
+// What the kernel before this one in the stream is.
+enum class Predecessor : uint8_t {
+  kUnknown,
+  kAppend,   // which is waited for only before the cache is read
+  kPrefill,  // which has other sequences, so the two run side by side
+};
+
+struct DecodeCall {
+  plan::DecodeCut cut;
+  bool queries_in_runs;
+  Predecessor predecessor;
+  const plan::PlannedSequence* plan;  // may be null
+  float* slots;                       // numbered by plan::Meeting
+  core::Fault* errors;
+  core::Problem problem;
+
+  static DecodeCall of(const core::Problem& problem, const plan::DecodeCut& cut, const plan::PlannedSequence* plan,
+                       void* slots, Predecessor predecessor, const core::Execution& execution) {
+    const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary);
+    return {cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
+  }
+
+  Grid grid(uint32_t cluster = 1) const {
+    return {.blocks = static_cast<uint32_t>(cut.column_workers),
+            .cluster = cluster,
+            .rows = static_cast<uint32_t>(cut.stretches),
+            .starts_early = problem.scheduling.sm_margin == 0};
+  }
+
+  HEEDFUL_RULE float* part_row(int32_t slot, int row) const {
+    return slots + (int64_t{slot} * cut.slot_rows * cut.row_floats) + (row * cut.row_floats);
+  }
+};
+
+}  // namespace heedful::gpu

@@ -1,0 +1,113 @@
+// One item of a decode kernel, and the chores that come with it in every such kernel.
+#pragma once
+
+#include "cuda/common/decode_call.hpp"
+#include "cuda/common/record_fault.cuh"
+#include "cuda/tile/gather.cuh"
+#include "cuda/tile/merge.cuh"
+#include "plan/key_copy.hpp"
+
+namespace heedful::gpu {
+
+struct DecodeItem {
+  static constexpr int32_t kNoMore = -1;  // as work.sequence
+
+  plan::Part part;
+  core::WorkItem work;  // the whole block
+  core::Sequence sequence;
+  core::TileRange tiles;  // the part's
+  int32_t column;
+};
+
+HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::RowPacking& packing) {
+  return min(item.len_q - item.first_query, packing.queries) * packing.heads;
+}
+
+HEEDFUL_DEVICE tile::WarpRows rows_from(const DecodeCall& call, int first_row) {
+  return {call.cut.packing, call.problem.rules, 0, first_row};
+}
+
+// While memory is saturated, each dependent read takes microseconds. So a warp asks well ahead for what an item needs
+// first: its queries and its first pages.
+HEEDFUL_DEVICE void prefetch_start(const DecodeCall& call, const DecodeItem& item, int tile_keys) {
+  const core::WorkItem& work = item.work;
+  if (work.sequence == DecodeItem::kNoMore) return;
+  const core::HeadTensor& q = call.problem.q;
+  const int row_bytes = call.problem.shape.dim * core::element_bytes(q.dtype);
+#pragma unroll 1
+  for (int index = arch::lane(); index < count_live_rows(work, call.cut.packing); index += arch::kWarpThreads) {
+    const tile::Row row = rows_from(call, 0).at(work, index);
+    const auto* const channels = static_cast<const char*>(q.row(work.rows.outer, row.out_token, row.head));
+#pragma unroll 1
+    for (int byte = 0; byte < row_bytes; byte += arch::kLineBytes) arch::prefetch_line(channels + byte);
+  }
+  const int ahead = arch::lane() % 8 * tile_keys;
+  tile::prefetch_pages(call.problem.batching, work, work.tiles.at(item.tiles.first, tile_keys), ahead);
+}
+
+// Into a swizzled tile of kType, turned by the rotary embedding. Only with kMayBeFp8 can they be of another type.
+template <core::DType kType, bool kMayBeFp8, class Tile>
+HEEDFUL_DEVICE void load_queries(Tile& queries, const DecodeCall& call, const core::WorkItem& item, core::Share share) {
+  const core::Problem& problem = call.problem;
+  const core::DType stored = kMayBeFp8 ? problem.q.dtype : kType;
+  const int live_rows = count_live_rows(item, call.cut.packing);
+  tile::with_run_length(call.queries_in_runs, [&]<int kRun>() {
+    const int pieces = tile::HeadPiece<kRun>::count(problem.shape.dim);
+#pragma unroll 1
+    for (int index = share.index; index < live_rows * pieces; index += share.count) {
+      const int row_index = index / pieces;
+      const tile::Row row = rows_from(call, 0).at(item, row_index);
+      tile::HeadPiece<kRun> piece(index % pieces, problem.shape.dim, problem.rotary, true);
+      const int32_t position = problem.rotary ? tile::rotary_position(problem.rotary, item, row) : 0;
+      piece.load_turned(tile::RowChannels(problem.q, {item.rows.outer, row.out_token}, row.head), stored, position);
+      if (problem.rotary && stored == core::DType::kE4M3) piece.template round_to<core::DType::kE4M3>();
+      if (problem.rotary && stored == core::DType::kE5M2) piece.template round_to<core::DType::kE5M2>();
+      piece.store([&](int channel) { return queries.at(row_index, 2 * channel); }, kType);
+    }
+  });
+}
+
+// A thread's share of the checks on an item's index data. The loaders check the pages that they read, and a NaN part
+// spoils its whole block in the merge; that is enough where the block is the whole sequence.
+HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& item, core::Share share) {
+  const core::Problem& problem = call.problem;
+  const core::Sequence& sequence = item.sequence;
+  core::Fault fault = sequence.fault;
+  if (!fault && core::has_lookups(problem)) {
+    const bool loaders_see_all = sequence.len_q <= call.cut.packing.queries && !plan::reads_key_copy(problem);
+    const core::VisibleKeys keys =
+        loaders_see_all ? core::VisibleKeys{} : core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
+    fault = core::check_lookups(problem, item.work.sequence, sequence, keys, share);
+  }
+  record_fault(call.errors, fault);
+  return static_cast<bool>(fault);
+}
+
+// For a loader that has met a bad page, before it hands the tile over.
+HEEDFUL_DEVICE void spoil(const DecodeCall& call, DecodeItem& item, const core::Fault& fault) {
+  if (!fault) return;
+  record_fault(call.errors, fault);
+  item.work.spoiled = 1;
+  __threadfence_block();
+}
+
+// The rows after a sequence's queries fall to its first item. `warps` share them.
+HEEDFUL_DEVICE void fill_empty_rows(const DecodeCall& call, const DecodeItem& item, core::Share warps) {
+  if (item.work.len_q == item.work.rows.count || item.work.first_query != 0 || item.part.first != 0) return;
+  core::WorkItem work = item.work;
+  work.spoiled = item.sequence.fault ? 1 : 0;
+  const int groups = core::ceil_div(call.problem.shape.dim_v, tile::kGroupChannels);
+#pragma unroll 1
+  for (uint32_t query = work.len_q + warps.index; query < work.rows.count; query += warps.count) {
+#pragma unroll 1
+    for (int index = arch::lane(); index < call.cut.packing.heads * groups; index += arch::kWarpThreads) {
+      const tile::Row row{.head = work.first_head + (index / groups),
+                          .out_token = work.rows.start + static_cast<int32_t>(query),
+                          .live = false,
+                          .stored = true};
+      tile::MergedGroup{}.store_output(call.problem, work, row, index % groups);
+    }
+  }
+}
+
+}  // namespace heedful::gpu

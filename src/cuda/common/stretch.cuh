@@ -1,0 +1,145 @@
+// Finds a worker's stretch of the work (plan/decode_work.hpp), and cuts it into items. Every block does this for
+// itself from the lengths, which is quicker than a planning launch would be. The grid is column workers by stretches.
+#pragma once
+
+#include "cuda/arch/memory.cuh"
+#include "cuda/common/decode_item.cuh"
+
+namespace heedful::gpu {
+
+// Index `batch` stands for the rows past the last packed sequence.
+template <int kTileKeys>
+HEEDFUL_DEVICE plan::SequenceWork work_of(const DecodeCall& call, bool bad_offsets, int32_t index) {
+  const core::Batching& batching = call.problem.batching;
+  const bool planned = call.plan != nullptr;
+  const core::Sequence sequence =
+      planned ? plan::resolve_planned(batching, call.plan[index]) : plan::resolve_any(batching, index, bad_offsets);
+  return plan::measure_work(call.problem, call.cut, kTileKeys, index, sequence,
+                            planned ? call.plan[index].len_q : sequence.len_q);
+}
+
+// A small table arrives while the lengths do, rather than after them. A large one's call is too long to notice.
+HEEDFUL_DEVICE void prefetch_page_table(const core::Batching& batching, int row) {
+  const int column = arch::lane() * static_cast<int>(arch::kLineBytes / sizeof(int32_t));
+  if (row < batching.k_rows && batching.page_size != 0 && int64_t{column} * batching.page_size < batching.k_slots) {
+    const core::Matrix<int32_t>& table = batching.page_table;
+    arch::prefetch_line(table.data + (row * table.row_stride) + (column * table.column_stride));
+  }
+}
+
+// A place in a column.
+struct StretchCursor {
+  int32_t position;
+  int32_t sequence_start;  // these three are of a sequence that starts no later
+  int32_t sequence;
+  plan::SequenceWork work;
+};
+
+// This worker's quanta of a column, from `start` up to `end`. It lives in shared memory.
+struct Stretch {
+  int32_t total;   // of the column
+  int32_t length;  // of every stretch but the last
+  int32_t end;
+  StretchCursor start;
+  bool bad_offsets;
+
+  // For the whole block: each thread measures a run of sequences. `scratch` is shared memory that is not yet in use.
+  template <int kWarps, int kTileKeys>
+  HEEDFUL_DEVICE void find(const DecodeCall& call, void* scratch) {
+    struct Tally {
+      int32_t sum;
+      int32_t longest;
+    };
+    auto* const tallies = static_cast<Tally*>(scratch);
+    const bool bad = call.plan == nullptr && has_bad_offsets(call.problem.batching, call.errors);
+    const uint32_t batch = call.problem.batching.batch;
+    const uint32_t run = (batch / (kWarps * arch::kWarpThreads)) + 1;
+    const uint32_t first = threadIdx.x * run;
+    const int warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
+    // By the warps that are likeliest to be idle.
+    prefetch_page_table(call.problem.batching, kWarps - 1 - warp);
+    plan::SequenceWork work;
+    Tally own{};
+#pragma unroll 1
+    for (uint32_t after = min(first + run, batch + (call.problem.batching.cu_seqlens_q ? 1 : 0)); after > first;
+         --after) {
+      work = work_of<kTileKeys>(call, bad, static_cast<int32_t>(after - 1));
+      own = {own.sum + work.total(), max(own.longest, work.total())};
+    }
+    __syncwarp();
+    tallies[warp] = {arch::warp_sum(own.sum), arch::warp_max(own.longest)};
+    if (threadIdx.x == 0) {
+      total = start.position = end = 0;
+      bad_offsets = bad;
+    }
+    __syncthreads();
+
+    const Tally other = arch::lane() < kWarps ? tallies[arch::lane()] : Tally{};
+    const int32_t all = arch::warp_sum(other.sum);
+    const int32_t longest = arch::warp_max(other.longest);
+    const int32_t before = arch::warp_sum(arch::lane() < warp ? other.sum : 0) + arch::inclusive_sum(own.sum) - own.sum;
+    if (own.sum > 0) {
+      const int32_t each = plan::stretch_length(call.cut, all, int64_t{longest} * batch == all ? longest : 0);
+      const int64_t position = int64_t{blockIdx.y} * each;
+      if (position >= before && position < before + own.sum) {
+        total = all;
+        length = each;
+        start = {static_cast<int32_t>(position), before, static_cast<int32_t>(first), work};
+        end = static_cast<int32_t>(min(position + each, int64_t{all}));
+      }
+    }
+    __syncthreads();
+  }
+
+  HEEDFUL_DEVICE plan::Meeting meeting_of(const DecodeCall& call, const DecodeItem& item) const {
+    return plan::find_meeting(call.cut, item.part, item.column, total, length);
+  }
+};
+
+// Walks the stretch, once for each of the worker's columns. For one thread.
+struct StretchWalk {
+  int32_t column;
+  StretchCursor at;
+
+  static HEEDFUL_DEVICE StretchWalk along(const Stretch& stretch) {
+    return {static_cast<int32_t>(blockIdx.x), stretch.start};
+  }
+
+  // Tiles start at multiples of `key_grid` slots.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void cut_next(const DecodeCall& call, const Stretch& stretch, int32_t key_grid, DecodeItem& item) {
+    const plan::DecodeCut& cut = call.cut;
+    if (at.position == stretch.end) *this = {column + cut.column_workers, stretch.start};
+    if (at.position == stretch.end || column >= cut.columns) {
+      item.work.sequence = DecodeItem::kNoMore;
+      return;
+    }
+    while (at.position >= at.sequence_start + at.work.total()) {
+      at.sequence_start += at.work.total();
+      at.work = work_of<kTileKeys>(call, stretch.bad_offsets, ++at.sequence);
+    }
+    const int32_t quanta = at.work.quanta;
+    const int32_t block = at.work.blocks == 1 ? 0 : (at.position - at.sequence_start) / quanta;
+    const int32_t block_start = at.sequence_start + (block * quanta);
+    const int32_t first = at.position - block_start;
+    const int32_t count =
+        cut.splitting == plan::Splitting::kBalanced ? min(quanta - first, stretch.end - at.position) : 1;
+    at.position += count;
+
+    core::WorkItem work;
+    work.sequence = at.sequence;
+    work.first_query = block * cut.packing.queries;
+    work.first_head = column * cut.packing.heads;
+    work.kv_head = cut.columns_per_kv_head == 1 ? column : column / cut.columns_per_kv_head;
+    work.first_channel = 0;
+    core::assign_sequence(work, at.work.sequence);
+    core::with_simplified(call.problem.rules, [&](const core::MaskRules& rules) {
+      core::assign_keys(work, rules, cut.packing.queries, key_grid, kTileKeys);
+    });
+    const int32_t first_tile = plan::first_tile_of(first, quanta, work.tiles.count());
+    const int32_t end_tile = plan::first_tile_of(first + count, quanta, work.tiles.count());
+    item = {{block_start, first, count, quanta}, work, at.work.sequence, {first_tile, end_tile - first_tile}, column};
+  }
+};
+
+}  // namespace heedful::gpu

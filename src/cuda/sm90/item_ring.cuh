@@ -1,0 +1,42 @@
+// How one thread of a decode kernel hands items to the block's warps.
+#pragma once
+
+#include "cuda/common/stretch.cuh"
+#include "cuda/sm90/ring.cuh"
+
+namespace heedful::sm90 {
+
+struct ItemRing {
+  static constexpr int kSlots = 3;
+  using Cursor = RingCursor<kSlots>;
+
+  Handover handovers[kSlots];  // loaded: one arrival by the scheduler; consumed: one by each warp
+  gpu::DecodeItem items[kSlots];
+
+  HEEDFUL_DEVICE void init(int warps) {
+    for (Handover& handover : handovers) handover.init(1, warps);
+  }
+
+  // fill(item) writes it. For one thread.
+  template <class Fill>
+  HEEDFUL_DEVICE void publish(Cursor cursor, Fill fill) {
+    handovers[cursor.slot()].consumed.wait(cursor.parity() ^ 1U);
+    fill(items[cursor.slot()]);
+    handovers[cursor.slot()].loaded.arrive();
+  }
+
+  // Null after the last. These two are for whole warps.
+  HEEDFUL_DEVICE gpu::DecodeItem* open(Cursor cursor) {
+    handovers[cursor.slot()].loaded.wait(cursor.parity());
+    gpu::DecodeItem& item = items[cursor.slot()];
+    return arch::uniform(item.work.sequence) == gpu::DecodeItem::kNoMore ? nullptr : &item;
+  }
+
+  HEEDFUL_DEVICE void close(Cursor& cursor) {
+    __syncwarp();
+    if (arch::lane() == 0) handovers[cursor.slot()].consumed.arrive();
+    cursor.advance();
+  }
+};
+
+}  // namespace heedful::sm90

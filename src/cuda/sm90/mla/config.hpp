@@ -1,0 +1,61 @@
+// What the host and the MLA kernel agree on: its compile-time shape and its parameters.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "cuda/common/decode_call.hpp"
+#include "cuda/common/merge_parts.hpp"
+#include "cuda/sm90/row_map.hpp"
+
+namespace heedful::sm90::mla {
+
+inline constexpr int kRows = 64;  // of an item: wgmma's M
+inline constexpr int kTileKeys = 64;
+inline constexpr int kRopeChannels = 64;  // at most
+
+struct Config {
+  core::DType type;  // of both products; FP8 queries become FP16
+  bool fp8_cache;    // of either format
+  int latent;        // the most channels
+  // A tile's latents are two halves, one for each summer. With an odd number, a tile's second half waits for one
+  // more tile to end than its first does.
+  int halves;
+  int narrow_stages;  // of FP8, as loaded; each has half of a tile's keys
+
+  HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
+};
+
+// The kernels that are built for a type, by rising width. Each has as many stages as fit shared memory.
+constexpr auto configs(core::DType type) {
+  return std::to_array<Config>(
+      {{type, false, 256, 10, 0}, {type, true, 256, 6, 8}, {type, false, 512, 5, 0}, {type, true, 512, 4, 3}});
+}
+
+std::string name_of(const Config& config);
+
+struct Parameters {
+  RowMap q_latent_map;
+  RowMap q_rope_map;
+  RowMap latent_map;  // these two are unset with `gathers`
+  RowMap rope_map;
+  int32_t cluster;   // 2: neighbouring columns are a pair of blocks, which share the loads
+  int32_t key_grid;  // tiles start at multiples of this many slots, so that no box crosses a page
+  bool gathers;
+  bool output_in_chunks;
+  gpu::PartList* parts;  // null when nothing is ever split
+  gpu::DecodeCall call;
+};
+
+struct Instance {
+  Config config;
+  std::string name;
+  gpu::Kernel kernel;
+};
+
+// One source file each, so that they compile in parallel.
+std::span<const Instance> bfloat16_instances();
+std::span<const Instance> float16_instances();
+
+}  // namespace heedful::sm90::mla

@@ -1,0 +1,73 @@
+// The Hopper MLA kernel: one persistent block per multiprocessor, of four warpgroups.
+//
+//   scorer     QK(n+1) ...........  softmax(n+1) ...
+//   summer 0   PV(n) ...
+//   summer 1                        PV(n) ...
+//
+// The register file holds the output (two summers, half each) and most of Q (the scorer), and little else. That leaves
+// shared memory to two and a half tiles, each of which is loaded once for both products.
+#pragma once
+
+#include "cuda/instances.hpp"
+#include "cuda/sm90/mla/loader.cuh"
+#include "cuda/sm90/mla/scorer.cuh"
+#include "cuda/sm90/mla/summer.cuh"
+
+namespace heedful::sm90::mla {
+
+template <Config kConfig>
+HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
+  // ptxas gives wgmma no register below the 24th, so 128 sums need 160. All four sum to the file's 512.
+  constexpr int kSummerRegisters = kConfig.latent == 512 ? 160 : 128;
+  constexpr int kScorerRegisters = 168;
+  constexpr int kLoaderRegisters = 512 - kScorerRegisters - (kSummers * kSummerRegisters);
+  auto& shared = arch::dynamic_shared<Shared<kConfig>>();
+  arch::let_next_kernel_start();
+  arch::prefetch_parameters(parameters);
+  if (threadIdx.x == kThreads - 1) shared.init(parameters);
+  if (threadIdx.x == kThreads - 1 - arch::kWarpThreads) {
+    arch::prefetch_tensor_map(parameters.q_latent_map.map);
+    arch::prefetch_tensor_map(parameters.q_rope_map.map);
+    if (!parameters.gathers) arch::prefetch_tensor_map(parameters.latent_map.map);
+    if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
+  }
+  if (parameters.call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
+  shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.factors);
+  if (parameters.cluster > 1) arch::cluster_sync();
+
+  const int warpgroup = arch::warp() / kWarpgroupWarps;
+  const int warp = arch::warp() % kWarpgroupWarps;
+  if (warpgroup == 0) {
+    arch::release_registers_down_to<kLoaderRegisters>();
+    Loader<kConfig>(parameters, shared, warp).run();
+  } else if (warpgroup == 1) {
+    arch::claim_registers_up_to<kScorerRegisters>();
+    Scorer<kConfig>(parameters, shared, warp).run();
+  } else {
+    arch::claim_registers_up_to<kSummerRegisters>();
+    Summer<kConfig>(parameters, shared, warpgroup - 2, warp).run();
+  }
+  // A block's barriers must outlive its partner's last arrival on them.
+  if (parameters.cluster > 1) arch::cluster_sync();
+}
+
+// nvcc cannot launch a kernel whose template argument is a struct.
+template <core::DType kType, size_t kIndex>
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
+  run_block<configs(kType)[kIndex]>(parameters);
+}
+
+template <core::DType kType>
+std::span<const Instance> instances() {
+  static const auto list =
+      gpu::list_instances<Instance, kType, configs(kType).size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr Config kConfig = configs(kType)[kIndex];
+        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
+        return Instance{kConfig,
+                        name_of(kConfig),
+                        {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};
+      });
+  return list;
+}
+
+}  // namespace heedful::sm90::mla

@@ -1,0 +1,103 @@
+#include "cuda/sm90/mla/launch.hpp"
+
+#include <numeric>
+
+#include "core/error.hpp"
+#include "cuda/instances.hpp"
+
+namespace heedful::sm90::mla {
+namespace {
+
+void check_width(const char* name, int32_t width, int32_t most) {
+  if (width <= most && width % gpu::kRunChannels == 0) return;
+  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", gpu::kRunChannels,
+             " up to ", most);
+}
+
+void check_queries(const char* name, const core::HeadTensor& queries) {
+  if (has_row_map(queries)) return;
+  core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got strides (", queries.outer_stride, ", ", queries.token_stride, ", ",
+             queries.head_stride, "), which span more than the GPU's copy engine reaches; 16 GB always work");
+}
+
+const Instance& instance_for(const core::Problem& problem) {
+  check_queries("q_latent", problem.q_latent);
+  check_queries("q_rope", problem.q);
+  check_width("q_latent", problem.shape.dim_v, configs(core::DType::kBFloat16).back().latent);
+  check_width("q_rope", problem.shape.dim, kRopeChannels);
+  for (const Instance& instance :
+       problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+    const Config& config = instance.config;
+    if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
+  }
+  gpu::refuse_in_sample_build(problem.q.dtype);
+}
+
+// A sequence's queries should be one block, so that its cache is read from DRAM once, by all columns at the same time.
+int32_t most_heads(const core::Problem& problem) {
+  const core::Batching& batching = problem.batching;
+  if (problem.scheduling.batch_invariant) return kRows;
+  const int32_t usual_queries = batching.cu_seqlens_q
+                                    ? (batching.q_tokens + (int64_t{batching.batch} / 2)) / core::max(batching.batch, 1)
+                                    : batching.max_len_q;
+  return kRows / core::clamp(usual_queries, 1, 8);
+}
+
+// Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
+int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
+
+plan::DecodeLayout lay_out(const core::Problem& problem, const Config& config, int32_t heads, int32_t multiprocessors) {
+  const plan::DecodeKernel kernel{
+      .rows = kRows,
+      .most_heads = heads,
+      .tile_keys = kTileKeys,
+      .tile_bytes = kTileKeys * (config.latent + kRopeChannels) * core::element_bytes(problem.v.dtype),
+      .unsplit_tiles = 2,
+      .part_channels = config.latent,
+      .one_worker_merges = false};
+  return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, multiprocessors);
+}
+
+}  // namespace
+
+std::string name_of(const Config& config) {
+  return core::concat("mla ", core::name_of(config.type), " latent ", config.latent,
+                      config.fp8_cache ? " fp8 cache" : "");
+}
+
+Choice choose(const core::Problem& problem, int32_t multiprocessors) {
+  const Instance& instance = instance_for(problem);
+  const plan::DecodeLayout layout = lay_out(problem, instance.config, most_heads(problem), multiprocessors);
+  const plan::DecodeCut& cut = layout.cut;
+  const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
+  // From 128 rows, L2 could not feed the blocks one by one.
+  const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
+  const plan::PartSpace& parts = layout.parts;
+  return {&instance, layout, pairs ? 2 : 1, gathers,
+          gpu::PartList::bytes(parts.slots) + (parts.slots * parts.slot_bytes)};
+}
+
+void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
+            gpu::Predecessor predecessor, const core::Execution& execution) {
+  const core::Shape& shape = problem.shape;
+  const int32_t slots = choice.layout.parts.slots;
+  const BoxShape box{1, box_keys(problem.batching)};
+  const BoxShape row_box{choice.layout.cut.packing.heads, choice.layout.cut.packing.queries};
+  const Parameters parameters{
+      .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
+      .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),
+      .latent_map = choice.gathers ? RowMap{} : make_row_map(problem.v, 1, shape.dim_v, box, workspace),
+      .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
+      .cluster = choice.cluster,
+      .key_grid = choice.gathers || problem.batching.page_size == 0 ? 1 : box.tokens,
+      .gathers = choice.gathers,
+      .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_aligned_rows(problem.out),
+      .parts = slots == 0 ? nullptr : reinterpret_cast<gpu::PartList*>(workspace),
+      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace + gpu::PartList::bytes(slots),
+                                  predecessor, execution),
+  };
+  gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
+  if (slots != 0) gpu::merge_parts(parameters.call, parameters.parts, slots, execution);
+}
+
+}  // namespace heedful::sm90::mla

@@ -1,0 +1,201 @@
+// The scorer warpgroup: QK and the softmax of every tile.
+#pragma once
+
+#include "cuda/arch/wgmma.cuh"
+#include "cuda/common/parts.cuh"
+#include "cuda/sm90/mla/shared.cuh"
+#include "cuda/tile/edge_mask.cuh"
+#include "cuda/tile/left_operand.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace heedful::sm90::mla {
+
+template <Config kConfig>
+class Scorer {
+ public:
+  HEEDFUL_DEVICE Scorer(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+
+  HEEDFUL_DEVICE void run() {
+    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+      gpu::DecodeItem* const item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+      gpu::fill_empty_rows(call_, *item, {warp_, kWarpgroupWarps});
+      const core::Share threads{(warp_ * arch::kWarpThreads) + arch::lane(), kWarpgroupThreads};
+      if (gpu::has_bad_lookups(call_, *item, threads)) item->work.spoiled = 1;
+      __syncwarp();
+      score(*item, shared_.notes[cursor.slot()], take_queries(item->work));
+    }
+  }
+
+ private:
+  using Buffers = Shared<kConfig>;
+  using Queries = tile::LeftOperand<Buffers::kHeldChannels>;
+  static constexpr int kStepChannels = arch::kStepBytes / 2;
+  static constexpr int kHalfSteps = Buffers::kHalfChannels / kStepChannels;
+  // Summer 1 keeps the tensor cores busy during the next softmax, where the ring is long enough for it to wait.
+  static constexpr bool kDefers = kConfig.stages() > 2;
+
+  // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
+  HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, arch::uniform(warp_ * tile::kWarpRows)); }
+  static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(1, kWarpgroupThreads); }
+
+  HEEDFUL_DEVICE void rotate_queries(const core::WorkItem& item, DType stored) {
+    const tile::WarpRows own = rows();
+    const tile::Row row = own.at(item, arch::lane() % tile::kWarpRows);
+    const int32_t position = row.live && item.len_k != 0 ? tile::rotary_position(problem_.rotary, item, row) : -1;
+    const auto channels_of = [&](int row_of_warp) {
+      return [&, row_of_warp](int channel) {
+        return shared_.ropes[tile_.stage.slot()].at(own.first_row + row_of_warp, channel * core::element_bytes(stored));
+      };
+    };
+    tile::rotate_rows<4, 2>(channels_of, stored, problem_.rotary, position, call_.queries_in_runs);
+    __syncwarp();
+  }
+
+  // From the rings into registers, and what does not fit those into tiles of its own.
+  HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item) {
+    const DType stored = kConfig.fp8_cache && kConfig.type == DType::kFloat16 ? problem_.q.dtype : kConfig.type;
+    shared_.loaded[tile_.stage.slot()].wait(tile_.stage.parity());
+    if (problem_.rotary) rotate_queries(item, stored);
+    const int first_row = rows().first_row;
+    Queries held;
+    const auto take = [&]<DType kStored>() {
+      const auto read = [&]<int kChannels>(tile::LeftOperand<kChannels>& operand, int first_step) {
+#pragma unroll
+        for (int step = first_step; step < first_step + operand.kSteps; ++step) {
+          auto& half = shared_.halves[tile_.half(step / kHalfSteps)];
+          tile::load_left_step<kConfig.type, kStored>(operand.steps[step - first_step], half, first_row,
+                                                      step % kHalfSteps);
+        }
+      };
+      tile::LeftOperand<kRopeChannels> ropes;
+#pragma unroll
+      for (int step = 0; step < ropes.kSteps; ++step) {
+        tile::load_left_step<kConfig.type, kStored>(ropes.steps[step], shared_.ropes[tile_.stage.slot()], first_row,
+                                                    step);
+      }
+      tile::store_in_tile(ropes, shared_.q_rope, first_row);
+      if constexpr (Buffers::kTailChannels > 0) {
+        tile::LeftOperand<Buffers::kTailChannels> tail;
+        read(tail, Queries::kSteps);
+        tile::store_in_tile(tail, shared_.q_tail, first_row);
+      }
+      read(held, 0);
+    };
+    core::is_fp8(stored) ? arch::with_fp8_type(stored, take) : take.template operator()<kConfig.type>();
+    arch::fence_async_proxy();
+    sync();
+    for (arch::Barrier& consumed : shared_.consumed[tile_.stage.slot()]) release(consumed, parameters_.cluster);
+    hand_over(false);  // the summers skip this tile, but its barriers must keep in step
+    return held;
+  }
+
+  HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries) {
+    tile::OnlineSoftmax softmax;
+    softmax.reset();
+    const float unit = __int_as_float(arch::uniform(__float_as_int(notes.scale.unit)));
+    const int last = arch::uniform(item.tiles.first + item.tiles.count - 1);
+    bool deferred = false;
+    for (int index = arch::uniform(item.tiles.first);; ++index) {
+      tile::Fragment<kTileKeys> scores;
+      start_scores(scores, queries, deferred);
+      if (deferred && arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][1].arrive();
+      // Read now, since shared memory answers slowly while the tensor cores use it.
+      const bool is_edge = !item.work.inner.contains(index);
+      const int first_row = rows().first_row;
+      auto next = tile_.stage;
+      next.advance();
+      arch::wgmma_wait<0>(scores.values);
+      if (is_edge) {
+        tile::apply_factor(scores, notes.scale.factor);
+        tile::hide_outside_window(scores, rows(), notes.first_window, item.work.tiles.window.at(index, kTileKeys));
+      }
+      const bool corrected = softmax.update(scores, unit);
+      sync();  // no warp still reads the rotary parts
+      tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row) {
+        factors_of(first_row, row).before = corrected ? softmax.correction[row] : 1.0F;
+      }
+      if (index == last) break;
+      deferred = kDefers && shared_.loaded[next.slot()].has_completed(next.parity());
+      hand_over(deferred);
+    }
+    softmax.finish();
+    finish_rows(item, notes, softmax, unit);
+    hand_over(false);
+  }
+
+  HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool is_loaded) {
+    using Half = typename Buffers::Half;
+    using Ropes = typename Buffers::Ropes;
+    const auto operand = [](const auto& tile) { return arch::SharedOperand::at(tile.address()); };
+    const arch::SharedOperand halves[] = {operand(shared_.halves[tile_.half(0)]),
+                                          operand(shared_.halves[tile_.half(1)])};
+    const auto ropes = operand(shared_.ropes[tile_.stage.slot()]);
+    if (!is_loaded) shared_.loaded[tile_.stage.slot()].wait(tile_.stage.parity());
+    if (parameters_.gathers) arch::fence_async_proxy();
+    arch::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kRopeChannels / kStepChannels; ++step) {
+      const uint32_t bytes = arch::step_along_rows<Ropes>(step);
+      arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_rope).advanced(bytes),
+                                                 ropes.advanced(bytes), step > 0);
+    }
+#pragma unroll
+    for (int step = 0; step < kSummers * kHalfSteps; ++step) {
+      const auto keys = halves[step / kHalfSteps].advanced(arch::step_along_rows<Half>(step % kHalfSteps));
+      if (step < Queries::kSteps) {
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[step], keys, true);
+      } else {
+        const uint32_t bytes = arch::step_along_rows<typename Buffers::QueryTail>(step - Queries::kSteps);
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_tail).advanced(bytes), keys, true);
+      }
+    }
+    arch::wgmma_commit();
+  }
+
+  // All lanes of a quad write the same.
+  HEEDFUL_DEVICE RowFactors& factors_of(int first_row, int lane_row) const {
+    return shared_.factors[tile_.stage.slot()][first_row + tile::row_in_warp(lane_row)];
+  }
+
+  HEEDFUL_DEVICE void hand_over(bool defers) {
+    arch::fence_async_proxy();
+    __syncwarp();
+    if (arch::lane() == 0) shared_.scored[tile_.stage.slot()][0].arrive();
+    if (arch::lane() == 0 && !defers) shared_.scored[tile_.stage.slot()][1].arrive();
+    tile_.advance();
+  }
+
+  // The LSE and the output's factor, or a part's state.
+  HEEDFUL_DEVICE void finish_rows(const gpu::DecodeItem& item, const ItemNotes& notes,
+                                  const tile::OnlineSoftmax& softmax, float unit) const {
+    const core::WorkItem& work = item.work;
+    const tile::WarpRows own = rows();
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const tile::Row at = own.of_lane(work, row);
+      core::SoftmaxState state = softmax.state(row, unit);
+      if (!at.live || tile::quad_lane() != 0) continue;
+      if (item.part.is_whole()) {
+        const core::RowResult result = tile::finish_row(state, problem_, work, at);
+        if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
+        factors_of(own.first_row, row).after = result.factor * tile::output_scale(problem_.scales, work);
+      } else {
+        if (work.spoiled != 0) state.sum = core::kNaN;
+        gpu::store_part_state(call_.part_row(notes.slot, own.first_row + tile::row_in_warp(row)), state);
+      }
+    }
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+  const int warp_;
+  TileCursor<kConfig> tile_;
+};
+
+}  // namespace heedful::sm90::mla

@@ -1,0 +1,139 @@
+// A summer warpgroup: the weighted sums of half of the latent channels, for all rows.
+#pragma once
+
+#include "cuda/arch/wgmma.cuh"
+#include "cuda/sm90/mla/scheduler.cuh"
+#include "cuda/tile/warp_products.cuh"
+
+namespace heedful::sm90::mla {
+
+template <Config kConfig>
+class Summer {
+ public:
+  HEEDFUL_DEVICE Summer(const Parameters& parameters, Shared<kConfig>& shared, int summer, int warp)
+      : parameters_(parameters),
+        call_(parameters.call),
+        shared_(shared),
+        summer_(summer),
+        first_row_(warp * tile::kWarpRows) {}
+
+  HEEDFUL_DEVICE void run() {
+    if (schedules()) start_schedule(parameters_, shared_);
+    gpu::DecodeItem* item = nullptr;
+    // Each round publishes the item after its own, so there is a round before the first item.
+    for (ItemRing::Cursor cursor, published;; published.advance()) {
+      if (schedules()) publish_item(parameters_, shared_, published);
+      __syncwarp();
+      if (item != nullptr) {
+        sum(*item, shared_.notes[cursor.slot()]);
+        shared_.items.close(cursor);
+      }
+      item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+    }
+  }
+
+ private:
+  static constexpr int kChannels = Shared<kConfig>::kHalfChannels;
+  static constexpr int kProductChannels = 128;  // a wider product does not compile for a block this large
+  static constexpr int kProducts = kChannels / kProductChannels;
+  using Sums = tile::Fragment<kProductChannels>;
+
+  // The warp with the fewest live rows, of the summer that starts later.
+  HEEDFUL_DEVICE bool schedules() const {
+    return summer_ == kSummers - 1 && first_row_ == kRows - tile::kWarpRows && arch::lane() == 0;
+  }
+
+  HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {
+#pragma unroll
+    for (Sums& sums : sums_) sums.clear();
+    float factors[tile::kLaneRows];
+    tile_.advance();  // past the queries
+    for (int left = arch::uniform(item.tiles.count); left > 0; --left, tile_.advance()) {
+      shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity());
+      correct();
+      multiply();
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row) factors[row] = factors_of(row).after;
+      __syncwarp();
+      release(shared_.consumed[tile_.stage.slot()][summer_], parameters_.cluster);
+    }
+    if (item.part.is_whole()) {
+      store_output(item.work, factors);
+    } else {
+      store_part(item, notes.slot);
+    }
+  }
+
+  HEEDFUL_DEVICE const RowFactors& factors_of(int row) const {
+    return shared_.factors[tile_.stage.slot()][first_row_ + tile::row_in_warp(row)];
+  }
+
+  HEEDFUL_DEVICE void correct() {
+    const float factors[tile::kLaneRows] = {factors_of(0).before, factors_of(1).before};
+    if (!__any_sync(arch::kAllLanes, factors[0] != 1.0F || factors[1] != 1.0F)) return;
+#pragma unroll
+    for (Sums& sums : sums_) sums.scale_rows(factors);
+  }
+
+  HEEDFUL_DEVICE void multiply() {
+    constexpr int kPanelBytes = Shared<kConfig>::Half::kPanelBytes;
+    constexpr int kBytesPerChannel = kPanelBytes / (arch::kPanelRowBytes / 2);
+    const auto weights = arch::SharedOperand::at(shared_.ropes[tile_.stage.slot()].address());
+    const auto latents = arch::SharedOperand::at(shared_.halves[tile_.half(summer_)].address(), kPanelBytes);
+    arch::wgmma_fence();
+#pragma unroll
+    for (int index = 0; index < kProducts * (2 * kTileKeys / arch::kStepBytes); ++index) {
+      const int step = index / kProducts;
+      const int product = index % kProducts;
+      arch::wgmma<kConfig.type, arch::Along::kN>(
+          sums_[product].values, weights.advanced(arch::step_along_rows<typename Shared<kConfig>::Ropes>(step)),
+          latents.advanced((product * kProductChannels * kBytesPerChannel) + arch::step_down_rows(step)), true);
+    }
+    arch::wgmma_commit();
+#pragma unroll
+    for (Sums& sums : sums_) arch::wgmma_wait<0>(sums.values);
+  }
+
+  // The rows with no query are the scorer's to fill.
+  HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const float (&factors)[tile::kLaneRows]) {
+    const core::Problem& problem = call_.problem;
+    const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
+    core::WorkItem live = item;
+    live.rows.count = item.len_q;
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      const int channel = (summer_ * kChannels) + (product * kProductChannels);
+      if (!parameters_.output_in_chunks) {
+        tile::store_elements(sums_[product], factors, problem, live, rows, channel);
+      } else if (problem.out.dtype == DType::kFloat16) {
+        tile::store_in_chunks<DType::kFloat16>(sums_[product], factors, problem, live, rows, channel);
+      } else {
+        tile::store_in_chunks<DType::kBFloat16>(sums_[product], factors, problem, live, rows, channel);
+      }
+    }
+  }
+
+  HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, int32_t slot) {
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const int index = first_row_ + tile::row_in_warp(row);
+      if (index >= gpu::count_live_rows(item.work, call_.cut.packing)) continue;
+      float* const channels = call_.part_row(slot, index) + plan::kSectorFloats + (summer_ * kChannels);
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+        tile::store_sums<false>(channels + (product * kProductChannels), sums_[product], row);
+      }
+    }
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  Shared<kConfig>& shared_;
+  const int summer_;
+  const int first_row_;
+  TileCursor<kConfig> tile_;
+  Sums sums_[kProducts];
+};
+
+}  // namespace heedful::sm90::mla

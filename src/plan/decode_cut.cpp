@@ -1,0 +1,97 @@
+#include "plan/decode_cut.hpp"
+
+#include "core/error.hpp"
+
+namespace heedful::plan {
+namespace {
+
+// These bound the workspace where the host does not know the number of parts.
+constexpr int32_t kMostPartsPerSequence = 32;
+constexpr int32_t kMostPartsByLength = 64;
+
+core::RowPacking pack_heads(int32_t group, const DecodeKernel& kernel) {
+  int32_t heads = core::min(group, kernel.most_heads);
+  while (group % heads != 0) --heads;
+  return core::RowPacking::of(heads, kernel.rows);
+}
+
+void choose_splitting(const core::Problem& problem, const DecodeKernel& kernel, DecodeCut& cut) {
+  const core::Scheduling& scheduling = problem.scheduling;
+  const int32_t most_keys = problem.batching.max_len_k;
+  const int32_t most_tiles = core::ceil_div(most_keys, kernel.tile_keys);
+  const auto fix = [&](Splitting splitting, int32_t parts) {
+    cut.splitting = splitting;
+    cut.most_parts = core::max(core::min(parts, most_tiles), 1);
+  };
+  if (scheduling.splits_per_sequence) {
+    fix(Splitting::kPerSequence, kMostPartsPerSequence);
+  } else if (scheduling.splits != 0) {
+    fix(Splitting::kFixed, scheduling.splits);
+  } else if (scheduling.batch_invariant) {
+    fix(Splitting::kByLength, core::min(core::ceil_div(most_keys, kPartKeys), kMostPartsByLength));
+  } else if (most_tiles <= kernel.unsplit_tiles) {
+    fix(Splitting::kFixed, 1);
+  }
+}
+
+// Of one column.
+int64_t most_blocks(const core::Batching& batching, const DecodeCut& cut) {
+  const int32_t queries = cut.packing.queries;
+  const int64_t each = core::max(core::ceil_div(core::min(batching.max_len_q, cut.decoded.most), queries), 1);
+  int64_t blocks = each * batching.batch;
+  if (batching.cu_seqlens_q) blocks = core::min(blocks, int64_t{batching.q_tokens / queries} + batching.batch) + 1;
+  return blocks;
+}
+
+// Kernels count a column's quanta in 32 bits, with room to round up.
+int32_t fit_quanta(const core::Problem& problem, const DecodeCut& cut, int32_t tile_keys) {
+  constexpr int64_t kMostQuanta = int64_t{1} << 30U;
+  const int64_t blocks = most_blocks(problem.batching, cut) + 1;
+  const int64_t each = kMostQuanta / blocks;
+  if (each < core::max(kStartingQuanta, cut.most_parts)) {
+    core::fail(HEEDFUL_UNSUPPORTED, "q: got ", blocks, " blocks of queries, too many for one call; give fewer");
+  }
+  const int32_t most_tiles = core::ceil_div(problem.batching.max_len_k, tile_keys);
+  int32_t shift = 0;
+  while ((most_tiles >> shift) + kStartingQuanta > each) ++shift;
+  return shift;
+}
+
+PartSpace reserve_parts(const core::Problem& problem, const DecodeCut& cut, size_t slot_bytes) {
+  if (cut.splitting == Splitting::kBalanced && cut.stretches > 1) {
+    return {cut.columns * cut.stretches, 2 * cut.columns * cut.stretches, slot_bytes};
+  }
+  if (cut.most_parts == 1) return {};
+  const int64_t blocks = most_blocks(problem.batching, cut) * cut.columns;
+  if (blocks > core::kMaxTokens / cut.most_parts) {
+    core::fail(HEEDFUL_UNSUPPORTED, problem.scheduling.batch_invariant ? "batch_invariant" : "splits", ": ",
+               cut.most_parts, " parts for each of ", blocks, " blocks of queries are too many; give fewer splits");
+  }
+  const int32_t slots = static_cast<int32_t>(blocks) * cut.most_parts;
+  return {slots, slots, slot_bytes};
+}
+
+}  // namespace
+
+DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                            int32_t workers) {
+  DecodeCut cut;
+  cut.packing = pack_heads(problem.shape.group(), kernel);
+  cut.columns = problem.shape.heads / cut.packing.heads;
+  cut.columns_per_kv_head = cut.columns / problem.shape.kv_heads;
+  cut.decoded = decoded;
+  // Fewer than all multiprocessors fill the memory's bandwidth, so a few may idle.
+  cut.column_workers = core::ceil_div(cut.columns, core::ceil_div(cut.columns, workers));
+  cut.stretches = workers / cut.column_workers;
+  const int32_t most_queries = core::min(problem.batching.max_len_q, core::min(decoded.most, cut.packing.queries));
+  cut.slot_rows = core::max(most_queries, 1) * cut.packing.heads;
+  cut.row_floats = part_row_floats(kernel.part_channels);
+  const size_t slot_bytes = sizeof(float) * cut.slot_rows * cut.row_floats;
+  cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(kernel.tile_bytes);
+  cut.one_worker_merges = kernel.one_worker_merges;
+  choose_splitting(problem, kernel, cut);
+  cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
+  return {cut, reserve_parts(problem, cut, slot_bytes)};
+}
+
+}  // namespace heedful::plan

@@ -1,0 +1,36 @@
+// The host's share of plan/decode_work.hpp: columns, workers, the kind of splitting, and room for the parts.
+#pragma once
+
+#include <cstddef>
+
+#include "plan/decode_work.hpp"
+
+namespace heedful::plan {
+
+// What the cut must know of a kernel.
+struct DecodeKernel {
+  int32_t rows;        // of an item
+  int32_t most_heads;  // among those rows
+  int32_t tile_keys;
+  int32_t tile_bytes;
+  int32_t unsplit_tiles;  // so few are quicker whole than merged
+  int32_t part_channels;
+  bool one_worker_merges;
+};
+
+// These are also enough for fewer or shorter sequences.
+struct PartSpace {
+  int32_t meetings = 0;  // 0 when nothing is ever split
+  int32_t slots = 0;
+  size_t slot_bytes = 0;
+};
+
+struct DecodeLayout {
+  DecodeCut cut;
+  PartSpace parts;
+};
+
+DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                            int32_t workers);
+
+}  // namespace heedful::plan

@@ -1,0 +1,55 @@
+"""Finds the kernels whose main loops are free of spills, in the output of `cuobjdump -sass`.
+
+A main loop is the innermost loop around a tensor-core instruction. Warps that only load or schedule have none.
+"""
+
+import re
+from collections.abc import Iterator
+
+import networkx as nx
+
+_INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<guard>@\S+ )?(?P<name>[A-Z0-9]+)(?P<rest>[^;]*);")
+_TARGET = re.compile(r"0x(?P<address>[0-9a-f]+)\s*$")
+_INSTRUCTION_BYTES = 16
+_PRODUCTS = {"HMMA", "HGMMA", "QGMMA"}
+_SPILLS = {"LDL", "STL"}
+
+
+def _control_flow(code: str) -> "nx.DiGraph[int]":
+    flow: nx.DiGraph[int] = nx.DiGraph()
+    for match in _INSTRUCTION.finditer(code):
+        address, name, rest = int(match["address"], 16), match["name"], match["rest"]
+        flow.add_node(address, name=name)
+        if name == "BRA" and (target := _TARGET.search(rest)):
+            flow.add_edge(address, int(target["address"], 16))
+        conditional = match["guard"] or "," in rest
+        if conditional or name not in {"BRA", "EXIT", "RET"}:
+            flow.add_edge(address, address + _INSTRUCTION_BYTES)
+    return flow
+
+
+def _main_loops(flow: "nx.DiGraph[int]", products: set[int]) -> Iterator[set[int]]:
+    for loop in nx.strongly_connected_components(flow):
+        if len(loop) == 1 or not loop & products:
+            continue
+        # Without the way back to its start, what still goes round is the loops inside it.
+        entries = {address for address in loop if set(flow.predecessors(address)) - loop} or {min(loop)}
+        body = nx.DiGraph(flow.subgraph(loop))
+        body.remove_edges_from(list(body.in_edges(entries)))
+        inner = list(_main_loops(body, products))
+        yield from inner
+        if (loop & products).difference(*inner):
+            yield loop
+
+
+def kernels_with_clean_main_loops(sass: str) -> set[str]:
+    """A kernel with no main loop is not among them."""
+    clean, others = set(), set()
+    for function in sass.split("Function : ")[1:]:
+        name, _, code = function.partition("\n")
+        flow = _control_flow(code)
+        names = nx.get_node_attributes(flow, "name")
+        loops = list(_main_loops(flow, {address for address in names if names[address] in _PRODUCTS}))
+        spills = any(names[address] in _SPILLS for loop in loops for address in loop)
+        (clean if loops and not spills else others).add(name.strip())
+    return clean - others
