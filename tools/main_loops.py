@@ -44,7 +44,8 @@ def _main_loops(flow: "nx.DiGraph[int]", products: set[int]) -> Iterator[set[int
 
 def kernels_with_clean_main_loops(sass: str) -> set[str]:
     """A kernel with no main loop is not among them."""
-    clean, others = set(), set()
+    clean: set[str] = set()
+    others: set[str] = set()
     for function in sass.split("Function : ")[1:]:
         name, _, code = function.partition("\n")
         flow = _control_flow(code)

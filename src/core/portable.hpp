@@ -42,6 +42,14 @@ HEEDFUL_RULE constexpr T clamp(T value, T low, T high) {
   return min(max(value, low), high);
 }
 
+HEEDFUL_RULE int count_ones(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 // For count >= 0. Safe up to the type's limit.
 template <class T>
 HEEDFUL_RULE constexpr T ceil_div(T count, T unit) {

@@ -108,10 +108,17 @@ struct CachePlace {
   int32_t token = 0;
 };
 
+// A GPU takes 25 instructions to divide.
+HEEDFUL_RULE int32_t page_column(const Batching& batching, int32_t slot) {
+  const auto size = static_cast<uint32_t>(batching.page_size);
+  return (size & (size - 1)) == 0 ? slot >> count_ones(size - 1) : slot / batching.page_size;
+}
+
 // When paged, `outer` comes from the page table and must pass check_page before it is used.
 HEEDFUL_RULE CachePlace locate_slot(const Batching& batching, const TokenSpan& slots, int32_t slot) {
   if (batching.page_size == 0) return {slots.outer, slots.start + slot};
-  return {batching.page_table.at(slots.outer, slot / batching.page_size), slot % batching.page_size};
+  const int32_t column = page_column(batching, slot);
+  return {batching.page_table.at(slots.outer, column), slot - (column * batching.page_size)};
 }
 
 HEEDFUL_RULE Fault check_page(const Batching& batching, int32_t sequence, int32_t page) {

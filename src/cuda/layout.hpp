@@ -11,6 +11,9 @@ namespace heedful::gpu {
 inline constexpr int kAlignment = 16;  // bytes in the widest load
 inline constexpr int kRunChannels = 8;
 
+// The workspace's regions start on lines of L2: rows that straddle them cost the copy engine 7% of a prefill.
+inline constexpr size_t kLineAlignment = 128;
+
 class SharedCounter;
 inline constexpr size_t kCounterBytes = 16;
 

@@ -23,6 +23,8 @@ struct PartSpace {
   int32_t meetings = 0;  // 0 when nothing is ever split
   int32_t slots = 0;
   size_t slot_bytes = 0;
+
+  size_t bytes() const { return slots * slot_bytes; }
 };
 
 struct DecodeLayout {

@@ -101,11 +101,12 @@ struct Part {
   HEEDFUL_RULE bool is_whole() const { return count == quanta; }
 };
 
-// A row of a part is FP32: its core::SoftmaxState, then its weighted sums of V, not yet divided. Both are whole sectors
-// of L2, which would fetch the rest of a partly written one from DRAM.
+// A row of a part is FP32: a line of L2 for its core::SoftmaxState, then its weighted sums of V, not yet divided. Both
+// are written in whole sectors, since L2 would fetch the rest of one from DRAM.
 inline constexpr int32_t kSectorFloats = 8;
+inline constexpr int32_t kLineFloats = 32;
 HEEDFUL_RULE constexpr int32_t part_row_floats(int32_t channels) {
-  return kSectorFloats + core::round_up(channels, kSectorFloats);
+  return kLineFloats + core::round_up(channels, kLineFloats);
 }
 
 // Where the parts of a split block meet in the workspace.

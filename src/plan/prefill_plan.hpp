@@ -42,12 +42,11 @@ struct BatchLoad {
 
 // Decode is bound by memory, and nearly fills it from half of the multiprocessors; prefill is bound by the tensor
 // cores. So side by side is quicker, as long as prefill is the shorter.
-HEEDFUL_RULE int32_t prefill_workers(BatchLoad load, const core::Shape& shape, int32_t cache_bytes,
-                                     int32_t multiprocessors) {
+HEEDFUL_RULE int32_t prefill_workers(BatchLoad load, const core::Shape& shape, int32_t cache_bytes, int32_t workers) {
   constexpr float kFlopsPerByte = 230.0F;  // at which an H100's tensor cores and memory take equally long
   const float prefill_flops = 2.0F * load.prefill_scores * static_cast<float>(shape.group());
   const float decoded_bytes = load.decoded_keys * static_cast<float>(cache_bytes);
-  return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(multiprocessors, 2) : multiprocessors;
+  return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(workers, 2) : workers;
 }
 
 }  // namespace heedful::plan

@@ -115,11 +115,24 @@ HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }
 
-// Starts to copy a chunk from global memory, or zeros.
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists) {
+// What L2 should do with data once it has been read. Dropping a cache's tiles first keeps code, index data and parts.
+enum class Reuse : uint8_t { kLikely, kNever };
+
+HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
+  uint64_t keep;
+  uint64_t drop;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(drop));
+  return reuse == Reuse::kNever ? drop : keep;
+}
+
+// Starts to copy a chunk from global memory, or zeros. No part of `destination` may be in a uniform register, or ptxas
+// 13.0 can give the policy an illegal one: see `per_lane`.
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse reuse) {
   asm volatile(
-      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(destination),
-      "l"(source), "r"(uint32_t{exists})
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
+      "%3;}" ::"r"(destination),
+      "l"(source), "r"(uint32_t{exists}), "l"(cache_policy(reuse))
       : "memory");
 }
 

@@ -17,6 +17,9 @@ HEEDFUL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads);
 // Lane 0's value. The compiler then knows that it is the same in all lanes, and keeps it in a uniform register.
 HEEDFUL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The opposite: the value as it is, but the compiler no longer knows anything of it.
+HEEDFUL_DEVICE uint32_t per_lane(uint32_t value) { return __shfl_sync(kAllLanes, value, lane()); }
+
 HEEDFUL_DEVICE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
 
 // The sum over this lane and those before it.
@@ -32,6 +35,20 @@ HEEDFUL_DEVICE Number inclusive_sum(Number value) {
 
 HEEDFUL_DEVICE int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
 HEEDFUL_DEVICE int32_t warp_max(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
+
+HEEDFUL_DEVICE float warp_max(float value) {
+  const auto flip_if_negative = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };  // keeps their order
+  return __int_as_float(flip_if_negative(warp_max(flip_if_negative(__float_as_int(value)))));
+}
+
+// Over the lanes that are a multiple of kStride apart.
+template <int kStride>
+HEEDFUL_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = kStride; distance < kWarpThreads; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
 
 // Unlike a shuffle, this does not queue behind the tensor cores' reads of shared memory.
 HEEDFUL_DEVICE int32_t value_of_lane(int32_t value, int source) { return warp_sum(lane() == source ? value : 0); }
@@ -67,7 +84,7 @@ HEEDFUL_DEVICE void named_barrier_arrive(int barrier, int threads) {
 
 HEEDFUL_DEVICE int cluster_rank() {
   int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 

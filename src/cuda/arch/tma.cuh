@@ -17,23 +17,24 @@ HEEDFUL_DEVICE void prefetch_tensor_map(const gpu::TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-HEEDFUL_DEVICE void load_box(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner, Barrier& arrived) {
+HEEDFUL_DEVICE void load_box(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner, Barrier& arrived,
+                             Reuse reuse = Reuse::kLikely) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
-      "r"(arrived.address())
+      "r"(arrived.address()), "l"(cache_policy(reuse))
       : "memory");
 }
 
 // One read of L2 fills `destination`, and counts on `arrived`, in both blocks of a cluster of two.
 HEEDFUL_DEVICE void load_box_into_pair(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner,
-                                       Barrier& arrived) {
+                                       Barrier& arrived, Reuse reuse) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(destination),
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
-      "r"(arrived.address()), "h"(uint16_t{0b11})
+      "r"(arrived.address()), "h"(uint16_t{0b11}), "l"(cache_policy(reuse))
       : "memory");
 }
 
@@ -50,9 +51,10 @@ HEEDFUL_DEVICE void wait_until_boxes_are_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-HEEDFUL_DEVICE void prefetch_box_to_l2(const gpu::TensorMap& map, BoxCorner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(corner.at[0]),
-               "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
+HEEDFUL_DEVICE void prefetch_box_to_l2(const gpu::TensorMap& map, BoxCorner corner, Reuse reuse = Reuse::kLikely) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
+               "l"(cache_policy(reuse))
                : "memory");
 }
 

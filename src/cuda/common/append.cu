@@ -29,9 +29,25 @@ HEEDFUL_DEVICE TokenMove by_length(const core::AppendProblem& problem, core::Cac
   fault = sequence.fault;
   if (sequence.appended.count == 0) return {};
   const int32_t token = source.token - sequence.appended.start;
+  const int32_t position = core::new_key_rotary_position(problem.rotary, sequence, token);
+  tile::prefetch_tables(problem.rotary, position);
   const core::CachePlace destination = core::locate_slot(batching, sequence.slots, sequence.used_slots + token);
   fault = core::check_page(batching, index, destination.outer);
-  return {true, index, source, destination, core::new_key_rotary_position(problem.rotary, sequence, token)};
+  return {true, index, source, destination, position};
+}
+
+// In a decode step, where a block has one token, its heads arrive while its slot is looked up. The first warp does
+// that.
+HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t dim, const Parameters& parameters) {
+  constexpr int kHeadLines = 4;
+  const int index = kTokenThreads - 1 - static_cast<int>(threadIdx.x);
+  const int byte = index % kHeadLines * arch::kLineBytes;
+  if (parameters.sharing.block_tokens > 1 || index / kHeadLines >= parameters.problem.shape.kv_heads ||
+      byte >= dim * core::element_bytes(tensor.dtype)) {
+    return;
+  }
+  const void* const row = tensor.row(blockIdx.x / tensor.tokens, blockIdx.x % tensor.tokens, index / kHeadLines);
+  arch::prefetch_line(static_cast<const char*>(row) + byte);
 }
 
 __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_constant__ Parameters parameters) {
@@ -40,6 +56,8 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
   // In this order, the next kernel may read anything but the cache without waiting.
   arch::wait_for_earlier_kernels();
   arch::let_next_kernel_start();
+  prefetch_first_token(problem.k_new, problem.shape.dim, parameters);
+  prefetch_first_token(problem.v_new, problem.shape.dim_v, parameters);
   if (!problem.slots && has_bad_offsets(problem.batching, parameters.errors)) return;
 
   const auto locate = [&](core::CachePlace source) {

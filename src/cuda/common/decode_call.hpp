@@ -37,7 +37,7 @@ struct DecodeCall {
   }
 
   HEEDFUL_RULE float* part_row(int32_t slot, int row) const {
-    return slots + (int64_t{slot} * cut.slot_rows * cut.row_floats) + (row * cut.row_floats);
+    return slots + (row * cut.row_floats) + (int64_t{slot} * (cut.slot_rows * cut.row_floats));
   }
 };
 

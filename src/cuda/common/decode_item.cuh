@@ -19,6 +19,11 @@ struct DecodeItem {
   int32_t column;
 };
 
+// Only a sequence of several blocks comes back to a tile later. Columns read it at about the same time.
+HEEDFUL_DEVICE arch::Reuse reuse_of(const DecodeCall& call, const core::WorkItem& item) {
+  return item.len_q > call.cut.packing.queries ? arch::Reuse::kLikely : arch::Reuse::kNever;
+}
+
 HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::RowPacking& packing) {
   return min(item.len_q - item.first_query, packing.queries) * packing.heads;
 }
@@ -105,7 +110,7 @@ HEEDFUL_DEVICE void fill_empty_rows(const DecodeCall& call, const DecodeItem& it
                           .out_token = work.rows.start + static_cast<int32_t>(query),
                           .live = false,
                           .stored = true};
-      tile::MergedGroup{}.store_output(call.problem, work, row, index % groups);
+      tile::RowOutput(call.problem, work, row, {}).store({}, index % groups);
     }
   }
 }

@@ -98,9 +98,8 @@ __global__ void __launch_bounds__(kThreads) make_plan_kernel(const __grid_consta
     if (threadIdx.x < arch::kWarpThreads) {
       const Tally total = sum_earlier_buckets(buckets);
       const int32_t workers =
-          parameters.shares_gpu
-              ? plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.multiprocessors)
-              : request.multiprocessors;
+          parameters.shares_gpu ? plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.workers)
+                                : request.workers;
       if (threadIdx.x == 0)
         *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total), workers};
     }

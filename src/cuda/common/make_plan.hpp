@@ -12,7 +12,7 @@ struct PlanRequest {
   plan::PrefillPlan* prefill = nullptr;
   plan::PrefillCut cut;
   plan::DecodedLengths decoded;
-  int32_t multiprocessors = 0;
+  int32_t workers = 0;
 };
 
 void make_plan(const core::Problem& problem, const PlanRequest& request, const core::Execution& execution);

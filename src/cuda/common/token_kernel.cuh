@@ -50,7 +50,7 @@ HEEDFUL_DEVICE void move_tokens(const TokenSharing& sharing, Locate locate, Move
   for (int64_t first = int64_t{blockIdx.x} * sharing.block_tokens; first < sharing.tokens; first += step) {
     const int64_t index = first + thread;
     if (thread < sharing.block_tokens) {
-      const auto outer = static_cast<int32_t>(index / sharing.row_tokens);
+      const auto outer = static_cast<int32_t>(sharing.row_tokens == 1 ? index : index / sharing.row_tokens);
       const core::CachePlace place{outer, static_cast<int32_t>(index - (int64_t{outer} * sharing.row_tokens))};
       moves[thread] = index < sharing.tokens ? locate(place) : TokenMove{};
     }

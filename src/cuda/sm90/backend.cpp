@@ -20,6 +20,10 @@ std::string_view kernel_names(const Route& route) {
   return both.assign(route.prefill->instance->name).append(" + ").append(route.decode->instance->name);
 }
 
+std::byte* first_line(void* workspace) {
+  return std::bit_cast<std::byte*>(core::round_up<uintptr_t>(std::bit_cast<uintptr_t>(workspace), gpu::kLineAlignment));
+}
+
 // What a plan at `memory` holds for this call.
 gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route& route) {
   gpu::PlanRequest request;
@@ -28,7 +32,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
   if (route.prefill) {
     request.prefill = static_cast<plan::PrefillPlan*>(memory);
     request.cut = route.prefill->cut;
-    request.multiprocessors = route.multiprocessors;
+    request.workers = route.multiprocessors / route.prefill->cluster;
   }
   if (route.decode || route.mla) {
     request.sequences =
@@ -40,8 +44,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
 // The caller's plan, or else one made now. The decode kernel needs none.
 gpu::PlanRequest obtain_plan(const core::Problem& problem, const Route& route, const core::Execution& execution) {
   if (problem.scheduling.plan != nullptr) return plan_at(const_cast<void*>(problem.scheduling.plan), problem, route);
-  gpu::PlanRequest request =
-      plan_at(static_cast<std::byte*>(execution.workspace) + route.regions.own_plan, problem, route);
+  gpu::PlanRequest request = plan_at(first_line(execution.workspace) + route.regions.own_plan, problem, route);
   request.sequences = nullptr;
   if (request.prefill != nullptr) gpu::make_plan(problem, request, execution);
   return request;
@@ -68,7 +71,7 @@ class HopperBackend final : public core::Backend {
   void attend(const core::Problem& given, const core::Execution& execution) const override {
     const Route chosen = route(given, execution.device);
     const gpu::DeviceScope scope(execution.device);
-    auto* const workspace = static_cast<std::byte*>(execution.workspace);
+    auto* const workspace = first_line(execution.workspace);
     auto predecessor = gpu::Predecessor::kUnknown;
     if (given.k_new && gpu::append_kv(core::append_of(given), execution)) predecessor = gpu::Predecessor::kAppend;
     if (given.q.outers == 0 || given.q.tokens == 0) return;

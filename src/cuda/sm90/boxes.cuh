@@ -14,7 +14,7 @@ HEEDFUL_DEVICE arch::BoxCorner panel_corner(const RowCorner& corner, int panel, 
 }
 
 // For one warp. Each lane finds a box, of this tile or a later one, so that few tiles pay for the page table's latency.
-template <int kTileKeys>
+template <int kTileKeys, arch::Reuse kReuse>
 class TileBoxes {
  public:
   HEEDFUL_DEVICE explicit TileBoxes(const RowMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
@@ -48,9 +48,9 @@ class TileBoxes {
     if (arch::lane() == 0) loaded.arrive_expecting(sizeof(Tile));
     each_box<kType, Tile>(first_channel, cluster, [&](arch::BoxCorner source, uint32_t offset) {
       if (cluster > 1) {
-        arch::load_box_into_pair(tile.address() + offset, map_.map, source, loaded);
+        arch::load_box_into_pair(tile.address() + offset, map_.map, source, loaded, kReuse);
       } else {
-        arch::load_box(tile.address() + offset, map_.map, source, loaded);
+        arch::load_box(tile.address() + offset, map_.map, source, loaded, kReuse);
       }
     });
   }
@@ -58,8 +58,9 @@ class TileBoxes {
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void prefetch(int32_t first_channel, int cluster) const {
     __syncwarp();
-    each_box<kType, Tile>(first_channel, cluster,
-                          [&](arch::BoxCorner source, uint32_t) { arch::prefetch_box_to_l2(map_.map, source); });
+    each_box<kType, Tile>(first_channel, cluster, [&](arch::BoxCorner source, uint32_t) {
+      arch::prefetch_box_to_l2(map_.map, source, kReuse);
+    });
   }
 
  private:

@@ -51,17 +51,17 @@ bool may_decode(const core::Problem& problem) {
 }
 
 Regions divide_memory(const core::Problem& problem, size_t parts_bytes) {
-  const auto aligned = [](size_t bytes) { return core::round_up<size_t>(bytes, gpu::kAlignment); };
+  const auto aligned = [](size_t bytes) { return core::round_up<size_t>(bytes, gpu::kLineAlignment); };
   const int32_t batch = problem.batching.batch;
   const size_t prefill_plan_bytes = problem.batching.uniform() ? 0 : aligned(plan::PrefillPlan::bytes(batch));
   const core::HeadTensor copy = plan::key_copy(problem, nullptr);
   const size_t copy_bytes =
       plan::reads_key_copy(problem) ? copy.outers * copy.outer_stride * core::element_bytes(copy.dtype) : 0;
   Regions regions;
-  regions.key_copy = gpu::kCounterBytes;
-  regions.own_plan = regions.key_copy + copy_bytes;
+  regions.key_copy = aligned(gpu::kCounterBytes);
+  regions.own_plan = regions.key_copy + aligned(copy_bytes);
   regions.parts = regions.own_plan + prefill_plan_bytes;
-  regions.workspace_end = regions.parts + parts_bytes;
+  regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;
   regions.plan_end = prefill_plan_bytes + ((batch + size_t{1}) * sizeof(plan::PlannedSequence));
   return regions;

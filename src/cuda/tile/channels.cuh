@@ -221,16 +221,13 @@ HEEDFUL_DEVICE void rotate_rows(ChannelsOf channels_of, DType type, const core::
             if (positions[step] >= 0) angles[step].template load<kType>(rotary, positions[step], index * kRun);
           }
         });
-        const auto channels = [&](int step) { return channels_of(first_row + (step * kRowStep)); };
-        // A row ahead, since the compiler cannot move a load above the last row's store.
-        HeadPiece<kRun> next(index, rotary.width, rotary, true);
-        next.load(channels(0), type);
 #pragma unroll
         for (int step = 0; step < kAtOnce; ++step) {
-          HeadPiece<kRun> piece = next;
-          if (step + 1 < kAtOnce) next.load(channels(step + 1), type);
+          const auto channels = channels_of(first_row + (step * kRowStep));
+          HeadPiece<kRun> piece(index, rotary.width, rotary, true);
+          piece.load(channels, type);
           piece.turn(angles[step]);
-          if (positions[step] >= 0) piece.store(channels(step), type);
+          if (positions[step] >= 0) piece.store(channels, type);
         }
       }
     });

@@ -16,7 +16,7 @@ HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::W
                                    const core::KeyTile& tile, int ahead) {
   if (batching.page_size == 0 || !tile.holds(ahead)) return;
   const core::Matrix<int32_t>& table = batching.page_table;
-  const int32_t column = (item.leftpad + tile.first_key + ahead) / batching.page_size;
+  const int32_t column = core::page_column(batching, item.leftpad + tile.first_key + ahead);
   arch::prefetch_line(table.data + (item.slots.outer * table.row_stride) + (column * table.column_stride));
 }
 
@@ -48,7 +48,9 @@ class GatheredRows {
   // Starts to copy `bytes` of each row into a swizzled tile, with zeros after them and in rows that have no place.
   // `destination` is a row that is a multiple of 8. Neighbouring lanes take a whole cache line.
   template <class Tile>
-  HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination) const {
+  HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination,
+                           arch::Reuse reuse) const {
+    destination = arch::per_lane(destination);
     constexpr int kRowLanes = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
     constexpr int kRowsAtOnce = arch::kWarpThreads / kRowLanes;
     constexpr int kLines = Tile::kRowChunks / kRowLanes;
@@ -77,8 +79,8 @@ class GatheredRows {
       if (bytes.end % arch::kChunkBytes == 0) {
 #pragma unroll
         for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
-          copy_rows(first, [](uint32_t target, const char* source, int left, bool exists) {
-            arch::copy_chunk(target, source, exists && left > 0);
+          copy_rows(first, [&](uint32_t target, const char* source, int left, bool exists) {
+            arch::copy_chunk(target, source, exists && left > 0, reuse);
           });
         }
       } else {

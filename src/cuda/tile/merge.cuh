@@ -25,64 +25,60 @@ struct MergedRun {
 
 inline constexpr int kGroupChannels = 4;
 
-// A row's result over some keys, in memory.
-struct PartRow {
-  const float* state;
-  const float* sums;
-};
+// Weighted sums of four adjacent channels.
+struct GroupSums {
+  float values[kGroupChannels] = {};
 
-// Four channels of a row.
-struct MergedGroup : MergedRun<kGroupChannels> {
-  // Adds the rows row_of(0) .. row_of(count - 1), from 1 to kMost. Past the last it reads that again, since loads
-  // behind branches would not overlap.
-  template <int kMost, class RowOf>
-  HEEDFUL_DEVICE void add_parts(int count, int group, RowOf row_of) {
-    core::SoftmaxState states[kMost];
-    float4 values[kMost];
-    float largest = -core::kInfinity;
+  HEEDFUL_DEVICE void scale(float factor) {
 #pragma unroll
-    for (int part = 0; part < kMost; ++part) {
-      const PartRow row = row_of(min(part, count - 1));
-      const float2 both = *reinterpret_cast<const float2*>(row.state);
-      states[part] = {part < count ? both.x : -core::kInfinity, both.y};
-      values[part] = reinterpret_cast<const float4*>(row.sums)[group];
-    }
-#pragma unroll
-    for (int part = 0; part < kMost; ++part) largest = fmaxf(largest, states[part].reference);
-    float total = 0.0F;
-    float totals[kGroupChannels] = {};
-#pragma unroll
-    for (int part = 0; part < kMost; ++part) {
-      const float weight = core::relative_weight(states[part].reference, largest);
-      total += states[part].sum * weight;
-      totals[0] += values[part].x * weight;
-      totals[1] += values[part].y * weight;
-      totals[2] += values[part].z * weight;
-      totals[3] += values[part].w * weight;
-    }
-    add({largest, total}, totals);
+    for (float& value : values) value *= factor;
   }
 
-  HEEDFUL_DEVICE void store_output(const core::Problem& problem, const core::WorkItem& item, const Row& row,
-                                   int group) const {
-    const core::RowResult result = finish_row(state, problem, item, row);
-    const float factor = result.factor * output_scale(problem.scales, item);
-    if (problem.lse && group == 0) store_lse(result.lse, problem, item, row);
-    void* const channels = problem.out.row(item.rows.outer, row.out_token, row.head);
+  HEEDFUL_DEVICE void add_weighted(float4 other, float weight) {
+    values[0] += other.x * weight;
+    values[1] += other.y * weight;
+    values[2] += other.z * weight;
+    values[3] += other.w * weight;
+  }
+};
+
+// Writes a finished row, a group of channels at a time. Its LSE goes with group 0.
+class RowOutput {
+ public:
+  HEEDFUL_DEVICE RowOutput(const core::Problem& problem, const core::WorkItem& item, const Row& row,
+                           core::SoftmaxState state)
+      : problem_(problem),
+        item_(item),
+        row_(row),
+        result_(finish_row(state, problem, item, row)),
+        channels_(problem.out.row(item.rows.outer, row.out_token, row.head)) {
+    result_.factor *= output_scale(problem.scales, item);
+  }
+
+  HEEDFUL_DEVICE void store(GroupSums sums, int group) const {
+    if (problem_.lse && group == 0) store_lse(result_.lse, problem_, item_, row_);
+    sums.scale(result_.factor);
     const int first = group * kGroupChannels;
-    arch::with_float_type(problem.out.dtype, [&]<DType kType>() {
+    const int32_t dim_v = problem_.shape.dim_v;
+    arch::with_float_type(problem_.out.dtype, [&]<DType kType>() {
       using Run = StoredRun<kType, kGroupChannels>;
-      const float values[] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-      if (reinterpret_cast<uintptr_t>(channels) % sizeof(Run) == 0 && first + kGroupChannels <= problem.shape.dim_v) {
-        static_cast<Run*>(channels)[group] = Run::of(values);
+      if (reinterpret_cast<uintptr_t>(channels_) % sizeof(Run) == 0 && first + kGroupChannels <= dim_v) {
+        static_cast<Run*>(channels_)[group] = Run::of(sums.values);
         return;
       }
 #pragma unroll
       for (int index = 0; index < kGroupChannels; ++index) {
-        if (first + index < problem.shape.dim_v) arch::store_float(channels, kType, first + index, values[index]);
+        if (first + index < dim_v) arch::store_float(channels_, kType, first + index, sums.values[index]);
       }
     });
   }
+
+ private:
+  const core::Problem& problem_;
+  const core::WorkItem& item_;
+  const Row row_;
+  core::RowResult result_;
+  void* const channels_;
 };
 
 }  // namespace heedful::tile

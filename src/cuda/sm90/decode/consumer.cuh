@@ -72,7 +72,7 @@ class Consumer {
         });
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
-        if (softmax.update(scores, scale.unit)) out.scale_rows(softmax.correction);
+        if (softmax.update(scores, scale.unit) && step >= teams.count()) out.scale_rows(softmax.correction);
         with_cache_type([&]<DType kCache>() {
           tile::multiply_values<kCache>(out, scores, shared_.v[cursor.slot()], first_channel);
         });

@@ -35,14 +35,13 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
                                   .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
   const plan::PartSpace& parts = layout.parts;
-  return {&instance, layout, (parts.meetings * gpu::kCounterBytes) + (parts.slots * parts.slot_bytes)};
+  return {&instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
-  std::byte* const slots = workspace + (choice.layout.parts.meetings * gpu::kCounterBytes);
-  const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace),
-                              gpu::DecodeCall::of(problem, choice.layout.cut, plan, slots, predecessor, execution)};
+  const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace + choice.layout.parts.bytes()),
+                              gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
   gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
 }
 

@@ -19,13 +19,14 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
   const Rows values(problem.batching, work, keys, 0, false);
   const Rows key_rows = plan::reads_key_copy(problem) ? Rows(problem.batching, work, keys, 0, true) : values;
   gpu::spoil(call, item, values.fault);
+  const arch::Reuse reuse = gpu::reuse_of(call, work);
   Handover& handover = shared.tile_handover[cursor.slot()];
   handover.consumed.wait(cursor.parity() ^ 1U);
   if (call.predecessor == gpu::Predecessor::kAppend) arch::wait_for_earlier_kernels();
   const auto copy = [&](const Rows& rows, const core::HeadTensor& tensor, int32_t dim, Tile& tile) {
     // More in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
     arch::wait_for_groups_of_copies<1>();
-    rows.template copy<Tile>(tensor, work.kv_head, {0, dim * kElementBytes}, tile.address());
+    rows.template copy<Tile>(tensor, work.kv_head, {0, dim * kElementBytes}, tile.address(), reuse);
     arch::end_group_of_copies();
   };
   copy(key_rows, problem.k, problem.shape.dim, shared.k[cursor.slot()]);

@@ -30,7 +30,7 @@ struct Config {
 // The kernels that are built for a type, by rising width. Each has as many stages as fit shared memory.
 constexpr auto configs(core::DType type) {
   return std::to_array<Config>(
-      {{type, false, 256, 10, 0}, {type, true, 256, 6, 8}, {type, false, 512, 5, 0}, {type, true, 512, 4, 3}});
+      {{type, false, 256, 10, 0}, {type, true, 256, 6, 5}, {type, false, 512, 5, 0}, {type, true, 512, 4, 3}});
 }
 
 std::string name_of(const Config& config);

@@ -32,7 +32,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   if (parameters.call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
-  shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.factors);
+  shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.corrections);
   if (parameters.cluster > 1) arch::cluster_sync();
 
   const int warpgroup = arch::warp() / kWarpgroupWarps;

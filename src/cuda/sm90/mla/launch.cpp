@@ -73,8 +73,7 @@ Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   // From 128 rows, L2 could not feed the blocks one by one.
   const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
   const plan::PartSpace& parts = layout.parts;
-  return {&instance, layout, pairs ? 2 : 1, gathers,
-          gpu::PartList::bytes(parts.slots) + (parts.slots * parts.slot_bytes)};
+  return {&instance, layout, pairs ? 2 : 1, gathers, parts.bytes() + gpu::PartList::bytes(parts.slots)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
@@ -92,9 +91,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .key_grid = choice.gathers || problem.batching.page_size == 0 ? 1 : box.tokens,
       .gathers = choice.gathers,
       .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_aligned_rows(problem.out),
-      .parts = slots == 0 ? nullptr : reinterpret_cast<gpu::PartList*>(workspace),
-      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace + gpu::PartList::bytes(slots),
-                                  predecessor, execution),
+      .parts = slots == 0 ? nullptr : reinterpret_cast<gpu::PartList*>(workspace + choice.layout.parts.bytes()),
+      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
   gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
   if (slots != 0) gpu::merge_parts(parameters.call, parameters.parts, slots, execution);

@@ -33,7 +33,9 @@ class Scorer {
   using Queries = tile::LeftOperand<Buffers::kHeldChannels>;
   static constexpr int kStepChannels = arch::kStepBytes / 2;
   static constexpr int kHalfSteps = Buffers::kHalfChannels / kStepChannels;
-  // Summer 1 keeps the tensor cores busy during the next softmax, where the ring is long enough for it to wait.
+  // If the next tile is there, and the ring long enough, its QK starts before this one's weights are handed over: to
+  // summer 0 a few steps in, and to summer 1 at its end, to keep the tensor cores busy during the softmax.
+  static constexpr int kHandOverStep = 4;
   static constexpr bool kDefers = kConfig.stages() > 2;
 
   // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
@@ -56,7 +58,7 @@ class Scorer {
   // From the rings into registers, and what does not fit those into tiles of its own.
   HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item) {
     const DType stored = kConfig.fp8_cache && kConfig.type == DType::kFloat16 ? problem_.q.dtype : kConfig.type;
-    shared_.loaded[tile_.stage.slot()].wait(tile_.stage.parity());
+    for (arch::Barrier& loaded : shared_.loaded[tile_.stage.slot()]) loaded.wait(tile_.stage.parity());
     if (problem_.rotary) rotate_queries(item, stored);
     const int first_row = rows().first_row;
     Queries held;
@@ -87,11 +89,12 @@ class Scorer {
     arch::fence_async_proxy();
     sync();
     for (arch::Barrier& consumed : shared_.consumed[tile_.stage.slot()]) release(consumed, parameters_.cluster);
-    hand_over(false);  // the summers skip this tile, but its barriers must keep in step
+    tile_.advance();
+    hand_over(kSummers);  // the summers skip this tile, but its barriers must keep in step
     return held;
   }
 
-  HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries) {
+  HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, ItemNotes& notes, const Queries& queries) {
     tile::OnlineSoftmax softmax;
     softmax.reset();
     const float unit = __int_as_float(arch::uniform(__float_as_int(notes.scale.unit)));
@@ -100,7 +103,6 @@ class Scorer {
     for (int index = arch::uniform(item.tiles.first);; ++index) {
       tile::Fragment<kTileKeys> scores;
       start_scores(scores, queries, deferred);
-      if (deferred && arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][1].arrive();
       // Read now, since shared memory answers slowly while the tensor cores use it.
       const bool is_edge = !item.work.inner.contains(index);
       const int first_row = rows().first_row;
@@ -111,67 +113,75 @@ class Scorer {
         tile::apply_factor(scores, notes.scale.factor);
         tile::hide_outside_window(scores, rows(), notes.first_window, item.work.tiles.window.at(index, kTileKeys));
       }
+      deferred = kDefers && index != last && shared_.loaded[next.slot()][0].has_completed(next.parity());
       const bool corrected = softmax.update(scores, unit);
       sync();  // no warp still reads the rotary parts
       tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
-        factors_of(first_row, row).before = corrected ? softmax.correction[row] : 1.0F;
+        // All lanes of a quad write the same.
+        shared_.corrections[tile_.stage.slot()][first_row + tile::row_in_warp(row)] =
+            corrected ? softmax.correction[row] : 1.0F;
       }
       if (index == last) break;
-      deferred = kDefers && shared_.loaded[next.slot()].has_completed(next.parity());
-      hand_over(deferred);
+      tile_.advance();
+      if (!deferred) hand_over(kSummers);
     }
     softmax.finish();
     finish_rows(item, notes, softmax, unit);
-    hand_over(false);
+    tile_.advance();
+    hand_over(kSummers);
   }
 
-  HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool is_loaded) {
+  HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
     using Half = typename Buffers::Half;
     using Ropes = typename Buffers::Ropes;
     const auto operand = [](const auto& tile) { return arch::SharedOperand::at(tile.address()); };
     const arch::SharedOperand halves[] = {operand(shared_.halves[tile_.half(0)]),
                                           operand(shared_.halves[tile_.half(1)])};
     const auto ropes = operand(shared_.ropes[tile_.stage.slot()]);
-    if (!is_loaded) shared_.loaded[tile_.stage.slot()].wait(tile_.stage.parity());
-    if (parameters_.gathers) arch::fence_async_proxy();
-    arch::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kRopeChannels / kStepChannels; ++step) {
-      const uint32_t bytes = arch::step_along_rows<Ropes>(step);
-      arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_rope).advanced(bytes),
-                                                 ropes.advanced(bytes), step > 0);
-    }
+    const auto wait_for_half = [&](int half) { shared_.loaded[tile_.stage.slot()][half].wait(tile_.stage.parity()); };
+    const bool gathered = !kConfig.fp8_cache && parameters_.gathers;
+    if (!deferred) wait_for_half(0);
 #pragma unroll
     for (int step = 0; step < kSummers * kHalfSteps; ++step) {
+      if (step == kHandOverStep) {
+        if (deferred) hand_over(1);
+        arch::wgmma_fence();
+      }
+      if (step == kHalfSteps) wait_for_half(1);
+      if (step % kHalfSteps == 0) {
+        if (gathered) arch::fence_async_proxy();
+        arch::wgmma_fence();
+      }
       const auto keys = halves[step / kHalfSteps].advanced(arch::step_along_rows<Half>(step % kHalfSteps));
       if (step < Queries::kSteps) {
-        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[step], keys, true);
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[step], keys, step > 0);
       } else {
         const uint32_t bytes = arch::step_along_rows<typename Buffers::QueryTail>(step - Queries::kSteps);
         arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_tail).advanced(bytes), keys, true);
       }
     }
+#pragma unroll
+    for (int step = 0; step < kRopeChannels / kStepChannels; ++step) {
+      const uint32_t bytes = arch::step_along_rows<Ropes>(step);
+      arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_rope).advanced(bytes),
+                                                 ropes.advanced(bytes), true);
+    }
     arch::wgmma_commit();
+    if (deferred && arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][1].arrive();
   }
 
-  // All lanes of a quad write the same.
-  HEEDFUL_DEVICE RowFactors& factors_of(int first_row, int lane_row) const {
-    return shared_.factors[tile_.stage.slot()][first_row + tile::row_in_warp(lane_row)];
-  }
-
-  HEEDFUL_DEVICE void hand_over(bool defers) {
+  // The tile before, to the first so many summers.
+  HEEDFUL_DEVICE void hand_over(int summers) {
     arch::fence_async_proxy();
     __syncwarp();
-    if (arch::lane() == 0) shared_.scored[tile_.stage.slot()][0].arrive();
-    if (arch::lane() == 0 && !defers) shared_.scored[tile_.stage.slot()][1].arrive();
-    tile_.advance();
+    if (arch::lane() < summers) shared_.scored[tile_.stage.previous_slot()][arch::lane()].arrive();
   }
 
   // The LSE and the output's factor, or a part's state.
-  HEEDFUL_DEVICE void finish_rows(const gpu::DecodeItem& item, const ItemNotes& notes,
-                                  const tile::OnlineSoftmax& softmax, float unit) const {
+  HEEDFUL_DEVICE void finish_rows(const gpu::DecodeItem& item, ItemNotes& notes, const tile::OnlineSoftmax& softmax,
+                                  float unit) const {
     const core::WorkItem& work = item.work;
     const tile::WarpRows own = rows();
 #pragma unroll
@@ -182,7 +192,8 @@ class Scorer {
       if (item.part.is_whole()) {
         const core::RowResult result = tile::finish_row(state, problem_, work, at);
         if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
-        factors_of(own.first_row, row).after = result.factor * tile::output_scale(problem_.scales, work);
+        notes.output_factors[own.first_row + tile::row_in_warp(row)] =
+            result.factor * tile::output_scale(problem_.scales, work);
       } else {
         if (work.spoiled != 0) state.sum = core::kNaN;
         gpu::store_part_state(call_.part_row(notes.slot, own.first_row + tile::row_in_warp(row)), state);

@@ -29,12 +29,14 @@ struct NarrowStage {
 template <Config kConfig>
 struct TileCursor {
   RingCursor<kConfig.stages()> stage;
-  uint32_t first_half = 0;
+  uint32_t first_half = 0;  // needed only in an odd ring
 
-  HEEDFUL_DEVICE uint32_t half(uint32_t index) const { return wrapped(first_half + index); }
+  HEEDFUL_DEVICE uint32_t half(uint32_t index) const {
+    return kConfig.halves % kSummers == 0 ? (kSummers * stage.slot()) + index : wrapped(first_half + index);
+  }
   HEEDFUL_DEVICE void advance() {
     stage.advance();
-    first_half = half(kSummers);
+    first_half = wrapped(first_half + kSummers);
   }
 
  private:
@@ -43,17 +45,12 @@ struct TileCursor {
   }
 };
 
-// What the summers multiply a row by.
-struct RowFactors {
-  float before;  // this tile's product
-  float after;   // an item's last
-};
-
-// What the scheduler adds to an item.
+// What the scheduler adds to an item, and then the scorer.
 struct ItemNotes {
   core::KeyRange first_window;  // core::sliding_window of the first query
   tile::ScoreScale scale;
   int32_t slot;  // of a part
+  float output_factors[kRows];
 };
 
 // An item's queries come through the rings too, as a tile before its first, which the scorer alone reads.
@@ -62,6 +59,9 @@ struct Shared {
   static constexpr int kHalfChannels = kConfig.latent / kSummers;
   static constexpr int kHeldChannels = core::min(kConfig.latent, kMostHeldChannels);
   static constexpr int kTailChannels = kConfig.latent - kHeldChannels;
+  static constexpr int kNarrowStages = core::max(kConfig.narrow_stages, 1);
+  // Else the loader could run two laps of the wide ring ahead, and mistake one for the other.
+  static_assert(kNarrowStages < 2 * kConfig.stages());
   using Half = arch::SwizzledTile<kTileKeys, 2 * kHalfChannels>;
   using Ropes = arch::SwizzledTile<kTileKeys, 2 * kRopeChannels>;
   using QueryTail = arch::SwizzledTile<kRows, 2 * core::max(kTailChannels, kRopeChannels)>;
@@ -71,22 +71,41 @@ struct Shared {
   Ropes q_rope;
   QueryTail q_tail;
   [[no_unique_address]] Tiles<NarrowStage<kConfig.latent>, kConfig.narrow_stages> narrow;
-  RowFactors factors[kConfig.stages()][kRows];
+  float corrections[kConfig.stages()][kRows];  // for the sums, before a tile is added
 
-  arch::Barrier loaded[kConfig.stages()];              // each box warp, or else each loader thread -> scorer
-  arch::Barrier scored[kConfig.stages()][kSummers];    // each scorer warp -> a summer: the weights and factors
-  arch::Barrier consumed[kConfig.stages()][kSummers];  // each warp of that summer, in each block of a pair -> loader
+  // For each half; the rotary parts go with the second.
+  arch::Barrier loaded[kConfig.stages()][kSummers];    // `loaders` -> scorer
+  arch::Barrier scored[kConfig.stages()][kSummers];    // each scorer warp -> its summer: the weights and corrections
+  arch::Barrier consumed[kConfig.stages()][kSummers];  // each warp of its summer, in each block of a pair -> loaders
+  // Loaded: each thread of two loader warps. Consumed: each summer warp.
+  Handover narrow_handovers[kNarrowStages];
 
   ItemRing items;
   ItemNotes notes[ItemRing::kSlots];
   gpu::Stretch stretch;
   gpu::StretchWalk walk;  // the scheduler's own, for want of registers
 
+  // The arrivals on `loaded`: the warps of a summer that widens, every thread that gathers, or the box warps.
+  static HEEDFUL_DEVICE int loaders(const Parameters& parameters, int half) {
+    if (kConfig.fp8_cache) return kWarpgroupWarps;
+    return parameters.gathers ? kWarpgroupThreads : 1 + half;
+  }
+
+  // Frees a stage's barriers, its rotary parts, and any half that is not late.
+  HEEDFUL_DEVICE void wait_for_stage(RingCursor<kConfig.stages()> stage) {
+    for (arch::Barrier& barrier : consumed[stage.slot()]) barrier.wait(stage.parity() ^ 1U);
+  }
+
   HEEDFUL_DEVICE void init(const Parameters& parameters) {
     for (int stage = 0; stage < kConfig.stages(); ++stage) {
-      loaded[stage].init(parameters.gathers ? kWarpgroupThreads : kBoxWarps);
-      for (arch::Barrier& barrier : scored[stage]) barrier.init(kWarpgroupWarps);
-      for (arch::Barrier& barrier : consumed[stage]) barrier.init(parameters.cluster * kWarpgroupWarps);
+      for (int half = 0; half < kSummers; ++half) {
+        loaded[stage][half].init(loaders(parameters, half));
+        scored[stage][half].init(kWarpgroupWarps);
+        consumed[stage][half].init(parameters.cluster * kWarpgroupWarps);
+      }
+    }
+    if constexpr (kConfig.fp8_cache) {
+      for (Handover& handover : narrow_handovers) handover.init(kWarpgroupThreads / 2, kSummers * kWarpgroupWarps);
     }
     items.init(kWarps);
     arch::publish_barriers();

@@ -1,9 +1,10 @@
-// A summer warpgroup: the weighted sums of half of the latent channels, for all rows.
+// A summer warpgroup: the weighted sums of half of the latent channels, for all rows. It also widens that half of an
+// FP8 cache.
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
 #include "cuda/sm90/mla/scheduler.cuh"
-#include "cuda/tile/warp_products.cuh"
+#include "cuda/tile/widen.cuh"
 
 namespace heedful::sm90::mla {
 
@@ -47,30 +48,56 @@ class Summer {
   HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {
 #pragma unroll
     for (Sums& sums : sums_) sums.clear();
-    float factors[tile::kLaneRows];
-    tile_.advance();  // past the queries
-    for (int left = arch::uniform(item.tiles.count); left > 0; --left, tile_.advance()) {
+    // The first round is that of the queries.
+    bool has_weights = false;
+    for (int left = arch::uniform(item.tiles.count); left >= 0; --left, tile_.advance(), has_weights = true) {
+      if constexpr (kConfig.fp8_cache) {
+        if (left > 0) widen_next();
+      }
+      if (!has_weights) continue;
       shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity());
       correct();
       multiply();
-#pragma unroll
-      for (int row = 0; row < tile::kLaneRows; ++row) factors[row] = factors_of(row).after;
-      __syncwarp();
       release(shared_.consumed[tile_.stage.slot()][summer_], parameters_.cluster);
     }
     if (item.part.is_whole()) {
-      store_output(item.work, factors);
+      store_output(item.work, notes);
     } else {
       store_part(item, notes.slot);
     }
   }
 
-  HEEDFUL_DEVICE const RowFactors& factors_of(int row) const {
-    return shared_.factors[tile_.stage.slot()][first_row_ + tile::row_in_warp(row)];
+  HEEDFUL_DEVICE void widen_next() {
+    constexpr int kKeys = NarrowStage<kConfig.latent>::kKeys;
+    static_assert(kKeys == arch::kWarpThreads && kConfig.halves % 2 == 0);
+    TileCursor<kConfig> next = tile_;
+    next.advance();
+    shared_.wait_for_stage(next.stage);
+#pragma unroll 1
+    for (int first_key = 0; first_key < kTileKeys; first_key += kKeys, narrow_.advance()) {
+      const auto& from = shared_.narrow.at[narrow_.slot()];
+      Handover& handover = shared_.narrow_handovers[narrow_.slot()];
+      const int turn = arch::uniform(first_row_ / tile::kWarpRows);
+      const int row = arch::lane();
+      handover.loaded.wait(narrow_.parity());
+      arch::with_fp8_type(call_.problem.v.dtype, [&]<DType kFrom>() {
+        const auto widen = [&](const auto& narrow, auto& wide) {
+          tile::widen_row<kFrom, kConfig.type, kWarpgroupWarps, 2>(narrow, row, wide, first_key + row, turn);
+        };
+        widen(from.halves[summer_], shared_.halves[next.half(summer_)]);
+        if (first_key == summer_ * kKeys) widen(from.ropes, shared_.ropes[next.stage.slot()]);
+      });
+      __syncwarp();
+      if (arch::lane() == 0) handover.consumed.arrive();
+    }
+    arch::fence_async_proxy();
+    __syncwarp();
+    if (arch::lane() == 0) shared_.loaded[next.stage.slot()][summer_].arrive();
   }
 
   HEEDFUL_DEVICE void correct() {
-    const float factors[tile::kLaneRows] = {factors_of(0).before, factors_of(1).before};
+    const float* const corrections = shared_.corrections[tile_.stage.slot()] + first_row_;
+    const float factors[] = {corrections[tile::row_in_warp(0)], corrections[tile::row_in_warp(1)]};
     if (!__any_sync(arch::kAllLanes, factors[0] != 1.0F || factors[1] != 1.0F)) return;
 #pragma unroll
     for (Sums& sums : sums_) sums.scale_rows(factors);
@@ -96,9 +123,12 @@ class Summer {
   }
 
   // The rows with no query are the scorer's to fill.
-  HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const float (&factors)[tile::kLaneRows]) {
+  HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const ItemNotes& notes) {
     const core::Problem& problem = call_.problem;
     const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
+    const float* const own = notes.output_factors + rows.first_row;
+    const float factors[] = {own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]};
+    if (rows.first_row >= gpu::count_live_rows(item, call_.cut.packing)) return;
     core::WorkItem live = item;
     live.rows.count = item.len_q;
 #pragma unroll
@@ -115,14 +145,16 @@ class Summer {
   }
 
   HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, int32_t slot) {
+    const int live_rows = gpu::count_live_rows(item.work, call_.cut.packing) - first_row_;
+    if (live_rows <= 0) return;
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      const int index = first_row_ + tile::row_in_warp(row);
-      if (index >= gpu::count_live_rows(item.work, call_.cut.packing)) continue;
-      float* const channels = call_.part_row(slot, index) + plan::kSectorFloats + (summer_ * kChannels);
+      float* const channels =
+          call_.part_row(slot, first_row_ + tile::row_in_warp(row)) + plan::kLineFloats + (summer_ * kChannels);
 #pragma unroll
       for (int product = 0; product < kProducts; ++product) {
-        tile::store_sums<false>(channels + (product * kProductChannels), sums_[product], row);
+        tile::store_floats(channels + (product * kProductChannels), sums_[product], row,
+                           tile::row_in_warp(row) < live_rows);
       }
     }
   }
@@ -133,6 +165,7 @@ class Summer {
   const int summer_;
   const int first_row_;
   TileCursor<kConfig> tile_;
+  RingCursor<Shared<kConfig>::kNarrowStages> narrow_;
   Sums sums_[kProducts];
 };
 

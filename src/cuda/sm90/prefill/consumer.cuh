@@ -24,8 +24,7 @@ class Consumer {
         problem_(parameters.problem),
         shared_(shared),
         consumer_(consumer),
-        rows_{parameters.packing, parameters.problem.rules, slab_of<kConfig>(consumer),
-              warp_in_group * tile::kWarpRows} {}
+        first_row_(warp_in_group * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
     arch::wait_for_earlier_kernels();
@@ -44,20 +43,14 @@ class Consumer {
       pass_turn();
       keys_.advance();
       const bool item_ends = tile_ + 1 == tiles_;
-      // Asked now, while there is time, and waited for only at the last moment.
-      const bool keys_loaded = shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
-
-      // Likewise, since shared memory answers slowly while the tensor cores use it.
-      const core::KeyTile keys = item().work.tiles.at(tile_in_turn<kConfig>(tile_, tiles_), kConfig.tile_keys);
-      const tile::ScoreScale scale = item().scale;
+      // Now there is time to ask. In a short ring the next keys may not have come yet, and can wait till they are
+      // needed.
+      if (!kHasShortRing && !item_ends) wait_for_keys();
+      const bool keys_loaded = kAsksEarly && shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
 
       arch::wgmma_wait<1>(scores_.values);
       release_keys(item_ends);
-      if constexpr (kConfig.general) {
-        finish_general_scores(keys, scale);
-      } else if (!inner_.contains(tile_)) {
-        finish_edge_scores();
-      }
+      finish_scores();
       const bool corrected = make_weights();
 
       output_continues_ = tile_ != 0;
@@ -68,7 +61,7 @@ class Consumer {
         close_item();
         if (!open_item()) break;
       }
-      if (!keys_loaded) wait_for_keys();
+      if (kHasShortRing ? !keys_loaded : item_ends) wait_for_keys();
     }
 
     start_output();
@@ -80,6 +73,8 @@ class Consumer {
   using Buffers = Shared<kConfig>;
   using Weights = tile::LeftOperand<kConfig.tile_keys>;
   static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
+  static constexpr bool kHasShortRing = kConfig.key_stages == 2;
+  static constexpr bool kAsksEarly = kHasShortRing && kConfig.dim < 512;  // which has no register for the answer
   // A bet keeps the scores, so it can start under PV only if there is room for a second set of weights. Where there is
   // none, a general kernel fills that time with its score terms.
   static constexpr bool kHasSpareWeights =
@@ -92,6 +87,11 @@ class Consumer {
     arch::named_barrier_arrive(consumer_ == kConfig.consumers - 1 ? 1 : 2 + consumer_, 2 * arch::kWarpgroupThreads);
   }
 
+  // Through a shuffle, or ptxas would keep all that follows from the rows in registers through the main loop.
+  HEEDFUL_DEVICE tile::WarpRows own_rows() const {
+    return {parameters_.packing, problem_.rules, slab_of<kConfig>(consumer_), arch::uniform(first_row_)};
+  }
+
   // `back` is 1 for the item that has closed.
   HEEDFUL_DEVICE const Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kItemSlots]; }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
@@ -102,7 +102,7 @@ class Consumer {
   }
 
   HEEDFUL_DEVICE core::SoftmaxState& closed_state(int row) const {
-    return shared_.states[consumer_][rows_.first_row + tile::row_in_warp(row)];
+    return shared_.states[consumer_][first_row_ + tile::row_in_warp(row)];
   }
 
   HEEDFUL_DEVICE void wait_for_item() { query_handover().loaded.wait(number_ / kConfig.query_buffers % 2); }
@@ -113,7 +113,7 @@ class Consumer {
     if (tiles_ == 0) return false;
     tile_ = 0;
     unit_ = item().scale.unit;
-    if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, rows_);
+    if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
     softmax_.reset();
     if (problem_.rotary) rotate_queries();
     return true;
@@ -122,13 +122,13 @@ class Consumer {
   HEEDFUL_DEVICE void rotate_queries() {
     constexpr int kRowLanes = kConfig.dim == 64 ? 4 : 8;
     constexpr int kRowsAtOnce =
-        kConfig.dim_v == 128 && !kConfig.widens_values() ? 4 : 2;  // what the free registers hold
+        kConfig.dim_v == 128 && !kConfig.widens_values() ? 4 : 1;  // what the free registers hold
     const core::WorkItem& work = item().work;
-    const tile::Row row = rows_.at(work, arch::lane() % tile::kWarpRows);
+    const tile::Row row = own_rows().at(work, arch::lane() % tile::kWarpRows);
     const int32_t position = row.live && work.len_k != 0 ? tile::rotary_position(problem_.rotary, work, row) : -1;
     const auto channels_of = [&](int row_of_warp) {
       return [&, row_of_warp](int channel) {
-        return queries().at(rows_.first_row + row_of_warp, channel * core::element_bytes(kConfig.score_type()));
+        return queries().at(first_row_ + row_of_warp, channel * core::element_bytes(kConfig.score_type()));
       };
     };
     tile::rotate_rows<kRowLanes, kRowsAtOnce>(channels_of, kConfig.score_type(), problem_.rotary, position,
@@ -176,15 +176,18 @@ class Consumer {
     values_.advance();
   }
 
-  HEEDFUL_DEVICE void finish_general_scores(const core::KeyTile& keys, const tile::ScoreScale& scale) {
-    tile::apply_score_terms(scores_, scale, alibi_, problem_.scoring, rows_, item().work, keys);
-    if (!inner_.contains(tile_in_turn<kConfig>(tile_, tiles_))) tile::hide_invisible(scores_, rows_, item().work, keys);
-  }
-
-  HEEDFUL_DEVICE void finish_edge_scores() {
-    tile::apply_factor(scores_, item().scale.factor);
-    tile::hide_outside_window(scores_, rows_, item().first_window,
-                              item().work.tiles.window.at(tile_, kConfig.tile_keys));
+  HEEDFUL_DEVICE void finish_scores() {
+    const core::WorkItem& work = item().work;
+    if constexpr (kConfig.general) {
+      const int index = tile_in_turn<kConfig>(tile_, tiles_);
+      const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
+      tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work, keys);
+      if (!inner_.contains(index)) tile::hide_invisible(scores_, own_rows(), work, keys);
+    } else if (!inner_.contains(tile_)) {
+      tile::apply_factor(scores_, item().scale.factor);
+      tile::hide_outside_window(scores_, own_rows(), item().first_window,
+                                work.tiles.window.at(tile_, kConfig.tile_keys));
+    }
   }
 
   // The softmax, and the wait for the PV that reads the old weights. Returns whether the output needs its correction.
@@ -222,8 +225,7 @@ class Consumer {
 
   HEEDFUL_DEVICE void store_closed_item() {
     const Item& closed = item(1);
-    // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
-    const tile::WarpRows rows{rows_.packing, rows_.rules, rows_.slab, arch::uniform(rows_.first_row)};
+    const tile::WarpRows rows = own_rows();
     float factors[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row)
@@ -256,7 +258,7 @@ class Consumer {
   const core::Problem& problem_;
   Buffers& shared_;
   const int consumer_;
-  const tile::WarpRows rows_;
+  const int first_row_;
 
   RingCursor<kConfig.key_stages> keys_;
   RingCursor<kConfig.value_stages> values_;

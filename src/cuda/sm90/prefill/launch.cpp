@@ -52,18 +52,23 @@ bool fits(const Config& config, const core::Shape& shape) {
 // fewer queries, so less of its last tile is hidden.
 core::RowPacking pack_heads(int32_t group) { return core::RowPacking::of(std::gcd(group, kSlabRows), kSlabRows); }
 
-// Halving the reads of L2 saves power, and so gains 1 to 2%, but only where items of twice the size waste nothing:
-// there are many, they are long, and a causal one's diagonal is still one tile.
+// A pair halves the reads of L2, which saves power and so gains 1 to 2%, but only where items of twice the size waste
+// nothing: there are many, they are long, and a causal one's diagonal is still one tile. It also halves each block's
+// boxes, which are many with pages: of 16 tokens, the copy engine cannot keep up otherwise.
 bool pays_to_pair(const core::Problem& problem, const Config& config, core::RowPacking packing,
                   int32_t multiprocessors) {
   constexpr int32_t kLeastTokens = 4096;
   const core::Batching& batching = problem.batching;
   const int32_t pair_queries = 2 * config.consumers * packing.queries;
+  if (config.inputs != Inputs::k16Bit || !loads_in_boxes(problem, box_keys(batching, config, 2)) ||
+      problem.scheduling.batch_invariant || multiprocessors % 2 != 0) {
+    return false;
+  }
+  if (batching.page_size != 0) return batching.max_len_q >= 2 * pair_queries;
   const int64_t items =
       int64_t{batching.batch} * (problem.shape.heads / packing.heads) * (batching.q_tokens / pair_queries);
-  return config.inputs == Inputs::k16Bit && batching.uniform() && batching.page_size == 0 &&
-         !must_gather(problem, config) && !problem.scheduling.batch_invariant && multiprocessors % 2 == 0 &&
-         items >= 2 * multiprocessors && core::min(batching.max_len_q, batching.max_len_k) >= kLeastTokens &&
+  return batching.uniform() && items >= int64_t{2} * multiprocessors &&
+         core::min(batching.max_len_q, batching.max_len_k) >= kLeastTokens &&
          (has_equal_items(problem) || pair_queries <= config.tile_keys);
 }
 

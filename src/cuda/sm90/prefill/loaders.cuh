@@ -39,7 +39,7 @@ class Loader {
     arch::wait_for_earlier_kernels();
     ItemReader reader;
     RingCursor<kStages> cursor;
-    TileBoxes<kConfig.tile_keys> boxes(map());
+    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const core::WorkItem& work = item->work;
       const int turns = arch::uniform(item->tiles);
@@ -87,7 +87,8 @@ class Loader {
     for (int first_row = 0; first_row < kConfig.tile_keys; first_row += kRowsAtOnce) {
       const tile::GatheredRows<kRowsAtOnce> rows(problem_.batching, item, keys, first_row, reads_copy());
       if (first_row == 0) handover.consumed.wait(parity ^ 1U);
-      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
+      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0),
+                               arch::Reuse::kLikely);
     }
     arch::wait_for_copies();
     arch::fence_async_proxy();
