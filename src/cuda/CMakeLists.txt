@@ -1,4 +1,5 @@
 set(attention_kernels
+  common/merge_parts.cu
   sm90/decode/bfloat16.cu
   sm90/decode/float16.cu
   sm90/mla/bfloat16.cu
@@ -11,7 +12,6 @@ add_library(heedful_cuda OBJECT
   ../plan/decode_cut.cpp
   common/append.cu
   common/make_plan.cu
-  common/merge_parts.cu
   common/merge_states.cu
   common/rotary.cu
   runtime.cpp

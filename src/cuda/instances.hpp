@@ -5,22 +5,20 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "core/tensor.hpp"
 
 namespace heedful::gpu {
 
-// The results of `make` for each index. A sample build checks each body and tile in one type alone.
-template <class Instance, core::DType kType, size_t kConfigs, class Make>
+// The results of `make` for each index. A sample build checks each body and tile in the one type that has them all.
+template <class Instance, bool kSampled, size_t kConfigs, class Make>
 auto list_instances(Make make) {
-  constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && kType != core::DType::kBFloat16 ? 0 : kConfigs;
+  constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && !kSampled ? 0 : kConfigs;
   return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     return std::array<Instance, kCount>{make(std::index_sequence<kIndex>{})...};
   }(std::make_index_sequence<kCount>{});
 }
 
-[[noreturn]] inline void refuse_in_sample_build(core::DType type) {
-  core::fail(HEEDFUL_UNSUPPORTED, "got queries in ", core::name_of(type),
-             ", but HEEDFUL_KERNEL_SAMPLE left this build with bfloat16 kernels alone");
+[[noreturn]] inline void refuse_in_sample_build() {
+  core::fail(HEEDFUL_UNSUPPORTED, "HEEDFUL_KERNEL_SAMPLE left this build without a kernel for these types");
 }
 
 }  // namespace heedful::gpu

@@ -25,7 +25,7 @@ Function* driver_function(const char* name) {
   check(cudaGetDriverEntryPointByVersion(name, &function, kFirstVersionWithTensorMaps, cudaEnableDefault, nullptr),
         "reach the driver");
   if (function == nullptr) core::fail(HEEDFUL_RUNTIME_ERROR, "the CUDA driver lacks ", name, "; update it");
-  return std::bit_cast<Function*>(function);
+  return reinterpret_cast<Function*>(function);
 }
 
 struct Driver {
@@ -98,7 +98,7 @@ DeviceScope::DeviceScope(int32_t device) {
   switched_ = true;
 }
 
-DeviceScope::~DeviceScope() {
+DeviceScope::~DeviceScope() {  // NOLINT(bugprone-exception-escape): the constructor has already reached the driver
   if (switched_) driver().set_context(static_cast<CUcontext>(previous_context_));
 }
 

@@ -9,6 +9,9 @@ namespace {
 constexpr int32_t kMostPartsPerSequence = 32;
 constexpr int32_t kMostPartsByLength = 64;
 
+// A worker could read this much in the time that it takes to start and end an item, apart from its rows.
+constexpr int32_t kStartingBytes = 40 * 1024;
+
 core::RowPacking pack_heads(int32_t group, const DecodeKernel& kernel) {
   int32_t heads = core::min(group, kernel.most_heads);
   while (group % heads != 0) --heads;
@@ -48,12 +51,12 @@ int32_t fit_quanta(const core::Problem& problem, const DecodeCut& cut, int32_t t
   constexpr int64_t kMostQuanta = int64_t{1} << 30U;
   const int64_t blocks = most_blocks(problem.batching, cut) + 1;
   const int64_t each = kMostQuanta / blocks;
-  if (each < core::max(kStartingQuanta, cut.most_parts)) {
+  if (each < core::max(cut.starting_quanta, cut.most_parts)) {
     core::fail(HEEDFUL_UNSUPPORTED, "q: got ", blocks, " blocks of queries, too many for one call; give fewer");
   }
   const int32_t most_tiles = core::ceil_div(problem.batching.max_len_k, tile_keys);
   int32_t shift = 0;
-  while ((most_tiles >> shift) + kStartingQuanta > each) ++shift;
+  while ((most_tiles >> shift) + cut.starting_quanta > each) ++shift;
   return shift;
 }
 
@@ -88,6 +91,7 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   cut.row_floats = part_row_floats(kernel.part_channels);
   const size_t slot_bytes = sizeof(float) * cut.slot_rows * cut.row_floats;
   cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(kernel.tile_bytes);
+  cut.starting_quanta = core::ceil_div(kStartingBytes + static_cast<int32_t>(slot_bytes / 2), kernel.tile_bytes);
   cut.one_worker_merges = kernel.one_worker_merges;
   choose_splitting(problem, kernel, cut);
   cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);

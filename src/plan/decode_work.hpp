@@ -27,17 +27,17 @@ struct DecodeCut {
   int32_t quantum_shift = 0;  // when balanced, a quantum is 2 to this power of tiles, so that a column has under 2^30
   DecodedLengths decoded;
   Splitting splitting = Splitting::kBalanced;
-  int32_t most_parts = 1;      // unless balanced
-  int32_t stretches = 1;       // of one column
-  int32_t column_workers = 1;  // for each stretch; they take the columns in turn
-  int32_t slot_rows = 0;       // of a part in the workspace
+  int32_t most_parts = 1;       // unless balanced
+  int32_t stretches = 1;        // of one column
+  int32_t column_workers = 1;   // for each stretch; they take the columns in turn
+  int32_t starting_quanta = 1;  // what starting and ending an item costs
+  int32_t slot_rows = 0;        // of a part in the workspace
   int32_t row_floats = 0;
   float part_tiles = 0.0F;  // a part has the bytes of this many tiles
   bool one_worker_merges = true;
 };
 
-inline constexpr int32_t kStartingQuanta = 3;  // what starting and ending an item costs, in tiles
-inline constexpr int32_t kPartKeys = 1024;     // for kByLength
+inline constexpr int32_t kPartKeys = 1024;  // for kByLength
 
 struct SequenceWork {
   core::Sequence sequence;
@@ -67,7 +67,7 @@ HEEDFUL_RULE SequenceWork measure_work(const core::Problem& problem, const Decod
   if (sequence.rows.count > 0 && cut.decoded.contains(planned_len_q)) {
     work.blocks = sequence.len_q <= cut.packing.queries ? 1 : core::ceil_div(sequence.len_q, cut.packing.queries);
   }
-  work.quanta = cut.splitting == Splitting::kBalanced ? (tiles >> cut.quantum_shift) + kStartingQuanta
+  work.quanta = cut.splitting == Splitting::kBalanced ? (tiles >> cut.quantum_shift) + cut.starting_quanta
                                                       : core::clamp(core::min(parts, tiles), 1, cut.most_parts);
   return work;
 }
@@ -81,7 +81,7 @@ HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t
   if (cut.one_worker_merges) length = core::max(length, least);
   // A cut starts an item more, and has two parts written and read. Equal sequences may do better with none.
   const int32_t uncut = even == 0 || even / 2 > length ? 0 : core::round_up(length, even);
-  const bool pays = uncut != 0 && static_cast<float>(uncut - length) <= kStartingQuanta + (4.0F * cut.part_tiles);
+  const bool pays = uncut != 0 && static_cast<float>(uncut - length - cut.starting_quanta) <= 4.0F * cut.part_tiles;
   return pays ? uncut : length;
 }
 

@@ -154,6 +154,22 @@ HEEDFUL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "m
 // Between ordinary access to shared memory and the tensor cores' or the copy engine's.
 HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// ptxas keeps these in their order, where it would move an ordinary load down to its use.
+HEEDFUL_DEVICE float4 load_in_order(const float4* address) {
+  float4 value;
+  asm volatile("ld.volatile.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+HEEDFUL_DEVICE float2 load_in_order(const float2* address) {
+  float2 value;
+  asm volatile("ld.volatile.global.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "l"(address) : "memory");
+  return value;
+}
+
 HEEDFUL_DEVICE uint64_t load_acquire(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");

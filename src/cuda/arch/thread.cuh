@@ -84,7 +84,7 @@ HEEDFUL_DEVICE void named_barrier_arrive(int barrier, int threads) {
 
 HEEDFUL_DEVICE int cluster_rank() {
   int rank;
-  asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 

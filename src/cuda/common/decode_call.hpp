@@ -36,8 +36,9 @@ struct DecodeCall {
             .starts_early = problem.scheduling.sm_margin == 0};
   }
 
+  HEEDFUL_RULE int32_t slot_floats() const { return cut.slot_rows * cut.row_floats; }
   HEEDFUL_RULE float* part_row(int32_t slot, int row) const {
-    return slots + (row * cut.row_floats) + (int64_t{slot} * (cut.slot_rows * cut.row_floats));
+    return slots + (int64_t{row} * cut.row_floats) + (int64_t{slot} * slot_floats());
   }
 };
 

@@ -50,28 +50,6 @@ HEEDFUL_DEVICE void prefetch_start(const DecodeCall& call, const DecodeItem& ite
   tile::prefetch_pages(call.problem.batching, work, work.tiles.at(item.tiles.first, tile_keys), ahead);
 }
 
-// Into a swizzled tile of kType, turned by the rotary embedding. Only with kMayBeFp8 can they be of another type.
-template <core::DType kType, bool kMayBeFp8, class Tile>
-HEEDFUL_DEVICE void load_queries(Tile& queries, const DecodeCall& call, const core::WorkItem& item, core::Share share) {
-  const core::Problem& problem = call.problem;
-  const core::DType stored = kMayBeFp8 ? problem.q.dtype : kType;
-  const int live_rows = count_live_rows(item, call.cut.packing);
-  tile::with_run_length(call.queries_in_runs, [&]<int kRun>() {
-    const int pieces = tile::HeadPiece<kRun>::count(problem.shape.dim);
-#pragma unroll 1
-    for (int index = share.index; index < live_rows * pieces; index += share.count) {
-      const int row_index = index / pieces;
-      const tile::Row row = rows_from(call, 0).at(item, row_index);
-      tile::HeadPiece<kRun> piece(index % pieces, problem.shape.dim, problem.rotary, true);
-      const int32_t position = problem.rotary ? tile::rotary_position(problem.rotary, item, row) : 0;
-      piece.load_turned(tile::RowChannels(problem.q, {item.rows.outer, row.out_token}, row.head), stored, position);
-      if (problem.rotary && stored == core::DType::kE4M3) piece.template round_to<core::DType::kE4M3>();
-      if (problem.rotary && stored == core::DType::kE5M2) piece.template round_to<core::DType::kE5M2>();
-      piece.store([&](int channel) { return queries.at(row_index, 2 * channel); }, kType);
-    }
-  });
-}
-
 // A thread's share of the checks on an item's index data. The loaders check the pages that they read, and a NaN part
 // spoils its whole block in the merge; that is enough where the block is the whole sequence.
 HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& item, core::Share share) {

@@ -13,17 +13,21 @@ struct Parameters {
   DecodeCall call;
 };
 
-// The more parts, the narrower a span, so that there are spans for all of them.
+// The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
 HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share warps) {
-  const plan::Meeting meeting = listed.meeting;
+  // Through shuffles, into uniform registers: the loads in flight need all the others.
+  const plan::Meeting& given = listed.meeting;
+  const plan::Meeting meeting{arch::uniform(given.parts), arch::uniform(given.own), 0, arch::uniform(given.first_slot),
+                              arch::uniform(given.later_slots)};
   const core::Share share{(warps.index * meeting.parts) + meeting.own, warps.count * meeting.parts};
-  if (meeting.parts > 32) {
-    PartMerger<8, 1>(call, listed.work, meeting).run(share);
-  } else if (meeting.parts > 4) {
-    PartMerger<arch::kWarpThreads, 1>(call, listed.work, meeting).run(share);
-  } else if (meeting.parts > 1) {
-    PartMerger<arch::kWarpThreads, 4>(call, listed.work, meeting).run(share);
-  }
+  using Rows = PartMerger<arch::kWarpThreads, 4>;
+  using Quarters = PartMerger<arch::kWarpThreads, 1>;
+  using Lines = PartMerger<8, 1>;
+  if (meeting.parts < 2) return;
+  if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
+  if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
+  if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
+  PartMerger<4, 1>(call, listed.work, meeting).run(share);
 }
 
 __global__ void __launch_bounds__(kThreads, kSharingBlocks)
@@ -33,10 +37,11 @@ __global__ void __launch_bounds__(kThreads, kSharingBlocks)
   arch::wait_for_earlier_kernels();
   const uint32_t first = blockIdx.x + (threadIdx.x % 2 * gridDim.x);  // of the two that there usually are
   arch::prefetch_line(&parameters.list->at(first));
-  const int32_t slots = parameters.list->slots;
+  const int32_t slots = arch::uniform(parameters.list->slots);
   // A slot may have spans for only a few warps, so the two blocks that share it take turns to have the first.
+#pragma unroll 1
   for (uint32_t slot = blockIdx.x, turn = blockIdx.y; slot < slots; slot += gridDim.x, ++turn) {
-    const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + (threadIdx.x / arch::kWarpThreads));
+    const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
     merge_share(parameters.call, parameters.list->at(slot), {warp, kSharingBlocks * kWarps});
   }
 }

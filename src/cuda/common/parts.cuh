@@ -15,6 +15,10 @@ HEEDFUL_DEVICE void store_part_state(float* part_row, core::SoftmaxState state) 
 template <int kLanes, int kLaneGroups>
 class PartMerger {
  public:
+  static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
+  static constexpr int kSteps = 17 / kLaneGroups;  // loads in flight; 8 x 17 is a part from each multiprocessor
+  static constexpr int kRoundParts = kSteps * kPartLanes;
+
   HEEDFUL_DEVICE PartMerger(const DecodeCall& call, const core::WorkItem& item, const plan::Meeting& meeting)
       : call_(call),
         item_(item),
@@ -25,7 +29,7 @@ class PartMerger {
   HEEDFUL_DEVICE void run(core::Share warps) const {
     // Rounded up to a power of two, to spare a division.
     const int log_spans = 32 - __clz((groups_ - 1) / kSpanGroups);
-    const int spans = count_live_rows(item_, call_.cut.packing) << log_spans;
+    const int spans = arch::uniform(count_live_rows(item_, call_.cut.packing)) << log_spans;
 #pragma unroll 1
     for (int span = warps.index; span < spans; span += warps.count) {
       const int row = span >> log_spans;
@@ -35,10 +39,19 @@ class PartMerger {
 
  private:
   static constexpr int kSpanGroups = kLanes * kLaneGroups;
-  static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
-  static constexpr int kSteps = 16 / kLaneGroups;  // 16 loads in flight
-  static constexpr int kRoundParts = kSteps * kPartLanes;
   static constexpr int kLaneStates = core::ceil_div(kRoundParts, arch::kWarpThreads);
+
+  // Calls read(step, the part's row, whether it exists) for parts `own`, `own` + kStride and so on of a round.
+  template <int kCount, int kStride, class Read>
+  HEEDFUL_DEVICE void read_parts(int row, int first, int own, Read read) const {
+    // Through a shuffle, or each step's offset would be kept in two registers.
+    const int64_t stride = arch::uniform(call_.slot_floats()) * int64_t{kStride};
+    const int left = min(meeting_.parts - first, kRoundParts) - own;
+    const float* later = call_.part_row(meeting_.later_slots + first + own, row);
+    read(0, call_.part_row(meeting_.slot(first + own), row), left > 0);
+#pragma unroll
+    for (int step = 1; step < kCount; ++step) read(step, later += stride, step * kStride < left);
+  }
 
   HEEDFUL_DEVICE void merge(int row, int first_group) const {
     tile::GroupSums merged[kLaneGroups];
@@ -46,23 +59,23 @@ class PartMerger {
     float total = 0.0F;  // of this lane's parts
 #pragma unroll 1
     for (int first = 0; first < meeting_.parts; first += kRoundParts) {
-      const int count = min(meeting_.parts - first, kRoundParts);
       float2 states[kLaneStates];
       float4 values[kSteps][kLaneGroups];
+      // Everything waits for the states, so with those last, all loads travel together.
+      read_parts<kSteps, kPartLanes>(
+          row, first, arch::lane() / kLanes, [&](int step, const float* part_row, bool exists) {
+            const float4* const sums = reinterpret_cast<const float4*>(part_row + plan::kLineFloats) + first_group;
 #pragma unroll
-      for (int index = 0; index < kLaneStates; ++index) {
-        const int part = (index * arch::kWarpThreads) + arch::lane();
-        states[index] = *reinterpret_cast<const float2*>(part_row(first + min(part, count - 1), row));
-        if (part >= count) states[index] = {-core::kInfinity, 0.0F};
-      }
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const int part = min((step * kPartLanes) + (arch::lane() / kLanes), count - 1);
-        const auto* const sums = reinterpret_cast<const float4*>(part_row(first + part, row) + plan::kLineFloats);
-#pragma unroll
-        for (int index = 0; index < kLaneGroups; ++index)
-          values[step][index] = sums[min(first_group + (index * kLanes), groups_ - 1)];
-      }
+            for (int index = 0; index < kLaneGroups; ++index) {
+              const bool reads = exists && first_group + (index * kLanes) < groups_;
+              values[step][index] = reads ? arch::load_in_order(sums + (index * kLanes)) : float4{};
+            }
+          });
+      read_parts<kLaneStates, arch::kWarpThreads>(
+          row, first, arch::lane(), [&](int step, const float* part_row, bool exists) {
+            states[step] = exists ? arch::load_in_order(reinterpret_cast<const float2*>(part_row))
+                                  : float2{-core::kInfinity, 0.0F};
+          });
 
       float largest = reference;
 #pragma unroll
@@ -97,8 +110,6 @@ class PartMerger {
       if (arch::lane() < kLanes) output.store(merged[index], first_group + (index * kLanes));
     }
   }
-
-  HEEDFUL_DEVICE const float* part_row(int part, int row) const { return call_.part_row(meeting_.slot(part), row); }
 
   const DecodeCall& call_;
   const core::WorkItem& item_;

@@ -13,11 +13,15 @@ namespace {
 constexpr int32_t kComputeCapability = 90;
 
 std::string_view kernel_names(const Route& route) {
-  if (route.mla) return route.mla->instance->name;
-  if (!route.decode) return route.prefill->instance->name;
-  if (!route.prefill) return route.decode->instance->name;
-  thread_local std::string both;
-  return both.assign(route.prefill->instance->name).append(" + ").append(route.decode->instance->name);
+  thread_local std::string names;
+  names.clear();
+  const auto add = [](const auto& choice) {
+    if (choice) names.append(names.empty() ? "" : " + ").append(choice->instance->name);
+  };
+  add(route.prefill);
+  add(route.decode);
+  add(route.mla);
+  return names;
 }
 
 std::byte* first_line(void* workspace) {

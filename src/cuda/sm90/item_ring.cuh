@@ -17,15 +17,19 @@ struct ItemRing {
     for (Handover& handover : handovers) handover.init(1, warps);
   }
 
-  // fill(item) writes it. For one thread.
+  // One lane calls fill(item). All three functions are for whole warps: after a wait in one lane alone, ptxas stops
+  // using uniform registers.
   template <class Fill>
   HEEDFUL_DEVICE void publish(Cursor cursor, Fill fill) {
     handovers[cursor.slot()].consumed.wait(cursor.parity() ^ 1U);
-    fill(items[cursor.slot()]);
-    handovers[cursor.slot()].loaded.arrive();
+    if (arch::lane() == 0) {
+      fill(items[cursor.slot()]);
+      handovers[cursor.slot()].loaded.arrive();
+    }
+    __syncwarp();
   }
 
-  // Null after the last. These two are for whole warps.
+  // Null after the last.
   HEEDFUL_DEVICE gpu::DecodeItem* open(Cursor cursor) {
     handovers[cursor.slot()].loaded.wait(cursor.parity());
     gpu::DecodeItem& item = items[cursor.slot()];

@@ -59,18 +59,17 @@ class RowOutput {
     if (problem_.lse && group == 0) store_lse(result_.lse, problem_, item_, row_);
     sums.scale(result_.factor);
     const int first = group * kGroupChannels;
-    const int32_t dim_v = problem_.shape.dim_v;
-    arch::with_float_type(problem_.out.dtype, [&]<DType kType>() {
-      using Run = StoredRun<kType, kGroupChannels>;
-      if (reinterpret_cast<uintptr_t>(channels_) % sizeof(Run) == 0 && first + kGroupChannels <= dim_v) {
-        static_cast<Run*>(channels_)[group] = Run::of(sums.values);
-        return;
-      }
-#pragma unroll
-      for (int index = 0; index < kGroupChannels; ++index) {
-        if (first + index < dim_v) arch::store_float(channels_, kType, first + index, sums.values[index]);
-      }
-    });
+    const int count = min(problem_.shape.dim_v - first, kGroupChannels);
+    if (count == kGroupChannels && reinterpret_cast<uintptr_t>(channels_) % gpu::kAlignment == 0) {
+      const DType type = problem_.out.dtype;
+      return store_run<kGroupChannels>(static_cast<char*>(channels_) + (first * core::element_bytes(type)), type,
+                                       sums.values);
+    }
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) {
+      arch::store_float(channels_, problem_.out.dtype, first + index, sums.values[0]);
+      sums = {{sums.values[1], sums.values[2], sums.values[3], 0.0F}};  // registers cannot be indexed
+    }
   }
 
  private:

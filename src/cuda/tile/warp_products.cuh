@@ -17,14 +17,18 @@ HEEDFUL_DEVICE void mma_fp8(float* sums, const uint32_t (&left)[4], uint32_t fou
   arch::mma<kType>(sums, left, right.x, right.y);
 }
 
-template <DType kType, DType kCache, int kKeys, class Queries, class Keys>
-HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys>& scores, Queries& queries, int first_row, const Keys& keys) {
+// Over kChannels channels from `first_channel` on.
+template <DType kType, DType kCache, int kChannels, int kKeys, class Queries, class Keys>
+HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys>& scores, Queries& queries, int first_row, const Keys& keys,
+                                  int first_channel) {
   constexpr bool kFp8 = core::is_fp8(kCache);
+  constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
   scores.clear();
   // Warps run this out of step, so it has to fit the instruction cache.
 #pragma unroll(kFp8 ? 1 : 4)
-  for (int chunk = 0; chunk < Keys::kRowChunks; chunk += 2) {
+  for (int offset = 0; offset < kChannels / kChunkChannels; offset += 2) {
+    const int chunk = (first_channel / kChunkChannels) + offset;
     uint32_t left[kFp8 ? 2 : 1][4];
     if constexpr (kFp8) {
 #pragma unroll

@@ -22,6 +22,26 @@ def test_all_fp8(backend, fp8, heads):
     assert backend.check(STEP.but(heads=heads, dtype=fp8, q_scale="b", kv_scale="")).out.dtype == BF16
 
 
+@pytest.mark.parametrize(("q_size", "scale"), [(2.0**40, 2.0**-45), (2.0**-40, 2.0**35)])
+def test_bfloat16_queries_keep_their_range_over_an_fp8_cache(backend, q_size, scale):
+    case = STEP.but(kv_dtype=E4M3, scale=scale)
+    values = backend.draw(case)
+    values.q.mul_(q_size)
+    values.q_latent.mul_(q_size)
+    values.q_latent[:, 3].mul_(2.0**-20)
+    backend.check(case, values)
+
+
+@pytest.mark.parametrize("dim_v", [256, 512])
+def test_the_next_queries_never_overwrite_a_widened_tile(gpu_backend, dim_v):
+    lengths = [(1, 2382), (5, 529), (5, 2826), (2, 130)] * 6
+    call = gpu_backend.prepare(STEP.but(lengths=lengths, heads=64, dim_v=dim_v, kv_dtype=E4M3, page_size=3))
+    first = call.check()
+    for _ in range(50):
+        call.launch()
+        assert call.collect()[0].same_bits(first)
+
+
 @pytest.mark.parametrize("scale", [0.5, ""])
 @pytest.mark.parametrize("name", ["q_scale", "kv_scale", "out_scale"])
 def test_each_scale_as_a_number_and_as_a_tensor(backend, name, scale):

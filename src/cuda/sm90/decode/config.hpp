@@ -26,7 +26,7 @@ struct Config {
   HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
   // 128 KB in flight cover 5 us of a multiprocessor's share of the bandwidth, and so the end of an item.
   HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
-  // Warps that share the channels of V, to keep their sums in 64 registers.
+  // Warps that share the channels, to keep their sums in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
   HEEDFUL_RULE constexpr int most_rows() const { return kSlabRows * kConsumerWarps / channel_warps(); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/decode/finish.cuh"
+#include "cuda/sm90/decode/queries.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -24,7 +25,7 @@ class Consumer {
       const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
       const auto teams = Teams<kConfig>::of(item->work, call.cut.packing);
-      gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
+      load_queries<kConfig>(shared_.q, call, item->work);
       const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
       Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
@@ -43,6 +44,38 @@ class Consumer {
     } else {
       body.template operator()<kConfig.type>();
     }
+  }
+
+  // Among the warps that share a slab's channels, in the same order in each. Tiles take the two buffers in turn, so one
+  // barrier is enough.
+  HEEDFUL_DEVICE void add_up_shares(tile::Fragment<kTileKeys>& scores, int buffer) const {
+    constexpr int kWarps = kConfig.channel_warps();
+    constexpr int kChunks = sizeof(scores) / sizeof(float4);
+    const auto chunk_of = [&](int warp, int chunk) -> float4& {
+      return reinterpret_cast<float4*>(
+          shared_.results[warp])[(((buffer * kChunks) + chunk) * arch::kWarpThreads) + arch::lane()];
+    };
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float* const own = scores.values + (4 * chunk);
+      chunk_of(warp_, chunk) = {own[0], own[1], own[2], own[3]};
+    }
+    sync_channel_warps();
+    scores.clear();
+#pragma unroll
+    for (int index = 0; index < kWarps * kChunks; ++index) {
+      const float4 share = chunk_of((warp_ / kWarps * kWarps) + (index / kChunks), index % kChunks);
+      float* const sums = scores.values + (4 * (index % kChunks));
+      sums[0] += share.x;
+      sums[1] += share.y;
+      sums[2] += share.z;
+      sums[3] += share.w;
+    }
+  }
+
+  // Barriers 0 and 1 are the block's and the consumers'.
+  HEEDFUL_DEVICE void sync_channel_warps() const {
+    arch::named_barrier_sync(2 + (warp_ / kConfig.channel_warps()), kConfig.channel_warps() * arch::kWarpThreads);
   }
 
   // Leaves this warp's result in shared memory.
@@ -68,8 +101,10 @@ class Consumer {
       if (rows.first_row < teams.live_rows) {
         tile::Fragment<kTileKeys> scores;
         with_cache_type([&]<DType kCache>() {
-          tile::multiply_keys<kConfig.type, kCache>(scores, shared_.q, rows.first_row, shared_.k[cursor.slot()]);
+          tile::multiply_keys<kConfig.type, kCache, kConfig.warp_channels()>(scores, shared_.q, rows.first_row,
+                                                                             shared_.k[cursor.slot()], first_channel);
         });
+        if constexpr (kConfig.channel_warps() > 1) add_up_shares(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.unit) && step >= teams.count()) out.scale_rows(softmax.correction);
@@ -83,6 +118,7 @@ class Consumer {
     first_stage_ = first_stage_.advanced(tiles.count);
 
     softmax.finish();
+    if constexpr (kConfig.channel_warps() > 1) sync_channel_warps();  // the last shares have been read
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       if (rows.first_row + tile::row_in_warp(row) >= teams.live_rows) continue;

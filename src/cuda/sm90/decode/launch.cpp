@@ -12,7 +12,7 @@ const Instance& instance_for(const core::Problem& problem) {
        problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     if (dim <= instance.config.dim && instance.config.fp8_cache == core::is_fp8(problem.k.dtype)) return instance;
   }
-  gpu::refuse_in_sample_build(problem.q.dtype);
+  gpu::refuse_in_sample_build();
 }
 
 }  // namespace

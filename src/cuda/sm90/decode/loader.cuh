@@ -50,12 +50,8 @@ HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& sha
   bool schedules = loader == 0;
   while (true) {
     if (schedules && step >= min(kStages, tiles.count)) {
-      if (arch::lane() == 0) {
-        shared.items.publish(published, [&](gpu::DecodeItem& next) {
-          walk.cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, next);
-        });
-      }
-      __syncwarp();
+      shared.items.publish(
+          published, [&](gpu::DecodeItem& next) { walk.cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, next); });
       if (item != nullptr) gpu::prefetch_start(call, shared.items.items[published.slot()], kConfig.tile_keys());
       published.advance();
       schedules = false;

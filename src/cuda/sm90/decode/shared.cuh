@@ -17,7 +17,7 @@ struct Shared {
   Tile k[kConfig.stages()];
   Tile v[kConfig.stages()];
   arch::SwizzledTile<kConfig.most_rows(), 2 * kConfig.dim> q;
-  // Each warp's result for an item.
+  // Each warp's result for an item, and until then its share of a tile's scores.
   struct Result {
     core::SoftmaxState state;
     alignas(16) float sums[kConfig.warp_channels()];

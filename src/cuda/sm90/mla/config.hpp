@@ -13,10 +13,11 @@ namespace heedful::sm90::mla {
 
 inline constexpr int kRows = 64;  // of an item: wgmma's M
 inline constexpr int kTileKeys = 64;
+inline constexpr int kMostLatent = 512;
 inline constexpr int kRopeChannels = 64;  // at most
 
 struct Config {
-  core::DType type;  // of both products; FP8 queries become FP16
+  core::DType type;  // of both products; FP16 with an FP8 cache, whatever the queries
   bool fp8_cache;    // of either format
   int latent;        // the most channels
   // A tile's latents are two halves, one for each summer. With an odd number, a tile's second half waits for one
@@ -28,9 +29,14 @@ struct Config {
 };
 
 // The kernels that are built for a type, by rising width. Each has as many stages as fit shared memory.
-constexpr auto configs(core::DType type) {
-  return std::to_array<Config>(
-      {{type, false, 256, 10, 0}, {type, true, 256, 6, 5}, {type, false, 512, 5, 0}, {type, true, 512, 4, 3}});
+template <core::DType kType>
+constexpr auto configs() {
+  if constexpr (kType == core::DType::kBFloat16) {
+    return std::to_array<Config>({{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}});
+  } else {
+    return std::to_array<Config>(
+        {{kType, false, 256, 10, 0}, {kType, true, 256, 6, 8}, {kType, false, 512, 5, 0}, {kType, true, 512, 4, 3}});
+  }
 }
 
 std::string name_of(const Config& config);

@@ -54,14 +54,14 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs(kType)[kIndex]>(parameters);
+  run_block<configs<kType>()[kIndex]>(parameters);
 }
 
 template <core::DType kType>
 std::span<const Instance> instances() {
-  static const auto list =
-      gpu::list_instances<Instance, kType, configs(kType).size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs(kType)[kIndex];
+  static const auto list = gpu::list_instances<Instance, kType == core::DType::kFloat16, configs<kType>().size()>(
+      []<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr Config kConfig = configs<kType>()[kIndex];
         static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
         return Instance{kConfig,
                         name_of(kConfig),

@@ -23,33 +23,37 @@ void check_queries(const char* name, const core::HeadTensor& queries) {
 const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_latent", problem.q_latent);
   check_queries("q_rope", problem.q);
-  check_width("q_latent", problem.shape.dim_v, configs(core::DType::kBFloat16).back().latent);
+  check_width("q_latent", problem.shape.dim_v, kMostLatent);
   check_width("q_rope", problem.shape.dim, kRopeChannels);
   for (const Instance& instance :
-       problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+       problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
     if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
   }
-  gpu::refuse_in_sample_build(problem.q.dtype);
+  gpu::refuse_in_sample_build();
 }
 
 // A sequence's queries should be one block, so that its cache is read from DRAM once, by all columns at the same time.
-int32_t most_heads(const core::Problem& problem) {
+int32_t most_packed_queries(const core::Problem& problem) {
+  constexpr int32_t kMost = 8;
+  return problem.scheduling.batch_invariant ? 1 : core::clamp(problem.batching.max_len_q, 1, kMost);
+}
+
+int32_t packed_queries(const core::Problem& problem) {
   const core::Batching& batching = problem.batching;
-  if (problem.scheduling.batch_invariant) return kRows;
-  const int32_t usual_queries = batching.cu_seqlens_q
-                                    ? (batching.q_tokens + (int64_t{batching.batch} / 2)) / core::max(batching.batch, 1)
-                                    : batching.max_len_q;
-  return kRows / core::clamp(usual_queries, 1, 8);
+  if (!batching.cu_seqlens_q || batching.batch == 0) return most_packed_queries(problem);
+  const int64_t mean = (int64_t{batching.q_tokens} + (batching.batch / 2)) / batching.batch;
+  return static_cast<int32_t>(core::clamp<int64_t>(mean, 1, most_packed_queries(problem)));
 }
 
 // Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
-plan::DecodeLayout lay_out(const core::Problem& problem, const Config& config, int32_t heads, int32_t multiprocessors) {
+plan::DecodeLayout lay_out(const core::Problem& problem, const Config& config, int32_t queries,
+                           int32_t multiprocessors) {
   const plan::DecodeKernel kernel{
       .rows = kRows,
-      .most_heads = heads,
+      .most_heads = kRows / queries,
       .tile_keys = kTileKeys,
       .tile_bytes = kTileKeys * (config.latent + kRopeChannels) * core::element_bytes(problem.v.dtype),
       .unsplit_tiles = 2,
@@ -67,13 +71,18 @@ std::string name_of(const Config& config) {
 
 Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
-  const plan::DecodeLayout layout = lay_out(problem, instance.config, most_heads(problem), multiprocessors);
+  const plan::DecodeLayout layout = lay_out(problem, instance.config, packed_queries(problem), multiprocessors);
   const plan::DecodeCut& cut = layout.cut;
   const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
   // From 128 rows, L2 could not feed the blocks one by one.
   const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
-  const plan::PartSpace& parts = layout.parts;
-  return {&instance, layout, pairs ? 2 : 1, gathers, parts.bytes() + gpu::PartList::bytes(parts.slots)};
+  // A call with other lengths packs its rows otherwise.
+  size_t workspace_bytes = 0;
+  for (int32_t queries = 1; queries <= most_packed_queries(problem); ++queries) {
+    const plan::PartSpace parts = lay_out(problem, instance.config, queries, multiprocessors).parts;
+    workspace_bytes = core::max(workspace_bytes, parts.bytes() + gpu::PartList::bytes(parts.slots));
+  }
+  return {&instance, layout, pairs ? 2 : 1, gathers, workspace_bytes};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,

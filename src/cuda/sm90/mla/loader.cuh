@@ -24,7 +24,7 @@ class Loader {
       const bool in_copy = has_ropes() && plan::reads_key_copy(problem_);
       const auto keys = [&](int own_turn) { return keys_of(item, own_turn); };
       gpu::spoil(call_, item, boxes.advance(problem_.batching, item.work, in_copy, turn, item.tiles.count, keys));
-      load_boxes(boxes, turn);
+      load_boxes(boxes);
     });
   }
 
@@ -32,6 +32,7 @@ class Loader {
   using Buffers = Shared<kConfig>;
   using Boxes = TileBoxes<kTileKeys, arch::Reuse::kNever>;
   static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  static constexpr int kNarrowKeys = NarrowStage<kConfig.latent>::kKeys;
   static constexpr int kElementBytes = kConfig.fp8_cache ? 1 : 2;
 
   static HEEDFUL_DEVICE core::KeyTile keys_of(const gpu::DecodeItem& item, int turn) {
@@ -45,11 +46,22 @@ class Loader {
   HEEDFUL_DEVICE auto& half(int index) const { return shared_.halves[tile_.half(index)]; }
   HEEDFUL_DEVICE auto& ropes() const { return shared_.ropes[tile_.stage.slot()]; }
 
-  // It takes over the first half of the oldest tile that is left.
-  HEEDFUL_DEVICE void wait_for_late_half() const {
+  HEEDFUL_DEVICE auto own_narrow_stage() const { return narrow_.moved(warp_ * kWarpKeys / kNarrowKeys); }
+
+  HEEDFUL_DEVICE void wait_until_widened(int stages_back) const {
+    const auto earlier = own_narrow_stage().moved(-stages_back).barrier;
+    shared_.narrow_handovers[earlier.slot()].consumed.wait(earlier.parity());
+  }
+
+  // It takes over the first half of the oldest tile that is left. If that is not free yet, the trip to DRAM can start.
+  template <class Prefetch>
+  HEEDFUL_DEVICE void wait_for_late_half(Prefetch prefetch) const {
     auto stage = tile_.stage;
     stage.advance();
-    shared_.consumed[stage.slot()][0].wait(stage.parity() ^ 1U);
+    arch::Barrier& consumed = shared_.consumed[stage.slot()][0];
+    if (__all_sync(arch::kAllLanes, consumed.has_completed(stage.parity() ^ 1U))) return;
+    prefetch();
+    consumed.wait(stage.parity() ^ 1U);
   }
 
   template <class Load>
@@ -65,8 +77,10 @@ class Loader {
   }
 
   HEEDFUL_DEVICE void load_queries(const core::WorkItem& item) const {
+    // Until its last rows are widened, this warp may be two laps of the wide ring ahead, which no barrier could tell.
+    if constexpr (kConfig.fp8_cache) wait_until_widened(kTileKeys / kNarrowKeys);
     if (warp_ < kBoxWarps || parameters_.gathers) shared_.wait_for_stage(tile_.stage);
-    if (is_late(warp_)) wait_for_late_half();
+    if (is_late(warp_)) wait_for_late_half([] {});
     if (arch::lane() == 0 && warp_ < kBoxWarps) {
       const core::RowPacking& packing = call_.cut.packing;
       const RowMap& map = has_ropes() ? parameters_.q_rope_map : parameters_.q_latent_map;
@@ -88,16 +102,16 @@ class Loader {
     __syncwarp();
   }
 
-  HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int turn) const {
+  HEEDFUL_DEVICE void load_boxes(const Boxes& boxes) const {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
     shared_.wait_for_stage(tile_.stage);
     // More than a tile in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
     const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
-    if (turn != 0) shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
+    shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
     if (has_ropes()) return boxes.template load<kConfig.type>(ropes(), own_barrier(), 0, parameters_.cluster);
     if (is_late(warp_)) {
-      boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster);
-      wait_for_late_half();
+      wait_for_late_half(
+          [&] { boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster); });
     }
     boxes.template load<kConfig.type>(half(warp_), own_barrier(), first_channel, parameters_.cluster);
   }
@@ -121,26 +135,20 @@ class Loader {
                               arch::Reuse::kNever);
     };
     if constexpr (kConfig.fp8_cache) {
-      constexpr int kStageKeys = NarrowStage<kConfig.latent>::kKeys;
-      const auto cursor = narrow_.advanced(first_row / kStageKeys);
-      auto& stage = shared_.narrow.at[cursor.slot()];
-      Handover& handover = shared_.narrow_handovers[cursor.slot()];
-      rows.prefetch(problem_.v, 0, bytes_of(0));  // the narrow ring alone is too short to cover DRAM
-      handover.consumed.wait(cursor.parity() ^ 1U);
-      copy_half(0, stage.halves[0], first_row % kStageKeys);
-      copy_half(1, stage.halves[1], first_row % kStageKeys);
-      copy_ropes(stage.ropes, first_row % kStageKeys);
-      handover.loaded.arrive_after_copies();
-      narrow_ = narrow_.advanced(kTileKeys / kStageKeys);
+      const auto cursor = own_narrow_stage();
+      auto& stage = shared_.narrow.at[cursor.stage()];
+      wait_until_widened(Buffers::kNarrowStages);
+      copy_half(0, stage.halves[0], first_row % kNarrowKeys);
+      copy_half(1, stage.halves[1], first_row % kNarrowKeys);
+      copy_ropes(stage.ropes, first_row % kNarrowKeys);
+      shared_.narrow_handovers[cursor.barrier.slot()].loaded.arrive_after_copies();
+      narrow_ = narrow_.moved(kTileKeys / kNarrowKeys);
     } else {
       shared_.wait_for_stage(tile_.stage);
       copy_half(0, half(0), first_row);
       loaded(0).arrive_after_copies();
       copy_ropes(ropes(), first_row);
-      if (is_late(1)) {
-        rows.prefetch(problem_.v, 0, bytes_of(1));
-        wait_for_late_half();
-      }
+      if (is_late(1)) wait_for_late_half([&] { rows.prefetch(problem_.v, 0, bytes_of(1)); });
       copy_half(1, half(1), first_row);
       loaded(1).arrive_after_copies();
     }
@@ -152,7 +160,7 @@ class Loader {
   Buffers& shared_;
   const int warp_;
   TileCursor<kConfig> tile_;
-  RingCursor<Buffers::kNarrowStages> narrow_;
+  NarrowCursor<Buffers::kNarrowStages> narrow_;
 };
 
 }  // namespace heedful::sm90::mla

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
+#include "cuda/common/list_parts.cuh"
 #include "cuda/common/parts.cuh"
 #include "cuda/sm90/mla/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/left_operand.cuh"
+#include "cuda/tile/row_range.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace heedful::sm90::mla {
@@ -17,14 +19,18 @@ class Scorer {
       : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
+    if (takes_notes() && parameters_.parts != nullptr) gpu::start_part_list(*parameters_.parts, call_, shared_.stretch);
+    __syncwarp();
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
       gpu::fill_empty_rows(call_, *item, {warp_, kWarpgroupWarps});
       const core::Share threads{(warp_ * arch::kWarpThreads) + arch::lane(), kWarpgroupThreads};
       if (gpu::has_bad_lookups(call_, *item, threads)) item->work.spoiled = 1;
+      ItemNotes& notes = shared_.notes[cursor.slot()];
+      if (takes_notes()) take_notes(*item, notes);
       __syncwarp();
-      score(*item, shared_.notes[cursor.slot()], take_queries(item->work));
+      score(*item, notes, take_queries(*item, notes));
     }
   }
 
@@ -42,6 +48,43 @@ class Scorer {
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, arch::uniform(warp_ * tile::kWarpRows)); }
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(1, kWarpgroupThreads); }
 
+  HEEDFUL_DEVICE bool converts_queries() const { return kConfig.fp8_cache && problem_.q.dtype == DType::kBFloat16; }
+  HEEDFUL_DEVICE bool takes_notes() const { return warp_ == kWarpgroupWarps - 1 && arch::lane() == 0; }
+
+  HEEDFUL_DEVICE void take_notes(gpu::DecodeItem& item, ItemNotes& notes) const {
+    core::WorkItem& work = item.work;
+    notes.scale = tile::ScoreScale::of(problem_, work);
+    if (notes.scale.factor != 1.0F) work.inner = {};  // edge tiles apply it
+    const int32_t position = core::query_position(problem_.rules, work.first_query, work.len_q, work.len_k);
+    notes.first_window = core::sliding_window(problem_.rules, position, work.len_k);
+    if (parameters_.parts != nullptr) notes.slot = gpu::list_part(*parameters_.parts, call_, shared_.stretch, item);
+  }
+
+  // Products with an FP8 cache are in FP16, to which it widens in a quarter of the instructions. So BF16 queries become
+  // FP16, in place, each row scaled by a power of two that puts its largest element near the top of the range.
+  HEEDFUL_DEVICE void convert_queries(const core::WorkItem& item, ItemNotes& notes) {
+    const int first_row = rows().first_row;
+    if (first_row >= gpu::count_live_rows(item, call_.cut.packing)) return;
+    const int row = first_row + (arch::lane() % tile::kWarpRows);
+    const auto each_chunk = [&](auto visit) {
+      const auto visit_tile = [&]<class Tile>(Tile& tile) {
+#pragma unroll 4
+        for (int chunk = arch::lane() / tile::kWarpRows; chunk < Tile::kRowChunks; chunk += 2) {
+          visit(*static_cast<uint4*>(tile.at(row, chunk * arch::kChunkBytes)));
+        }
+      };
+#pragma unroll 1
+      for (int half = 0; half < kSummers; ++half) visit_tile(shared_.halves[tile_.half(half)]);
+      visit_tile(shared_.ropes[tile_.stage.slot()]);
+    };
+    tile::RangeOfRow range;
+    each_chunk([&](uint4 chunk) { range.include(chunk); });
+    range.include_lane(arch::lane() ^ tile::kWarpRows);
+    each_chunk([&](uint4& chunk) { chunk = range.to_float16(chunk); });
+    notes.row_factors[row] = range.undoing_factor();
+    __syncwarp();
+  }
+
   HEEDFUL_DEVICE void rotate_queries(const core::WorkItem& item, DType stored) {
     const tile::WarpRows own = rows();
     const tile::Row row = own.at(item, arch::lane() % tile::kWarpRows);
@@ -56,10 +99,11 @@ class Scorer {
   }
 
   // From the rings into registers, and what does not fit those into tiles of its own.
-  HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item) {
-    const DType stored = kConfig.fp8_cache && kConfig.type == DType::kFloat16 ? problem_.q.dtype : kConfig.type;
+  HEEDFUL_DEVICE Queries take_queries(const gpu::DecodeItem& item, ItemNotes& notes) {
+    const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
     for (arch::Barrier& loaded : shared_.loaded[tile_.stage.slot()]) loaded.wait(tile_.stage.parity());
-    if (problem_.rotary) rotate_queries(item, stored);
+    if (problem_.rotary) rotate_queries(item.work, stored);
+    if (converts_queries()) convert_queries(item.work, notes);
     const int first_row = rows().first_row;
     Queries held;
     const auto take = [&]<DType kStored>() {
@@ -109,6 +153,10 @@ class Scorer {
       auto next = tile_.stage;
       next.advance();
       arch::wgmma_wait<0>(scores.values);
+      if (converts_queries()) {
+        const float* const own = notes.row_factors + first_row;
+        scores.scale_rows({own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]});
+      }
       if (is_edge) {
         tile::apply_factor(scores, notes.scale.factor);
         tile::hide_outside_window(scores, rows(), notes.first_window, item.work.tiles.window.at(index, kTileKeys));
@@ -117,20 +165,20 @@ class Scorer {
       const bool corrected = softmax.update(scores, unit);
       sync();  // no warp still reads the rotary parts
       tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
-#pragma unroll
-      for (int row = 0; row < tile::kLaneRows; ++row) {
-        // All lanes of a quad write the same.
-        shared_.corrections[tile_.stage.slot()][first_row + tile::row_in_warp(row)] =
-            corrected ? softmax.correction[row] : 1.0F;
-      }
+      // All lanes of a quad write the same.
+      shared_.corrections[tile_.stage.slot()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
+          corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
       if (index == last) break;
       tile_.advance();
       if (!deferred) hand_over(kSummers);
     }
+    tile_.advance();
+    // The summers need nothing more for a part.
+    const bool whole = item.part.is_whole();
+    if (!whole) hand_over(kSummers);
     softmax.finish();
     finish_rows(item, notes, softmax, unit);
-    tile_.advance();
-    hand_over(kSummers);
+    if (whole) hand_over(kSummers);
   }
 
   HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
@@ -192,7 +240,7 @@ class Scorer {
       if (item.part.is_whole()) {
         const core::RowResult result = tile::finish_row(state, problem_, work, at);
         if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
-        notes.output_factors[own.first_row + tile::row_in_warp(row)] =
+        notes.row_factors[own.first_row + tile::row_in_warp(row)] =
             result.factor * tile::output_scale(problem_.scales, work);
       } else {
         if (work.spoiled != 0) state.sum = core::kNaN;

@@ -25,6 +25,17 @@ struct NarrowStage {
   arch::SwizzledTile<kKeys, kRopeChannels> ropes;
 };
 
+// A place in the ring of narrow stages. Two groups of warps take its stages in turn, and so share them if their number
+// is odd. A barrier tells only odd laps from even ones, so there are barriers for two laps: each then serves one group,
+// which sees its every phase.
+template <int kStages>
+struct NarrowCursor {
+  RingCursor<2 * kStages> barrier;
+
+  HEEDFUL_DEVICE uint32_t stage() const { return barrier.slot() % kStages; }
+  HEEDFUL_DEVICE NarrowCursor moved(int steps) const { return {barrier.advanced((4 * kStages) + steps)}; }
+};
+
 // A tile's place in the rings.
 template <Config kConfig>
 struct TileCursor {
@@ -45,12 +56,13 @@ struct TileCursor {
   }
 };
 
-// What the scheduler adds to an item, and then the scorer.
+// What the scorer adds to an item.
 struct ItemNotes {
   core::KeyRange first_window;  // core::sliding_window of the first query
   tile::ScoreScale scale;
   int32_t slot;  // of a part
-  float output_factors[kRows];
+  // Until the last tile is scored, what undoes the scaling of BF16 queries into FP16's range. Then the output's factor.
+  float row_factors[kRows];
 };
 
 // An item's queries come through the rings too, as a tile before its first, which the scorer alone reads.
@@ -60,8 +72,6 @@ struct Shared {
   static constexpr int kHeldChannels = core::min(kConfig.latent, kMostHeldChannels);
   static constexpr int kTailChannels = kConfig.latent - kHeldChannels;
   static constexpr int kNarrowStages = core::max(kConfig.narrow_stages, 1);
-  // Else the loader could run two laps of the wide ring ahead, and mistake one for the other.
-  static_assert(kNarrowStages < 2 * kConfig.stages());
   using Half = arch::SwizzledTile<kTileKeys, 2 * kHalfChannels>;
   using Ropes = arch::SwizzledTile<kTileKeys, 2 * kRopeChannels>;
   using QueryTail = arch::SwizzledTile<kRows, 2 * core::max(kTailChannels, kRopeChannels)>;
@@ -71,14 +81,15 @@ struct Shared {
   Ropes q_rope;
   QueryTail q_tail;
   [[no_unique_address]] Tiles<NarrowStage<kConfig.latent>, kConfig.narrow_stages> narrow;
-  float corrections[kConfig.stages()][kRows];  // for the sums, before a tile is added
+  // For the sums of each quad's two rows, before a tile is added.
+  float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
 
   // For each half; the rotary parts go with the second.
   arch::Barrier loaded[kConfig.stages()][kSummers];    // `loaders` -> scorer
   arch::Barrier scored[kConfig.stages()][kSummers];    // each scorer warp -> its summer: the weights and corrections
   arch::Barrier consumed[kConfig.stages()][kSummers];  // each warp of its summer, in each block of a pair -> loaders
-  // Loaded: each thread of two loader warps. Consumed: each summer warp.
-  Handover narrow_handovers[kNarrowStages];
+  // Loaded: each thread of two loader warps. Consumed: two warps of each summer.
+  Handover narrow_handovers[2 * kNarrowStages];
 
   ItemRing items;
   ItemNotes notes[ItemRing::kSlots];
@@ -105,7 +116,7 @@ struct Shared {
       }
     }
     if constexpr (kConfig.fp8_cache) {
-      for (Handover& handover : narrow_handovers) handover.init(kWarpgroupThreads / 2, kSummers * kWarpgroupWarps);
+      for (Handover& handover : narrow_handovers) handover.init(kWarpgroupThreads / 2, kSummers * kWarpgroupWarps / 2);
     }
     items.init(kWarps);
     arch::publish_barriers();

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
-#include "cuda/sm90/mla/scheduler.cuh"
+#include "cuda/sm90/mla/shared.cuh"
 #include "cuda/tile/widen.cuh"
 
 namespace heedful::sm90::mla {
@@ -19,12 +19,11 @@ class Summer {
         first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
-    if (schedules()) start_schedule(parameters_, shared_);
+    if (schedules() && arch::lane() == 0) shared_.walk = gpu::StretchWalk::along(shared_.stretch);
     gpu::DecodeItem* item = nullptr;
     // Each round publishes the item after its own, so there is a round before the first item.
     for (ItemRing::Cursor cursor, published;; published.advance()) {
-      if (schedules()) publish_item(parameters_, shared_, published);
-      __syncwarp();
+      if (schedules()) publish(published);
       if (item != nullptr) {
         sum(*item, shared_.notes[cursor.slot()]);
         shared_.items.close(cursor);
@@ -40,21 +39,30 @@ class Summer {
   static constexpr int kProducts = kChannels / kProductChannels;
   using Sums = tile::Fragment<kProductChannels>;
 
-  // The warp with the fewest live rows, of the summer that starts later.
-  HEEDFUL_DEVICE bool schedules() const {
-    return summer_ == kSummers - 1 && first_row_ == kRows - tile::kWarpRows && arch::lane() == 0;
+  // Between items a summer has registers to spare. This is the warp with the fewest live rows, of the summer that
+  // starts later.
+  HEEDFUL_DEVICE bool schedules() const { return summer_ == kSummers - 1 && first_row_ == kRows - tile::kWarpRows; }
+
+  HEEDFUL_DEVICE void publish(ItemRing::Cursor cursor) {
+    shared_.items.publish(cursor, [&](gpu::DecodeItem& item) {
+      shared_.walk.template cut_next<kTileKeys>(call_, shared_.stretch, parameters_.key_grid, item);
+      if (item.work.sequence == gpu::DecodeItem::kNoMore || item.tiles.count > 0) return;
+      // One tile, all hidden, takes the place of none.
+      item.work.tiles = {.window = {.tiles = 1}};
+      item.work.inner = {};
+      item.tiles = {0, 1};
+    });
   }
 
   HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {
 #pragma unroll
     for (Sums& sums : sums_) sums.clear();
-    // The first round is that of the queries.
-    bool has_weights = false;
-    for (int left = arch::uniform(item.tiles.count); left >= 0; --left, tile_.advance(), has_weights = true) {
+    if constexpr (kConfig.fp8_cache) widen_next();
+    tile_.advance();  // past the queries
+    for (int left = arch::warp_max(item.tiles.count); left > 0; --left, tile_.advance()) {
       if constexpr (kConfig.fp8_cache) {
-        if (left > 0) widen_next();
+        if (left > 1) widen_next();
       }
-      if (!has_weights) continue;
       shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity());
       correct();
       multiply();
@@ -69,35 +77,36 @@ class Summer {
 
   HEEDFUL_DEVICE void widen_next() {
     constexpr int kKeys = NarrowStage<kConfig.latent>::kKeys;
+    constexpr int kStageWarps = kWarpgroupWarps * kKeys / kTileKeys;
     static_assert(kKeys == arch::kWarpThreads && kConfig.halves % 2 == 0);
     TileCursor<kConfig> next = tile_;
     next.advance();
+    const uint32_t warp = first_row_ / uint32_t{tile::kWarpRows};
+    const auto narrow = narrow_.moved(static_cast<int>(warp / kStageWarps));
+    narrow_ = narrow_.moved(kTileKeys / kKeys);
+    const auto& from = shared_.narrow.at[narrow.stage()];
+    Handover& handover = shared_.narrow_handovers[narrow.barrier.slot()];
+    const auto row = static_cast<int>(arch::per_lane(arch::lane()));  // or every chunk's offset would take a register
+    const int wide_row = (warp / kStageWarps * kKeys) + row;
+    const int turn = warp % kStageWarps;
+    handover.loaded.wait(narrow.barrier.parity());
     shared_.wait_for_stage(next.stage);
-#pragma unroll 1
-    for (int first_key = 0; first_key < kTileKeys; first_key += kKeys, narrow_.advance()) {
-      const auto& from = shared_.narrow.at[narrow_.slot()];
-      Handover& handover = shared_.narrow_handovers[narrow_.slot()];
-      const int turn = arch::uniform(first_row_ / tile::kWarpRows);
-      const int row = arch::lane();
-      handover.loaded.wait(narrow_.parity());
-      arch::with_fp8_type(call_.problem.v.dtype, [&]<DType kFrom>() {
-        const auto widen = [&](const auto& narrow, auto& wide) {
-          tile::widen_row<kFrom, kConfig.type, kWarpgroupWarps, 2>(narrow, row, wide, first_key + row, turn);
-        };
-        widen(from.halves[summer_], shared_.halves[next.half(summer_)]);
-        if (first_key == summer_ * kKeys) widen(from.ropes, shared_.ropes[next.stage.slot()]);
-      });
-      __syncwarp();
-      if (arch::lane() == 0) handover.consumed.arrive();
-    }
+    arch::with_fp8_type(call_.problem.v.dtype, [&]<DType kFrom>() {
+      tile::widen_row<kFrom, kConfig.type, kStageWarps, 2>(from.halves[summer_], row,
+                                                           shared_.halves[next.half(summer_)], wide_row, turn);
+      tile::widen_row<kFrom, kConfig.type, kSummers * kStageWarps, 1>(from.ropes, row, shared_.ropes[next.stage.slot()],
+                                                                      wide_row, (summer_ * kStageWarps) + turn);
+    });
+    __syncwarp();
+    if (arch::lane() == 0) handover.consumed.arrive();
     arch::fence_async_proxy();
     __syncwarp();
     if (arch::lane() == 0) shared_.loaded[next.stage.slot()][summer_].arrive();
   }
 
   HEEDFUL_DEVICE void correct() {
-    const float* const corrections = shared_.corrections[tile_.stage.slot()] + first_row_;
-    const float factors[] = {corrections[tile::row_in_warp(0)], corrections[tile::row_in_warp(1)]};
+    const float2 both = shared_.corrections[tile_.stage.slot()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes];
+    const float factors[] = {both.x, both.y};
     if (!__any_sync(arch::kAllLanes, factors[0] != 1.0F || factors[1] != 1.0F)) return;
 #pragma unroll
     for (Sums& sums : sums_) sums.scale_rows(factors);
@@ -126,7 +135,7 @@ class Summer {
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const ItemNotes& notes) {
     const core::Problem& problem = call_.problem;
     const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
-    const float* const own = notes.output_factors + rows.first_row;
+    const float* const own = notes.row_factors + rows.first_row;
     const float factors[] = {own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]};
     if (rows.first_row >= gpu::count_live_rows(item, call_.cut.packing)) return;
     core::WorkItem live = item;
@@ -165,7 +174,7 @@ class Summer {
   const int summer_;
   const int first_row_;
   TileCursor<kConfig> tile_;
-  RingCursor<Shared<kConfig>::kNarrowStages> narrow_;
+  NarrowCursor<Shared<kConfig>::kNarrowStages> narrow_;
   Sums sums_[kProducts];
 };
 

@@ -24,6 +24,7 @@ class Consumer {
         problem_(parameters.problem),
         shared_(shared),
         consumer_(consumer),
+        slab_(slab_of<kConfig>(consumer)),
         first_row_(warp_in_group * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
@@ -87,10 +88,7 @@ class Consumer {
     arch::named_barrier_arrive(consumer_ == kConfig.consumers - 1 ? 1 : 2 + consumer_, 2 * arch::kWarpgroupThreads);
   }
 
-  // Through a shuffle, or ptxas would keep all that follows from the rows in registers through the main loop.
-  HEEDFUL_DEVICE tile::WarpRows own_rows() const {
-    return {parameters_.packing, problem_.rules, slab_of<kConfig>(consumer_), arch::uniform(first_row_)};
-  }
+  HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, slab_, first_row_}; }
 
   // `back` is 1 for the item that has closed.
   HEEDFUL_DEVICE const Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kItemSlots]; }
@@ -225,7 +223,9 @@ class Consumer {
 
   HEEDFUL_DEVICE void store_closed_item() {
     const Item& closed = item(1);
-    const tile::WarpRows rows = own_rows();
+    // Where registers are short, a shuffle stops ptxas from keeping all that follows from the rows in them.
+    tile::WarpRows rows = own_rows();
+    if (kRegisters < 232) rows.first_row = arch::uniform(rows.first_row);
     float factors[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row)
@@ -258,6 +258,7 @@ class Consumer {
   const core::Problem& problem_;
   Buffers& shared_;
   const int consumer_;
+  const int slab_;
   const int first_row_;
 
   RingCursor<kConfig.key_stages> keys_;

@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
 
 template <core::DType kType>
 std::span<const Instance> instances() {
-  static const auto list =
-      gpu::list_instances<Instance, kType, configs<kType>().size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+  static const auto list = gpu::list_instances<Instance, kType == core::DType::kBFloat16, configs<kType>().size()>(
+      []<size_t kIndex>(std::index_sequence<kIndex>) {
         constexpr Config kConfig = kConfigAt<kType, kIndex>;
         static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
         return Instance{
