@@ -2,11 +2,20 @@
 #pragma once
 
 #include <array>
+#include <string>
 #include <utility>
 
 #include "core/error.hpp"
+#include "cuda/runtime.hpp"
 
 namespace heedful::gpu {
+
+template <class Config>
+struct Instance {
+  Config config;
+  std::string name;
+  Kernel kernel;
+};
 
 // The results of `make` for each index. A sample build checks each body and tile in the one type that has them all.
 template <class Instance, bool kSampled, size_t kConfigs, class Make>

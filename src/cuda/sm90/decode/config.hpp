@@ -7,6 +7,7 @@
 #include <string>
 
 #include "cuda/common/decode_call.hpp"
+#include "cuda/instances.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 
@@ -51,11 +52,7 @@ struct Parameters {
   gpu::DecodeCall call;
 };
 
-struct Instance {
-  Config config;
-  std::string name;
-  gpu::Kernel kernel;
-};
+using Instance = gpu::Instance<Config>;
 
 // By rising dim. One source file each, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();

@@ -2,7 +2,6 @@
 // between items. It is made for few rows, but takes every option and any length.
 #pragma once
 
-#include "cuda/instances.hpp"
 #include "cuda/sm90/decode/consumer.cuh"
 #include "cuda/sm90/decode/loader.cuh"
 

@@ -1,7 +1,6 @@
 #include "cuda/sm90/decode/launch.hpp"
 
 #include "core/error.hpp"
-#include "cuda/instances.hpp"
 
 namespace heedful::sm90::decode {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
+#include "cuda/instances.hpp"
 #include "cuda/sm90/row_map.hpp"
 
 namespace heedful::sm90::mla {
@@ -54,11 +55,7 @@ struct Parameters {
   gpu::DecodeCall call;
 };
 
-struct Instance {
-  Config config;
-  std::string name;
-  gpu::Kernel kernel;
-};
+using Instance = gpu::Instance<Config>;
 
 // One source file each, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();

@@ -8,7 +8,6 @@
 // shared memory to two and a half tiles, each of which is loaded once for both products.
 #pragma once
 
-#include "cuda/instances.hpp"
 #include "cuda/sm90/mla/loader.cuh"
 #include "cuda/sm90/mla/scorer.cuh"
 #include "cuda/sm90/mla/summer.cuh"

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/error.hpp"
-#include "cuda/instances.hpp"
 
 namespace heedful::sm90::mla {
 namespace {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/work_item.hpp"
+#include "cuda/instances.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/row_map.hpp"
@@ -102,11 +103,7 @@ struct Parameters {
   core::Problem problem;
 };
 
-struct Instance {
-  Config config;
-  std::string name;
-  gpu::Kernel kernel;
-};
+using Instance = gpu::Instance<Config>;
 
 // One source file each, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();

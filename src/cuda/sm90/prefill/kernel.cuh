@@ -1,7 +1,6 @@
 // The Hopper prefill kernel: one persistent block per multiprocessor, whose warps each keep one role.
 #pragma once
 
-#include "cuda/instances.hpp"
 #include "cuda/sm90/prefill/consumer.cuh"
 #include "cuda/sm90/prefill/loaders.cuh"
 #include "cuda/sm90/prefill/row_warp.cuh"
