@@ -8,6 +8,7 @@ project(heedful VERSION ${version} DESCRIPTION "Exact attention for inference" L
 set(HEEDFUL_CUDA AUTO CACHE STRING "Build the GPU back ends: AUTO (where nvcc is found), ON or OFF")
 set_property(CACHE HEEDFUL_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(HEEDFUL_GPU_FAMILIES "" CACHE STRING "GPU families to build, or `all`; by default those of any GPUs present")
+set(HEEDFUL_SM80_CODE "" CACHE STRING "Assemble the sm80 family for this one compute capability, such as 120")
 option(HEEDFUL_KERNEL_SAMPLE "Compile one instance of each GPU kernel body and tile, to check them; not for use" OFF)
 option(HEEDFUL_PYTHON "Build the Python package" OFF)
 option(HEEDFUL_TESTS "Build the C and C++ tests" OFF)

@@ -7,6 +7,9 @@
 #include "api/gpus.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
+#ifdef HEEDFUL_WITH_SM80
+#include "cuda/sm80/backend.hpp"
+#endif
 #ifdef HEEDFUL_WITH_SM90
 #include "cuda/sm90/backend.hpp"
 #endif
@@ -19,7 +22,11 @@ constexpr const char* kNotWritten = "this version has no kernels for that GPU fa
 constexpr auto kBackends = std::to_array<BackendEntry>({
     {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend, nullptr},
     {"sm75", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
-    {"sm80", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+#ifdef HEEDFUL_WITH_SM80
+    {"sm80", HEEDFUL_DEVICE_CUDA, sm80::backend, nullptr},
+#else
+    {"sm80", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+#endif
 #ifdef HEEDFUL_WITH_SM90
     {"sm90", HEEDFUL_DEVICE_CUDA, sm90::backend, nullptr},
 #else

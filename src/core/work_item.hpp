@@ -34,14 +34,6 @@ struct TiledRange {
   int32_t tiles = 0;
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const { return {origin + (tile * tile_keys), keys}; }
-
-  // The keys of tiles first .. end - 1, either of which may lie outside.
-  HEEDFUL_RULE KeyRange keys_of(int32_t first, int32_t end, int32_t tile_keys) const {
-    const auto first_key = [&](int64_t tile) {
-      return static_cast<int32_t>(clamp<int64_t>(origin + (tile * tile_keys), keys.begin, keys.end));
-    };
-    return {first_key(first), first_key(end)};
-  }
 };
 
 // Loads come in boxes of `box_keys` slots that must not cross a page, so tiles start on that grid. A range inside one
@@ -61,12 +53,6 @@ struct KeyTiles {
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const {
     return tile < sinks.tiles ? sinks.at(tile, tile_keys) : window.at(tile - sinks.tiles, tile_keys);
-  }
-
-  HEEDFUL_RULE VisibleKeys keys_of(TileRange range, int32_t tile_keys) const {
-    const int32_t end = range.first + range.count;
-    return {sinks.keys_of(range.first, end, tile_keys),
-            window.keys_of(range.first - sinks.tiles, end - sinks.tiles, tile_keys)};
   }
 };
 

@@ -1,29 +1,47 @@
-set(attention_kernels
-  common/merge_parts.cu
+set(sm80_kernels sm80/bfloat16.cu sm80/float16.cu)
+set(sm80_host sm80/backend.cpp sm80/route.cpp)
+if(HEEDFUL_SM80_CODE)
+  set(sm80_targets -gencode=arch=compute_80,code=sm_${HEEDFUL_SM80_CODE})
+else()  # the PTX is for Blackwell and later, whose driver compiles it on first use
+  set(sm80_targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+endif()
+
+set(sm90_kernels
   sm90/decode/bfloat16.cu
   sm90/decode/float16.cu
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu)
-
-add_library(heedful_cuda OBJECT
-  ${attention_kernels}
-  ../plan/decode_cut.cpp
-  common/append.cu
-  common/make_plan.cu
-  common/merge_states.cu
-  common/rotary.cu
-  runtime.cpp
+set(sm90_host
   sm90/backend.cpp
   sm90/decode/launch.cpp
   sm90/mla/launch.cpp
   sm90/prefill/launch.cpp
   sm90/route.cpp
   sm90/row_map.cpp)
+set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
+
+# These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
+set(exact_kernels common/append.cu common/make_plan.cu common/merge_states.cu common/rotary.cu)
+
+add_library(heedful_cuda OBJECT
+  ${exact_kernels}
+  ../plan/decode_cut.cpp
+  common/gpu_backend.cpp
+  common/merge_parts.cu
+  runtime.cpp)
+set(all_targets "")
+foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)
+  target_sources(heedful_cuda PRIVATE ${${family}_kernels} ${${family}_host})
+  set_source_files_properties(${${family}_kernels} PROPERTIES COMPILE_OPTIONS "${${family}_targets};--use_fast_math")
+  list(APPEND all_targets ${${family}_targets})
+endforeach()
+set_source_files_properties(${exact_kernels} PROPERTIES COMPILE_OPTIONS "${all_targets}")
+set_source_files_properties(common/merge_parts.cu PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
+
 target_link_libraries(heedful_cuda PRIVATE heedful_internal PUBLIC CUDA::cudart_static)
-target_compile_definitions(heedful_cuda PRIVATE HEEDFUL_KERNEL_SAMPLE=$<BOOL:${HEEDFUL_KERNEL_SAMPLE}>)
-target_compile_options(heedful_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
-# The others store what they compute in the caller's cache, so they divide exactly and keep subnormals.
-set_source_files_properties(${attention_kernels} PROPERTIES COMPILE_OPTIONS --use_fast_math)
+target_compile_definitions(heedful_cuda PRIVATE
+  HEEDFUL_KERNEL_SAMPLE=$<BOOL:${HEEDFUL_KERNEL_SAMPLE}>
+  HEEDFUL_SM80_CODE=$<IF:$<BOOL:${HEEDFUL_SM80_CODE}>,${HEEDFUL_SM80_CODE},0>)
+target_compile_options(heedful_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")

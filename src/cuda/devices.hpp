@@ -15,6 +15,7 @@ struct Device {
   int32_t compute_capability = 0;  // 90 for 9.0
   int32_t multiprocessors = 0;
   size_t memory_bytes = 0;
+  size_t shared_bytes = 0;  // of a multiprocessor
 };
 
 struct Devices {

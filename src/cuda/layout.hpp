@@ -10,6 +10,8 @@ namespace heedful::gpu {
 
 inline constexpr int kAlignment = 16;  // bytes in the widest load
 inline constexpr int kRunChannels = 8;
+inline constexpr int kMostLatentChannels = 512;  // these two in MLA
+inline constexpr int kMostRopeChannels = 64;
 
 // The workspace's regions start on lines of L2: rows that straddle them cost the copy engine 7% of a prefill.
 inline constexpr size_t kLineAlignment = 128;

@@ -51,7 +51,8 @@ Devices query_devices() {
     found.list.push_back({.name = properties.name,
                           .compute_capability = (properties.major * 10) + properties.minor,
                           .multiprocessors = properties.multiProcessorCount,
-                          .memory_bytes = properties.totalGlobalMem});
+                          .memory_bytes = properties.totalGlobalMem,
+                          .shared_bytes = properties.sharedMemPerMultiprocessor});
   }
   if (status != cudaSuccess) {
     cudaGetLastError();
@@ -72,13 +73,21 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-void raise_shared_limit(const Kernel& kernel, int32_t device) {
+// Returns whether the kernel's code for this device can wait for the one before it.
+bool prepare(const Kernel& kernel, int32_t device) {
+  constexpr int kFirstWaitingVersion = 90;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return;
+  if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0)
+    return (kernel.waiting_devices.load() & bit) != 0;
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(kernel.shared_bytes)),
         "load a kernel");
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel.entry), "load a kernel");
+  const bool waits = attributes.ptxVersion >= kFirstWaitingVersion;
+  if (waits) kernel.waiting_devices.fetch_or(bit);
   kernel.prepared_devices.fetch_or(bit, std::memory_order_release);
+  return waits;
 }
 
 }  // namespace
@@ -103,7 +112,7 @@ DeviceScope::~DeviceScope() {  // NOLINT(bugprone-exception-escape): the constru
 }
 
 void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& execution, const void* parameter) {
-  raise_shared_limit(kernel, execution.device);
+  const bool is_hopper_code = prepare(kernel, execution.device);
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
@@ -114,7 +123,7 @@ void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& exec
                                   .dynamicSmemBytes = kernel.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(execution.stream),
                                   .attrs = attributes.data(),
-                                  .numAttrs = grid.cluster > 1 ? 2U : 1U};
+                                  .numAttrs = is_hopper_code ? 1U + (grid.cluster > 1 ? 1U : 0U) : 0U};
   void* argument = const_cast<void*>(parameter);
   check(cudaLaunchKernelExC(&config, kernel.entry, &argument), "launch a kernel");
 }

@@ -29,6 +29,7 @@ struct Kernel {
   uint32_t threads;
   uint32_t shared_bytes;
   mutable std::atomic<uint64_t> prepared_devices{0};  // a bit each, once its shared memory limit is raised
+  mutable std::atomic<uint64_t> waiting_devices{0};   // where it was compiled for Hopper; older code never starts early
 };
 
 struct Grid {

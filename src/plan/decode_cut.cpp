@@ -74,10 +74,8 @@ PartSpace reserve_parts(const core::Problem& problem, const DecodeCut& cut, size
   return {slots, slots, slot_bytes};
 }
 
-}  // namespace
-
-DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
-                            int32_t workers) {
+DecodeCut cut_into_columns(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                           int32_t workers) {
   DecodeCut cut;
   cut.packing = pack_heads(problem.shape.group(), kernel);
   cut.columns = problem.shape.heads / cut.packing.heads;
@@ -86,6 +84,28 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   // Fewer than all multiprocessors fill the memory's bandwidth, so a few may idle.
   cut.column_workers = core::ceil_div(cut.columns, core::ceil_div(cut.columns, workers));
   cut.stretches = workers / cut.column_workers;
+  return cut;
+}
+
+}  // namespace
+
+DecodeCut cut_into_blocks(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                          int32_t most_workers) {
+  constexpr int64_t kMostGridRows = 65535;
+  constexpr int64_t kMostLengthReads = 1 << 22;  // each worker reads the whole batch's lengths
+  DecodeCut cut = cut_into_columns(problem, kernel, decoded, most_workers);
+  const int64_t affordable = core::max<int64_t>(kMostLengthReads / core::max(problem.batching.batch, 1), 256);
+  const int64_t stretches = core::min(most_blocks(problem.batching, cut), core::min(affordable, kMostGridRows));
+  cut.stretches = static_cast<int32_t>(core::clamp<int64_t>(stretches, 1, cut.stretches));
+  cut.splitting = Splitting::kFixed;
+  cut.backwards = true;
+  cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
+  return cut;
+}
+
+DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                            int32_t workers) {
+  DecodeCut cut = cut_into_columns(problem, kernel, decoded, workers);
   const int32_t most_queries = core::min(problem.batching.max_len_q, core::min(decoded.most, cut.packing.queries));
   cut.slot_rows = core::max(most_queries, 1) * cut.packing.heads;
   cut.row_floats = part_row_floats(kernel.part_channels);

@@ -35,4 +35,8 @@ struct DecodeLayout {
 DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
                             int32_t workers);
 
+// For prompts: no block is split, and unless `most_workers` limits them, each gets a worker of its own.
+DecodeCut cut_into_blocks(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
+                          int32_t most_workers);
+
 }  // namespace heedful::plan

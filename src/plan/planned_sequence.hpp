@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/sequence.hpp"
+#include "plan/key_copy.hpp"
 
 namespace heedful::plan {
 
@@ -38,10 +39,17 @@ HEEDFUL_RULE PlannedSequence plan_sequence(const core::Batching& batching, int32
   return {index, sequence.rows, sequence.len_q, sequence.len_k, bad_offsets ? 1 : 0};
 }
 
+// Offsets that go bad after planning show only in their own sequences. But they also stop an append or a copy of the
+// keys altogether, so a call with either must check them all again.
+HEEDFUL_RULE bool rechecks_offsets(const core::Problem& problem) {
+  return problem.scheduling.plan != nullptr && (problem.k_new || reads_key_copy(problem));
+}
+
 // The sequence from today's index data, at its planned rows. It has a fault if the two disagree.
-HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, const PlannedSequence& planned) {
+HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, const PlannedSequence& planned,
+                                            bool bad_offsets) {
   core::Sequence now;
-  if (planned.bad_offsets != 0) {
+  if (bad_offsets || planned.bad_offsets != 0) {
     now.fault = {core::FaultKind::kStalePlan, planned.index, 0, 0};
   } else if (planned.index < batching.batch) {
     now = core::resolve_sequence(batching, planned.index);
@@ -54,7 +62,7 @@ HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, cons
     compare(now.len_k, planned.len_k);
     compare(now.rows.count, planned.rows.count);
     compare(now.rows.start, planned.rows.start);
-    // The key offsets were checked only when the plan was made.
+    // The key offsets may have been checked only when the plan was made.
     if (now.slots.start < 0 || now.slots.count > batching.k_slots - now.slots.start) compare(now.slots.start, -1);
   }
   now.rows = planned.rows;

@@ -10,7 +10,7 @@ import torch
 import heedful
 from harness import BF16, FP16, FP32, WORKERS, Backend, brief
 
-GPU_BACKENDS = ("sm90",)
+GPU_BACKENDS = ("sm80", "sm90")
 QUICK_SEEDS = "0:150"
 HANG_SECONDS = 40
 _TERMINAL = pytest.StashKey[int]()

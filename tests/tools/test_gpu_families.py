@@ -11,8 +11,6 @@ CMAKE = shutil.which("cmake")
 SCRIPT = f"""
 cmake_minimum_required(VERSION 3.24)
 include("{MODULE}")
-set(HEEDFUL_SUPPORTED_FAMILIES sm80 sm90)
-set(HEEDFUL_CAPABILITIES_sm80 8.0 8.6)
 heedful_choose_gpu_families(families reason)
 message(STATUS "${{families}}|${{reason}}")
 """

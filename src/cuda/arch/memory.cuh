@@ -52,6 +52,14 @@ struct SwizzledTile {
   }
 };
 
+// An array that may be empty.
+template <class Tile, int kStages>
+struct Tiles {
+  Tile at[kStages];
+};
+template <class Tile>
+struct Tiles<Tile, 0> {};
+
 // The block's dynamic shared memory. Its address passes through a shuffle, or ptxas would read a slow special register
 // for it at each use.
 template <class Layout>

@@ -16,6 +16,13 @@ HEEDFUL_DEVICE float exp2(float x) {
   return result;
 }
 
+// The manual allows an error of 2^-11. On an H100 the worst over all floats is 8e-6; no other GPU has been measured.
+#if __CUDA_ARCH__ == 900
+inline constexpr bool kTanhIsClose = true;
+#else
+inline constexpr bool kTanhIsClose = false;
+#endif
+
 HEEDFUL_DEVICE float tanh(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -28,6 +35,37 @@ HEEDFUL_DEVICE float reciprocal(float x) {
   return result;
 }
 
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kConvertsFp8 = true;
+#else
+inline constexpr bool kConvertsFp8 = false;
+#endif
+
+// Adding a number whose last bit has the format's weight does the rounding. FP16 then has the same bits, further up.
+template <DType kType>
+HEEDFUL_DEVICE uint32_t round_to_fp8(float x) {
+  constexpr bool kE4M3 = kType == DType::kE4M3;
+  constexpr uint32_t kExponentBits = 0x7F800000;
+  constexpr uint32_t kNaNBits = 0x7F;
+  const float size = fminf(fabsf(x), kE4M3 ? 448.0F : 57344.0F);
+  const float power = fmaxf(__uint_as_float(__float_as_uint(size) & kExponentBits), kE4M3 ? 0x1p-6F : 0x1p-14F);
+  const float carrier = power * (kE4M3 ? 0x1p20F : 0x1p21F);
+  const float rounded = __fsub_rn(__fadd_rn(size, carrier), carrier);
+  uint16_t half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(kE4M3 ? rounded * 0x1p-8F : rounded));
+  return isnan(x) ? kNaNBits : (half >> (kE4M3 ? 7U : 8U)) | (__float_as_uint(x) >> 31U << 7U);
+}
+
+// The E4M3 numbers in bytes 1 and 3, as a pair of FP16.
+HEEDFUL_DEVICE uint32_t odd_e4m3_to_fp16(uint32_t word) {
+  constexpr uint32_t kTwice256 = 0x5C005C00;
+  const uint32_t sizes = (word >> 1U) & 0x3F803F80U;
+  const uint32_t nans = (sizes + 0x00800080U) & 0x40004000U;
+  uint32_t pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(sizes | nans | (word & 0x80008000U)), "r"(kTwice256));
+  return pair;
+}
+
 // Two numbers rounded to nearest, `low` in the low bits. FP8 saturates, and fills only the low half of the word.
 template <DType kType>
 HEEDFUL_DEVICE uint32_t pack(float low, float high) {
@@ -36,6 +74,8 @@ HEEDFUL_DEVICE uint32_t pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else if constexpr (kType == DType::kBFloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (!kConvertsFp8) {
+    word = round_to_fp8<kType>(low) | (round_to_fp8<kType>(high) << 8U);
   } else {
     uint16_t bytes;
     if constexpr (kType == DType::kE4M3) {
@@ -52,11 +92,14 @@ HEEDFUL_DEVICE uint32_t pack(float low, float high) {
 // Four FP8 numbers as two pairs of FP16, which holds both formats exactly.
 template <DType kType>
 HEEDFUL_DEVICE uint2 fp8_to_fp16(uint32_t word) {
-  if constexpr (kType == DType::kE5M2) return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
-  uint2 pairs;
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(word));
+  uint2 pairs{__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
+  if constexpr (kType == DType::kE4M3 && kConvertsFp8) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(word));
+  } else if constexpr (kType == DType::kE4M3) {
+    pairs = {odd_e4m3_to_fp16(pairs.x), odd_e4m3_to_fp16(pairs.y)};
+  }
   return pairs;
 }
 

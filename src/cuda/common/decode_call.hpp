@@ -25,7 +25,8 @@ struct DecodeCall {
 
   static DecodeCall of(const core::Problem& problem, const plan::DecodeCut& cut, const plan::PlannedSequence* plan,
                        void* slots, Predecessor predecessor, const core::Execution& execution) {
-    const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary);
+    const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary) &&
+                         (!problem.q_latent || moves_in_runs(problem.q_latent, problem.shape.dim_v));
     return {cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
   }
 

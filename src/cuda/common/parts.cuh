@@ -10,6 +10,49 @@ HEEDFUL_DEVICE void store_part_state(float* part_row, core::SoftmaxState state) 
   reinterpret_cast<float4*>(part_row)[1] = {};
 }
 
+// One row of what a warp has summed, in shared memory.
+template <int kChannels>
+struct WarpResult {
+  core::SoftmaxState state;
+  alignas(16) float sums[kChannels];
+};
+
+struct GroupOfRow {
+  int row;
+  int group;
+};
+
+// Merges the WarpResults result_of(0) .. result_of(count - 1), which are over different keys, into the output or the
+// item's part.
+template <class ResultOf>
+HEEDFUL_DEVICE void finish_group(const DecodeCall& call, const DecodeItem& item, int32_t slot, GroupOfRow at, int count,
+                                 ResultOf result_of, bool spoiled) {
+  constexpr int kWarpGroups = sizeof(result_of(0).sums) / sizeof(float4);
+  const int32_t dim_v = call.problem.shape.dim_v;
+  const int channel = at.group * tile::kGroupChannels;
+  if (channel >= (item.part.is_whole() ? dim_v : core::round_up(dim_v, plan::kSectorFloats))) return;
+  core::SoftmaxState state;
+  tile::GroupSums sums;
+#pragma unroll 4
+  for (int index = 0; index < count; ++index)
+    state.reference = fmaxf(state.reference, result_of(index).state.reference);
+#pragma unroll 4
+  for (int index = 0; index < count; ++index) {
+    const auto& result = result_of(index);
+    const float weight = core::relative_weight(result.state.reference, state.reference);
+    state.sum += result.state.sum * weight;
+    sums.add_weighted(reinterpret_cast<const float4*>(result.sums)[at.group % kWarpGroups], weight);
+  }
+  if (spoiled) state.sum = core::kNaN;
+  if (item.part.is_whole()) {
+    tile::RowOutput(call.problem, item.work, rows_from(call, 0).at(item.work, at.row), state).store(sums, at.group);
+  } else {
+    float* const part_row = call.part_row(slot, at.row);
+    if (at.group == 0) store_part_state(part_row, state);
+    tile::store_run<tile::kGroupChannels>(part_row + plan::kLineFloats + channel, core::DType::kFloat32, sums.values);
+  }
+}
+
 // Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneGroups
 // groups of channels each. If that leaves lanes over, they take the parts in turn. The bits depend on kLanes alone.
 template <int kLanes, int kLaneGroups>

@@ -15,16 +15,23 @@ HEEDFUL_DEVICE void record_fault(core::Fault* record, const core::Fault& fault) 
   record->limit = fault.limit;
 }
 
-// Checks all cu_seqlens. For a whole block.
-HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record) {
-  if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
+// One thread's share of the checks on all cu_seqlens.
+HEEDFUL_DEVICE bool finds_bad_offset(const core::Batching& batching, core::Fault* record, uint32_t first,
+                                     uint32_t step) {
   bool bad = false;
-  for (int64_t index = threadIdx.x; index <= batching.batch; index += blockDim.x) {
+#pragma unroll 1
+  for (int64_t index = first; index <= batching.batch; index += step) {
     const core::Fault fault = core::check_offsets(batching, static_cast<int32_t>(index));
     record_fault(record, fault);
     bad |= static_cast<bool>(fault);
   }
-  return __syncthreads_or(bad) != 0;
+  return bad;
+}
+
+// For a whole block.
+HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record) {
+  if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
+  return __syncthreads_or(finds_bad_offset(batching, record, threadIdx.x, blockDim.x)) != 0;
 }
 
 }  // namespace heedful::gpu

@@ -12,8 +12,8 @@ template <int kTileKeys>
 HEEDFUL_DEVICE plan::SequenceWork work_of(const DecodeCall& call, bool bad_offsets, int32_t index) {
   const core::Batching& batching = call.problem.batching;
   const bool planned = call.plan != nullptr;
-  const core::Sequence sequence =
-      planned ? plan::resolve_planned(batching, call.plan[index]) : plan::resolve_any(batching, index, bad_offsets);
+  const core::Sequence sequence = planned ? plan::resolve_planned(batching, call.plan[index], bad_offsets)
+                                          : plan::resolve_any(batching, index, bad_offsets);
   return plan::measure_work(call.problem, call.cut, kTileKeys, index, sequence,
                             planned ? call.plan[index].len_q : sequence.len_q);
 }
@@ -51,7 +51,8 @@ struct Stretch {
       int32_t longest;
     };
     auto* const tallies = static_cast<Tally*>(scratch);
-    const bool bad = call.plan == nullptr && has_bad_offsets(call.problem.batching, call.errors);
+    const bool bad = (call.plan == nullptr || plan::rechecks_offsets(call.problem)) &&
+                     has_bad_offsets(call.problem.batching, call.errors);
     const uint32_t batch = call.problem.batching.batch;
     const uint32_t run = (batch / (kWarps * arch::kWarpThreads)) + 1;
     const uint32_t first = threadIdx.x * run;
@@ -80,7 +81,7 @@ struct Stretch {
     const int32_t before = arch::warp_sum(arch::lane() < warp ? other.sum : 0) + arch::inclusive_sum(own.sum) - own.sum;
     if (own.sum > 0) {
       const int32_t each = plan::stretch_length(call.cut, all, int64_t{longest} * batch == all ? longest : 0);
-      const int64_t position = int64_t{blockIdx.y} * each;
+      const int64_t position = int64_t{call.cut.backwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y} * each;
       if (position >= before && position < before + own.sum) {
         total = all;
         length = each;

@@ -20,14 +20,6 @@ struct RingCursor {
   HEEDFUL_DEVICE RingCursor advanced(uint32_t count) const { return {(steps + count) % (2 * kSlots)}; }
 };
 
-// An array that may be empty.
-template <class Tile, int kStages>
-struct Tiles {
-  Tile at[kStages];
-};
-template <class Tile>
-struct Tiles<Tile, 0> {};
-
 // One buffer's hand-over.
 struct Handover {
   arch::Barrier loaded;    // loaders -> consumers

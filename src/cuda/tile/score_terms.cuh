@@ -6,13 +6,14 @@
 
 namespace heedful::tile {
 
-// The cap multiplies tanh's error, which in the hardware's is up to 1e-5. So larger caps than models use get a slower
+// The cap multiplies the error of the hardware's tanh. So larger caps than models use get a slower
 // way: a polynomial for small arguments (relative error under 1e-6), and the exponential for the rest.
 template <int kColumns>
 HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float cap) {
   constexpr float kMostQuickCap = 64.0F;
   constexpr float kPolynomialLimit = 0.5F;
-  if (cap <= kMostQuickCap) return scores.each([&](float& x, int) { x = arch::tanh(x * factor); });
+  if (arch::kTanhIsClose && cap <= kMostQuickCap)
+    return scores.each([&](float& x, int) { x = arch::tanh(x * factor); });
   scores.each([&](float& x, int) {
     x *= factor;
     const float square = x * x;

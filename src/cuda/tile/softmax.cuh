@@ -7,8 +7,8 @@
 namespace heedful::tile {
 
 // Weights are exp(score - reference). A row's reference follows its maximum only when that has grown by a factor of
-// 2^8, as in FlashAttention-4, so nearly every tile skips the quad's shuffles and the rescaling of the output. Each
-// row decides for itself: its bits never depend on the other rows.
+// 2^8, as in FlashAttention-4, so nearly every tile skips the quad's shuffles and the rescaling of the output. In
+// `update` each row decides for itself. A bet is won or lost by the whole warp, whose rows are of one sequence.
 class OnlineSoftmax {
  public:
   // What turns the weights of earlier tiles into weights against the new reference.

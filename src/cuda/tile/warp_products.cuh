@@ -1,4 +1,4 @@
-// A warp's two products with mma.sync, from tiles in shared memory: 16 rows of Q by K, and their weights by V.
+// A warp's two products with mma.sync, from tiles in shared memory: slabs of 16 rows of Q by K, and their weights by V.
 //
 // An FP8 tile goes through ldmatrix as if it held 16-bit elements, which permutes its channels within each 16. Q is
 // read in the same order, and the output is put back in order when it is stored, so no byte ever moves between lanes.
@@ -10,87 +10,135 @@
 
 namespace heedful::tile {
 
-// The two 8 x 8 halves of a right operand, from four FP8 numbers.
-template <DType kCache, DType kType>
-HEEDFUL_DEVICE void mma_fp8(float* sums, const uint32_t (&left)[4], uint32_t four) {
-  const uint2 right = arch::widen_fp8<kCache, kType>(four);
-  arch::mma<kType>(sums, left, right.x, right.y);
-}
+// Where a warp's share of a tile starts.
+struct WarpCorner {
+  int row;
+  int key;
+  int channel;
+};
 
-// Over kChannels channels from `first_channel` on.
-template <DType kType, DType kCache, int kChannels, int kKeys, class Queries, class Keys>
-HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys>& scores, Queries& queries, int first_row, const Keys& keys,
-                                  int first_channel) {
+// Adds to each slab's scores the products over kChannels channels. Slabs share each load of K.
+template <DType kType, DType kCache, int kChannels, int kUnroll, int kSlabs, int kKeys, class Queries, class Keys>
+HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys> (&scores)[kSlabs], Queries& queries, const Keys& keys,
+                                  WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
+  constexpr int kSteps = kFp8 ? 2 : 1;  // in two chunks of K
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
-  scores.clear();
-  // Warps run this out of step, so it has to fit the instruction cache.
-#pragma unroll(kFp8 ? 1 : 4)
-  for (int offset = 0; offset < kChannels / kChunkChannels; offset += 2) {
-    const int chunk = (first_channel / kChunkChannels) + offset;
-    uint32_t left[kFp8 ? 2 : 1][4];
-    if constexpr (kFp8) {
+  const int first_chunk = corner.channel / kChunkChannels;
+  const uint32_t own_keys = keys.address(corner.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
+  const uint32_t own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
+#pragma unroll(kUnroll)
+  for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) {
+    uint32_t left[kSlabs][kSteps][4];
 #pragma unroll
-      for (int index = 0; index < 2 * kLaneRows; ++index) {
-        const int step = index / kLaneRows;
-        const int row = index % kLaneRows;
-        const int byte = (((chunk + step) * 16) + (4 * quad_lane())) * 2;
-        const uint2 four = *static_cast<const uint2*>(queries.at(first_row + row_in_warp(row), byte));
-        left[step][row] = four.x;
-        left[step][row + 2] = four.y;
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if constexpr (kFp8) {
+#pragma unroll
+        for (int index = 0; index < kSteps * kLaneRows; ++index) {
+          const int step = index / kLaneRows;
+          const int row = index % kLaneRows;
+          const int byte = (((first_chunk + chunk + step) * 16) + (4 * quad_lane())) * 2;
+          const uint2 four =
+              *static_cast<const uint2*>(queries.at(corner.row + (slab * kWarpRows) + row_in_warp(row), byte));
+          left[slab][step][row] = four.x;
+          left[slab][step][row + 2] = four.y;
+        }
+      } else {
+        arch::load_matrices(left[slab][0],
+                            Queries::moved_along(own_queries, chunk) + Queries::offset(slab * kWarpRows, 0));
       }
-    } else {
-      arch::load_matrices(left[0], queries.address(first_row + (lane % 16), chunk + (lane / 16)));
     }
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      uint32_t right[4];
-      arch::load_matrices(right, keys.address(key + (lane % 8) + (lane / 16 * 8), chunk + (lane / 8 % 2)));
+      uint32_t words[4];
+      arch::load_matrices(words, Keys::moved_along(own_keys, chunk) + Keys::offset(key, 0));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float* const sums = scores.values + (key / 2) + (4 * half);
-        if constexpr (kFp8) {
-          mma_fp8<kCache, kType>(sums, left[0], right[2 * half]);
-          mma_fp8<kCache, kType>(sums, left[1], right[(2 * half) + 1]);
-        } else {
-          arch::mma<kType>(sums, left[0], right[2 * half], right[(2 * half) + 1]);
+      for (int index = 0; index < 2 * kSteps; ++index) {
+        const int half = index / kSteps;
+        uint2 right{words[2 * half], words[(2 * half) + 1]};
+        if constexpr (kFp8) right = arch::widen_fp8<kCache, kType>(words[index]);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          arch::mma<kType>(scores[slab].values + (key / 2) + (4 * half), left[slab][index % kSteps], right.x, right.y);
         }
       }
     }
   }
 }
 
-// Adds to `out` the channels from `first_channel` on. With an FP8 cache the weights are FP16, whatever Q is.
-template <DType kCache, int kKeys, int kChannels, class Values>
-HEEDFUL_DEVICE void multiply_values(Fragment<kChannels>& out, const Fragment<kKeys>& scores, const Values& values,
-                                    int first_channel) {
+// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is.
+template <DType kCache, int kSlabs, int kKeys, int kChannels, class Values>
+HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fragment<kKeys> (&scores)[kSlabs],
+                                    const Values& values, WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
   constexpr DType kType = kFp8 ? DType::kFloat16 : kCache;
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
-  LeftOperand<kKeys> weights;
-  weights.template round_from<kType>(scores);
+  const uint32_t own = values.address(corner.key + (lane % 16), (corner.channel / kChunkChannels) + (lane / 16));
+  LeftOperand<kKeys> weights[kSlabs];
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) weights[slab].template round_from<kType>(scores[slab]);
 #pragma unroll
   for (int step = 0; step < kKeys / 16; ++step) {
+    const auto add = [&](int channel, uint2 right) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        arch::mma<kType>(out[slab].values + (channel / 2), weights[slab].steps[step], right.x, right.y);
+      }
+    };
 #pragma unroll
     for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) {
-      uint32_t right[4];
-      arch::load_matrices_transposed(
-          right, values.address((16 * step) + (lane % 16), (first_channel / kChunkChannels) + chunk + (lane / 16)));
+      uint32_t words[4];
+      arch::load_matrices_transposed(words, Values::moved_along(own, chunk) + Values::offset(16 * step, 0));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float* const sums = out.values + ((chunk + half) * kChunkChannels / 2);
-        const uint32_t low = right[2 * half];
-        const uint32_t high = right[(2 * half) + 1];
+        const int channel = (chunk + half) * kChunkChannels;
+        const uint2 both{words[2 * half], words[(2 * half) + 1]};
         if constexpr (kFp8) {  // the even channels, then the odd
-          mma_fp8<kCache, kType>(sums, weights.steps[step], __byte_perm(low, high, 0x6420));
-          mma_fp8<kCache, kType>(sums + 4, weights.steps[step], __byte_perm(low, high, 0x7531));
+          add(channel, arch::widen_fp8<kCache, kType>(__byte_perm(both.x, both.y, 0x6420)));
+          add(channel + 8, arch::widen_fp8<kCache, kType>(__byte_perm(both.x, both.y, 0x7531)));
         } else {
-          arch::mma<kType>(sums, weights.steps[step], low, high);
+          add(channel, both);
         }
       }
     }
+  }
+}
+
+// Sums the scores of kWarps warps that each took a share of the channels, in the same order in each. `buffer_of(i)` is
+// shared memory for the i-th of them, and `sync` is their barrier.
+template <int kWarps, int kKeys, class BufferOf, class Sync>
+HEEDFUL_DEVICE void add_up_shares(Fragment<kKeys>& scores, int own, BufferOf buffer_of, Sync sync) {
+  constexpr int kChunks = sizeof(scores) / sizeof(float4);
+  const auto chunk_of = [&](int warp, int chunk) -> float4& {
+    return reinterpret_cast<float4*>(buffer_of(warp))[(chunk * arch::kWarpThreads) + arch::lane()];
+  };
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const float* const values = scores.values + (4 * chunk);
+    chunk_of(own, chunk) = {values[0], values[1], values[2], values[3]};
+  }
+  sync();
+  scores.clear();
+#pragma unroll
+  for (int index = 0; index < kWarps * kChunks; ++index) {
+    const float4 share = chunk_of(index / kChunks, index % kChunks);
+    float* const sums = scores.values + (4 * (index % kChunks));
+    sums[0] += share.x;
+    sums[1] += share.y;
+    sums[2] += share.z;
+    sums[3] += share.w;
+  }
+}
+
+// Calls body<the cache's type>().
+template <DType kType, bool kFp8, class Body>
+HEEDFUL_DEVICE void with_cache_type(DType stored, Body body) {
+  if constexpr (kFp8) {
+    arch::with_fp8_type(stored, body);
+  } else {
+    body.template operator()<kType>();
   }
 }
 

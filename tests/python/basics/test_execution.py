@@ -25,6 +25,13 @@ def test_batch_invariant_bits_ignore_the_neighbours(backend, causal):
     backend.check_each_sequence_alone(RAGGED.but(causal=causal, batch_invariant=True))
 
 
+def test_batch_invariant_bits_survive_sharp_scores(backend):
+    # Such scores move a row's reference at times that must not depend on what its worker did before.
+    lengths = [(400, 300), (300, 700), (513, 130)] * backend.sized(cpu=1, gpu=4)
+    options = {"causal": True, "scale": 0.35, "softcap": 60.0, "batch_invariant": True}
+    backend.check_each_sequence_alone(RAGGED.but(lengths=lengths, **options))
+
+
 @pytest.mark.parametrize("sm_margin", [1, 66, 120])
 def test_sm_margin(backend, sm_margin):
     backend.check(RAGGED.but(causal=True, sm_margin=sm_margin))
@@ -95,6 +102,8 @@ def test_a_workspace_needs_no_clearing_between_calls(backend):
 def test_explain_names_the_back_end_and_writes_nothing(backend):
     call = backend.prepare(RAGGED)
     explanation = heedful.explain(call.q, call.k, call.v, **call.options | {"backend": None, "out": call.out})
-    assert explanation.backend == backend.name
+    usable = [info.name for info in heedful.backends() if info.usable and (info.name != "cpu") == backend.is_gpu]
+    assert explanation.backend == usable[-1]
+    assert call.invoke(heedful.explain).backend == backend.name
     assert explanation.kernel
     call.complain(call.memory.stray_writes())

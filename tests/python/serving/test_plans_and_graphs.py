@@ -40,6 +40,26 @@ def test_a_plan_for_other_options_is_an_error(backend, other):
     call.complain(call.memory.stray_writes())
 
 
+@pytest.mark.parametrize("page_sizes", [(16, 4), (4, 16)])
+def test_a_plan_for_other_pages_is_right_or_an_error(backend, page_sizes):
+    planned, call = (backend.prepare(STEP.but(page_size=size, q_scale="b")) for size in page_sizes)
+    call.plan = planned.invoke(heedful.plan)
+    if call.kernel == planned.kernel:
+        call.check()
+    else:
+        with pytest.raises(ValueError, match="plan"):
+            call.launch()
+
+
+@pytest.mark.parametrize("len_q", [3, 200])
+def test_offsets_that_go_bad_after_planning_spoil_a_call_that_appends(gpu_backend, len_q):
+    call = gpu_backend.prepare(Case([(len_q, 300)] * 4, k_form="paged", appended=[3] * 4, new_form="packed"))
+    call.plan = call.invoke(heedful.plan)
+    call.options["cu_seqlens_new"][-1] = 1000
+    gpu_backend.expect_bad_index_data(call.launch, "^(cu_seqlens_new|plan|append): ")
+    assert call.out.isnan().all()
+
+
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_graph_replays_with_other_lengths(backend, planned):
     captured = backend.prepare(STEP.but(planned=planned))

@@ -1,8 +1,8 @@
 // The consumer warps. Each runs its own softmax over its team's tiles of an item.
 #pragma once
 
+#include "cuda/common/queries.cuh"
 #include "cuda/sm90/decode/finish.cuh"
-#include "cuda/sm90/decode/queries.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -25,7 +25,7 @@ class Consumer {
       const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
       const auto teams = Teams<kConfig>::of(item->work, call.cut.packing);
-      load_queries<kConfig>(shared_.q, call, item->work);
+      gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
       const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
       Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
@@ -36,41 +36,19 @@ class Consumer {
  private:
   static constexpr int kTileKeys = kConfig.tile_keys();
 
-  // Calls body<the cache's type>().
   template <class Body>
   HEEDFUL_DEVICE void with_cache_type(Body body) const {
-    if constexpr (kConfig.fp8_cache) {
-      arch::with_fp8_type(problem_.k.dtype, body);
-    } else {
-      body.template operator()<kConfig.type>();
-    }
+    tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.k.dtype, body);
   }
 
-  // Among the warps that share a slab's channels, in the same order in each. Tiles take the two buffers in turn, so one
-  // barrier is enough.
+  // Tiles take the two buffers in turn, so one barrier is enough.
   HEEDFUL_DEVICE void add_up_shares(tile::Fragment<kTileKeys>& scores, int buffer) const {
     constexpr int kWarps = kConfig.channel_warps();
-    constexpr int kChunks = sizeof(scores) / sizeof(float4);
-    const auto chunk_of = [&](int warp, int chunk) -> float4& {
-      return reinterpret_cast<float4*>(
-          shared_.results[warp])[(((buffer * kChunks) + chunk) * arch::kWarpThreads) + arch::lane()];
+    const auto buffer_of = [&](int share) {
+      return reinterpret_cast<float*>(shared_.results[(warp_ / kWarps * kWarps) + share]) +
+             (buffer * kSlabRows * kTileKeys);
     };
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const float* const own = scores.values + (4 * chunk);
-      chunk_of(warp_, chunk) = {own[0], own[1], own[2], own[3]};
-    }
-    sync_channel_warps();
-    scores.clear();
-#pragma unroll
-    for (int index = 0; index < kWarps * kChunks; ++index) {
-      const float4 share = chunk_of((warp_ / kWarps * kWarps) + (index / kChunks), index % kChunks);
-      float* const sums = scores.values + (4 * (index % kChunks));
-      sums[0] += share.x;
-      sums[1] += share.y;
-      sums[2] += share.z;
-      sums[3] += share.w;
-    }
+    tile::add_up_shares<kWarps>(scores, warp_ % kWarps, buffer_of, [&] { sync_channel_warps(); });
   }
 
   // Barriers 0 and 1 are the block's and the consumers'.
@@ -82,13 +60,14 @@ class Consumer {
   HEEDFUL_DEVICE void attend(const gpu::DecodeItem& item, const Teams<kConfig>& teams) {
     const core::WorkItem& work = item.work;
     const tile::WarpRows rows = gpu::rows_from(parameters_.call, teams.first_row_of(warp_));
-    const int first_channel = teams.first_channel_of(warp_);
+    const tile::WarpCorner corner{rows.first_row, 0, teams.first_channel_of(warp_)};
     const auto scale = tile::ScoreScale::of(problem_, work);
     tile::Alibi alibi;
     alibi.load(problem_.scoring.alibi_slopes, work, rows);
     const core::TileRange tiles = item.tiles;
     tile::OnlineSoftmax softmax;
-    tile::Fragment<kConfig.warp_channels()> out;
+    tile::Fragment<kConfig.warp_channels()> sums[1];
+    auto& [out] = sums;
     softmax.reset();
     out.clear();
 
@@ -99,18 +78,21 @@ class Consumer {
       Handover& handover = shared_.tile_handover[cursor.slot()];
       handover.loaded.wait(cursor.parity());
       if (rows.first_row < teams.live_rows) {
-        tile::Fragment<kTileKeys> scores;
+        tile::Fragment<kTileKeys> slabs[1];
+        auto& [scores] = slabs;
+        scores.clear();
         with_cache_type([&]<DType kCache>() {
-          tile::multiply_keys<kConfig.type, kCache, kConfig.warp_channels()>(scores, shared_.q, rows.first_row,
-                                                                             shared_.k[cursor.slot()], first_channel);
+          // Warps run this out of step, so it has to fit the instruction cache.
+          constexpr int kUnroll = kConfig.fp8_cache ? 1 : 4;
+          tile::multiply_keys<kConfig.type, kCache, kConfig.warp_channels(), kUnroll>(slabs, shared_.q,
+                                                                                      shared_.k[cursor.slot()], corner);
         });
         if constexpr (kConfig.channel_warps() > 1) add_up_shares(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.unit) && step >= teams.count()) out.scale_rows(softmax.correction);
-        with_cache_type([&]<DType kCache>() {
-          tile::multiply_values<kCache>(out, scores, shared_.v[cursor.slot()], first_channel);
-        });
+        with_cache_type(
+            [&]<DType kCache>() { tile::multiply_values<kCache>(sums, slabs, shared_.v[cursor.slot()], corner); });
       }
       __syncwarp();
       if (arch::lane() == 0) handover.consumed.arrive(teams.count());

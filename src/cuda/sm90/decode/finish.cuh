@@ -33,46 +33,21 @@ class Finisher {
 
  private:
   static constexpr int kGroups = kConfig.dim / tile::kGroupChannels;
-  static constexpr int kWarpGroups = kConfig.warp_channels() / tile::kGroupChannels;
 
   // The last warp is the likeliest to have no tiles.
   static HEEDFUL_DEVICE bool counts() { return consumer_thread() == kConsumerThreads - 1; }
 
   HEEDFUL_DEVICE void merge_teams(bool spoiled) const {
     const int busy_teams = min(item_.tiles.count, teams_.count());
-    const int dim_v = call_.problem.shape.dim_v;
-    const int channels = item_.part.is_whole() ? dim_v : core::round_up(dim_v, plan::kSectorFloats);
 #pragma unroll 1
     for (int index = consumer_thread(); index < teams_.live_rows * kGroups; index += kConsumerThreads) {
       const int row = index / kGroups;
       const int group = index % kGroups;
       const int channel = group * tile::kGroupChannels;
-      if (channel >= channels) continue;
       const auto result_of = [&](int team) -> auto& {
         return shared_.results[teams_.warp_of(team, row, channel)][row % kSlabRows];
       };
-      core::SoftmaxState state;
-      tile::GroupSums sums;
-#pragma unroll 4
-      for (int team = 0; team < busy_teams; ++team)
-        state.reference = fmaxf(state.reference, result_of(team).state.reference);
-#pragma unroll 4
-      for (int team = 0; team < busy_teams; ++team) {
-        const auto& result = result_of(team);
-        const float weight = core::relative_weight(result.state.reference, state.reference);
-        state.sum += result.state.sum * weight;
-        sums.add_weighted(reinterpret_cast<const float4*>(result.sums)[group % kWarpGroups], weight);
-      }
-      if (spoiled) state.sum = core::kNaN;
-      if (item_.part.is_whole()) {
-        tile::RowOutput(call_.problem, item_.work, gpu::rows_from(call_, 0).at(item_.work, row), state)
-            .store(sums, group);
-      } else {
-        float* const part_row = call_.part_row(meeting_.slot(meeting_.own), row);
-        if (group == 0) gpu::store_part_state(part_row, state);
-        tile::store_run<tile::kGroupChannels>(part_row + plan::kLineFloats + channel, core::DType::kFloat32,
-                                              sums.values);
-      }
+      gpu::finish_group(call_, item_, meeting_.slot(meeting_.own), {row, group}, busy_teams, result_of, spoiled);
     }
   }
 

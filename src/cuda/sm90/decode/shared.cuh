@@ -1,6 +1,7 @@
 // The decode kernel's shared memory, and the barriers through which its warps meet.
 #pragma once
 
+#include "cuda/common/parts.cuh"
 #include "cuda/sm90/decode/config.hpp"
 #include "cuda/sm90/item_ring.cuh"
 
@@ -18,10 +19,7 @@ struct Shared {
   Tile v[kConfig.stages()];
   arch::SwizzledTile<kConfig.most_rows(), 2 * kConfig.dim> q;
   // Each warp's result for an item, and until then its share of a tile's scores.
-  struct Result {
-    core::SoftmaxState state;
-    alignas(16) float sums[kConfig.warp_channels()];
-  } results[kConsumerWarps][kSlabRows];
+  gpu::WarpResult<kConfig.warp_channels()> results[kConsumerWarps][kSlabRows];
 
   // Loaded: the lanes of the stage's loader. Consumed: kConsumerWarps, shared out among the warps that read it.
   Handover tile_handover[kConfig.stages()];

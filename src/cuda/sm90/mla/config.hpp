@@ -14,8 +14,7 @@ namespace heedful::sm90::mla {
 
 inline constexpr int kRows = 64;  // of an item: wgmma's M
 inline constexpr int kTileKeys = 64;
-inline constexpr int kMostLatent = 512;
-inline constexpr int kRopeChannels = 64;  // at most
+inline constexpr int kRopeChannels = gpu::kMostRopeChannels;
 
 struct Config {
   core::DType type;  // of both products; FP16 with an FP8 cache, whatever the queries

@@ -7,12 +7,6 @@
 namespace heedful::sm90::mla {
 namespace {
 
-void check_width(const char* name, int32_t width, int32_t most) {
-  if (width <= most && width % gpu::kRunChannels == 0) return;
-  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", gpu::kRunChannels,
-             " up to ", most);
-}
-
 void check_queries(const char* name, const core::HeadTensor& queries) {
   if (has_row_map(queries)) return;
   core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got strides (", queries.outer_stride, ", ", queries.token_stride, ", ",
@@ -22,8 +16,6 @@ void check_queries(const char* name, const core::HeadTensor& queries) {
 const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_latent", problem.q_latent);
   check_queries("q_rope", problem.q);
-  check_width("q_latent", problem.shape.dim_v, kMostLatent);
-  check_width("q_rope", problem.shape.dim, kRopeChannels);
   for (const Instance& instance :
        problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;

@@ -170,6 +170,7 @@ class Scorer {
           corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
       if (index == last) break;
       tile_.advance();
+      deferred = __all_sync(arch::kAllLanes, deferred);
       if (!deferred) hand_over(kSummers);
     }
     tile_.advance();

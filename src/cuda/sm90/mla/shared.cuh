@@ -65,7 +65,8 @@ struct ItemNotes {
   float row_factors[kRows];
 };
 
-// An item's queries come through the rings too, as a tile before its first, which the scorer alone reads.
+// An item's queries come through the rings too, as a tile before its first, which the scorer alone reads. It then
+// arrives on `consumed` in the summers' place.
 template <Config kConfig>
 struct Shared {
   static constexpr int kHalfChannels = kConfig.latent / kSummers;
@@ -80,7 +81,7 @@ struct Shared {
   Ropes ropes[kConfig.stages()];  // once the scores are known, the weights take their place, which they fill exactly
   Ropes q_rope;
   QueryTail q_tail;
-  [[no_unique_address]] Tiles<NarrowStage<kConfig.latent>, kConfig.narrow_stages> narrow;
+  [[no_unique_address]] arch::Tiles<NarrowStage<kConfig.latent>, kConfig.narrow_stages> narrow;
   // For the sums of each quad's two rows, before a tile is added.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
 

@@ -113,6 +113,7 @@ class Consumer {
     unit_ = item().scale.unit;
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
     softmax_.reset();
+    bets_ = true;  // whatever the item before met, or the bits would depend on it
     if (problem_.rotary) rotate_queries();
     return true;
   }
@@ -269,7 +270,7 @@ class Consumer {
   core::TileRange inner_;
   bool has_output_ = false;        // after the first round
   bool output_continues_ = false;  // else the next PV overwrites the sums
-  bool bets_ = true;
+  bool bets_;
   float unit_;
   tile::Alibi alibi_;
 

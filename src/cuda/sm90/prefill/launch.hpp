@@ -13,6 +13,9 @@ struct Choice {
   plan::PrefillCut cut;
   int32_t cluster;
   int32_t value_parts;
+
+  // Part of the kernel's name, and so of what a plan is made for: a pair's items are twice as large.
+  const char* variant() const { return cluster > 1 ? " paired" : ""; }
 };
 
 // Nothing if no instance can take the call. `multiprocessors` are those that it may use.

@@ -47,8 +47,9 @@ template <Config kConfig>
 HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, const Parameters& parameters, Shared<kConfig>& shared,
                                  int32_t entry) {
   const core::Batching& batching = parameters.problem.batching;
-  shared.sequence = parameters.plan != nullptr ? plan::resolve_planned(batching, parameters.plan->entry(entry).sequence)
-                                               : core::resolve_sequence(batching, item.sequence);
+  shared.sequence = parameters.plan != nullptr
+                        ? plan::resolve_planned(batching, parameters.plan->entry(entry).sequence, shared.bad_offsets)
+                        : core::resolve_sequence(batching, item.sequence);
   core::assign_sequence(item, shared.sequence);
   gpu::record_fault(parameters.errors, shared.sequence.fault);
 }
@@ -113,6 +114,11 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
   // After any wait, so that a decode kernel that follows need not wait at all.
   arch::let_next_kernel_start();
   const int32_t items = parameters.plan != nullptr ? parameters.plan->items : parameters.items;
+
+  shared.bad_offsets = plan::rechecks_offsets(problem) &&
+                       __any_sync(arch::kAllLanes, gpu::finds_bad_offset(problem.batching, parameters.errors,
+                                                                         arch::lane(), arch::kWarpThreads));
+  __syncwarp();
 
   RingCursor<kItemSlots> cursor;
   int32_t entry = 0;

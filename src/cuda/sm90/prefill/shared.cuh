@@ -47,8 +47,8 @@ struct Shared {
   QueryTile q[kConfig.query_buffers][kConfig.consumers];
   KeyTile k[kConfig.key_stages];
   ValueTile v[kConfig.value_stages];
-  [[no_unique_address]] Tiles<NarrowTile<kConfig.dim>, kConfig.widens_keys() ? kNarrowStages : 0> narrow_k;
-  [[no_unique_address]] Tiles<NarrowTile<kConfig.dim_v>, kConfig.widens_values() ? kNarrowStages : 0> narrow_v;
+  [[no_unique_address]] arch::Tiles<NarrowTile<kConfig.dim>, kConfig.widens_keys() ? kNarrowStages : 0> narrow_k;
+  [[no_unique_address]] arch::Tiles<NarrowTile<kConfig.dim_v>, kConfig.widens_values() ? kNarrowStages : 0> narrow_v;
 
   // A loader arrives once, with the bytes. A warp that reads or widens arrives once, in both blocks of a pair.
   Handover q_handover[kConfig.query_buffers][kConfig.consumers];  // also hands the consumer its item
@@ -60,7 +60,8 @@ struct Shared {
   core::SoftmaxState states[kConfig.consumers][kSlabRows];
 
   Item items[kItemSlots];
-  core::Sequence sequence;  // the scheduler's own, for want of registers
+  core::Sequence sequence;  // these two are the scheduler's own, for want of registers
+  bool bad_offsets;
   int32_t drawn_index[kItemSlots];
   Barrier item_wanted;                 // K loader -> scheduler
   Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second, with drawn_index's bytes

@@ -1,0 +1,97 @@
+#include "cuda/common/gpu_backend.hpp"
+
+#include "core/error.hpp"
+#include "cuda/common/operations.hpp"
+#include "cuda/devices.hpp"
+#include "plan/key_copy.hpp"
+
+namespace heedful::gpu {
+namespace {
+
+void check_layout(const char* name, const core::HeadTensor& tensor) {
+  for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
+    if (stride < 0)
+      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
+  }
+  if (!has_aligned_rows(tensor)) {
+    core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
+               ", ", tensor.token_stride, ", ", tensor.head_stride, ") in ", core::name_of(tensor.dtype),
+               "; on a GPU each head's row must start at a multiple of ", kAlignment, " bytes");
+  }
+}
+
+void check_width(const char* name, int32_t width, int32_t most) {
+  if (width <= most && width % kRunChannels == 0) return;
+  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", kRunChannels,
+             " up to ", most);
+}
+
+}  // namespace
+
+int32_t check_support(const core::Problem& problem, int32_t device) {
+  const int32_t multiprocessors = devices().list[device].multiprocessors;
+  const bool mla = static_cast<bool>(problem.q_latent);
+  if (problem.q.dtype == core::DType::kFloat32) {
+    core::fail(HEEDFUL_INVALID_TYPE, mla ? "q_latent" : "q",
+               ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
+  }
+  if (mla) {
+    check_width("q_latent", problem.shape.dim_v, kMostLatentChannels);
+    check_width("q_rope", problem.shape.dim, kMostRopeChannels);
+    check_layout("q_latent", problem.q_latent);
+  }
+  check_layout(mla ? "q_rope" : "q", problem.q);
+  check_layout(mla ? "k_rope" : "k", problem.k);
+  check_layout(mla ? "kv_latent" : "v", problem.v);
+  if (problem.scheduling.sm_margin >= multiprocessors) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", problem.scheduling.sm_margin, "; this GPU has ",
+               multiprocessors, " multiprocessors, and the call needs one");
+  }
+  return multiprocessors - problem.scheduling.sm_margin;
+}
+
+std::byte* first_line(void* workspace) {
+  return std::bit_cast<std::byte*>(whole_lines(std::bit_cast<uintptr_t>(workspace)));
+}
+
+size_t key_copy_bytes(const core::Problem& problem) {
+  if (!plan::reads_key_copy(problem)) return 0;
+  const core::HeadTensor copy = plan::key_copy(problem, nullptr);
+  return whole_lines(copy.outers * copy.outer_stride * core::element_bytes(copy.dtype));
+}
+
+std::optional<PreparedCall> prepare_keys(const core::Problem& problem, std::byte* key_copy,
+                                         const core::Execution& execution) {
+  const bool appended = problem.k_new && append_kv(core::append_of(problem), execution);
+  if (problem.q.outers == 0 || problem.q.tokens == 0) return {};
+  if (!plan::reads_key_copy(problem))
+    return PreparedCall{problem, appended ? Predecessor::kAppend : Predecessor::kUnknown};
+  PreparedCall call{problem, Predecessor::kUnknown};
+  call.problem.k = plan::key_copy(problem, key_copy);
+  copy_turned_keys(problem, call.problem.k, execution);
+  return call;
+}
+
+std::string GpuBackend::detail(int32_t device) const {
+  const Device& gpu = devices().list[device];
+  if (runs_on(device)) return gpu.name;
+  return core::concat("needs compute capability ", capabilities(), ", and the ", gpu.name, " has ",
+                      gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
+}
+
+void GpuBackend::append_kv(const core::AppendProblem& problem, const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  gpu::append_kv(problem, execution);
+}
+
+void GpuBackend::apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  gpu::apply_rotary(problem, execution);
+}
+
+void GpuBackend::merge_states(const core::MergeProblem& problem, const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  gpu::merge_states(problem, execution);
+}
+
+}  // namespace heedful::gpu

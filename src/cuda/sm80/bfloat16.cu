@@ -1,0 +1,7 @@
+#include "cuda/sm80/kernel.cuh"
+
+namespace heedful::sm80 {
+
+std::span<const Instance> bfloat16_instances() { return instances<core::DType::kBFloat16>(); }
+
+}  // namespace heedful::sm80

@@ -1,0 +1,7 @@
+#include "cuda/sm80/kernel.cuh"
+
+namespace heedful::sm80 {
+
+std::span<const Instance> float16_instances() { return instances<core::DType::kFloat16>(); }
+
+}  // namespace heedful::sm80
