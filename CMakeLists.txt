@@ -39,6 +39,9 @@ target_compile_options(heedful_internal INTERFACE
 
 include(cmake/gpu_families.cmake)
 heedful_choose_gpu_families(HEEDFUL_GPU_FAMILIES HEEDFUL_WHY_NOT_BUILT)
+if(HEEDFUL_SM80_CODE AND NOT HEEDFUL_GPU_FAMILIES STREQUAL "sm80")
+  message(FATAL_ERROR "HEEDFUL_SM80_CODE builds for one kind of GPU; set HEEDFUL_GPU_FAMILIES=sm80 with it")
+endif()
 
 add_subdirectory(src/cpu)
 if(HEEDFUL_GPU_FAMILIES)

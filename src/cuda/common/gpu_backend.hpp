@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/backend.hpp"
+#include "core/softmax_state.hpp"
 #include "cuda/common/decode_call.hpp"
 
 namespace heedful::gpu {
@@ -14,6 +15,13 @@ int32_t check_support(const core::Problem& problem, int32_t device);
 
 inline bool must_split(const core::Scheduling& scheduling) {
   return scheduling.splits > 1 || scheduling.splits_per_sequence;
+}
+
+// Whether a score is more than a scaled dot product inside one sliding window.
+inline bool needs_general_scores(const core::Problem& problem) {
+  const core::Scoring& scoring = problem.scoring;
+  return core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || problem.rules.sink_tokens != 0 ||
+         problem.rules.chunk != 0;
 }
 
 // A workspace's regions count from here.

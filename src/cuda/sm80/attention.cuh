@@ -33,6 +33,7 @@ class Attention {
       sums_[slab].clear();
     }
     const core::TileRange tiles = item_.tiles;
+    const core::TileRange inner = item_.work.inner;
     // Each round starts a tile's first load, so there is a round before the first tile.
     for (int index = tiles.first - 1, end = tiles.first + tiles.count; index < end; ++index) {
       const bool computes = index >= tiles.first;
@@ -40,18 +41,17 @@ class Attention {
       Scores scores[kSlabs];
       if (computes) {
         meet();
-        if (!kLatent) TileLoad<kConfig>(call_, item_, index, warp_).start_values(inputs.v[0]);
+        if (!kLatent) load<false>(inputs.v[0], index, inner);
         if (!kLatent) multiply_keys(scores, 0);
         if (!kLatent) meet();
       }
       if (index + 1 < end) {
-        const TileLoad<kConfig> next(call_, item_, index + 1, warp_);
-        next.start_keys(inputs.k[kLatent ? 1 - stage : 0]);
-        if constexpr (kLatent) next.start_values(inputs.v[1 - stage]);
+        load<true>(inputs.k[kLatent ? 1 - stage : 0], index + 1, inner);
+        if constexpr (kLatent) load<false>(inputs.v[1 - stage], index + 1, inner);
       }
       if (!computes) continue;
       if (kLatent) multiply_keys(scores, stage);
-      make_weights(scores, index);
+      make_weights(scores, index, inner.contains(index));
       with_cache_type([&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, inputs.v[stage], corner_); });
     }
     meet();
@@ -67,6 +67,11 @@ class Attention {
   static HEEDFUL_DEVICE void meet() {
     arch::wait_for_copies();
     __syncthreads();
+  }
+
+  template <bool kKeys, class Tile>
+  HEEDFUL_DEVICE void load(Tile& tile, int index, core::TileRange inner) const {
+    load_tile<kConfig, kKeys>(tile, parameters_, shared_, index, inner.contains(index), warp_);
   }
 
   template <class Body>
@@ -99,24 +104,33 @@ class Attention {
     });
   }
 
-  HEEDFUL_DEVICE void make_weights(Scores (&scores)[kSlabs], int index) {
+  HEEDFUL_DEVICE void make_weights(Scores (&scores)[kSlabs], int index, bool is_inner) {
     constexpr int kShares = kConfig.channel_warps();
     if constexpr (kShares > 1) {
       static_assert(kSlabs == 1);
       const auto buffer_of = [&](int share) { return shared_.shares[(warp_ / kShares * kShares) + share]; };
       tile::add_up_shares<kShares>(scores[0], warp_ % kShares, buffer_of, [] { __syncthreads(); });
     }
-    const core::WorkItem& work = item_.work;
+    if (shared_.has_terms || !is_inner) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) finish_scores(scores[slab], rows_of(slab), own_keys(index), is_inner);
+    }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (shared_.has_terms || !work.inner.contains(index)) {
-        const core::KeyTile keys = own_keys(index);
-        tile::Alibi alibi;
-        alibi.load(problem_.scoring.alibi_slopes, work, rows_of(slab));
-        tile::apply_score_terms(scores[slab], shared_.scale, alibi, problem_.scoring, rows_of(slab), work, keys);
-        if (!work.inner.contains(index)) tile::hide_invisible(scores[slab], rows_of(slab), work, keys);
-      }
       if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
+    }
+  }
+
+  HEEDFUL_DEVICE void finish_scores(Scores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
+                                    bool is_inner) const {
+    if constexpr (kConfig.general) {
+      tile::Alibi alibi;
+      alibi.load(problem_.scoring.alibi_slopes, item_.work, rows);
+      tile::apply_score_terms(scores, shared_.scale, alibi, problem_.scoring, rows, item_.work, keys);
+      if (!is_inner) tile::hide_invisible(scores, rows, item_.work, keys);
+    } else {
+      tile::apply_factor(scores, shared_.scale.factor);
+      tile::hide_outside_window(scores, rows, shared_.first_window, keys);
     }
   }
 
@@ -134,6 +148,11 @@ class Attention {
     if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
       if (parameters_.output_in_chunks) return store_from_registers();
     }
+    if constexpr (kConfig.general) store_through_results();
+  }
+
+  // This merges the warps that share rows, and takes any output, parts included.
+  HEEDFUL_DEVICE void store_through_results() {
 #pragma unroll
     for (int round = 0; round < kSlabs * tile::kLaneRows; ++round) {
       const int slab = round / tile::kLaneRows;

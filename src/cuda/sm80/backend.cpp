@@ -17,8 +17,10 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
   const auto* const plan =
       static_cast<const plan::PlannedSequence*>(problem.batching.uniform() ? nullptr : problem.scheduling.plan);
   const Parameters parameters{
-      .output_in_chunks = problem.out.dtype == problem.q.dtype && problem.shape.dim_v % gpu::kRunChannels == 0 &&
-                          gpu::has_aligned_rows(problem.out),
+      .output_in_chunks = stores_in_chunks(problem),
+      .rows_in_line =
+          problem.batching.page_size == 0 && !plan::reads_key_copy(problem) &&
+          (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype) % gpu::kAlignment == 0,
       .parts = parts.slots == 0 ? nullptr : reinterpret_cast<gpu::PartList*>(workspace + parts.bytes()),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, gpu::Predecessor::kUnknown, execution)};
   gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);

@@ -29,6 +29,8 @@ struct Config {
   int dim;    // the most channels of V, and but for MLA of K
   int slabs;  // of each warp, which share each load from shared memory
   int warp_keys;
+  // Else it lacks the code for score terms, sink tokens, chunks and unusual outputs, which leaves it more registers.
+  bool general = true;
 
   HEEDFUL_RULE constexpr int key_dim() const { return role == Role::kLatent ? gpu::kMostRopeChannels : dim; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
@@ -42,13 +44,16 @@ struct Config {
   HEEDFUL_RULE constexpr int most_blocks() const { return role == Role::kPrefill ? 2 : 3; }
 };
 
-// The kernels that are built for a type. A call gets the first that can run it. Two blocks of most fit the 99 KB of the
-// smaller cards, so that one computes while the other starts or ends an item.
+// The kernels that are built for a type. A call gets the first that can run it. While one block starts or ends an item,
+// another must keep the multiprocessor busy, so one that is not general is only for cards that hold two of it.
 constexpr auto configs(core::DType type) {
   using enum Role;
   // clang-format off
   return std::to_array<Config>({
-      //     fp8              dim  slabs keys
+      //     fp8              dim  slabs keys general
+      {type, false, kPrefill,  64, 2, 128, false},
+      {type, false, kPrefill, 128, 2, 64, false},
+      {type, false, kPrefill, 256, 1, 64, false},
       {type, false, kPrefill,  64, 2, 64},
       {type, false, kPrefill, 128, 2, 32},
       {type, false, kPrefill, 256, 1, 32},
@@ -70,6 +75,7 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   bool output_in_chunks;
+  bool rows_in_line;     // an inner tile's rows are evenly spaced and of whole chunks
   gpu::PartList* parts;  // null when nothing is ever split
   gpu::DecodeCall call;
 };

@@ -16,6 +16,14 @@ HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shar
   if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
   shared.scale = tile::ScoreScale::of(call.problem, shared.item.work);
   shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
+  const core::WorkItem& work = shared.item.work;
+  const core::Problem& problem = call.problem;
+  shared.first_window = core::sliding_window(
+      problem.rules, core::query_position(problem.rules, work.first_query, work.len_q, work.len_k), work.len_k);
+  const int64_t first_slot = int64_t{work.slots.start} + work.leftpad + work.tiles.window.origin -
+                             (work.tiles.sinks.tiles * kConfig.tile_keys());
+  shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
+  shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
   if (parameters.parts != nullptr) shared.slot = gpu::list_part(*parameters.parts, call, shared.stretch, shared.item);
 }
 

@@ -37,48 +37,51 @@ HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const 
   }
 }
 
-// This warp's rows of one tile: a whole period of the swizzle at least, so some warps may have none.
-template <Config kConfig>
-class TileLoad {
- public:
-  HEEDFUL_DEVICE TileLoad(const gpu::DecodeCall& call, gpu::DecodeItem& item, int index, int warp)
-      : call_(call),
-        item_(item),
-        keys_(item.work.tiles.at(index, kConfig.tile_keys())),
-        first_row_(warp * kWarpKeys),
-        rows_(call.problem.batching, item.work, keys_, first_row_ % kConfig.tile_keys(), false) {
-    gpu::spoil(call, item, rows_.fault);
+// Rows that lie `stride` bytes apart.
+template <int kRows, class Tile>
+HEEDFUL_DEVICE void copy_rows_in_line(Tile& tile, const char* first_row, int64_t stride, int32_t row_bytes,
+                                      arch::Reuse reuse) {
+  constexpr int kRowThreads = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
+  constexpr int kRowsAtOnce = kThreads / kRowThreads;
+  static_assert(kRows % kRowsAtOnce == 0);
+  const uint32_t row = threadIdx.x / kRowThreads;
+  const int byte = static_cast<int>(threadIdx.x % kRowThreads) * arch::kChunkBytes;
+  const uint32_t destination = arch::per_lane(tile.address(row, byte / arch::kChunkBytes));
+  const char* source = first_row + (row * stride) + byte;
+#pragma unroll
+  for (int first = 0; first < kRows; first += kRowsAtOnce, source += kRowsAtOnce * stride) {
+#pragma unroll
+    for (int line = 0; line < Tile::kRowChunks / kRowThreads; ++line) {
+      arch::copy_chunk(destination + Tile::offset(first, 0) + (line * Tile::kPanelBytes),
+                       source + (line * arch::kLineBytes), byte + (line * arch::kLineBytes) < row_bytes, reuse);
+    }
   }
+}
 
-  HEEDFUL_DEVICE void start_keys(typename Shared<kConfig>::Keys& tile) const {
-    const core::Problem& problem = call_.problem;
-    const Rows rows = plan::reads_key_copy(problem)
-                          ? Rows(problem.batching, item_.work, keys_, first_row_ % kConfig.tile_keys(), true)
-                          : rows_;
-    start(rows, problem.k, problem.shape.dim, tile);
+// Starts to load a tile of K or V.
+template <Config kConfig, bool kKeys, class Tile>
+HEEDFUL_DEVICE void load_tile(Tile& tile, const Parameters& parameters, Shared<kConfig>& shared, int index,
+                              bool is_inner, int warp) {
+  constexpr int kTileKeys = kConfig.tile_keys();
+  constexpr int kWarpKeys =
+      core::max(kTileKeys / kWarps, 8);  // a whole period of the swizzle, so some warps may have none
+  const gpu::DecodeCall& call = parameters.call;
+  const core::Problem& problem = call.problem;
+  const core::WorkItem& work = shared.item.work;
+  const core::HeadTensor& tensor = kKeys ? problem.k : problem.v;
+  const int32_t row_bytes = (kKeys ? problem.shape.dim : problem.shape.dim_v) * kConfig.element_bytes();
+  const arch::Reuse reuse = kConfig.role == Role::kPrefill ? arch::Reuse::kLikely : gpu::reuse_of(call, work);
+  if (is_inner && parameters.rows_in_line) {
+    const int64_t stride = tensor.token_stride * kConfig.element_bytes();
+    const char* const first_row = (kKeys ? shared.first_keys : shared.first_values) + (index * kTileKeys * stride);
+    return copy_rows_in_line<kTileKeys>(tile, first_row, stride, row_bytes, reuse);
   }
-
-  HEEDFUL_DEVICE void start_values(typename Shared<kConfig>::Values& tile) const {
-    start(rows_, call_.problem.v, call_.problem.shape.dim_v, tile);
-  }
-
- private:
-  static constexpr int kWarpKeys = core::max(kConfig.tile_keys() / kWarps, 8);
-  using Rows = tile::GatheredRows<kWarpKeys>;
-
-  template <class Tile>
-  HEEDFUL_DEVICE void start(const Rows& rows, const core::HeadTensor& tensor, int32_t dim, Tile& tile) const {
-    if (kWarps * kWarpKeys > kConfig.tile_keys() && first_row_ >= kConfig.tile_keys()) return;
-    const arch::Reuse reuse = kConfig.role == Role::kPrefill ? arch::Reuse::kLikely : gpu::reuse_of(call_, item_.work);
-    rows.template copy<Tile>(tensor, item_.work.kv_head, {0, dim * kConfig.element_bytes()},
-                             tile.address(first_row_, 0), reuse);
-  }
-
-  const gpu::DecodeCall& call_;
-  const gpu::DecodeItem& item_;
-  const core::KeyTile keys_;
-  const int first_row_;
-  const Rows rows_;
-};
+  const int first_row = warp * kWarpKeys;
+  if (kWarps * kWarpKeys > kTileKeys && first_row >= kTileKeys) return;
+  const tile::GatheredRows<kWarpKeys> rows(problem.batching, work, work.tiles.at(index, kTileKeys), first_row,
+                                           kKeys && plan::reads_key_copy(problem));
+  gpu::spoil(call, shared.item, rows.fault);
+  rows.template copy<Tile>(tensor, work.kv_head, {0, row_bytes}, tile.address(first_row, 0), reuse);
+}
 
 }  // namespace heedful::sm80

@@ -20,6 +20,8 @@ struct Route {
   size_t workspace_bytes = 0;
 };
 
+bool stores_in_chunks(const core::Problem& problem);
+
 Route route(const core::Problem& problem, int32_t device);
 
 }  // namespace heedful::sm80

@@ -39,6 +39,10 @@ struct Shared {
   gpu::DecodeItem item;
   int32_t slot;  // of the item's part
   tile::ScoreScale scale;
+  core::KeyRange first_window;  // core::sliding_window of the first query
+  // Without pages, where tile 0 would start if it were an inner one.
+  const char* first_keys;
+  const char* first_values;
   bool has_terms;  // whether inner tiles need more than the softmax
 };
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
-#include "core/softmax_state.hpp"
+#include "cuda/common/gpu_backend.hpp"
 #include "cuda/layout.hpp"
 
 namespace heedful::sm90::prefill {
@@ -22,12 +22,6 @@ core::DType usual_output(const core::Problem& problem) {
 bool stores_in_chunks(const core::Problem& problem) {
   const core::HeadTensor& out = problem.out;
   return out.dtype == usual_output(problem) && problem.shape.dim_v % gpu::kRunChannels == 0 && has_row_map(out);
-}
-
-bool needs_general(const core::Problem& problem) {
-  const core::Scoring& scoring = problem.scoring;
-  return core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || problem.rules.sink_tokens != 0 ||
-         problem.rules.chunk != 0 || !stores_in_chunks(problem);
 }
 
 bool has_equal_items(const core::Problem& problem) {
@@ -98,7 +92,7 @@ std::string name_of(const Config& config) {
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   if (!has_row_map(problem.q)) return {};
-  const bool general = needs_general(problem);
+  const bool general = gpu::needs_general_scores(problem) || !stores_in_chunks(problem);
   for (const Instance& instance :
        usual_output(problem) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
