@@ -133,7 +133,7 @@ def fill(buffer: torch.Tensor, numbers: list[int], padding: int) -> None:
 def capture(work: Callable[[], None]) -> Callable[[], None]:
     work()  # cuBLAS sets itself up on first use, which a capture would not allow
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         work()
     replay: Callable[[], None] = graph.replay
     return replay

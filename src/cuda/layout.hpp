@@ -39,4 +39,11 @@ inline bool turns_in_runs(const core::Rotary& rotary) {
   return !rotary || (rotary.width % (2 * kRunChannels) == 0 && is_aligned(rotary.cos) && is_aligned(rotary.sin));
 }
 
+inline bool appends_in_runs(const core::AppendProblem& problem) {
+  const core::Shape& shape = problem.shape;
+  return moves_in_runs(problem.k, shape.dim) && moves_in_runs(problem.k_new, shape.dim) &&
+         moves_in_runs(problem.v, shape.dim_v) && moves_in_runs(problem.v_new, shape.dim_v) &&
+         turns_in_runs(problem.rotary);
+}
+
 }  // namespace heedful::gpu

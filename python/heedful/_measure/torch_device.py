@@ -55,7 +55,7 @@ class TorchGpu(TorchDevice):
         graph = torch.cuda.CUDAGraph()
         self.wait()
         with torch.cuda.stream(self._capture_stream):
-            graph.capture_begin()
+            graph.capture_begin(capture_error_mode="thread_local")  # else JAX's polling thread would get an error
             try:
                 for call in islice(calls, count):
                     call()

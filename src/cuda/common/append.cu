@@ -81,9 +81,7 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
                          .rotary = problem.rotary,
                          .turns = keys,
                          .in_runs = parameters.in_runs};
-    heads.run(token, {keys ? share.index : share.index - half, half}, [&](auto& piece, int32_t head) {
-      if (!scale.is_one()) piece.divide(scale.at(token.sequence, head));
-    });
+    append_heads(heads, token, scale, {keys ? share.index : share.index - half, half});
   });
 }
 
@@ -94,11 +92,7 @@ const Kernel kKernel{reinterpret_cast<const void*>(append_kernel), kTokenThreads
 bool append_kv(const core::AppendProblem& problem, const core::Execution& execution) {
   const auto sharing = TokenSharing::of(problem.k_new);
   if (sharing.tokens == 0) return false;
-  const core::Shape& shape = problem.shape;
-  const bool in_runs = moves_in_runs(problem.k, shape.dim) && moves_in_runs(problem.k_new, shape.dim) &&
-                       moves_in_runs(problem.v, shape.dim_v) && moves_in_runs(problem.v_new, shape.dim_v) &&
-                       turns_in_runs(problem.rotary);
-  launch(kKernel, sharing.grid(), execution, Parameters{sharing, in_runs, execution.errors, problem});
+  launch(kKernel, sharing.grid(), execution, Parameters{sharing, appends_in_runs(problem), execution.errors, problem});
   return true;
 }
 

@@ -60,9 +60,9 @@ size_t key_copy_bytes(const core::Problem& problem) {
   return whole_lines(copy.outers * copy.outer_stride * core::element_bytes(copy.dtype));
 }
 
-std::optional<PreparedCall> prepare_keys(const core::Problem& problem, std::byte* key_copy,
+std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appends, std::byte* key_copy,
                                          const core::Execution& execution) {
-  const bool appended = problem.k_new && append_kv(core::append_of(problem), execution);
+  const bool appended = appends && problem.k_new && append_kv(core::append_of(problem), execution);
   if (problem.q.outers == 0 || problem.q.tokens == 0) return {};
   if (!plan::reads_key_copy(problem))
     return PreparedCall{problem, appended ? Predecessor::kAppend : Predecessor::kUnknown};

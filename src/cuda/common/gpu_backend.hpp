@@ -50,8 +50,8 @@ struct PreparedCall {
   Predecessor predecessor;
 };
 
-// Appends, and turns all keys into `key_copy`, where the call asks for either. Nothing if it has no queries.
-std::optional<PreparedCall> prepare_keys(const core::Problem& problem, std::byte* key_copy,
+// Appends if told to, and turns all keys into `key_copy`, where the call asks for either. Nothing if it has no queries.
+std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appends, std::byte* key_copy,
                                          const core::Execution& execution);
 
 class GpuBackend : public core::Backend {

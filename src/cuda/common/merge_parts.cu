@@ -5,7 +5,13 @@ namespace heedful::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSharingBlocks = 2;  // as many as a multiprocessor holds
+constexpr int kSharingBlocks = 2;
+// In the registers of two blocks, the code for older GPUs spills.
+#if __CUDA_ARCH__ >= 900
+constexpr int kResidentBlocks = kSharingBlocks;
+#else
+constexpr int kResidentBlocks = 1;
+#endif
 constexpr int kWarps = kThreads / arch::kWarpThreads;
 
 struct Parameters {
@@ -30,7 +36,7 @@ HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed
   PartMerger<4, 1>(call, listed.work, meeting).run(share);
 }
 
-__global__ void __launch_bounds__(kThreads, kSharingBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     merge_parts_kernel(const __grid_constant__ Parameters parameters) {
   arch::let_next_kernel_start();
   arch::prefetch_parameters(parameters);

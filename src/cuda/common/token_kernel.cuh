@@ -2,9 +2,9 @@
 // one thread finds where each goes, and then all threads move their heads.
 #pragma once
 
+#include "cuda/common/head_move.cuh"
 #include "cuda/common/record_fault.cuh"
 #include "cuda/runtime.hpp"
-#include "cuda/tile/channels.cuh"
 
 namespace heedful::gpu {
 
@@ -29,14 +29,6 @@ struct TokenSharing {
     constexpr int64_t kMostBlocks = 1 << 16;
     return {static_cast<uint32_t>(core::min(core::ceil_div<int64_t>(tokens, block_tokens), kMostBlocks))};
   }
-};
-
-struct TokenMove {
-  bool exists = false;
-  int32_t sequence = 0;
-  core::CachePlace source;
-  core::CachePlace destination;
-  int32_t position = 0;
 };
 
 // locate(place) gives a token's TokenMove. Then a share of the block's threads calls move(token's move, share).
@@ -75,31 +67,5 @@ HEEDFUL_DEVICE int32_t find_sequence(core::Vector<int32_t> offsets, int32_t batc
   }
   return found;
 }
-
-// What happens to every head of a token.
-struct HeadMove {
-  const core::HeadTensor& from;
-  const core::HeadTensor& to;
-  int32_t heads;
-  int32_t dim;
-  const core::Rotary& rotary;
-  bool turns;
-  bool in_runs;
-
-  // adjust(piece, head) sees each piece after its turn.
-  template <class Adjust>
-  HEEDFUL_DEVICE void run(const TokenMove& token, core::Share share, Adjust adjust) const {
-    tile::with_run_length(in_runs, [&]<int kRun>() {
-      const int pieces = tile::HeadPiece<kRun>::count(dim);
-      for (int index = share.index; index < heads * pieces; index += share.count) {
-        const int32_t head = index / pieces;
-        tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
-        piece.load_turned(tile::RowChannels(from, token.source, head), from.dtype, token.position);
-        adjust(piece, head);
-        piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
-      }
-    });
-  }
-};
 
 }  // namespace heedful::gpu

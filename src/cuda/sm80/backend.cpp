@@ -45,7 +45,7 @@ class AmpereBackend final : public gpu::GpuBackend {
     const Route chosen = route(problem, execution.device);
     const gpu::DeviceScope scope(execution.device);
     std::byte* const workspace = gpu::first_line(execution.workspace);
-    const auto prepared = gpu::prepare_keys(problem, workspace, execution);
+    const auto prepared = gpu::prepare_keys(problem, true, workspace, execution);
     if (!prepared) return;
     for (const std::optional<Choice>& choice : {chosen.prefill, chosen.decode}) {
       if (choice) launch(prepared->problem, *choice, workspace + chosen.parts_offset, execution);

@@ -52,7 +52,8 @@ class HopperBackend final : public gpu::GpuBackend {
     const Route chosen = route(given, execution.device);
     const gpu::DeviceScope scope(execution.device);
     auto* const workspace = gpu::first_line(execution.workspace);
-    auto prepared = gpu::prepare_keys(given, workspace + chosen.regions.key_copy, execution);
+    auto prepared = gpu::prepare_keys(given, !chosen.decode || !chosen.decode->appends,
+                                      workspace + chosen.regions.key_copy, execution);
     if (!prepared) return;
     auto& [problem, predecessor] = *prepared;
     const gpu::PlanRequest plan = obtain_plan(problem, chosen, execution);

@@ -168,7 +168,7 @@ class HeadPiece {
 
   HEEDFUL_DEVICE void divide(float divisor) {
 #pragma unroll
-    for (int index = 0; index < 2 * kRun; ++index) values_[index] /= divisor;
+    for (int index = 0; index < 2 * kRun; ++index) values_[index] = __fdiv_rn(values_[index], divisor);
   }
 
   template <DType kType>

@@ -77,7 +77,7 @@ class Backend:
         stream.wait_stream(torch.cuda.current_stream())
         # torch.cuda.graph would also empty the allocator's cache, which slows every later test.
         with torch.cuda.stream(stream):
-            graph.capture_begin()
+            graph.capture_begin(capture_error_mode="thread_local")  # else JAX's polling thread would get an error
             try:
                 work()
             finally:

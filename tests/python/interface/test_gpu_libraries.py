@@ -16,7 +16,7 @@ def test_a_torch_graph_owns_its_workspace_and_converted_indices(library):
     q, k, v = library.normal(Q, KV, KV)
     lengths = library.array(np.array([9, 9], np.int64))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         out = heedful.attention(q, k, v, seqlens_k=lengths, leftpad_k=2, **SPLIT)
     bystanders = [torch.zeros(2**size, dtype=torch.uint8, device="cuda") for size in range(2, 22)]
     lengths.fill_(3000)
@@ -28,7 +28,7 @@ def test_a_torch_graph_owns_its_workspace_and_converted_indices(library):
 @on_libraries("torch", device="cuda")
 def test_a_list_is_refused_during_capture(library):
     q, k, v = library.normal(Q, KV, KV)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         heedful.attention(q, k, v)  # PyTorch warns about an empty graph
         with pytest.raises(ValueError, match=r"^seqlens_k: a list cannot be captured"):
             heedful.attention(q, k, v, seqlens_k=[1, 2])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import FP16, Case
+from harness import FP16, Case, RotaryCase
 
 CACHES = [
     {},
@@ -49,6 +49,14 @@ def test_a_sequence_with_seqlens_q_of_zero_appends_nothing(backend):
 
 def test_a_packed_sequence_with_no_queries_still_appends(backend):
     backend.check(Case([(1, 30), (0, 20)], q_form="packed", appended=[2, 2], k_form="paged"))
+
+
+@pytest.mark.parametrize("heads", [8, 160])
+@pytest.mark.parametrize("count", [1, 16])
+def test_new_keys_across_tiles_and_parts(backend, count, heads):
+    lengths = [(1, len_k) for len_k in (16, 33, 40, 64, 1000, 2056)] * backend.sized(cpu=1, gpu=6)
+    case = Case(lengths, heads=heads, kv_heads=1, k_form="paged", appended=[count] * len(lengths), k_scale=0.75)
+    backend.check(case.but(rotary=RotaryCase()))
 
 
 def test_append_into_splits(backend):

@@ -49,6 +49,7 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   gpu::SharedCounter* counters;  // numbered by plan::Meeting
+  bool appends;
   gpu::DecodeCall call;
 };
 

@@ -1,6 +1,7 @@
 #include "cuda/sm90/decode/launch.hpp"
 
 #include "core/error.hpp"
+#include "plan/key_copy.hpp"
 
 namespace heedful::sm90::decode {
 namespace {
@@ -12,6 +13,19 @@ const Instance& instance_for(const core::Problem& problem) {
     if (dim <= instance.config.dim && instance.config.fp8_cache == core::is_fp8(problem.k.dtype)) return instance;
   }
   gpu::refuse_in_sample_build();
+}
+
+// Each new key must lie in the tiles of one item of each column, counted from slot 0, and there must be few.
+bool can_append(const core::Problem& problem, const plan::DecodeCut& cut) {
+  constexpr int32_t kMostNewTokens = 16;
+  const core::Batching& batching = problem.batching;
+  const core::MaskRules& rules = problem.rules;
+  const bool sees_all_keys = rules.left == core::kUnbounded && rules.right >= 0 && rules.chunk == 0 &&
+                             !rules.align_start && !batching.leftpad_k;
+  const bool one_block_each = !batching.cu_seqlens_q && batching.q_tokens > 0 &&
+                              batching.max_len_q <= cut.packing.queries && cut.decoded.contains(0);
+  return problem.k_new && !batching.cu_seqlens_new && batching.new_tokens <= kMostNewTokens && sees_all_keys &&
+         one_block_each && !plan::reads_key_copy(problem) && gpu::appends_in_runs(core::append_of(problem));
 }
 
 }  // namespace
@@ -34,12 +48,13 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
                                   .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
   const plan::PartSpace& parts = layout.parts;
-  return {&instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes)};
+  return {&instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes), can_append(problem, layout.cut)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace + choice.layout.parts.bytes()),
+                              choice.appends,
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
   gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
 }

@@ -24,11 +24,13 @@ struct Shared {
   // Loaded: the lanes of the stage's loader. Consumed: kConsumerWarps, shared out among the warps that read it.
   Handover tile_handover[kConfig.stages()];
   ItemRing items;
+  arch::Barrier appended[ItemRing::kSlots];  // one consumer -> loaders, where the kernel appends
   gpu::Stretch stretch;
 
   HEEDFUL_DEVICE void init() {
     for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps);
     items.init(kWarps);
+    for (arch::Barrier& barrier : appended) barrier.init(1);
   }
 };
 

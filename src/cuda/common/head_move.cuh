@@ -1,0 +1,51 @@
+// Moves a token's heads from one tensor to another, turned and converted.
+#pragma once
+
+#include "cuda/tile/channels.cuh"
+
+namespace heedful::gpu {
+
+struct TokenMove {
+  bool exists = false;
+  int32_t sequence = 0;
+  core::CachePlace source;
+  core::CachePlace destination;
+  int32_t position = 0;
+};
+
+// What happens to some heads of a token.
+struct HeadMove {
+  const core::HeadTensor& from;
+  const core::HeadTensor& to;
+  int32_t heads;
+  int32_t dim;
+  const core::Rotary& rotary;
+  bool turns;
+  bool in_runs;
+  int32_t first_head = 0;
+
+  // adjust(piece, head) sees each piece after its turn.
+  template <class Adjust>
+  HEEDFUL_DEVICE void run(const TokenMove& token, core::Share share, Adjust adjust) const {
+    tile::with_run_length(in_runs, [&]<int kRun>() {
+      const int pieces = tile::HeadPiece<kRun>::count(dim);
+      for (int index = share.index; index < heads * pieces; index += share.count) {
+        const int32_t head = first_head + (index / pieces);
+        tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
+        piece.load_turned(tile::RowChannels(from, token.source, head), from.dtype, token.position);
+        adjust(piece, head);
+        piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
+      }
+    });
+  }
+};
+
+// Into a cache, which stores its values over `scale`.
+HEEDFUL_DEVICE void append_heads(const HeadMove& heads, const TokenMove& token, const core::Factor& scale,
+                                 core::Share share) {
+  heads.run(token, share, [&](auto& piece, int32_t head) {
+    if (!scale.is_one()) piece.divide(scale.at(token.sequence, head));
+  });
+}
+
+}  // namespace heedful::gpu
