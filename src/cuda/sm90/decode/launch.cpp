@@ -16,16 +16,20 @@ const Instance& instance_for(const core::Problem& problem) {
 }
 
 // Each new key must lie in the tiles of one item of each column, counted from slot 0, and there must be few.
+// An item starts 0.7 us later for it, so beyond a few for each worker a launch is cheaper.
 bool can_append(const core::Problem& problem, const plan::DecodeCut& cut) {
   constexpr int32_t kMostNewTokens = 16;
+  constexpr int64_t kMostItemsEach = 4;
   const core::Batching& batching = problem.batching;
   const core::MaskRules& rules = problem.rules;
   const bool sees_all_keys = rules.left == core::kUnbounded && rules.right >= 0 && rules.chunk == 0 &&
                              !rules.align_start && !batching.leftpad_k;
   const bool one_block_each = !batching.cu_seqlens_q && batching.q_tokens > 0 &&
                               batching.max_len_q <= cut.packing.queries && cut.decoded.contains(0);
-  return problem.k_new && !batching.cu_seqlens_new && batching.new_tokens <= kMostNewTokens && sees_all_keys &&
-         one_block_each && !plan::reads_key_copy(problem) && gpu::appends_in_runs(core::append_of(problem));
+  const bool few_items = int64_t{batching.batch} * cut.columns <= kMostItemsEach * cut.column_workers * cut.stretches;
+  return problem.k_new && few_items && !batching.cu_seqlens_new && batching.new_tokens <= kMostNewTokens &&
+         sees_all_keys && one_block_each && !plan::reads_key_copy(problem) &&
+         gpu::appends_in_runs(core::append_of(problem));
 }
 
 }  // namespace
