@@ -21,6 +21,8 @@ struct Config {
   core::DType type;  // of the QK product; FP8 queries become FP16
   bool fp8_cache;    // of either format
   int dim;           // the most channels of K and of V
+  // Has the code of new_keys.cuh, whose mere presence costs the shortest calls 0.7 us.
+  bool appends = false;
 
   HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
   // 8 KB of K, so that the ring has a stage for each consumer warp.
@@ -33,29 +35,28 @@ struct Config {
   HEEDFUL_RULE constexpr int most_rows() const { return kSlabRows * kConsumerWarps / channel_warps(); }
 };
 
-// The kernels that are built for a type, by rising dim.
+// The kernels that are built for a type. A call gets the first that can run it.
 constexpr auto configs(core::DType type) {
-  return std::to_array<Config>({{type, false, 64},
-                                {type, true, 64},
-                                {type, false, 128},
-                                {type, true, 128},
-                                {type, false, 256},
-                                {type, true, 256},
-                                {type, false, 512},
-                                {type, true, 512}});
+  // clang-format off
+  return std::to_array<Config>({
+      {type, false,  64}, {type, true,  64}, {type, false,  64, true}, {type, true,  64, true},
+      {type, false, 128}, {type, true, 128}, {type, false, 128, true}, {type, true, 128, true},
+      {type, false, 256}, {type, true, 256},
+      {type, false, 512}, {type, true, 512},
+  });
+  // clang-format on
 }
 
 std::string name_of(const Config& config);
 
 struct Parameters {
   gpu::SharedCounter* counters;  // numbered by plan::Meeting
-  bool appends;
   gpu::DecodeCall call;
 };
 
 using Instance = gpu::Instance<Config>;
 
-// By rising dim. One source file each, so that they compile in parallel.
+// One source file each, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();
 std::span<const Instance> float16_instances();
 

@@ -25,7 +25,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   const int warp = arch::warp();
   if (warp < kLoaderWarps) {
     arch::release_registers_down_to<kLoaderRegisters>();
-    load_tiles(parameters, shared, warp);
+    load_tiles(parameters.call, shared, warp);
     // The next kernel waits for this one alone, so this must not end first. The last block holds up no other.
     if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::wait_for_earlier_kernels();
   } else {

@@ -6,13 +6,21 @@
 namespace heedful::sm90::decode {
 namespace {
 
-const Instance& instance_for(const core::Problem& problem) {
+const Instance* find_instance(const core::Problem& problem, bool appends) {
   const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v);
   for (const Instance& instance :
        problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
-    if (dim <= instance.config.dim && instance.config.fp8_cache == core::is_fp8(problem.k.dtype)) return instance;
+    const Config& config = instance.config;
+    if (dim <= config.dim && config.fp8_cache == core::is_fp8(problem.k.dtype) && config.appends == appends)
+      return &instance;
   }
-  gpu::refuse_in_sample_build();
+  return nullptr;
+}
+
+const Instance& instance_for(const core::Problem& problem) {
+  const Instance* const instance = find_instance(problem, false);
+  if (instance == nullptr) gpu::refuse_in_sample_build();
+  return *instance;
 }
 
 // Each new key must lie in the tiles of one item of each column, counted from slot 0, and there must be few.
@@ -52,13 +60,14 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
                                   .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
   const plan::PartSpace& parts = layout.parts;
-  return {&instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes), can_append(problem, layout.cut)};
+  const Instance* const appending = can_append(problem, layout.cut) ? find_instance(problem, true) : nullptr;
+  return {appending != nullptr ? appending : &instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace + choice.layout.parts.bytes()),
-                              choice.appends,
+
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
   gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
 }

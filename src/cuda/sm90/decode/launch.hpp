@@ -12,7 +12,6 @@ struct Choice {
   const Instance* instance;
   plan::DecodeLayout layout;
   size_t workspace_bytes;
-  bool appends;  // itself, so that no kernel before it must
 };
 
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.

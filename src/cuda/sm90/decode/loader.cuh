@@ -37,8 +37,7 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
 
 // The first loader also schedules: the first item at once, and each later one while it would only wait for a stage.
 template <Config kConfig>
-HEEDFUL_DEVICE void load_tiles(const Parameters& parameters, Shared<kConfig>& shared, int loader) {
-  const gpu::DecodeCall& call = parameters.call;
+HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& shared, int loader) {
   constexpr int kStages = kConfig.stages();
   static_assert(kStages % kLoaderWarps == 0);
   auto walk = gpu::StretchWalk::along(shared.stretch);
@@ -58,7 +57,7 @@ HEEDFUL_DEVICE void load_tiles(const Parameters& parameters, Shared<kConfig>& sh
       schedules = false;
     }
     if (step < tiles.count) {
-      if (parameters.appends && tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
+      if (kConfig.appends && tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
         shared.appended[opened.slot()].wait(opened.parity());
       }
       load_tile(call, shared, *item, tiles.first + step, first_stage.advanced(step));

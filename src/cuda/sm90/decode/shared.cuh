@@ -30,7 +30,9 @@ struct Shared {
   HEEDFUL_DEVICE void init() {
     for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps);
     items.init(kWarps);
-    for (arch::Barrier& barrier : appended) barrier.init(1);
+    if constexpr (kConfig.appends) {
+      for (arch::Barrier& barrier : appended) barrier.init(1);
+    }
   }
 };
 
