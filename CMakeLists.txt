@@ -8,7 +8,7 @@ project(heedful VERSION ${version} DESCRIPTION "Exact attention for inference" L
 set(HEEDFUL_CUDA AUTO CACHE STRING "Build the GPU back ends: AUTO (where nvcc is found), ON or OFF")
 set_property(CACHE HEEDFUL_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(HEEDFUL_GPU_FAMILIES "" CACHE STRING "GPU families to build, or `all`; by default those of any GPUs present")
-set(HEEDFUL_SM80_CODE "" CACHE STRING "Assemble the sm80 family for this one compute capability, such as 120")
+set(HEEDFUL_SM80_CODE "" CACHE STRING "Assemble the sm80 or sm75 family for this one compute capability, such as 120")
 option(HEEDFUL_KERNEL_SAMPLE "Compile one instance of each GPU kernel body and tile, to check them; not for use" OFF)
 option(HEEDFUL_PYTHON "Build the Python package" OFF)
 option(HEEDFUL_TESTS "Build the C and C++ tests" OFF)
@@ -39,8 +39,8 @@ target_compile_options(heedful_internal INTERFACE
 
 include(cmake/gpu_families.cmake)
 heedful_choose_gpu_families(HEEDFUL_GPU_FAMILIES HEEDFUL_WHY_NOT_BUILT)
-if(HEEDFUL_SM80_CODE AND NOT HEEDFUL_GPU_FAMILIES STREQUAL "sm80")
-  message(FATAL_ERROR "HEEDFUL_SM80_CODE builds for one kind of GPU; set HEEDFUL_GPU_FAMILIES=sm80 with it")
+if(HEEDFUL_SM80_CODE AND NOT HEEDFUL_GPU_FAMILIES MATCHES "^sm(75|80)$")
+  message(FATAL_ERROR "HEEDFUL_SM80_CODE builds for one kind of GPU; set HEEDFUL_GPU_FAMILIES to sm80 or sm75 with it")
 endif()
 
 add_subdirectory(src/cpu)

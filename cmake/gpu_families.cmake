@@ -1,6 +1,7 @@
 # Decides which GPU families to build.
 
-set(HEEDFUL_SUPPORTED_FAMILIES sm80 sm90)
+set(HEEDFUL_SUPPORTED_FAMILIES sm75 sm80 sm90)
+set(HEEDFUL_CAPABILITIES_sm75 7.5)
 set(HEEDFUL_CAPABILITIES_sm80 8.0 8.6 8.7 8.9 10.0 10.3 11.0 12.0 12.1)
 set(HEEDFUL_CAPABILITIES_sm90 9.0)
 set(HEEDFUL_OLDEST_NVCC 12.6)  # for constant strings in inline PTX, and versioned driver entry points

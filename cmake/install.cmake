@@ -5,6 +5,17 @@ include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/heedful)
 install(TARGETS heedful EXPORT heedful INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/heedful TYPE INCLUDE)
+
+# A kernel with the user's own epilogue is compiled from the library's headers.
+set(kernel_headers ${CMAKE_INSTALL_INCLUDEDIR}/heedful/experimental/kernel)
+add_library(heedful_experimental INTERFACE)
+set_target_properties(heedful_experimental PROPERTIES EXPORT_NAME experimental)
+target_link_libraries(heedful_experimental INTERFACE heedful)
+target_compile_options(heedful_experimental INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+install(TARGETS heedful_experimental EXPORT heedful INCLUDES DESTINATION ${kernel_headers})
+install(DIRECTORY src/core src/cuda src/plan DESTINATION ${kernel_headers}
+        FILES_MATCHING PATTERN *.hpp PATTERN *.cuh REGEX "/sm[0-9]+$" EXCLUDE)
+
 install(EXPORT heedful NAMESPACE heedful:: FILE heedfulConfig.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(heedfulConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/heedfulConfigVersion.cmake DESTINATION ${package_folder})

@@ -28,6 +28,7 @@ Python_add_library(heedful_python MODULE
   binding/mla_decode.cpp
   binding/module.cpp
   binding/options.cpp
+  binding/packed.cpp
   binding/parts.cpp
   binding/values.cpp)
 target_compile_definitions(heedful_python PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)

@@ -129,6 +129,7 @@ typedef struct heedful_masking {
   heedful_tensor tree_mask; /* bool [batch, len_q, len_q] */
 } heedful_masking;
 
+/* The narrowest type that sums may have. */
 enum { HEEDFUL_ACCUMULATE_FP32 = 0, HEEDFUL_ACCUMULATE_FP16 = 1 };
 
 /* How a dot product becomes a score. */
@@ -292,6 +293,57 @@ HEEDFUL_API heedful_status heedful_mla_decode_workspace(const heedful_mla_decode
                                                         const heedful_execution* execution, size_t* bytes);
 HEEDFUL_API heedful_status heedful_mla_decode_plan_update(const heedful_mla_decode_args* args,
                                                           const heedful_execution* execution, heedful_plan* plan);
+
+/* ---- Attention with FP16 sums, on tensors packed beforehand. None needs a workspace. ---- */
+
+/* Q, K or V in the order in which tensor cores take it; docs/packing.md has the layout. Both tensors are contiguous. */
+typedef struct heedful_packed {
+  heedful_tensor data;      /* FP16 [batch, heads, blocks, 128 * width], 16-byte aligned; the width is 64 or 128 */
+  heedful_tensor exponents; /* int32 [batch, heads, blocks]; real value = stored value x 2^exponent */
+  int64_t length;           /* the tokens that it holds, at most 128 * blocks */
+  int64_t dim;              /* its channels in use, at most the width */
+} heedful_packed;
+
+/* The new tokens go after the `length` that are there, which is usually 0. The caller then advances it. */
+typedef struct heedful_pack_q_args {
+  size_t struct_size;
+  heedful_tensor q; /* [batch, len, heads, dim] */
+  heedful_packed packed;
+  heedful_tensor seqlens;       /* optional: int32 [batch]; later tokens of q are not read, and count as zero */
+  const heedful_rotary* rotary; /* by default at each token's index in `packed` */
+} heedful_pack_q_args;
+
+HEEDFUL_API heedful_status heedful_pack_q(const heedful_pack_q_args* args, const heedful_execution* execution);
+
+typedef struct heedful_pack_kv_args {
+  size_t struct_size;
+  heedful_tensor k;
+  heedful_tensor v;
+  heedful_packed packed_k;
+  heedful_packed packed_v;
+  heedful_tensor seqlens;
+  const heedful_rotary* rotary; /* turns k */
+} heedful_pack_kv_args;
+
+HEEDFUL_API heedful_status heedful_pack_kv(const heedful_pack_kv_args* args, const heedful_execution* execution);
+
+typedef struct heedful_attention_packed_args {
+  size_t struct_size;
+  heedful_packed q;
+  heedful_packed k;
+  heedful_packed v;
+  heedful_tensor out;       /* [batch, q.length, heads, v.dim], of any float type */
+  heedful_tensor lse;       /* optional: FP32, out's shape less its last axis */
+  heedful_tensor seqlens_q; /* optional: int32 [batch] */
+  heedful_tensor seqlens_k;
+  heedful_factor out_scale;
+  int32_t sm_margin;
+  const heedful_masking* masking;
+  const heedful_scoring* scoring; /* the sums may be FP16 whatever `accumulate` says */
+} heedful_attention_packed_args;
+
+HEEDFUL_API heedful_status heedful_attention_packed(const heedful_attention_packed_args* args,
+                                                    const heedful_execution* execution);
 
 /* ---- The parts of a step, on their own. None needs a workspace. ---- */
 

@@ -219,6 +219,43 @@ struct MlaDecode {
   Scheduling scheduling{};
 };
 
+struct Packed {
+  Tensor data{};
+  Tensor exponents{};
+  int64_t length = 0;
+  int64_t dim = 0;
+};
+
+struct PackQ {
+  Tensor q{};
+  Packed packed{};
+  Tensor seqlens{};
+  Rotary rotary{};
+};
+
+struct PackKv {
+  Tensor k{};
+  Tensor v{};
+  Packed packed_k{};
+  Packed packed_v{};
+  Tensor seqlens{};
+  Rotary rotary{};
+};
+
+struct AttentionPacked {
+  Packed q{};
+  Packed k{};
+  Packed v{};
+  Tensor out{};
+  Tensor lse{};
+  Tensor seqlens_q{};
+  Tensor seqlens_k{};
+  Factor out_scale{};
+  int32_t sm_margin = 0;
+  Masking masking{};
+  Scoring scoring{};
+};
+
 struct AppendKv {
   Tensor k_cache{};
   Tensor v_cache{};
@@ -278,6 +315,7 @@ inline heedful_rotary to_c(const Rotary& x) {
 inline heedful_scheduling to_c(const Scheduling& x) {
   return versioned<heedful_scheduling>(to_c(x.splits), x.splits_per_sequence, x.batch_invariant, x.sm_margin, x.plan);
 }
+inline heedful_packed to_c(const Packed& x) { return {x.data, x.exponents, x.length, x.dim}; }
 inline heedful_execution to_c(const Execution& x) {
   return versioned<heedful_execution>(x.backend, x.stream, x.workspace, x.workspace_bytes,
                                       x.errors != nullptr ? x.errors->get() : nullptr);
@@ -313,6 +351,15 @@ void call_mla_decode(Function function, const MlaDecode& x, const Execution& exe
   const auto args = versioned<heedful_mla_decode_args>(x.q_latent, x.q_rope, x.kv_latent, x.k_rope, x.out, x.lse,
                                                        to_c(x.scale), x.causal, x.q_scale, x.kv_scale, x.out_scale,
                                                        &batching, &append, &rotary, &scheduling);
+  call(function, args, execution, extra...);
+}
+
+template <class Function, class... Extra>
+void call_attention_packed(Function function, const AttentionPacked& x, const Execution& execution, Extra... extra) {
+  const heedful_masking masking = to_c(x.masking);
+  const heedful_scoring scoring = to_c(x.scoring);
+  const auto args = versioned<heedful_attention_packed_args>(to_c(x.q), to_c(x.k), to_c(x.v), x.out, x.lse, x.seqlens_q,
+                                                             x.seqlens_k, x.out_scale, x.sm_margin, &masking, &scoring);
   call(function, args, execution, extra...);
 }
 
@@ -355,6 +402,23 @@ inline heedful_explanation explain(const MlaDecode& args, const Execution& execu
 
 inline void update_plan(Plan& plan, const MlaDecode& args, const Execution& execution = {}) {
   detail::call_mla_decode(heedful_mla_decode_plan_update, args, execution, &plan);
+}
+
+inline void pack_q(const PackQ& args, const Execution& execution = {}) {
+  const heedful_rotary rotary = detail::to_c(args.rotary);
+  const auto c_args = detail::versioned<heedful_pack_q_args>(args.q, detail::to_c(args.packed), args.seqlens, &rotary);
+  detail::call(heedful_pack_q, c_args, execution);
+}
+
+inline void pack_kv(const PackKv& args, const Execution& execution = {}) {
+  const heedful_rotary rotary = detail::to_c(args.rotary);
+  const auto c_args = detail::versioned<heedful_pack_kv_args>(args.k, args.v, detail::to_c(args.packed_k),
+                                                              detail::to_c(args.packed_v), args.seqlens, &rotary);
+  detail::call(heedful_pack_kv, c_args, execution);
+}
+
+inline void attention_packed(const AttentionPacked& args, const Execution& execution = {}) {
+  detail::call_attention_packed(heedful_attention_packed, args, execution);
 }
 
 inline void append_kv(const AppendKv& args, const Execution& execution = {}) {

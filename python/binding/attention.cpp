@@ -24,8 +24,10 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
     read_tensors(in);
     read_batching(in.max_seqlen_k);
     call_.add_indices({"cu_seqlens_k", in.cu_seqlens_k}, batching_.cu_seqlens_k);
-    read_masking(in);
-    read_scoring(in);
+    args_.masking = &read_masking(call_, in.scores, masking_);
+    args_.scoring = &read_scoring(call_, in.scores, scoring_);
+    scoring_.accumulate = to_choice({"accumulate", in.accumulate},
+                                    {{"fp32", HEEDFUL_ACCUMULATE_FP32}, {"fp16", HEEDFUL_ACCUMULATE_FP16}});
     read_scales(in);
     read_append("(k_new, v_new)", {"append.k", append_.k}, {"append.v", append_.v}, append_);
     read_rotation(shape_of(given(in.common.append) ? append_.k : args_.k, 2));
@@ -39,30 +41,6 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
     heedful_tensor like = args_.q;
     if (like.rank > 0 && args_.v.rank > 0) like.shape[like.rank - 1] = args_.v.shape[args_.v.rank - 1];
     read_outputs(like);
-  }
-
-  void read_masking(const AttentionArguments& in) {
-    masking_.causal = to_flag({"causal", in.causal}) ? 1 : 0;
-    masking_.align = to_choice({"align", in.align}, {{"end", HEEDFUL_ALIGN_END}, {"start", HEEDFUL_ALIGN_START}});
-    const Pair window = to_pair({"window", in.window}, "(left, right), each an int or None");
-    masking_.window_left = to_optional_integer({"window", window[0].get()});
-    masking_.window_right = to_optional_integer({"window", window[1].get()});
-    masking_.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
-    masking_.chunk = to_optional_integer({"chunk", in.chunk});
-    call_.add({"mask", in.mask}, Role::kInput, masking_.mask);
-    call_.add({"tree_mask", in.tree_mask}, Role::kInput, masking_.tree_mask);
-    args_.masking = &masking_;
-  }
-
-  void read_scoring(const AttentionArguments& in) {
-    scoring_.scale = to_optional_real({"scale", in.scale});
-    scoring_.softcap = to_optional_real({"softcap", in.softcap});
-    call_.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, scoring_.alibi_slopes);
-    call_.add({"bias", in.bias}, Role::kInput, scoring_.bias);
-    call_.add({"sink_logits", in.sink_logits}, Role::kInput, scoring_.sink_logits);
-    scoring_.accumulate = to_choice({"accumulate", in.accumulate},
-                                    {{"fp32", HEEDFUL_ACCUMULATE_FP32}, {"fp16", HEEDFUL_ACCUMULATE_FP16}});
-    args_.scoring = &scoring_;
   }
 
   void read_scales(const AttentionArguments& in) {

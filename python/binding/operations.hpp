@@ -13,10 +13,15 @@ struct CommonArguments {
   PyObject *splits, *batch_invariant, *plan, *workspace, *sm_margin, *backend;
 };
 
-struct AttentionArguments {
-  PyObject *q, *k, *v, *scale;
-  PyObject *causal, *align, *window, *sink_tokens, *chunk, *mask, *tree_mask;
+// Those that follow the tensors in attention and attention_packed.
+struct ScoreArguments {
+  PyObject *scale, *causal, *align, *window, *sink_tokens, *chunk, *mask, *tree_mask;
   PyObject *softcap, *alibi_slopes, *bias, *sink_logits;
+};
+
+struct AttentionArguments {
+  PyObject *q, *k, *v;
+  ScoreArguments scores;
   PyObject *cu_seqlens_k, *max_seqlen_k, *k_scale, *v_scale, *accumulate;
   CommonArguments common;
 };
@@ -36,6 +41,35 @@ struct MlaArguments {
 Object mla_decode(const MlaArguments& in);
 Object explain_mla(const MlaArguments& in);
 Object update_mla_plan(const MlaArguments& in);
+
+// The arguments that pack_q and pack_kv both end with.
+struct PackOptions {
+  PyObject *rotary, *seqlens, *offset, *capacity, *backend;
+};
+
+struct PackQueryArguments {
+  PyObject *q, *out;
+  PackOptions options;
+};
+
+// (data, exponents)
+Object pack_q(const PackQueryArguments& in);
+
+struct PackKeyArguments {
+  PyObject *k, *v, *out_k, *out_v;
+  PackOptions options;
+};
+
+// Such a pair for each.
+Object pack_kv(const PackKeyArguments& in);
+
+struct PackedAttentionArguments {
+  PyObject *q, *k, *v;
+  ScoreArguments scores;
+  PyObject *seqlens_q, *seqlens_k, *out_scale, *out, *out_dtype, *lse, *return_lse, *sm_margin, *backend;
+};
+
+Object attention_packed(const PackedAttentionArguments& in);
 
 struct AppendArguments {
   PyObject *k_cache, *v_cache, *k, *v;

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "binding/dtypes.hpp"
+#include "core/tensor.hpp"
 
 namespace heedful::python {
-namespace {
 
 heedful_dtype to_dtype(Argument argument) {
   // Not set by its initialiser: importing may release the GIL, and another thread would then wait holding it.
@@ -23,10 +23,34 @@ heedful_dtype to_dtype(Argument argument) {
   return dtype;
 }
 
-}  // namespace
+heedful_dtype default_output_type(heedful_dtype queries) {
+  return core::is_fp8(static_cast<core::DType>(queries)) ? HEEDFUL_BFLOAT16 : queries;
+}
 
 int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets) {
   return offsets.dtype != 0 ? std::max<int64_t>(offsets.shape[0] - 1, 0) : tokens.shape[0];
+}
+
+heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot) {
+    slot.causal = to_flag({"causal", in.causal}) ? 1 : 0;
+    slot.align = to_choice({"align", in.align}, {{"end", HEEDFUL_ALIGN_END}, {"start", HEEDFUL_ALIGN_START}});
+    const Pair window = to_pair({"window", in.window}, "(left, right), each an int or None");
+    slot.window_left = to_optional_integer({"window", window[0].get()});
+    slot.window_right = to_optional_integer({"window", window[1].get()});
+    slot.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
+    slot.chunk = to_optional_integer({"chunk", in.chunk});
+    call.add({"mask", in.mask}, Role::kInput, slot.mask);
+    call.add({"tree_mask", in.tree_mask}, Role::kInput, slot.tree_mask);
+  return slot;
+}
+
+heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot) {
+    slot.scale = to_optional_real({"scale", in.scale});
+    slot.softcap = to_optional_real({"softcap", in.softcap});
+    call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes);
+    call.add({"bias", in.bias}, Role::kInput, slot.bias);
+    call.add({"sink_logits", in.sink_logits}, Role::kInput, slot.sink_logits);
+  return slot;
 }
 
 heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_t> queries,

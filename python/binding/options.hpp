@@ -5,11 +5,18 @@
 #include <span>
 
 #include "binding/call.hpp"
+#include "binding/operations.hpp"
 
 namespace heedful::python {
 
 // The sequences in a batched or packed tensor.
 int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets);
+
+heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot);
+heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot);
+
+heedful_dtype to_dtype(Argument argument);
+heedful_dtype default_output_type(heedful_dtype queries);
 
 // `queries` and `keys` are the shapes of the tokens that the positions belong to.
 heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_t> queries,

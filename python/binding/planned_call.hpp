@@ -7,7 +7,6 @@
 #include "binding/call.hpp"
 #include "binding/operations.hpp"
 #include "binding/options.hpp"
-#include "core/tensor.hpp"
 
 namespace heedful::python {
 
@@ -71,7 +70,7 @@ class PlannedCall {
 
   // `like` has the output's shape and the queries' type.
   void read_outputs(const heedful_tensor& like) {
-    const heedful_dtype dtype = core::is_fp8(static_cast<core::DType>(like.dtype)) ? HEEDFUL_BFLOAT16 : like.dtype;
+    const heedful_dtype dtype = default_output_type(like.dtype);
     outputs_ = {call_, {in_.out, in_.out_dtype, in_.lse, in_.return_lse}, dtype, shape_of(like), args_.out, args_.lse};
   }
 

@@ -6,6 +6,7 @@ from heedful import _native
 from heedful._attention import attention, explain, plan
 from heedful._machine import BackendInfo, DeviceInfo, backends, check_errors, devices, set_cpu_threads
 from heedful._mla import explain_mla, mla_decode, plan_mla
+from heedful._packed import Packed, attention_packed, pack_kv, pack_q
 from heedful._parts import Rotary, append_kv, apply_rotary, merge_states
 from heedful._planning import Explanation, Plan
 
@@ -15,11 +16,13 @@ __all__ = [
     "BackendInfo",
     "DeviceInfo",
     "Explanation",
+    "Packed",
     "Plan",
     "Rotary",
     "append_kv",
     "apply_rotary",
     "attention",
+    "attention_packed",
     "backends",
     "check_errors",
     "devices",
@@ -27,6 +30,8 @@ __all__ = [
     "explain_mla",
     "merge_states",
     "mla_decode",
+    "pack_kv",
+    "pack_q",
     "plan",
     "plan_mla",
     "set_cpu_threads",

@@ -78,7 +78,7 @@ def attention(
         rotary: Rotates the queries, and the keys that it names.
         q_scale, k_scale, v_scale: Real value = stored value x scale; numbers, or broadcast to `[batch, kv_heads]`.
         out_scale: Multiplies the output; a number or an array of one element.
-        accumulate: The type of the sums.
+        accumulate: The narrowest type that sums may have. "fp16" doubles the tensor cores' rate on GeForce cards.
         out, lse: Arrays to write the results to.
         out_dtype: By default q's type, or bfloat16 if that is FP8.
         return_lse: Return `(out, lse)`.

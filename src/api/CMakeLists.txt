@@ -3,6 +3,7 @@ add_library(heedful SHARED
   apply_rotary.cpp
   attention.cpp
   attention_call.cpp
+  attention_packed.cpp
   batching.cpp
   call_memory.cpp
   dispatch.cpp
@@ -11,6 +12,8 @@ add_library(heedful SHARED
   machine.cpp
   merge_states.cpp
   overlap.cpp
+  pack.cpp
+  packed_argument.cpp
   plan_signature.cpp
   rotary.cpp
   scales.cpp
@@ -28,9 +31,7 @@ target_compile_definitions(heedful PRIVATE
   HEEDFUL_WHY_NOT_BUILT="${HEEDFUL_WHY_NOT_BUILT}")
 
 if(HEEDFUL_GPU_FAMILIES)
-  list(TRANSFORM HEEDFUL_GPU_FAMILIES TOUPPER OUTPUT_VARIABLE family_macros)
-  list(TRANSFORM family_macros PREPEND HEEDFUL_WITH_)
-  target_compile_definitions(heedful PRIVATE HEEDFUL_WITH_CUDA ${family_macros})
+  target_compile_definitions(heedful PRIVATE HEEDFUL_WITH_CUDA)
   target_link_libraries(heedful PRIVATE heedful_cuda)
 endif()
 

@@ -21,6 +21,7 @@ class AttentionCall {
   AttentionCall& operator=(const AttentionCall&) = delete;
 
   heedful_device device() const { return memory_.device(); }
+  const CallMemory& memory() const { return memory_; }
   const core::Problem& problem() const { return problem_; }
   const heedful_plan* plan() const { return plan_; }
 

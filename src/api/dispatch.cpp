@@ -7,12 +7,8 @@
 #include "api/gpus.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
-#ifdef HEEDFUL_WITH_SM80
 #include "cuda/sm80/backend.hpp"
-#endif
-#ifdef HEEDFUL_WITH_SM90
 #include "cuda/sm90/backend.hpp"
-#endif
 
 namespace heedful::api {
 namespace {
@@ -21,7 +17,11 @@ constexpr const char* kNotWritten = "this version has no kernels for that GPU fa
 
 constexpr auto kBackends = std::to_array<BackendEntry>({
     {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend, nullptr},
-    {"sm75", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+#ifdef HEEDFUL_WITH_SM75
+    {"sm75", HEEDFUL_DEVICE_CUDA, sm80::turing_backend, nullptr},
+#else
+    {"sm75", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+#endif
 #ifdef HEEDFUL_WITH_SM80
     {"sm80", HEEDFUL_DEVICE_CUDA, sm80::backend, nullptr},
 #else

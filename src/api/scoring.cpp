@@ -54,13 +54,11 @@ float read_softcap(const heedful_optional_real& option) {
   return softcap.value_or(0.0F);
 }
 
-void check_accumulate(int32_t accumulate) {
-  if (accumulate == HEEDFUL_ACCUMULATE_FP16) {
-    core::fail(HEEDFUL_UNSUPPORTED, "accumulate: got fp16, which no back end of this version offers; use fp32");
+bool sums_in_fp16(int32_t accumulate) {
+  if (accumulate != HEEDFUL_ACCUMULATE_FP32 && accumulate != HEEDFUL_ACCUMULATE_FP16) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "accumulate: got ", accumulate, "; expected a HEEDFUL_ACCUMULATE_ constant");
   }
-  if (accumulate != HEEDFUL_ACCUMULATE_FP32) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "accumulate: got ", accumulate, "; expected HEEDFUL_ACCUMULATE_FP32");
-  }
+  return accumulate == HEEDFUL_ACCUMULATE_FP16;
 }
 
 }  // namespace
@@ -82,8 +80,8 @@ core::MaskRules read_mask_rules(const heedful_masking& masking) {
 
 core::Scoring read_scoring(const CallMemory& memory, const heedful_scoring& scoring, const heedful_masking& masking,
                            const core::Shape& shape, core::Batching& batching) {
-  check_accumulate(scoring.accumulate);
   core::Scoring result;
+  result.sums_in_fp16 = sums_in_fp16(scoring.accumulate);
   result.scale = finite_float("scale", scoring.scale).value_or(static_cast<float>(1.0 / std::sqrt(shape.dim)));
   result.softcap = read_softcap(scoring.softcap);
   if (is_given(scoring.alibi_slopes)) {

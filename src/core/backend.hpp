@@ -4,10 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "core/fault.hpp"
+#include "core/packed.hpp"
 #include "core/problem.hpp"
 
 namespace heedful::core {
@@ -38,6 +40,11 @@ class Backend {
   // These two follow a `choose` that accepted the problem.
   virtual void attend(const Problem& problem, const Execution& execution) const = 0;
   virtual void update_plan(const Problem& problem, const Execution& execution, void* plan) const = 0;
+
+  // One tensor, or K and V.
+  virtual void pack(std::span<const PackProblem> problems, const Execution& execution) const = 0;
+  virtual void attend_packed(const Problem& problem, const PackedOperands& operands,
+                             const Execution& execution) const = 0;
 
   virtual void append_kv(const AppendProblem& problem, const Execution& execution) const = 0;
   virtual void apply_rotary(const RotaryProblem& problem, const Execution& execution) const = 0;

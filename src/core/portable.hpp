@@ -61,4 +61,19 @@ HEEDFUL_RULE constexpr T round_up(T count, T unit) {
   return ceil_div(count, unit) * unit;
 }
 
+// The last index from 0 to `last` whose value is at most `limit`. Values never fall, and the first passes.
+template <class ValueAt>
+HEEDFUL_RULE int32_t last_at_most(int32_t last, int32_t limit, ValueAt value_at) {
+  int32_t found = 0;
+  while (found < last) {
+    const int32_t middle = last - ((last - found) / 2);
+    if (value_at(middle) <= limit) {
+      found = middle;
+    } else {
+      last = middle - 1;
+    }
+  }
+  return found;
+}
+
 }  // namespace heedful::core

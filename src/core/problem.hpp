@@ -66,6 +66,7 @@ struct Scoring {
   ScoreTensor mask;
   ScoreTensor tree_mask;    // its head stride is 0, and its column 0 is key len_k - len_q
   FloatMatrix sink_logits;  // [1, head]
+  bool sums_in_fp16 = false;  // they may be
 };
 
 struct Scales {

@@ -35,6 +35,15 @@ class CpuBackend final : public core::Backend {
     write_plan(resolve_sequences(problem.batching), plan);
   }
 
+  void pack(std::span<const core::PackProblem> problems, const core::Execution& /*execution*/) const override {
+    cpu::pack(kernels(), problems);
+  }
+
+  void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
+                     const core::Execution& /*execution*/) const override {
+    cpu::attend_packed(kernels(), problem, operands);
+  }
+
   void append_kv(const core::AppendProblem& problem, const core::Execution& /*execution*/) const override {
     if (problem.slots) {
       append_to_slots(kernels(), problem);

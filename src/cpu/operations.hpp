@@ -1,7 +1,9 @@
 // The back end's operations, on one instruction set's kernels. Each checks all its index data before it writes.
 #pragma once
 
-#include "core/problem.hpp"
+#include <span>
+
+#include "core/packed.hpp"
 #include "cpu/index_data.hpp"
 #include "cpu/kernels.hpp"
 
@@ -12,6 +14,9 @@ void attend(const Kernels& kernels, const core::Problem& problem);
 // By lengths, and by the problem's slots.
 void append_to_sequences(const Kernels& kernels, const core::AppendProblem& problem, Sequences sequences);
 void append_to_slots(const Kernels& kernels, const core::AppendProblem& problem);
+
+void pack(const Kernels& kernels, std::span<const core::PackProblem> problems);
+void attend_packed(const Kernels& kernels, core::Problem problem, const core::PackedOperands& operands);
 
 void apply_rotary(const Kernels& kernels, const core::RotaryProblem& problem);
 

@@ -1,8 +1,13 @@
+set(sm75_kernels sm80/turing.cu)
+set(sm75_host sm80/backend.cpp sm80/route.cpp)
 set(sm80_kernels sm80/bfloat16.cu sm80/float16.cu)
-set(sm80_host sm80/backend.cpp sm80/route.cpp)
+set(sm80_host ${sm75_host})
 if(HEEDFUL_SM80_CODE)
+  set(sm75_targets -gencode=arch=compute_75,code=sm_${HEEDFUL_SM80_CODE})
   set(sm80_targets -gencode=arch=compute_80,code=sm_${HEEDFUL_SM80_CODE})
-else()  # the PTX is for Blackwell and later, whose driver compiles it on first use
+else()
+  set(sm75_targets -gencode=arch=compute_75,code=sm_75)
+  # The PTX is for Blackwell and later, whose driver compiles it on first use.
   set(sm80_targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
 endif()
 
@@ -23,22 +28,26 @@ set(sm90_host
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
-set(exact_kernels common/append.cu common/make_plan.cu common/merge_states.cu common/rotary.cu)
+set(exact_kernels common/append.cu common/make_plan.cu common/merge_states.cu common/rotary.cu packed/pack.cu)
+set(fast_kernels common/merge_parts.cu packed/attention.cu)
 
 add_library(heedful_cuda OBJECT
   ${exact_kernels}
+  ${fast_kernels}
   ../plan/decode_cut.cpp
   common/gpu_backend.cpp
-  common/merge_parts.cu
+  packed/launch.cpp
   runtime.cpp)
 set(all_targets "")
 foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)
   target_sources(heedful_cuda PRIVATE ${${family}_kernels} ${${family}_host})
   set_source_files_properties(${${family}_kernels} PROPERTIES COMPILE_OPTIONS "${${family}_targets};--use_fast_math")
   list(APPEND all_targets ${${family}_targets})
+  string(TOUPPER HEEDFUL_WITH_${family} macro)
+  target_compile_definitions(heedful_cuda INTERFACE ${macro} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${macro}>)
 endforeach()
 set_source_files_properties(${exact_kernels} PROPERTIES COMPILE_OPTIONS "${all_targets}")
-set_source_files_properties(common/merge_parts.cu PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
+set_source_files_properties(${fast_kernels} PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
 
 target_link_libraries(heedful_cuda PRIVATE heedful_internal PUBLIC CUDA::cudart_static)
 target_compile_definitions(heedful_cuda PRIVATE

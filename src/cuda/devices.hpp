@@ -16,6 +16,10 @@ struct Device {
   int32_t multiprocessors = 0;
   size_t memory_bytes = 0;
   size_t shared_bytes = 0;  // of a multiprocessor
+
+  // What the driver keeps of it for each block.
+  size_t reserved_bytes() const { return compute_capability < 80 ? 0 : 1024; }
+  size_t most_block_bytes() const { return shared_bytes - reserved_bytes(); }
 };
 
 struct Devices {

@@ -30,6 +30,11 @@ inline bool moves_in_runs(const core::HeadTensor& tensor, int32_t dim) {
   return has_aligned_rows(tensor) && dim % (2 * kRunChannels) == 0;
 }
 
+// Whether rows of the output are whole, aligned chunks.
+inline bool has_output_in_chunks(const core::Problem& problem) {
+  return problem.shape.dim_v * core::element_bytes(problem.out.dtype) % kAlignment == 0 && has_aligned_rows(problem.out);
+}
+
 inline bool turns_in_runs(const core::Rotary& rotary) {
   const auto is_aligned = [](const core::FloatMatrix& table) {
     return table.column_stride == 1 &&

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "core/error.hpp"
@@ -79,8 +80,8 @@ bool prepare(const Kernel& kernel, int32_t device) {
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0)
     return (kernel.waiting_devices.load() & bit) != 0;
-  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(kernel.shared_bytes)),
+  const size_t shared_bytes = std::min<size_t>(kernel.shared_bytes, devices().list[device].most_block_bytes());
+  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
         "load a kernel");
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel.entry), "load a kernel");
@@ -120,7 +121,7 @@ void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& exec
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = {grid.blocks, grid.rows},
                                   .blockDim = kernel.threads,
-                                  .dynamicSmemBytes = kernel.shared_bytes,
+                                  .dynamicSmemBytes = grid.shared_bytes != 0 ? grid.shared_bytes : kernel.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(execution.stream),
                                   .attrs = attributes.data(),
                                   .numAttrs = is_hopper_code ? 1U + (grid.cluster > 1 ? 1U : 0U) : 0U};

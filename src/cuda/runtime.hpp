@@ -36,6 +36,7 @@ struct Grid {
   uint32_t blocks = 1;
   uint32_t cluster = 1;
   uint32_t rows = 1;         // of `blocks` each
+  uint32_t shared_bytes = 0;  // if fewer than the kernel's
   bool starts_early = true;  // else its blocks never wait on multiprocessors that the previous kernel left free
 };
 

@@ -98,7 +98,6 @@ DecodeCut cut_into_blocks(const core::Problem& problem, const DecodeKernel& kern
   const int64_t stretches = core::min(most_blocks(problem.batching, cut), core::min(affordable, kMostGridRows));
   cut.stretches = static_cast<int32_t>(core::clamp<int64_t>(stretches, 1, cut.stretches));
   cut.splitting = Splitting::kFixed;
-  cut.backwards = true;
   cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
   return cut;
 }

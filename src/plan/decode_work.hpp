@@ -35,7 +35,6 @@ struct DecodeCut {
   int32_t row_floats = 0;
   float part_tiles = 0.0F;  // a part has the bytes of this many tiles
   bool one_worker_merges = true;
-  bool backwards = false;  // the last stretch, whose blocks see the most keys, starts first
 };
 
 inline constexpr int32_t kPartKeys = 1024;  // for kByLength

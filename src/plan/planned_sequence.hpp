@@ -1,6 +1,7 @@
 // What a plan remembers of a sequence, and which kernel that sends it to.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/sequence.hpp"
@@ -17,6 +18,13 @@ struct PlannedSequence {
   int32_t len_k;
   int32_t bad_offsets;  // cu_seqlens were bad: nothing can be resolved
 };
+
+inline size_t planned_sequences_bytes(int32_t batch) { return (batch + size_t{1}) * sizeof(PlannedSequence); }
+
+// Of a plan that holds nothing else. Null without one, or where the host knows all lengths.
+inline const PlannedSequence* planned_sequences(const core::Problem& problem) {
+  return static_cast<const PlannedSequence*>(problem.batching.uniform() ? nullptr : problem.scheduling.plan);
+}
 
 // A sequence, or for index `batch` the rows past the last. With bad offsets, which are reported apart, all are at
 // fault.

@@ -84,7 +84,7 @@ TEST(CppApi, EveryFieldReachesItsNamesake) {
   expect_named("alibi_slopes", call.scoring.alibi_slopes, bad);
   expect_named("bias", call.scoring.bias, bad);
   expect_named("sink_logits", call.scoring.sink_logits, bad);
-  expect_named("accumulate", call.scoring.accumulate, Accumulate::kFp16);
+  expect_named("accumulate", call.scoring.accumulate, static_cast<Accumulate>(2));
   expect_named("q_scale", call.scales.q_scale, bad);
   expect_named("k_scale", call.scales.k_scale, bad);
   expect_named("v_scale", call.scales.v_scale, bad);

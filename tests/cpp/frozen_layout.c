@@ -38,6 +38,10 @@ int main(void) {
   AT(explanation, plan_bytes, 144);
   AT(mla_append, cu_seqlens_new, 216);
   AT(mla_decode_args, scheduling, 1040);
+  AT(packed, dim, 216);
+  AT(pack_q_args, rotary, 440);
+  AT(pack_kv_args, rotary, 768);
+  AT(attention_packed_args, scoring, 1232);
   AT(append_kv_args, rotary, 344);
   AT(apply_rotary_args, positions, 224);
   AT(merge_states_args, lse, 136);
@@ -49,6 +53,7 @@ int main(void) {
   EXPECT(sizeof(heedful_optional_int) == 16);
   EXPECT(sizeof(heedful_optional_real) == 16);
   EXPECT(sizeof(heedful_factor) == 120);
+  EXPECT(sizeof(heedful_packed) == 224);
   EXPECT(sizeof(heedful_error_record) == 16);
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -99,7 +99,6 @@ TEST(Refusal, ScoringAndScales) {
     s.drop_cache();
     s.scoring.bias = s.floats({3, 15});
   });
-  unsupported("accumulate: got fp16", [](Step& s) { s.scoring.accumulate = HEEDFUL_ACCUMULATE_FP16; });
   invalid("accumulate: got 2", [](Step& s) { s.scoring.accumulate = 2; });
   invalid("q_scale: got shape [4]", [](Step& s) { s.scales.q_scale.tensor = s.floats({4}); });
   invalid("k_scale: got both", [](Step& s) { s.scales.k_scale = {{1, 2.0}, s.floats({2})}; });

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, FP16, FP32, WORKERS, Backend, brief
+from harness import FP32, WORKERS, Backend, brief
 
-GPU_BACKENDS = ("sm80", "sm90")
+GPU_BACKENDS = ("sm75", "sm80", "sm90")
 QUICK_SEEDS = "0:150"
 HANG_SECONDS = 40
 _TERMINAL = pytest.StashKey[int]()
@@ -45,7 +45,7 @@ def pytest_generate_tests(metafunc):
     if "gpu_backend" in wanted:
         metafunc.parametrize("gpu_backend", [on(name) for name in GPU_BACKENDS])
     elif "backend" in wanted and "dtype" in wanted:
-        pairs = [on(name, dtype) for name in ("cpu", *GPU_BACKENDS) for dtype in (BF16, FP16)]
+        pairs = [on(name, dtype) for name in ("cpu", *GPU_BACKENDS) for dtype in Backend(name).half_types]
         metafunc.parametrize(("backend", "dtype"), [on("cpu", FP32), *pairs])
     elif "backend" in wanted:
         metafunc.parametrize("backend", [on(name) for name in ("cpu", *GPU_BACKENDS)])

@@ -41,12 +41,13 @@ def configure(tmp_path):
 @pytest.mark.parametrize(
     ("machine", "families"),
     [
-        ({}, "sm80;sm90"),
+        ({}, "sm75;sm80;sm90"),
+        ({"gpus": ["7.5"]}, "sm75"),
         ({"gpus": ["9.0", "9.0"]}, "sm90"),
         ({"gpus": ["8.6"]}, "sm80"),
         ({"gpus": ["9.0", "8.0"]}, "sm80;sm90"),
         ({"gpus": ["9.0"], "families": "sm80"}, "sm80"),
-        ({"gpus": ["9.0"], "families": "all"}, "sm80;sm90"),
+        ({"gpus": ["9.0"], "families": "all"}, "sm75;sm80;sm90"),
     ],
 )
 def test_it_builds_for_the_gpus_present_or_else_for_all(configure, machine, families):

@@ -12,7 +12,7 @@ from heedful._measure import timing
 from heedful._measure.case import Case, random_case
 from heedful._measure.device import Call, Device, UnavailableError
 from heedful._measure.peers import Peer
-from heedful._measure.reference import BOUNDS, ROW_ALLOWANCE, Reference, sampled_blocks
+from heedful._measure.reference import ROW_ALLOWANCE, Reference, output_bound, sampled_blocks
 from heedful._measure.workload import KINDS, Workload
 
 HEEDFUL = "heedful"
@@ -78,7 +78,7 @@ def measure_row(workload: Workload, device: Device, peers: Sequence[Peer], round
             row.outcomes[name] = Outcome(refusal=str(refusal).strip().partition("\n")[0] or type(refusal).__name__)
             return
         # A peer has not promised heedful's accuracy; it only has to compute the same thing.
-        bound = BOUNDS[data.copies[0].workload.dtype] * (ROW_ALLOWANCE if is_peer else 1)
+        bound = output_bound(data.copies[0].workload) * (ROW_ALLOWANCE if is_peer else 1)
         row.outcomes[name] = Outcome(error=errors.overall, correct=errors.within(bound))
 
     data = _Data(workload, device)

@@ -40,7 +40,8 @@ class Case:
             append = {"append": self._mla_keys(self.arrays["append"][0])} if "append" in self.arrays else {}
             return {"causal": rules.causal, "scale": rules.score_scale} | self.arrays | append
         window = (rules.window_left, None)
-        return {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap} | self.arrays
+        options = {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap}
+        return options | ({} if rules.packed else {"accumulate": rules.accumulate}) | self.arrays
 
     @property
     def arguments(self) -> tuple[Array, ...]:
@@ -49,10 +50,17 @@ class Case:
         return (*self._latent_and_rope(q), *self._mla_keys(k)) if self.workload.is_mla else self.tensors
 
     def call(self, **options: Any) -> Call:
+        if self.workload.packed:
+            q, k, v = self.tensors
+            backend = options.get("backend")
+            packed = heedful.pack_q(q, backend=backend), *heedful.pack_kv(k, v, backend=backend)
+            return partial(heedful.attention_packed, *packed, **(self.options | options))
         function: Callable[..., Array] = heedful.mla_decode if self.workload.is_mla else heedful.attention
         return partial(function, *self.arguments, **(self.options | options))
 
     def explain(self, **options: Any) -> heedful.Explanation:
+        if self.workload.packed:  # it has one kernel on each back end
+            return heedful.explain(*self.tensors, **options)._replace(kernel="attention_packed", workspace_bytes=0)
         function: Callable[..., heedful.Explanation] = heedful.explain_mla if self.workload.is_mla else heedful.explain
         return function(*self.arguments, **(self.options | options))
 

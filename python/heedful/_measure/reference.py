@@ -39,8 +39,12 @@ class Errors(NamedTuple):
         return self.overall <= bound and self.worst_row <= ROW_ALLOWANCE * bound
 
 
-def lse_bound(dtype: str) -> float:
-    return 2e-2 if dtype.startswith("float8") else 1e-3
+def output_bound(workload: Workload) -> float:
+    return max(BOUNDS[workload.dtype], 3e-3 if workload.sums_in_fp16 else 0.0)
+
+
+def lse_bound(workload: Workload) -> float:
+    return 2e-2 if workload.dtype.startswith("float8") or workload.sums_in_fp16 else 1e-3
 
 
 def sampled_blocks(workload: Workload) -> Iterator[Block]:

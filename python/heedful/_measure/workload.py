@@ -41,6 +41,9 @@ class Workload:
     rotary: bool = False
     append: bool = False
     """The last `len_q` keys of each sequence arrive with the call."""
+    accumulate: str = "fp32"
+    packed: bool = False
+    """Q, K and V are packed beforehand."""
     plain: Workload | None = None
     """The same work without the feature that this one measures."""
     quick: bool = False
@@ -62,6 +65,19 @@ class Workload:
     @property
     def score_scale(self) -> float:
         return float(self.head_dim**-0.5) if self.scale is None else self.scale
+
+    @property
+    def sums_in_fp16(self) -> bool:
+        return self.packed or self.accumulate == "fp16"
+
+    @property
+    def suits_turing(self) -> bool:
+        return self.dtype != "bfloat16" or self.sums_in_fp16
+
+    def in_float16(self) -> Workload:
+        """The same in place of bfloat16, in the plain row too."""
+        dtype = "float16" if self.dtype == "bfloat16" else self.dtype
+        return replace(self, dtype=dtype, plain=self.plain and self.plain.in_float16())
 
     @property
     def kv_dtype(self) -> str:

@@ -5,6 +5,7 @@ import fnmatch
 import sys
 from pathlib import Path
 
+import heedful
 from heedful._measure.benchmark import HEEDFUL, PLAIN, measure_host_time, measure_row
 from heedful._measure.device import UnavailableError
 from heedful._measure.peers import PEERS, Peer
@@ -39,6 +40,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
     device = open_device(arguments, prefer_torch=arguments.peers != "none")
     workloads = _chosen_rows(arguments, device.kind)
+    if device.kind == "cuda" and [backend.name for backend in heedful.backends() if backend.usable] == ["cpu", "sm75"]:
+        print("Turing has no bfloat16 arithmetic, so those rows run in float16", file=sys.stderr)
+        workloads = [workload.in_float16() for workload in workloads]
     peers = _chosen_peers(arguments.peers, device.kind)
     rounds = arguments.rounds or (QUICK_ROUNDS if arguments.quick else ROUNDS)
     report = Report(device, peers, rounds)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import heedful
 from heedful._measure.case import random_case
 from heedful._measure.device import Device, UnavailableError, open_cpu, open_gpu
-from heedful._measure.reference import BOUNDS, Reference, all_blocks, lse_bound
+from heedful._measure.reference import Reference, all_blocks, lse_bound, output_bound
 from heedful._measure.workload import Workload, load_workloads
 from heedful.cli.common import CANNOT_RUN, FAILED, PASSED, UsageError
 from heedful.cli.info import print_machine
@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         except UnavailableError as error:
             untested.append(f"{backend.name} was not tested: {error}")
             continue
-        for workload in _workloads(backend.device):
+        for workload in _workloads(backend):
             print(f"{backend.name:10}{workload.name:17}{workload.dtype:15}", end="", flush=True)  # shows where it hangs
             passed, report = _check(workload, device, backend.name)
             print(report)
@@ -51,14 +51,15 @@ def _chosen_backends(name: str | None) -> list[heedful.BackendInfo]:
     return [backend]
 
 
-def _workloads(device: str) -> Iterator[Workload]:
+def _workloads(backend: heedful.BackendInfo) -> Iterator[Workload]:
     for workload in load_workloads("check"):
-        if workload.dtype not in DTYPES[device]:  # all FP8
+        if workload.dtype not in DTYPES[backend.device]:  # all FP8
             yield workload
             continue
-        for dtype in DTYPES[device]:
-            if workload.cache_dtype is None or dtype != "float32":
-                yield replace(workload, dtype=dtype)
+        for dtype in DTYPES[backend.device]:
+            typed = replace(workload, dtype=dtype)
+            if (workload.cache_dtype is None or dtype != "float32") and (backend.name != "sm75" or typed.suits_turing):
+                yield typed
 
 
 def _check(workload: Workload, device: Device, backend: str) -> tuple[bool, str]:
@@ -69,7 +70,7 @@ def _check(workload: Workload, device: Device, backend: str) -> tuple[bool, str]
         heedful.check_errors()
     except (ValueError, TypeError, RuntimeError) as error:
         return False, f"{'':29}FAILED  {error}"
-    errors, lse_error, bound = reference.errors(out), reference.lse_error(lse), BOUNDS[workload.dtype]
-    passed = errors.within(bound) and lse_error <= lse_bound(workload.dtype)
+    errors, lse_error, bound = reference.errors(out), reference.lse_error(lse), output_bound(workload)
+    passed = errors.within(bound) and lse_error <= lse_bound(workload)
     figures = f"{errors.overall:<9.1e}{bound:<9.0e}{lse_error:<11.1e}"
     return passed, f"{figures}{'ok' if passed else 'FAILED':8}{case.explain(backend=backend).kernel}"

@@ -12,9 +12,14 @@ import torch
 from heedful._frameworks.torch_adapter import refuse_gradients
 from heedful._torch import refuse_dropout, sdpa
 
+MOST_FP16_DIM = 128
+
 
 def enable(target: Any, *, accumulate: Literal["fp32", "fp16"] = "fp32") -> None:
-    """Switches every attention layer of a pipeline or a model. `accumulate` is as in `heedful.attention`."""
+    """Switches every attention layer of a pipeline or a model.
+
+    `accumulate` is as in `heedful.attention`. "fp16" is for the layers with head dims up to 128, so not for a VAE's.
+    """
     for layer in _attention_layers(target):
         if not hasattr(layer, "_heedful_accumulate"):
             layer.forward = functools.partial(_forward, layer, layer.forward)
@@ -68,4 +73,6 @@ def _attend(
     for name, tensor in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
         if tensor is not None:
             refuse_gradients(tensor, name)
+    if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > MOST_FP16_DIM:
+        accumulate = "fp32"
     return sdpa.attend(accumulate, query, key, value, attn_mask, dropout_p, *args, **kwargs)

@@ -66,14 +66,42 @@ HEEDFUL_DEVICE uint32_t odd_e4m3_to_fp16(uint32_t word) {
   return pair;
 }
 
+#if HEEDFUL_FOR_TURING
+template <DType kType>
+HEEDFUL_DEVICE uint32_t pack_16_bits(float low, float high) {
+  if constexpr (kType == DType::kFloat16) {
+    uint32_t word;
+    asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+        : "=r"(word)
+        : "f"(low), "f"(high));
+    return word;
+  } else {
+    const auto to_even = [](float x) {
+      const uint32_t bits = __float_as_uint(x);
+      return isnan(x) ? 0x7FFF0000U : bits + 0x7FFFU + ((bits >> 16U) & 1U);
+    };
+    return __byte_perm(to_even(low), to_even(high), 0x7632);
+  }
+}
+#else
+template <DType kType>
+HEEDFUL_DEVICE uint32_t pack_16_bits(float low, float high) {
+  uint32_t word;
+  if constexpr (kType == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+#endif
+
 // Two numbers rounded to nearest, `low` in the low bits. FP8 saturates, and fills only the low half of the word.
 template <DType kType>
 HEEDFUL_DEVICE uint32_t pack(float low, float high) {
   uint32_t word;
-  if constexpr (kType == DType::kFloat16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else if constexpr (kType == DType::kBFloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (core::is_16_bit(kType)) {
+    word = pack_16_bits<kType>(low, high);
   } else if constexpr (!kConvertsFp8) {
     word = round_to_fp8<kType>(low) | (round_to_fp8<kType>(high) << 8U);
   } else {
@@ -117,6 +145,32 @@ HEEDFUL_DEVICE float2 unpack(uint32_t word) {
         : "r"(word));
     return pair;
   }
+}
+
+// The largest of some pairs of FP16, NaN aside.
+template <int kCount, class PairAt>
+HEEDFUL_DEVICE float largest_of_halves(PairAt pair_at) {
+#if HEEDFUL_FOR_TURING
+  float2 largest = unpack<DType::kFloat16>(pair_at(0));
+#pragma unroll
+  for (int index = 1; index < kCount; ++index) {
+    const float2 pair = unpack<DType::kFloat16>(pair_at(index));
+    largest = {fmaxf(largest.x, pair.x), fmaxf(largest.y, pair.y)};
+  }
+#else
+  uint32_t pair = pair_at(0);
+#pragma unroll
+  for (int index = 1; index < kCount; ++index) asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(pair_at(index)));
+  const float2 largest = unpack<DType::kFloat16>(pair);
+#endif
+  return fmaxf(largest.x, largest.y);
+}
+
+// A mask for a pair of 16-bit numbers, from the top bits of byte `byte` of each word.
+HEEDFUL_DEVICE uint32_t spread_top_bits(uint32_t low, uint32_t high, uint32_t byte) {
+  uint32_t mask;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(mask) : "r"(low), "r"(high), "r"(0xCC88U + (0x1111U * byte)));
+  return mask;
 }
 
 // Four FP8 numbers as two pairs of FP16 or BF16.

@@ -5,6 +5,13 @@
 
 #define HEEDFUL_DEVICE __device__ __forceinline__
 
+// Turing has no asynchronous copies, no BF16, no reductions over a warp, and only half of the usual mma.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define HEEDFUL_FOR_TURING 1
+#else
+#define HEEDFUL_FOR_TURING 0
+#endif
+
 namespace heedful::arch {
 
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
@@ -33,21 +40,31 @@ HEEDFUL_DEVICE Number inclusive_sum(Number value) {
   return value;
 }
 
-HEEDFUL_DEVICE int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
-HEEDFUL_DEVICE int32_t warp_max(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
-
-HEEDFUL_DEVICE float warp_max(float value) {
-  const auto flip_if_negative = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };  // keeps their order
-  return __int_as_float(flip_if_negative(warp_max(flip_if_negative(__float_as_int(value)))));
-}
-
 // Over the lanes that are a multiple of kStride apart.
-template <int kStride>
-HEEDFUL_DEVICE float sum_over_lanes(float value) {
+template <int kStride, class Number>
+HEEDFUL_DEVICE Number sum_over_lanes(Number value) {
 #pragma unroll
   for (int distance = kStride; distance < kWarpThreads; distance *= 2)
     value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
+}
+
+#if HEEDFUL_FOR_TURING
+HEEDFUL_DEVICE int32_t warp_sum(int32_t value) { return sum_over_lanes<1>(value); }
+HEEDFUL_DEVICE int32_t warp_max(int32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+#else
+HEEDFUL_DEVICE int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
+HEEDFUL_DEVICE int32_t warp_max(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
+#endif
+
+HEEDFUL_DEVICE float warp_max(float value) {
+  const auto flip_if_negative = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };  // keeps their order
+  return __int_as_float(flip_if_negative(warp_max(flip_if_negative(__float_as_int(value)))));
 }
 
 // Unlike a shuffle, this does not queue behind the tensor cores' reads of shared memory.

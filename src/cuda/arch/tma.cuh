@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/arch/barrier.cuh"
+#include "cuda/arch/copy.cuh"
 #include "cuda/runtime.hpp"
 
 namespace heedful::arch {

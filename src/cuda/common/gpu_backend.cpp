@@ -3,6 +3,7 @@
 #include "core/error.hpp"
 #include "cuda/common/operations.hpp"
 #include "cuda/devices.hpp"
+#include "cuda/packed/launch.hpp"
 #include "plan/key_copy.hpp"
 
 namespace heedful::gpu {
@@ -29,7 +30,6 @@ void check_width(const char* name, int32_t width, int32_t most) {
 }  // namespace
 
 int32_t check_support(const core::Problem& problem, int32_t device) {
-  const int32_t multiprocessors = devices().list[device].multiprocessors;
   const bool mla = static_cast<bool>(problem.q_latent);
   if (problem.q.dtype == core::DType::kFloat32) {
     core::fail(HEEDFUL_INVALID_TYPE, mla ? "q_latent" : "q",
@@ -43,11 +43,16 @@ int32_t check_support(const core::Problem& problem, int32_t device) {
   check_layout(mla ? "q_rope" : "q", problem.q);
   check_layout(mla ? "k_rope" : "k", problem.k);
   check_layout(mla ? "kv_latent" : "v", problem.v);
-  if (problem.scheduling.sm_margin >= multiprocessors) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", problem.scheduling.sm_margin, "; this GPU has ",
+  return usable_multiprocessors(problem.scheduling, device);
+}
+
+int32_t usable_multiprocessors(const core::Scheduling& scheduling, int32_t device) {
+  const int32_t multiprocessors = devices().list[device].multiprocessors;
+  if (scheduling.sm_margin >= multiprocessors) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ",
                multiprocessors, " multiprocessors, and the call needs one");
   }
-  return multiprocessors - problem.scheduling.sm_margin;
+  return multiprocessors - scheduling.sm_margin;
 }
 
 std::byte* first_line(void* workspace) {
@@ -77,6 +82,17 @@ std::string GpuBackend::detail(int32_t device) const {
   if (runs_on(device)) return gpu.name;
   return core::concat("needs compute capability ", capabilities(), ", and the ", gpu.name, " has ",
                       gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
+}
+
+void GpuBackend::pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  packed::pack(problems, execution);
+}
+
+void GpuBackend::attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
+                               const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  packed::attend(problem, operands, execution);
 }
 
 void GpuBackend::append_kv(const core::AppendProblem& problem, const core::Execution& execution) const {

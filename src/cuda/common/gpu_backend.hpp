@@ -13,6 +13,9 @@ namespace heedful::gpu {
 // Refuses, by name, what no GPU's kernels can take. Returns the multiprocessors that the call may use.
 int32_t check_support(const core::Problem& problem, int32_t device);
 
+// That last part alone.
+int32_t usable_multiprocessors(const core::Scheduling& scheduling, int32_t device);
+
 inline bool must_split(const core::Scheduling& scheduling) {
   return scheduling.splits > 1 || scheduling.splits_per_sequence;
 }
@@ -57,6 +60,9 @@ std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appe
 class GpuBackend : public core::Backend {
  public:
   std::string detail(int32_t device) const final;
+  void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const final;
+  void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
+                     const core::Execution& execution) const final;
   void append_kv(const core::AppendProblem& problem, const core::Execution& execution) const final;
   void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution) const final;
   void merge_states(const core::MergeProblem& problem, const core::Execution& execution) const final;

@@ -57,6 +57,7 @@ const Kernel kKernel{reinterpret_cast<const void*>(merge_parts_kernel), kThreads
 }  // namespace
 
 void merge_parts(const DecodeCall& call, PartList* list, int32_t most_slots, const core::Execution& execution) {
+  if (list == nullptr) return;
   const int32_t blocks = core::min(most_slots, call.cut.column_workers * call.cut.stretches);
   const Grid grid{
       .blocks = static_cast<uint32_t>(blocks), .rows = kSharingBlocks, .starts_early = call.grid().starts_early};

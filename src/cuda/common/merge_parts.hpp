@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "cuda/common/decode_call.hpp"
+#include "plan/decode_cut.hpp"
 
 namespace heedful::gpu {
 
@@ -17,10 +18,18 @@ struct alignas(kAlignment) ListedPart {
 struct alignas(kAlignment) PartList {
   int32_t slots;
 
-  static constexpr size_t bytes(int32_t slots) { return sizeof(PartList) + (slots * sizeof(ListedPart)); }
+  // Of the parts and their list, which follows them.
+  static size_t bytes_with(const plan::PartSpace& parts) {
+    return parts.bytes() + sizeof(PartList) + (parts.slots * sizeof(ListedPart));
+  }
+  // Null when nothing is ever split.
+  static PartList* after(const plan::PartSpace& parts, std::byte* workspace) {
+    return parts.slots == 0 ? nullptr : reinterpret_cast<PartList*>(workspace + parts.bytes());
+  }
   HEEDFUL_RULE ListedPart& at(int32_t slot) { return reinterpret_cast<ListedPart*>(this + 1)[slot]; }
 };
 
+// Does nothing without a list.
 void merge_parts(const DecodeCall& call, PartList* list, int32_t most_slots, const core::Execution& execution);
 
 }  // namespace heedful::gpu

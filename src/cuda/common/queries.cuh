@@ -25,8 +25,7 @@ HEEDFUL_DEVICE void load_queries(Tile& queries, const DecodeCall& call, const co
       tile::HeadPiece<kRun> piece(index % pieces, dim, problem.rotary, turns);
       const int32_t position = turns ? tile::rotary_position(problem.rotary, item, row) : 0;
       piece.load_turned(tile::RowChannels(source, {item.rows.outer, row.out_token}, row.head), stored, position);
-      if (turns && stored == core::DType::kE4M3) piece.template round_to<core::DType::kE4M3>();
-      if (turns && stored == core::DType::kE5M2) piece.template round_to<core::DType::kE5M2>();
+      if (turns) piece.round_if_fp8(stored);
       piece.store([&](int channel) { return queries.at(row_index, 2 * channel); }, kType);
     }
   });

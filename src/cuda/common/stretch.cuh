@@ -45,7 +45,7 @@ struct Stretch {
 
   // For the whole block: each thread measures a run of sequences. `scratch` is shared memory that is not yet in use.
   template <int kWarps, int kTileKeys>
-  HEEDFUL_DEVICE void find(const DecodeCall& call, void* scratch) {
+  HEEDFUL_DEVICE void find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
     struct Tally {
       int32_t sum;
       int32_t longest;
@@ -81,7 +81,7 @@ struct Stretch {
     const int32_t before = arch::warp_sum(arch::lane() < warp ? other.sum : 0) + arch::inclusive_sum(own.sum) - own.sum;
     if (own.sum > 0) {
       const int32_t each = plan::stretch_length(call.cut, all, int64_t{longest} * batch == all ? longest : 0);
-      const int64_t position = int64_t{call.cut.backwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y} * each;
+      const int64_t position = int64_t{index} * each;
       if (position >= before && position < before + own.sum) {
         total = all;
         length = each;
@@ -102,8 +102,8 @@ struct StretchWalk {
   int32_t column;
   StretchCursor at;
 
-  static HEEDFUL_DEVICE StretchWalk along(const Stretch& stretch) {
-    return {static_cast<int32_t>(blockIdx.x), stretch.start};
+  static HEEDFUL_DEVICE StretchWalk along(const Stretch& stretch, uint32_t first_column = blockIdx.x) {
+    return {static_cast<int32_t>(first_column), stretch.start};
   }
 
   // Tiles start at multiples of `key_grid` slots.

@@ -55,17 +55,7 @@ HEEDFUL_DEVICE void move_tokens(const TokenSharing& sharing, Locate locate, Move
 
 // The sequence that a token belongs to; `batch` if it lies past the last. The offsets must be good.
 HEEDFUL_DEVICE int32_t find_sequence(core::Vector<int32_t> offsets, int32_t batch, core::CachePlace place) {
-  if (!offsets) return place.outer;
-  int32_t found = 0;
-  for (int32_t last = batch; found < last;) {
-    const int32_t middle = last - ((last - found) / 2);
-    if (offsets[middle] <= place.token) {
-      found = middle;
-    } else {
-      last = middle - 1;
-    }
-  }
-  return found;
+  return offsets ? core::last_at_most(batch, place.token, [&](int32_t index) { return offsets[index]; }) : place.outer;
 }
 
 }  // namespace heedful::gpu

@@ -1,8 +1,9 @@
-// One warp's share of an item: its rows, keys and channels of every tile. All warps go through the tiles in step.
+// One warp's share of an item: its rows, keys and channels of every tile.
 #pragma once
 
-#include "cuda/sm80/loads.cuh"
+#include "cuda/sm80/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
+#include "cuda/tile/left_operand.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_products.cuh"
@@ -12,6 +13,9 @@ namespace heedful::sm80 {
 template <Config kConfig>
 class Attention {
  public:
+  using TileScores = tile::Fragment<kConfig.warp_keys>;
+  using SlabScores = TileScores[kConfig.slabs];
+
   HEEDFUL_DEVICE Attention(const Parameters& parameters, Shared<kConfig>& shared, int warp)
       : parameters_(parameters),
         call_(parameters.call),
@@ -21,58 +25,83 @@ class Attention {
         warp_(warp),
         corner_{warp % kConfig.row_warps() * kSlabs * kSlabRows,
                 warp / kConfig.channel_warps() % kConfig.key_warps() * kConfig.warp_keys,
-                warp % kConfig.channel_warps() * kConfig.warp_channels()} {}
-
-  HEEDFUL_DEVICE void run() {
-    auto& inputs = shared_.inputs;
-    load_queries<kConfig, false>(inputs.q, call_, item_.work);
-    if constexpr (kLatent) load_queries<kConfig, true>(inputs.q_latent.at[0], call_, item_.work);
+                warp % kConfig.channel_warps() * kConfig.warp_channels()} {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       softmax_[slab].reset();
       sums_[slab].clear();
     }
-    const core::TileRange tiles = item_.tiles;
-    const core::TileRange inner = item_.work.inner;
-    // Each round starts a tile's first load, so there is a round before the first tile.
-    for (int index = tiles.first - 1, end = tiles.first + tiles.count; index < end; ++index) {
-      const bool computes = index >= tiles.first;
-      const int stage = index & (Shared<kConfig>::kStages - 1);
-      Scores scores[kSlabs];
-      if (computes) {
-        meet();
-        if (!kLatent) load<false>(inputs.v[0], index, inner);
-        if (!kLatent) multiply_keys(scores, 0);
-        if (!kLatent) meet();
-      }
-      if (index + 1 < end) {
-        load<true>(inputs.k[kLatent ? 1 - stage : 0], index + 1, inner);
-        if constexpr (kLatent) load<false>(inputs.v[1 - stage], index + 1, inner);
-      }
-      if (!computes) continue;
-      if (kLatent) multiply_keys(scores, stage);
-      make_weights(scores, index, inner.contains(index));
-      with_cache_type([&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, inputs.v[stage], corner_); });
+  }
+
+  HEEDFUL_DEVICE void hold_queries() {
+#pragma unroll
+    for (int index = 0; index < kSlabs * HeldQueries::kSteps; ++index) {
+      const int slab = index / HeldQueries::kSteps;
+      const int step = index % HeldQueries::kSteps;
+      tile::load_left_step<kConfig.type, kConfig.type>(queries_[slab].steps[step], shared_.queries(),
+                                                       corner_.row + (slab * kSlabRows), step);
     }
-    meet();
-    finish();
+  }
+
+  HEEDFUL_DEVICE void multiply_keys(SlabScores& scores, int stage) {
+    constexpr int kChannels = kConfig.warp_channels();
+    constexpr int kUnroll = kConfig.fp8_cache ? 1 : 16;
+#pragma unroll
+    for (TileScores& slab : scores) slab.clear();
+    with_cache_type([&]<DType kCache>() {
+      if constexpr (kConfig.role == Role::kLatent) {
+        constexpr int kRopeShare = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that a product takes
+        const int first_rope = corner_.channel / kChannels * kRopeShare;
+        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.latent_queries(),
+                                                                      shared_.values(stage), corner_);
+        if (first_rope >= kConfig.key_dim()) return;
+        tile::multiply_keys<kConfig.type, kCache, kRopeShare, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
+                                                                       {corner_.row, corner_.key, first_rope});
+      } else if constexpr (kConfig.holds_queries()) {
+        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, queries_, shared_.keys(stage), corner_);
+      } else {
+        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
+                                                                      corner_);
+      }
+    });
+  }
+
+  // The softmax and PV of tile `index`.
+  HEEDFUL_DEVICE void add_values(SlabScores& scores, int stage, int index, bool is_inner) {
+    constexpr int kShares = kConfig.channel_warps();
+    if constexpr (kShares > 1) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const auto buffer_of = [&](int share) {
+          return shared_.shares[(warp_ / kShares * kShares) + share] + (slab * kSlabRows * kConfig.warp_keys);
+        };
+        tile::add_up_shares<kShares>(scores[slab], warp_ % kShares, buffer_of, [] { __syncthreads(); });
+      }
+    }
+    if (shared_.has_terms || !is_inner) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) finish_scores(scores[slab], rows_of(slab), own_keys(index), is_inner);
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
+    }
+    with_cache_type([&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
+  }
+
+  // Writes the output, or the item's part. For all warps, once none uses the tiles.
+  HEEDFUL_DEVICE void finish() {
+#pragma unroll
+    for (tile::OnlineSoftmax& softmax : softmax_) softmax.finish();
+    if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
+      if (parameters_.output_in_chunks) return store_from_registers();
+    }
+    if constexpr (kConfig.general()) store_through_results();
   }
 
  private:
   static constexpr int kSlabs = kConfig.slabs;
-  static constexpr bool kLatent = Shared<kConfig>::kLatent;
-  using Scores = tile::Fragment<kConfig.warp_keys>;
-
-  // Every load so far has landed, and no warp still reads what the next will overwrite.
-  static HEEDFUL_DEVICE void meet() {
-    arch::wait_for_copies();
-    __syncthreads();
-  }
-
-  template <bool kKeys, class Tile>
-  HEEDFUL_DEVICE void load(Tile& tile, int index, core::TileRange inner) const {
-    load_tile<kConfig, kKeys>(tile, parameters_, shared_, index, inner.contains(index), warp_);
-  }
+  using HeldQueries = tile::LeftOperand<kConfig.dim>;
 
   template <class Body>
   HEEDFUL_DEVICE void with_cache_type(Body body) const {
@@ -83,47 +112,9 @@ class Attention {
     return gpu::rows_from(call_, corner_.row + (slab * kSlabRows));
   }
 
-  HEEDFUL_DEVICE void multiply_keys(Scores (&scores)[kSlabs], int stage) {
-    constexpr int kChannels = kConfig.warp_channels();
-    constexpr int kUnroll = kConfig.fp8_cache ? 1 : 8;
-    auto& inputs = shared_.inputs;
-#pragma unroll
-    for (Scores& slab : scores) slab.clear();
-    with_cache_type([&]<DType kCache>() {
-      if constexpr (kLatent) {
-        constexpr int kRopeShare = 32;  // the fewest channels that a product takes
-        const int first_rope = corner_.channel / kChannels * kRopeShare;
-        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, inputs.q_latent.at[0], inputs.v[stage],
-                                                                      corner_);
-        if (first_rope >= kConfig.key_dim()) return;
-        tile::multiply_keys<kConfig.type, kCache, kRopeShare, kUnroll>(scores, inputs.q, inputs.k[stage],
-                                                                       {corner_.row, corner_.key, first_rope});
-      } else {
-        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, inputs.q, inputs.k[stage], corner_);
-      }
-    });
-  }
-
-  HEEDFUL_DEVICE void make_weights(Scores (&scores)[kSlabs], int index, bool is_inner) {
-    constexpr int kShares = kConfig.channel_warps();
-    if constexpr (kShares > 1) {
-      static_assert(kSlabs == 1);
-      const auto buffer_of = [&](int share) { return shared_.shares[(warp_ / kShares * kShares) + share]; };
-      tile::add_up_shares<kShares>(scores[0], warp_ % kShares, buffer_of, [] { __syncthreads(); });
-    }
-    if (shared_.has_terms || !is_inner) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) finish_scores(scores[slab], rows_of(slab), own_keys(index), is_inner);
-    }
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
-    }
-  }
-
-  HEEDFUL_DEVICE void finish_scores(Scores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
+  HEEDFUL_DEVICE void finish_scores(TileScores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
                                     bool is_inner) const {
-    if constexpr (kConfig.general) {
+    if constexpr (kConfig.general()) {
       tile::Alibi alibi;
       alibi.load(problem_.scoring.alibi_slopes, item_.work, rows);
       tile::apply_score_terms(scores, shared_.scale, alibi, problem_.scoring, rows, item_.work, keys);
@@ -142,19 +133,11 @@ class Attention {
     return {keys.first_key + corner_.key, keys.keys};
   }
 
-  HEEDFUL_DEVICE void finish() {
-#pragma unroll
-    for (tile::OnlineSoftmax& softmax : softmax_) softmax.finish();
-    if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
-      if (parameters_.output_in_chunks) return store_from_registers();
-    }
-    if constexpr (kConfig.general) store_through_results();
-  }
-
   // This merges the warps that share rows, and takes any output, parts included.
   HEEDFUL_DEVICE void store_through_results() {
 #pragma unroll
     for (int round = 0; round < kSlabs * tile::kLaneRows; ++round) {
+      if (round * kResultRows >= gpu::count_live_rows(item_.work, call_.cut.packing)) return;
       const int slab = round / tile::kLaneRows;
       const int lane_row = round % tile::kLaneRows;
       auto& result = shared_.results[warp_][tile::row_in_warp(0)];
@@ -181,7 +164,7 @@ class Attention {
       const auto result_of = [&](int key_warp) -> auto& {
         return shared_.results[first_warp + (key_warp * kConfig.channel_warps())][own_row];
       };
-      gpu::finish_group(call_, item_, shared_.slot, {row, group}, kConfig.key_warps(), result_of,
+      gpu::finish_group(call_, item_, shared_.meeting.slot(shared_.meeting.own), {row, group}, kConfig.key_warps(), result_of,
                         item_.work.spoiled != 0);
     }
   }
@@ -211,6 +194,7 @@ class Attention {
   gpu::DecodeItem& item_;
   const int warp_;
   const tile::WarpCorner corner_;
+  HeldQueries queries_[kSlabs];
   tile::OnlineSoftmax softmax_[kSlabs];
   tile::Fragment<kConfig.warp_channels()> sums_[kSlabs];
 };

@@ -1,10 +1,12 @@
-// The back end for Ampere, Ada and Blackwell.
+// The back ends of GPUs without wgmma. Each is there only if its family is built.
 #pragma once
 
 #include "core/backend.hpp"
 
 namespace heedful::sm80 {
 
+// Ampere, Ada and Blackwell.
 const core::Backend& backend();
+const core::Backend& turing_backend();
 
 }  // namespace heedful::sm80

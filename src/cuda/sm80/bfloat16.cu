@@ -2,6 +2,6 @@
 
 namespace heedful::sm80 {
 
-std::span<const Instance> bfloat16_instances() { return instances<core::DType::kBFloat16>(); }
+std::span<const Instance> bfloat16_instances() { return instances<Generation::kAmpere, core::DType::kBFloat16>(); }
 
 }  // namespace heedful::sm80

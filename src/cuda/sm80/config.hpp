@@ -8,13 +8,16 @@
 #include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
 #include "cuda/instances.hpp"
+#include "plan/block_order.hpp"
 
 namespace heedful::sm80 {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr size_t kMostSharedBytes = size_t{99} * 1024;  // of a block, on the smaller cards
-inline constexpr int kSlabRows = 16;                           // mma's M
+inline constexpr int kSlabRows = 16;  // mma's M
+inline constexpr int kMostStages = 3;
+
+enum class Generation : uint8_t { kTuring, kAmpere };
 
 enum class Role : uint8_t {
   kPrefill,  // the warps divide the rows
@@ -22,16 +25,33 @@ enum class Role : uint8_t {
   kLatent,   // as decode, for MLA
 };
 
+enum class Scores : uint8_t {
+  kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
+  kGeneral,
+};
+
+enum class Queries : uint8_t { kShared, kHeld };  // in shared memory, or in registers
+
 struct Config {
+  Generation generation;
   core::DType type;  // of the QK product; FP8 queries become FP16
   bool fp8_cache;    // of either format
   Role role;
   int dim;    // the most channels of V, and but for MLA of K
   int slabs;  // of each warp, which share each load from shared memory
   int warp_keys;
-  // Else it lacks the code for score terms, sink tokens, chunks and unusual outputs, which leaves it more registers.
-  bool general = true;
+  Scores scores = Scores::kGeneral;
+  Queries queries = Queries::kShared;
 
+  HEEDFUL_RULE constexpr bool general() const { return scores == Scores::kGeneral; }
+  HEEDFUL_RULE constexpr bool holds_queries() const { return queries == Queries::kHeld; }
+  // With no asynchronous copies, the next tile waits in registers, so K and V take turns in one buffer.
+  HEEDFUL_RULE constexpr bool loads_through_registers() const {
+    return generation == Generation::kTuring && role == Role::kPrefill;
+  }
+  HEEDFUL_RULE constexpr int most_stages() const {
+    return generation == Generation::kTuring || role == Role::kPrefill ? 1 : kMostStages;
+  }
   HEEDFUL_RULE constexpr int key_dim() const { return role == Role::kLatent ? gpu::kMostRopeChannels : dim; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
   HEEDFUL_RULE constexpr int row_warps() const { return role == Role::kPrefill ? kWarps : 1; }
@@ -40,33 +60,59 @@ struct Config {
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
   HEEDFUL_RULE constexpr int rows() const { return row_warps() * slabs * kSlabRows; }
   HEEDFUL_RULE constexpr int tile_keys() const { return key_warps() * warp_keys; }
-  // On a multiprocessor, as far as registers go.
-  HEEDFUL_RULE constexpr int most_blocks() const { return role == Role::kPrefill ? 2 : 3; }
+  HEEDFUL_RULE constexpr int tile_bytes() const { return tile_keys() * (dim + key_dim()) * element_bytes(); }
 };
 
-// The kernels that are built for a type. A call gets the first that can run it. While one block starts or ends an item,
-// another must keep the multiprocessor busy, so one that is not general is only for cards that hold two of it.
+// On a multiprocessor. More would leave a thread too few registers.
+inline constexpr int kMostBlocks = 2;
+
+// The kernels that are built for a type, best first; route.cpp has the rules.
+template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   using enum Role;
+  using enum Scores;
+  using enum Queries;
   // clang-format off
-  return std::to_array<Config>({
-      //     fp8              dim  slabs keys general
-      {type, false, kPrefill,  64, 2, 128, false},
-      {type, false, kPrefill, 128, 2, 64, false},
-      {type, false, kPrefill, 256, 1, 64, false},
-      {type, false, kPrefill,  64, 2, 64},
-      {type, false, kPrefill, 128, 2, 32},
-      {type, false, kPrefill, 256, 1, 32},
-      {type, true,  kPrefill, 128, 2, 32},
-      {type, true,  kPrefill, 256, 1, 32},
-      {type, false, kDecode,   64, 1, 32},
-      {type, false, kDecode,  128, 1, 16},
-      {type, false, kDecode,  256, 1, 16},
-      {type, false, kDecode,  512, 1, 16},
-      {type, true,  kDecode,  128, 1, 32},
-      {type, true,  kDecode,  512, 1, 32},
-      {type, false, kLatent,  512, 1, 32},
-      {type, true,  kLatent,  512, 1, 32},
+  if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
+      //                  fp8              dim slabs keys
+      {kGeneration, type, false, kPrefill,  64, 2, 128, kPlain},
+      {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill,  64, 2,  64},
+      {kGeneration, type, false, kPrefill, 128, 2,  64, kPlain},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 2,  32},
+      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 256, 1,  32},
+      {kGeneration, type, true,  kPrefill, 128, 2,  32},
+      {kGeneration, type, true,  kPrefill, 256, 1,  32},
+      {kGeneration, type, false, kDecode,   64, 1,  32},
+      {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  256, 1,  16},
+      {kGeneration, type, false, kDecode,  512, 2,  16},
+      {kGeneration, type, false, kDecode,  512, 1,  16},
+      {kGeneration, type, true,  kDecode,  128, 1,  32},
+      {kGeneration, type, true,  kDecode,  512, 1,  32},
+      {kGeneration, type, false, kLatent,  512, 2,  32},
+      {kGeneration, type, false, kLatent,  512, 1,  32},
+      {kGeneration, type, true,  kLatent,  512, 1,  32},
+  });
+  else return std::to_array<Config>({
+      {kGeneration, type, false, kPrefill,  64, 2,  64, kPlain},
+      {kGeneration, type, false, kPrefill,  64, 2,  32},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 1,  32},
+      {kGeneration, type, false, kPrefill, 256, 1,  32, kPlain},
+      {kGeneration, type, false, kPrefill, 256, 1,  16},
+      {kGeneration, type, true,  kPrefill, 128, 1,  64},
+      {kGeneration, type, true,  kPrefill, 256, 1,  32},
+      {kGeneration, type, false, kDecode,   64, 1,  16},
+      {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  256, 1,  16},
+      {kGeneration, type, false, kDecode,  512, 1,  16},
+      {kGeneration, type, true,  kDecode,  128, 1,  16},
+      {kGeneration, type, true,  kDecode,  512, 1,  32},
+      {kGeneration, type, false, kLatent,  512, 1,  32},
+      {kGeneration, type, true,  kLatent,  512, 1,  32},
   });
   // clang-format on
 }
@@ -75,15 +121,20 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   bool output_in_chunks;
-  bool rows_in_line;     // an inner tile's rows are evenly spaced and of whole chunks
-  gpu::PartList* parts;  // null when nothing is ever split
+  bool rows_in_line;  // an inner tile's rows are evenly spaced and of whole chunks
+  int32_t stages;
+  plan::BlockOrder order;        // of prefill
+  gpu::SharedCounter* counters;  // of decode, whose last block at a meeting merges the parts
+  gpu::PartList* parts;          // of MLA, which leaves that to another launch; null when nothing is ever split
   gpu::DecodeCall call;
 };
 
+// Its kernel's shared bytes are those with the most stages.
 using Instance = gpu::Instance<Config>;
 
-// One source file each, so that they compile in parallel.
+// Each is defined in a source file of its own, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();
 std::span<const Instance> float16_instances();
+std::span<const Instance> turing_instances();
 
 }  // namespace heedful::sm80

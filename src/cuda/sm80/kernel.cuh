@@ -1,9 +1,9 @@
-// The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. Its four warps keep in step, and several
-// blocks on a multiprocessor hide each other's waits.
+// The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. Its four warps share an item, and two blocks
+// on a multiprocessor hide each other's waits.
 #pragma once
 
 #include "cuda/common/list_parts.cuh"
-#include "cuda/sm80/attention.cuh"
+#include "cuda/sm80/pipelines.cuh"
 
 namespace heedful::sm80 {
 
@@ -11,60 +11,98 @@ namespace heedful::sm80 {
 template <Config kConfig>
 HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shared) {
   const gpu::DecodeCall& call = parameters.call;
-  const core::Scoring& scoring = call.problem.scoring;
-  shared.walk.template cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, shared.item);
-  if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
-  shared.scale = tile::ScoreScale::of(call.problem, shared.item.work);
-  shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
-  const core::WorkItem& work = shared.item.work;
   const core::Problem& problem = call.problem;
-  shared.first_window = core::sliding_window(
-      problem.rules, core::query_position(problem.rules, work.first_query, work.len_q, work.len_k), work.len_k);
-  const int64_t first_slot = int64_t{work.slots.start} + work.leftpad + work.tiles.window.origin -
-                             (work.tiles.sinks.tiles * kConfig.tile_keys());
-  shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
-  shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
-  if (parameters.parts != nullptr) shared.slot = gpu::list_part(*parameters.parts, call, shared.stretch, shared.item);
+  const core::Scoring& scoring = problem.scoring;
+  const core::WorkItem& work = shared.item.work;
+  shared.walk.template cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, shared.item);
+  if (work.sequence == gpu::DecodeItem::kNoMore) return;
+  shared.scale = tile::ScoreScale::of(problem, work);
+  shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
+  if constexpr (kConfig.role == Role::kPrefill) {
+    shared.first_window = core::sliding_window(
+        problem.rules, core::query_position(problem.rules, work.first_query, work.len_q, work.len_k), work.len_k);
+    const int64_t first_slot = int64_t{work.slots.start} + work.leftpad + work.tiles.window.origin -
+                               (work.tiles.sinks.tiles * kConfig.tile_keys());
+    shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
+    shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
+  } else if (kConfig.role == Role::kLatent && parameters.parts != nullptr) {
+    gpu::list_part(*parameters.parts, call, shared.stretch, shared.item);
+  }
+  if (!shared.item.part.is_whole()) shared.meeting = shared.stretch.meeting_of(call, shared.item);
+}
+
+template <Config kConfig>
+HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
+  const gpu::DecodeCall& call = parameters.call;
+  gpu::DecodeItem& item = shared.item;
+  load_queries<kConfig, false>(shared.queries(), call, item.work);
+  if constexpr (kConfig.role == Role::kLatent) load_queries<kConfig, true>(shared.latent_queries(), call, item.work);
+  gpu::fill_empty_rows(call, item, {warp, kWarps});
+  if (gpu::has_bad_lookups(call, item, all_threads())) item.work.spoiled = 1;
+  __syncwarp();
+
+  Attention<kConfig> attention(parameters, shared, warp);
+  if constexpr (kConfig.role == Role::kPrefill) {
+    attend_in_turns(attention, parameters, shared, warp);
+  } else {
+    attend_in_ring(attention, parameters, shared, warp);
+  }
+  arch::wait_for_copies();
+  __syncthreads();
+  attention.finish();
+}
+
+// The block that writes the last part of a meeting merges them all.
+template <Config kConfig>
+HEEDFUL_DEVICE void merge_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
+  const plan::Meeting& meeting = shared.meeting;
+  const bool is_last = keeps_count() &&
+                       parameters.counters[meeting.counter].draw(meeting.parts) == meeting.parts - 1;
+  if (__syncthreads_or(is_last) == 0) return;
+  gpu::PartMerger<arch::kWarpThreads, 1>(parameters.call, shared.item.work, meeting).run({warp, kWarps});
 }
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   const gpu::DecodeCall& call = parameters.call;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  shared.stretch.template find<kWarps, kConfig.tile_keys()>(call, shared.results);
+  arch::prefetch_parameters(parameters);
+  plan::BlockPlace place{static_cast<int32_t>(blockIdx.x), static_cast<int32_t>(blockIdx.y)};
+  if constexpr (kConfig.role == Role::kPrefill) {
+    place = parameters.order.place((blockIdx.y * gridDim.x) + blockIdx.x, gridDim.x, gridDim.y);
+  }
+  shared.stretch.template find<kWarps, kConfig.tile_keys()>(call, shared.results, place.block);
   if (threadIdx.x == 0) {
-    shared.walk = gpu::StretchWalk::along(shared.stretch);
-    if (parameters.parts != nullptr) gpu::start_part_list(*parameters.parts, call, shared.stretch);
+    shared.walk = gpu::StretchWalk::along(shared.stretch, place.column);
+    if (kConfig.role == Role::kLatent && parameters.parts != nullptr) {
+      gpu::start_part_list(*parameters.parts, call, shared.stretch);
+    }
   }
   const int warp = arch::warp();
   while (true) {
     if (threadIdx.x == 0) cut_item(parameters, shared);
     __syncthreads();
     if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
-    gpu::fill_empty_rows(call, shared.item, {warp, kWarps});
-    if (gpu::has_bad_lookups(call, shared.item, all_threads())) shared.item.work.spoiled = 1;
-    __syncwarp();
-    Attention<kConfig>(parameters, shared, warp).run();
+    attend(parameters, shared, warp);
+    if (kConfig.role == Role::kDecode && !shared.item.part.is_whole()) merge_if_last(parameters, shared, warp);
     __syncthreads();
   }
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct.
-template <core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads, configs(kType)[kIndex].most_blocks())
-    kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs(kType)[kIndex]>(parameters);
+template <Generation kGeneration, core::DType kType, size_t kIndex>
+__global__ void __launch_bounds__(kThreads, kMostBlocks) kernel(const __grid_constant__ Parameters parameters) {
+  run_block<configs<kGeneration>(kType)[kIndex]>(parameters);
 }
 
-template <core::DType kType>
+template <Generation kGeneration, core::DType kType>
 std::span<const Instance> instances() {
-  static const auto list = gpu::list_instances<Instance, kType == core::DType::kBFloat16, configs(kType).size()>(
+  constexpr bool kSampled = kGeneration == Generation::kTuring || kType == core::DType::kBFloat16;
+  static const auto list = gpu::list_instances<Instance, kSampled, configs<kGeneration>(kType).size()>(
       []<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs(kType)[kIndex];
-        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
-        return Instance{kConfig,
-                        name_of(kConfig),
-                        {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};
+        constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
+        const auto* const entry = reinterpret_cast<const void*>(kernel<kGeneration, kType, kIndex>);
+        return Instance{kConfig, name_of(kConfig), {entry, kThreads, sizeof(Shared<kConfig>)}};
       });
   return list;
 }

@@ -37,51 +37,126 @@ HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const 
   }
 }
 
-// Rows that lie `stride` bytes apart.
-template <int kRows, class Tile>
-HEEDFUL_DEVICE void copy_rows_in_line(Tile& tile, const char* first_row, int64_t stride, int32_t row_bytes,
-                                      arch::Reuse reuse) {
-  constexpr int kRowThreads = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
-  constexpr int kRowsAtOnce = kThreads / kRowThreads;
-  static_assert(kRows % kRowsAtOnce == 0);
-  const uint32_t row = threadIdx.x / kRowThreads;
-  const int byte = static_cast<int>(threadIdx.x % kRowThreads) * arch::kChunkBytes;
-  const uint32_t destination = arch::per_lane(tile.address(row, byte / arch::kChunkBytes));
-  const char* source = first_row + (row * stride) + byte;
+// A warp's share of a tile's rows, which may lie anywhere.
+template <Config kConfig>
+class WarpGather {
+ public:
+  HEEDFUL_DEVICE WarpGather(const gpu::DecodeCall& call, gpu::DecodeItem& item, int index, int warp, bool in_copy)
+      : first_row_(warp * kRows),
+        rows_(call.problem.batching, item.work,
+              has_rows() ? item.work.tiles.at(index, kConfig.tile_keys()) : core::KeyTile{}, first_row_, in_copy) {
+    gpu::spoil(call, item, rows_.fault);
+  }
+
+  template <class Tile>
+  HEEDFUL_DEVICE void copy(Tile& tile, const core::HeadTensor& tensor, int32_t head, int32_t dim,
+                           arch::Reuse reuse) const {
+    if (!has_rows()) return;
+    rows_.template copy<Tile>(tensor, head, {0, dim * kConfig.element_bytes()}, tile.address(first_row_, 0), reuse);
+  }
+
+ private:
+  // A whole period of the swizzle, so some warps may have none.
+  static constexpr int kRows = core::max(kConfig.tile_keys() / kWarps, 8);
+
+  HEEDFUL_DEVICE bool has_rows() const {
+    return kWarps * kRows == kConfig.tile_keys() || first_row_ < kConfig.tile_keys();
+  }
+
+  int first_row_;
+  tile::GatheredRows<kRows> rows_;
+};
+
+// Loads a prompt's tiles of K and V, one at a time, while the one before is in use.
+template <Config kConfig>
+class PromptLoader {
+ public:
+  HEEDFUL_DEVICE PromptLoader(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared), warp_(warp) {}
+
+  template <bool kKeys>
+  HEEDFUL_DEVICE void start(int index, bool is_inner) {
+    if (!is_inner || !parameters_.rows_in_line) {
+      if (!kThroughRegisters) gather<kKeys>(index);
+      return;
+    }
+    const int64_t stride = (kKeys ? problem_.k : problem_.v).token_stride * kConfig.element_bytes();
+    const int32_t own_bytes = (dim<kKeys>() * kConfig.element_bytes()) - own_byte();
+    const uint32_t destination = kThroughRegisters ? 0 : arch::per_lane(own_address<kKeys>());
+    const char* source = (kKeys ? shared_.first_keys : shared_.first_values) +
+                         (((index * kConfig.tile_keys()) + own_row()) * stride) + own_byte();
 #pragma unroll
-  for (int first = 0; first < kRows; first += kRowsAtOnce, source += kRowsAtOnce * stride) {
+    for (int round = 0; round < kRounds; ++round, source += kRoundRows * stride) {
 #pragma unroll
-    for (int line = 0; line < Tile::kRowChunks / kRowThreads; ++line) {
-      arch::copy_chunk(destination + Tile::offset(first, 0) + (line * Tile::kPanelBytes),
-                       source + (line * arch::kLineBytes), byte + (line * arch::kLineBytes) < row_bytes, reuse);
+      for (int line = 0; line < kLines; ++line) {
+        const int byte = line * arch::kLineBytes;
+        if constexpr (kThroughRegisters) {
+          waiting_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
+        } else {
+          arch::copy_chunk(destination + offset(round, line), source + byte, byte < own_bytes, arch::Reuse::kLikely);
+        }
+      }
     }
   }
-}
 
-// Starts to load a tile of K or V.
-template <Config kConfig, bool kKeys, class Tile>
-HEEDFUL_DEVICE void load_tile(Tile& tile, const Parameters& parameters, Shared<kConfig>& shared, int index,
-                              bool is_inner, int warp) {
-  constexpr int kTileKeys = kConfig.tile_keys();
-  constexpr int kWarpKeys =
-      core::max(kTileKeys / kWarps, 8);  // a whole period of the swizzle, so some warps may have none
-  const gpu::DecodeCall& call = parameters.call;
-  const core::Problem& problem = call.problem;
-  const core::WorkItem& work = shared.item.work;
-  const core::HeadTensor& tensor = kKeys ? problem.k : problem.v;
-  const int32_t row_bytes = (kKeys ? problem.shape.dim : problem.shape.dim_v) * kConfig.element_bytes();
-  const arch::Reuse reuse = kConfig.role == Role::kPrefill ? arch::Reuse::kLikely : gpu::reuse_of(call, work);
-  if (is_inner && parameters.rows_in_line) {
-    const int64_t stride = tensor.token_stride * kConfig.element_bytes();
-    const char* const first_row = (kKeys ? shared.first_keys : shared.first_values) + (index * kTileKeys * stride);
-    return copy_rows_in_line<kTileKeys>(tile, first_row, stride, row_bytes, reuse);
+  // Then the tile is there, and no warp still reads what the next will overwrite.
+  template <bool kKeys>
+  HEEDFUL_DEVICE void finish(int index, bool is_inner) {
+    if constexpr (kThroughRegisters) {
+      __syncthreads();
+      if (is_inner && parameters_.rows_in_line) {
+#pragma unroll
+        for (int chunk = 0; chunk < kRounds * kLines; ++chunk) {
+          arch::store_chunk(own_address<kKeys>() + offset(chunk / kLines, chunk % kLines),
+                            waiting_[chunk / kLines][chunk % kLines]);
+        }
+      } else {
+        gather<kKeys>(index);
+      }
+    }
+    arch::wait_for_copies();
+    __syncthreads();
   }
-  const int first_row = warp * kWarpKeys;
-  if (kWarps * kWarpKeys > kTileKeys && first_row >= kTileKeys) return;
-  const tile::GatheredRows<kWarpKeys> rows(problem.batching, work, work.tiles.at(index, kTileKeys), first_row,
-                                           kKeys && plan::reads_key_copy(problem));
-  gpu::spoil(call, shared.item, rows.fault);
-  rows.template copy<Tile>(tensor, work.kv_head, {0, row_bytes}, tile.address(first_row, 0), reuse);
-}
+
+ private:
+  using Tile = typename Shared<kConfig>::Values;
+  static constexpr bool kThroughRegisters = kConfig.loads_through_registers();
+  static constexpr int kRowThreads = arch::kChunksPerPanelRow;
+  static constexpr int kRoundRows = kThreads / kRowThreads;
+  static constexpr int kRounds = kConfig.tile_keys() / kRoundRows;
+  static constexpr int kLines = Tile::kPanels;
+
+  static HEEDFUL_DEVICE int own_row() { return static_cast<int>(threadIdx.x / kRowThreads); }
+  static HEEDFUL_DEVICE int own_byte() { return static_cast<int>(threadIdx.x % kRowThreads) * arch::kChunkBytes; }
+  static HEEDFUL_DEVICE uint32_t offset(int round, int line) {
+    return Tile::offset(round * kRoundRows, 0) + (line * Tile::kPanelBytes);
+  }
+
+  template <bool kKeys>
+  HEEDFUL_DEVICE Tile& tile() const {
+    return kKeys ? shared_.keys(0) : shared_.values(0);
+  }
+  template <bool kKeys>
+  HEEDFUL_DEVICE int32_t dim() const {
+    return kKeys ? problem_.shape.dim : problem_.shape.dim_v;
+  }
+  template <bool kKeys>
+  HEEDFUL_DEVICE uint32_t own_address() const {
+    return tile<kKeys>().address(own_row(), own_byte() / arch::kChunkBytes);
+  }
+
+  template <bool kKeys>
+  HEEDFUL_DEVICE void gather(int index) const {
+    WarpGather<kConfig>(parameters_.call, shared_.item, index, warp_, kKeys && plan::reads_key_copy(problem_))
+        .copy(tile<kKeys>(), kKeys ? problem_.k : problem_.v, shared_.item.work.kv_head, dim<kKeys>(),
+              arch::Reuse::kLikely);
+  }
+
+  const Parameters& parameters_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+  const int warp_;
+  uint4 waiting_[kRounds][kLines];
+};
 
 }  // namespace heedful::sm80

@@ -8,9 +8,20 @@
 
 namespace heedful::sm80 {
 
-struct Choice {
+// An instance, as it fits a card's shared memory.
+struct Fit {
   const Instance* instance;
+  int32_t stages;
+  int32_t blocks;  // on a multiprocessor
+
+  uint32_t shared_bytes() const {
+    return instance->kernel.shared_bytes - ((instance->config.most_stages() - stages) * instance->config.tile_bytes());
+  }
+};
+
+struct Choice : Fit {
   plan::DecodeLayout layout;
+  plan::BlockOrder order;
 };
 
 struct Route {
@@ -22,6 +33,7 @@ struct Route {
 
 bool stores_in_chunks(const core::Problem& problem);
 
-Route route(const core::Problem& problem, int32_t device);
+// `instances` are those of the queries' type.
+Route route(const core::Problem& problem, std::span<const Instance> instances, int32_t device);
 
 }  // namespace heedful::sm80

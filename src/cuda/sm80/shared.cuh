@@ -15,37 +15,50 @@ inline constexpr int kResultRows = kSlabRows / 2;  // one of each lane's two
 template <Config kConfig>
 struct Shared {
   static constexpr bool kLatent = kConfig.role == Role::kLatent;
-  // K loads while V is used, and V while K is. In MLA both products use the latents, so it takes two tiles in turn.
-  static constexpr int kStages = kLatent ? 2 : 1;
   using Keys = arch::SwizzledTile<kConfig.tile_keys(), kConfig.key_dim() * kConfig.element_bytes()>;
   using Values = arch::SwizzledTile<kConfig.tile_keys(), kConfig.dim * kConfig.element_bytes()>;
-  using Queries = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.key_dim()>;
-  using LatentQueries = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.dim>;
+  using QueryTile = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.key_dim()>;
+  using LatentQueryTile = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.dim>;
 
-  struct Inputs {
-    Queries q;
-    [[no_unique_address]] arch::Tiles<LatentQueries, kLatent ? 1 : 0> q_latent;
-    Keys k[kStages];
-    Values v[kStages];
-  };
+  // Queries that stay in registers only pass through, before the first V.
+  static constexpr size_t kLatentOffset = kConfig.holds_queries() ? 0 : sizeof(QueryTile);
+  static constexpr size_t kStagesOffset = kLatentOffset + (kLatent ? sizeof(LatentQueryTile) : 0);
+  static constexpr size_t kKeysOffset = kConfig.loads_through_registers() ? 0 : sizeof(Values);  // in a stage
+  static constexpr size_t kStageBytes = kKeysOffset + sizeof(Keys);
+  static_assert(!kConfig.holds_queries() || sizeof(QueryTile) <= sizeof(Values));
 
-  union {
-    Inputs inputs;
-    gpu::WarpResult<kConfig.warp_channels()> results[kWarps][kResultRows];  // once an item's tiles are done
-  };
-  alignas(16) float shares[kWarps][kConfig.channel_warps() > 1 ? kSlabRows * kConfig.warp_keys : 1];
   gpu::Stretch stretch;
   gpu::StretchWalk walk;
   gpu::DecodeItem item;
-  int32_t slot;  // of the item's part
+  plan::Meeting meeting;  // of the item's part
   tile::ScoreScale scale;
   core::KeyRange first_window;  // core::sliding_window of the first query
   // Without pages, where tile 0 would start if it were an inner one.
   const char* first_keys;
   const char* first_values;
   bool has_terms;  // whether inner tiles need more than the softmax
+  alignas(16) float shares[kWarps][kConfig.channel_warps() > 1 ? kConfig.slabs * kSlabRows * kConfig.warp_keys : 1];
+  // Last, since a launch leaves off the stages that it does not use.
+  union {
+    alignas(Values) uint8_t tiles[kStagesOffset + (kConfig.most_stages() * kStageBytes)];
+    gpu::WarpResult<kConfig.warp_channels()> results[kWarps][kResultRows];  // once an item's tiles are done
+  };
+  static_assert(kConfig.most_stages() == 1 || sizeof(results) <= kStagesOffset + kStageBytes);
+
+  HEEDFUL_DEVICE QueryTile& queries() { return tile_at<QueryTile>(0); }
+  HEEDFUL_DEVICE LatentQueryTile& latent_queries() { return tile_at<LatentQueryTile>(kLatentOffset); }
+  HEEDFUL_DEVICE Values& values(int stage) { return tile_at<Values>(kStagesOffset + (stage * kStageBytes)); }
+  HEEDFUL_DEVICE Keys& keys(int stage) { return tile_at<Keys>(kStagesOffset + (stage * kStageBytes) + kKeysOffset); }
+
+  template <class Tile>
+  HEEDFUL_DEVICE Tile& tile_at(uint32_t offset) {
+    return *reinterpret_cast<Tile*>(tiles + offset);
+  }
 };
 
 HEEDFUL_DEVICE core::Share all_threads() { return {static_cast<int>(threadIdx.x), kThreads}; }
+
+// Whether this is the thread that draws from a meeting's counter.
+HEEDFUL_DEVICE bool keeps_count() { return threadIdx.x == kThreads - 1; }
 
 }  // namespace heedful::sm80

@@ -26,7 +26,7 @@ Regions divide_memory(const core::Problem& problem, size_t parts_bytes) {
   regions.parts = regions.own_plan + prefill_plan_bytes;
   regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;
-  regions.plan_end = prefill_plan_bytes + ((batch + size_t{1}) * sizeof(plan::PlannedSequence));
+  regions.plan_end = prefill_plan_bytes + plan::planned_sequences_bytes(batch);
   return regions;
 }
 

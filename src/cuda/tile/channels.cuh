@@ -171,12 +171,13 @@ class HeadPiece {
     for (int index = 0; index < 2 * kRun; ++index) values_[index] = __fdiv_rn(values_[index], divisor);
   }
 
-  template <DType kType>
-  HEEDFUL_DEVICE void round_to() {
+  // For a turned piece that is stored in a wider type than it came in.
+  HEEDFUL_DEVICE void round_if_fp8(DType type) {
+    if (!core::is_fp8(type)) return;
+    arch::with_fp8_type(type, [&]<DType kType>() {
 #pragma unroll
-    for (int index = 0; index < 2 * kRun; ++index) {
-      values_[index] = arch::unpack<kType>(arch::pack<kType>(values_[index], 0.0F)).x;
-    }
+      for (float& value : values_) value = arch::unpack<kType>(arch::pack<kType>(value, 0.0F)).x;
+    });
   }
 
  private:

@@ -37,14 +37,18 @@ HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& r
   }
 }
 
-// The same in a fraction of the instructions, where there are no sink tokens or chunks. `first_window` is the
+// The column of an end of a core::sliding_window, good to add any slide to.
+template <int kColumns>
+HEEDFUL_DEVICE int sliding_column(int32_t key, const core::KeyTile& tile) {
+  return min(max(key, tile.first_key - core::kMostSlide) - tile.first_key, kColumns);
+}
+
+// hide_invisible in a fraction of the instructions, where there are no sink tokens or chunks. `first_window` is the
 // core::sliding_window of the item's first query.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_outside_window(Fragment<kColumns>& scores, const WarpRows& rows, core::KeyRange first_window,
                                         const core::KeyTile& tile) {
-  const auto column_of = [&](int32_t key) {
-    return min(max(key, tile.first_key - core::kMostSlide) - tile.first_key, kColumns);
-  };
+  const auto column_of = [&](int32_t key) { return sliding_column<kColumns>(key, tile); };
   const uint32_t loaded = elements_between(column_of(tile.keys.begin), column_of(tile.keys.end));
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {

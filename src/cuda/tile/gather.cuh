@@ -1,7 +1,7 @@
 // Loads rows of K or V one by one, so that they may lie anywhere: in pages of any size, at any strides.
 #pragma once
 
-#include "cuda/arch/memory.cuh"
+#include "cuda/arch/copy.cuh"
 #include "plan/key_copy.hpp"
 
 namespace heedful::tile {

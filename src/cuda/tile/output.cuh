@@ -71,6 +71,32 @@ HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& sums, const float (&fact
   }
 }
 
+// The same for FP8.
+template <DType kType, int kColumns>
+HEEDFUL_DEVICE void store_fp8_in_chunks(Fragment<kColumns>& values, const core::Problem& problem,
+                                        const core::WorkItem& item, const WarpRows& rows) {
+  constexpr int kChunkColumns = 16;
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const Row at = rows.of_lane(item, row);
+    uint4* const chunks = static_cast<uint4*>(problem.out.row(item.rows.outer, at.out_token, at.head)) + quad_lane();
+    const int columns_left = (at.stored ? problem.shape.dim_v : 0) - (quad_lane() * kChunkColumns);
+    const auto pair_at = [&](int first) { return arch::pack<kType>(values.at(row, first), values.at(row, first + 1)); };
+#pragma unroll
+    for (int chunk = 0; chunk < kColumns / kChunkColumns; chunk += kQuadLanes) {
+      uint32_t words[kQuadLanes];  // a pair from each half of a chunk
+#pragma unroll
+      for (int word = 0; word < kQuadLanes; ++word) {
+        words[word] = pair_at(4 * (chunk + word)) | (pair_at((4 * (chunk + word)) + 2) << 16U);
+      }
+      transpose_in_quad(words);
+      if (chunk * kChunkColumns >= columns_left) continue;
+      chunks[chunk] = {__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+                       __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+    }
+  }
+}
+
 // One row of each lane, if it `exists`, to aligned memory. Neighbours trade pairs, so that a quad writes two sectors at
 // once.
 template <int kColumns>

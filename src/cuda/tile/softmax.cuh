@@ -11,6 +11,8 @@ namespace heedful::tile {
 // `update` each row decides for itself. A bet is won or lost by the whole warp, whose rows are of one sequence.
 class OnlineSoftmax {
  public:
+  static constexpr float kMostWeight = 0x1p8F;  // of `update`; it fits every operand type
+
   // What turns the weights of earlier tiles into weights against the new reference.
   float correction[kLaneRows];
 
@@ -86,7 +88,7 @@ class OnlineSoftmax {
   HEEDFUL_DEVICE core::SoftmaxState state(int row, float unit) const { return {reference_[row] * unit, sum_[row]}; }
 
  private:
-  static constexpr float kHeadroomLog2 = 8.0F;    // weights up to 2^8 fit every operand type
+  static constexpr float kHeadroomLog2 = 8.0F;    // of kMostWeight
   static constexpr float kMostTileSum = 0x1p15F;  // so that each weight fits FP16
   static constexpr float kHugeLog2 = 1024.0F;     // up to here, an offset's own rounding is under 2^-14
 

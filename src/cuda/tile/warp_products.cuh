@@ -4,6 +4,8 @@
 // read in the same order, and the output is put back in order when it is stored, so no byte ever moves between lanes.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/arch/memory.cuh"
 #include "cuda/arch/mma.cuh"
 #include "cuda/tile/fragment.cuh"
@@ -17,23 +19,30 @@ struct WarpCorner {
   int channel;
 };
 
-// Adds to each slab's scores the products over kChannels channels. Slabs share each load of K.
+// Adds to each slab's scores the products over kChannels channels. Slabs share each load of K. `queries` is a tile, or
+// a LeftOperand for each slab.
 template <DType kType, DType kCache, int kChannels, int kUnroll, int kSlabs, int kKeys, class Queries, class Keys>
 HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys> (&scores)[kSlabs], Queries& queries, const Keys& keys,
                                   WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
+  constexpr bool kHeld = std::is_array_v<Queries>;
   constexpr int kSteps = kFp8 ? 2 : 1;  // in two chunks of K
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
   const int first_chunk = corner.channel / kChunkChannels;
   const uint32_t own_keys = keys.address(corner.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
-  const uint32_t own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
+  uint32_t own_queries = 0;
+  if constexpr (!kHeld) own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
 #pragma unroll(kUnroll)
   for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) {
     uint32_t left[kSlabs][kSteps][4];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if constexpr (kFp8) {
+      if constexpr (kHeld) {
+        static_assert(!kFp8 && kUnroll * 16 >= kChannels);
+#pragma unroll
+        for (int word = 0; word < 4; ++word) left[slab][0][word] = queries[slab].steps[chunk / 2][word];
+      } else if constexpr (kFp8) {
 #pragma unroll
         for (int index = 0; index < kSteps * kLaneRows; ++index) {
           const int step = index / kLaneRows;

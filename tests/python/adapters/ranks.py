@@ -41,7 +41,7 @@ def check_balance_and_overlap(backend):
         events.append("start")
         return [SimpleNamespace(wait=lambda: events.append("wait")), *transfers]
 
-    x = backend.random().normal(1, 2 * chunk, 2, 64, dtype=BF16)
+    x = backend.random().normal(1, 2 * chunk, 2, 64, dtype=backend.half)
     with mock.patch.object(heedful, "attention", attend), mock.patch.object(dist, "batch_isend_irecv", start):
         ring_attention(x, x, x, length=2 * chunk * ranks, causal=True)
     *overlapped, last = [4 * chunk**2] + [2 * chunk**2] * (ranks - 1)
@@ -79,7 +79,7 @@ def check_mla(backend, dtype):
 
 
 def check_refusals(backend):
-    x = backend.random().normal(1, 4, 2, 64, dtype=BF16)
+    x = backend.random().normal(1, 4, 2, 64, dtype=backend.half)
     with pytest.raises(ValueError, match=r"^q: got 4 tokens"):
         ring_attention(x, x, x, length=1000)
     with pytest.raises(ValueError, match=r"^softcap: "):

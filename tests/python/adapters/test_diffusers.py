@@ -77,6 +77,22 @@ def test_the_accumulate_option_reaches_heedful(cpu_backend):
         run_flux(cpu_backend, model)
 
 
+def test_flux_with_fp16_sums(backend, calls):
+    model = flux().to(backend.device)
+    exact = run_flux(backend, model)
+    default = run_flux(backend, model.half())
+    enable(model, accumulate="fp16")
+    assert_as_close_as_the_default(run_flux(backend, model), default, exact)
+    assert [options["accumulate"] for options in calls] == ["fp16"] * 2
+
+
+def test_wide_heads_keep_fp32_sums(calls):
+    layer = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=512)
+    enable(layer, accumulate="fp16")
+    layer(torch.zeros(1, 5, 8))
+    assert [options["accumulate"] for options in calls] == ["fp32"]
+
+
 def test_a_copy_is_a_model_of_its_own(cpu_backend, calls):
     model = flux()
     enable(model)

@@ -47,7 +47,7 @@ def test_defaults(backend, dtype):
 
 @pytest.mark.parametrize(("window_size", "window"), [((-1, 3), (None, 3)), ([4, -1], (4, None)), ((0, 0), (0, 0))])
 def test_minus_one_is_unbounded(backend, window_size, window):
-    q, k, v = backend.random().normal(3, 1, 40, 2, 64, dtype=BF16)
+    q, k, v = backend.random().normal(3, 1, 40, 2, 64, dtype=backend.half)
     assert_attends(fa.flash_attn_func(q, k, v, window_size=window_size), None, q, k, v, window=window)
 
 
@@ -62,7 +62,7 @@ def test_options_by_position_and_the_lse_of_empty_rows(backend, dtype):
 
 
 def test_stacked_qkv(backend):
-    qkv = backend.random().normal(2, 40, 3, 2, 64, dtype=BF16)
+    qkv = backend.random().normal(2, 40, 3, 2, 64, dtype=backend.half)
     assert_attends(fa.flash_attn_qkvpacked_func(qkv, *OPTIONS), None, *qkv.unbind(2), **RULES)
     out = fa.flash_attn_varlen_qkvpacked_func(qkv[0], offsets(backend, [15, 25]), 25, *OPTIONS)
     assert_attends(out, None, *(x.split([15, 25]) for x in qkv[0].unbind(1)), **RULES)
@@ -79,7 +79,7 @@ def test_packed_sequences(backend, dtype):
 
 def test_packed_queries_on_pages(backend):
     lens_q, lens_k, random = [5, 20], [40, 21], backend.random()
-    q, (k, v) = random.normal(25, 4, 64, dtype=BF16), random.normal(2, 6, 16, 2, 64, dtype=BF16)
+    q, (k, v) = random.normal(25, 4, 64, dtype=backend.half), random.normal(2, 6, 16, 2, 64, dtype=backend.half)
     table = shuffled_pages(backend, 2, 3)
     lengths = offsets(backend, lens_q), offsets(backend, lens_k), 20, 40
     out = fa.flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=table)
@@ -106,9 +106,9 @@ def test_cache_rows_and_left_padding(backend, dtype):
 )
 def test_append_with_rotary(backend, len_q, options, rules, query_steps):
     random, lengths, table = backend.random(), [5, 30], shuffled_pages(backend, 2, 3)
-    q, (k, v) = random.normal(2, len_q, 4, 64, dtype=BF16), random.normal(2, 2, 3, 2, 64, dtype=BF16)
-    caches = random.normal(2, 6, 16, 2, 64, dtype=BF16)
-    cos, sin = rotary_tables(48, 32, BF16, backend.device)
+    q, (k, v) = random.normal(2, len_q, 4, 64, dtype=backend.half), random.normal(2, 2, 3, 2, 64, dtype=backend.half)
+    caches = random.normal(2, 6, 16, 2, 64, dtype=backend.half)
+    cos, sin = rotary_tables(48, 32, backend.half, backend.device)
     out = fa.flash_attn_with_kvcache(q, *caches, k, v, cos, sin, ints(backend, lengths), block_table=table, **options)
 
     interleaved = options.get("rotary_interleaved", True)

@@ -56,7 +56,7 @@ def test_fp8_with_descales(backend):
 
 
 def test_stacked_qkv(backend):
-    qkv = backend.random().normal(2, 40, 6, 64, dtype=BF16)
+    qkv = backend.random().normal(2, 40, 6, 64, dtype=backend.half)
     out = fa.flash_attn_qkvpacked_func(qkv.unflatten(2, (3, 2)), 0.1, True)
     assert_attends(out, None, *qkv.chunk(3, 2), scale=0.1, causal=True)
     assert_attends(fa.flash_attn_qkvpacked_func(qkv, num_heads_q=4), None, *qkv.split([4, 1, 1], 2))
@@ -75,9 +75,9 @@ def test_packed_sequences_used_in_part(backend, dtype):
 @pytest.mark.parametrize(("options", "rules"), [({}, {}), ({"attention_chunk": 64}, {"chunk": 64})])
 def test_a_packed_step_with_rotary(backend, own_positions, options, rules):
     random, lengths, new, table = backend.random(), [5, 9, 30], [3, 0, 2], shuffled_pages(backend, 3, 3)
-    q, (k, v) = random.normal(5, 4, 64, dtype=BF16), random.normal(2, 5, 2, 64, dtype=BF16)
-    caches = random.normal(2, 9, 16, 2, 64, dtype=BF16)
-    cos, sin = rotary_tables(128, 64, BF16, backend.device)
+    q, (k, v) = random.normal(5, 4, 64, dtype=backend.half), random.normal(2, 5, 2, 64, dtype=backend.half)
+    caches = random.normal(2, 9, 16, 2, 64, dtype=backend.half)
+    cos, sin = rotary_tables(128, 64, backend.half, backend.device)
     starts = [100, 0, 7] if own_positions else lengths
     out, lse, *scratch = fa.flash_attn_with_kvcache(
         q, *caches, k, v, None, cos, sin, ints(backend, lengths), None, None, table,
@@ -97,14 +97,14 @@ def test_a_packed_step_with_rotary(backend, own_positions, options, rules):
 
 def test_combine(backend):
     random = backend.random()
-    q, (k, v) = random.normal(2, 9, 4, 64, dtype=BF16), random.normal(2, 2, 90, 2, 64, dtype=BF16)
+    q, (k, v) = random.normal(2, 9, 4, 64, dtype=backend.half), random.normal(2, 2, 90, 2, 64, dtype=backend.half)
     state = {"out_dtype": FP32, "return_lse": True}
     parts = [heedful.attention(q, *kv, **state) for kv in zip(k.chunk(3, 1), v.chunk(3, 1), strict=True)]
     outs, lses = map(torch.stack, zip(*parts, strict=True))
-    out, lse = fa.flash_attn_combine(outs, lses.mT.contiguous().mT, out_dtype=BF16)
+    out, lse = fa.flash_attn_combine(outs, lses.mT.contiguous().mT, out_dtype=backend.half)
     assert_attends(out, lse, q, k, v)
     assert fa.flash_attn_combine(outs, lses)[0].dtype == FP32
-    assert fa.flash_attn_combine(outs, lses, out, BF16)[0] is out
+    assert fa.flash_attn_combine(outs, lses, out, backend.half)[0] is out
 
 
 def test_qv_is_mla(backend, dtype):
@@ -127,7 +127,7 @@ def test_qv_is_mla(backend, dtype):
 @pytest.mark.parametrize("used", [None, [33, 41]])
 def test_qv_on_packed_keys(backend, used):
     random = backend.random()
-    q, kv = random.normal(3, 16, 576, dtype=BF16), random.normal(90, 1, 576, dtype=BF16)
+    q, kv = random.normal(3, 16, 576, dtype=backend.half), random.normal(90, 1, 576, dtype=backend.half)
     (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.split([512, 64], -1)
     lengths = offsets(backend, [1, 2]), offsets(backend, [40, 50]), 2, 50
     out = fa.flash_attn_varlen_func(q_rope, k, v, *lengths, seqused_k=used and ints(backend, used), qv=qv)

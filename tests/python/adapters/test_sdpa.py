@@ -54,15 +54,15 @@ def test_shapes_and_options(backend, dtype, q_axes, kv_axes, options):
 )
 def test_masks(backend, boolean, outer, mask_shape):
     random = backend.random()
-    q, (k, v) = random.normal(*outer, 33, 64, dtype=BF16), random.normal(2, *outer, 70, 64, dtype=BF16)
-    mask = random.normal(*mask_shape) > -0.5 if boolean else random.normal(*mask_shape, dtype=BF16)
+    q, (k, v) = random.normal(*outer, 33, 64, dtype=backend.half), random.normal(2, *outer, 70, 64, dtype=backend.half)
+    mask = random.normal(*mask_shape) > -0.5 if boolean else random.normal(*mask_shape, dtype=backend.half)
     if mask_shape[-2] > 1:
         mask[..., 5, :] = False if boolean else -torch.inf
     assert_as_pytorch(heedful.scaled_dot_product_attention(q, k, v, mask), q, k, v, mask)
 
 
 def test_the_result_has_the_layout_of_the_query(backend):
-    x = backend.random().normal(2, 4, 33, 64, dtype=BF16)
+    x = backend.random().normal(2, 4, 33, 64, dtype=backend.half)
     assert heedful.scaled_dot_product_attention(x, x, x).is_contiguous()
     x = x.transpose(1, 2)
     assert heedful.scaled_dot_product_attention(x, x, x).transpose(1, 2).is_contiguous()
@@ -70,9 +70,9 @@ def test_the_result_has_the_layout_of_the_query(backend):
 
 def test_autocast(backend):
     q, k, v = backend.random().normal(3, 2, 4, 33, 64)
-    with torch.autocast(backend.device.type, BF16):
-        out = heedful.scaled_dot_product_attention(q, k, v.to(BF16))
-    assert_as_pytorch(out, q.to(BF16), k.to(BF16), v.to(BF16))
+    with torch.autocast(backend.device.type, backend.half):
+        out = heedful.scaled_dot_product_attention(q, k, v.to(backend.half))
+    assert_as_pytorch(out, q.to(backend.half), k.to(backend.half), v.to(backend.half))
 
 
 def assert_goes_to_pytorch(lack, *args, **options):
@@ -89,7 +89,7 @@ def assert_goes_to_pytorch(lack, *args, **options):
 
 
 def test_gradients_go_to_pytorch(backend):
-    x = backend.random().normal(1, 2, 9, 64, dtype=BF16)
+    x = backend.random().normal(1, 2, 9, 64, dtype=backend.half)
     value = x.clone().requires_grad_()
     assert_goes_to_pytorch("gradients", x, x, value).sum().backward()
     assert value.grad.any()
@@ -124,7 +124,7 @@ def test_bad_calls():
 
 
 def test_routing_holds_in_its_thread_and_until_it_ends(backend, calls):
-    x = backend.random().normal(1, 2, 33, 64, dtype=BF16)
+    x = backend.random().normal(1, 2, 33, 64, dtype=backend.half)
     on_cpu = x.cpu()
     with heedful.route_sdpa():
         out = pytorch_sdpa(x, x, value=x, is_causal=True)

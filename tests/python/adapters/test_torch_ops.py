@@ -38,7 +38,7 @@ def test_an_op_has_every_option_of_its_function(name):
 
 def samples(backend):
     def normal(*shape):
-        return random.normal(*shape, dtype=BF16)
+        return random.normal(*shape, dtype=backend.half)
 
     random, lengths = backend.random(), {"seqlens_k": ints(backend, [5, 30])}
     rotary = dict(zip(("rotary_cos", "rotary_sin"), rotary_tables(40, 64, FP32, backend.device), strict=True))
@@ -51,7 +51,7 @@ def samples(backend):
         "attention_append": ((q, *caches, *new), lengths | rotary),
         "mla_decode": (mla, {"scale": 0.04, "return_lse": True}),
         "mla_decode_append": ((*mla, normal(2, 1, 512), normal(2, 1, 64)), {"scale": 0.04} | lengths),
-        "merge_states": (states, {"out_dtype": BF16, "return_lse": True}),
+        "merge_states": (states, {"out_dtype": backend.half, "return_lse": True}),
         "apply_rotary": ((q,), rotary),
         "append_kv": ((*caches, *new), lengths),
     }
@@ -67,7 +67,7 @@ def test_opcheck(backend, name):
 
 
 def test_attention_itself_compiles(backend):
-    assert_compiles(heedful.attention, *backend.random().normal(3, 1, 9, 2, 64, dtype=BF16))
+    assert_compiles(heedful.attention, *backend.random().normal(3, 1, 9, 2, 64, dtype=backend.half))
 
 
 def test_a_step_compiles_with_its_writes(backend):
@@ -86,9 +86,9 @@ def test_a_step_compiles_with_its_writes(backend):
         return heedful.merge_states(*zip(first, second, strict=True), out=out, return_lse=True)
 
     random = backend.random()
-    q, (k, v) = random.normal(2, 3, 4, 64, dtype=BF16), random.normal(2, 2, 3, 2, 64, dtype=BF16)
+    q, (k, v) = random.normal(2, 3, 4, 64, dtype=backend.half), random.normal(2, 2, 3, 2, 64, dtype=backend.half)
     where = ints(backend, [5, 30]), shuffled_pages(backend, 2, 3), *rotary_tables(48, 64, FP32, backend.device)
-    assert_compiles(step, q, k, v, random.normal(2, 6, 16, 2, 64, dtype=BF16), *where, torch.zeros_like(q))
+    assert_compiles(step, q, k, v, random.normal(2, 6, 16, 2, 64, dtype=backend.half), *where, torch.zeros_like(q))
 
 
 def test_mla_compiles_with_both_caches_in_one_buffer(backend):
@@ -97,7 +97,7 @@ def test_mla_compiles_with_both_caches_in_one_buffer(backend):
         return heedful.mla_decode(*q, *cache, scale=0.04, append=new, seqlens_k=lengths)
 
     q, cache, new = (
-        backend.random(i).normal(2, *axes, 576, dtype=BF16) for i, axes in enumerate([(1, 16), (40,), (1,)])
+        backend.random(i).normal(2, *axes, 576, dtype=backend.half) for i, axes in enumerate([(1, 16), (40,), (1,)])
     )
     assert_compiles(step, q, cache, new, ints(backend, [5, 30]))
 
@@ -118,8 +118,8 @@ def test_the_drop_ins_compile(backend):
 
     random = backend.random()
     shapes = (2, 3, 4, 64), (2, 2, 40, 2, 64), (2, 1, 16, 576), (2, 64, 1, 576)
-    q, cache, q_mla, latents = (random.normal(*shape, dtype=BF16) for shape in shapes)
-    where = *rotary_tables(40, 64, BF16, backend.device), ints(backend, [5, 30]), offsets(backend, [3, 3])
+    q, cache, q_mla, latents = (random.normal(*shape, dtype=backend.half) for shape in shapes)
+    where = *rotary_tables(40, 64, backend.half, backend.device), ints(backend, [5, 30]), offsets(backend, [3, 3])
     assert_compiles(run, q, cache, *where, q_mla, latents, shuffled_pages(backend, 2, 1))
 
 
@@ -128,7 +128,7 @@ def test_sdpa_compiles_once_for_all_lengths(backend):
         return heedful.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
 
     def draw(length):
-        return [backend.random(heads).normal(3, heads, length, 64, dtype=BF16) for heads in (4, 2)]
+        return [backend.random(heads).normal(3, heads, length, 64, dtype=backend.half) for heads in (4, 2)]
 
     compiled = assert_compiles(attend, *draw(33), dynamic=True)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -101,7 +101,7 @@ def test_states_at_right_padding_match_too(cpu_backend):
 @pytest.mark.parametrize("kind", DECODERS)
 def test_decoding_a_left_padded_batch(backend, calls, kind, cache):
     inputs, settings = batch(backend, "left"), {"cache_implementation": cache, "disable_compile": True}
-    dtype = backend.sized(cpu=FP32, gpu=BF16)
+    dtype = backend.sized(cpu=FP32, gpu=backend.half)
     assert_as_eager(backend, dtype, kind, DECODERS[kind], lambda model: generate(model, inputs, **settings))
     assert len(calls) == 2 * NEW_TOKENS
     assert_no_mask(calls)
@@ -116,7 +116,7 @@ def test_decoding_other_batches_after_a_prefill_in_chunks(cpu_backend, cache, pa
 
 
 def test_a_static_cache_compiles_to_one_graph(backend):
-    dtype, inputs = backend.sized(cpu=FP32, gpu=BF16), batch(backend, "left")
+    dtype, inputs = backend.sized(cpu=FP32, gpu=backend.half), batch(backend, "left")
     model = build(backend, "llama", GROUPED | {"num_hidden_layers": 1}, "heedful", dtype)
     expected = generate(model, inputs, cache_implementation="static", disable_compile=True)
     graphs = []

@@ -12,14 +12,14 @@ MEGABYTE = 2**20
 
 @pytest.mark.parametrize("shape", [(65537, 1, 1, 64), (1, 1, 65537, 64)])
 def test_more_sequences_or_heads_than_a_grid_axis(backend, shape):
-    labels = (torch.arange(65537, device=backend.device) % 251).to(BF16)
+    labels = (torch.arange(65537, device=backend.device) % 251).to(backend.half)
     v = labels[:, None].repeat(1, 64).view(shape)
     zeros = torch.zeros_like(v)
     assert torch.equal(heedful.attention(zeros, zeros, v, out=torch.full_like(v, -1), backend=backend.name), v)
 
 
 def test_too_many_tokens_is_an_error(backend):
-    q = backend.random().normal(1, 1, 1, 64, dtype=BF16)
+    q = backend.random().normal(1, 1, 1, 64, dtype=backend.half)
     k = q.expand(1, 2**31, 1, 64)
     with pytest.raises(ValueError, match=r"2147483647|2\^31"):
         heedful.attention(q, k, k, backend=backend.name)
@@ -28,7 +28,7 @@ def test_too_many_tokens_is_an_error(backend):
 def test_a_million_causal_tokens_need_little_memory(gpu_backend):
     tokens = 2**20
     random = gpu_backend.random()
-    q, k, v, out = (random.normal(1, tokens, 1, 128, dtype=BF16) for _ in range(4))
+    q, k, v, out = (random.normal(1, tokens, 1, 128, dtype=gpu_backend.half) for _ in range(4))
     lse = random.normal(1, tokens, 1)
     heedful.attention(q[:, :512], k[:, :512], v[:, :512], causal=True)  # loads the kernels
 
@@ -46,4 +46,4 @@ def test_a_million_causal_tokens_need_little_memory(gpu_backend):
     for end in (32, 2**16 + 16, tokens):
         rows = slice(end - 32, end)
         expected = oracle.attention(Case([(32, end)], causal=True), Values(q[0, rows], k[0, :end], v[0, :end]))
-        assert accuracy.judge(out[0, rows], lse[0, rows], expected, BF16, [32]) is None, f"rows up to {end}"
+        assert accuracy.judge(out[0, rows], lse[0, rows], expected, gpu_backend.half, [32]) is None, f"rows up to {end}"

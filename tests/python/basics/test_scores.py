@@ -65,6 +65,7 @@ def test_huge_scores(backend, dtype, scale, causal, len_q):
 @in_decode_and_prefill
 @pytest.mark.parametrize("signs", [(1, 1), (-1, -1), (-1, 1), (1, -1)])
 def test_scores_near_the_largest_float(backend, signs, len_q):
+    backend.require_bfloat16()
     keys = [signs[0] * 2.0**64] * 200 + [signs[1] * 2.0**64] * 100
     contents = {"q": along_first_channel([1.75 * 2.0**63], 128), "k": along_first_channel(keys, 128)}
     backend.check(Case([(len_q, 300)], scale=1.0), **contents)
@@ -96,5 +97,7 @@ def test_scores_that_move_along_the_keys(backend, dtype, shape, len_q):
     ("data_type", "qk", "v"), [(FP16, 0, 4096), (FP16, 24, 1), (BF16, 0, 131072), (FP16, 0, 65504), (FP16, 256, 1)]
 )
 def test_sums_beyond_fp16(backend, data_type, qk, v, len_q):
+    if data_type == BF16:
+        backend.require_bfloat16()
     result = backend.check(Case([(len_q, 4096)], dtype=data_type), q=qk, k=qk, v=v)
     assert result.out[0, 0, 0].item() == pytest.approx(v, rel=6e-4)

@@ -78,7 +78,7 @@ def test_each_head_reads_its_own_kv_head(backend, heads, kv_heads):
 
 
 def test_heads_must_be_a_multiple_of_kv_heads(backend):
-    q, kv = (backend.random().normal(1, 4, heads, 128, dtype=BF16) for heads in (30, 4))
+    q, kv = (backend.random().normal(1, 4, heads, 128, dtype=backend.half) for heads in (30, 4))
     with pytest.raises(ValueError, match=r"30.*\b4\b|\b4\b.*30"):
         heedful.attention(q, kv, kv)
 

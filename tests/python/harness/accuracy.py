@@ -8,18 +8,21 @@ from .case import BF16, E4M3, E5M2, FP16, FP32
 from .oracle import round_to
 
 RELATIVE_L2 = {BF16: 4e-3, FP16: 6e-4, FP32: 1e-5, E4M3: 5e-2, E5M2: 5e-2}  # by Q's type
+LEAST_WITH_FP16_SUMS = 3e-3
 ROW_FACTOR = 5
 FP32_ROUNDINGS = 4 * torch.finfo(FP32).eps
 # The overall bound is one on an average. A few numbers that carry the whole norm answer to the row bound alone.
 FEWEST_FOR_AVERAGE = 16
 
 
-def judge(out, lse, expected, dtype, lens_q):
+def judge(out, lse, expected, dtype, lens_q, accumulate="fp32"):
     """`out` is [queries, heads, dim], for sequences of `lens_q` queries of type `dtype`. `lse` may be None."""
     if out.numel() == 0:
         return None
-    return _judge_out(out, expected, dtype, lens_q) or (
-        None if lse is None else _judge_lse(lse, expected, dtype, lens_q)
+    bound = max(RELATIVE_L2[dtype], LEAST_WITH_FP16_SUMS if accumulate == "fp16" else 0)
+    lse_bound = 2e-2 if dtype.itemsize == 1 or accumulate == "fp16" else 1e-3
+    return _judge_out(out, expected, bound, lens_q) or (
+        None if lse is None else _judge_lse(lse, expected, lse_bound, lens_q)
     )
 
 
@@ -51,8 +54,7 @@ def runs(indices, most=4):
     return ",".join(names if len(names) <= most else [*names[: most - 1], "..", names[-1]])
 
 
-def _judge_out(out, expected, dtype, lens_q):
-    bound = RELATIVE_L2[dtype]
+def _judge_out(out, expected, bound, lens_q):
     difference = out.double() - expected.out
     error, norm = difference.norm(dim=-1), expected.out.norm(dim=-1)
     row_limit = ROW_FACTOR * bound * torch.maximum(norm, expected.spread)
@@ -80,9 +82,9 @@ def _judge_out(out, expected, dtype, lens_q):
     return None
 
 
-def _judge_lse(lse, expected, dtype, lens_q):
+def _judge_lse(lse, expected, bound, lens_q):
     # The second term matters only where an LSE is so large that FP32 cannot hold it to within the first.
-    limit = (2e-2 if dtype.itemsize == 1 else 1e-3) + FP32_ROUNDINGS * expected.lse.abs().nan_to_num(posinf=0.0)
+    limit = bound + FP32_ROUNDINGS * expected.lse.abs().nan_to_num(posinf=0.0)
     wrong = ~((lse == expected.lse) | ((lse - expected.lse).abs() <= limit))
     if not wrong.any():
         return None

@@ -9,7 +9,7 @@ import torch
 import heedful
 
 from .call import Call
-from .case import MlaCase
+from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
 from .oracle import spans
 from .values import Random, draw_values
@@ -29,6 +29,28 @@ class Backend:
     def device(self):
         return torch.device("cuda" if self.is_gpu else "cpu")
 
+    @property
+    def half_types(self):
+        return (FP16,) if self.name == "sm75" else (BF16, FP16)
+
+    @property
+    def half(self):
+        return self.half_types[0]
+
+    def require_bfloat16(self):
+        if self.half != BF16:
+            pytest.skip("Turing has no BF16 arithmetic")
+
+    def adapt(self, case):
+        """Turing runs in FP16 what the others run in BF16."""
+        if case.dtype != BF16 or self.half == BF16 or case.accumulate == "fp16":
+            return case
+        swap = {BF16: FP16}.get
+        rotary = case.rotary and dataclasses.replace(
+            case.rotary, table_dtype=swap(case.rotary.table_dtype, case.rotary.table_dtype)
+        )
+        return case.but(dtype=FP16, out_dtype=swap(case.out_dtype, case.out_dtype), rotary=rotary)
+
     def sized(self, *, cpu, gpu):
         """A GPU needs more work than a CPU has time for before it runs several waves of blocks."""
         return gpu if self.is_gpu else cpu
@@ -38,13 +60,13 @@ class Backend:
 
     def draw(self, case, **contents):
         """Normal random values, but for the given contents."""
-        values = draw_values(case, self.device)
+        values = draw_values(self.adapt(case), self.device)
         values.assign(**contents)
         return values
 
     def prepare(self, case, values=None, **contents):
         kind = MlaCall if isinstance(case, MlaCase) else Call
-        return kind(self, case, values or self.draw(case, **contents))
+        return kind(self, self.adapt(case), values or self.draw(case, **contents))
 
     def check(self, case, values=None, **contents):
         """Runs the case, fails unless it is right in every way, and returns its result."""

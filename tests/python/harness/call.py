@@ -104,7 +104,7 @@ class Call(Layout):
                 self.complain(f"the output of seq {spoiled} is not all NaN")
             for tensor in (*result, *expected):
                 tensor[rows] = 0
-        self.complain(accuracy.judge(*result, expected, case.dtype, case.lens_q))
+        self.complain(accuracy.judge(*result, expected, case.dtype, case.lens_q, case.accumulate))
         self.complain(padding_complaint or self.memory.stray_writes())
         return result
 

@@ -67,6 +67,7 @@ class Case:
     v_scale: float | str | None = None
     out_scale: float | str | None = None
     rotary: RotaryCase | None = None
+    accumulate: str = "fp32"
 
     # The layout. Length tensors are passed wherever the shapes do not tell the lengths.
     q_form: str = "batched"  # or "packed"

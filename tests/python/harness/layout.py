@@ -12,7 +12,7 @@ from .case import FP32, Case
 from .memory import POISON, Memory, bits, scatter
 
 _PASSED_AS_THEY_ARE = (
-    *("scale", "causal", "align", "window", "sink_tokens", "chunk", "softcap"),
+    *("scale", "causal", "align", "window", "sink_tokens", "chunk", "softcap", "accumulate"),
     *("out_dtype", "splits", "batch_invariant", "sm_margin"),
 )
 _DRAWN_OPTIONS = (

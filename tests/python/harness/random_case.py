@@ -44,6 +44,16 @@ def any_case(seed, backend):
     return case
 
 
+def fp16_sums_case(seed, backend):
+    """Every option that goes with accumulate="fp16"."""
+    dice = Dice(seed)
+    dim, dim_v = dice.choice(TILE_DIMS[:2]) if dice.chance(0.6) else (16 * dice.randint(1, 8) for _ in "kv")
+    case = _basic_options(dice, backend).but(seed=seed, dim=dim, dim_v=dim_v, accumulate="fp16")
+    for step in (_fp8_and_scales, _masks_and_terms, _layout, _append, _rotary):
+        case = case.but(**step(dice, case))
+    return case.but(planned=dice.chance(0.2))
+
+
 def mla_case(seed, backend):
     """Every option of mla_decode."""
     dice = Dice(seed)

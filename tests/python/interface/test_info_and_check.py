@@ -33,7 +33,7 @@ def test_info_names_every_device_and_says_why_a_back_end_is_missing(command):
 def test_check_passes(command, backend):
     code, out, _ = command("check", "--backend", backend.name)
     assert code == 0, out
-    assert out.count(" ok ") > 2 * len(load_workloads("check")) - 2
+    assert out.count(" ok ") > len(backend.half_types) * (len(load_workloads("check")) - 1)
 
 
 def test_check_refuses_a_back_end_that_cannot_run(command):

@@ -41,7 +41,7 @@ def test_batch_invariance(backend, heads):
 
 def test_one_workspace_serves_all_smaller_calls(backend):
     def repeated(*shape):
-        return torch.zeros(shape[-1], dtype=BF16, device=backend.device).expand(shape)
+        return torch.zeros(shape[-1], dtype=backend.half, device=backend.device).expand(shape)
 
     queries = repeated(256, 1, 64, 512), repeated(256, 1, 64, 64)
     caches = repeated(256, 2048, 512), repeated(256, 2048, 64)

@@ -24,6 +24,7 @@ def test_all_fp8(backend, fp8, heads):
 
 @pytest.mark.parametrize(("q_size", "scale"), [(2.0**40, 2.0**-45), (2.0**-40, 2.0**35)])
 def test_bfloat16_queries_keep_their_range_over_an_fp8_cache(backend, q_size, scale):
+    backend.require_bfloat16()
     case = STEP.but(kv_dtype=E4M3, scale=scale)
     values = backend.draw(case)
     values.q.mul_(q_size)

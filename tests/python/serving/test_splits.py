@@ -46,7 +46,7 @@ def test_splits_with_no_work_never_hang(backend):
 
 def test_one_workspace_serves_all_smaller_calls(backend):
     def repeated(*shape):
-        return torch.zeros(shape[-1], dtype=BF16, device=backend.device).expand(shape)
+        return torch.zeros(shape[-1], dtype=backend.half, device=backend.device).expand(shape)
 
     lengths = torch.zeros(528, dtype=torch.int32, device=backend.device)
     cache = repeated(528, 4096, 4, 256)

@@ -44,6 +44,6 @@ def test_views_with_a_mask(backend, len_k, strides):
 
 
 def test_a_dim_past_512_is_an_error(backend):
-    q = backend.random().normal(1, 4, 1, 520, dtype=BF16)
+    q = backend.random().normal(1, 4, 1, 520, dtype=backend.half)
     with pytest.raises(ValueError, match="512"):
         heedful.attention(q, q, q, backend=backend.name)

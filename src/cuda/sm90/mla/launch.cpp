@@ -71,7 +71,7 @@ Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   size_t workspace_bytes = 0;
   for (int32_t queries = 1; queries <= most_packed_queries(problem); ++queries) {
     const plan::PartSpace parts = lay_out(problem, instance.config, queries, multiprocessors).parts;
-    workspace_bytes = core::max(workspace_bytes, parts.bytes() + gpu::PartList::bytes(parts.slots));
+    workspace_bytes = core::max(workspace_bytes, gpu::PartList::bytes_with(parts));
   }
   return {&instance, layout, pairs ? 2 : 1, gathers, workspace_bytes};
 }
@@ -79,7 +79,6 @@ Choice choose(const core::Problem& problem, int32_t multiprocessors) {
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const core::Shape& shape = problem.shape;
-  const int32_t slots = choice.layout.parts.slots;
   const BoxShape box{1, box_keys(problem.batching)};
   const BoxShape row_box{choice.layout.cut.packing.heads, choice.layout.cut.packing.queries};
   const Parameters parameters{
@@ -91,11 +90,11 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .key_grid = choice.gathers || problem.batching.page_size == 0 ? 1 : box.tokens,
       .gathers = choice.gathers,
       .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_aligned_rows(problem.out),
-      .parts = slots == 0 ? nullptr : reinterpret_cast<gpu::PartList*>(workspace + choice.layout.parts.bytes()),
+      .parts = gpu::PartList::after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
   gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
-  if (slots != 0) gpu::merge_parts(parameters.call, parameters.parts, slots, execution);
+  gpu::merge_parts(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
 }
 
 }  // namespace heedful::sm90::mla

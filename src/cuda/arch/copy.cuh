@@ -1,0 +1,71 @@
+// Copies of 16 bytes from global to shared memory. They end with a wait, or on Turing at once.
+#pragma once
+
+#include "cuda/arch/memory.cuh"
+
+namespace heedful::arch {
+
+// What L2 should do with data once it has been read. Dropping a cache's tiles first keeps code, index data and parts.
+enum class Reuse : uint8_t { kLikely, kNever };
+
+// Into registers; zeros unless it `exists`.
+HEEDFUL_DEVICE uint4 fetch_chunk(const void* source, bool exists) {
+  return exists ? __ldg(static_cast<const uint4*>(source)) : uint4{};
+}
+
+#if HEEDFUL_FOR_TURING
+
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse /*reuse*/) {
+  store_chunk(destination, fetch_chunk(source, exists));
+}
+
+HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
+  copy_chunk(destination, source, bytes == kChunkBytes, Reuse::kLikely);
+  auto* const target = static_cast<uint8_t*>(__cvta_shared_to_generic(destination));
+#pragma unroll 1
+  for (int byte = 0; byte < bytes % kChunkBytes; ++byte) target[byte] = static_cast<const uint8_t*>(source)[byte];
+}
+
+HEEDFUL_DEVICE void end_group_of_copies() {}
+template <int kPending>
+HEEDFUL_DEVICE void wait_for_groups_of_copies() {}
+HEEDFUL_DEVICE void wait_for_copies() {}
+
+#else
+
+HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
+  uint64_t keep;
+  uint64_t drop;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(drop));
+  return reuse == Reuse::kNever ? drop : keep;
+}
+
+// Starts to copy a chunk from global memory, or zeros. No part of `destination` may be in a uniform register, or ptxas
+// 13.0 can give the policy an illegal one: see `per_lane`.
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse reuse) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
+      "%3;}" ::"r"(destination),
+      "l"(source), "r"(uint32_t{exists}), "l"(cache_policy(reuse))
+      : "memory");
+}
+
+// The same for its first `bytes`, with zeros after them. This takes several instructions more.
+HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+HEEDFUL_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+HEEDFUL_DEVICE void wait_for_groups_of_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+HEEDFUL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#endif
+
+}  // namespace heedful::arch

@@ -1,0 +1,79 @@
+// What the host and the kernel of FP16 sums agree on: its compile-time shape and its parameters.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/packed.hpp"
+#include "cuda/layout.hpp"
+#include "plan/block_order.hpp"
+#include "plan/planned_sequence.hpp"
+
+namespace heedful::packed {
+
+// A block of threads takes a block of one head's queries.
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * 32;
+inline constexpr int kSlabs = core::kBlockFragments / kWarps;  // of 16 rows, which share each load of K and V
+inline constexpr int kResidentBlocks = 2;
+
+struct Config {
+  int width;
+  // Else it takes only the causal and window rules, a mask that is the same for all queries, and a positive scale. Its
+  // scores then stay FP16 until their exponential, which leaves registers for four times the keys.
+  bool general;
+  int variant = 0;
+
+  HEEDFUL_RULE constexpr int tile_keys() const { return general ? 32 : (variant & 8) ? 64 : core::kBlockTokens; }
+  HEEDFUL_RULE constexpr int steps() const { return width / core::kFragmentSide; }
+  // Of Q, in registers. With one, the rest of two blocks fits Turing's shared memory.
+  HEEDFUL_RULE constexpr int held_steps() const { return width == 64 ? 4 : (variant & 16) ? 0 : (variant & 64) || general ? 1 : 4; }
+};
+
+inline constexpr auto kConfigs = std::to_array<Config>({{64, false,73}, {64, true,1}, {128, false,89}, {128, true,1}
+,{128,false,73},{128,false,77},{128,false,74},{128,false,75},{128,false,18},{128,false,19},{128,false,10},{128,false,104}});
+
+constexpr size_t config_index(int width, bool general) {
+  size_t index = 0;
+  while (kConfigs.at(index).width != width || kConfigs.at(index).general != general) ++index;
+  return index;
+}
+
+// Where each sequence's blocks lie in a packed tensor. In a batch, each has an outer index. With cu_seqlens they share
+// one, and each starts a block later than it would without gaps, so no sequence has to know another's length.
+struct BlockMap {
+  core::Vector<int32_t> offsets;
+
+  // Of each outer index. `tokens` is the most that it holds.
+  int64_t blocks(int32_t batch, int32_t tokens) const {
+    return offsets ? int64_t{tokens / core::kBlockTokens} + batch + 1 : core::ceil_div(tokens, core::kBlockTokens);
+  }
+  HEEDFUL_RULE int32_t outer(int32_t sequence) const { return offsets ? 0 : sequence; }
+  HEEDFUL_RULE int32_t first_block(int32_t sequence) const {
+    return offsets ? (offsets[sequence] / core::kBlockTokens) + sequence : 0;
+  }
+
+  // `batch` for the blocks after the last. The offsets must be good.
+  HEEDFUL_RULE int32_t sequence_of(int32_t batch, int32_t outer, int32_t block) const {
+    return offsets ? core::last_at_most(batch, block, [&](int32_t sequence) { return first_block(sequence); }) : outer;
+  }
+};
+
+struct Parameters {
+  core::PackedOperands operands;
+  int32_t query_blocks;  // of each outer index and head; Q may have room for more
+  int32_t items;
+  plan::BlockOrder order;
+  bool output_in_chunks;
+  const plan::PlannedSequence* plan;  // may be null; only compared with the lengths
+  core::Fault* errors;
+  core::Problem problem;
+};
+
+struct Launch {
+  size_t config;  // in kConfigs
+  uint32_t blocks;
+  Parameters parameters;
+};
+
+}  // namespace heedful::packed

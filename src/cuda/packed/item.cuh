@@ -1,0 +1,79 @@
+// What one block of threads works on: a block of one head's queries, and the key tiles that they reach.
+#pragma once
+
+#include "core/lookups.hpp"
+#include "core/work_item.hpp"
+#include "cuda/common/record_fault.cuh"
+#include "cuda/packed/config.hpp"
+#include "cuda/tile/rows.cuh"
+
+namespace heedful::packed {
+
+struct Item {
+  core::WorkItem work;  // its keys count from the first packed one, and its tiles never straddle a block
+  core::Sequence sequence;
+  core::RowPacking packing;
+  core::KeyRange first_window;  // core::sliding_window of the first query
+  int64_t query_block;          // these two are indices in the packed tensors
+  int64_t first_key_block;
+  int32_t query_exponent;
+
+  HEEDFUL_DEVICE bool has_rows() const { return work.first_query < work.rows.count; }
+  HEEDFUL_DEVICE bool has_keys() const { return work.tiles.sinks.keys.size() + work.tiles.window.keys.size() > 0; }
+
+  // For one thread.
+  HEEDFUL_DEVICE void find(const Parameters& parameters, int32_t index, int32_t tile_keys, bool bad_offsets) {
+    const core::Problem& problem = parameters.problem;
+    const core::Batching& batching = problem.batching;
+    const int32_t columns = parameters.items / parameters.query_blocks;
+    const plan::BlockPlace place = parameters.order.place(index, columns, parameters.query_blocks);
+    const int32_t outer = place.column / problem.shape.heads;
+    // With bad offsets, the entry after the last sequence takes all packed rows.
+    const BlockMap queries{bad_offsets ? core::Vector<int32_t>{} : batching.cu_seqlens_q};
+    core::WorkItem found{};
+    found.sequence = bad_offsets && batching.cu_seqlens_q ? batching.batch
+                                                          : queries.sequence_of(batching.batch, outer, place.block);
+    found.first_query = static_cast<int32_t>(core::min<int64_t>(
+        int64_t{place.block - queries.first_block(found.sequence)} * core::kBlockTokens, core::kMaxTokens));
+    found.first_head = place.column % problem.shape.heads;
+    found.kv_head = found.first_head / problem.shape.group();
+    sequence = plan::resolve_any(batching, found.sequence, bad_offsets);
+    if (parameters.plan != nullptr && !bad_offsets) {
+      sequence.fault = plan::resolve_planned(batching, parameters.plan[found.sequence], false).fault;
+    }
+    core::assign_sequence(found, sequence);
+    found.leftpad = 0;
+    core::assign_keys(found, problem.rules, core::kBlockTokens, tile_keys, tile_keys);
+    for (core::TiledRange* range : {&found.tiles.sinks, &found.tiles.window}) range->origin -= range->origin % tile_keys;
+    work = found;
+    packing = core::RowPacking::of(1, core::kBlockTokens);
+    if (!has_keys()) return;
+
+    const BlockMap keys{batching.cu_seqlens_k};
+    const core::PackedOperands& operands = parameters.operands;
+    query_block = operands.q.index(outer, found.first_head, place.block);
+    first_key_block = operands.k.index(keys.outer(found.sequence), found.kv_head, keys.first_block(found.sequence));
+    query_exponent = core::clamp(operands.q.exponents[query_block], -core::kMostExponent, core::kMostExponent);
+    first_window = core::sliding_window(
+        problem.rules, core::query_position(problem.rules, found.first_query, found.len_q, found.len_k), found.len_k);
+  }
+
+  // For all threads. Packing skipped what bad index data points to; here it is reported.
+  HEEDFUL_DEVICE void check(const Parameters& parameters) {
+    const core::Problem& problem = parameters.problem;
+    core::Fault fault = sequence.fault;
+    if (!fault && work.sequence < problem.batching.batch) {
+      fault = core::check_lookups(problem, work.sequence, sequence,
+                                  core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k),
+                                  {static_cast<int32_t>(threadIdx.x), kThreads});
+    }
+    gpu::record_fault(parameters.errors, fault);
+    if (fault) work.spoiled = 1;
+  }
+
+  HEEDFUL_DEVICE tile::WarpRows rows_of(const core::MaskRules& rules, int warp, int slab) const {
+    return {packing, rules, 0, ((warp * kSlabs) + slab) * tile::kWarpRows};
+  }
+};
+
+}  // namespace heedful::packed

@@ -1,0 +1,104 @@
+#include "cuda/packed/launch.hpp"
+
+#include "core/error.hpp"
+#include "cuda/common/gpu_backend.hpp"
+#include "cuda/common/operations.hpp"
+
+namespace heedful::packed {
+namespace {
+
+size_t choose_config(const core::Problem& problem, int32_t width) {
+  core::Problem unmasked = problem;
+  if (problem.scoring.mask.query_stride == 0) unmasked.scoring.mask = {};
+  const bool general = gpu::needs_general_scores(unmasked) || !core::can_be_softmax_unit(problem.scoring.scale) ||
+                       !problem.scales.q.is_one() || !problem.scales.k.is_one();
+  return config_index(width, general);
+}
+
+// Kernels count blocks in 32 bits.
+int32_t checked_blocks(const char* name, int64_t blocks, int64_t columns) {
+  if (blocks <= core::kMaxTokens / core::max<int64_t>(columns, 1)) return static_cast<int32_t>(blocks);
+  core::fail(HEEDFUL_UNSUPPORTED, name, ": got ", columns, " heads in all with ", blocks,
+             " blocks of tokens each, too many for one call with FP16 sums; give fewer");
+}
+
+int32_t query_blocks(const core::Problem& problem) {
+  const core::Batching& batching = problem.batching;
+  return checked_blocks("q", BlockMap{batching.cu_seqlens_q}.blocks(batching.batch, batching.q_tokens),
+                        int64_t{problem.q.outers} * problem.shape.heads);
+}
+
+// The three tensors, one after another in a workspace.
+struct Workspace {
+  core::PackedOperands operands;
+  size_t bytes = 0;
+
+  Workspace(const core::Problem& problem, uintptr_t start) {
+    const core::Batching& batching = problem.batching;
+    const core::Shape& shape = problem.shape;
+    const int32_t width = core::packed_width(core::max(shape.dim, shape.dim_v));
+    const auto place = [&](int64_t outers, int32_t heads, int32_t blocks) {
+      const size_t count = outers * heads * blocks;
+      const uintptr_t data = start + bytes;
+      const size_t data_bytes = count * core::kBlockTokens * width * sizeof(uint16_t);
+      bytes += data_bytes + gpu::whole_lines(count * sizeof(int32_t));
+      return core::PackedTensor{std::bit_cast<uint16_t*>(data), std::bit_cast<int32_t*>(data + data_bytes), heads, blocks,
+                                width};
+    };
+    const int64_t key_outers = batching.cu_seqlens_k ? 1 : batching.batch;
+    const int32_t most_keys = batching.cu_seqlens_k ? batching.k_slots : batching.max_len_k;
+    const int32_t key_blocks = checked_blocks("k", BlockMap{batching.cu_seqlens_k}.blocks(batching.batch, most_keys),
+                                              key_outers * shape.kv_heads);
+    operands.q = place(problem.q.outers, shape.heads, query_blocks(problem));
+    operands.k = place(key_outers, shape.kv_heads, key_blocks);
+    operands.v = place(key_outers, shape.kv_heads, key_blocks);
+  }
+};
+
+}  // namespace
+
+Route route(const core::Problem& problem, int32_t device) {
+  gpu::check_support(problem, device);
+  if (const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v); dim > core::kMostPackedDim) {
+    core::fail(HEEDFUL_UNSUPPORTED, "accumulate: got fp16 with a head dim of ", dim, "; it takes up to ",
+               core::kMostPackedDim, ", so use fp32");
+  }
+  if (gpu::must_split(problem.scheduling)) {
+    core::fail(HEEDFUL_UNSUPPORTED, "splits: the kernel of FP16 sums never splits; give 1 or none, or accumulate in fp32");
+  }
+  const Workspace workspace(problem, 0);
+  return {kernel_name(choose_config(problem, workspace.operands.q.width)), gpu::kLineAlignment + workspace.bytes};
+}
+
+void pack_and_attend(const core::Problem& problem, const core::Execution& execution) {
+  if (problem.k_new) gpu::append_kv(core::append_of(problem), execution);
+  const Workspace workspace(problem, std::bit_cast<uintptr_t>(gpu::first_line(execution.workspace)));
+  const Launch launch = prepare(problem, workspace.operands, execution);
+  if (launch.blocks == 0) return;
+  pack_call(problem, workspace.operands, execution);
+  run(launch, execution);
+}
+
+Launch prepare(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
+  const int32_t multiprocessors = gpu::usable_multiprocessors(problem.scheduling, execution.device);
+  const int32_t blocks = query_blocks(problem);
+  const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
+  const bool level = problem.rules.right == core::kUnbounded;
+  return {.config = choose_config(problem, operands.q.width),
+          // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
+          .blocks = static_cast<uint32_t>(problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : items),
+          .parameters = {.operands = operands,
+                         .query_blocks = blocks,
+                         .items = items,
+                         .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
+                         .output_in_chunks = gpu::has_output_in_chunks(problem),
+                         .plan = plan::planned_sequences(problem),
+                         .errors = execution.errors,
+                         .problem = problem}};
+}
+
+void attend(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
+  if (const Launch launch = prepare(problem, operands, execution); launch.blocks != 0) run(launch, execution);
+}
+
+}  // namespace heedful::packed

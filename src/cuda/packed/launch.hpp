@@ -1,0 +1,31 @@
+// The host's side of packing, and of attention with FP16 sums. Every GPU family has these kernels.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/backend.hpp"
+#include "cuda/packed/config.hpp"
+
+namespace heedful::packed {
+
+// For accumulate="fp16", which packs into the workspace.
+struct Route {
+  std::string_view kernel;
+  size_t workspace_bytes;
+};
+
+Route route(const core::Problem& problem, int32_t device);
+void pack_and_attend(const core::Problem& problem, const core::Execution& execution);
+
+void pack(std::span<const core::PackProblem> problems, const core::Execution& execution);
+// Whatever of the call's own q, k and v some query can reach, turned where the call asks for it.
+void pack_call(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution);
+
+// With no blocks if there is nothing to do.
+Launch prepare(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution);
+std::string_view kernel_name(size_t config);
+void run(const Launch& launch, const core::Execution& execution);
+void attend(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution);
+
+}  // namespace heedful::packed

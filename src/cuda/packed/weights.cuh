@@ -1,0 +1,193 @@
+// From a tile of FP16 scores to its FP16 weights, in place, through a softmax in FP32. `exponent` is that of Q and K.
+#pragma once
+
+#include "cuda/packed/item.cuh"
+#include "cuda/tile/edge_mask.cuh"
+#include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace heedful::packed {
+
+using core::DType;
+
+// Of a tile's PV, with room for its rounding.
+inline constexpr float kMostHalfSum = 0x1p15F;
+
+// With every option, by the pieces that all kernels share.
+template <Config kConfig>
+class GeneralWeights {
+ public:
+  static constexpr int kKeys = kConfig.tile_keys();
+  static_assert(kKeys * tile::OnlineSoftmax::kMostWeight * core::kMostPackedSize <= kMostHalfSum);
+
+  HEEDFUL_DEVICE GeneralWeights(const core::Problem& problem, const Item& item, int warp)
+      : problem_(problem), item_(item), warp_(warp), scale_(tile::ScoreScale::of(problem, item.work)) {
+#pragma unroll
+    for (tile::OnlineSoftmax& softmax : softmax_) softmax.reset();
+  }
+
+  HEEDFUL_DEVICE void make(tile::LeftOperand<kKeys> (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs],
+                           int32_t exponent, const core::KeyTile& keys, bool is_inner) {
+    const float range = core::power_of_two(exponent);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      tile::Fragment<kKeys> scores;
+#pragma unroll
+      for (int word = 0; word < kKeys / 4; ++word) {
+        const float2 pair = arch::unpack<DType::kFloat16>(halves[slab].steps[word / 4][word % 4]);
+        scores.values[2 * word] = pair.x * range;
+        scores.values[(2 * word) + 1] = pair.y * range;
+      }
+      const tile::WarpRows rows = item_.rows_of(problem_.rules, warp_, slab);
+      tile::Alibi alibi;
+      alibi.load(problem_.scoring.alibi_slopes, item_.work, rows);
+      tile::apply_score_terms(scores, scale_, alibi, problem_.scoring, rows, item_.work, keys);
+      if (!is_inner) tile::hide_invisible(scores, rows, item_.work, keys);
+      if (softmax_[slab].update(scores, scale_.unit)) out[slab].scale_rows(softmax_[slab].correction);
+      halves[slab].template round_from<DType::kFloat16>(scores);
+    }
+  }
+
+  // For all lanes together.
+  HEEDFUL_DEVICE core::SoftmaxState finish(int slab, int row) {
+    if (row == 0) softmax_[slab].finish();
+    return softmax_[slab].state(row, scale_.unit);
+  }
+
+ private:
+  const core::Problem& problem_;
+  const Item& item_;
+  const int warp_;
+  const tile::ScoreScale scale_;
+  tile::OnlineSoftmax softmax_[kSlabs];
+};
+
+// Masks and searches the scores as FP16, which is exact and takes half of the instructions.
+template <Config kConfig>
+class PlainWeights {
+ public:
+  static constexpr int kKeys = kConfig.tile_keys();
+  using Halves = tile::LeftOperand<kKeys>;
+
+  HEEDFUL_DEVICE PlainWeights(const core::Problem& problem, const Item& item, int warp)
+      : problem_(problem), item_(item), warp_(warp) {}
+
+  HEEDFUL_DEVICE void make(Halves (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs], int32_t exponent,
+                           const core::KeyTile& keys, bool is_inner) {
+    if (!is_inner || problem_.scoring.mask) hide(halves, keys, is_inner);
+    // Never 0, which would turn a hidden score into NaN.
+    const float to_log2 = fmaxf(short_scale() * core::power_of_two(exponent), 0x1p-126F);
+    float largest[kSlabs][tile::kLaneRows];
+    bool outgrown = false;
+    each_row([&](int slab, int row) {
+      largest[slab][row] =
+          to_log2 * arch::largest_of_halves<kRowWords>([&](int word) { return word_at(halves[slab], row, word); });
+      outgrown |= largest[slab][row] - rows_[slab][row].reference > kHeadroomLog2;
+    });
+    if (__any_sync(arch::kAllLanes, outgrown)) {
+      each_row([&](int slab, int row) {
+        const float correction = rows_[slab][row].follow(tile::quad_max(largest[slab][row]));
+        out[slab].each_in_row(row, [&](float& sum, int) { sum *= correction; });
+      });
+    }
+#pragma unroll
+    for (int word = 0; word < kRowWords; ++word) {
+      each_row([&](int slab, int row) {
+        RowState& state = rows_[slab][row];
+        const float2 scores = arch::unpack<DType::kFloat16>(word_at(halves[slab], row, word));
+        const float low = arch::exp2(fmaf(scores.x, to_log2, -state.reference));
+        const float high = arch::exp2(fmaf(scores.y, to_log2, -state.reference));
+        state.sum += low + high;
+        word_at(halves[slab], row, word) = arch::pack<DType::kFloat16>(low, high);
+      });
+    }
+  }
+
+  // For all lanes together.
+  HEEDFUL_DEVICE core::SoftmaxState finish(int slab, int row) const {
+    const RowState& state = rows_[slab][row];
+    return {state.reference * (problem_.scoring.scale / short_scale()), tile::quad_sum(state.sum)};
+  }
+
+ private:
+  static constexpr int kRowWords = kKeys / 8;
+  static constexpr float kHeadroomLog2 = 6.0F;
+  static_assert(kKeys * (1 << static_cast<int>(kHeadroomLog2)) * core::kMostPackedSize <= kMostHalfSum);
+
+  // As in tile::OnlineSoftmax, but the reference is a scaled score, since each tile has its own exponent.
+  struct RowState {
+    float reference = -core::kLargestFloat;
+    float sum = 0.0F;
+
+    // Returns the factor for the sums so far.
+    HEEDFUL_DEVICE float follow(float largest) {
+      if (!(largest - reference > kHeadroomLog2)) return 1.0F;
+      const float correction = arch::exp2(reference - largest);
+      reference = largest;
+      sum *= correction;
+      return correction;
+    }
+  };
+
+  template <class Visit>
+  static HEEDFUL_DEVICE void each_row(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kSlabs * tile::kLaneRows; ++index) visit(index / tile::kLaneRows, index % tile::kLaneRows);
+  }
+
+  // A row's columns 8 x `word` + lane_column(), and the next.
+  static HEEDFUL_DEVICE uint32_t& word_at(Halves& halves, int row, int word) {
+    return halves.steps[word / 2][(word % 2 * 2) + row];
+  }
+
+  // The scale to base 2, in 13 bits. Its product with a score's 11 is exact, so however large a row's maximum is, it gets
+  // a weight of 1. The scores' own rounding is four times coarser.
+  HEEDFUL_DEVICE float short_scale() const {
+    return __uint_as_float((__float_as_uint(problem_.scoring.scale * core::kLog2E) + 0x400U) & ~0x7FFU);
+  }
+
+  // A bit for each of 32 columns from `first` on that lies in begin .. end - 1.
+  static HEEDFUL_DEVICE uint32_t columns_between(int begin, int end, int first) {
+    const auto before = [&](int column) { return __funnelshift_lc(~0U, 0, max(column - first, 0)); };
+    return before(end) & ~before(begin);
+  }
+
+  HEEDFUL_DEVICE void hide(Halves (&halves)[kSlabs], const core::KeyTile& keys, bool is_inner) const {
+    constexpr int kSpans = kKeys / arch::kWarpThreads;
+    constexpr uint32_t kMinusInfinities = 0xFC00FC00;
+    const core::ScoreTensor& mask = problem_.scoring.mask;
+    const auto* const flags = static_cast<const uint8_t*>(mask.row(item_.work.sequence, item_.work.first_head, 0));
+    bool shown[kSpans];
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const int column = (span * arch::kWarpThreads) + arch::lane();
+      shown[span] = keys.holds(column);
+      if (mask && shown[span]) shown[span] = __ldg(flags + ((keys.first_key + column) * mask.key_stride)) != 0;
+    }
+    uint32_t columns[kSpans];
+    uint32_t all = ~0U;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) all &= columns[span] = __ballot_sync(arch::kAllLanes, shown[span]);
+    if (is_inner && all == ~0U) return;
+
+    each_row([&](int slab, int row) {
+      const int slide = item_.rows_of(problem_.rules, warp_, slab).query_in_item(tile::row_in_warp(row));
+      const int begin = tile::sliding_column<kKeys>(item_.first_window.begin, keys) + slide;
+      const int end = tile::sliding_column<kKeys>(item_.first_window.end, keys) + slide;
+#pragma unroll
+      for (int word = 0; word < kRowWords; ++word) {
+        const int span = word / 4;
+        const uint32_t own = (columns[span] & columns_between(begin, end, span * 32)) >> tile::lane_column();
+        const uint32_t kept = arch::spread_top_bits(own << 7U, own << 6U, word % 4);
+        word_at(halves[slab], row, word) = (word_at(halves[slab], row, word) & kept) | (kMinusInfinities & ~kept);
+      }
+    });
+  }
+
+  const core::Problem& problem_;
+  const Item& item_;
+  const int warp_;
+  RowState rows_[kSlabs][tile::kLaneRows];
+};
+
+}  // namespace heedful::packed

@@ -1,0 +1,84 @@
+// The two orders in which a block loads and uses an item's tiles.
+#pragma once
+
+#include "cuda/common/shared_counter.cuh"
+#include "cuda/sm80/attention.cuh"
+#include "cuda/sm80/loads.cuh"
+
+namespace heedful::sm80 {
+
+// For prefill, whose tiles take long to use: V loads during QK, and the next K during the softmax and PV.
+template <Config kConfig>
+HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Parameters& parameters,
+                                    Shared<kConfig>& shared, int warp) {
+  const core::TileRange tiles = shared.item.tiles;
+  const core::TileRange inner = shared.item.work.inner;
+  PromptLoader<kConfig> loader(parameters, shared, warp);
+  // Each round starts the next K, so there is a round before the first tile.
+  for (int index = tiles.first - 1, end = tiles.first + tiles.count; index < end; ++index) {
+    const bool computes = index >= tiles.first;
+    typename Attention<kConfig>::SlabScores scores;
+    if (computes) {
+      loader.template finish<true>(index, inner.contains(index));
+      loader.template start<false>(index, inner.contains(index));
+      attention.multiply_keys(scores, 0);
+      loader.template finish<false>(index, inner.contains(index));
+    }
+    if (index + 1 < end) loader.template start<true>(index + 1, inner.contains(index + 1));
+    if (computes) {
+      attention.add_values(scores, 0, index, inner.contains(index));
+    } else if constexpr (kConfig.holds_queries()) {
+      arch::wait_for_copies();
+      __syncthreads();
+      attention.hold_queries();
+    }
+  }
+}
+
+// Of the groups of copies so far, all but the last `pending`.
+HEEDFUL_DEVICE void wait_for_stage(int pending) {
+  static_assert(kMostStages == 3);
+  if (pending == 0) return arch::wait_for_groups_of_copies<0>();
+  if (pending == 1) return arch::wait_for_groups_of_copies<1>();
+  arch::wait_for_groups_of_copies<2>();
+}
+
+// For decode and MLA, which wait for memory: a ring of stages, each loaded again as soon as it has been used.
+template <Config kConfig>
+HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Parameters& parameters, Shared<kConfig>& shared,
+                                   int warp) {
+  const gpu::DecodeCall& call = parameters.call;
+  const core::Problem& problem = call.problem;
+  const core::WorkItem& work = shared.item.work;
+  const core::TileRange tiles = shared.item.tiles;
+  const int stages = kConfig.most_stages() == 1 ? 1 : parameters.stages;
+  const int end = tiles.first + tiles.count;
+  // A warp that has all of its keys' channels uses only what it loads itself.
+  const auto meet = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
+  for (int index = tiles.first - stages, stage = 0; index < end; ++index, stage = stage + 1 == stages ? 0 : stage + 1) {
+    if (index >= tiles.first) {
+      wait_for_stage(stages - 1);
+      index == tiles.first ? __syncthreads() : meet();  // the first also brings the queries
+      typename Attention<kConfig>::SlabScores scores;
+      attention.multiply_keys(scores, stage);
+      attention.add_values(scores, stage, index, work.inner.contains(index));
+      meet();
+    }
+    if (const int next = index + stages; next < end) {
+      const WarpGather<kConfig> values(call, shared.item, next, warp, false);
+      const auto keys = plan::reads_key_copy(problem) ? WarpGather<kConfig>(call, shared.item, next, warp, true) : values;
+      const arch::Reuse reuse = gpu::reuse_of(call, work);
+      keys.copy(shared.keys(stage), problem.k, work.kv_head, problem.shape.dim, reuse);
+      values.copy(shared.values(stage), problem.v, work.kv_head, problem.shape.dim_v, reuse);
+      tile::prefetch_pages(problem.batching, work, work.tiles.at(next, kConfig.tile_keys()),
+                           kConfig.tile_keys() + (static_cast<int>(threadIdx.x) % kConfig.tile_keys()));
+    }
+    arch::end_group_of_copies();
+    // While the first tiles are on their way.
+    if (kConfig.role == Role::kDecode && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
+      parameters.counters[shared.meeting.counter].join();
+    }
+  }
+}
+
+}  // namespace heedful::sm80
