@@ -63,7 +63,10 @@ std::vector<float> download(const heedful::Tensor& tensor) {
 
 heedful::Packed empty_packed() {
   constexpr int64_t kBlocks = (kTokens + 127) / 128;
-  return {.data = {allocate<__half>(kHeads * kBlocks * 128 * kDim), HEEDFUL_FLOAT16, {1, kHeads, kBlocks, 128 * kDim}, kGpu},
+  return {.data = {allocate<__half>(kHeads * kBlocks * 128 * kDim),
+                   HEEDFUL_FLOAT16,
+                   {1, kHeads, kBlocks, 128 * kDim},
+                   kGpu},
           .exponents = {allocate<int32_t>(kHeads * kBlocks), HEEDFUL_INT32, {1, kHeads, kBlocks}, kGpu},
           .dim = kDim};
 }
@@ -71,9 +74,11 @@ heedful::Packed empty_packed() {
 // The greatest difference from gating afterwards.
 float run() {
   std::mt19937 generator;
-  heedful::AttentionPacked call{.q = empty_packed(), .k = empty_packed(), .v = empty_packed(), .out = random_tokens(generator)};
+  heedful::AttentionPacked call{
+      .q = empty_packed(), .k = empty_packed(), .v = empty_packed(), .out = random_tokens(generator)};
   heedful::pack_q({.q = random_tokens(generator), .packed = call.q});
-  heedful::pack_kv({.k = random_tokens(generator), .v = random_tokens(generator), .packed_k = call.k, .packed_v = call.v});
+  heedful::pack_kv(
+      {.k = random_tokens(generator), .v = random_tokens(generator), .packed_k = call.k, .packed_v = call.v});
   call.q.length = call.k.length = call.v.length = kTokens;
 
   heedful::attention_packed(call);

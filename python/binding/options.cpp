@@ -32,24 +32,24 @@ int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets) {
 }
 
 heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot) {
-    slot.causal = to_flag({"causal", in.causal}) ? 1 : 0;
-    slot.align = to_choice({"align", in.align}, {{"end", HEEDFUL_ALIGN_END}, {"start", HEEDFUL_ALIGN_START}});
-    const Pair window = to_pair({"window", in.window}, "(left, right), each an int or None");
-    slot.window_left = to_optional_integer({"window", window[0].get()});
-    slot.window_right = to_optional_integer({"window", window[1].get()});
-    slot.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
-    slot.chunk = to_optional_integer({"chunk", in.chunk});
-    call.add({"mask", in.mask}, Role::kInput, slot.mask);
-    call.add({"tree_mask", in.tree_mask}, Role::kInput, slot.tree_mask);
+  slot.causal = to_flag({"causal", in.causal}) ? 1 : 0;
+  slot.align = to_choice({"align", in.align}, {{"end", HEEDFUL_ALIGN_END}, {"start", HEEDFUL_ALIGN_START}});
+  const Pair window = to_pair({"window", in.window}, "(left, right), each an int or None");
+  slot.window_left = to_optional_integer({"window", window[0].get()});
+  slot.window_right = to_optional_integer({"window", window[1].get()});
+  slot.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
+  slot.chunk = to_optional_integer({"chunk", in.chunk});
+  call.add({"mask", in.mask}, Role::kInput, slot.mask);
+  call.add({"tree_mask", in.tree_mask}, Role::kInput, slot.tree_mask);
   return slot;
 }
 
 heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot) {
-    slot.scale = to_optional_real({"scale", in.scale});
-    slot.softcap = to_optional_real({"softcap", in.softcap});
-    call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes);
-    call.add({"bias", in.bias}, Role::kInput, slot.bias);
-    call.add({"sink_logits", in.sink_logits}, Role::kInput, slot.sink_logits);
+  slot.scale = to_optional_real({"scale", in.scale});
+  slot.softcap = to_optional_real({"softcap", in.softcap});
+  call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes);
+  call.add({"bias", in.bias}, Role::kInput, slot.bias);
+  call.add({"sink_logits", in.sink_logits}, Role::kInput, slot.sink_logits);
   return slot;
 }
 

@@ -19,7 +19,8 @@ struct PackedNames {
 class PackedFields {
  public:
   PackedFields(const PackedNames& names, PyObject* packed) : names_(names), packed_(packed) {
-    if (!PyTuple_Check(packed) || PyTuple_Size(packed) != kFields) raise_wrong_type({names.whole, packed}, "a heedful.Packed");
+    if (!PyTuple_Check(packed) || PyTuple_Size(packed) != kFields)
+      raise_wrong_type({names.whole, packed}, "a heedful.Packed");
   }
 
   Argument data() const { return {names_.data, PyTuple_GetItem(packed_, kData)}; }
@@ -50,12 +51,13 @@ class PackedFields {
 class PackTarget {
  public:
   // `widest` is the greatest dim of the call.
-  PackTarget(Call& call, const PackedNames& names, PyObject* out, const PackOptions& options, const heedful_tensor& source,
-             int64_t widest, heedful_packed& slot)
+  PackTarget(Call& call, const PackedNames& names, PyObject* out, const PackOptions& options,
+             const heedful_tensor& source, int64_t widest, heedful_packed& slot)
       : call_(call), slot_(slot) {
     const int64_t offset = to_int32({"offset", options.offset});
     if (given(out)) {
-      if (given(options.capacity)) raise(PyExc_ValueError, "capacity: has no use with out, whose size is fixed; leave it out");
+      if (given(options.capacity))
+        raise(PyExc_ValueError, "capacity: has no use with out, whose size is fixed; leave it out");
       PackedFields(names, out).read(call, Role::kWritten, slot);
       if (offset < 0 || offset > slot.length) {
         raise(PyExc_ValueError, "offset: got ", offset, "; expected 0 to the ", slot.length, " tokens that out holds");
@@ -66,7 +68,8 @@ class PackTarget {
     if (offset != 0) raise(PyExc_ValueError, "offset: got ", offset, ", but no out that holds the tokens before it");
     const int64_t tokens = source.shape[1];
     const int64_t capacity = given(options.capacity) ? to_int32({"capacity", options.capacity}) : tokens;
-    if (capacity < tokens) raise(PyExc_ValueError, "capacity: got ", capacity, "; expected at least the ", tokens, " tokens given");
+    if (capacity < tokens)
+      raise(PyExc_ValueError, "capacity: got ", capacity, "; expected at least the ", tokens, " tokens given");
     const std::array shape{source.shape[0], source.shape[2], core::ceil_div<int64_t>(capacity, core::kBlockTokens),
                            int64_t{core::kBlockTokens} * core::packed_width(static_cast<int32_t>(widest))};
     call.add_output({names.data, Py_None}, HEEDFUL_FLOAT16, shape, slot.data);
@@ -84,9 +87,11 @@ class PackTarget {
 };
 
 int64_t dim_of(const char* name, const heedful_tensor& source) {
-  if (source.rank != 4) raise(PyExc_ValueError, name, ": got ", source.rank, " axes; expected [batch, len, heads, dim]");
+  if (source.rank != 4)
+    raise(PyExc_ValueError, name, ": got ", source.rank, " axes; expected [batch, len, heads, dim]");
   if (source.shape[3] > core::kMostPackedDim) {
-    raise(PyExc_ValueError, name, ": got a head dim of ", source.shape[3], "; packing takes up to ", core::kMostPackedDim);
+    raise(PyExc_ValueError, name, ": got a head dim of ", source.shape[3], "; packing takes up to ",
+          core::kMostPackedDim);
   }
   return source.shape[3];
 }
@@ -96,7 +101,8 @@ void run_pack(Call& call, const PackOptions& options, const heedful_tensor& sour
               heedful_status (*pack)(const Args*, const heedful_execution*)) {
   call.add_indices({"seqlens", options.seqlens}, args.seqlens, shape_of(source, 3));
   auto rotary = versioned<heedful_rotary>();
-  if (given(options.rotary)) args.rotary = &read_rotary(call, options.rotary, shape_of(source, 2), shape_of(source, 2), rotary);
+  if (given(options.rotary))
+    args.rotary = &read_rotary(call, options.rotary, shape_of(source, 2), shape_of(source, 2), rotary);
   call.allocate_results();
   call.run([&] { return pack(&args, call.execution()); });
   args.rotary = nullptr;
@@ -107,8 +113,8 @@ void run_pack(Call& call, const PackOptions& options, const heedful_tensor& sour
 Object pack_q(const PackQueryArguments& in) {
   auto args = versioned<heedful_pack_q_args>();
   Call call({"q", in.q}, Role::kInput, args.q, in.options.backend);
-  const PackTarget target(call, {"out", "packed.data", "packed.exponents"}, in.out, in.options, args.q, dim_of("q", args.q),
-                          args.packed);
+  const PackTarget target(call, {"out", "packed.data", "packed.exponents"}, in.out, in.options, args.q,
+                          dim_of("q", args.q), args.packed);
   run_pack(call, in.options, args.q, args, heedful_pack_q);
   return target.result();
 }
@@ -118,8 +124,10 @@ Object pack_kv(const PackKeyArguments& in) {
   Call call({"k", in.k}, Role::kInput, args.k, in.options.backend);
   call.require({"v", in.v}, Role::kInput, args.v);
   const int64_t widest = std::max({dim_of("k", args.k), dim_of("v", args.v)});
-  const PackTarget k(call, {"out[0]", "packed_k.data", "packed_k.exponents"}, in.out_k, in.options, args.k, widest, args.packed_k);
-  const PackTarget v(call, {"out[1]", "packed_v.data", "packed_v.exponents"}, in.out_v, in.options, args.v, widest, args.packed_v);
+  const PackTarget k(call, {"out[0]", "packed_k.data", "packed_k.exponents"}, in.out_k, in.options, args.k, widest,
+                     args.packed_k);
+  const PackTarget v(call, {"out[1]", "packed_v.data", "packed_v.exponents"}, in.out_v, in.options, args.v, widest,
+                     args.packed_v);
   run_pack(call, in.options, args.k, args, heedful_pack_kv);
   return Object::adopt(PyTuple_Pack(2, k.result().get(), v.result().get()));
 }
@@ -144,7 +152,8 @@ Object attention_packed(const PackedAttentionArguments& in) {
   // The library refuses a length or dim out of range, but only after the output is allocated.
   const std::array shape{data.shape[0], std::clamp<int64_t>(args.q.length, 0, data.shape[2] * core::kBlockTokens),
                          data.shape[1], std::clamp<int64_t>(args.v.dim, 1, core::kMostPackedDim)};
-  const Outputs outputs(call, {in.out, in.out_dtype, in.lse, in.return_lse}, default_output_type(q.dtype()), shape, args.out, args.lse);
+  const Outputs outputs(call, {in.out, in.out_dtype, in.lse, in.return_lse}, default_output_type(q.dtype()), shape,
+                        args.out, args.lse);
 
   call.allocate_results();
   call.run([&] { return heedful_attention_packed(&args, call.execution()); });

@@ -48,7 +48,8 @@ void accept(const heedful_attention_packed_args& args, const heedful_execution& 
     call.memory().read(packed->exponents());
   }
   const Target target = choose_target(execution, call.device());
-  run(target, call.problem(), core::PackedOperands{q.tensor(), k.tensor(), v.tensor()}, backend_execution(execution, target));
+  run(target, call.problem(), core::PackedOperands{q.tensor(), k.tensor(), v.tensor()},
+      backend_execution(execution, target));
 }
 
 void attention_packed(const heedful_attention_packed_args& args, const heedful_execution& execution) {
@@ -63,8 +64,8 @@ void prepare_launch(const heedful_attention_packed_args& args, const heedful_exe
     }
 #ifdef HEEDFUL_WITH_CUDA
     if (bytes != sizeof(packed::Launch)) {
-      core::fail(HEEDFUL_INVALID_ARGUMENT, "launch: got ", bytes, " bytes, and this library's has ", sizeof(packed::Launch),
-                 "; compile against its own headers");
+      core::fail(HEEDFUL_INVALID_ARGUMENT, "launch: got ", bytes, " bytes, and this library's has ",
+                 sizeof(packed::Launch), "; compile against its own headers");
     }
     required("launch", static_cast<packed::Launch*>(launch)) = packed::prepare(call...);
 #endif

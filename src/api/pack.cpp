@@ -41,10 +41,12 @@ core::Rotary read_rotary(const CallMemory& memory, const heedful_rotary* given, 
   forbid(options->keys != HEEDFUL_ROTATE_DEFAULT, "rotary.keys", "has no use in packing; leave it unset");
   const bool is_queries = operand == Operand::kQueries;
   forbid(is_queries && is_given(options->positions_k), "rotary.positions_k", "has no use in pack_q; give positions_q");
-  forbid(!is_queries && is_given(options->positions_q), "rotary.positions_q", "has no use in pack_kv; give positions_k");
+  forbid(!is_queries && is_given(options->positions_q), "rotary.positions_q",
+         "has no use in pack_kv; give positions_k");
   core::Rotary rotary = read_rotary_tables(memory, *options, source);
-  rotary.positions_q = is_queries ? read_positions(memory, "rotary.positions_q", options->positions_q, source.token_shape())
-                                  : read_positions(memory, "rotary.positions_k", options->positions_k, source.token_shape());
+  rotary.positions_q = is_queries
+                           ? read_positions(memory, "rotary.positions_q", options->positions_q, source.token_shape())
+                           : read_positions(memory, "rotary.positions_k", options->positions_k, source.token_shape());
   return rotary;
 }
 
@@ -75,7 +77,8 @@ void pack_kv(const heedful_pack_kv_args& args, const heedful_execution& executio
   const PackedArgument packed_k({"packed_k", "packed_k.data", "packed_k.exponents"}, args.packed_k);
   const PackedArgument packed_v({"packed_v", "packed_v.data", "packed_v.exponents"}, args.packed_v);
   packed_v.require_width_of(packed_k);
-  forbid(packed_v.length() != packed_k.length(), "packed_v", "its length differs from that of packed_k; make them agree");
+  forbid(packed_v.length() != packed_k.length(), "packed_v",
+         "its length differs from that of packed_k; make them agree");
   CallMemory memory(k, Touches::kEverything);
   write(memory, packed_k);
   write(memory, packed_v);

@@ -20,21 +20,24 @@ PackedArgument::PackedArgument(const PackedNames& names, const heedful_packed& p
     : name_(names.whole), data_(names.data, packed.data), exponents_(names.exponents, packed.exponents) {
   data_.require_type({core::DType::kFloat16});
   if (data_.rank() != 4 || data_.size(-1) != core::packed_width(width()) * core::kBlockTokens) {
-    data_.refuse_shape("[batch, heads, blocks, ", core::kBlockTokens, " * width], for a width of ", core::packed_width(1),
-                       " or ", core::kMostPackedDim);
+    data_.refuse_shape("[batch, heads, blocks, ", core::kBlockTokens, " * width], for a width of ",
+                       core::packed_width(1), " or ", core::kMostPackedDim);
   }
   exponents_.require_type({core::DType::kInt32});
   exponents_.require_shape(data_.shape().less_last(1), "one for each block");
   require_contiguous(data_);
   require_contiguous(exponents_);
   if (reinterpret_cast<uintptr_t>(data_.data()) % kDataAlignment != 0) {
-    data_.refuse(HEEDFUL_INVALID_LAYOUT, "got the address ", data_.data(), "; it must be a multiple of ", kDataAlignment);
+    data_.refuse(HEEDFUL_INVALID_LAYOUT, "got the address ", data_.data(), "; it must be a multiple of ",
+                 kDataAlignment);
   }
-  if (capacity() > core::kMaxTokens || (!data_.empty() && int64_t{data_.size(-4)} * data_.size(-3) > core::kMaxTokens / data_.size(-2))) {
+  if (capacity() > core::kMaxTokens ||
+      (!data_.empty() && int64_t{data_.size(-4)} * data_.size(-3) > core::kMaxTokens / data_.size(-2))) {
     data_.refuse_shape("fewer than 2^31 tokens in a sequence, and fewer than 2^31 blocks in all");
   }
   if (packed.length < 0 || packed.length > capacity()) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a length of ", packed.length, "; it has room for 0 to ", capacity());
+    core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a length of ", packed.length, "; it has room for 0 to ",
+               capacity());
   }
   if (packed.dim < 1 || packed.dim > width()) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a dim of ", packed.dim, "; expected 1 to its width, ", width());
@@ -45,13 +48,13 @@ PackedArgument::PackedArgument(const PackedNames& names, const heedful_packed& p
 
 void PackedArgument::require_width_of(const PackedArgument& other) const {
   if (width() == other.width()) return;
-  core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a width of ", width(), ", but ", other.name_, " has ", other.width(),
-             "; pack both to the wider");
+  core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a width of ", width(), ", but ", other.name_, " has ",
+             other.width(), "; pack both to the wider");
 }
 
 core::PackedTensor PackedArgument::tensor() const {
-  return {static_cast<uint16_t*>(data_.data()), static_cast<int32_t*>(exponents_.data()), data_.size(-3), data_.size(-2),
-          width()};
+  return {static_cast<uint16_t*>(data_.data()), static_cast<int32_t*>(exponents_.data()), data_.size(-3),
+          data_.size(-2), width()};
 }
 
 heedful_tensor PackedArgument::stand_in(heedful_dtype dtype) const {

@@ -68,7 +68,8 @@ struct PackedOperands {
   PackedTensor v;
 };
 
-// One tensor of pack_q or pack_kv. Its tokens go to `offset` on; those before are kept, and the last block ends in zeros.
+// One tensor of pack_q or pack_kv. Its tokens go to `offset` on; those before are kept, and the last block ends in
+// zeros.
 struct PackProblem {
   Operand operand = Operand::kQueries;
   int32_t dim = 0;

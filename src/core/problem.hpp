@@ -64,8 +64,8 @@ struct Scoring {
   Matrix<float> alibi_slopes;  // [sequence, head]
   ScoreTensor bias;
   ScoreTensor mask;
-  ScoreTensor tree_mask;    // its head stride is 0, and its column 0 is key len_k - len_q
-  FloatMatrix sink_logits;  // [1, head]
+  ScoreTensor tree_mask;      // its head stride is 0, and its column 0 is key len_k - len_q
+  FloatMatrix sink_logits;    // [1, head]
   bool sums_in_fp16 = false;  // they may be
 };
 

@@ -1,4 +1,5 @@
-// Packed tensors, so that code written for them runs anywhere. A CPU gains nothing by them: it unpacks, and sums in FP32.
+// Packed tensors, so that code written for them runs anywhere. A CPU gains nothing by them: it unpacks, and sums in
+// FP32.
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -17,7 +18,11 @@ using core::kBlockTokens;
 class Block {
  public:
   Block(const Kernels& kernels, core::Operand operand, const core::PackedTensor& tensor, int64_t index)
-      : kernels_(kernels), operand_(operand), tensor_(tensor), index_(index), values_(size_t{kBlockTokens} * tensor.width) {}
+      : kernels_(kernels),
+        operand_(operand),
+        tensor_(tensor),
+        index_(index),
+        values_(size_t{kBlockTokens} * tensor.width) {}
 
   float& at(int32_t token, int32_t channel) { return values_[core::packed_index(operand_, token, channel)]; }
 
@@ -38,7 +43,8 @@ class Block {
     float largest = 0.0F;
     for (const float value : values_) largest = core::max(largest, core::finite_size(value));
     const int32_t exponent = tensor_.exponents[index_] = core::range_exponent(largest);
-    kernels_.store_floats(values_.data(), core::power_of_two(-exponent), count(), tensor_.block(index_), DType::kFloat16);
+    kernels_.store_floats(values_.data(), core::power_of_two(-exponent), count(), tensor_.block(index_),
+                          DType::kFloat16);
   }
 
  private:
@@ -55,11 +61,12 @@ class Block {
 template <class Run>
 void run_blocks(const core::PackedTensor& tensor, int32_t outers, int32_t first, int32_t end, Run run) {
   const int64_t count = int64_t{end - first} * outers * tensor.heads;
-  run_tasks(count, threads_for(kElementCost * kBlockTokens * tensor.width * static_cast<double>(count)), [&](int64_t task) {
-    const int64_t column = task / (end - first);
-    run(static_cast<int32_t>(column / tensor.heads), static_cast<int32_t>(column % tensor.heads),
-        first + static_cast<int32_t>(task % (end - first)));
-  });
+  run_tasks(count, threads_for(kElementCost * kBlockTokens * tensor.width * static_cast<double>(count)),
+            [&](int64_t task) {
+              const int64_t column = task / (end - first);
+              run(static_cast<int32_t>(column / tensor.heads), static_cast<int32_t>(column % tensor.heads),
+                  first + static_cast<int32_t>(task % (end - first)));
+            });
 }
 
 void check(const core::PackProblem& problem) {
@@ -78,7 +85,8 @@ void pack_block(const Kernels& kernels, const core::PackProblem& problem, int32_
   const DType type = problem.source.dtype;
   std::array<float, core::kMostPackedDim> turned{};  // in the source's type
   std::array<float, core::kMostPackedDim> row{};
-  for (int32_t token = core::max(first_token, 0); token < problem.length(outer) && token - first_token < kBlockTokens; ++token) {
+  for (int32_t token = core::max(first_token, 0); token < problem.length(outer) && token - first_token < kBlockTokens;
+       ++token) {
     kernels.transfer_row({.from = problem.source.row(outer, token, head),
                           .to = turned.data(),
                           .from_type = type,
@@ -101,15 +109,16 @@ std::vector<float> unpack(const Kernels& kernels, core::Operand operand, const c
   tensor.outer_stride = tensor.head_stride * packed.heads;
   std::vector<float> values(tensor.outer_stride * tensor.outers);
   tensor.data = values.data();
-  run_blocks(packed, tensor.outers, 0, core::ceil_div(tensor.tokens, kBlockTokens), [&](int32_t outer, int32_t head, int32_t index) {
-    Block block(kernels, operand, packed, packed.index(outer, head, index));
-    const int32_t tokens = core::min(tensor.tokens - (index * kBlockTokens), kBlockTokens);
-    block.load(tokens);
-    for (int32_t token = 0; token < tokens; ++token) {
-      auto* const row = static_cast<float*>(tensor.row(outer, (index * kBlockTokens) + token, head));
-      for (int32_t channel = 0; channel < packed.width; ++channel) row[channel] = block.at(token, channel);
-    }
-  });
+  run_blocks(packed, tensor.outers, 0, core::ceil_div(tensor.tokens, kBlockTokens),
+             [&](int32_t outer, int32_t head, int32_t index) {
+               Block block(kernels, operand, packed, packed.index(outer, head, index));
+               const int32_t tokens = core::min(tensor.tokens - (index * kBlockTokens), kBlockTokens);
+               block.load(tokens);
+               for (int32_t token = 0; token < tokens; ++token) {
+                 auto* const row = static_cast<float*>(tensor.row(outer, (index * kBlockTokens) + token, head));
+                 for (int32_t channel = 0; channel < packed.width; ++channel) row[channel] = block.at(token, channel);
+               }
+             });
   return values;
 }
 

@@ -32,7 +32,8 @@ inline bool moves_in_runs(const core::HeadTensor& tensor, int32_t dim) {
 
 // Whether rows of the output are whole, aligned chunks.
 inline bool has_output_in_chunks(const core::Problem& problem) {
-  return problem.shape.dim_v * core::element_bytes(problem.out.dtype) % kAlignment == 0 && has_aligned_rows(problem.out);
+  return problem.shape.dim_v * core::element_bytes(problem.out.dtype) % kAlignment == 0 &&
+         has_aligned_rows(problem.out);
 }
 
 inline bool turns_in_runs(const core::Rotary& rotary) {

@@ -35,9 +35,9 @@ struct Kernel {
 struct Grid {
   uint32_t blocks = 1;
   uint32_t cluster = 1;
-  uint32_t rows = 1;         // of `blocks` each
+  uint32_t rows = 1;          // of `blocks` each
   uint32_t shared_bytes = 0;  // if fewer than the kernel's
-  bool starts_early = true;  // else its blocks never wait on multiprocessors that the previous kernel left free
+  bool starts_early = true;   // else its blocks never wait on multiprocessors that the previous kernel left free
 };
 
 void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& execution, const void* parameter);

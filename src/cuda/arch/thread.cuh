@@ -73,6 +73,14 @@ HEEDFUL_DEVICE int32_t value_of_lane(int32_t value, int source) { return warp_su
 // The compiler must have worked `value` out by here, and cannot use it before.
 HEEDFUL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+// ptxas schedules each side of this on its own: it does not know that gridDim.z is 1.
+HEEDFUL_DEVICE void keep_order() {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 left; mov.u32 left, %0;"
+      "again: setp.gt.u32 p, left, 1; shr.u32 left, left, 1; @p pmevent 1; @p bra.uni again;}" ::"r"(gridDim.z)
+      : "memory");
+}
+
 // True in one lane of a converged warp.
 HEEDFUL_DEVICE bool elect_one() {
   uint32_t elected;

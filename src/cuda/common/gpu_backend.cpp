@@ -49,8 +49,8 @@ int32_t check_support(const core::Problem& problem, int32_t device) {
 int32_t usable_multiprocessors(const core::Scheduling& scheduling, int32_t device) {
   const int32_t multiprocessors = devices().list[device].multiprocessors;
   if (scheduling.sm_margin >= multiprocessors) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ",
-               multiprocessors, " multiprocessors, and the call needs one");
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ", multiprocessors,
+               " multiprocessors, and the call needs one");
   }
   return multiprocessors - scheduling.sm_margin;
 }

@@ -20,18 +20,14 @@ inline constexpr int kResidentBlocks = 2;
 struct Config {
   int width;
   // Else it takes only the causal and window rules, a mask that is the same for all queries, and a positive scale. Its
-  // scores then stay FP16 until their exponential, which leaves registers for four times the keys.
+  // scores then stay FP16 until their exponential, which leaves registers for more keys.
   bool general;
-  int variant = 0;
 
-  HEEDFUL_RULE constexpr int tile_keys() const { return general ? 32 : (variant & 8) ? 64 : core::kBlockTokens; }
+  HEEDFUL_RULE constexpr int tile_keys() const { return general ? 32 : 8192 / width; }
   HEEDFUL_RULE constexpr int steps() const { return width / core::kFragmentSide; }
-  // Of Q, in registers. With one, the rest of two blocks fits Turing's shared memory.
-  HEEDFUL_RULE constexpr int held_steps() const { return width == 64 ? 4 : (variant & 16) ? 0 : (variant & 64) || general ? 1 : 4; }
 };
 
-inline constexpr auto kConfigs = std::to_array<Config>({{64, false,73}, {64, true,1}, {128, false,89}, {128, true,1}
-,{128,false,73},{128,false,77},{128,false,74},{128,false,75},{128,false,18},{128,false,19},{128,false,10},{128,false,104}});
+inline constexpr auto kConfigs = std::to_array<Config>({{64, false}, {64, true}, {128, false}, {128, true}});
 
 constexpr size_t config_index(int width, bool general) {
   size_t index = 0;

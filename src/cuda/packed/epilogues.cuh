@@ -33,7 +33,8 @@ struct OutputTile {
       const tile::Row at = rows.of_lane(item, row);
       values.each_in_row(row, [&](float& value, int column) {
         const int channel = column + tile::lane_column();
-        if (at.stored && channel < problem.shape.dim_v) visit(value, Place{item.rows.outer, at.out_token, at.head, channel});
+        if (at.stored && channel < problem.shape.dim_v)
+          visit(value, Place{item.rows.outer, at.out_token, at.head, channel});
       });
     }
   }

@@ -31,8 +31,8 @@ struct Item {
     // With bad offsets, the entry after the last sequence takes all packed rows.
     const BlockMap queries{bad_offsets ? core::Vector<int32_t>{} : batching.cu_seqlens_q};
     core::WorkItem found{};
-    found.sequence = bad_offsets && batching.cu_seqlens_q ? batching.batch
-                                                          : queries.sequence_of(batching.batch, outer, place.block);
+    found.sequence =
+        bad_offsets && batching.cu_seqlens_q ? batching.batch : queries.sequence_of(batching.batch, outer, place.block);
     found.first_query = static_cast<int32_t>(core::min<int64_t>(
         int64_t{place.block - queries.first_block(found.sequence)} * core::kBlockTokens, core::kMaxTokens));
     found.first_head = place.column % problem.shape.heads;
@@ -44,7 +44,8 @@ struct Item {
     core::assign_sequence(found, sequence);
     found.leftpad = 0;
     core::assign_keys(found, problem.rules, core::kBlockTokens, tile_keys, tile_keys);
-    for (core::TiledRange* range : {&found.tiles.sinks, &found.tiles.window}) range->origin -= range->origin % tile_keys;
+    for (core::TiledRange* range : {&found.tiles.sinks, &found.tiles.window})
+      range->origin -= range->origin % tile_keys;
     work = found;
     packing = core::RowPacking::of(1, core::kBlockTokens);
     if (!has_keys()) return;

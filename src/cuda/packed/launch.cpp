@@ -42,8 +42,8 @@ struct Workspace {
       const uintptr_t data = start + bytes;
       const size_t data_bytes = count * core::kBlockTokens * width * sizeof(uint16_t);
       bytes += data_bytes + gpu::whole_lines(count * sizeof(int32_t));
-      return core::PackedTensor{std::bit_cast<uint16_t*>(data), std::bit_cast<int32_t*>(data + data_bytes), heads, blocks,
-                                width};
+      return core::PackedTensor{std::bit_cast<uint16_t*>(data), std::bit_cast<int32_t*>(data + data_bytes), heads,
+                                blocks, width};
     };
     const int64_t key_outers = batching.cu_seqlens_k ? 1 : batching.batch;
     const int32_t most_keys = batching.cu_seqlens_k ? batching.k_slots : batching.max_len_k;
@@ -64,7 +64,8 @@ Route route(const core::Problem& problem, int32_t device) {
                core::kMostPackedDim, ", so use fp32");
   }
   if (gpu::must_split(problem.scheduling)) {
-    core::fail(HEEDFUL_UNSUPPORTED, "splits: the kernel of FP16 sums never splits; give 1 or none, or accumulate in fp32");
+    core::fail(HEEDFUL_UNSUPPORTED,
+               "splits: the kernel of FP16 sums never splits; give 1 or none, or accumulate in fp32");
   }
   const Workspace workspace(problem, 0);
   return {kernel_name(choose_config(problem, workspace.operands.q.width)), gpu::kLineAlignment + workspace.bytes};
@@ -84,17 +85,18 @@ Launch prepare(const core::Problem& problem, const core::PackedOperands& operand
   const int32_t blocks = query_blocks(problem);
   const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
   const bool level = problem.rules.right == core::kUnbounded;
-  return {.config = choose_config(problem, operands.q.width),
-          // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
-          .blocks = static_cast<uint32_t>(problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : items),
-          .parameters = {.operands = operands,
-                         .query_blocks = blocks,
-                         .items = items,
-                         .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
-                         .output_in_chunks = gpu::has_output_in_chunks(problem),
-                         .plan = plan::planned_sequences(problem),
-                         .errors = execution.errors,
-                         .problem = problem}};
+  return {
+      .config = choose_config(problem, operands.q.width),
+      // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
+      .blocks = static_cast<uint32_t>(problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : items),
+      .parameters = {.operands = operands,
+                     .query_blocks = blocks,
+                     .items = items,
+                     .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
+                     .output_in_chunks = gpu::has_output_in_chunks(problem),
+                     .plan = plan::planned_sequences(problem),
+                     .errors = execution.errors,
+                     .problem = problem}};
 }
 
 void attend(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {

@@ -1,5 +1,5 @@
-// The two kernels that pack: one for pack_q and pack_kv, and one for the tensors of an attention call. A row of the grid
-// takes a tensor.
+// The two kernels that pack: one for pack_q and pack_kv, and one for the tensors of an attention call. A row of the
+// grid takes a tensor.
 #include "cuda/common/record_fault.cuh"
 #include "cuda/packed/launch.hpp"
 #include "cuda/packed/pack_block.cuh"
@@ -44,9 +44,11 @@ __global__ void __launch_bounds__(kPackThreads, kPackingBlocks)
   BlockPlace place = BlockPlace::of(blockIdx.x, problem.packed.heads, problem.end_block() - problem.first_block());
   place.block += problem.first_block();
   const int32_t first_token = (place.block * core::kBlockTokens) - problem.offset;  // of the source
-  const BlockToPack block{problem.operand, problem.source, place.head, problem.dim, problem.rotary,
-                          static_cast<bool>(problem.rotary), job.in_runs, problem.packed,
-                          problem.packed.index(place.outer, place.head, place.block), max(-first_token, 0)};
+  const BlockToPack block{
+      problem.operand,     problem.source, place.head,
+      problem.dim,         problem.rotary, static_cast<bool>(problem.rotary),
+      job.in_runs,         problem.packed, problem.packed.index(place.outer, place.head, place.block),
+      max(-first_token, 0)};
   BlockPacker::run(block, [&](int32_t row) -> TokenSource {
     const int32_t token = first_token + row;
     core::Fault fault = problem.check_length(place.outer);
@@ -106,8 +108,16 @@ __global__ void __launch_bounds__(kPackThreads, kPackingBlocks)
   const bool is_queries = job.operand == core::Operand::kQueries;
   const int32_t own_block = place.block - job.map.first_block(index);
   if (own_block >= core::ceil_div(is_queries ? sequence.len_q : sequence.len_k, core::kBlockTokens)) return;
-  const BlockToPack block{job.operand, job.source, place.head, job.dim, problem.rotary, job.turns, job.in_runs,
-                          job.packed, job.packed.index(place.outer, place.head, place.block), 0};
+  const BlockToPack block{job.operand,
+                          job.source,
+                          place.head,
+                          job.dim,
+                          problem.rotary,
+                          job.turns,
+                          job.in_runs,
+                          job.packed,
+                          job.packed.index(place.outer, place.head, place.block),
+                          0};
   BlockPacker::run(block, [&](int32_t row) {
     const int32_t token = (own_block * core::kBlockTokens) + row;
     return is_queries ? locate_query(problem, sequence, token) : locate_key(problem, sequence, token, job.turns);
@@ -145,7 +155,8 @@ void pack_call(const core::Problem& problem, const core::PackedOperands& operand
   };
   const CallParameters parameters{
       {job(core::Operand::kQueries, problem.q, problem.shape.dim, static_cast<bool>(problem.rotary), operands.q),
-       job(core::Operand::kKeys, problem.k, problem.shape.dim, problem.rotary.keys == core::RotatedKeys::kAll, operands.k),
+       job(core::Operand::kKeys, problem.k, problem.shape.dim, problem.rotary.keys == core::RotatedKeys::kAll,
+           operands.k),
        job(core::Operand::kValues, problem.v, problem.shape.dim_v, false, operands.v)},
       problem};
   gpu::launch(kPackCall, grid, execution, parameters);

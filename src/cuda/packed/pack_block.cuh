@@ -84,16 +84,20 @@ class BlockPacker {
   HEEDFUL_DEVICE void copy_rows() const {
     each_chunk([&](int row, int chunk) {
       const TokenSource token = shared_.tokens[row];
-      const auto* const source = static_cast<const uint4*>(block_.source.row(token.place.outer, token.place.token, block_.head));
-      if (token.kind == TokenSource::Kind::kNaN) return arch::store_chunk(shared_.rows.address(row, chunk), filling(token));
-      arch::copy_part_of_chunk(shared_.rows.address(row, chunk), source + chunk,
-                               token.kind == TokenSource::Kind::kRow && chunk * kChunkValues < block_.dim ? arch::kChunkBytes : 0);
+      const auto* const source =
+          static_cast<const uint4*>(block_.source.row(token.place.outer, token.place.token, block_.head));
+      if (token.kind == TokenSource::Kind::kNaN)
+        return arch::store_chunk(shared_.rows.address(row, chunk), filling(token));
+      arch::copy_part_of_chunk(
+          shared_.rows.address(row, chunk), source + chunk,
+          token.kind == TokenSource::Kind::kRow && chunk * kChunkValues < block_.dim ? arch::kChunkBytes : 0);
     });
     arch::wait_for_copies();
   }
 
   HEEDFUL_DEVICE void convert_rows() const {
-    each_chunk([&](int row, int chunk) { arch::store_chunk(shared_.rows.address(row, chunk), filling(shared_.tokens[row])); });
+    each_chunk(
+        [&](int row, int chunk) { arch::store_chunk(shared_.rows.address(row, chunk), filling(shared_.tokens[row])); });
     __syncthreads();
     const DType stored = block_.source.dtype;
     tile::with_run_length(block_.in_runs, [&]<int kRun>() {
@@ -124,8 +128,9 @@ class BlockPacker {
     const int first_token = static_cast<int>(threadIdx.x / arch::kWarpThreads) * core::kFragmentSide;
     const bool is_keys = block_.operand == core::Operand::kKeys;
     const int matrix = arch::lane() / 8;
-    const uint32_t address = shared_.rows.address(first_token + (arch::lane() % 8) + (8 * (is_keys ? matrix / 2 : matrix % 2)),
-                                                  (2 * step) + (is_keys ? matrix % 2 : matrix / 2));
+    const uint32_t address =
+        shared_.rows.address(first_token + (arch::lane() % 8) + (8 * (is_keys ? matrix / 2 : matrix % 2)),
+                             (2 * step) + (is_keys ? matrix % 2 : matrix / 2));
     tile::StoredRun<kType, kChunkValues> run;
     const bool is_values = block_.operand == core::Operand::kValues;
     is_values ? arch::load_matrices_transposed(run.words, address) : arch::load_matrices(run.words, address);

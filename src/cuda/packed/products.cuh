@@ -1,8 +1,10 @@
-// A warp's two products with FP16 sums. K and V come straight from global memory, a fragment to each load; the block's
-// warps share them through L1.
+// A warp's two products with FP16 sums. K and V come straight from global memory, a fragment to each load.
+//
+// The warps share them through L1, with no barrier: each starts at another quarter of the channels, so it brings that
+// one from L2 and finds the other three there. A quarter is loaded while the one before is multiplied.
 #pragma once
 
-#include "cuda/arch/copy.cuh"
+#include "cuda/arch/memory.cuh"
 #include "cuda/arch/mma.cuh"
 #include "cuda/packed/config.hpp"
 #include "cuda/tile/fragment.cuh"
@@ -11,112 +13,102 @@ namespace heedful::packed {
 
 using core::DType;
 
-// A tile of K or V, at this lane's chunk of its first fragment.
+// A tile, at this lane's chunk of its first fragment.
 struct TileSource {
   const uint4* chunks;
 
-  HEEDFUL_DEVICE const uint4* at(int step, int group) const {
-    return chunks + (((step * core::kBlockFragments) + group) * arch::kWarpThreads);
+  HEEDFUL_DEVICE TileSource at(int step, int group) const {
+    return {chunks + (((step * core::kBlockFragments) + group) * arch::kWarpThreads)};
   }
+  HEEDFUL_DEVICE uint4 load() const { return __ldg(chunks); }
 };
 
-// Each thread's own chunks of the steps of Q that it does not hold.
+// Each thread's own chunks of Q. The first step stays in registers, so that two blocks fit Turing's shared memory.
 template <Config kConfig>
-using QueryStore = arch::Tiles<uint4[kSlabs][kThreads], kConfig.steps() - kConfig.held_steps()>;
+using QueryStore = uint4[kConfig.steps() - 1][kSlabs][kThreads];
 
 template <Config kConfig>
 class Products {
  public:
-  static constexpr int kGroups = kConfig.tile_keys() / core::kFragmentSide;
   using Scores = tile::LeftOperand<kConfig.tile_keys()>;
+  using Sums = tile::Fragment<kConfig.width>;
 
-  HEEDFUL_DEVICE Products(QueryStore<kConfig>& store, TileSource queries, TileSource first_keys, int warp, uint32_t sink)
-      : store_(store), warp_(warp), sink_(sink) {
+  HEEDFUL_DEVICE Products(QueryStore<kConfig>& store, TileSource queries, TileSource first_keys, int warp)
+      : store_(store), warp_(warp) {
 #pragma unroll
-    for (int index = 0; index < kAhead; ++index) ahead_[index] = __ldg(own(first_keys, index / kGroups, index % kGroups));
+    for (int index = 0; index < kQuarterSteps * kGroups; ++index) {
+      ahead_[index / kGroups][index % kGroups] = own(first_keys, 0).at(index / kGroups, index % kGroups).load();
+    }
 #pragma unroll
-    for (int step = 1; step < kPrefetchSteps; ++step) prefetch(first_keys, step);
-#pragma unroll
-    for (int index = 0; index < kSteps * kSlabs; ++index) {
-      query(index / kSlabs, index % kSlabs) = __ldg(own(queries, index / kSlabs, index % kSlabs) + warp * kSlabs * 32);
+    for (int index = 0; index < kConfig.steps() * kSlabs; ++index) {
+      const int step = index / kSlabs;
+      const int slab = index % kSlabs;
+      query(step, slab) = own(queries, step / kQuarterSteps).at(step % kQuarterSteps, (warp * kSlabs) + slab).load();
     }
   }
 
-  // `following` is the tile that is used next.
-  HEEDFUL_DEVICE void multiply_keys(Scores (&scores)[kSlabs], TileSource keys, TileSource following) {
+  template <class Midway>
+  HEEDFUL_DEVICE void multiply_keys(Scores (&scores)[kSlabs], TileSource keys, TileSource values, Midway midway) {
+    each_quarter(keys, values, [&](int quarter, auto take) {
+      if (quarter == kWarps / 2) midway();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint32_t left[kSlabs][4];
+      for (int step = 0; step < kQuarterSteps; ++step) {
+        uint32_t left[kSlabs][4];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) spread(left[slab], query(step, slab));
+        for (int slab = 0; slab < kSlabs; ++slab) spread(left[slab], query((quarter * kQuarterSteps) + step, slab));
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const uint4 right = take(keys, following, step, group);
+        for (int group = 0; group < kGroups; ++group) {
+          const uint4 right = take(step, group);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          if (step == 0) spread(scores[slab].steps[group], {});
-          multiply(scores[slab].steps[group], left[slab], right);
+          for (int slab = 0; slab < kSlabs; ++slab) {
+            if (quarter == 0 && step == 0) spread(scores[slab].steps[group], {});
+            multiply(scores[slab].steps[group], left[slab], right);
+          }
         }
       }
-    }
+    });
   }
 
-  // Each 16 channels are summed over the tile's keys in FP16, and then added to `out` in FP32.
-  HEEDFUL_DEVICE void multiply_values(tile::Fragment<kConfig.width> (&out)[kSlabs], const Scores (&weights)[kSlabs],
-                                      float factor, TileSource values, TileSource following) {
+  // Each quarter is summed over the tile's keys in FP16, and then added to `out` in FP32.
+  HEEDFUL_DEVICE void multiply_values(Sums (&out)[kSlabs], const Scores (&weights)[kSlabs], float factor,
+                                      TileSource values, TileSource next_keys) {
+    each_quarter(values, next_keys, [&](int quarter, auto take) {
+      arch::keep_order();  // or the additions would sink to the end, and for want of registers the loads to their uses
+      QuarterSums sums = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint32_t sums[kSlabs][4] = {};
+      for (int index = 0; index < kGroups * kQuarterSteps; ++index) {
+        const int group = index / kQuarterSteps;
+        const int step = index % kQuarterSteps;
+        const uint4 right = take(step, group);
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const uint4 right = take(values, following, step, group);
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) multiply(sums[slab], weights[slab].steps[group], right);
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          multiply(sums[slab].steps[step], weights[slab].steps[group], right);
+        }
       }
-#pragma unroll
-      for (int index = 0; index < 4 * kSlabs; ++index) {
-        const float2 pair = arch::unpack<DType::kFloat16>(sums[index / 4][index % 4]);
-        float* const totals = out[index / 4].values + (8 * step) + (index % 4 * 2);
-        totals[0] = fmaf(pair.x, factor, totals[0]);
-        totals[1] = fmaf(pair.y, factor, totals[1]);
-      }
-    }
+      add(out, quarter, sums, factor);
+    });
   }
 
-  HEEDFUL_DEVICE void prefetch_tile(TileSource tile) const {
-    if (!(kConfig.variant & 2)) return;
-#pragma unroll
-    for (int step = 0; step < kSteps; step += 8 / kGroups) touch(tile.at(step + 2 * warp_ / kGroups, 2 * warp_ % kGroups) + arch::lane());
-  }
-  HEEDFUL_DEVICE void touch(const uint4* p) const {
-#if !HEEDFUL_FOR_TURING
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sink_), "l"(p));
-#endif
-  }
-
-  // Undoes the order of a warp's steps in its sums.
-  static HEEDFUL_DEVICE void put_in_order(tile::Fragment<kConfig.width>& out, int warp) {
-    if (!(kConfig.variant & 1)) return;
-    constexpr int kQuarter = kConfig.width / 2 / kWarps;
+  // Undoes the order of a warp's quarters in its sums.
+  static HEEDFUL_DEVICE void put_in_order(Sums& out, int warp) {
 #pragma unroll
     for (int bit = 1; bit < kWarps; bit *= 2) {
 #pragma unroll
-      for (int index = 0; index < kWarps * kQuarter; ++index) {
-        if ((index & (bit * kQuarter)) != 0) continue;
+      for (int index = 0; index < kWarps * kQuarterSums; ++index) {
+        if ((index & (bit * kQuarterSums)) != 0) continue;
         const float low = out.values[index];
-        const float high = out.values[index + (bit * kQuarter)];
+        const float high = out.values[index + (bit * kQuarterSums)];
         out.values[index] = (warp & bit) != 0 ? high : low;
-        out.values[index + (bit * kQuarter)] = (warp & bit) != 0 ? low : high;
+        out.values[index + (bit * kQuarterSums)] = (warp & bit) != 0 ? low : high;
       }
     }
   }
 
  private:
-  static constexpr int kSteps = kConfig.steps();
-  static constexpr int kHeld = kConfig.held_steps();
-  static constexpr int kAhead = (kConfig.variant & 64) ? 8 : 4;  // fragments on their way from L1
-  // 12 KB cover the way from L2, and leave room in the smallest L1.
-  static constexpr int kPrefetchSteps = core::min(24 / kGroups, kSteps);
+  static constexpr int kGroups = Scores::kSteps;  // of 16 keys
+  static constexpr int kQuarterSteps = kConfig.steps() / kWarps;
+  static constexpr int kQuarterSums = kConfig.width / 2 / kWarps;  // of a lane and a slab
+  using QuarterSums = tile::LeftOperand<kConfig.width / kWarps>[kSlabs];
 
   static HEEDFUL_DEVICE void spread(uint32_t (&words)[4], uint4 chunk) {
     words[0] = chunk.x;
@@ -130,38 +122,46 @@ class Products {
     arch::mma<DType::kFloat16>(sums + 2, left, right.z, right.w);
   }
 
-  HEEDFUL_DEVICE uint4& query(int step, int slab) {
-    if constexpr (kHeld < kSteps) {
-      if (step >= kHeld) return store_.at[step - kHeld][slab][threadIdx.x];
+  static HEEDFUL_DEVICE void add(Sums (&out)[kSlabs], int quarter, const QuarterSums& sums, float factor) {
+#pragma unroll
+    for (int index = 0; index < kSlabs * kQuarterSums / 2; ++index) {
+      const int slab = index % kSlabs;
+      const int word = index / kSlabs;
+      const float2 pair = arch::unpack<DType::kFloat16>(sums[slab].steps[word / 4][word % 4]);
+      float* const totals = out[slab].values + (quarter * kQuarterSums) + (2 * word);
+      totals[0] = fmaf(pair.x, factor, totals[0]);
+      totals[1] = fmaf(pair.y, factor, totals[1]);
+      arch::pin(totals[0]);
+      arch::pin(totals[1]);
     }
-    return held_[step][slab];
   }
 
-  HEEDFUL_DEVICE void prefetch(TileSource tile, int step) const {
-    if (kConfig.variant & 32) touch(tile.at(step, 2 * warp_ % kGroups) + arch::lane());
+  HEEDFUL_DEVICE uint4& query(int step, int slab) {
+    return step == 0 ? held_[slab] : store_[step - 1][slab][threadIdx.x];
   }
 
-  HEEDFUL_DEVICE const uint4* own(TileSource tile, int step, int group) const {
-    constexpr int kQuarter = kSteps / kWarps;
-    if (!(kConfig.variant & 1)) return tile.at(step, group);
-    return TileSource{tile.at((step / kQuarter ^ warp_) * kQuarter, 0)}.at(step % kQuarter, group);
+  HEEDFUL_DEVICE TileSource own(TileSource tile, int quarter) const {
+    return tile.at((quarter ^ warp_) * kQuarterSteps, 0);
   }
 
-  // Returns the next fragment, and asks for later ones.
-  HEEDFUL_DEVICE uint4 take(TileSource tile, TileSource following, int step, int group) {
-    const auto tile_of = [&](int later_step) { return later_step < kSteps ? tile : following; };
-    if (group == 0) prefetch(tile_of(step + kPrefetchSteps), (step + kPrefetchSteps) % kSteps);
-    const int later = (step * kGroups) + group + kAhead;
-    const uint4 fragment = ahead_[later % kAhead];
-    ahead_[later % kAhead] = __ldg(own(tile_of(later / kGroups), later / kGroups % kSteps, later % kGroups));
-    return fragment;
+  // Calls use(quarter, take), where take(step, group) returns a fragment of it and asks for that of the next.
+  template <class Use>
+  HEEDFUL_DEVICE void each_quarter(TileSource tile, TileSource following, Use use) {
+#pragma unroll
+    for (int quarter = 0; quarter < kWarps; ++quarter) {
+      const TileSource next = quarter + 1 < kWarps ? own(tile, quarter + 1) : own(following, 0);
+      use(quarter, [&](int step, int group) {
+        const uint4 fragment = ahead_[step][group];
+        ahead_[step][group] = next.at(step, group).load();
+        return fragment;
+      });
+    }
   }
 
   QueryStore<kConfig>& store_;
   const int warp_;
-  const uint32_t sink_;
-  uint4 held_[core::max(kHeld, 1)][kSlabs];
-  uint4 ahead_[kAhead];
+  uint4 held_[kSlabs];
+  uint4 ahead_[kQuarterSteps][kGroups];
 };
 
 }  // namespace heedful::packed

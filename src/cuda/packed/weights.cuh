@@ -1,4 +1,5 @@
-// From a tile of FP16 scores to its FP16 weights, in place, through a softmax in FP32. `exponent` is that of Q and K.
+// From a tile of FP16 scores to its FP16 weights, in place, through a softmax in FP32. `range` undoes the scaling of Q
+// and K.
 #pragma once
 
 #include "cuda/packed/item.cuh"
@@ -27,8 +28,7 @@ class GeneralWeights {
   }
 
   HEEDFUL_DEVICE void make(tile::LeftOperand<kKeys> (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs],
-                           int32_t exponent, const core::KeyTile& keys, bool is_inner) {
-    const float range = core::power_of_two(exponent);
+                           float range, const core::KeyTile& keys, bool is_inner) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       tile::Fragment<kKeys> scores;
@@ -72,11 +72,11 @@ class PlainWeights {
   HEEDFUL_DEVICE PlainWeights(const core::Problem& problem, const Item& item, int warp)
       : problem_(problem), item_(item), warp_(warp) {}
 
-  HEEDFUL_DEVICE void make(Halves (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs], int32_t exponent,
+  HEEDFUL_DEVICE void make(Halves (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs], float range,
                            const core::KeyTile& keys, bool is_inner) {
     if (!is_inner || problem_.scoring.mask) hide(halves, keys, is_inner);
     // Never 0, which would turn a hidden score into NaN.
-    const float to_log2 = fmaxf(short_scale() * core::power_of_two(exponent), 0x1p-126F);
+    const float to_log2 = fmaxf(short_scale() * range, 0x1p-126F);
     float largest[kSlabs][tile::kLaneRows];
     bool outgrown = false;
     each_row([&](int slab, int row) {
@@ -132,7 +132,8 @@ class PlainWeights {
   template <class Visit>
   static HEEDFUL_DEVICE void each_row(Visit visit) {
 #pragma unroll
-    for (int index = 0; index < kSlabs * tile::kLaneRows; ++index) visit(index / tile::kLaneRows, index % tile::kLaneRows);
+    for (int index = 0; index < kSlabs * tile::kLaneRows; ++index)
+      visit(index / tile::kLaneRows, index % tile::kLaneRows);
   }
 
   // A row's columns 8 x `word` + lane_column(), and the next.
@@ -140,8 +141,8 @@ class PlainWeights {
     return halves.steps[word / 2][(word % 2 * 2) + row];
   }
 
-  // The scale to base 2, in 13 bits. Its product with a score's 11 is exact, so however large a row's maximum is, it gets
-  // a weight of 1. The scores' own rounding is four times coarser.
+  // The scale to base 2, in 13 bits. Its product with a score's 11 is exact, so however large a row's maximum is, it
+  // gets a weight of 1. The scores' own rounding is four times coarser.
   HEEDFUL_DEVICE float short_scale() const {
     return __uint_as_float((__float_as_uint(problem_.scoring.scale * core::kLog2E) + 0x400U) & ~0x7FFU);
   }

@@ -86,7 +86,8 @@ class Attention {
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
     }
-    with_cache_type([&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
+    with_cache_type(
+        [&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
   }
 
   // Writes the output, or the item's part. For all warps, once none uses the tiles.
@@ -164,8 +165,8 @@ class Attention {
       const auto result_of = [&](int key_warp) -> auto& {
         return shared_.results[first_warp + (key_warp * kConfig.channel_warps())][own_row];
       };
-      gpu::finish_group(call_, item_, shared_.meeting.slot(shared_.meeting.own), {row, group}, kConfig.key_warps(), result_of,
-                        item_.work.spoiled != 0);
+      gpu::finish_group(call_, item_, shared_.meeting.slot(shared_.meeting.own), {row, group}, kConfig.key_warps(),
+                        result_of, item_.work.spoiled != 0);
     }
   }
 

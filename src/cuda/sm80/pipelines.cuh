@@ -66,7 +66,8 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
     }
     if (const int next = index + stages; next < end) {
       const WarpGather<kConfig> values(call, shared.item, next, warp, false);
-      const auto keys = plan::reads_key_copy(problem) ? WarpGather<kConfig>(call, shared.item, next, warp, true) : values;
+      const auto keys =
+          plan::reads_key_copy(problem) ? WarpGather<kConfig>(call, shared.item, next, warp, true) : values;
       const arch::Reuse reuse = gpu::reuse_of(call, work);
       keys.copy(shared.keys(stage), problem.k, work.kv_head, problem.shape.dim, reuse);
       values.copy(shared.values(stage), problem.v, work.kv_head, problem.shape.dim_v, reuse);

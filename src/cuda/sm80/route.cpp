@@ -99,13 +99,13 @@ Choice choose_prefill(const core::Problem& problem, const Fit& fit, plan::Decode
   // The order counts the blocks of all sequences, and each sequence's need a group's worth.
   const int64_t group = int64_t{2} * fit.blocks * multiprocessors * problem.batching.batch;
   const bool level = problem.rules.right == core::kUnbounded && problem.batching.uniform();
-  return {fit,
-          {cut, {}},
-          {cut.columns_per_kv_head, level ? 1 : static_cast<int32_t>(core::min<int64_t>(group, 1 << 20))}};
+  return {
+      fit, {cut, {}}, {cut.columns_per_kv_head, level ? 1 : static_cast<int32_t>(core::min<int64_t>(group, 1 << 20))}};
 }
 
 size_t parts_bytes(const plan::PartSpace& parts, Role role) {
-  return role == Role::kLatent ? gpu::PartList::bytes_with(parts) : parts.bytes() + (parts.meetings * gpu::kCounterBytes);
+  return role == Role::kLatent ? gpu::PartList::bytes_with(parts)
+                               : parts.bytes() + (parts.meetings * gpu::kCounterBytes);
 }
 
 }  // namespace

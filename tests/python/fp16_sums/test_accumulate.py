@@ -142,6 +142,7 @@ def test_a_bad_length_spoils_its_sequence_alone(backend):
 def test_bad_offsets_spoil_everything(gpu_backend, name):
     call = gpu_backend.prepare(PADDED.but(q_form="packed", k_form="packed"))
     call.options[name][2] = -(2**31)
+    call.memory.remember()
     gpu_backend.expect_bad_index_data(call.launch, f"^{name}")
     assert call.collect()[0].out.isnan().all()
     call.complain(call.memory.stray_writes())

@@ -20,7 +20,9 @@ MANUAL = Path(__file__).parents[3] / "docs" / "packing.md"
 def by_hand():
     """The manual's own function that packs without heedful."""
     names = {}
-    exec(re.search(r"```python\n(import torch\n.*?def in_fragment_order.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
+    exec(
+        re.search(r"```python\n(import torch\n.*?def in_fragment_order.*?)```", MANUAL.read_text(), re.DOTALL)[1], names
+    )
     return names["in_fragment_order"]
 
 
@@ -110,7 +112,10 @@ def test_text_then_image(backend, text, image_size):
     first = pack(backend, q[:, :text], k[:, :text], v[:, :text], capacity=600)
     options = {"offset": text, "backend": backend.name}
     heedful.pack_kv(k[:, text:] * 2.0**5, v[:, text:] * 2.0**5, out=first[1:], **options)  # an earlier step's
-    both = heedful.pack_q(q[:, text:], out=first[0], **options), *heedful.pack_kv(k[:, text:], v[:, text:], out=first[1:], **options)
+    both = (
+        heedful.pack_q(q[:, text:], out=first[0], **options),
+        *heedful.pack_kv(k[:, text:], v[:, text:], out=first[1:], **options),
+    )
     for parts, whole in zip(both, pack(backend, q, k, v), strict=True):
         assert parts.length == 333
         assert torch.equal(real_values(parts), real_values(whole))
@@ -133,7 +138,10 @@ def test_keys_are_only_read_and_nothing_else_is_written(backend):
     q, k, v = draw(backend)
     memory = Memory(backend.device)
     shape = (2, 2, 5, 128 * 128)
-    blank = [heedful.Packed(memory.blank(name, shape, FP16), memory.blank(name + "e", shape[:3], torch.int32), 0, 128) for name in "kv"]
+    blank = [
+        heedful.Packed(memory.blank(name, shape, FP16), memory.blank(name + "e", shape[:3], torch.int32), 0, 128)
+        for name in "kv"
+    ]
     memory.remember()
     keys = heedful.pack_kv(k, v, out=blank)
     written = [x[:, :, :3].clone() for packed in keys for x in packed[:2]]
@@ -159,7 +167,9 @@ def test_bad_index_data(backend):
     backend.expect_bad_index_data(lambda: heedful.pack_kv(k, v, rotary=rotary), "^rotary")
     backend.expect_bad_index_data(lambda: heedful.pack_q(q, seqlens=[1, 201]), "^seqlens_q: sequence 1")
     packed = pack(backend, q, k, v)
-    backend.expect_bad_index_data(lambda: heedful.attention_packed(*packed, seqlens_k=[334, 1]), "^seqlens_k: sequence 0")
+    backend.expect_bad_index_data(
+        lambda: heedful.attention_packed(*packed, seqlens_k=[334, 1]), "^seqlens_k: sequence 0"
+    )
 
 
 def test_numpy_arrays():
@@ -188,7 +198,9 @@ REFUSED = {
     "^v: got shape": lambda x, p: heedful.attention_packed(p, p, p._replace(length=9)),
     "^q.data: got float32": lambda x, p: heedful.attention_packed(p._replace(data=p.data.float()), p, p),
     "^k.exponents: got shape": lambda x, p: heedful.attention_packed(p, p._replace(exponents=p.exponents[0]), p),
-    "^v.data: .* contiguous": lambda x, p: heedful.attention_packed(p, p, p._replace(data=p.data[:1].expand_as(p.data))),
+    "^v.data: .* contiguous": lambda x, p: heedful.attention_packed(
+        p, p, p._replace(data=p.data[:1].expand_as(p.data))
+    ),
     "^lse: is written, but overlaps": lambda x, p: heedful.attention_packed(
         p, p, p, lse=p.data.view(FP32).flatten()[-1600:].view(2, 200, 4)
     ),
