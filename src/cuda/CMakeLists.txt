@@ -19,12 +19,13 @@ set(sm90_kernels
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu)
 set(sm90_host
+  common/mla_layout.cpp
+  pipeline/row_map.cpp
   sm90/backend.cpp
   sm90/decode/launch.cpp
   sm90/mla/launch.cpp
   sm90/prefill/launch.cpp
-  sm90/route.cpp
-  sm90/row_map.cpp)
+  sm90/route.cpp)
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.

@@ -3,36 +3,10 @@
 
 #include <cstdint>
 
-#include "cuda/arch/memory.cuh"
 #include "cuda/arch/numbers.cuh"
+#include "cuda/arch/shared_operand.cuh"
 
 namespace heedful::arch {
-
-// An operand in swizzled panels (memory.cuh). Only the descriptor's low word varies.
-struct SharedOperand {
-  uint32_t low;
-
-  // Eight rows apart by 1024 bytes; the 128-byte swizzle.
-  static constexpr uint64_t kHigh = (uint64_t{1024 / 16} << 32U) | (uint64_t{1} << 62U);
-
-  // `panel_bytes` matters only to a transposed operand, whose N runs along the rows and across panels.
-  static HEEDFUL_DEVICE SharedOperand at(uint32_t address, uint32_t panel_bytes = 16) {
-    constexpr uint32_t kAddressMask = 0x3FFFF;  // in a cluster, the bits above name the block
-    return {((address & kAddressMask) / 16) | (panel_bytes / 16 << 16U)};
-  }
-  HEEDFUL_DEVICE SharedOperand advanced(uint32_t bytes) const { return {low + (bytes / 16)}; }
-  HEEDFUL_DEVICE uint64_t descriptor() const { return kHigh | low; }
-};
-
-inline constexpr int kStepBytes = 32;  // of K, in one product
-
-// The bytes from a tile's start to a step's operand, where K runs along the tile's rows, and where it runs down them.
-template <class Tile>
-HEEDFUL_DEVICE constexpr uint32_t step_along_rows(int step) {
-  constexpr int kStepsPerPanel = kPanelRowBytes / kStepBytes;
-  return (step / kStepsPerPanel * Tile::kPanelBytes) + (step % kStepsPerPanel * kStepBytes);
-}
-HEEDFUL_DEVICE constexpr uint32_t step_down_rows(int step) { return step * (kStepBytes / 2) * kPanelRowBytes; }
 
 // Before the first product of a batch, and after any ordinary write to its registers.
 HEEDFUL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -46,9 +20,6 @@ HEEDFUL_DEVICE void wgmma_wait(float (&sums)[kCount]) {
 #pragma unroll
   for (int index = 0; index < kCount; ++index) pin(sums[index]);
 }
-
-// How B lies in shared memory. Only 16-bit operands can run along N.
-enum class Along : uint8_t { kK, kN };
 
 // The parts of the instruction's text that depend on the operands.
 template <DType kType>

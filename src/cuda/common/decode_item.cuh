@@ -19,6 +19,14 @@ struct DecodeItem {
   int32_t column;
 };
 
+// Gives a part with no tiles one that is all hidden, so that a pipeline has no special case for it.
+HEEDFUL_DEVICE void ensure_a_tile(DecodeItem& item) {
+  if (item.work.sequence == DecodeItem::kNoMore || item.tiles.count > 0) return;
+  item.work.tiles = {.window = {.tiles = 1}};
+  item.work.inner = {};
+  item.tiles = {0, 1};
+}
+
 // Only a sequence of several blocks comes back to a tile later. Columns read it at about the same time.
 HEEDFUL_DEVICE arch::Reuse reuse_of(const DecodeCall& call, const core::WorkItem& item) {
   return item.len_q > call.cut.packing.queries ? arch::Reuse::kLikely : arch::Reuse::kNever;

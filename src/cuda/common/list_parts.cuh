@@ -1,4 +1,4 @@
-// An attention kernel's side of merge_parts.hpp. One thread of each block makes these calls.
+// An attention kernel's side of merge_parts.hpp. One thread of each worker makes these calls.
 #pragma once
 
 #include "cuda/common/merge_parts.hpp"
@@ -6,15 +6,16 @@
 
 namespace heedful::gpu {
 
-HEEDFUL_DEVICE void start_part_list(PartList& list, const DecodeCall& call, const Stretch& stretch) {
+HEEDFUL_DEVICE void start_part_list(PartList& list, const DecodeCall& call, const Stretch& stretch,
+                                    uint32_t first_column = blockIdx.x) {
   const plan::DecodeCut& cut = call.cut;
   const bool balanced = cut.splitting == plan::Splitting::kBalanced;
-  if (blockIdx.x == 0 && blockIdx.y == 0) {
+  if (first_column == 0 && blockIdx.y == 0) {
     list.slots = cut.columns * (balanced ? 2 * cut.stretches : static_cast<int32_t>(stretch.total));
   }
   if (!balanced) return;
   // Either of a stretch's two slots may stay unused.
-  for (uint32_t column = blockIdx.x; column < cut.columns; column += cut.column_workers) {
+  for (uint32_t column = first_column; column < cut.columns; column += cut.column_workers) {
     list.at((column * cut.stretches) + blockIdx.y).meeting.parts = 0;
     list.at(((cut.columns + column) * cut.stretches) + blockIdx.y).meeting.parts = 0;
   }

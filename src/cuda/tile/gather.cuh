@@ -24,7 +24,18 @@ HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::W
 template <int kRows>
 class GatheredRows {
  public:
+  static constexpr int32_t kNowhere = -1;  // as `outer`
+
   core::Fault fault;  // of this lane's rows
+
+  // For rows that need no look-up.
+  template <class PlaceOf>
+  HEEDFUL_DEVICE explicit GatheredRows(PlaceOf place_of) {
+    static_assert(kRows % arch::kWarpThreads == 0);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      places_[round] = place_of((round * arch::kWarpThreads) + arch::lane());
+  }
 
   HEEDFUL_DEVICE GatheredRows(const core::Batching& batching, const core::WorkItem& item, const core::KeyTile& tile,
                               int first_row, bool in_copy) {
@@ -106,7 +117,6 @@ class GatheredRows {
 
  private:
   static constexpr int kRounds = core::ceil_div(kRows, arch::kWarpThreads);
-  static constexpr int32_t kNowhere = -1;
 
   core::CachePlace places_[kRounds];
 };

@@ -42,6 +42,20 @@ struct GroupSums {
   }
 };
 
+// Into a row of `dim` channels, aligned or not.
+HEEDFUL_DEVICE void store_group(void* row, DType type, int32_t dim, GroupSums sums, int group) {
+  const int first = group * kGroupChannels;
+  const int count = min(dim - first, kGroupChannels);
+  if (count == kGroupChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
+    return store_run<kGroupChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, sums.values);
+  }
+#pragma unroll 1
+  for (int index = 0; index < count; ++index) {
+    arch::store_float(row, type, first + index, sums.values[0]);
+    sums = {{sums.values[1], sums.values[2], sums.values[3], 0.0F}};  // registers cannot be indexed
+  }
+}
+
 // Writes a finished row, a group of channels at a time. Its LSE goes with group 0.
 class RowOutput {
  public:
@@ -58,18 +72,7 @@ class RowOutput {
   HEEDFUL_DEVICE void store(GroupSums sums, int group) const {
     if (problem_.lse && group == 0) store_lse(result_.lse, problem_, item_, row_);
     sums.scale(result_.factor);
-    const int first = group * kGroupChannels;
-    const int count = min(problem_.shape.dim_v - first, kGroupChannels);
-    if (count == kGroupChannels && reinterpret_cast<uintptr_t>(channels_) % gpu::kAlignment == 0) {
-      const DType type = problem_.out.dtype;
-      return store_run<kGroupChannels>(static_cast<char*>(channels_) + (first * core::element_bytes(type)), type,
-                                       sums.values);
-    }
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) {
-      arch::store_float(channels_, problem_.out.dtype, first + index, sums.values[0]);
-      sums = {{sums.values[1], sums.values[2], sums.values[3], 0.0F}};  // registers cannot be indexed
-    }
+    store_group(channels_, problem_.out.dtype, problem_.shape.dim_v, sums, group);
   }
 
  private:

@@ -6,19 +6,31 @@
 
 namespace heedful::tile {
 
-// Weights are exp(score - reference). A row's reference follows its maximum only when that has grown by a factor of
-// 2^8, as in FlashAttention-4, so nearly every tile skips the quad's shuffles and the rescaling of the output. In
-// `update` each row decides for itself. A bet is won or lost by the whole warp, whose rows are of one sequence.
-class OnlineSoftmax {
+// How a Fragment's rows are shared among threads. The functions are for all of those threads together.
+struct RowsOfQuads {
+  static constexpr int kRows = kLaneRows;  // of a thread
+  static constexpr float kHeadroomLog2 = 8.0F;
+
+  static HEEDFUL_DEVICE bool any(bool condition) { return __any_sync(arch::kAllLanes, condition); }
+  static HEEDFUL_DEVICE float max(float value) { return quad_max(value); }
+  static HEEDFUL_DEVICE float sum(float value) { return quad_sum(value); }
+};
+
+// Weights are exp(score - reference). A row's reference follows its maximum only when that has grown by the
+// headroom, as in FlashAttention-4, so nearly every tile skips the exchange of maxima and the rescaling of the output.
+// In `update` each row decides for itself. A bet is won or lost by the whole warp, whose rows are of one sequence.
+template <class Rows>
+class SoftmaxOver {
  public:
   static constexpr float kMostWeight = 0x1p8F;  // of `update`; it fits every operand type
+  static_assert(Rows::kHeadroomLog2 <= 8.0F && Rows::kRows <= 2);
 
   // What turns the weights of earlier tiles into weights against the new reference.
-  float correction[kLaneRows];
+  float correction[Rows::kRows];
 
   HEEDFUL_DEVICE void reset() {
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
+    for (int row = 0; row < Rows::kRows; ++row) {
       reference_[row] = -core::kInfinity;
       sum_[row] = 0.0F;
     }
@@ -26,19 +38,19 @@ class OnlineSoftmax {
 
   // Turns scores into weights. A score counts in multiples of `unit`, which is positive.
   // Returns whether `correction` must be applied; that is the same in all lanes.
-  template <int kColumns>
-  HEEDFUL_DEVICE bool update(Fragment<kColumns>& scores, float unit) {
+  template <class Scores>
+  HEEDFUL_DEVICE bool update(Scores& scores, float unit) {
     const float to_log2 = unit * core::kLog2E;
-    float largest[kLaneRows];
-    float offset[kLaneRows];
+    float largest[Rows::kRows];
+    float offset[Rows::kRows];
     bool unusual = false;
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
+    for (int row = 0; row < Rows::kRows; ++row) {
       largest[row] = lane_max(scores, row);
       offset[row] = reference_[row] * to_log2;
       unusual |= outgrows(largest[row], row, to_log2) | is_huge(offset[row]);
     }
-    const bool corrected = __any_sync(arch::kAllLanes, unusual);
+    const bool corrected = Rows::any(unusual);
     if (corrected) move_reference(scores, largest, offset, to_log2);
 
     scores.each([&](float& score, int row) {
@@ -82,40 +94,39 @@ class OnlineSoftmax {
   // After the last tile, in all lanes together.
   HEEDFUL_DEVICE void finish() {
 #pragma unroll
-    for (float& sum : sum_) sum = quad_sum(sum);
+    for (float& sum : sum_) sum = Rows::sum(sum);
   }
 
   HEEDFUL_DEVICE core::SoftmaxState state(int row, float unit) const { return {reference_[row] * unit, sum_[row]}; }
 
  private:
-  static constexpr float kHeadroomLog2 = 8.0F;    // of kMostWeight
   static constexpr float kMostTileSum = 0x1p15F;  // so that each weight fits FP16
   static constexpr float kHugeLog2 = 1024.0F;     // up to here, an offset's own rounding is under 2^-14
 
-  template <int kColumns>
-  static HEEDFUL_DEVICE float lane_max(Fragment<kColumns>& scores, int row) {
+  template <class Scores>
+  static HEEDFUL_DEVICE float lane_max(Scores& scores, int row) {
     // Two chains a row, to cover the instruction's latency.
     float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
 #pragma unroll
-    for (int index = 2; index < Fragment<kColumns>::kPerRow; ++index) {
+    for (int index = 2; index < Scores::kPerRow; ++index) {
       chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
     }
     return fmaxf(chains[0], chains[1]);
   }
 
   HEEDFUL_DEVICE bool outgrows(float score, int row, float to_log2) const {
-    return (score - reference_[row]) * to_log2 > kHeadroomLog2;
+    return (score - reference_[row]) * to_log2 > Rows::kHeadroomLog2;
   }
 
   static HEEDFUL_DEVICE bool is_huge(float offset) { return fabsf(offset) > kHugeLog2; }
 
-  template <int kColumns>
-  HEEDFUL_DEVICE void move_reference(Fragment<kColumns>& scores, const float (&lane_largest)[kLaneRows],
-                                     float (&offset)[kLaneRows], float to_log2) {
-    float shift[kLaneRows];
+  template <class Scores>
+  HEEDFUL_DEVICE void move_reference(Scores& scores, const float (&lane_largest)[Rows::kRows],
+                                     float (&offset)[Rows::kRows], float to_log2) {
+    float shift[Rows::kRows];
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const float largest = quad_max(lane_largest[row]);
+    for (int row = 0; row < Rows::kRows; ++row) {
+      const float largest = Rows::max(lane_largest[row]);
       const bool moves = outgrows(largest, row, to_log2);
       correction[row] = moves ? arch::exp2((reference_[row] - largest) * to_log2) : 1.0F;
       sum_[row] *= correction[row];
@@ -126,13 +137,15 @@ class OnlineSoftmax {
       shift[row] = huge && reference_[row] != -core::kInfinity ? reference_[row] : 0.0F;
       if (huge) offset[row] = 0.0F;
     }
-    if (__any_sync(arch::kAllLanes, shift[0] != 0.0F || shift[1] != 0.0F)) {
+    if (__any_sync(arch::kAllLanes, shift[0] != 0.0F || shift[Rows::kRows - 1] != 0.0F)) {
       scores.each([&](float& score, int row) { score -= shift[row]; });
     }
   }
 
-  float reference_[kLaneRows];
-  float sum_[kLaneRows];  // of this lane's columns alone, until finish
+  float reference_[Rows::kRows];
+  float sum_[Rows::kRows];  // of this lane's columns alone, until finish
 };
+
+using OnlineSoftmax = SoftmaxOver<RowsOfQuads>;
 
 }  // namespace heedful::tile

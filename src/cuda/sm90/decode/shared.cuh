@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/common/parts.cuh"
+#include "cuda/pipeline/item_ring.cuh"
 #include "cuda/sm90/decode/config.hpp"
-#include "cuda/sm90/item_ring.cuh"
 
 namespace heedful::sm90::decode {
 

@@ -8,7 +8,7 @@
 #include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
 #include "cuda/instances.hpp"
-#include "cuda/sm90/row_map.hpp"
+#include "cuda/pipeline/row_map.hpp"
 
 namespace heedful::sm90::mla {
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
+#include "cuda/common/mla_layout.hpp"
 
 namespace heedful::sm90::mla {
 namespace {
@@ -24,34 +25,8 @@ const Instance& instance_for(const core::Problem& problem) {
   gpu::refuse_in_sample_build();
 }
 
-// A sequence's queries should be one block, so that its cache is read from DRAM once, by all columns at the same time.
-int32_t most_packed_queries(const core::Problem& problem) {
-  constexpr int32_t kMost = 8;
-  return problem.scheduling.batch_invariant ? 1 : core::clamp(problem.batching.max_len_q, 1, kMost);
-}
-
-int32_t packed_queries(const core::Problem& problem) {
-  const core::Batching& batching = problem.batching;
-  if (!batching.cu_seqlens_q || batching.batch == 0) return most_packed_queries(problem);
-  const int64_t mean = (int64_t{batching.q_tokens} + (batching.batch / 2)) / batching.batch;
-  return static_cast<int32_t>(core::clamp<int64_t>(mean, 1, most_packed_queries(problem)));
-}
-
 // Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
-
-plan::DecodeLayout lay_out(const core::Problem& problem, const Config& config, int32_t queries,
-                           int32_t multiprocessors) {
-  const plan::DecodeKernel kernel{
-      .rows = kRows,
-      .most_heads = kRows / queries,
-      .tile_keys = kTileKeys,
-      .tile_bytes = kTileKeys * (config.latent + kRopeChannels) * core::element_bytes(problem.v.dtype),
-      .unsplit_tiles = 2,
-      .part_channels = config.latent,
-      .one_worker_merges = false};
-  return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, multiprocessors);
-}
 
 }  // namespace
 
@@ -62,17 +37,12 @@ std::string name_of(const Config& config) {
 
 Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
-  const plan::DecodeLayout layout = lay_out(problem, instance.config, packed_queries(problem), multiprocessors);
+  const auto [layout, workspace_bytes] =
+      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent}, multiprocessors);
   const plan::DecodeCut& cut = layout.cut;
   const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
   // From 128 rows, L2 could not feed the blocks one by one.
   const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
-  // A call with other lengths packs its rows otherwise.
-  size_t workspace_bytes = 0;
-  for (int32_t queries = 1; queries <= most_packed_queries(problem); ++queries) {
-    const plan::PartSpace parts = lay_out(problem, instance.config, queries, multiprocessors).parts;
-    workspace_bytes = core::max(workspace_bytes, gpu::PartList::bytes_with(parts));
-  }
   return {&instance, layout, pairs ? 2 : 1, gathers, workspace_bytes};
 }
 

@@ -1,7 +1,7 @@
 // The loader warpgroup. It uses the copy engine where it can, and otherwise each warp gathers 16 rows of every tile.
 #pragma once
 
-#include "cuda/sm90/boxes.cuh"
+#include "cuda/pipeline/boxes.cuh"
 #include "cuda/sm90/mla/shared.cuh"
 
 namespace heedful::sm90::mla {

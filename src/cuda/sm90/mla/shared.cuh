@@ -1,7 +1,7 @@
 // The MLA kernel's shared memory, and the barriers through which its warps meet.
 #pragma once
 
-#include "cuda/sm90/item_ring.cuh"
+#include "cuda/pipeline/item_ring.cuh"
 #include "cuda/sm90/mla/config.hpp"
 #include "cuda/tile/score_terms.cuh"
 

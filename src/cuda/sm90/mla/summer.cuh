@@ -46,11 +46,7 @@ class Summer {
   HEEDFUL_DEVICE void publish(ItemRing::Cursor cursor) {
     shared_.items.publish(cursor, [&](gpu::DecodeItem& item) {
       shared_.walk.template cut_next<kTileKeys>(call_, shared_.stretch, parameters_.key_grid, item);
-      if (item.work.sequence == gpu::DecodeItem::kNoMore || item.tiles.count > 0) return;
-      // One tile, all hidden, takes the place of none.
-      item.work.tiles = {.window = {.tiles = 1}};
-      item.work.inner = {};
-      item.tiles = {0, 1};
+      gpu::ensure_a_tile(item);
     });
   }
 

@@ -10,8 +10,8 @@
 #include "core/work_item.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/layout.hpp"
+#include "cuda/pipeline/row_map.hpp"
 #include "cuda/runtime.hpp"
-#include "cuda/sm90/row_map.hpp"
 #include "plan/block_order.hpp"
 #include "plan/prefill_plan.hpp"
 

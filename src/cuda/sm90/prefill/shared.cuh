@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/softmax_state.hpp"
-#include "cuda/sm90/boxes.cuh"
+#include "cuda/pipeline/boxes.cuh"
+#include "cuda/pipeline/ring.cuh"
 #include "cuda/sm90/prefill/config.hpp"
-#include "cuda/sm90/ring.cuh"
 #include "cuda/tile/score_terms.cuh"
 
 namespace heedful::sm90::prefill {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cuda/arch/tma.cuh"
-#include "cuda/sm90/row_map.hpp"
+#include "cuda/pipeline/row_map.hpp"
 #include "plan/key_copy.hpp"
 
-namespace heedful::sm90 {
+namespace heedful::inline pipeline {
 
 template <core::DType kType>
 HEEDFUL_DEVICE arch::BoxCorner panel_corner(const RowCorner& corner, int panel, int32_t first_channel = 0) {
@@ -41,7 +41,8 @@ class TileBoxes {
     return fault;
   }
 
-  // Arrives once on `loaded`, with the bytes. The blocks of a pair take alternate boxes, and each fills both tiles.
+  // Arrives once on `loaded`, with the bytes. With a `cluster` of 2, the blocks take alternate boxes, and each fills
+  // both tiles.
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& loaded, int32_t first_channel, int cluster) const {
     __syncwarp();
@@ -68,7 +69,7 @@ class TileBoxes {
   template <core::DType kType, class Tile, class Visit>
   HEEDFUL_DEVICE void each_box(int32_t first_channel, int cluster, Visit visit) const {
 #pragma unroll 1
-    for (int box = arch::cluster_rank(); box < boxes_; box += cluster) {
+    for (int box = arch::cluster_rank() & (cluster - 1); box < boxes_; box += cluster) {
       const auto of_box = [&](int32_t value) { return arch::value_of_lane(value, first_lane_ + box); };
       const RowCorner corner{head_, of_box(own_.row), of_box(own_.slide), of_box(own_.wrap)};
       if (!arch::elect_one()) continue;
@@ -88,4 +89,4 @@ class TileBoxes {
   RowCorner own_{};
 };
 
-}  // namespace heedful::sm90
+}  // namespace heedful::inline pipeline

@@ -14,7 +14,7 @@
 #include "core/sequence.hpp"
 #include "cuda/runtime.hpp"
 
-namespace heedful::sm90 {
+namespace heedful::inline pipeline {
 
 // A box is 128 bytes of channels by `heads` by `tokens`; heads vary faster.
 struct BoxShape {
@@ -58,4 +58,4 @@ bool loads_in_boxes(const core::Problem& problem, int32_t box_tokens);
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.
 RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable);
 
-}  // namespace heedful::sm90
+}  // namespace heedful::inline pipeline

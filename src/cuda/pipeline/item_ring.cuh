@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/common/stretch.cuh"
-#include "cuda/sm90/ring.cuh"
+#include "cuda/pipeline/ring.cuh"
 
-namespace heedful::sm90 {
+namespace heedful::inline pipeline {
 
 struct ItemRing {
   static constexpr int kSlots = 3;
@@ -43,4 +43,4 @@ struct ItemRing {
   }
 };
 
-}  // namespace heedful::sm90
+}  // namespace heedful::inline pipeline

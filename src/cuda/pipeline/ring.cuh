@@ -3,7 +3,7 @@
 
 #include "cuda/arch/barrier.cuh"
 
-namespace heedful::sm90 {
+namespace heedful::inline pipeline {
 
 inline constexpr size_t kMostSharedBytes = 227 * 1024;
 
@@ -36,4 +36,4 @@ HEEDFUL_DEVICE void release(arch::Barrier& consumed, int cluster) {
   if (arch::lane() < cluster) consumed.arrive_in_block(arch::lane());
 }
 
-}  // namespace heedful::sm90
+}  // namespace heedful::inline pipeline

@@ -1,11 +1,11 @@
-#include "cuda/sm90/row_map.hpp"
+#include "cuda/pipeline/row_map.hpp"
 
 #include <numeric>
 
 #include "cuda/layout.hpp"
 #include "plan/key_copy.hpp"
 
-namespace heedful::sm90 {
+namespace heedful::inline pipeline {
 namespace {
 
 constexpr int64_t kMostBoxTokens = 256;
@@ -56,4 +56,4 @@ RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, 
           box.tokens};
 }
 
-}  // namespace heedful::sm90
+}  // namespace heedful::inline pipeline

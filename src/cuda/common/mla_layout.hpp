@@ -1,0 +1,23 @@
+// How an MLA kernel with many rows packs heads and queries into them, and shares out the keys.
+#pragma once
+
+#include <cstddef>
+
+#include "plan/decode_cut.hpp"
+
+namespace heedful::gpu {
+
+struct MlaTile {
+  int32_t rows;
+  int32_t keys;
+  int32_t latent;  // channels
+};
+
+struct MlaLayout {
+  plan::DecodeLayout layout;
+  size_t parts_bytes;  // with their list; also enough for fewer or shorter sequences
+};
+
+MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t workers);
+
+}  // namespace heedful::gpu
