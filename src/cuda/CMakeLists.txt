@@ -17,7 +17,8 @@ set(sm90_kernels
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
   sm90/prefill/bfloat16.cu
-  sm90/prefill/float16.cu)
+  sm90/prefill/float16.cu
+  sm90/prefill/value_copy.cu)
 set(sm90_host
   common/mla_layout.cpp
   pipeline/row_map.cpp

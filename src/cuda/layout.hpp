@@ -17,7 +17,7 @@ inline constexpr int kMostRopeChannels = 64;
 inline constexpr size_t kLineAlignment = 128;
 
 class SharedCounter;
-inline constexpr size_t kCounterBytes = 16;
+inline constexpr size_t kCounterBytes = 8;
 
 inline bool has_aligned_rows(const core::HeadTensor& tensor) {
   const int64_t strides = tensor.outer_stride | tensor.token_stride | tensor.head_stride;

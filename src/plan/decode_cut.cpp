@@ -1,5 +1,7 @@
 #include "plan/decode_cut.hpp"
 
+#include <bit>
+
 #include "core/error.hpp"
 
 namespace heedful::plan {
@@ -51,13 +53,23 @@ int32_t fit_quanta(const core::Problem& problem, const DecodeCut& cut, int32_t t
   constexpr int64_t kMostQuanta = int64_t{1} << 30U;
   const int64_t blocks = most_blocks(problem.batching, cut) + 1;
   const int64_t each = kMostQuanta / blocks;
-  if (each < core::max(cut.starting_quanta, cut.most_parts)) {
+  if (each < core::max(cut.starting_quanta + cut.even_parts, cut.most_parts)) {
     core::fail(HEEDFUL_UNSUPPORTED, "q: got ", blocks, " blocks of queries, too many for one call; give fewer");
   }
   const int32_t most_tiles = core::ceil_div(problem.batching.max_len_k, tile_keys);
   int32_t shift = 0;
-  while ((most_tiles >> shift) + cut.starting_quanta > each) ++shift;
+  while ((most_tiles >> shift) + cut.starting_quanta + cut.even_parts > each) ++shift;
   return shift;
+}
+
+// That spares every worker the sum over the batch.
+void measure_on_host(const core::Problem& problem, DecodeCut& cut, int32_t tile_keys) {
+  const core::Batching& batching = problem.batching;
+  if (!batching.uniform() || batching.batch == 0 || batching.cache_rows || problem.scheduling.splits_per_sequence)
+    return;
+  const core::Sequence sequence = core::resolve_sequence(batching, 0);
+  cut.known_quanta = measure_work(problem, cut, tile_keys, 0, sequence, sequence.len_q).total();
+  cut.known_length = stretch_length(cut, cut.known_quanta * batching.batch, cut.known_quanta);
 }
 
 PartSpace reserve_parts(const core::Problem& problem, const DecodeCut& cut, size_t slot_bytes) {
@@ -99,6 +111,7 @@ DecodeCut cut_into_blocks(const core::Problem& problem, const DecodeKernel& kern
   cut.stretches = static_cast<int32_t>(core::clamp<int64_t>(stretches, 1, cut.stretches));
   cut.splitting = Splitting::kFixed;
   cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
+  measure_on_host(problem, cut, kernel.tile_keys);
   return cut;
 }
 
@@ -112,8 +125,11 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(kernel.tile_bytes);
   cut.starting_quanta = core::ceil_div(kStartingBytes + static_cast<int32_t>(slot_bytes / 2), kernel.tile_bytes);
   cut.one_worker_merges = kernel.one_worker_merges;
+  const int32_t batch = problem.batching.batch;
+  if (batch > 1) cut.even_parts = static_cast<int32_t>(std::bit_floor<uint32_t>(core::max(cut.stretches / batch, 1)));
   choose_splitting(problem, kernel, cut);
   cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
+  measure_on_host(problem, cut, kernel.tile_keys);
   return {cut, reserve_parts(problem, cut, slot_bytes)};
 }
 

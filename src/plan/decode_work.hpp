@@ -31,7 +31,10 @@ struct DecodeCut {
   int32_t stretches = 1;        // of one column
   int32_t column_workers = 1;   // for each stretch; they take the columns in turn
   int32_t starting_quanta = 1;  // what starting and ending an item costs
-  int32_t slot_rows = 0;        // of a part in the workspace
+  int32_t even_parts = 1;       // a power of two that divides a long block's quanta, so that equal ones are cut alike
+  int32_t known_quanta = 0;     // of each sequence, where the host knows that; the stretches then have `known_length`
+  int32_t known_length = 0;
+  int32_t slot_rows = 0;  // of a part in the workspace
   int32_t row_floats = 0;
   float part_tiles = 0.0F;  // a part has the bytes of this many tiles
   bool one_worker_merges = true;
@@ -67,8 +70,11 @@ HEEDFUL_RULE SequenceWork measure_work(const core::Problem& problem, const Decod
   if (sequence.rows.count > 0 && cut.decoded.contains(planned_len_q)) {
     work.blocks = sequence.len_q <= cut.packing.queries ? 1 : core::ceil_div(sequence.len_q, cut.packing.queries);
   }
-  work.quanta = cut.splitting == Splitting::kBalanced ? (tiles >> cut.quantum_shift) + cut.starting_quanta
-                                                      : core::clamp(core::min(parts, tiles), 1, cut.most_parts);
+  work.quanta = core::clamp(core::min(parts, tiles), 1, cut.most_parts);
+  if (cut.splitting == Splitting::kBalanced) {
+    work.quanta = (tiles >> cut.quantum_shift) + cut.starting_quanta;
+    if (work.quanta > 2 * cut.even_parts) work.quanta += -work.quanta & (cut.even_parts - 1);
+  }
   return work;
 }
 
@@ -79,10 +85,12 @@ HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t
   // Stretches stop shrinking where merging a block's parts would take longer than reading one.
   const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(total) * cut.part_tiles));
   if (cut.one_worker_merges) length = core::max(length, least);
-  // A cut starts an item more, and has two parts written and read. Equal sequences may do better with none.
-  const int32_t uncut = even == 0 || even / 2 > length ? 0 : core::round_up(length, even);
-  const bool pays = uncut != 0 && static_cast<float>(uncut - length - cut.starting_quanta) <= 4.0F * cut.part_tiles;
-  return pays ? uncut : length;
+  // A cut starts an item more, and has two parts written and read. Equal sequences may do better if no stretch
+  // runs on from the middle of one into the next.
+  const int32_t piece = (even & (cut.even_parts - 1)) == 0 ? even >> core::count_ones(cut.even_parts - 1) : even;
+  if (piece == 0 || piece / 2 > length) return length;
+  const int32_t aligned = core::round_up(length, piece);
+  return static_cast<float>(aligned - length - cut.starting_quanta) <= 4.0F * cut.part_tiles ? aligned : length;
 }
 
 // The first of a block's tiles that falls to a quantum. Rounding does no harm, since this never falls as they go on.

@@ -142,21 +142,17 @@ HEEDFUL_DEVICE float2 load_in_order(const float2* address) {
   return value;
 }
 
-HEEDFUL_DEVICE uint64_t load_acquire(const uint64_t* address) {
+HEEDFUL_DEVICE uint64_t load_relaxed(const uint64_t* address) {
   uint64_t value;
-  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
 // Returns the old value, and both releases and acquires.
-HEEDFUL_DEVICE int32_t increment_in_order(int32_t* address) {
-  int32_t value;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(value) : "l"(address) : "memory");
+HEEDFUL_DEVICE uint64_t add_in_order(uint64_t* address, uint64_t step) {
+  uint64_t value;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(value) : "l"(address), "l"(step) : "memory");
   return value;
-}
-
-HEEDFUL_DEVICE void store_release(uint64_t* address, uint64_t value) {
-  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
 }  // namespace heedful::arch

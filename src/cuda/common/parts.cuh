@@ -54,12 +54,13 @@ HEEDFUL_DEVICE void finish_group(const DecodeCall& call, const DecodeItem& item,
 }
 
 // Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneGroups
-// groups of channels each. If that leaves lanes over, they take the parts in turn. The bits depend on kLanes alone.
-template <int kLanes, int kLaneGroups>
+// groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight; 8 x 17
+// is a part from each multiprocessor.
+template <int kLanes, int kLaneGroups, int kLoads = 17>
 class PartMerger {
  public:
   static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
-  static constexpr int kSteps = 17 / kLaneGroups;  // loads in flight; 8 x 17 is a part from each multiprocessor
+  static constexpr int kSteps = kLoads / kLaneGroups;
   static constexpr int kRoundParts = kSteps * kPartLanes;
 
   HEEDFUL_DEVICE PartMerger(const DecodeCall& call, const core::WorkItem& item, const plan::Meeting& meeting)

@@ -43,9 +43,42 @@ struct Stretch {
   StretchCursor start;
   bool bad_offsets;
 
-  // For the whole block: each thread measures a run of sequences. `scratch` is shared memory that is not yet in use.
+  // For the whole block. `scratch` is shared memory that is not yet in use.
   template <int kWarps, int kTileKeys>
   HEEDFUL_DEVICE void find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
+    // By the warps that are likeliest to be idle.
+    prefetch_page_table(call.problem.batching, kWarps - 1 - static_cast<int>(threadIdx.x / arch::kWarpThreads));
+    if (call.cut.known_quanta == 0) {
+      measure<kWarps, kTileKeys>(call, scratch, index);
+    } else if (threadIdx.x == 0) {
+      work_out(call, index);
+    }
+    __syncthreads();
+  }
+
+  HEEDFUL_DEVICE plan::Meeting meeting_of(const DecodeCall& call, const DecodeItem& item) const {
+    return plan::find_meeting(call.cut, item.part, item.column, total, length);
+  }
+
+ private:
+  // It starts with the sequence before, as one of no length: the walk then resolves the next.
+  HEEDFUL_DEVICE void work_out(const DecodeCall& call, uint32_t index) {
+    const int32_t each = call.cut.known_quanta;
+    const int32_t all = each * call.problem.batching.batch;
+    const auto position_of = [&](int64_t stretch) {
+      return static_cast<int32_t>(min(stretch * call.cut.known_length, int64_t{all}));
+    };
+    const int32_t sequence = position_of(index) / each;
+    *this = {all,
+             call.cut.known_length,
+             position_of(index + 1),
+             {position_of(index), sequence * each, sequence - 1, {}},
+             false};
+  }
+
+  // Each thread takes a run of sequences.
+  template <int kWarps, int kTileKeys>
+  HEEDFUL_DEVICE void measure(const DecodeCall& call, void* scratch, uint32_t index) {
     struct Tally {
       int32_t sum;
       int32_t longest;
@@ -57,8 +90,6 @@ struct Stretch {
     const uint32_t run = (batch / (kWarps * arch::kWarpThreads)) + 1;
     const uint32_t first = threadIdx.x * run;
     const int warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
-    // By the warps that are likeliest to be idle.
-    prefetch_page_table(call.problem.batching, kWarps - 1 - warp);
     plan::SequenceWork work;
     Tally own{};
 #pragma unroll 1
@@ -89,11 +120,6 @@ struct Stretch {
         end = static_cast<int32_t>(min(position + each, int64_t{all}));
       }
     }
-    __syncthreads();
-  }
-
-  HEEDFUL_DEVICE plan::Meeting meeting_of(const DecodeCall& call, const DecodeItem& item) const {
-    return plan::find_meeting(call.cut, item.part, item.column, total, length);
   }
 };
 

@@ -57,11 +57,13 @@ class Attention {
         if (first_rope >= kConfig.key_dim()) return;
         tile::multiply_keys<kConfig.type, kCache, kRopeShare, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
                                                                        {corner_.row, corner_.key, first_rope});
-      } else if constexpr (kConfig.holds_queries()) {
-        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, queries_, shared_.keys(stage), corner_);
       } else {
-        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
-                                                                      corner_);
+        if constexpr (kConfig.held > 0) {
+          tile::multiply_keys<kConfig.type, kCache, kConfig.held, kUnroll>(scores, queries_, shared_.keys(stage),
+                                                                           corner_);
+        }
+        tile::multiply_keys<kConfig.type, kCache, kChannels - kConfig.held, kUnroll>(
+            scores, shared_.queries(), shared_.keys(stage), {corner_.row, corner_.key, corner_.channel + kConfig.held});
       }
     });
   }
@@ -102,7 +104,7 @@ class Attention {
 
  private:
   static constexpr int kSlabs = kConfig.slabs;
-  using HeldQueries = tile::LeftOperand<kConfig.dim>;
+  using HeldQueries = tile::LeftOperand<core::max(kConfig.held, 16)>;
 
   template <class Body>
   HEEDFUL_DEVICE void with_cache_type(Body body) const {

@@ -14,8 +14,8 @@ namespace heedful::sm80 {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kSlabRows = 16;  // mma's M
-inline constexpr int kMostStages = 3;
+inline constexpr int kSlabRows = 16;   // mma's M
+inline constexpr int kMostStages = 2;  // more in flight would only queue up
 
 enum class Generation : uint8_t { kTuring, kAmpere };
 
@@ -30,8 +30,6 @@ enum class Scores : uint8_t {
   kGeneral,
 };
 
-enum class Queries : uint8_t { kShared, kHeld };  // in shared memory, or in registers
-
 struct Config {
   Generation generation;
   core::DType type;  // of the QK product; FP8 queries become FP16
@@ -41,10 +39,10 @@ struct Config {
   int slabs;  // of each warp, which share each load from shared memory
   int warp_keys;
   Scores scores = Scores::kGeneral;
-  Queries queries = Queries::kShared;
+  int held = 0;  // channels of Q in registers
 
   HEEDFUL_RULE constexpr bool general() const { return scores == Scores::kGeneral; }
-  HEEDFUL_RULE constexpr bool holds_queries() const { return queries == Queries::kHeld; }
+  HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // With no asynchronous copies, the next tile waits in registers, so K and V take turns in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
@@ -71,17 +69,16 @@ template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   using enum Role;
   using enum Scores;
-  using enum Queries;
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
-      //                  fp8              dim slabs keys
+      //                  fp8              dim slabs keys        held
       {kGeneration, type, false, kPrefill,  64, 2, 128, kPlain},
-      {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain,  64},
       {kGeneration, type, false, kPrefill,  64, 2,  64},
       {kGeneration, type, false, kPrefill, 128, 2,  64, kPlain},
-      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 2,  32},
-      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 256, 1,  32},
       {kGeneration, type, true,  kPrefill, 128, 2,  32},
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
@@ -99,7 +96,7 @@ constexpr auto configs(core::DType type) {
   else return std::to_array<Config>({
       {kGeneration, type, false, kPrefill,  64, 2,  64, kPlain},
       {kGeneration, type, false, kPrefill,  64, 2,  32},
-      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 1,  32},
       {kGeneration, type, false, kPrefill, 256, 1,  32, kPlain},
       {kGeneration, type, false, kPrefill, 256, 1,  16},

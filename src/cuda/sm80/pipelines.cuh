@@ -27,20 +27,12 @@ HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Paramet
     if (index + 1 < end) loader.template start<true>(index + 1, inner.contains(index + 1));
     if (computes) {
       attention.add_values(scores, 0, index, inner.contains(index));
-    } else if constexpr (kConfig.holds_queries()) {
+    } else if constexpr (kConfig.held > 0) {
       arch::wait_for_copies();
       __syncthreads();
       attention.hold_queries();
     }
   }
-}
-
-// Of the groups of copies so far, all but the last `pending`.
-HEEDFUL_DEVICE void wait_for_stage(int pending) {
-  static_assert(kMostStages == 3);
-  if (pending == 0) return arch::wait_for_groups_of_copies<0>();
-  if (pending == 1) return arch::wait_for_groups_of_copies<1>();
-  arch::wait_for_groups_of_copies<2>();
 }
 
 // For decode and MLA, which wait for memory: a ring of stages, each loaded again as soon as it has been used.
@@ -52,12 +44,13 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
   const core::WorkItem& work = shared.item.work;
   const core::TileRange tiles = shared.item.tiles;
   const int stages = kConfig.most_stages() == 1 ? 1 : parameters.stages;
+  static_assert(kMostStages == 2);
   const int end = tiles.first + tiles.count;
   // A warp that has all of its keys' channels uses only what it loads itself.
   const auto meet = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
   for (int index = tiles.first - stages, stage = 0; index < end; ++index, stage = stage + 1 == stages ? 0 : stage + 1) {
     if (index >= tiles.first) {
-      wait_for_stage(stages - 1);
+      stages == 1 ? arch::wait_for_groups_of_copies<0>() : arch::wait_for_groups_of_copies<kMostStages - 1>();
       index == tiles.first ? __syncthreads() : meet();  // the first also brings the queries
       typename Attention<kConfig>::SlabScores scores;
       attention.multiply_keys(scores, stage);
@@ -77,7 +70,7 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
     arch::end_group_of_copies();
     // While the first tiles are on their way.
     if (kConfig.role == Role::kDecode && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
-      parameters.counters[shared.meeting.counter].join();
+      parameters.counters[shared.meeting.counter].join(shared.meeting.parts);
     }
   }
 }

@@ -21,11 +21,11 @@ struct Shared {
   using LatentQueryTile = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.dim>;
 
   // Queries that stay in registers only pass through, before the first V.
-  static constexpr size_t kLatentOffset = kConfig.holds_queries() ? 0 : sizeof(QueryTile);
+  static constexpr size_t kLatentOffset = kConfig.holds_all_queries() ? 0 : sizeof(QueryTile);
   static constexpr size_t kStagesOffset = kLatentOffset + (kLatent ? sizeof(LatentQueryTile) : 0);
   static constexpr size_t kKeysOffset = kConfig.loads_through_registers() ? 0 : sizeof(Values);  // in a stage
   static constexpr size_t kStageBytes = kKeysOffset + sizeof(Keys);
-  static_assert(!kConfig.holds_queries() || sizeof(QueryTile) <= sizeof(Values));
+  static_assert(!kConfig.holds_all_queries() || sizeof(QueryTile) <= sizeof(Values));
 
   gpu::Stretch stretch;
   gpu::StretchWalk walk;

@@ -3,6 +3,7 @@
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/common/make_plan.hpp"
 #include "cuda/devices.hpp"
+#include "cuda/sm90/prefill/value_copy.hpp"
 #include "cuda/sm90/route.hpp"
 
 namespace heedful::sm90 {
@@ -58,7 +59,11 @@ class HopperBackend final : public gpu::GpuBackend {
     auto& [problem, predecessor] = *prepared;
     const gpu::PlanRequest plan = obtain_plan(problem, chosen, execution);
     if (chosen.prefill) {
-      prefill::launch(problem, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);
+      core::Problem prompts = problem;
+      if (chosen.prefill->instance->config.inputs == prefill::Inputs::kE4M3Keys) {
+        prompts.v = prefill::copy_values(problem, workspace + chosen.regions.value_copy, execution);
+      }
+      prefill::launch(prompts, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);
       predecessor = gpu::Predecessor::kPrefill;
     }
     if (chosen.mla) {

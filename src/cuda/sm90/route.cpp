@@ -1,6 +1,7 @@
 #include "cuda/sm90/route.hpp"
 
 #include "cuda/common/gpu_backend.hpp"
+#include "cuda/sm90/prefill/value_copy.hpp"
 
 namespace heedful::sm90 {
 namespace {
@@ -22,7 +23,8 @@ Regions divide_memory(const core::Problem& problem, size_t parts_bytes) {
   const size_t prefill_plan_bytes = problem.batching.uniform() ? 0 : gpu::whole_lines(plan::PrefillPlan::bytes(batch));
   Regions regions;
   regions.key_copy = gpu::whole_lines(gpu::kCounterBytes);
-  regions.own_plan = regions.key_copy + gpu::key_copy_bytes(problem);
+  regions.value_copy = regions.key_copy + gpu::key_copy_bytes(problem);
+  regions.own_plan = regions.value_copy + gpu::whole_lines(prefill::value_copy_bytes(problem));
   regions.parts = regions.own_plan + prefill_plan_bytes;
   regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;

@@ -12,6 +12,7 @@ namespace heedful::sm90 {
 // Byte offsets. In the workspace they count from its first whole line.
 struct Regions {
   size_t key_copy = 0;  // in the workspace, after the prefill kernel's counter
+  size_t value_copy = 0;
   size_t own_plan = 0;  // made by a call that is given none
   size_t parts = 0;
   size_t workspace_end = 0;

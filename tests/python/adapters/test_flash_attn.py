@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from expectations import assert_attends, ints, offsets, paged_rows, rotated, shuffled_pages, spelled
-from harness import BF16, accuracy, oracle
+from harness import accuracy, oracle
 from harness.values import rotary_tables
 from heedful.compat import flash_attn as fa
 

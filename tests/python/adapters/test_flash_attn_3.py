@@ -7,7 +7,7 @@ import torch
 
 import heedful
 from expectations import assert_attends, ints, offsets, paged_rows, rotated, shuffled_pages, spelled
-from harness import BF16, E4M3, FP32, accuracy, oracle
+from harness import E4M3, FP32, accuracy, oracle
 from harness.values import rotary_tables
 from heedful.compat import flash_attn_3 as fa
 

@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import heedful
-from harness import BF16, FP32, accuracy
+from harness import FP32, accuracy
 
 pytestmark = pytest.mark.filterwarnings("error:heedful")
 

@@ -8,7 +8,7 @@ import torch
 import heedful
 import heedful.integrations.torch
 from expectations import ints, offsets, shuffled_pages
-from harness import BF16, E4M3, FP32
+from harness import E4M3, FP32
 from harness.values import rotary_tables
 from heedful.compat import cutlass_mla, flash_attn, flash_attn_3, flash_mla
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from expectations import assert_as_close_as_the_default
-from harness import BF16, FP32
+from harness import FP32
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("heedful.integrations.transformers")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, WORKERS, Case, accuracy, oracle
+from harness import WORKERS, Case, accuracy, oracle
 from harness.values import Values
 
 MEGABYTE = 2**20

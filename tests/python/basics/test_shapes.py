@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, FP16, FP32, Case
+from harness import FP16, FP32, Case
 
 TILE_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 DIMS_BETWEEN = [(8, 8), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (160, 160), (192, 192), (224, 224)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, FP16, Case, MlaCase, RotaryCase
+from harness import FP16, Case, MlaCase, RotaryCase
 
 DECODES = MlaCase([(1, 1100), (1, 1), (1, 0), (1, 130), (1, 513)], dtype=FP16, k_form="paged", page_size=64)
 STEP = MlaCase([(1, 500), (4, 130), (2, 64), (1, 0)], q_form="packed", k_form="paged", q_tokens=12, k_tokens=640)

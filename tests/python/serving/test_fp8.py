@@ -22,6 +22,21 @@ def test_several_waves_of_fp8_work(backend):
 @pytest.mark.parametrize(
     "options",
     [
+        {"lengths": [(520, 300)] * 2},
+        {"lengths": [(520, 300)], "dim": 64, "dim_v": 48, "v_scale": "h", "rotary": RotaryCase(keys="all")},
+        {"lengths": [(520, 333), (1, 0), (70, 129)], "q_form": "packed", "k_form": "packed", "causal": True},
+        {"lengths": [(520, 333), (1, 90)], "q_form": "packed", "k_form": "packed", "batch_invariant": True},
+    ],
+)
+def test_thousands_of_rows_on_each_key(backend, options):
+    call = backend.prepare(Case(**options, heads=16, kv_heads=2, dtype=E4M3))
+    call.check()
+    assert ("copied v" in call.kernel) == (backend.name == "sm90")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
         {},
         {"k_form": "packed", "window": (100, 0)},
         {"k_form": "paged"},

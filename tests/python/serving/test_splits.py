@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, FP16, FP32, Case
+from harness import FP16, FP32, Case
 from harness.values import per_token
 
 DECODES = Case([(1, 3000), (1, 1), (1, 0), (1, 130), (1, 1025)], heads=8, kv_heads=2, dtype=FP16)

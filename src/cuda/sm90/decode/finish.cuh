@@ -18,7 +18,7 @@ class Finisher {
     if (item.part.is_whole()) return;
     meeting_ = shared.stretch.meeting_of(parameters.call, item);
     // Now, while the first tiles are still on their way.
-    if (counts()) parameters.counters[meeting_.counter].join();
+    if (counts()) parameters.counters[meeting_.counter].join(meeting_.parts);
   }
 
   // Follows the warps' writes to shared.results.

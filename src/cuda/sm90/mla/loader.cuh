@@ -24,7 +24,7 @@ class Loader {
       const bool in_copy = has_ropes() && plan::reads_key_copy(problem_);
       const auto keys = [&](int own_turn) { return keys_of(item, own_turn); };
       gpu::spoil(call_, item, boxes.advance(problem_.batching, item.work, in_copy, turn, item.tiles.count, keys));
-      load_boxes(boxes);
+      load_boxes(boxes, turn);
     });
   }
 
@@ -102,12 +102,15 @@ class Loader {
     __syncwarp();
   }
 
-  HEEDFUL_DEVICE void load_boxes(const Boxes& boxes) const {
+  HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int turn) const {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
     shared_.wait_for_stage(tile_.stage);
     // More than a tile in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
-    const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
-    shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
+    // A pair has one tile between two, which is too little once an item is under way.
+    if (parameters_.cluster == 1 || turn < kConfig.stages()) {
+      const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
+      shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
+    }
     if (has_ropes()) return boxes.template load<kConfig.type>(ropes(), own_barrier(), 0, parameters_.cluster);
     if (is_late(warp_)) {
       wait_for_late_half(

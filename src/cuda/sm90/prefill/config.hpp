@@ -23,6 +23,7 @@ enum class Inputs : uint8_t {
   k16Bit,
   kFp8Cache,  // of either format; a warpgroup widens K to Q's type, and V to FP16
   kE4M3,      // QK on the FP8 tensor cores; V is widened to FP16, so that small weights and long sums stay exact
+  kE4M3Keys,  // the same, but a launch before this one has widened V (value_copy.hpp)
 };
 
 struct Config {
@@ -39,10 +40,12 @@ struct Config {
   // Has code for the score terms, sink tokens, chunks and every output type.
   bool general;
 
-  HEEDFUL_RULE constexpr core::DType score_type() const { return inputs == Inputs::kE4M3 ? core::DType::kE4M3 : type; }
-  HEEDFUL_RULE constexpr core::DType value_type() const { return widens_values() ? core::DType::kFloat16 : type; }
+  HEEDFUL_RULE constexpr core::DType score_type() const { return inputs >= Inputs::kE4M3 ? core::DType::kE4M3 : type; }
+  HEEDFUL_RULE constexpr core::DType value_type() const {
+    return inputs == Inputs::k16Bit ? type : core::DType::kFloat16;
+  }
   HEEDFUL_RULE constexpr bool widens_keys() const { return inputs == Inputs::kFp8Cache; }
-  HEEDFUL_RULE constexpr bool widens_values() const { return inputs != Inputs::k16Bit; }
+  HEEDFUL_RULE constexpr bool widens_values() const { return inputs == Inputs::kFp8Cache || inputs == Inputs::kE4M3; }
   HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers == 2; }
   HEEDFUL_RULE constexpr int helper_warpgroups() const { return widens_values() ? 2 : 1; }
 };
@@ -67,6 +70,7 @@ constexpr auto configs() {
       {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false},
       {kType, kFp8Cache, 128, 128, 2,      64,  3, 3, 2, true},
       {kType, kFp8Cache, 256, 128, 2,      64,  2, 2, 1, true},
+      {kType, kE4M3Keys, 128, 128, 2,     128,  3, 3, 2, false},
       {kType, kE4M3,     128, 128, 2,     128,  3, 2, 2, false},
       {kType, kE4M3,     128, 128, 2,      64,  4, 4, 2, true},
       {kType, kE4M3,     256, 128, 2,      64,  4, 4, 2, true},
@@ -74,7 +78,7 @@ constexpr auto configs() {
   // clang-format on
   // FP8 queries give BF16.
   constexpr size_t kCount = std::ranges::count_if(
-      kAll, [](const Config& config) { return kType == core::DType::kBFloat16 || config.inputs != kE4M3; });
+      kAll, [](const Config& config) { return kType == core::DType::kBFloat16 || config.score_type() == kType; });
   std::array<Config, kCount> built{};
   std::copy_n(kAll.begin(), kCount, built.begin());
   return built;

@@ -5,14 +5,20 @@
 #include "core/error.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/layout.hpp"
+#include "cuda/sm90/prefill/value_copy.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
 
-std::optional<Inputs> inputs_of(const core::Problem& problem) {
-  if (problem.q.dtype == core::DType::kE5M2) return {};  // too rare to be worth its own kernels
-  if (problem.q.dtype == core::DType::kE4M3) return Inputs::kE4M3;
-  return core::is_fp8(problem.k.dtype) ? Inputs::kFp8Cache : Inputs::k16Bit;
+// E5M2 queries are too rare to be worth their own kernels.
+bool takes_inputs(const Config& config, const core::Problem& problem) {
+  switch (config.inputs) {
+    case Inputs::k16Bit: return !core::is_fp8(problem.k.dtype);
+    case Inputs::kFp8Cache: return core::is_fp8(problem.k.dtype) && !core::is_fp8(problem.q.dtype);
+    case Inputs::kE4M3: return problem.q.dtype == core::DType::kE4M3;
+    case Inputs::kE4M3Keys: return value_copy_bytes(problem) != 0;
+  }
+  return false;
 }
 
 core::DType usual_output(const core::Problem& problem) {
@@ -54,7 +60,7 @@ bool pays_to_pair(const core::Problem& problem, const Config& config, core::RowP
   constexpr int32_t kLeastTokens = 4096;
   const core::Batching& batching = problem.batching;
   const int32_t pair_queries = 2 * config.consumers * packing.queries;
-  if (config.inputs != Inputs::k16Bit || !loads_in_boxes(problem, box_keys(batching, config, 2)) ||
+  if (config.widens_values() || !loads_in_boxes(problem, box_keys(batching, config, 2)) ||
       problem.scheduling.batch_invariant || multiprocessors % 2 != 0) {
     return false;
   }
@@ -87,7 +93,7 @@ int64_t most_items(const core::Batching& batching, plan::PrefillCut cut) {
 std::string name_of(const Config& config) {
   return core::concat("prefill ", core::name_of(config.score_type()), " dim ", config.dim, "/", config.dim_v, " tile ",
                       config.consumers * kSlabRows, "x", config.tile_keys, config.widens_keys() ? " fp8 cache" : "",
-                      config.general ? " general" : "");
+                      config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
 }
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
@@ -96,7 +102,7 @@ std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocesso
   for (const Instance& instance :
        usual_output(problem) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
-    if (config.inputs != inputs_of(problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
+    if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     const Choice choice = cut_items(instance, problem, multiprocessors);
     // Items are counted in 32 bits, with room for each worker's last draw.
     if (most_items(problem.batching, choice.cut) > core::kMaxTokens / 2) return {};

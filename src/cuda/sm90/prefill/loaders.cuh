@@ -26,7 +26,8 @@ class Loader {
   }
 
  private:
-  static constexpr DType kStoredType = kConfig.inputs == Inputs::k16Bit ? kConfig.type : DType::kE4M3;  // by size
+  static constexpr bool kIsWide = kKeys ? kConfig.inputs == Inputs::k16Bit : !kConfig.widens_values();
+  static constexpr DType kStoredType = kIsWide ? kConfig.type : DType::kE4M3;  // by size
   // Enough to hide the scheduler's work. Drawing no earlier than needed is what makes longest-first end level.
   static constexpr int kNoticeTiles = 3;
 

@@ -144,7 +144,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
 
       if (first && parameters.counter != nullptr && arch::cluster_rank() == 0) {
         arch::wait_for_earlier_kernels();
-        parameters.counter->join();
+        parameters.counter->join(items);
       }
       shared.item_wanted.wait(cursor.steps % 2);
       index = draw_index(parameters, shared, cursor, index, items);
