@@ -4,11 +4,13 @@
 //   cmake -S examples/cuda -B build/example -DCMAKE_PREFIX_PATH=$HOME/.local && cmake --build build/example
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <heedful/experimental/epilogue.cuh>
 #include <random>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 namespace {
@@ -99,7 +101,8 @@ float run() {
 }  // namespace
 
 int main() {
-  if (heedful::devices().size() < 2) {
+  if (std::ranges::none_of(heedful::backends(),
+                           [](const auto& info) { return info.usable && info.name != std::string_view("cpu"); })) {
     std::puts("Skipped: this example needs a GPU");
     return kSkipped;
   }

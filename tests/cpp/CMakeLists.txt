@@ -43,9 +43,15 @@ function(heedful_add_example_test folder program)
       --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
       --build-options --no-warn-unused-cli -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON
         -DCMAKE_C_COMPILER=${CMAKE_C_COMPILER} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
-        -DCMAKE_C_FLAGS=${warnings} -DCMAKE_CXX_FLAGS=${warnings}
+        -DCMAKE_C_FLAGS=${warnings} -DCMAKE_CXX_FLAGS=${warnings} ${ARGN}
       --test-command ${program})
   set_tests_properties(Package.Runs_${program} PROPERTIES FIXTURES_REQUIRED installed)
 endfunction()
 heedful_add_example_test(c serving_step)
 heedful_add_example_test(cpp split_and_merge)
+
+heedful_find_nvcc(why_no_nvcc)
+if(NOT why_no_nvcc)
+  heedful_add_example_test(cuda gated_output -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER})
+  set_tests_properties(Package.Runs_gated_output PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped: this example needs a GPU")
+endif()

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
         metavar="FIRST:END",
         help=f"the seeds of the tests of random mixes, or one seed (default {QUICK_SEEDS})",
     )
+    parser.addoption("--replays", type=int, default=600, help="how many graph replays each GPU back end gets")
 
 
 def pytest_configure(config):

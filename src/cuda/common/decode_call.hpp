@@ -27,7 +27,11 @@ struct DecodeCall {
                        void* slots, Predecessor predecessor, const core::Execution& execution) {
     const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary) &&
                          (!problem.q_latent || moves_in_runs(problem.q_latent, problem.shape.dim_v));
-    return {cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
+    DecodeCall call{cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
+    // A lone query stands at the last key, so nothing lies to its right.
+    core::MaskRules& rules = call.problem.rules;
+    if (problem.batching.q_tokens == 1 && !rules.align_start && rules.right >= 0) rules.right = core::kUnbounded;
+    return call;
   }
 
   Grid grid(uint32_t cluster = 1) const {

@@ -28,7 +28,9 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
                                   gpu::Predecessor::kUnknown, execution)};
   gpu::Grid grid = parameters.call.grid();
   grid.shared_bytes = choice.shared_bytes();
-  gpu::launch(choice.instance->kernel, grid, execution, parameters);
+  const Instance* const plain = choice.plain_step;
+  const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());
+  gpu::launch((is_plain ? plain : choice.instance)->kernel, grid, execution, parameters);
   gpu::merge_parts(parameters.call, parameters.parts, parts.slots, execution);
 }
 

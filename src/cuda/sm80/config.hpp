@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
+#include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "plan/block_order.hpp"
 
@@ -28,6 +28,7 @@ enum class Role : uint8_t {
 enum class Scores : uint8_t {
   kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
   kGeneral,
+  kPlainStep,  // a launch takes this in place of the general one before it, where plain_step.hpp allows
 };
 
 struct Config {
@@ -41,7 +42,9 @@ struct Config {
   Scores scores = Scores::kGeneral;
   int held = 0;  // channels of Q in registers
 
-  HEEDFUL_RULE constexpr bool general() const { return scores == Scores::kGeneral; }
+  HEEDFUL_RULE constexpr bool general() const { return scores != Scores::kPlain; }
+  HEEDFUL_RULE constexpr bool is_plain_step() const { return scores == Scores::kPlainStep; }
+  HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, key_dim(), dim}; }
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // With no asynchronous copies, the next tile waits in registers, so K and V take turns in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
@@ -83,7 +86,9 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, true,  kPrefill, 128, 2,  32},
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
       {kGeneration, type, false, kDecode,   64, 1,  32},
+      {kGeneration, type, false, kDecode,   64, 1,  32, kPlainStep},
       {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  128, 1,  16, kPlainStep},
       {kGeneration, type, false, kDecode,  256, 1,  16},
       {kGeneration, type, false, kDecode,  512, 2,  16},
       {kGeneration, type, false, kDecode,  512, 1,  16},
@@ -104,6 +109,7 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
       {kGeneration, type, false, kDecode,   64, 1,  16},
       {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  128, 1,  16, kPlainStep},
       {kGeneration, type, false, kDecode,  256, 1,  16},
       {kGeneration, type, false, kDecode,  512, 1,  16},
       {kGeneration, type, true,  kDecode,  128, 1,  16},

@@ -65,7 +65,6 @@ template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   const gpu::DecodeCall& call = parameters.call;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  arch::prefetch_parameters(parameters);
   plan::BlockPlace place{static_cast<int32_t>(blockIdx.x), static_cast<int32_t>(blockIdx.y)};
   if constexpr (kConfig.role == Role::kPrefill) {
     place = parameters.order.place((blockIdx.y * gridDim.x) + blockIdx.x, gridDim.x, gridDim.y);
@@ -91,7 +90,9 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <Generation kGeneration, core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, kMostBlocks) kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs<kGeneration>(kType)[kIndex]>(parameters);
+  constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
+  arch::prefetch_parameters(parameters);
+  run_block<kConfig>(gpu::as_plain_step_if<kConfig.is_plain_step()>(parameters, kConfig.step_types()));
 }
 
 template <Generation kGeneration, core::DType kType>

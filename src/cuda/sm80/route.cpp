@@ -35,7 +35,7 @@ gpu::Device budget_of(int32_t device) {
 // While one block starts or ends an item, another must keep the multiprocessor busy, so blocks come before stages.
 Fit fit_into(const gpu::Device& budget, const Instance& instance) {
   const auto with_stages = [&](int32_t stages) {
-    Fit fit{&instance, stages, 0};
+    Fit fit{.instance = &instance, .stages = stages, .blocks = 0};
     fit.blocks = core::min(static_cast<int32_t>(budget.shared_bytes / (fit.shared_bytes() + budget.reserved_bytes())),
                            kMostBlocks);
     return fit;
@@ -58,7 +58,10 @@ class Selector {
     std::optional<Fit> best;
     for (const Instance& instance : instances_) {
       const Config& config = instance.config;
-      if (config.role != role || config.fp8_cache != core::is_fp8(problem_.v.dtype) || config.dim < dim) continue;
+      if (config.is_plain_step() && best && best->instance + 1 == &instance) best->plain_step = &instance;
+      if (config.role != role || config.is_plain_step() || config.fp8_cache != core::is_fp8(problem_.v.dtype) ||
+          config.dim < dim)
+        continue;
       if (best && (config.dim > best->instance->config.dim || role != Role::kPrefill)) break;
       const bool has_rival = role != Role::kPrefill || !config.general();  // with fewer slabs
       if ((general && !config.general()) || (has_rival && config.slabs > most_slabs)) continue;

@@ -13,6 +13,7 @@ struct Fit {
   const Instance* instance;
   int32_t stages;
   int32_t blocks;  // on a multiprocessor
+  const Instance* plain_step = nullptr;
 
   uint32_t shared_bytes() const {
     return instance->kernel.shared_bytes - ((instance->config.most_stages() - stages) * instance->config.tile_bytes());

@@ -53,7 +53,7 @@ class HopperBackend final : public gpu::GpuBackend {
     const Route chosen = route(given, execution.device);
     const gpu::DeviceScope scope(execution.device);
     auto* const workspace = gpu::first_line(execution.workspace);
-    auto prepared = gpu::prepare_keys(given, !chosen.decode || !chosen.decode->instance->config.appends,
+    auto prepared = gpu::prepare_keys(given, !chosen.decode || !chosen.decode->instance->config.appends(),
                                       workspace + chosen.regions.key_copy, execution);
     if (!prepared) return;
     auto& [problem, predecessor] = *prepared;

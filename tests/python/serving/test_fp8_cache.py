@@ -43,5 +43,5 @@ def test_append_quantises(backend, cache_type, rotary):
 @pytest.mark.parametrize("cache_type", FP8_TYPES)
 def test_append_saturates(backend, cache_type):
     case = Case([(1, 1)], kv_dtype=cache_type, appended=[1], v_scale=0.5)
-    result = backend.check(case, q=0, k_new=1e6, v_new=-1e6)
+    result = backend.check(case, q=0, k_new=65000, v_new=-65000)
     assert (result.out == -0.5 * torch.finfo(cache_type).max).all()

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/decode_call.hpp"
+#include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
@@ -17,13 +17,20 @@ inline constexpr int kLoaderWarps = 4;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kSlabRows = 16;  // one warp's rows: mma's M
 
+enum class Variant : uint8_t {
+  kGeneral,
+  kAppending,  // has the code of new_keys.cuh, whose mere presence costs the shortest calls 0.7 us
+  kPlainStep,
+};
+
 struct Config {
   core::DType type;  // of the QK product; FP8 queries become FP16
   bool fp8_cache;    // of either format
   int dim;           // the most channels of K and of V
-  // Has the code of new_keys.cuh, whose mere presence costs the shortest calls 0.7 us.
-  bool appends = false;
+  Variant variant = Variant::kGeneral;
 
+  HEEDFUL_RULE constexpr bool appends() const { return variant == Variant::kAppending; }
+  HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, dim, dim}; }
   HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
   // 8 KB of K, so that the ring has a stage for each consumer warp.
   HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
@@ -37,10 +44,15 @@ struct Config {
 
 // The kernels that are built for a type. A call gets the first that can run it.
 constexpr auto configs(core::DType type) {
+  using enum Variant;
   // clang-format off
   return std::to_array<Config>({
-      {type, false,  64}, {type, true,  64}, {type, false,  64, true}, {type, true,  64, true},
-      {type, false, 128}, {type, true, 128}, {type, false, 128, true}, {type, true, 128, true},
+      {type, false,  64}, {type, true,  64},
+      {type, false,  64, kAppending}, {type, true,  64, kAppending},
+      {type, false,  64, kPlainStep}, {type, true,  64, kPlainStep},
+      {type, false, 128}, {type, true, 128},
+      {type, false, 128, kAppending}, {type, true, 128, kAppending},
+      {type, false, 128, kPlainStep}, {type, true, 128, kPlainStep},
       {type, false, 256}, {type, true, 256},
       {type, false, 512}, {type, true, 512},
   });

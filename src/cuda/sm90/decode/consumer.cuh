@@ -27,9 +27,9 @@ class Consumer {
       if (item == nullptr) return;
       const auto teams = Teams<kConfig>::of(item->work, call.cut.packing);
       gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
-      if constexpr (kConfig.appends) append_own_keys<kTileKeys>(problem_, *item);
+      if constexpr (kConfig.appends()) append_own_keys<kTileKeys>(problem_, *item);
       const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
-      if (kConfig.appends && threads.index == 0) shared_.appended[cursor.slot()].arrive();
+      if (kConfig.appends() && threads.index == 0) shared_.appended[cursor.slot()].arrive();
       Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
       finisher.finish(spoiled);

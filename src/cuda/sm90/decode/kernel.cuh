@@ -12,8 +12,6 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   constexpr int kLoaderRegisters = 104;
   constexpr int kConsumerRegisters = 200;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  arch::let_next_kernel_start();
-  arch::prefetch_parameters(parameters);
   if (threadIdx.x == kThreads - 1) shared.init();
   // The channels past the head's dim stay zero for good.
   for (uint32_t chunk = threadIdx.x; chunk < sizeof(shared.q) / sizeof(uint4); chunk += kThreads) {
@@ -37,7 +35,10 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs(kType)[kIndex]>(parameters);
+  constexpr Config kConfig = configs(kType)[kIndex];
+  arch::let_next_kernel_start();
+  arch::prefetch_parameters(parameters);
+  run_block<kConfig>(gpu::as_plain_step_if<kConfig.variant == Variant::kPlainStep>(parameters, kConfig.step_types()));
 }
 
 template <core::DType kType>

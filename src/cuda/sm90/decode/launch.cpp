@@ -6,19 +6,19 @@
 namespace heedful::sm90::decode {
 namespace {
 
-const Instance* find_instance(const core::Problem& problem, bool appends) {
+const Instance* find_instance(const core::Problem& problem, Variant variant) {
   const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v);
   for (const Instance& instance :
        problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
-    if (dim <= config.dim && config.fp8_cache == core::is_fp8(problem.k.dtype) && config.appends == appends)
+    if (dim <= config.dim && config.fp8_cache == core::is_fp8(problem.k.dtype) && config.variant == variant)
       return &instance;
   }
   return nullptr;
 }
 
 const Instance& instance_for(const core::Problem& problem) {
-  const Instance* const instance = find_instance(problem, false);
+  const Instance* const instance = find_instance(problem, Variant::kGeneral);
   if (instance == nullptr) gpu::refuse_in_sample_build();
   return *instance;
 }
@@ -60,16 +60,18 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
                                   .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
   const plan::PartSpace& parts = layout.parts;
-  const Instance* const appending = can_append(problem, layout.cut) ? find_instance(problem, true) : nullptr;
+  const Instance* const appending =
+      can_append(problem, layout.cut) ? find_instance(problem, Variant::kAppending) : nullptr;
   return {appending != nullptr ? appending : &instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace + choice.layout.parts.bytes()),
-
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
-  gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
+  const Instance* const plain = find_instance(problem, Variant::kPlainStep);
+  const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());
+  gpu::launch((is_plain ? plain : choice.instance)->kernel, parameters.call.grid(), execution, parameters);
 }
 
 }  // namespace heedful::sm90::decode

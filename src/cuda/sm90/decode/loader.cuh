@@ -57,7 +57,7 @@ HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& sha
       schedules = false;
     }
     if (step < tiles.count) {
-      if (kConfig.appends && tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
+      if (kConfig.appends() && tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
         shared.appended[opened.slot()].wait(opened.parity());
       }
       load_tile(call, shared, *item, tiles.first + step, first_stage.advanced(step));

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
+#include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/row_map.hpp"
 
@@ -24,18 +24,25 @@ struct Config {
   // more tile to end than its first does.
   int halves;
   int narrow_stages;  // of FP8, as loaded; each has half of a tile's keys
+  bool plain_step = false;
 
+  HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, kRopeChannels, latent}; }
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
-// The kernels that are built for a type, by rising width. Each has as many stages as fit shared memory.
+// The kernels that are built for a type, by rising width; the last is for a plain step. Each has as many stages as fit
+// shared memory.
 template <core::DType kType>
 constexpr auto configs() {
   if constexpr (kType == core::DType::kBFloat16) {
-    return std::to_array<Config>({{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}});
-  } else {
     return std::to_array<Config>(
-        {{kType, false, 256, 10, 0}, {kType, true, 256, 6, 8}, {kType, false, 512, 5, 0}, {kType, true, 512, 4, 3}});
+        {{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}, {kType, false, 512, 5, 0, true}});
+  } else {
+    return std::to_array<Config>({{kType, false, 256, 10, 0},
+                                  {kType, true, 256, 6, 8},
+                                  {kType, false, 512, 5, 0},
+                                  {kType, true, 512, 4, 3},
+                                  {kType, false, 512, 5, 0, true}});
   }
 }
 

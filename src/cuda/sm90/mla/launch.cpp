@@ -14,11 +14,14 @@ void check_queries(const char* name, const core::HeadTensor& queries) {
              queries.head_stride, "), which span more than the GPU's copy engine reaches; 16 GB always work");
 }
 
+std::span<const Instance> instances_for(const core::Problem& problem) {
+  return problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
+}
+
 const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_latent", problem.q_latent);
   check_queries("q_rope", problem.q);
-  for (const Instance& instance :
-       problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+  for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
     if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
   }
@@ -63,7 +66,10 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .parts = gpu::PartList::after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
-  gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
+  const Instance& plain = instances_for(problem).back();
+  const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
+  gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,
+              parameters);
   gpu::merge_parts(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
 }
 

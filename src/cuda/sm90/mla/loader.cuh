@@ -9,8 +9,8 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class Loader {
  public:
-  HEEDFUL_DEVICE Loader(const Parameters& parameters, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+  HEEDFUL_DEVICE Loader(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   // Two loops, since each way of loading needs all the registers there are.
   HEEDFUL_DEVICE void run() {
@@ -104,6 +104,10 @@ class Loader {
 
   HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int turn) const {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
+    const auto prefetch = [&] {
+      boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster);
+    };
+    if (turn == 0 && !has_ropes()) prefetch();  // while the queries come
     shared_.wait_for_stage(tile_.stage);
     // More than a tile in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
     // A pair has one tile between two, which is too little once an item is under way.
@@ -112,10 +116,7 @@ class Loader {
       shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
     }
     if (has_ropes()) return boxes.template load<kConfig.type>(ropes(), own_barrier(), 0, parameters_.cluster);
-    if (is_late(warp_)) {
-      wait_for_late_half(
-          [&] { boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster); });
-    }
+    if (is_late(warp_)) wait_for_late_half(prefetch);
     boxes.template load<kConfig.type>(half(warp_), own_barrier(), first_channel, parameters_.cluster);
   }
 

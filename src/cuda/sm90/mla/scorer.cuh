@@ -15,8 +15,8 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class Scorer {
  public:
-  HEEDFUL_DEVICE Scorer(const Parameters& parameters, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+  HEEDFUL_DEVICE Scorer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
     if (takes_notes() && parameters_.parts != nullptr) gpu::start_part_list(*parameters_.parts, call_, shared_.stretch);

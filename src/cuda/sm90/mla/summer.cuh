@@ -11,12 +11,9 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class Summer {
  public:
-  HEEDFUL_DEVICE Summer(const Parameters& parameters, Shared<kConfig>& shared, int summer, int warp)
-      : parameters_(parameters),
-        call_(parameters.call),
-        shared_(shared),
-        summer_(summer),
-        first_row_(warp * tile::kWarpRows) {}
+  HEEDFUL_DEVICE Summer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int summer,
+                        int warp)
+      : parameters_(parameters), call_(call), shared_(shared), summer_(summer), first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
     if (schedules() && arch::lane() == 0) shared_.walk = gpu::StretchWalk::along(shared_.stretch);

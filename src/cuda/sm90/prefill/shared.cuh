@@ -26,7 +26,8 @@ struct alignas(16) Item {
 };
 
 // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most five
-// tiles ahead of the slowest consumer, and the item before that consumer's may be still leaving.
+// tiles ahead of the slowest consumer's: four in its rings, and one that waits for a stage. The item before that
+// consumer's may be still leaving.
 inline constexpr int kItemSlots = 8;
 
 template <Config kConfig>
@@ -35,7 +36,7 @@ struct Shared {
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kNarrowStages = 2;
-  static_assert(kConfig.key_stages + (kConfig.widens_keys() ? kNarrowStages : 0) + 3 <= kItemSlots);
+  static_assert(kConfig.key_stages + (kConfig.widens_keys() ? kNarrowStages : 0) + 4 <= kItemSlots);
 
   using QueryTile =
       arch::SwizzledTile<kSlabRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;

@@ -1,0 +1,68 @@
+"""Graphs replayed on two streams at once, with lengths that keep changing. `--replays 100000` runs for longer."""
+
+import random
+
+import pytest
+import torch
+
+from harness import WORKERS, Case, MlaCase
+from harness.memory import bits
+
+SIZES = {"k_form": "paged", "k_tokens": 2048, "causal": True}
+STEPS = {
+    "decode": (Case([], heads=8, kv_heads=2, **SIZES), [1]),
+    "mixed": (Case([], heads=8, kv_heads=2, q_form="packed", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150]),
+    "mla": (MlaCase([], heads=128, page_size=64, **SIZES), [1]),
+}
+BATCH = 4
+VARIANTS = 12
+
+
+class Replayer:
+    """Each variant is held to FP64 once. Results repeat, so a replay must then give the same bits."""
+
+    def __init__(self, backend, case, lens_q, seed):
+        self.dice = random.Random(seed)
+        self.variants = []
+        for _ in range(VARIANTS):
+            lengths = [(self.dice.choice(lens_q), int(2 ** self.dice.uniform(0, 11))) for _ in range(BATCH)]
+            call = backend.prepare(case.but(lengths=lengths, seed=seed))
+            call.launch()
+            expected = bits(call.out).clone()
+            call.verify()
+            self.variants.append((self.contents(call), expected))
+        self.call = backend.prepare(call.case)
+        self.replay = backend.capture(self.call.launch)
+        self.stream = torch.cuda.Stream()
+        self.wrong = torch.zeros_like(expected, dtype=torch.bool)
+
+    @staticmethod
+    def contents(call):
+        """The workspace keeps what the replay before left in it."""
+        return [buffer for name, buffer in call.memory.buffers.items() if name != "workspace"]
+
+    def step(self):
+        contents, expected = self.dice.choice(self.variants)
+        with torch.cuda.stream(self.stream):
+            torch._foreach_copy_(self.contents(self.call), contents)
+            self.replay()
+            self.wrong |= bits(self.call.out) != expected
+
+
+def memory_in_use():
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return torch.cuda.memory_allocated(), total - free if WORKERS == 1 else None
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_replays_on_two_streams(gpu_backend, name, request):
+    replayers = [Replayer(gpu_backend, *STEPS[name], seed) for seed in range(2)]
+    torch.cuda.synchronize()
+    for replayer in replayers:
+        replayer.step()
+    before = memory_in_use()
+    for index in range(request.config.getoption("replays") // len(STEPS) + 1):
+        replayers[index % 2].step()
+    assert memory_in_use() == before
+    assert not any(replayer.wrong.any() for replayer in replayers)
