@@ -151,18 +151,19 @@ HEEDFUL_DEVICE float2 unpack(uint32_t word) {
 template <int kCount, class PairAt>
 HEEDFUL_DEVICE float largest_of_halves(PairAt pair_at) {
 #if HEEDFUL_FOR_TURING
-  float2 largest = unpack<DType::kFloat16>(pair_at(0));
+  uint32_t pair = 0xFC00FC00;  // minus infinities
 #pragma unroll
-  for (int index = 1; index < kCount; ++index) {
-    const float2 pair = unpack<DType::kFloat16>(pair_at(index));
-    largest = {fmaxf(largest.x, pair.x), fmaxf(largest.y, pair.y)};
+  for (int index = 0; index < kCount; ++index) {
+    uint32_t larger;
+    asm("set.gt.u32.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(pair_at(index)), "r"(pair));
+    pair = (pair_at(index) & larger) | (pair & ~larger);
   }
 #else
   uint32_t pair = pair_at(0);
 #pragma unroll
   for (int index = 1; index < kCount; ++index) asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(pair_at(index)));
-  const float2 largest = unpack<DType::kFloat16>(pair);
 #endif
+  const float2 largest = unpack<DType::kFloat16>(pair);
   return fmaxf(largest.x, largest.y);
 }
 

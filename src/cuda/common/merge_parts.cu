@@ -1,5 +1,6 @@
 #include "cuda/common/merge_parts.hpp"
 #include "cuda/common/parts.cuh"
+#include "cuda/common/plain_step.hpp"
 
 namespace heedful::gpu {
 namespace {
@@ -36,8 +37,15 @@ HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed
   PartMerger<4, 1>(call, listed.work, meeting).run(share);
 }
 
+HEEDFUL_RULE constexpr StepTypes step_types(core::DType type) {
+  return {type, false, kMostRopeChannels, kMostLatentChannels};
+}
+
+// With a type, it is for a plain step.
+template <core::DType kType>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     merge_parts_kernel(const __grid_constant__ Parameters parameters) {
+  const DecodeCall& call = as_plain_step_if<kType != core::DType::kAbsent>(parameters.call, step_types(kType));
   arch::let_next_kernel_start();
   arch::prefetch_parameters(parameters);
   arch::wait_for_earlier_kernels();
@@ -48,11 +56,18 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll 1
   for (uint32_t slot = blockIdx.x, turn = blockIdx.y; slot < slots; slot += gridDim.x, ++turn) {
     const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
-    merge_share(parameters.call, parameters.list->at(slot), {warp, kSharingBlocks * kWarps});
+    merge_share(call, parameters.list->at(slot), {warp, kSharingBlocks * kWarps});
   }
 }
 
-const Kernel kKernel{reinterpret_cast<const void*>(merge_parts_kernel), kThreads, 0};
+template <core::DType kType>
+const Kernel kKernel{reinterpret_cast<const void*>(merge_parts_kernel<kType>), kThreads, 0};
+
+const Kernel& kernel_for(const DecodeCall& call) {
+  using enum core::DType;
+  if (is_plain_step(call, step_types(kBFloat16))) return kKernel<kBFloat16>;
+  return is_plain_step(call, step_types(kFloat16)) ? kKernel<kFloat16> : kKernel<kAbsent>;
+}
 
 }  // namespace
 
@@ -61,7 +76,7 @@ void merge_parts(const DecodeCall& call, PartList* list, int32_t most_slots, con
   const int32_t blocks = core::min(most_slots, call.cut.column_workers * call.cut.stretches);
   const Grid grid{
       .blocks = static_cast<uint32_t>(blocks), .rows = kSharingBlocks, .starts_early = call.grid().starts_early};
-  launch(kKernel, grid, execution, Parameters{list, call});
+  launch(kernel_for(call), grid, execution, Parameters{list, call});
 }
 
 }  // namespace heedful::gpu

@@ -23,7 +23,6 @@ struct Config {
   // scores then stay FP16 until their exponential, which leaves registers for more keys.
   bool general;
 
-  HEEDFUL_RULE constexpr int tile_keys() const { return general ? 32 : 8192 / width; }
   HEEDFUL_RULE constexpr int steps() const { return width / core::kFragmentSide; }
 };
 

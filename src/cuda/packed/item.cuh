@@ -9,6 +9,10 @@
 
 namespace heedful::packed {
 
+// The most that fit the registers, of which Turing's conversions take more.
+template <Config kConfig>
+inline constexpr int kTileKeys = kConfig.general ? 32 : (HEEDFUL_FOR_TURING ? 4096 : 8192) / kConfig.width;
+
 struct Item {
   core::WorkItem work;  // its keys count from the first packed one, and its tiles never straddle a block
   core::Sequence sequence;

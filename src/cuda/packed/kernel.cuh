@@ -80,7 +80,7 @@ class Attention {
   }
 
  private:
-  static constexpr int kKeys = kConfig.tile_keys();
+  static constexpr int kKeys = kTileKeys<kConfig>;
 
   // The sums' own error must not turn a mean of FP16 values into an infinity.
   static HEEDFUL_DEVICE void keep_in_fp16(float& value) {
@@ -122,7 +122,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters, const Epilogue& epil
 #pragma unroll 1
   for (uint32_t index = blockIdx.x; index < parameters.items; index += gridDim.x) {
     __syncthreads();
-    if (threadIdx.x == 0) item.find(parameters, index, kConfig.tile_keys(), bad_offsets);
+    if (threadIdx.x == 0) item.find(parameters, index, kTileKeys<kConfig>, bad_offsets);
     __syncthreads();
     item.check(parameters);
     __syncthreads();

@@ -6,7 +6,7 @@
 
 #include "cuda/arch/memory.cuh"
 #include "cuda/arch/mma.cuh"
-#include "cuda/packed/config.hpp"
+#include "cuda/packed/item.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace heedful::packed {
@@ -30,7 +30,7 @@ using QueryStore = uint4[kConfig.steps() - 1][kSlabs][kThreads];
 template <Config kConfig>
 class Products {
  public:
-  using Scores = tile::LeftOperand<kConfig.tile_keys()>;
+  using Scores = tile::LeftOperand<kTileKeys<kConfig>>;
   using Sums = tile::Fragment<kConfig.width>;
 
   HEEDFUL_DEVICE Products(QueryStore<kConfig>& store, TileSource queries, TileSource first_keys, int warp)

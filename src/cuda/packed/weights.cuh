@@ -18,7 +18,7 @@ inline constexpr float kMostHalfSum = 0x1p15F;
 template <Config kConfig>
 class GeneralWeights {
  public:
-  static constexpr int kKeys = kConfig.tile_keys();
+  static constexpr int kKeys = kTileKeys<kConfig>;
   static_assert(kKeys * tile::OnlineSoftmax::kMostWeight * core::kMostPackedSize <= kMostHalfSum);
 
   HEEDFUL_DEVICE GeneralWeights(const core::Problem& problem, const Item& item, int warp)
@@ -66,7 +66,7 @@ class GeneralWeights {
 template <Config kConfig>
 class PlainWeights {
  public:
-  static constexpr int kKeys = kConfig.tile_keys();
+  static constexpr int kKeys = kTileKeys<kConfig>;
   using Halves = tile::LeftOperand<kKeys>;
 
   HEEDFUL_DEVICE PlainWeights(const core::Problem& problem, const Item& item, int warp)

@@ -103,7 +103,7 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, false, kPrefill,  64, 2,  32},
       {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 1,  32},
-      {kGeneration, type, false, kPrefill, 256, 1,  32, kPlain},
+      {kGeneration, type, false, kPrefill, 256, 1,  16, kPlain},
       {kGeneration, type, false, kPrefill, 256, 1,  16},
       {kGeneration, type, true,  kPrefill, 128, 1,  64},
       {kGeneration, type, true,  kPrefill, 256, 1,  32},

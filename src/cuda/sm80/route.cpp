@@ -94,6 +94,15 @@ int32_t most_prefill_slabs(const core::Problem& problem, int32_t multiprocessors
   return few && !problem.scheduling.batch_invariant ? 1 : 2;
 }
 
+// Of a multiprocessor. One block with two stages fills the bandwidth; a second pays only where it hides the ends of
+// items, and would otherwise just double the parts.
+int32_t decode_blocks(const core::Problem& problem, const Fit& fit, int32_t multiprocessors) {
+  const bool few_items =
+      !problem.q_latent && int64_t{problem.batching.batch} * problem.shape.heads <=
+                               int64_t{multiprocessors} * core::min(problem.shape.group(), kSlabRows);
+  return problem.scheduling.sm_margin != 0 || (few_items && fit.stages > 1) ? 1 : fit.blocks;
+}
+
 Choice choose_prefill(const core::Problem& problem, const Fit& fit, plan::DecodedLengths lengths,
                       int32_t multiprocessors) {
   // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
@@ -142,7 +151,7 @@ Route route(const core::Problem& problem, std::span<const Instance> instances, i
   for (int32_t slabs = 1; slabs <= (rows > kSlabRows ? 2 : 1); ++slabs) {
     const std::optional<Fit> fit = selector.find(role, slabs);
     if (!fit) gpu::refuse_in_sample_build();
-    const int32_t workers = multiprocessors * (problem.scheduling.sm_margin != 0 ? 1 : fit->blocks);
+    const int32_t workers = multiprocessors * decode_blocks(problem, *fit, multiprocessors);
     const plan::DecodeLayout layout = plan::lay_out_decode(problem, describe(problem, fit->instance->config),
                                                            {0, prefill ? few_queries : core::kMaxTokens}, workers);
     most_parts_bytes = core::max(most_parts_bytes, parts_bytes(layout.parts, role));

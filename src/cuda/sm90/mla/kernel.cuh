@@ -14,25 +14,6 @@
 
 namespace heedful::sm90::mla {
 
-// Into L2, up to a line for each thread of the grid. They then come while the blocks find their work, and do not queue
-// behind the first tiles.
-HEEDFUL_DEVICE void prefetch_queries(const core::Problem& problem) {
-  constexpr uint32_t kRowLines = (gpu::kMostLatentChannels + kRopeChannels) * 2 / arch::kLineBytes;
-  const uint32_t index = (threadIdx.x * gridDim.x * gridDim.y) + (blockIdx.y * gridDim.x) + blockIdx.x;
-  const uint32_t row = index / kRowLines;
-  const uint32_t token = row / problem.shape.heads;
-  const uint32_t tokens = max(problem.batching.q_tokens, 1);
-  const auto prefetch = [&](const core::HeadTensor& queries, int32_t dim, uint32_t line) {
-    const uint32_t byte = line * arch::kLineBytes;
-    if (token >= int64_t{queries.outers} * queries.tokens || byte >= dim * core::element_bytes(queries.dtype)) return;
-    const void* const channels = queries.row(token / tokens, token % tokens, row % problem.shape.heads);
-    arch::prefetch_line_to_l2(static_cast<const char*>(channels) + byte);
-  };
-  const uint32_t line = index % kRowLines;
-  line == kRowLines - 1 ? prefetch(problem.q, problem.shape.dim, 0)
-                        : prefetch(problem.q_latent, problem.shape.dim_v, line);
-}
-
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   // ptxas gives wgmma no register below the 24th, so 128 sums need 160. All four sum to the file's 512.
@@ -50,7 +31,6 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.latent_map.map);
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
-  prefetch_queries(call.problem);
   if (call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
   shared.stretch.template find<kWarps, kTileKeys>(call, shared.corrections);
   if (parameters.cluster > 1) arch::cluster_sync();

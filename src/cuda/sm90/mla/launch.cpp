@@ -53,7 +53,9 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const core::Shape& shape = problem.shape;
   const BoxShape box{1, box_keys(problem.batching)};
-  const BoxShape row_box{choice.layout.cut.packing.heads, choice.layout.cut.packing.queries};
+  const core::RowPacking& packing = choice.layout.cut.packing;
+  // The copy engine takes longer to fill a row with zeros than to load it.
+  const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
   const Parameters parameters{
       .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
       .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),

@@ -82,15 +82,14 @@ class Loader {
     if (warp_ < kBoxWarps || parameters_.gathers) shared_.wait_for_stage(tile_.stage);
     if (is_late(warp_)) wait_for_late_half([] {});
     if (arch::lane() == 0 && warp_ < kBoxWarps) {
-      const core::RowPacking& packing = call_.cut.packing;
       const RowMap& map = has_ropes() ? parameters_.q_rope_map : parameters_.q_latent_map;
       const int panel_channels = core::is_fp8(problem_.q.dtype) ? arch::kPanelRowBytes : arch::kPanelRowBytes / 2;
       const int panels = has_ropes() ? 1 : Buffers::kHalfChannels / panel_channels;
       const int32_t first_channel = has_ropes() ? 0 : warp_ * Buffers::kHalfChannels;
       const uint32_t destination = has_ropes() ? ropes().address() : half(warp_).address();
       const RowCorner corner = map.corner({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
-                                          min(item.len_q - item.first_query, packing.queries));
-      own_barrier().arrive_expecting(panels * packing.queries * packing.heads * arch::kPanelRowBytes);
+                                          min(item.len_q - item.first_query, map.box_tokens));
+      own_barrier().arrive_expecting(panels * map.box_tokens * call_.cut.packing.heads * arch::kPanelRowBytes);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
         arch::load_box(destination + (panel * Buffers::Half::kPanelBytes), map.map,
@@ -104,10 +103,6 @@ class Loader {
 
   HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int turn) const {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
-    const auto prefetch = [&] {
-      boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster);
-    };
-    if (turn == 0 && !has_ropes()) prefetch();  // while the queries come
     shared_.wait_for_stage(tile_.stage);
     // More than a tile in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
     // A pair has one tile between two, which is too little once an item is under way.
@@ -116,7 +111,10 @@ class Loader {
       shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
     }
     if (has_ropes()) return boxes.template load<kConfig.type>(ropes(), own_barrier(), 0, parameters_.cluster);
-    if (is_late(warp_)) wait_for_late_half(prefetch);
+    if (is_late(warp_)) {
+      wait_for_late_half(
+          [&] { boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster); });
+    }
     boxes.template load<kConfig.type>(half(warp_), own_barrier(), first_channel, parameters_.cluster);
   }
 
