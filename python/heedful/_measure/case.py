@@ -36,12 +36,13 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         rules = self.workload
+        shared = self.arrays | ({"batch_invariant": True} if rules.batch_invariant else {})
         if rules.is_mla:
             append = {"append": self._mla_keys(self.arrays["append"][0])} if "append" in self.arrays else {}
-            return {"causal": rules.causal, "scale": rules.score_scale} | self.arrays | append
+            return {"causal": rules.causal, "scale": rules.score_scale} | shared | append
         window = (rules.window_left, None)
         options = {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap}
-        return options | ({} if rules.packed else {"accumulate": rules.accumulate}) | self.arrays
+        return options | ({} if rules.packed else {"accumulate": rules.accumulate}) | shared
 
     @property
     def arguments(self) -> tuple[Array, ...]:

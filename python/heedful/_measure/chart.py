@@ -1,36 +1,43 @@
-"""The benchmark as a bar chart."""
+"""The benchmark as a chart: a panel for each kind of row, with each rival's speed as a share of heedful's."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from heedful._measure.benchmark import Row
+from heedful._measure.benchmark import HEEDFUL, Row
+from heedful._measure.workload import KINDS
 
 SUFFIXES = (".png", ".svg", ".pdf")
+MARKERS = "os^Dv"
 
 
-def draw_chart(rows: Sequence[Row], titles: dict[str, str], heading: str, path: Path) -> None:
-    """One bar for each contender in `titles` that was right, as a share of the fastest one's speed on that row."""
-    figure = Figure(figsize=(9, 1.5 + len(rows) * (0.12 * len(titles) + 0.1)), layout="constrained")
-    axes = figure.subplots()
-    labelled = set()
-    for place, row in enumerate(rows):
-        seconds = {name: outcome.seconds for name, outcome in row.outcomes.items() if outcome.correct}
-        thickness = 0.8 / len(titles)
-        for index, name in enumerate(seconds):
-            bars = axes.barh(
-                place + (index - (len(seconds) - 1) / 2) * thickness,
-                min(seconds.values()) / seconds[name],
-                thickness,
-                color=f"C{list(titles).index(name)}",
-                label=None if name in labelled else titles[name],
-            )
-            axes.bar_label(bars, [f"{seconds[name] * 1e6:,.1f} µs"], padding=3, fontsize=7)
-            labelled.add(name)
-    axes.set_yticks(range(len(rows)), [row.workload.name for row in rows])
-    axes.set(xlim=(0, 1.12), ylim=(len(rows) - 0.5, -0.5), xlabel="speed relative to the row's fastest", title=heading)
+def draw_chart(rows: Sequence[Row], rivals: dict[str, str], heading: str, path: Path) -> None:
+    """`rivals` has each one's title. Only results that were right are drawn."""
+    panels = {kind: own for kind in KINDS if (own := [row for row in rows if row.workload.kind == kind])}
+    height = 1.5 + 0.2 * max(map(len, panels.values()))
+    figure = Figure(figsize=(max(4 * len(panels), 8), height), layout="constrained")
+    marks: dict[str, Line2D] = {}
+    for axes, (kind, own) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        marks |= _draw_panel(axes, own, rivals)
+        axes.set_title(kind, fontsize=10)
+    figure.suptitle(heading, fontsize=9)
+    figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks), frameon=False)
+    figure.savefig(path, dpi=120)
+
+
+def _draw_panel(axes: Axes, rows: Sequence[Row], rivals: dict[str, str]) -> dict[str, Line2D]:
+    """Returns what the legend should show."""
+    marks = {HEEDFUL: axes.axvline(1, color="black")}
+    for index, (name, title) in enumerate(rivals.items()):
+        shares = {place: 1 / ratio for place, row in enumerate(rows) if (ratio := row.ratio(name))}
+        if shares:
+            style = f"C{index}{MARKERS[index % len(MARKERS)]}"
+            (marks[title],) = axes.plot(list(shares.values()), list(shares), style, markersize=5)
+    axes.set_yticks(range(len(rows)), [row.workload.name for row in rows], fontsize=8)
+    axes.set(xlim=(0, max(axes.get_xlim()[1], 1.1)), ylim=(len(rows) - 0.5, -0.5), xlabel="speed over heedful's")
+    axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    if labelled:
-        figure.legend(loc="outside lower center", ncols=len(labelled), frameon=False)
-    figure.savefig(path, dpi=150)
+    return marks

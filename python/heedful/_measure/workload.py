@@ -41,6 +41,7 @@ class Workload:
     rotary: bool = False
     append: bool = False
     """The last `len_q` keys of each sequence arrive with the call."""
+    batch_invariant: bool = False
     accumulate: str = "fp32"
     packed: bool = False
     """Q, K and V are packed beforehand."""

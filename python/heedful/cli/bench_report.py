@@ -85,7 +85,7 @@ class Report:
     def write_chart(self, path: Path) -> None:
         from heedful._measure.chart import draw_chart
 
-        draw_chart(self.rows, {HEEDFUL: HEEDFUL} | self._rivals, self._heading, path)
+        draw_chart(self.rows, self._rivals, self._heading, path)
 
     def _problems(self) -> dict[tuple[str, str], list[str]]:
         """The rows, by contender and by what went wrong."""
