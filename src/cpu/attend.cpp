@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <memory>
 #include <new>
 #include <vector>
@@ -42,7 +43,7 @@ constexpr size_t kMostStateNumbers = size_t{kMaxBlockRows} * (kMaxDim + kLineFlo
 
 // A thread keeps these between calls: fresh pages would cost a small call more than its arithmetic.
 struct ThreadMemory {
-  Buffer scratch;
+  std::map<const BlockKernel*, Buffer> scratch;
   Buffer states;
   Buffer totals;
   Buffer spread_states;  // of the calls that this thread makes
@@ -121,9 +122,8 @@ class Attention {
   }
 
   void run_kernel(const Block& block, core::KeyRange keys, RowStates<float> states) const {
-    const bool few = has_few_rows(kernels_, problem_.shape, block.sequence->len_q);
-    AttendKernel* kernel = few ? kernels_.attend_few_rows : kernels_.attend_many_rows;
-    kernel(block, keys, thread_memory.scratch.at_least(kernels_.scratch_bytes), states);
+    const BlockKernel& kernel = kernel_for(kernels_, problem_.shape, block.sequence->len_q);
+    kernel.attend(block, keys, thread_memory.scratch[&kernel].at_least(kernel.scratch_bytes), states);
   }
 
   void run_whole(const Block& block) const {

@@ -22,13 +22,12 @@ class CpuBackend final : public core::Backend {
 
   // Each sequence gets the kernel that suits it; this names the one for the longest.
   core::KernelChoice choose(const core::Problem& problem, int32_t /*device*/) const override {
-    const InstructionSet& set = instruction_set();
-    const bool few = has_few_rows(*set.kernels, problem.shape, problem.batching.max_len_q);
-    return {few ? set.few_rows_kernel : set.many_rows_kernel, 0, plan_bytes(problem.batching)};
+    const Kernels chosen = instruction_set().kernels_for(problem.q.dtype);
+    return {kernel_for(chosen, problem.shape, problem.batching.max_len_q).name, 0, plan_bytes(problem.batching)};
   }
 
   void attend(const core::Problem& problem, const core::Execution& /*execution*/) const override {
-    cpu::attend(kernels(), problem);
+    cpu::attend(instruction_set().kernels_for(problem.q.dtype), problem);
   }
 
   void update_plan(const core::Problem& problem, const core::Execution& /*execution*/, void* plan) const override {

@@ -8,19 +8,27 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace heedful::cpu {
 namespace {
 
 #ifdef __x86_64__
-// __builtin_cpu_supports knows F16C only in recent compilers.
-bool has_f16c() {
+struct CpuidLeaf {
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+
+  explicit CpuidLeaf(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+};
+
+// __builtin_cpu_supports knows F16C and AMX only in recent compilers.
+bool has_f16c() {
+  static const bool has = (CpuidLeaf(1).ecx & bit_F16C) != 0;
+  return has;
 }
 
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c(); }
@@ -29,30 +37,58 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+// Linux ends a process that uses the tile registers without asking, since they enlarge its signal frames. The
+// permission covers all its threads, and its forks.
+bool may_use_tiles() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+bool has_amx() {
+  constexpr unsigned kBf16AndTiles = (1U << 22U) | (1U << 24U);
+  static const bool has = has_avx512() && (CpuidLeaf(7).edx & kBf16AndTiles) == kBf16AndTiles && may_use_tiles();
+  return has;
+}
 #endif
 
 // The fastest first.
-const auto& built_sets() {
-  static const std::array sets{
+constexpr std::array kBuiltSets{
 #ifdef __x86_64__
-      InstructionSet{"avx512", "avx512 few rows", "avx512 many rows", &avx512::kKernels, has_avx512()},
-      InstructionSet{"avx2", "avx2 few rows", "avx2 many rows", &avx2::kKernels, has_avx2()},
+    InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kManyRows},
+    InstructionSet{"avx512", has_avx512, &avx512::kKernels},
+    InstructionSet{"avx2", has_avx2, &avx2::kKernels},
 #endif
-      InstructionSet{"baseline", "baseline few rows", "baseline many rows", &baseline::kKernels, true},
-  };
-  return sets;
-}
+    InstructionSet{"baseline", [] { return true; }, &baseline::kKernels},
+};
 
 }  // namespace
+
+Kernels InstructionSet::kernels_for(core::DType query_type) const {
+  Kernels chosen = *kernels;
+  // K and V are then BF16 or FP8 too.
+  const bool fits_bfloat16 = query_type != core::DType::kFloat32 && query_type != core::DType::kFloat16;
+  if (amx_kernel != nullptr && fits_bfloat16) {
+    chosen.few_rows = amx::kFewRows;
+    chosen.for_many_rows = amx_kernel;
+  }
+  return chosen;
+}
 
 const InstructionSet& instruction_set() {
   const char* variable = std::getenv("HEEDFUL_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): the library never sets one
   const std::string_view forced = variable != nullptr ? variable : "";
+  for (const InstructionSet& set : kBuiltSets) {
+    if ((forced.empty() || forced == set.name) && set.usable()) return set;
+  }
   std::string choices;
-  for (const InstructionSet& set : built_sets()) {
-    if (!set.usable) continue;
-    if (forced.empty() || forced == set.name) return set;
-    choices += core::concat(choices.empty() ? "" : ", ", set.name);
+  for (const InstructionSet& set : kBuiltSets) {
+    if (set.usable()) choices += core::concat(choices.empty() ? "" : ", ", set.name);
   }
   core::fail(HEEDFUL_INVALID_ARGUMENT, "HEEDFUL_CPU_ISA: got \"", forced, "\"; this CPU can run ", choices);
 }

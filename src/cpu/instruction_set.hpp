@@ -9,10 +9,11 @@ namespace heedful::cpu {
 
 struct InstructionSet {
   std::string_view name;
-  std::string_view few_rows_kernel;
-  std::string_view many_rows_kernel;
+  bool (*usable)();
   const Kernels* kernels;
-  bool usable;
+  const BlockKernel* amx_kernel = nullptr;
+
+  Kernels kernels_for(core::DType query_type) const;
 };
 
 // The best that this CPU has, or the one that HEEDFUL_CPU_ISA names. Throws if that is none that can run here.

@@ -94,16 +94,27 @@ struct RowTransfer {
   float divisor = 1.0F;
 };
 
-using AttendKernel = void(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states);
+struct BlockKernel {
+  const char* name;
+  int32_t panel_rows;    // a block starts at a multiple of this
+  size_t scratch_bytes;  // aligned to a cache line, zeroed before its first use, and used by no other kernel
+  // Writes the states of the block's rows over those of `keys` that they see.
+  void (*attend)(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states);
+};
+
+// `Kernel` is a class of one instruction set, whose members are its scratch memory.
+template <class Kernel>
+constexpr BlockKernel block_kernel(const char* name) {
+  return {name, Kernel::kPanelRows, sizeof(Kernel),
+          [](const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states) {
+            static_cast<Kernel*>(scratch)->attend(block, keys, states);
+          }};
+}
 
 struct Kernels {
-  int32_t few_rows;      // a sequence with at most this many rows per KV head goes to `attend_few_rows`
-  int32_t panel_rows;    // a block for `attend_many_rows` starts at a multiple of this
-  size_t scratch_bytes;  // aligned to a cache line, and zeroed before its first use
-
-  // Both write the states of the block's rows over those of `keys` that they see.
-  AttendKernel* attend_few_rows;
-  AttendKernel* attend_many_rows;
+  int32_t few_rows;  // a sequence with at most this many rows per KV head goes to `for_few_rows`
+  const BlockKernel* for_few_rows;
+  const BlockKernel* for_many_rows;
 
   // The float side of these two has room for `count` rounded up to kLineFloats.
   void (*load_floats)(const void* from, core::DType type, int64_t stride, int count, float* to);
@@ -120,5 +131,10 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace amx {
+// Only for the types that BF16 holds exactly. It already pays at fewer rows than the others do.
+extern const BlockKernel kManyRows;
+inline constexpr int32_t kFewRows = 8;
+}  // namespace amx
 
 }  // namespace heedful::cpu

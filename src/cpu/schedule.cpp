@@ -29,6 +29,10 @@ constexpr int kMostTokenBytes = 16384;
 
 int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.group(); }
 
+bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
+  return row_count(shape, len_q) <= kernels.few_rows;
+}
+
 // Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
 double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {
   return kv_heads * (rows + 4) * (keys + kElementCost) * (shape.dim + shape.dim_v + kElementCost);
@@ -90,7 +94,7 @@ class Scheduler {
       block_rows = static_cast<int32_t>(rows);
       block_heads = even_share(shape.kv_heads, share * shape.kv_heads, 1, most_heads(block_rows));
     } else {
-      const int32_t panel = kernels_.panel_rows;
+      const int32_t panel = kernels_.for_many_rows->panel_rows;
       const int64_t panels = core::ceil_div<int64_t>(rows, panel);
       const double wanted = share * shape.kv_heads * static_cast<double>(panels);
       block_rows = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
@@ -171,8 +175,8 @@ int32_t KeyParts::nth_key(int32_t n) const {
   return n < sinks ? reach_.sinks.begin + n : reach_.window.begin + (n - sinks);
 }
 
-bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
-  return row_count(shape, len_q) <= kernels.few_rows;
+const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
+  return *(has_few_rows(kernels, shape, len_q) ? kernels.for_few_rows : kernels.for_many_rows);
 }
 
 Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {

@@ -56,7 +56,7 @@ struct Schedule {
   size_t spread_floats = 0;
 };
 
-bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q);
+const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q);
 
 Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences);
 

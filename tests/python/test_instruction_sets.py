@@ -9,7 +9,7 @@ import pytest
 
 import heedful
 
-FASTEST_FIRST = ["avx512", "avx2", "baseline"]
+FASTEST_FIRST = ["amx", "avx512", "avx2", "baseline"]
 SHARE = [
     "basics/test_overreads.py",
     "basics/test_scores.py",

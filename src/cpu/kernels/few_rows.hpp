@@ -18,6 +18,8 @@ inline constexpr int kFewRows = core::min(2 * kLanes, 16);
 
 class FewRows {
  public:
+  static constexpr int kPanelRows = kFewRows;
+
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     const core::Problem& problem = *block.problem;
     block_ = &block;

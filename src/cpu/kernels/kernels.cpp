@@ -5,31 +5,20 @@
 #include "cpu/kernels/few_rows.hpp"
 #include "cpu/kernels/many_rows.hpp"
 #include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/vector_products.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
 namespace {
 
-struct Scratch {
-  FewRows few_rows;
-  ManyRows many_rows;
-};
-
-void attend_few_rows(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states) {
-  static_cast<Scratch*>(scratch)->few_rows.attend(block, keys, states);
-}
-
-void attend_many_rows(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states) {
-  static_cast<Scratch*>(scratch)->many_rows.attend(block, keys, states);
-}
+constexpr BlockKernel kForFewRows = block_kernel<FewRows>(HEEDFUL_ISA_NAME " few rows");
+constexpr BlockKernel kForManyRows = block_kernel<ManyRows<VectorProducts>>(HEEDFUL_ISA_NAME " many rows");
 
 }  // namespace
 
 constinit const Kernels kKernels{
     .few_rows = kFewRows,
-    .panel_rows = kPanelRows,
-    .scratch_bytes = sizeof(Scratch),
-    .attend_few_rows = attend_few_rows,
-    .attend_many_rows = attend_many_rows,
+    .for_few_rows = &kForFewRows,
+    .for_many_rows = &kForManyRows,
     .load_floats = load_floats,
     .store_floats = store_floats,
     .transfer_row = transfer_row,

@@ -1,0 +1,120 @@
+// Q, K and V in the forms that tiles are loaded from: BF16, with the axis that is summed over in pairs. Nothing is
+// rounded, since BF16 holds every FP8 number too.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernels/amx/instructions.hpp"
+#include "cpu/kernels/panel.hpp"
+
+namespace heedful::cpu::amx {
+
+// One product of two tiles sums over a strip of this many channels or keys.
+inline constexpr int kStrip = 2 * kLanes;
+// A product is a square of four tiles, so that each that is loaded serves twice.
+inline constexpr int kSquare = 2 * kLanes;
+
+// The right operand of a product: [pair of channels or keys][row of a panel].
+using Pairs = uint32_t;
+inline constexpr int kStripPairs = kStrip / 2 * kSquare;
+
+// The left operand of a product: where it starts, and the bytes from one row or strip to the next.
+struct LeftOperand {
+  const uint16_t* data;
+  int64_t row_bytes;
+  int64_t strip_bytes;
+};
+
+// Writes whole strips for a vector of rows, whose channels are padded to whole vectors.
+inline void pack_queries(const float* by_row, int dim, Pairs* to) {
+  for (int channel = 0; channel < core::round_up(dim, kStrip); channel += kLanes) {
+    const auto columns = channel < dim ? load_transposed(by_row + channel, kByRowStride) : std::array<Floats, kLanes>{};
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes; lane += 2, to += kSquare) {
+      store(to, pair_up(bits_as<Words>(columns[lane]), bits_as<Words>(columns[lane + 1])));
+    }
+  }
+}
+
+// [strip of channels][key][channel]. MLA's latents follow its rope keys, as further strips.
+class PackedKeys {
+ public:
+  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, int first_strip) {
+    with_float_type(type, [=, this](auto tag) {
+      constexpr int64_t kBytes = core::element_bytes(tag());
+      for (int key = 0; key < count; ++key) {
+        const std::byte* from = rows[key];
+        const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
+        uint16_t* to = &numbers_[(first_strip * kStripNumbers) + (key * kStrip)];
+        for (int channel = 0; channel < dim; channel += kStrip, to += kStripNumbers) {
+          __builtin_prefetch(ahead + (channel * kBytes));
+          const int second = channel + kLanes;
+          store(to, load_as_bfloat16<tag()>(from + (channel * kBytes)));
+          store(to + kLanes, second < dim ? load_as_bfloat16<tag()>(from + (second * kBytes)) : HalfWords{});
+        }
+      }
+    });
+  }
+
+  LeftOperand from(int key) const { return {&numbers_[key * kStrip], kLineBytes, kStripNumbers * sizeof(uint16_t)}; }
+
+ private:
+  template <DType Type>
+  HEEDFUL_RULE static HalfWords load_as_bfloat16(const void* from) {
+    if constexpr (Type == DType::kBFloat16) return load<HalfWords>(from);
+    return __builtin_convertvector(bits_as<Words>(load_as_floats<Type>(from)) >> 16, HalfWords);
+  }
+
+  // The spare keys take a square's overrun, and keep the strips off each other's cache sets.
+  static constexpr int64_t kStripNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kStrip;
+
+  alignas(kLineBytes) std::array<uint16_t, kStripNumbers * (2 * kMaxDim / kStrip)> numbers_;
+};
+
+// [channel][key]. A product may start at any key and runs on to a whole strip. What it meets there has no weight, but
+// must be finite, so the keys are followed by zeros.
+class PackedValues {
+ public:
+  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim) {
+    with_float_type(type, [=, this](auto tag) {
+      for (int key = 0; key < core::min(count + kStrip - 1, kMaxTileKeys); key += kStrip) {
+        std::array<const std::byte*, kStrip> strip;
+        for (int i = 0; i < kStrip; ++i) strip[i] = key + i < count ? rows[key + i] : kZeros.data();
+        transpose_strip<tag()>(strip, dim, &numbers_[key]);
+      }
+    });
+  }
+
+  LeftOperand from(int channel, int key) const {
+    return {&numbers_[(channel * kRowNumbers) + key], kRowNumbers * sizeof(uint16_t), kLineBytes};
+  }
+
+ private:
+  template <DType Type>
+  HEEDFUL_RULE static void transpose_strip(const std::array<const std::byte*, kStrip>& rows, int dim, uint16_t* to) {
+    for (int channel = 0; channel < dim; channel += kLanes) {
+      const auto value = [&](int key) {
+        return bits_as<Words>(load_as_floats<Type>(rows[key] + (channel * core::element_bytes(Type))));
+      };
+      std::array<Floats, kLanes> pairs;
+#pragma GCC unroll 16
+      for (int pair = 0; pair < kLanes; ++pair) {
+        pairs[pair] = bits_as<Floats>((value(2 * pair) >> 16) | value((2 * pair) + 1));
+      }
+      transpose(pairs);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane, to += kRowNumbers) store(to, pairs[lane]);
+    }
+  }
+
+  // The last strip is never written, and so stays zero.
+  static constexpr int64_t kRowNumbers = kMaxTileKeys + kStrip;
+  static constexpr std::array<std::byte, sizeof(FloatRow)> kZeros{};
+
+  alignas(kLineBytes) std::array<uint16_t, kMaxDim * kRowNumbers> numbers_;
+};
+
+}  // namespace heedful::cpu::amx

@@ -1,0 +1,179 @@
+// The products of ManyRows on AMX tiles: BF16 operands and FP32 sums. As on a GPU, the weights are rounded to BF16.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "core/softmax_state.hpp"
+#include "cpu/kernels/amx/operands.hpp"
+#include "cpu/kernels/scores.hpp"
+
+namespace heedful::cpu::amx {
+
+class TileProducts {
+ public:
+  static constexpr int kPanelRows = kSquare;
+  // Keys and channels are written in multiples of this.
+  static constexpr int kOverrun = kSquare;
+
+  void start(const Block& block, float scale) {
+    problem_ = block.problem;
+    key_strips_ = core::ceil_div(problem_->shape.dim, kStrip);
+    strips_ = key_strips_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kStrip) : 0);
+    // A tile cannot be scaled, so where it can the softmax takes the scale in its stride.
+    const bool late = !core::changes_scores(problem_->scoring) && core::can_be_softmax_unit(scale);
+    scale_ = late ? 1.0F : scale;
+    unit_ = late ? scale : 1.0F;
+  }
+
+  // What a stored score must still be multiplied by.
+  float unit() const { return unit_; }
+
+  // For a vector of rows from `first` on.
+  void set_queries(Term term, int first, const float* by_row) {
+    if (term == Term::kKeys) {
+      pack_queries(by_row, problem_->shape.dim, queries_of(first));
+    } else {
+      pack_queries(by_row, problem_->shape.dim_v, queries_of(first) + (key_strips_ * kStripPairs));
+    }
+  }
+
+  void set_keys(HeadRows rows, int count) { keys_.pack(rows, problem_->k.dtype, count, problem_->shape.dim, 0); }
+
+  void set_values(HeadRows rows, int count) {
+    values_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v);
+    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_strips_);
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void score(const Step& step, Prefetchers& next) {
+    const Pairs* queries = queries_of(step.first_row);
+    for (int key = 0; key < step.keys.size(); key += kSquare) {
+      for_square<Vectors>([](auto tile, int /*offset*/) { zero_tile<tile()>(); });
+      multiply<Vectors>(keys_.from(step.tile_offset + key), queries, strips_, step.scores + (key * kPanelRows), next);
+    }
+    if (scale_ != 1.0F) {
+      PerRow<Vectors> scales;
+      scales.fill(splat(scale_));
+      scale_rows<Vectors>(step.scores, step.keys.size(), scales);
+    }
+  }
+
+  // Returns the totals of the weights before they are rounded, which keeps the LSE exact.
+  template <int Vectors>
+  HEEDFUL_RULE PerRow<Vectors> set_weights(const Step& step, PerRow<Vectors> shift, Prefetchers& next) {
+    const int count = step.keys.size();
+    const float* scores = step.scores;
+    for (int vector = 0; vector < Vectors; ++vector) {
+      store(step.scores + (count * kPanelRows) + (vector * kLanes), splat(kHidden));  // a partner for an odd key
+    }
+    const float factor = unit_ * core::kLog2E;
+    PerRow<Vectors> total{};
+    Pairs* to = weights_.data();
+    for (int key = 0; key < count; key += 2, scores += 2 * kPanelRows, to += kPanelRows) {
+      if (key % 8 == 0) fetch(next);
+      for (int vector = 0; vector < Vectors; ++vector) {
+        const Floats first = power_of_two((load(scores + (vector * kLanes)) - shift[vector]) * factor);
+        const Floats second = power_of_two((load(scores + kPanelRows + (vector * kLanes)) - shift[vector]) * factor);
+        total[vector] += first + second;
+        store(to + (vector * kLanes), pair_up(bits_as<Words>(first) + kHalfStep, bits_as<Words>(second) + kHalfStep));
+      }
+    }
+    for (; (to - weights_.data()) % kStripPairs != 0; to += kLanes) store(to, Words{});
+    return total;
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
+    const int dim_v = problem_->shape.dim_v;
+    const int strips = core::ceil_div(step.keys.size(), kStrip);
+    scale_rows<Vectors>(step.sums, dim_v, rescale);
+    for (int channel = 0; channel < dim_v; channel += kSquare) {
+      float* sums = step.sums + (channel * kPanelRows);
+      for_square<Vectors>([=](auto tile, int offset) { load_tile<tile()>(sums + offset, kPanelRowBytes); });
+      multiply<Vectors>(values_.from(channel, step.tile_offset), weights_.data(), strips, sums, next);
+    }
+  }
+
+ private:
+  static constexpr int64_t kPanelRowBytes = kPanelRows * sizeof(float);
+  // Half the distance between BF16 numbers: added before the lower bits are dropped, it rounds to nearest.
+  static constexpr uint32_t kHalfStep = 0x8000;
+
+  // Tiles 0 to 3 are the square of sums.
+  static constexpr int kUpperLeft = 4;
+  static constexpr int kLowerLeft = 5;
+  static constexpr int kFirstRight = 6;
+  static constexpr int kSecondRight = 7;
+
+  // Calls visit(tile, its offset in a panel's floats) for the square of sums, or for its first column.
+  template <int Vectors, class Visit>
+  HEEDFUL_RULE static void for_square(Visit visit) {
+    visit(std::integral_constant<int, 0>{}, 0);
+    if constexpr (Vectors == 2) visit(std::integral_constant<int, 1>{}, kLanes);
+    visit(std::integral_constant<int, 2>{}, kLanes * kPanelRows);
+    if constexpr (Vectors == 2) visit(std::integral_constant<int, 3>{}, (kLanes * kPanelRows) + kLanes);
+  }
+
+  // Adds a product to the square of sums, and stores that. Tile registers are not renamed, so each is loaded as late
+  // as it can be, when its last reader is done.
+  template <int Vectors>
+  HEEDFUL_RULE static void multiply(LeftOperand left, const Pairs* right, int strips, float* to, Prefetchers& next) {
+    const auto* rows = reinterpret_cast<const std::byte*>(left.data);
+    for (int strip = 0; strip < strips; ++strip, rows += left.strip_bytes, right += kStripPairs) {
+      stream_tile<kUpperLeft>(rows, left.row_bytes);
+      load_tile<kFirstRight>(right, kPanelRowBytes);
+      multiply_tiles<0, kUpperLeft, kFirstRight>();
+      if constexpr (Vectors == 2) {
+        load_tile<kSecondRight>(right + kLanes, kPanelRowBytes);
+        multiply_tiles<1, kUpperLeft, kSecondRight>();
+      }
+      stream_tile<kLowerLeft>(rows + (kLanes * left.row_bytes), left.row_bytes);
+      multiply_tiles<2, kLowerLeft, kFirstRight>();
+      if constexpr (Vectors == 2) multiply_tiles<3, kLowerLeft, kSecondRight>();
+      fetch(next);
+    }
+    for_square<Vectors>([=](auto tile, int offset) { store_tile<tile()>(to + offset, kPanelRowBytes); });
+  }
+
+  HEEDFUL_RULE static void fetch(Prefetchers& next) {
+    next.keys.fetch(4);
+    next.values.fetch(4);
+  }
+
+  template <int Vectors>
+  HEEDFUL_RULE static void scale_rows(float* panel, int count, PerRow<Vectors> factors) {
+    for (const float* end = panel + (count * kPanelRows); panel != end; panel += kPanelRows) {
+      for (int vector = 0; vector < Vectors; ++vector) {
+        store(panel + (vector * kLanes), load(panel + (vector * kLanes)) * factors[vector]);
+      }
+    }
+  }
+
+  // For x <= 0, within 3e-6, and exactly 1 at 0. The exponentials take longer than the products, and BF16 weights have
+  // no use for the last digits of exp_of_negative.
+  HEEDFUL_RULE static Floats power_of_two(Floats x) {
+    const Floats f = fraction(x);
+    // A minimax fit of 2^f on [0, 1].
+    Floats fit = (f * 0.01342678F) + 0.05224232F;
+    fit = (fit * f) + 0.24128027F;
+    fit = (fit * f) + 0.69304484F;
+    return scale_by_power((fit * f) + 1.0F, x, kLeastExponent * core::kLog2E);
+  }
+
+  Pairs* queries_of(int row) { return &queries_[panel_offset<kPanelRows>(row, strips_ * kStrip / 2)]; }
+
+  const core::Problem* problem_;
+  int key_strips_;
+  int strips_;  // with MLA's latents
+  float scale_;
+  float unit_;
+  alignas(kLineBytes) std::array<Pairs, kMaxBlockRows * kMaxDim> queries_;
+  alignas(kLineBytes) std::array<Pairs, kMaxTileKeys / 2 * kPanelRows> weights_;
+  PackedKeys keys_;
+  PackedValues values_;
+};
+
+}  // namespace heedful::cpu::amx

@@ -1,0 +1,176 @@
+// The products of ManyRows as FP32 multiply-adds. K and V are only ever broadcast, so they need no transposing, and in
+// MLA one widened tile of V serves both products.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/kernels/exponential.hpp"
+#include "cpu/kernels/panel.hpp"
+
+namespace heedful::cpu::HEEDFUL_ISA {
+
+class VectorProducts {
+ public:
+  // Without FMA a product needs a register of its own, which leaves room for two vectors.
+  static constexpr int kPanelRows = (kLanes == 4 && kVectorRegisters == 16 ? 2 : 3) * kLanes;
+  // Keys and channels are written in multiples of at most this.
+  static constexpr int kOverrun = 8;
+
+  void start(const Block& block, float scale) {
+    problem_ = block.problem;
+    dim_ = core::round_up(problem_->shape.dim, kLanes);
+    latent_dim_ = problem_->q_latent ? core::round_up(problem_->shape.dim_v, kLanes) : 0;
+    scale_ = scale;
+  }
+
+  // What a stored score must still be multiplied by.
+  static float unit() { return 1.0F; }
+
+  // For a vector of rows from `first` on.
+  void set_queries(Term term, int first, const float* by_row) {
+    const int dim = term == Term::kKeys ? dim_ : latent_dim_;
+    float* to = (term == Term::kKeys ? queries_ : latent_queries_).data() + panel_offset<kPanelRows>(first, dim);
+    for (int channel = 0; channel < dim; channel += kLanes) {
+      const auto columns = load_transposed(by_row + channel, kByRowStride);
+      for (int lane = 0; lane < kLanes; ++lane) store(to + ((channel + lane) * kPanelRows), columns[lane]);
+    }
+  }
+
+  void set_keys(HeadRows rows, int count) { widen(rows, problem_->k.dtype, count, problem_->shape.dim, keys_.data()); }
+
+  void set_values(HeadRows rows, int count) {
+    widen(rows, problem_->v.dtype, count, problem_->shape.dim_v, values_.data());
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void score(const Step& step, Prefetchers& next) {
+    const int dim = dim_;
+    const int latent_dim = latent_dim_;
+    const float* queries = &queries_[panel_offset<kPanelRows>(step.first_row, dim)];
+    const float* latent_queries = &latent_queries_[panel_offset<kPanelRows>(step.first_row, latent_dim)];
+    for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
+      next.keys.fetch(4);
+      RegisterTile<Vectors> tile{};
+      const int first_float = (step.tile_offset + key) * kStrip;
+      add_dots<Vectors>(&keys_[first_float], queries, dim, tile);
+      add_dots<Vectors>(&values_[first_float], latent_queries, latent_dim, tile);
+      const Floats scale = splat(scale_);
+      float* scores = step.scores + (key * kPanelRows);
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) {
+          store(scores + (i * kPanelRows) + (vector * kLanes), tile[i][vector] * scale);
+        }
+      }
+    }
+  }
+
+  // The weights take the place of the scores. Returns their totals.
+  template <int Vectors>
+  HEEDFUL_RULE static PerRow<Vectors> set_weights(const Step& step, PerRow<Vectors> shift, Prefetchers& /*next*/) {
+    const float* const end = step.scores + (step.keys.size() * kPanelRows);
+    PerRow<Vectors> total{};
+    for (float* scores = step.scores; scores != end; scores += kPanelRows) {
+      for (int vector = 0; vector < Vectors; ++vector) {
+        const Floats weights = exp_of_negative(load(scores + (vector * kLanes)) - shift[vector]);
+        store(scores + (vector * kLanes), weights);
+        total[vector] += weights;
+      }
+    }
+    return total;
+  }
+
+  // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
+  template <int Vectors>
+  [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
+    const int dim_v = problem_->shape.dim_v;
+    float* sums = step.sums;
+    for (int channel = 0; channel < dim_v; channel += kHeight<Vectors>) {
+      next.values.fetch(4);
+      RegisterTile<Vectors> tile{};
+      const float* values = &values_[strip_offset(channel) + (step.tile_offset * kStrip)];
+      multiply<Vectors, 1, kStrip>(values, step.scores, step.keys.size(), tile);
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) {
+          float* sum = sums + ((channel + i) * kPanelRows) + (vector * kLanes);
+          store(sum, (load(sum) * rescale[vector]) + tile[i][vector]);
+        }
+      }
+    }
+  }
+
+ private:
+  // A register tile is kHeight keys or channels by a panel's vectors. Eight sums or more hide the latency of an FMA.
+  template <int Vectors>
+  static constexpr int kHeight = kVectorRegisters == 32 || Vectors == 1 ? kOverrun : 4;
+
+  // A widened tile is [channel / kStrip][key][channel % kStrip], so both products read it at fixed strides. The spare
+  // keys take a register tile's overrun, and keep the strips off each other's cache sets.
+  static constexpr int kStrip = kLineFloats;
+  static constexpr int64_t kStripFloats = int64_t{kMaxTileKeys + kOverrun + 1} * kStrip;
+  using WideTile = std::array<float, kStripFloats*(kMaxDim / kStrip)>;
+  static constexpr int64_t strip_offset(int channel) {
+    return ((channel / kStrip) * kStripFloats) + (channel % kStrip);
+  }
+
+  template <int Vectors>
+  using RegisterTile = std::array<PerRow<Vectors>, kHeight<Vectors>>;
+
+  [[gnu::noinline]] static void widen(HeadRows rows, DType type, int count, int dim, float* to) {
+    with_float_type(type, [=](auto tag) {
+      constexpr int64_t kBytes = core::element_bytes(tag());
+      for (int key = 0; key < count; ++key) {
+        const std::byte* from = rows[key];
+        const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
+        float* strip = to + (key * kStrip);
+        for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+          __builtin_prefetch(ahead + (channel * kBytes));
+          for (int lane = 0; lane < kStrip && channel + lane < dim; lane += kLanes) {
+            store(strip + lane, load_as_floats<tag()>(from + ((channel + lane) * kBytes)));
+          }
+        }
+      }
+    });
+  }
+
+  // tile[i][row] += scalars[i x Across + n x Along] x panel[n][row], over n < count.
+  template <int Vectors, int Across, int Along>
+  HEEDFUL_RULE static void multiply(const float* scalars, const float* panel, int count, RegisterTile<Vectors>& tile) {
+#pragma GCC unroll 2
+    for (int n = 0; n < count; ++n, scalars += Along, panel += kPanelRows) {
+      PerRow<Vectors> rows;
+#pragma GCC unroll 4
+      for (int vector = 0; vector < Vectors; ++vector) rows[vector] = load(panel + (vector * kLanes));
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight<Vectors>; ++i) {
+        const Floats scalar = splat(scalars[i * Across]);
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) tile[i][vector] += scalar * rows[vector];
+      }
+    }
+  }
+
+  // Adds the dot products of a panel's queries with the keys of a widened tile, from the one at `strip` on.
+  template <int Vectors>
+  HEEDFUL_RULE static void add_dots(const float* strip, const float* queries, int dim, RegisterTile<Vectors>& tile) {
+    for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+      multiply<Vectors, kStrip, 1>(strip, queries + (channel * kPanelRows), core::min(kStrip, dim - channel), tile);
+    }
+  }
+
+  const core::Problem* problem_;
+  int dim_;         // both padded
+  int latent_dim_;  // 0 but in MLA
+  float scale_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> latent_queries_;
+  alignas(kLineBytes) WideTile keys_;
+  alignas(kLineBytes) WideTile values_;
+};
+
+}  // namespace heedful::cpu::HEEDFUL_ISA
