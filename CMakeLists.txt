@@ -12,6 +12,7 @@ set(HEEDFUL_SM80_CODE "" CACHE STRING "Assemble the sm80 or sm75 family for this
 option(HEEDFUL_KERNEL_SAMPLE "Compile one instance of each GPU kernel body and tile, to check them; not for use" OFF)
 option(HEEDFUL_PYTHON "Build the Python package" OFF)
 option(HEEDFUL_TESTS "Build the C and C++ tests" OFF)
+set(HEEDFUL_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -29,6 +30,11 @@ foreach(language CXX CUDA)
     set(CMAKE_${language}_COMPILER_LAUNCHER ${HEEDFUL_CCACHE})
   endif()
 endforeach()
+
+if(HEEDFUL_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${HEEDFUL_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${HEEDFUL_SANITIZE})
+endif()
 
 add_library(heedful_internal INTERFACE)
 target_include_directories(heedful_internal INTERFACE include src)

@@ -18,6 +18,14 @@ target_compile_options(heedful_tests PRIVATE -O0 -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_tests PRIVATE heedful::heedful GTest::gtest_main)
 gtest_discover_tests(heedful_tests DISCOVERY_MODE PRE_TEST)
 
+add_executable(heedful_fuzz
+  fuzz/call.cpp fuzz/draw.cpp fuzz/elements.cpp fuzz/fuzz_test.cpp fuzz/openmp_order.cpp fuzz/reference.cpp
+  fuzz/spoil.cpp)
+target_compile_features(heedful_fuzz PRIVATE cxx_std_20)
+target_compile_options(heedful_fuzz PRIVATE -Og -Wall -Wextra -Wshadow)
+target_link_libraries(heedful_fuzz PRIVATE heedful::heedful GTest::gtest_main ${CMAKE_DL_LIBS})
+gtest_discover_tests(heedful_fuzz DISCOVERY_MODE PRE_TEST)
+
 add_executable(frozen_layout frozen_layout.c)
 set_target_properties(frozen_layout PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(frozen_layout PRIVATE -Wall -Wextra -pedantic-errors)

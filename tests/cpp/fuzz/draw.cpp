@@ -1,0 +1,271 @@
+// Valid calls, with every option and layout.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "call.hpp"
+
+namespace heedful::test {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+using Contents = std::vector<double>;
+
+constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max();
+
+Sizes operator+(Sizes sizes, const Sizes& more) {
+  for (const int64_t size : more) sizes.push_back(size);
+  return sizes;
+}
+
+class Drawing {
+ public:
+  Drawing(Call& call, Dice& dice) : call_(call), dice_(dice) {}
+
+  void attention(bool may_be_far) {
+    const bool far = may_be_far && !mla_ && dice_.one_in(8);
+    queries();
+    if (far) {
+      far_cache();
+    } else {
+      cache(dice_.one_in(3));
+      if (dim_ > 1 && dice_.one_in(3)) attention_rotary();
+    }
+    call_.masking.causal = dice_.one_in(2);
+    if (mla_ || dice_.one_in(3)) call_.scoring.scale = {1, dice_.among({0.125, 0.3, -0.2, 0.0})};
+    if (!mla_) scoring(far);
+    factor(call_.scales.q_scale, true);
+    factor(call_.scales.out_scale, false);
+    cache_scales();
+    if (dice_.one_in(4)) {
+      call_.scheduling.splits = {1, dice_.among<int64_t>({1, 2, 7, kMostTokens})};
+    } else if (dice_.one_in(5)) {
+      integers(call_.scheduling.splits_per_sequence, {batch_}, 1, 5);
+    }
+    call_.planned = dice_.one_in(4);
+  }
+
+  void append_kv() {
+    if (dice_.one_in(2)) {
+      cache(true);
+    } else {
+      keys_and_values(call_.args.k, call_.args.v, {2, slots_ + 1}, cache_type_);
+      new_tokens_ = {batch_, dice_.between(0, 5)};
+      keys_and_values(call_.append.k, call_.append.v, new_tokens_, type_);
+      integers(call_.slots, new_tokens_, -1, (2 * slots_) + 1);
+    }
+    cache_scales();
+    if (dim_ == 1 || dice_.one_in(2)) return;
+    rotary_tables(slots_ + 1);
+    if (given(call_.slots) || dice_.one_in(2)) integers(call_.rotary.positions_k, new_tokens_, 0, slots_);
+  }
+
+  void apply_rotary() {
+    dim_ += 1;
+    tensor(call_.args.q, type_, {batch_, len_q_, heads_, dim_});
+    tensor(call_.args.out, type_, {batch_, len_q_, heads_, dim_}).alias_of = dice_.one_in(3) ? &call_.args.q : nullptr;
+    rotary_tables(len_q_ + 1);
+    if (dice_.one_in(2)) integers(call_.positions, {batch_, len_q_}, 0, len_q_);
+  }
+
+  void merge_states() {
+    const heedful_dtype type = wide_type();
+    const auto state = [&](heedful_tensor& out, heedful_tensor& lse) {
+      tensor(out, type, {batch_, len_q_, heads_, dim_});
+      tensor(lse, HEEDFUL_FLOAT32, {batch_, len_q_, heads_}).contents =
+          several(7, [&] { return dice_.among<double>({-INFINITY, -3, 0, 0.5, 200}); });
+    };
+    call_.parts = dice_.between(1, std::ssize(call_.outs));
+    for (int part = 0; part < call_.parts; ++part) state(call_.outs[part], call_.lses[part]);
+    state(call_.args.out, call_.args.lse);
+  }
+
+ private:
+  heedful_dtype wide_type() { return dice_.among({HEEDFUL_FLOAT32, HEEDFUL_FLOAT16, HEEDFUL_BFLOAT16}); }
+  heedful_dtype fp8_type() { return dice_.among({HEEDFUL_FLOAT8_E4M3, HEEDFUL_FLOAT8_E5M2}); }
+  int64_t size_up_to(int64_t usual, int64_t rare) { return dice_.between(0, dice_.one_in(8) ? rare : usual); }
+  int64_t head_dim() { return dice_.one_in(2) ? 16 * (1 + size_up_to(1, 5)) : 1 + size_up_to(11, 70); }
+
+  template <class Make>
+  static Contents several(int64_t count, Make make) {
+    Contents contents(count);
+    std::ranges::generate(contents, make);
+    return contents;
+  }
+
+  // The last axis is dense. The others lie in any order, some with gaps and some backwards.
+  Backing& tensor(heedful_tensor& tensor, heedful_dtype dtype, const Sizes& shape) {
+    tensor.dtype = dtype;
+    tensor.rank = static_cast<int32_t>(shape.size());
+    std::ranges::copy(shape, tensor.shape);
+    std::array order{0, 1, 2, 3};
+    if (tensor.rank > 2 && dice_.one_in(4)) std::swap(order[dice_.between(0, tensor.rank - 3)], order[tensor.rank - 2]);
+    int64_t stride = 1;
+    for (int place = tensor.rank - 1; place >= 0; --place) {
+      tensor.strides[order[place]] = place < tensor.rank - 1 && dice_.one_in(12) ? -stride : stride;
+      stride = (stride * shape[order[place]]) + (dice_.one_in(8) ? 3 : 0);
+    }
+    return call_.backings.emplace_back(Backing{&tensor});
+  }
+
+  void integers(heedful_tensor& to, const Sizes& shape, int64_t least, int64_t most) {
+    tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(least, most); });
+  }
+
+  // The leading axes of a tensor with `len` tokens for each sequence, packed if `offsets` are to be given.
+  Sizes tokens(int64_t len, heedful_tensor& offsets, bool packed) {
+    if (!packed) return {batch_, len};
+    tensor(offsets, HEEDFUL_INT32, {batch_ + 1}).contents =
+        several(batch_ + 1, [len, start = -len]() mutable { return start += len; });
+    return {(batch_ * len) + dice_.between(0, 2)};
+  }
+
+  void queries() {
+    rows_ = tokens(len_q_, call_.batching.cu_seqlens_q, dice_.one_in(3));
+    if (dice_.one_in(3)) integers(call_.batching.seqlens_q, {batch_}, 0, len_q_);
+    if (given(call_.batching.cu_seqlens_q)) call_.batching.max_seqlen_q = {1, len_q_};
+    tensor(call_.args.q, type_, rows_ + Sizes{heads_, dim_});
+    if (mla_) tensor(call_.q_latent, type_, rows_ + Sizes{heads_, dim_v_});
+    const heedful_dtype usual = element_bytes(type_) == 1 ? HEEDFUL_BFLOAT16 : type_;
+    const auto out_type = dice_.among<heedful_dtype>({usual, usual, HEEDFUL_FLOAT32, fp8_type()});
+    tensor(call_.args.out, out_type, rows_ + Sizes{heads_, dim_v_});
+    if (dice_.one_in(2)) tensor(call_.args.lse, HEEDFUL_FLOAT32, rows_ + Sizes{heads_});
+  }
+
+  void keys_and_values(heedful_tensor& k, heedful_tensor& v, const Sizes& tokens, heedful_dtype type) {
+    const Sizes leading = mla_ ? tokens : tokens + Sizes{kv_heads_};
+    tensor(k, type, leading + Sizes{dim_});
+    tensor(v, type, leading + Sizes{dim_v_});
+  }
+
+  void cache(bool appends) {
+    heedful_batching& batching = call_.batching;
+    const bool packed = !mla_ && dice_.one_in(4);
+    const int64_t rows = !packed && dice_.one_in(3) ? batch_ + 1 : batch_;
+    if (rows != batch_) integers(batching.cache_rows, {batch_}, 0, batch_);
+    Sizes stored = packed ? tokens(slots_, batching.cu_seqlens_k, true) : Sizes{rows, slots_};
+    cache_tokens_ = stored;
+    if (!packed && dice_.one_in(2)) {
+      const auto page_size = dice_.among<int64_t>({1, 3, 16, 50});
+      const int64_t columns = (slots_ + page_size - 1) / page_size;
+      slots_ = columns * page_size;
+      stored = {columns + 1, page_size};
+      cache_tokens_ = {rows, slots_};
+      integers(batching.page_table, {rows, columns}, 0, columns);
+    }
+    keys_and_values(call_.args.k, call_.args.v, stored, cache_type_);
+
+    const int64_t appended = appends ? dice_.between(0, std::min<int64_t>(slots_, 5)) : 0;
+    if (appends) {
+      new_tokens_ = tokens(appended, call_.append.cu_seqlens_new, dice_.one_in(3));
+      keys_and_values(call_.append.k, call_.append.v, new_tokens_, type_);
+    }
+    const int64_t least_used = (slots_ - appended) / 3;
+    if (appends || dice_.one_in(2)) integers(batching.seqlens_k, {batch_}, least_used, slots_ - appended);
+    if (call_.operation != Operation::kAppendKv && dice_.one_in(4)) {
+      integers(batching.leftpad_k, {batch_}, 0, least_used);
+    }
+  }
+
+  // The longest that there may be, whose slots all share their memory. A window keeps the work small.
+  void far_cache() {
+    keys_and_values(call_.args.k, call_.args.v, {batch_, 1}, cache_type_);
+    for (heedful_tensor* cache : {&call_.args.k, &call_.args.v}) {
+      cache->shape[1] = kMostTokens;
+      cache->strides[1] = 0;
+    }
+    integers(call_.batching.seqlens_k, {batch_}, kMostTokens - dice_.among({0, 200}), kMostTokens);
+    if (dice_.one_in(2)) integers(call_.batching.leftpad_k, {batch_}, kMostTokens - 500, kMostTokens - 200);
+  }
+
+  void rotary_tables(int64_t positions) {
+    const Sizes shape{positions, dice_.between(1, dim_ / 2)};
+    const heedful_dtype type = element_bytes(type_) == 1 || dice_.one_in(2) ? HEEDFUL_FLOAT32 : type_;
+    tensor(call_.rotary.cos, type, shape);
+    tensor(call_.rotary.sin, type, shape);
+    call_.rotary.interleaved = dice_.one_in(2);
+  }
+
+  void attention_rotary() {
+    heedful_rotary& rotary = call_.rotary;
+    rotary_tables(slots_ + 1);
+    rotary.keys = dice_.among({HEEDFUL_ROTATE_ALL_KEYS, HEEDFUL_ROTATE_NO_KEYS});
+    const bool new_keys = given(call_.append.k) && !dice_.one_in(3);
+    if (new_keys) rotary.keys = dice_.among({HEEDFUL_ROTATE_NEW_KEYS, HEEDFUL_ROTATE_DEFAULT});
+    if (dice_.one_in(3)) integers(rotary.positions_q, rows_, 0, slots_);
+    if (rotary.keys != HEEDFUL_ROTATE_NO_KEYS && dice_.one_in(3)) {
+      integers(rotary.positions_k, new_keys ? new_tokens_ : cache_tokens_, 0, slots_);
+    }
+  }
+
+  void scoring(bool far) {
+    heedful_masking& masking = call_.masking;
+    masking.align = !far && dice_.one_in(4) ? HEEDFUL_ALIGN_START : HEEDFUL_ALIGN_END;
+    if (far || dice_.one_in(3)) masking.window_left = {1, size_up_to(20, 300)};
+    if (dice_.one_in(4)) masking.window_right = {1, dice_.among<int64_t>({0, 9, kMostTokens - 1})};
+    if (dice_.one_in(3)) masking.sink_tokens = dice_.between(0, 9);
+    if (dice_.one_in(6)) masking.chunk = {1, dice_.among<int64_t>({1, 7, 64, kMostTokens - 1})};
+    if (dice_.one_in(6)) tensor(masking.tree_mask, HEEDFUL_BOOL, {batch_, len_q_, len_q_});
+    if (dice_.one_in(5)) call_.scoring.softcap = {1, dice_.among({0.5, 30.0})};
+    if (dice_.one_in(5)) tensor(call_.scoring.sink_logits, wide_type(), {heads_});
+    if (far) return;
+    const auto per_score = [&] {
+      return Sizes{dice_.among({batch_, {1}}), dice_.among({heads_, {1}}), dice_.among({len_q_, {1}}), slots_};
+    };
+    if (dice_.one_in(5)) tensor(masking.mask, HEEDFUL_BOOL, per_score());
+    if (dice_.one_in(5)) {
+      const heedful_dtype type = wide_type();
+      tensor(call_.scoring.bias, type, per_score());
+    }
+    if (dice_.one_in(5)) tensor(call_.scoring.alibi_slopes, HEEDFUL_FLOAT32, {heads_}).contents = {0.25, 0.01, 0.03};
+  }
+
+  // Powers of two, so that what an append stores does not depend on the precision of its division.
+  void factor(heedful_factor& factor, bool per_head) {
+    if (dice_.one_in(5)) {
+      factor.number = {1, dice_.among({0.5, 2.0, -1.0})};
+    } else if (dice_.one_in(5)) {
+      tensor(factor.tensor, HEEDFUL_FLOAT32, per_head ? Sizes{batch_, kv_heads_} : Sizes{}).contents = {2, 0.5, 1};
+    }
+  }
+
+  void cache_scales() {
+    factor(call_.scales.k_scale, !mla_);
+    if (!mla_) factor(call_.scales.v_scale, true);
+  }
+
+  Call& call_;
+  Dice& dice_;
+  bool mla_ = call_.operation == Operation::kMla;
+  int64_t batch_ = dice_.one_in(30) ? 0 : dice_.between(1, 3);
+  int64_t len_q_ = size_up_to(4, 40);
+  int64_t slots_ = size_up_to(40, 400);
+  int64_t kv_heads_ = mla_ ? 1 : dice_.between(1, 3);
+  int64_t heads_ = kv_heads_ * (1 + size_up_to(3, 8));
+  int64_t dim_ = head_dim();
+  int64_t dim_v_ = head_dim();
+  heedful_dtype type_ = dice_.one_in(8) ? fp8_type() : wide_type();
+  heedful_dtype cache_type_ = element_bytes(type_) == 2 && dice_.one_in(4) ? fp8_type() : type_;
+  // The token axes of q, of the cache as its rows see it, and of what is appended.
+  Sizes rows_;
+  Sizes cache_tokens_;
+  Sizes new_tokens_;
+};
+
+}  // namespace
+
+void draw(Call& call, Dice& dice, Call::Health health) {
+  using enum Operation;
+  call.operation = dice.one_in(2) ? kAttention : dice.among({kMla, kMla, kAppendKv, kApplyRotary, kMergeStates});
+  Drawing drawing(call, dice);
+  switch (call.operation) {
+    case kAppendKv: return drawing.append_kv();
+    case kApplyRotary: return drawing.apply_rotary();
+    case kMergeStates: return drawing.merge_states();
+    // Spoiling the window of a far cache would leave hours of work.
+    default: return drawing.attention(health == Call::Health::kValid);
+  }
+}
+
+}  // namespace heedful::test
