@@ -108,10 +108,10 @@ class FewRows {
     constexpr int64_t kBytes = core::element_bytes(Type);
     const int64_t dim = term.dim;
     const float* queries = term.queries + (first_row * dim);
-    const int fetches = static_cast<int>(core::ceil_div<int64_t>(kKeys * dim * kBytes, 4 * kLineBytes));
+    const int fetches = static_cast<int>(core::ceil_div<int64_t>(kKeys * dim * kBytes, Prefetcher::kFetchBytes));
     Prefetcher next = prefetcher;
     for (int key = 0; key < count; key += kKeys) {
-      for (int fetch = 0; fetch < fetches; ++fetch) next.fetch(4);
+      for (int fetch = 0; fetch < fetches; ++fetch) next.fetch();
       std::array<Floats, kSums> sums{};
       std::array<const std::byte*, kKeys> from;
 #pragma GCC unroll 16
@@ -175,15 +175,16 @@ class FewRows {
   [[gnu::noinline]] void accumulate(HeadRows v, int count, int first_row, int channel, RowStates<float> states,
                                     Prefetcher& prefetcher) {
     constexpr int64_t kBytes = core::element_bytes(Type);
-    constexpr int kKeysPerFetch = core::max<int>(4 * kLineBytes / (Vectors * kLanes * kBytes), 1);
-    constexpr int kFetchLines = core::max<int>(Vectors * kLanes * kBytes / kLineBytes, 4);
+    constexpr int kKeysPerFetch = core::max<int>(Prefetcher::kFetchBytes / (Vectors * kLanes * kBytes), 1);
+    constexpr int kFetches = core::max<int>(Vectors * kLanes * kBytes / Prefetcher::kFetchBytes, 1);
     const float* weights = &scores_[first_row * kScoreStride];
     Prefetcher next = prefetcher;
     for (; channel + (Vectors * kLanes) <= dim_v_; channel += Vectors * kLanes) {
       std::array<std::array<Floats, Vectors>, Rows> sums{};
       const HeadRows columns{v.rows, v.offset + (channel * kBytes)};
       for (int key = 0; key < count; ++key) {
-        if (key % kKeysPerFetch == 0) next.fetch(kFetchLines);
+        if (key % kKeysPerFetch == 0)
+          for (int fetch = 0; fetch < kFetches; ++fetch) next.fetch();
         const std::byte* from = columns[key];
         std::array<Floats, Rows> weight;
 #pragma GCC unroll 4

@@ -138,17 +138,20 @@ class Stage {
 };
 
 // Fetches the next tile's rows into L2 a few lines at a time, under the arithmetic on this one. Hardware prefetchers
-// follow neither pages nor rows that lie a token apart.
+// follow neither pages nor rows that lie a token apart. It goes through several parts of the tile at once, since a core
+// draws far less from memory in one stream than in a few.
 class Prefetcher {
  public:
-  Prefetcher(const TileRows& rows, int count, int64_t row_bytes)
-      : row_(rows.data()), end_(rows.data() + count), row_bytes_(row_bytes) {}
+  static constexpr int kStreams = 4;
+  static constexpr int kFetchBytes = kStreams * kLineBytes;
 
-  HEEDFUL_RULE void fetch(int lines) {
+  Prefetcher(const TileRows& rows, int count, int64_t row_bytes)
+      : part_(core::ceil_div(count, kStreams)), row_(rows.data()), end_(row_ + part_), row_bytes_(row_bytes) {}
+
+  HEEDFUL_RULE void fetch() {
     if (row_ == end_) return;
-    const std::byte* from = *row_ + done_;
-    for (int line = 0; line < lines; ++line) __builtin_prefetch(from + (int64_t{line} * kLineBytes), 0, 2);
-    done_ += int64_t{lines} * kLineBytes;
+    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(row_[stream * part_] + done_, 0, 2);
+    done_ += kLineBytes;
     if (done_ >= row_bytes_) {
       done_ = 0;
       ++row_;
@@ -156,6 +159,7 @@ class Prefetcher {
   }
 
  private:
+  int64_t part_;
   const std::byte* const* row_;
   const std::byte* const* end_;
   int64_t row_bytes_;

@@ -51,7 +51,7 @@ class VectorProducts {
     const float* queries = &queries_[panel_offset<kPanelRows>(step.first_row, dim)];
     const float* latent_queries = &latent_queries_[panel_offset<kPanelRows>(step.first_row, latent_dim)];
     for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
-      next.keys.fetch(4);
+      next.keys.fetch();
       RegisterTile<Vectors> tile{};
       const int first_float = (step.tile_offset + key) * kStrip;
       add_dots<Vectors>(&keys_[first_float], queries, dim, tile);
@@ -89,7 +89,7 @@ class VectorProducts {
     const int dim_v = problem_->shape.dim_v;
     float* sums = step.sums;
     for (int channel = 0; channel < dim_v; channel += kHeight<Vectors>) {
-      next.values.fetch(4);
+      next.values.fetch();
       RegisterTile<Vectors> tile{};
       const float* values = &values_[strip_offset(channel) + (step.tile_offset * kStrip)];
       multiply<Vectors, 1, kStrip>(values, step.scores, step.keys.size(), tile);

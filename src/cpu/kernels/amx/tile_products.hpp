@@ -139,8 +139,8 @@ class TileProducts {
   }
 
   HEEDFUL_RULE static void fetch(Prefetchers& next) {
-    next.keys.fetch(4);
-    next.values.fetch(4);
+    next.keys.fetch();
+    next.values.fetch();
   }
 
   template <int Vectors>
