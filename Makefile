@@ -19,7 +19,7 @@ PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile
 PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BUILD)/main \
 	--config-settings=cmake.define.HEEDFUL_CUDA=$(CUDA) --config-settings=cmake.define.HEEDFUL_TESTS=$(NATIVE_TESTS)
 
-.PHONY: run test lint check-kernels dist release-check install clean
+.PHONY: run test lint sanitize check-kernels dist release-check install clean
 .NOTPARALLEL:
 
 # The benchmark needs PyTorch only to make arrays on a GPU.
@@ -43,12 +43,24 @@ lint: install $(VENV)/.for-lint
 	$(BIN)/clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	$(BIN)/clang-tidy --quiet examples/c/*.c -- -std=c99 -Iinclude
 
+# Unoptimised code compiles faster, and hides less from a sanitizer.
+sanitize: CONFIGURE = $(BIN)/cmake -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+	-DHEEDFUL_CUDA=OFF -DHEEDFUL_TESTS=ON
+sanitize: $(VENV)/.for-build
+	$(CONFIGURE) -B $(BUILD)/asan -DHEEDFUL_SANITIZE=address,undefined
+	$(BIN)/cmake --build $(BUILD)/asan --target heedful_tests heedful_fuzz
+	$(BUILD)/asan/tests/cpp/heedful_tests --gtest_brief=1
+	$(BUILD)/asan/tests/cpp/heedful_fuzz --gtest_brief=1
+	$(CONFIGURE) -B $(BUILD)/tsan -DHEEDFUL_SANITIZE=thread
+	$(BIN)/cmake --build $(BUILD)/tsan --target heedful_fuzz
+	$(BUILD)/tsan/tests/cpp/heedful_fuzz --gtest_brief=1 --gtest_filter='*Concurrent*'
+
 check-kernels: KERNELS = --sample
 check-kernels release-check: $(VENV)/.for-build
 	@$(PIP_INSTALL) --quiet networkx nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS)
 	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
-release-check: test lint dist
+release-check: test lint sanitize dist
 
 # The wheel is built from the sdist, which proves that complete.
 dist: $(VENV)/.for-build
