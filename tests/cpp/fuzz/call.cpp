@@ -8,14 +8,8 @@
 namespace heedful::test {
 namespace {
 
-constexpr double kMostBytes = 1 << 22;
-constexpr int64_t kLongestSpoiledAxis = 4096;
-
-// Whether it describes any memory at all.
-bool has_elements(const heedful_tensor& tensor) {
-  return tensor.rank >= 0 && tensor.rank <= HEEDFUL_MAX_RANK &&
-         std::all_of(tensor.shape, tensor.shape + tensor.rank, [](int64_t size) { return size > 0; });
-}
+constexpr double kMostBytes = 1 << 23;
+constexpr double kMostSpoiledElements = 1 << 19;
 
 // Quarters are exact in every type, and so are their products in FP32.
 void fill_randomly(heedful_dtype dtype, std::span<std::byte> bytes, Dice& dice) {
@@ -38,20 +32,24 @@ void fill_in_order(const Backing& backing, int axis, std::byte* first, size_t& c
 // Returns false if it is too large.
 bool allocate_tensor(Backing& backing, Dice& dice, Call::Health health) {
   heedful_tensor& tensor = *backing.tensor;
-  if (backing.null || !has_elements(tensor)) return true;
+  if (backing.null || tensor.rank < 0 || tensor.rank > HEEDFUL_MAX_RANK) return true;
   const int64_t size = element_bytes(tensor.dtype);
   double below = 0;
   double above = 0;
-  bool fits = true;
+  double elements = 1;  // but for empty axes, since the others may still be walked
+  bool empty = false;
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    const double reach = static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
+    const auto length = static_cast<double>(std::max<int64_t>(tensor.shape[axis], 1));
+    const double reach = static_cast<double>(tensor.strides[axis]) * (length - 1);
     (reach < 0 ? below : above) += std::abs(reach) * static_cast<double>(size);
-    fits &= health == Call::Health::kValid || tensor.shape[axis] <= kLongestSpoiledAxis;
+    elements *= length;
+    empty |= tensor.shape[axis] <= 0;
   }
-  if (!fits || below + above > kMostBytes) {
+  if ((health == Call::Health::kSpoiled && elements > kMostSpoiledElements) || (!empty && below + above > kMostBytes)) {
     tensor.data = &tensor;  // any address will do for `explain`
     return false;
   }
+  if (empty) return true;
   const int skipped = backing.misaligned ? 1 : 0;
   backing.bytes.resize(skipped + static_cast<size_t>(below + above) + size);
   fill_randomly(tensor.dtype, std::span(backing.bytes).subspan(skipped), dice);
