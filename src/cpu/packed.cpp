@@ -15,9 +15,9 @@ using core::DType;
 using core::kBlockTokens;
 
 // A block's real values, in packed order.
-class Block {
+class PackedBlock {
  public:
-  Block(const Kernels& kernels, core::Operand operand, const core::PackedTensor& tensor, int64_t index)
+  PackedBlock(const Kernels& kernels, core::Operand operand, const core::PackedTensor& tensor, int64_t index)
       : kernels_(kernels),
         operand_(operand),
         tensor_(tensor),
@@ -79,7 +79,7 @@ void check(const core::PackProblem& problem) {
 }
 
 void pack_block(const Kernels& kernels, const core::PackProblem& problem, int32_t outer, int32_t head, int32_t index) {
-  Block block(kernels, problem.operand, problem.packed, problem.packed.index(outer, head, index));
+  PackedBlock block(kernels, problem.operand, problem.packed, problem.packed.index(outer, head, index));
   const int32_t first_token = (index * kBlockTokens) - problem.offset;  // of the source
   block.load(-first_token);
   const DType type = problem.source.dtype;
@@ -111,7 +111,7 @@ std::vector<float> unpack(const Kernels& kernels, core::Operand operand, const c
   tensor.data = values.data();
   run_blocks(packed, tensor.outers, 0, core::ceil_div(tensor.tokens, kBlockTokens),
              [&](int32_t outer, int32_t head, int32_t index) {
-               Block block(kernels, operand, packed, packed.index(outer, head, index));
+               PackedBlock block(kernels, operand, packed, packed.index(outer, head, index));
                const int32_t tokens = core::min(tensor.tokens - (index * kBlockTokens), kBlockTokens);
                block.load(tokens);
                for (int32_t token = 0; token < tokens; ++token) {

@@ -154,6 +154,96 @@ TEST(CppApi, RotatesInPlace) {
   EXPECT_EQ(pair, (Floats{-4, 3}));
 }
 
+// One block for one head of one channel.
+struct PackedColumn {
+  Packed holding(int64_t length) {
+    return {
+        {data.data(), HEEDFUL_FLOAT16, {1, 1, 1, std::ssize(data)}}, {&exponent, HEEDFUL_INT32, {1, 1, 1}}, length, 1};
+  }
+
+  std::vector<uint16_t> data = std::vector<uint16_t>(size_t{128} * 64);
+  int32_t exponent = 0;
+};
+
+TEST(CppApi, PacksInTwoStepsAndAttends) {
+  PackedColumn q;
+  PackedColumn k;
+  PackedColumn v;
+  Floats queries{0, std::log(2.0F)};
+  Floats keys{0, 1};
+  Floats values{1, 4};
+  pack_q({.q = column(queries), .packed = q.holding(0)});
+  pack_kv({.k = column(keys), .v = column(values), .packed_k = k.holding(0), .packed_v = v.holding(0)});
+  values = {102400, NAN};  // one too large for FP16, and one not to be read
+  const int32_t one = 1;
+  pack_kv({.k = column(keys),
+           .v = column(values),
+           .packed_k = k.holding(2),
+           .packed_v = v.holding(2),
+           .seqlens = {&one, HEEDFUL_INT32, {1}}});
+  EXPECT_EQ(v.exponent, 15);
+
+  Floats out(2);
+  Floats lse(2);
+  attention_packed({.q = q.holding(2),
+                    .k = k.holding(4),
+                    .v = v.holding(4),
+                    .out = column(out),
+                    .lse = {lse.data(), HEEDFUL_FLOAT32, {1, 2, 1}},
+                    .out_scale = 2.0,
+                    .masking = {.causal = true, .align = Align::kStart}});
+  EXPECT_EQ(out[0], 2);
+  EXPECT_NEAR(out[1], 2 * (1 + (2 * 4)) / 3.0, 1e-2);
+  EXPECT_NEAR(lse[1], std::log(3), 1e-3);
+  attention_packed({.q = q.holding(2), .k = k.holding(4), .v = v.holding(4), .out = column(out)});
+  EXPECT_NEAR(out[0], (1 + 4 + 102400 + 0) / 4.0, 1e-2);
+}
+
+TEST(CppApi, EveryFieldOfPackingReachesItsNamesake) {
+  std::array<PackedColumn, 3> columns;
+  Floats source(2);
+  Floats out(2);
+  const Tensor bad(nullptr, /*type=*/99, {});
+  const auto expect_named = [](const char* name, auto function, auto& call, auto& field, const auto& bad_value) {
+    const auto good_value = field;
+    field = bad_value;
+    EXPECT_EQ(argument_refused_by([&] { function(call, {}); }), name);
+    field = good_value;
+  };
+
+  PackQ q{.q = column(source), .packed = columns[0].holding(0)};
+  expect_named("q", pack_q, q, q.packed.length, 127);  // which leaves no room for it
+  expect_named("packed", pack_q, q, q.packed.dim, 65);
+  expect_named("packed.data", pack_q, q, q.packed.data, bad);
+  expect_named("packed.exponents", pack_q, q, q.packed.exponents, bad);
+  expect_named("seqlens", pack_q, q, q.seqlens, bad);
+  expect_named("rotary.cos", pack_q, q, q.rotary.cos, bad);
+
+  PackKv kv{
+      .k = column(source), .v = column(source), .packed_k = columns[1].holding(0), .packed_v = columns[2].holding(0)};
+  expect_named("k", pack_kv, kv, kv.k, bad);
+  expect_named("v", pack_kv, kv, kv.v, bad);
+  expect_named("packed_k", pack_kv, kv, kv.packed_k.length, -1);
+  expect_named("packed_v", pack_kv, kv, kv.packed_v.length, 1);
+  expect_named("packed_k.data", pack_kv, kv, kv.packed_v, kv.packed_k);  // they overlap
+  expect_named("seqlens", pack_kv, kv, kv.seqlens, bad);
+  expect_named("rotary.cos", pack_kv, kv, kv.rotary.cos, bad);
+
+  AttentionPacked call{
+      .q = columns[0].holding(2), .k = columns[1].holding(2), .v = columns[2].holding(2), .out = column(out)};
+  expect_named("q", attention_packed, call, call.q.length, 129);
+  expect_named("k.data", attention_packed, call, call.k.data, bad);
+  expect_named("v.exponents", attention_packed, call, call.v.exponents, bad);
+  expect_named("out", attention_packed, call, call.out, bad);
+  expect_named("lse", attention_packed, call, call.lse, bad);
+  expect_named("seqlens_q", attention_packed, call, call.seqlens_q, bad);
+  expect_named("seqlens_k", attention_packed, call, call.seqlens_k, bad);
+  expect_named("out_scale", attention_packed, call, call.out_scale, bad);
+  expect_named("sm_margin", attention_packed, call, call.sm_margin, -1);
+  expect_named("mask", attention_packed, call, call.masking.mask, bad);
+  expect_named("softcap", attention_packed, call, call.scoring.softcap, 0.0);
+}
+
 TEST(CppApi, MergesAnyNumberOfStates) {
   for (const int count : {1, 2, 16, 17, 100}) {
     Floats outs(count);

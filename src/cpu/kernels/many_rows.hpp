@@ -65,7 +65,7 @@ class ManyRows {
   void write_states(int first, RowStates<float> states) const {
     const int count = core::min(kLanes, block_->rows - first);
     const float* sums = &sums_[panel_offset<kPanelRows>(first, dim_v_)];
-    for (int channel = 0; channel < dim_v_; channel += kLanes) {
+    for (int channel = 0; channel < block_->problem->shape.dim_v; channel += kLanes) {
       const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
       for (int lane = 0; lane < count; ++lane) store(states.values(first + lane) + channel, rows[lane]);
     }

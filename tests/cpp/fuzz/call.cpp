@@ -11,13 +11,17 @@ namespace {
 constexpr double kMostBytes = 1 << 23;
 constexpr double kMostSpoiledElements = 1 << 19;
 
-// Quarters are exact in every type, and so are their products in FP32.
+// Quarters are exact in every type, and so are their products in FP32. They repeat after a prime count, to save time.
 void fill_randomly(heedful_dtype dtype, std::span<std::byte> bytes, Dice& dice) {
   const int64_t size = element_bytes(dtype);
   std::array<std::array<std::byte, 4>, 15> codes{};
   for (int index = 0; index < std::ssize(codes); ++index) encode(dtype, (index - 7) / 4.0, codes[index].data());
-  for (size_t offset = 0; offset < bytes.size(); offset += size) {
+  const size_t period = 1009 * size;
+  for (size_t offset = 0; offset < std::min(period, bytes.size()); offset += size) {
     std::memcpy(&bytes[offset], codes[dice.between(0, std::ssize(codes) - 1)].data(), size);
+  }
+  for (size_t offset = period; offset < bytes.size(); offset += period) {
+    std::memcpy(&bytes[offset], bytes.data(), std::min(period, bytes.size() - offset));
   }
 }
 
@@ -142,6 +146,20 @@ heedful_status Call::run() {
   if (operation == Operation::kApplyRotary) {
     const heedful_apply_rotary_args own{sizeof own, args.q, args.out, &rotary, positions};
     return heedful_apply_rotary(&own, nullptr);
+  }
+  if (operation == Operation::kPackQ) {
+    const heedful_pack_q_args own{sizeof own, args.q, packed[kQ], batching.seqlens_q, &rotary};
+    return heedful_pack_q(&own, nullptr);
+  }
+  if (operation == Operation::kPackKv) {
+    const heedful_pack_kv_args own{sizeof own, args.k, args.v, packed[kK], packed[kV], batching.seqlens_k, &rotary};
+    return heedful_pack_kv(&own, nullptr);
+  }
+  if (operation == Operation::kAttentionPacked) {
+    const heedful_attention_packed_args own{
+        sizeof own,         packed[kQ],         packed[kK],       packed[kV],           args.out, args.lse,
+        batching.seqlens_q, batching.seqlens_k, scales.out_scale, scheduling.sm_margin, &masking, &scoring};
+    return heedful_attention_packed(&own, nullptr);
   }
   const heedful_merge_states_args own{sizeof own, parts, outs.data(), lses.data(), args.out, args.lse};
   return heedful_merge_states(&own, nullptr);

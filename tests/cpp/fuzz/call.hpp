@@ -27,7 +27,16 @@ class Dice {
   std::mt19937_64 engine_;
 };
 
-enum class Operation : uint8_t { kAttention, kMla, kAppendKv, kApplyRotary, kMergeStates };
+enum class Operation : uint8_t {
+  kAttention,
+  kMla,
+  kAppendKv,
+  kApplyRotary,
+  kMergeStates,
+  kPackQ,
+  kPackKv,
+  kAttentionPacked
+};
 
 // What lies behind a tensor. It gets exactly the bytes that its description spans, so that a sanitizer sees any other.
 struct Backing {
@@ -66,6 +75,7 @@ struct Call {
   heedful_tensor positions{};
   std::array<heedful_tensor, 3> outs{};
   std::array<heedful_tensor, 3> lses{};
+  std::array<heedful_packed, 3> packed{};  // by Operand
   int64_t parts = 0;
   bool planned = false;
 

@@ -81,6 +81,38 @@ class Drawing {
     state(call_.args.out, call_.args.lse);
   }
 
+  void pack(std::initializer_list<Operand> operands) {
+    const bool queries = *operands.begin() == kQ;
+    const int64_t offset = dice_.one_in(2) ? 0 : size_up_to(9, 260);
+    const Sizes tokens{batch_, queries ? len_q_ : slots_};
+    if (queries) {
+      tensor(call_.args.q, type_, tokens + Sizes{kv_heads_, dim_});
+    } else {
+      keys_and_values(call_.args.k, call_.args.v, tokens, type_);
+    }
+    for (const Operand operand : operands) {
+      packed(operand, kv_heads_, offset, offset + tokens[1]).contents = {dice_.among<double>({0, 200, -200}), -3, 2};
+    }
+    if (dice_.one_in(2))
+      integers(queries ? call_.batching.seqlens_q : call_.batching.seqlens_k, {batch_}, 0, tokens[1]);
+    if (dim_ == 1 || dice_.one_in(2)) return;
+    rotary_tables(offset + tokens[1] + 1);
+    if (dice_.one_in(2)) integers(queries ? call_.rotary.positions_q : call_.rotary.positions_k, tokens, 0, tokens[1]);
+  }
+
+  void attention_packed() {
+    heads_ = kv_heads_ * dice_.between(1, 2);
+    packed(kQ, heads_, len_q_, len_q_);
+    for (const Operand operand : {kK, kV}) packed(operand, kv_heads_, slots_, slots_);
+    rows_ = {batch_, len_q_};
+    results(dice_.one_in(4) ? fp8_type() : wide_type());
+    if (dice_.one_in(3)) integers(call_.batching.seqlens_q, {batch_}, 0, len_q_);
+    if (dice_.one_in(3)) integers(call_.batching.seqlens_k, {batch_}, 0, slots_);
+    call_.masking.causal = dice_.one_in(2);
+    scoring(false);
+    factor(call_.scales.out_scale, false);
+  }
+
  private:
   heedful_dtype wide_type() { return dice_.among({HEEDFUL_FLOAT32, HEEDFUL_FLOAT16, HEEDFUL_BFLOAT16}); }
   heedful_dtype fp8_type() { return dice_.among({HEEDFUL_FLOAT8_E4M3, HEEDFUL_FLOAT8_E5M2}); }
@@ -94,23 +126,34 @@ class Drawing {
     return contents;
   }
 
-  // The last axis is dense. The others lie in any order, some with gaps and some backwards.
-  Backing& tensor(heedful_tensor& tensor, heedful_dtype dtype, const Sizes& shape) {
+  // The last axis is dense. Unless it is contiguous, the others lie in any order, some with gaps and some backwards.
+  Backing& tensor(heedful_tensor& tensor, heedful_dtype dtype, const Sizes& shape, bool contiguous = false) {
+    const auto sometimes = [&](int64_t rarity) { return !contiguous && dice_.one_in(rarity); };
     tensor.dtype = dtype;
     tensor.rank = static_cast<int32_t>(shape.size());
     std::ranges::copy(shape, tensor.shape);
     std::array order{0, 1, 2, 3};
-    if (tensor.rank > 2 && dice_.one_in(4)) std::swap(order[dice_.between(0, tensor.rank - 3)], order[tensor.rank - 2]);
+    if (tensor.rank > 2 && sometimes(4)) std::swap(order[dice_.between(0, tensor.rank - 3)], order[tensor.rank - 2]);
     int64_t stride = 1;
     for (int place = tensor.rank - 1; place >= 0; --place) {
-      tensor.strides[order[place]] = place < tensor.rank - 1 && dice_.one_in(12) ? -stride : stride;
-      stride = (stride * shape[order[place]]) + (dice_.one_in(8) ? 3 : 0);
+      tensor.strides[order[place]] = place < tensor.rank - 1 && sometimes(12) ? -stride : stride;
+      stride = (stride * shape[order[place]]) + (sometimes(8) ? 3 : 0);
     }
     return call_.backings.emplace_back(Backing{&tensor});
   }
 
   void integers(heedful_tensor& to, const Sizes& shape, int64_t least, int64_t most) {
     tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(least, most); });
+  }
+
+  // Returns the backing of its exponents.
+  Backing& packed(Operand operand, int64_t heads, int64_t length, int64_t capacity) {
+    heedful_packed& to = call_.packed[operand];
+    to.length = length;
+    to.dim = operand == kV ? dim_v_ : dim_;
+    const Sizes blocks{batch_, heads, (capacity + kBlockTokens - 1) / kBlockTokens};
+    tensor(to.data, HEEDFUL_FLOAT16, blocks + Sizes{kBlockTokens * (std::max(dim_, dim_v_) > 64 ? 128 : 64)}, true);
+    return tensor(to.exponents, HEEDFUL_INT32, blocks, true);
   }
 
   // The leading axes of a tensor with `len` tokens for each sequence, packed if `offsets` are to be given.
@@ -128,7 +171,10 @@ class Drawing {
     tensor(call_.args.q, type_, rows_ + Sizes{heads_, dim_});
     if (mla_) tensor(call_.q_latent, type_, rows_ + Sizes{heads_, dim_v_});
     const heedful_dtype usual = element_bytes(type_) == 1 ? HEEDFUL_BFLOAT16 : type_;
-    const auto out_type = dice_.among<heedful_dtype>({usual, usual, HEEDFUL_FLOAT32, fp8_type()});
+    results(dice_.among<heedful_dtype>({usual, usual, HEEDFUL_FLOAT32, fp8_type()}));
+  }
+
+  void results(heedful_dtype out_type) {
     tensor(call_.args.out, out_type, rows_ + Sizes{heads_, dim_v_});
     if (dice_.one_in(2)) tensor(call_.args.lse, HEEDFUL_FLOAT32, rows_ + Sizes{heads_});
   }
@@ -258,11 +304,15 @@ class Drawing {
 void draw(Call& call, Dice& dice, Call::Health health) {
   using enum Operation;
   call.operation = dice.one_in(2) ? kAttention : dice.among({kMla, kMla, kAppendKv, kApplyRotary, kMergeStates});
+  if (dice.one_in(7)) call.operation = dice.among({kPackQ, kPackKv, kAttentionPacked});
   Drawing drawing(call, dice);
   switch (call.operation) {
     case kAppendKv: return drawing.append_kv();
     case kApplyRotary: return drawing.apply_rotary();
     case kMergeStates: return drawing.merge_states();
+    case kPackQ: return drawing.pack({kQ});
+    case kPackKv: return drawing.pack({kK, kV});
+    case kAttentionPacked: return drawing.attention_packed();
     // Spoiling the window of a far cache would leave hours of work.
     default: return drawing.attention(health == Call::Health::kValid);
   }

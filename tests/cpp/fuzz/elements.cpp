@@ -84,4 +84,12 @@ std::byte* address(const heedful_tensor& tensor, Index index) {
   return static_cast<std::byte*>(tensor.data) + (offset * element_bytes(tensor.dtype));
 }
 
+int64_t place_in_block(Operand operand, int64_t token, int64_t channel) {
+  const int64_t fragment = (channel / 16 * 8) + (token % kBlockTokens / 16);
+  const int64_t kept = (operand == kV ? channel : token) % 16;
+  const int64_t summed = (operand == kV ? token : channel) % 16;
+  const int64_t halves = operand == kQ ? (summed / 8 * 4) + (kept / 8 * 2) : (kept / 8 * 4) + (summed / 8 * 2);
+  return (fragment * 256) + (kept % 8 * 32) + (summed % 8 / 2 * 8) + halves + (summed % 2);
+}
+
 }  // namespace heedful::test

@@ -30,4 +30,9 @@ std::byte* address(const heedful_tensor& tensor, Index index);
 
 inline double at(const heedful_tensor& tensor, Index index) { return decode(tensor.dtype, address(tensor, index)); }
 
+// The layout of docs/packing.md.
+enum Operand : uint8_t { kQ, kK, kV };
+inline constexpr int64_t kBlockTokens = 128;
+int64_t place_in_block(Operand operand, int64_t token, int64_t channel);
+
 }  // namespace heedful::test

@@ -61,6 +61,55 @@ struct Term {
   Row value;
 };
 
+Row read_packed(const heedful_packed& packed, Operand operand, Token token, int64_t head, int64_t channels) {
+  const int64_t block = token.index / kBlockTokens;
+  const double factor = std::exp2(std::clamp(at(packed.exponents, {token.outer, head, block}), -126.0, 126.0));
+  Row row(channels);
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    row[channel] = at(packed.data, {token.outer, head, block, place_in_block(operand, token.index, channel)}) * factor;
+  }
+  return row;
+}
+
+// What follows the rows is zero.
+void write_block(const heedful_packed& packed, Operand operand, Token first, int64_t head,
+                 const std::vector<Row>& rows) {
+  const int64_t block = first.index / kBlockTokens;
+  int exponent = -126;
+  for (const Row& row : rows) {
+    for (const double value : row) exponent = value == 0 ? exponent : std::max(exponent, std::ilogb(value) - 1);
+  }
+  encode(HEEDFUL_INT32, exponent, address(packed.exponents, {first.outer, head, block}));
+  std::byte* data = address(packed.data, {first.outer, head, block, 0});
+  std::memset(data, 0, axis_size(packed.data, -1) * 2);
+  for (int64_t token = 0; token < std::ssize(rows); ++token) {
+    for (int64_t channel = 0; channel < std::ssize(rows[token]); ++channel) {
+      encode(HEEDFUL_FLOAT16, std::ldexp(rows[token][channel], -exponent),
+             data + (place_in_block(operand, token, channel) * 2));
+    }
+  }
+}
+
+// Points `to` at the real values, which this returns.
+std::vector<float> unpack(const heedful_packed& packed, Operand operand, heedful_tensor& to) {
+  const int64_t batch = packed.data.shape[0];
+  const int64_t heads = packed.data.shape[1];
+  std::vector<float> values;
+  for (int64_t row = 0; row < batch * packed.length * heads; ++row) {
+    const Token token{row / heads / packed.length, row / heads % packed.length};
+    for (const double value : read_packed(packed, operand, token, row % heads, packed.dim)) {
+      values.push_back(static_cast<float>(value));
+    }
+  }
+  to = {.data = values.data(),
+        .device = {},
+        .dtype = HEEDFUL_FLOAT32,
+        .rank = 4,
+        .shape = {batch, packed.length, heads, packed.dim},
+        .strides = {packed.length * heads * packed.dim, heads * packed.dim, packed.dim, 1}};
+  return values;
+}
+
 class Reference {
  public:
   Reference(const Call& done, Call& call) : done_(done), call_(call) {}
@@ -108,6 +157,33 @@ class Reference {
               {at(call_.lses[part], {token.outer, token.index, head}), read(call_.outs[part], token, head)});
         }
         expect_row(token, head, parts);
+      }
+    }
+  }
+
+  void pack(Operand operand, const heedful_tensor& source) const {
+    const heedful_packed& packed = call_.packed[operand];
+    const heedful_tensor& lengths = operand == kQ ? batching_.seqlens_q : batching_.seqlens_k;
+    const heedful_tensor& positions = operand == kQ ? rotary_.positions_q : rotary_.positions_k;
+    const auto row_at = [&](Token to, int64_t head) {
+      if (to.index < packed.length)
+        return read_packed(packed, operand, to, head, axis_size(packed.data, -1) / kBlockTokens);
+      const Token from{to.outer, to.index - packed.length};
+      if (operand == kV || !given(rotary_.cos)) return read(source, from, head);
+      return read_rotated(source, from, head, integer_or(positions, {from.outer, from.index}, to.index));
+    };
+    const int64_t heads = axis_size(source, -2);
+    for (int64_t column = 0; column < source.shape[0] * heads; ++column) {
+      const int64_t outer = column / heads;
+      const int64_t length = integer_or(lengths, {outer}, tokens_in(source));
+      if (length < 0 || length > tokens_in(source)) throw std::out_of_range("it accepted a length out of range");
+      const int64_t end = packed.length + tokens_in(source);
+      for (int64_t first = packed.length / kBlockTokens * kBlockTokens; first < end; first += kBlockTokens) {
+        std::vector<Row> rows;
+        for (int64_t token = first; token < std::min(first + kBlockTokens, packed.length + length); ++token) {
+          rows.push_back(row_at({outer, token}, column % heads));
+        }
+        write_block(packed, operand, {outer, first}, column % heads, rows);
       }
     }
   }
@@ -341,6 +417,17 @@ void check_result(const Call& done, Call& fresh) {
     case Operation::kAppendKv: reference.append_kv(); break;
     case Operation::kApplyRotary: reference.apply_rotary(); break;
     case Operation::kMergeStates: reference.merge_states(); break;
+    case Operation::kPackQ: reference.pack(kQ, fresh.args.q); break;
+    case Operation::kPackKv:
+      reference.pack(kK, fresh.args.k);
+      reference.pack(kV, fresh.args.v);
+      break;
+    case Operation::kAttentionPacked: {
+      const std::array values{unpack(fresh.packed[kQ], kQ, fresh.args.q), unpack(fresh.packed[kK], kK, fresh.args.k),
+                              unpack(fresh.packed[kV], kV, fresh.args.v)};
+      reference.attend();
+      break;
+    }
     default: reference.attend();
   }
   if (!done.same_bytes(fresh)) throw std::runtime_error("it wrote a wrong byte, or one that is no result");

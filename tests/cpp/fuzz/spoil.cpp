@@ -68,7 +68,10 @@ void spoil_option(Call& call, Dice& dice) {
   heedful_masking& masking = call.masking;
   heedful_scales& scales = call.scales;
   const int32_t present = dice.among({1, 1, 1, -1, 0});
-  if (dice.one_in(3)) {
+  heedful_packed& packed = call.packed[dice.between(kQ, kV)];
+  if (given(packed.data) && !dice.one_in(3)) {
+    spoil_number(dice, *dice.among({&packed.length, &packed.dim}));
+  } else if (dice.one_in(3)) {
     heedful_optional_int* option = dice.among({&call.batching.max_seqlen_q, &call.batching.max_seqlen_k, &masking.chunk,
                                                &masking.window_left, &masking.window_right, &call.scheduling.splits});
     *option = {present, odd_number(dice, option->value)};
