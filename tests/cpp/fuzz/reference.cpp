@@ -359,7 +359,7 @@ class Reference {
   }
 
   void expect_row(Token row, int64_t head, const Terms& terms) const {
-    const double sink = given(scoring_.sink_logits) ? at(scoring_.sink_logits, {head}) : -INFINITY;
+    const double sink = given(scoring_.sink_logits) ? at(scoring_.sink_logits, {head}) : -HUGE_VAL;
     double largest = std::max(sink, -1e300);
     for (const Term& term : terms) largest = std::max(largest, term.score);
     double total = std::exp(sink - largest);

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import heedful
-from harness import FP32, Case
+from harness import BF16, FP32, Case
 
 THREADED = Case([(300, 600)] * 2, heads=4, kv_heads=2, dim=64, dtype=FP32, causal=True)
 
@@ -20,8 +20,9 @@ def set_threads():
 
 
 @pytest.mark.parametrize("lengths", [[(300, 600)] * 2, [(1, 9000)], [(100, 5000)], [(1, 3000), (200, 200), (3, 1100)]])
-def test_bits_do_not_depend_on_the_thread_count(cpu_backend, set_threads, lengths):
-    call = cpu_backend.prepare(THREADED.but(lengths=lengths))
+@pytest.mark.parametrize("options", [{}, {"dtype": BF16}, {"dtype": BF16, "window": (205, 0), "sink_tokens": 37}])
+def test_bits_do_not_depend_on_the_thread_count(cpu_backend, set_threads, lengths, options):
+    call = cpu_backend.prepare(THREADED.but(lengths=lengths, **options))
     results = []
     for threads in (1, 3, 17):
         set_threads(threads)

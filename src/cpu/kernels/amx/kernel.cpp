@@ -5,11 +5,17 @@
 namespace heedful::cpu::amx {
 namespace {
 
-struct ManyRowsOnTiles : ManyRows<TileProducts> {
+class ManyRowsOnTiles {
+ public:
+  static constexpr int kPanelRows = TileProducts::kPanelRows;
+
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     const TileRegisters tiles;
-    ManyRows::attend(block, keys, states);
+    kernel_.attend(block, keys, states);
   }
+
+ private:
+  ManyRows<TileProducts> kernel_;
 };
 
 }  // namespace
