@@ -28,7 +28,7 @@ struct RowPlace {
   int32_t head;
 };
 
-// The same rows of some adjacent KV heads of one sequence. Only blocks of few rows have more than one head.
+// The same rows of some adjacent KV heads of one sequence. There are several only if a panel holds all the rows.
 struct Block {
   const core::Problem* problem = nullptr;
   const core::Sequence* sequence = nullptr;
@@ -96,8 +96,10 @@ struct RowTransfer {
 
 struct BlockKernel {
   const char* name;
-  int32_t panel_rows;    // a block starts at a multiple of this
-  size_t scratch_bytes;  // aligned to a cache line, zeroed before its first use, and used by no other kernel
+  int32_t panel_rows;  // a block starts at a multiple of this
+  int32_t tile_keys;
+  int32_t memory_bound_rows;  // with at most this many rows per KV head, it waits on memory
+  size_t scratch_bytes;       // aligned to a cache line, zeroed before its first use, and used by no other kernel
   // Writes the states of the block's rows over those of `keys` that they see.
   void (*attend)(const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states);
 };
@@ -105,7 +107,11 @@ struct BlockKernel {
 // `Kernel` is a class of one instruction set, whose members are its scratch memory.
 template <class Kernel>
 constexpr BlockKernel block_kernel(const char* name) {
-  return {name, Kernel::kPanelRows, sizeof(Kernel),
+  return {name,
+          Kernel::kPanelRows,
+          Kernel::kTileKeys,
+          Kernel::kMemoryBoundRows,
+          sizeof(Kernel),
           [](const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states) {
             static_cast<Kernel*>(scratch)->attend(block, keys, states);
           }};

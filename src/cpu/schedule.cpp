@@ -24,14 +24,10 @@ constexpr int32_t kMostPartKeys = 8192;
 constexpr double kTasksPerThread = 8;
 // Past this many floats of waiting states, blocks are no longer spread.
 constexpr size_t kMostSpreadFloats = size_t{4} << 20;
-// The bytes of a token's K and V that a block reads together. Two tiles of them must fit in L2.
-constexpr int kMostTokenBytes = 16384;
+// Of K and V, over all the heads of a block. Two tiles must fit in L2.
+constexpr int kMostTileBytes = 512 << 10;
 
 int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.group(); }
-
-bool has_few_rows(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
-  return row_count(shape, len_q) <= kernels.few_rows;
-}
 
 // Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
 double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {
@@ -66,12 +62,22 @@ class Scheduler {
   }
 
   // Heads are read together only where a token's are adjacent.
-  int32_t most_heads(int32_t rows) const {
+  int32_t most_heads(const BlockKernel& kernel, int32_t rows) const {
     const core::Shape& shape = problem_.shape;
     if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
-    return std::clamp(kMostTokenBytes / std::max(bytes, 1), 1, kMaxBlockRows / rows);
+    const int32_t padded_rows = &kernel == kernels_.for_few_rows ? rows : kernel.panel_rows;
+    return std::clamp(kMostTileBytes / kernel.tile_keys / std::max(bytes, 1), 1, kMaxBlockRows / padded_rows);
+  }
+
+  // Half of each token is read at little more than two thirds of the speed of the whole. So where memory is the limit,
+  // heads are parted only for threads that would otherwise have no task at all.
+  double wanted_heads(const BlockKernel& kernel, int32_t rows, double share) const {
+    const double heads = problem_.shape.kv_heads;
+    if (rows > kernel.memory_bound_rows) return share * heads;
+    constexpr double kRoundingMargin = 1.001;
+    return std::ceil(heads / std::max(std::floor(kRoundingMargin / (share * kTasksPerThread)), 1.0));
   }
 
   // The size of the fewest equal pieces of `count` that are at most `most`, and if possible at most `wanted`.
@@ -90,11 +96,13 @@ class Scheduler {
 
     int32_t block_heads = 1;
     int32_t block_rows = 0;
-    if (has_few_rows(kernels_, shape, sequence.len_q)) {
+    const BlockKernel& kernel = kernel_for(kernels_, shape, sequence.len_q);
+    const int32_t panel = kernel.panel_rows;
+    if (rows <= panel) {
       block_rows = static_cast<int32_t>(rows);
-      block_heads = even_share(shape.kv_heads, share * shape.kv_heads, 1, most_heads(block_rows));
+      block_heads =
+          even_share(shape.kv_heads, wanted_heads(kernel, block_rows, share), 1, most_heads(kernel, block_rows));
     } else {
-      const int32_t panel = kernels_.for_many_rows->panel_rows;
       const int64_t panels = core::ceil_div<int64_t>(rows, panel);
       const double wanted = share * shape.kv_heads * static_cast<double>(panels);
       block_rows = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
@@ -176,7 +184,7 @@ int32_t KeyParts::nth_key(int32_t n) const {
 }
 
 const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
-  return *(has_few_rows(kernels, shape, len_q) ? kernels.for_few_rows : kernels.for_many_rows);
+  return *(row_count(shape, len_q) <= kernels.few_rows ? kernels.for_few_rows : kernels.for_many_rows);
 }
 
 Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {

@@ -19,6 +19,8 @@ inline constexpr int kFewRows = core::min(2 * kLanes, 16);
 class FewRows {
  public:
   static constexpr int kPanelRows = kFewRows;
+  static constexpr int kTileKeys = 32;
+  static constexpr int kMemoryBoundRows = kFewRows / 2;
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     const core::Problem& problem = *block.problem;
@@ -55,7 +57,6 @@ class FewRows {
   }
 
  private:
-  static constexpr int kTileKeys = 32;
   static constexpr int64_t kScoreStride = kTileKeys;
   // Sums held in registers: enough to hide the latency of an FMA, and a multiple of kLanes for sum_each.
   static constexpr int kSums = core::max(kLanes, 8);

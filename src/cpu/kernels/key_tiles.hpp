@@ -137,7 +137,7 @@ class Stage {
   TileRows rows_;
 };
 
-// Fetches the next tile's rows into L2 a few lines at a time, under the arithmetic on this one. Hardware prefetchers
+// Fetches the next tile's rows a few lines at a time, under the arithmetic on this one. Hardware prefetchers
 // follow neither pages nor rows that lie a token apart. It goes through several parts of the tile at once, since a core
 // draws far less from memory in one stream than in a few.
 class Prefetcher {
@@ -150,7 +150,7 @@ class Prefetcher {
 
   HEEDFUL_RULE void fetch() {
     if (row_ == end_) return;
-    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(row_[stream * part_] + done_, 0, 2);
+    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(row_[stream * part_] + done_);
     done_ += kLineBytes;
     if (done_ >= row_bytes_) {
       done_ = 0;

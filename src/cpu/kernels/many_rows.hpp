@@ -18,37 +18,62 @@ template <class Products>
 class ManyRows {
  public:
   static constexpr int kPanelRows = Products::kPanelRows;
+  static constexpr int kTileKeys = kMaxTileKeys;
+  static constexpr int kMemoryBoundRows = Products::kMemoryBoundRows;
   static_assert(kMaxBlockRows % kPanelRows == 0);
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     block_ = &block;
     dim_v_ = core::round_up(block.problem->shape.dim_v, Products::kOverrun);
-    const DotScale scale = dot_scale(block, block.first_kv_head);
-    products_.start(block, scale.product);
-    for (int row = 0; row < core::round_up(block.rows, kLanes); ++row) {
-      rows_[row] = row_info(block, block.first_kv_head, core::min(row, block.rows - 1));
-    }
-    for (int row = 0; row < block.rows; row += kLanes) start_rows(row, scale.query);
-    std::memset(sums_.data(), 0, sizeof(float) * core::round_up(block.rows, kPanelRows) * dim_v_);
+    for (int head = 0; head < block.kv_heads; ++head) start_head(head);
+    std::memset(sums_.data(), 0, sizeof(float) * first_row_of(block.kv_heads) * dim_v_);
 
-    for (KeyTiles tiles(block, keys, kMaxTileKeys); tiles.advance();) {
+    for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
       const KeyTile& tile = tiles.current();
       Prefetchers next{prefetch_keys(block, tiles.next()), prefetch_values(block, tiles.next())};
-      products_.set_keys(stage_.keys(block, tile, 0), tile.keys.size());
-      products_.set_values(stage_.values(block, tile, 0), tile.keys.size());
-      for (int row = 0; row < block.rows; row += kPanelRows) attend_tile(row, tile.keys, next);
+      for (int head = 0; head < block.kv_heads; ++head) {
+        turn_to(head);
+        products_.set_keys(stage_.keys(block, tile, head), tile.keys.size(), next);
+        products_.set_values(stage_.values(block, tile, head), tile.keys.size(), next);
+        for (int row = first_row_of(head); row < end_row_; row += kPanelRows) attend_tile(row, tile.keys, next);
+      }
     }
-    for (int row = 0; row < block.rows; row += kLanes) write_states(row, states);
+    for (int head = 0; head < block.kv_heads; ++head) {
+      turn_to(head);
+      for (int row = 0; row < block.rows; row += kLanes) {
+        write_states(first_row_of(head) + row, states, (head * block.rows) + row);
+      }
+    }
   }
 
  private:
+  // Here each head's rows start a panel.
+  int first_row_of(int head) const { return head * core::round_up(block_->rows, kPanelRows); }
+
+  // Returns the factor of its queries.
+  float turn_to(int head) {
+    const DotScale scale = dot_scale(*block_, block_->first_kv_head + head);
+    products_.start(*block_, scale.product);
+    end_row_ = first_row_of(head) + block_->rows;
+    return scale.query;
+  }
+
+  void start_head(int head) {
+    const float factor = turn_to(head);
+    const int first = first_row_of(head);
+    for (int row = 0; row < core::round_up(block_->rows, kLanes); ++row) {
+      rows_[first + row] = row_info(*block_, block_->first_kv_head + head, core::min(row, block_->rows - 1));
+    }
+    for (int row = first; row < end_row_; row += kLanes) start_rows(row, factor);
+  }
+
   // Readies one vector of rows.
   void start_rows(int first, float factor) {
     const core::Problem& problem = *block_->problem;
     const int row_bytes = problem.shape.dim * core::element_bytes(problem.q.dtype);
     for (int lane = 0; lane < kLanes; ++lane) {
       const int ahead = first + lane + kRowsAhead;
-      if (ahead < block_->rows) prefetch_row(block_->row_of(problem.q, rows_[ahead].place), row_bytes);
+      if (ahead < end_row_) prefetch_row(block_->row_of(problem.q, rows_[ahead].place), row_bytes);
       load_query(*block_, rows_[first + lane].place, factor, &by_row_[lane * kByRowStride]);
     }
     products_.set_queries(Term::kKeys, first, by_row_.data());
@@ -62,21 +87,21 @@ class ManyRows {
     store(&total_[first], Floats{});
   }
 
-  void write_states(int first, RowStates<float> states) const {
-    const int count = core::min(kLanes, block_->rows - first);
+  void write_states(int first, RowStates<float> states, int first_state) const {
+    const int count = core::min(kLanes, end_row_ - first);
     const float* sums = &sums_[panel_offset<kPanelRows>(first, dim_v_)];
     for (int channel = 0; channel < block_->problem->shape.dim_v; channel += kLanes) {
       const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
-      for (int lane = 0; lane < count; ++lane) store(states.values(first + lane) + channel, rows[lane]);
+      for (int lane = 0; lane < count; ++lane) store(states.values(first_state + lane) + channel, rows[lane]);
     }
-    for (int row = first; row < first + count; ++row) {
-      states.reference(row) = largest_[row] * products_.unit();
-      states.sum(row) = total_[row];
+    for (int lane = 0; lane < count; ++lane) {
+      states.reference(first_state + lane) = largest_[first + lane] * products_.unit();
+      states.sum(first_state + lane) = total_[first + lane];
     }
   }
 
   void attend_tile(int first_row, core::KeyRange tile, Prefetchers& next) {
-    const int last_row = core::min(first_row + kPanelRows, block_->rows) - 1;
+    const int last_row = core::min(first_row + kPanelRows, end_row_) - 1;
     const core::VisibleKeys reach = core::reachable_keys(block_->problem->rules, rows_[first_row].position,
                                                          rows_[last_row].position, block_->sequence->len_k);
     float* sums = &sums_[panel_offset<kPanelRows>(first_row, dim_v_)];
@@ -165,6 +190,7 @@ class ManyRows {
 
   const Block* block_;
   int dim_v_;                                // padded
+  int end_row_;                              // of the head in hand
   std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
   alignas(kLineBytes) std::array<float, kMaxBlockRows> largest_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> total_;  // of the weights

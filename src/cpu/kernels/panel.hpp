@@ -38,6 +38,11 @@ HEEDFUL_RULE int64_t panel_offset(int row, int dim) {
 struct Prefetchers {
   Prefetcher keys;
   Prefetcher values;
+
+  HEEDFUL_RULE void fetch() {
+    keys.fetch();
+    values.fetch();
+  }
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

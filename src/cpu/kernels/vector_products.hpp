@@ -15,6 +15,7 @@ class VectorProducts {
  public:
   // Without FMA a product needs a register of its own, which leaves room for two vectors.
   static constexpr int kPanelRows = (kLanes == 4 && kVectorRegisters == 16 ? 2 : 3) * kLanes;
+  static constexpr int kMemoryBoundRows = 0;
   // Keys and channels are written in multiples of at most this.
   static constexpr int kOverrun = 8;
 
@@ -38,9 +39,11 @@ class VectorProducts {
     }
   }
 
-  void set_keys(HeadRows rows, int count) { widen(rows, problem_->k.dtype, count, problem_->shape.dim, keys_.data()); }
+  void set_keys(HeadRows rows, int count, Prefetchers& /*next*/) {
+    widen(rows, problem_->k.dtype, count, problem_->shape.dim, keys_.data());
+  }
 
-  void set_values(HeadRows rows, int count) {
+  void set_values(HeadRows rows, int count, Prefetchers& /*next*/) {
     widen(rows, problem_->v.dtype, count, problem_->shape.dim_v, values_.data());
   }
 

@@ -19,15 +19,26 @@ def set_threads():
     heedful.set_cpu_threads(0)
 
 
-@pytest.mark.parametrize("lengths", [[(300, 600)] * 2, [(1, 9000)], [(100, 5000)], [(1, 3000), (200, 200), (3, 1100)]])
-@pytest.mark.parametrize("options", [{}, {"dtype": BF16}, {"dtype": BF16, "window": (205, 0), "sink_tokens": 37}])
-def test_bits_do_not_depend_on_the_thread_count(cpu_backend, set_threads, lengths, options):
-    call = cpu_backend.prepare(THREADED.but(lengths=lengths, **options))
+def assert_same_bits_on_any_threads(call, set_threads):
     results = []
     for threads in (1, 3, 17):
         set_threads(threads)
         results.append(call.check())
     assert all(result.same_bits(results[0]) for result in results)
+
+
+@pytest.mark.parametrize("lengths", [[(300, 600)] * 2, [(1, 9000)], [(100, 5000)], [(1, 3000), (200, 200), (3, 1100)]])
+@pytest.mark.parametrize("options", [{}, {"dtype": BF16}, {"dtype": BF16, "window": (205, 0), "sink_tokens": 37}])
+def test_bits_do_not_depend_on_the_thread_count(cpu_backend, set_threads, lengths, options):
+    call = cpu_backend.prepare(THREADED.but(lengths=lengths, **options))
+    assert_same_bits_on_any_threads(call, set_threads)
+
+
+@pytest.mark.parametrize("len_q", [1, 3, 4, 7])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_bits_do_not_depend_on_how_heads_are_grouped(cpu_backend, set_threads, len_q, dtype):
+    call = cpu_backend.prepare(THREADED.but(lengths=[(len_q, 1100)], heads=44, kv_heads=11, dtype=dtype))
+    assert_same_bits_on_any_threads(call, set_threads)
 
 
 def exit_code_of_fork(work, seconds):

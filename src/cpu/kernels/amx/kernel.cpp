@@ -7,7 +7,9 @@ namespace {
 
 class ManyRowsOnTiles {
  public:
-  static constexpr int kPanelRows = TileProducts::kPanelRows;
+  static constexpr int kPanelRows = ManyRows<TileProducts>::kPanelRows;
+  static constexpr int kTileKeys = ManyRows<TileProducts>::kTileKeys;
+  static constexpr int kMemoryBoundRows = ManyRows<TileProducts>::kMemoryBoundRows;
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     const TileRegisters tiles;

@@ -39,16 +39,22 @@ inline void pack_queries(const float* by_row, int dim, Pairs* to) {
   }
 }
 
+// With few rows the products are too short to hide the next tile's fetch, so packing asks for as much as it reads.
+HEEDFUL_RULE void fetch_while_packing(int64_t bytes, Prefetchers& next) {
+  for (; bytes > 0; bytes -= 2 * Prefetcher::kFetchBytes) next.fetch();
+}
+
 // [strip of channels][key][channel]. MLA's latents follow its rope keys, as further strips.
 class PackedKeys {
  public:
-  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, int first_strip) {
-    with_float_type(type, [=, this](auto tag) {
+  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, int first_strip, Prefetchers& next) {
+    with_float_type(type, [=, this, &next](auto tag) {
       constexpr int64_t kBytes = core::element_bytes(tag());
       for (int key = 0; key < count; ++key) {
         const std::byte* from = rows[key];
         const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
         uint16_t* to = &numbers_[(first_strip * kStripNumbers) + (key * kStrip)];
+        if (key % kKeysPerFetch == 0) fetch_while_packing(kKeysPerFetch * dim * kBytes, next);
         for (int channel = 0; channel < dim; channel += kStrip, to += kStripNumbers) {
           __builtin_prefetch(ahead + (channel * kBytes));
           const int second = channel + kLanes;
@@ -68,6 +74,7 @@ class PackedKeys {
     return __builtin_convertvector(bits_as<Words>(load_as_floats<Type>(from)) >> 16, HalfWords);
   }
 
+  static constexpr int kKeysPerFetch = 2;
   // The spare keys take a square's overrun, and keep the strips off each other's cache sets.
   static constexpr int64_t kStripNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kStrip;
 
@@ -78,12 +85,12 @@ class PackedKeys {
 // must be finite, so the keys are followed by zeros.
 class PackedValues {
  public:
-  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim) {
-    with_float_type(type, [=, this](auto tag) {
+  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, Prefetchers& next) {
+    with_float_type(type, [=, this, &next](auto tag) {
       for (int key = 0; key < core::min(count + kStrip - 1, kMaxTileKeys); key += kStrip) {
         std::array<const std::byte*, kStrip> strip;
         for (int i = 0; i < kStrip; ++i) strip[i] = key + i < count ? rows[key + i] : kZeros.data();
-        transpose_strip<tag()>(strip, dim, &numbers_[key]);
+        transpose_strip<tag()>(strip, dim, &numbers_[key], next);
       }
     });
   }
@@ -94,8 +101,10 @@ class PackedValues {
 
  private:
   template <DType Type>
-  HEEDFUL_RULE static void transpose_strip(const std::array<const std::byte*, kStrip>& rows, int dim, uint16_t* to) {
+  HEEDFUL_RULE static void transpose_strip(const std::array<const std::byte*, kStrip>& rows, int dim, uint16_t* to,
+                                           Prefetchers& next) {
     for (int channel = 0; channel < dim; channel += kLanes) {
+      fetch_while_packing(kStrip * kLanes * core::element_bytes(Type), next);
       const auto value = [&](int key) {
         return bits_as<Words>(load_as_floats<Type>(rows[key] + (channel * core::element_bytes(Type))));
       };

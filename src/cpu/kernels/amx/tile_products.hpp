@@ -15,6 +15,7 @@ namespace heedful::cpu::amx {
 class TileProducts {
  public:
   static constexpr int kPanelRows = kSquare;
+  static constexpr int kMemoryBoundRows = kPanelRows;
   // Keys and channels are written in multiples of this.
   static constexpr int kOverrun = kSquare;
 
@@ -40,11 +41,13 @@ class TileProducts {
     }
   }
 
-  void set_keys(HeadRows rows, int count) { keys_.pack(rows, problem_->k.dtype, count, problem_->shape.dim, 0); }
+  void set_keys(HeadRows rows, int count, Prefetchers& next) {
+    keys_.pack(rows, problem_->k.dtype, count, problem_->shape.dim, 0, next);
+  }
 
-  void set_values(HeadRows rows, int count) {
-    values_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v);
-    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_strips_);
+  void set_values(HeadRows rows, int count, Prefetchers& next) {
+    values_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, next);
+    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_strips_, next);
   }
 
   template <int Vectors>
@@ -73,7 +76,7 @@ class TileProducts {
     PerRow<Vectors> total{};
     Pairs* to = weights_.data();
     for (int key = 0; key < count; key += 2, scores += 2 * kPanelRows, to += kPanelRows) {
-      if (key % 8 == 0) fetch(next);
+      if (key % 8 == 0) next.fetch();
       for (int vector = 0; vector < Vectors; ++vector) {
         const Floats first = power_of_two((load(scores + (vector * kLanes)) - shift[vector]) * factor);
         const Floats second = power_of_two((load(scores + kPanelRows + (vector * kLanes)) - shift[vector]) * factor);
@@ -133,14 +136,9 @@ class TileProducts {
       stream_tile<kLowerLeft>(rows + (kLanes * left.row_bytes), left.row_bytes);
       multiply_tiles<2, kLowerLeft, kFirstRight>();
       if constexpr (Vectors == 2) multiply_tiles<3, kLowerLeft, kSecondRight>();
-      fetch(next);
+      next.fetch();
     }
     for_square<Vectors>([=](auto tile, int offset) { store_tile<tile()>(to + offset, kPanelRowBytes); });
-  }
-
-  HEEDFUL_RULE static void fetch(Prefetchers& next) {
-    next.keys.fetch();
-    next.values.fetch();
   }
 
   template <int Vectors>
