@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from harness import BF16, FP32, Case, RotaryCase, oracle
+from harness import BF16, FP16, FP32, Case, RotaryCase, accuracy, oracle
 from harness.memory import GUARD_BYTES
 
 STEP = Case([(40, 90), (2, 30)], heads=2, dim=64, k_form="paged", appended=[2, 2], rotary=RotaryCase(), window=(20, 0))
@@ -19,6 +19,15 @@ def test_the_oracle_agrees_with_pytorch(cpu_backend, options):
     term = values.mask if values.bias is None else values.bias.double()
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, term, is_causal=case.causal, enable_gqa=True)
     torch.testing.assert_close(oracle.attention(case, values).out, out[0].transpose(0, 1), rtol=0, atol=1e-12)
+
+
+def test_an_output_that_underflows_must_be_rounded_right(cpu_backend):
+    case = Case([(4, 50)], dtype=FP16, sink_logits=FP32)
+    expected = oracle.attention(case, cpu_backend.draw(case, sink_logits=[15]))
+    rounded = expected.out.to(FP16)
+    assert 0 < rounded.abs().max() < torch.finfo(FP16).tiny
+    assert accuracy.judge(rounded, None, expected, FP16, case.lens_q) is None
+    assert "out wrong" in accuracy.judge(rounded + 2.0**-24, None, expected, FP16, case.lens_q)
 
 
 def last_appended_key(call):

@@ -61,7 +61,8 @@ class Case:
 
     def explain(self, **options: Any) -> heedful.Explanation:
         if self.workload.packed:  # it has one kernel on each back end
-            return heedful.explain(*self.tensors, **options)._replace(kernel="attention_packed", workspace_bytes=0)
+            explanation = heedful.explain(*self.tensors, accumulate="fp16", **options)
+            return explanation._replace(kernel="attention_packed", workspace_bytes=0)
         function: Callable[..., heedful.Explanation] = heedful.explain_mla if self.workload.is_mla else heedful.explain
         return function(*self.arguments, **(self.options | options))
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import heedful
 from expectations import assert_attends, ints
-from harness import BF16, E4M3, FP16, FP32, Backend
+from harness import E4M3, FP16, FP32, Backend
 from heedful.distributed import gather, ring_attention, shard, sharded_attention, sharded_mla_decode
 
 
@@ -117,11 +117,11 @@ def main(transport, device):
     check_refusals(backend)
     for causal in (True, False):
         check_ring(backend, None, precise, 192, causal=causal)
-        check_ring(backend, None, BF16, 203, causal=causal, softcap=3.0, sink_logits=backend.random().uniform(0, 4, 4))
+        check_ring(backend, None, backend.half, 203, causal=causal, softcap=3.0, sink_logits=backend.random().uniform(0, 4, 4))
         check_ring(backend, None, precise, 2, causal=causal, scale=0.05)
     check_ring(backend, None, E4M3, 192, causal=True, k_scale=0.5, v_scale=2.0)
     check_balance_and_overlap(backend)
-    for dtype in (precise, BF16):
+    for dtype in (precise, backend.half):
         check_decode(backend, None, dtype)
         check_mla(backend, dtype)
 

@@ -63,6 +63,12 @@ def _judge_out(out, expected, bound, lens_q):
         # A coarser output type adds its own rounding: |round(x) - e| <= |round(e) - e| + 2 |x - e|.
         rounding = (round_to(expected.out, out.dtype).double() - expected.out).norm(dim=-1)
         row_limit, limit = rounding + 2 * row_limit, rounding.norm() + 2 * limit
+    else:
+        # Below its normal numbers a type has fixed steps, and not even the exact result is within half of one.
+        numbers = torch.finfo(out.dtype)
+        half_steps = (expected.out.abs() < numbers.tiny) & (expected.out != 0)
+        rounding = half_steps.double().norm(dim=-1) * (numbers.tiny * numbers.eps / 2)
+        row_limit, limit = rounding + row_limit, rounding.norm() + limit
 
     wrong = ~(error <= row_limit)
     if wrong.any():

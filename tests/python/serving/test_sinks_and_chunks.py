@@ -41,9 +41,7 @@ def test_the_sink_logit_counts_once(backend, splits):
 
 
 def test_extreme_sink_logits(backend):
-    out_dtype = None if backend.half == BF16 else FP32  # the last head's output is too small for FP16
-    case = MIXED.but(dtype=BF16, out_dtype=out_dtype, sink_logits=FP32)
-    backend.check(case, sink_logits=[-math.inf, -1e30, 1e30, 40])
+    backend.check(MIXED.but(dtype=BF16, sink_logits=FP32), sink_logits=[-math.inf, -1e30, 1e30, 40])
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "align": "start"}, {"window": (50, 20)}])
