@@ -40,6 +40,13 @@ add_library(heedful_cuda OBJECT
   runtime.cpp)
 set(all_targets "")
 foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)
+  if(HEEDFUL_SIMULATOR)  # it reads each target's PTX from the objects
+    list(TRANSFORM ${family}_targets REPLACE "(compute_[0-9a-z]+),.*" "\\1,code=\\1" OUTPUT_VARIABLE ptx_targets)
+    if(HEEDFUL_SIMULATOR STREQUAL "PTX")
+      set(${family}_targets "")
+    endif()
+    list(APPEND ${family}_targets ${ptx_targets} --no-compress -lineinfo)
+  endif()
   target_sources(heedful_cuda PRIVATE ${${family}_kernels} ${${family}_host})
   set_source_files_properties(${${family}_kernels} PROPERTIES COMPILE_OPTIONS "${${family}_targets};--use_fast_math")
   list(APPEND all_targets ${${family}_targets})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import heedful
-from harness import FP32, WORKERS, Backend, brief
+from harness import FP32, WORKERS, Backend, brief, simulator
 
 GPU_BACKENDS = ("sm75", "sm80", "sm90")
 QUICK_SEEDS = "0:150"
@@ -22,6 +22,15 @@ def pytest_addoption(parser):
         default=QUICK_SEEDS,
         metavar="FIRST:END",
         help=f"the seeds of the tests of random mixes, or one seed (default {QUICK_SEEDS})",
+    )
+    parser.addoption(
+        "--orders", default="0", metavar="FIRST:END", help="the seeds of the simulator's order of work, or one seed"
+    )
+    parser.addoption(
+        "--simulated-gpu",
+        type=simulator.Gpu.parse,
+        metavar="CAPABILITY,MULTIPROCESSORS,KB",
+        help="the simulated GPU and the shared memory of each multiprocessor (default: one that suits the back end)",
     )
 
 
@@ -50,16 +59,24 @@ def pytest_generate_tests(metafunc):
     elif "backend" in wanted:
         metafunc.parametrize("backend", [on(name) for name in ("cpu", *GPU_BACKENDS)])
     if "seed" in wanted:
-        first, _, end = metafunc.config.getoption("seeds").partition(":")
-        metafunc.parametrize("seed", range(int(first), int(end or int(first) + 1)), ids="seed{}".format)
+        metafunc.parametrize("seed", _span(metafunc.config.getoption("seeds")), ids="seed{}".format)
+    if simulator.IS_LOADED:
+        metafunc.parametrize("_order", _span(metafunc.config.getoption("orders")), ids="order{}".format)
+
+
+def _span(option):
+    first, _, end = option.partition(":")
+    return range(int(first), int(end or int(first) + 1))
 
 
 @functools.cache
 def _why_no_gpu(names):
     """Why none of these back ends can run, or None if one can."""
     candidates = [info for info in heedful.backends() if info.name in names]
-    if not any(info.usable for info in candidates):
+    if not any(info.built if simulator.IS_LOADED else info.usable for info in candidates):
         return "; ".join(f"needs back end {info.name}: {info.detail}" for info in candidates)
+    if simulator.IS_LOADED:
+        return None if len(names) == 1 else "needs a real GPU"
     return None if torch.cuda.is_available() else "needs a PyTorch that can use the GPU"
 
 
@@ -75,10 +92,26 @@ def cpu_backend():
     return Backend("cpu")
 
 
+@pytest.fixture
+def _order():
+    """Only the simulator has a choice."""
+
+
+@pytest.fixture(autouse=True)
+def _simulate(request, _order):
+    marker = request.node.get_closest_marker("gpu")
+    if not (marker and simulator.IS_LOADED):
+        yield
+        return
+    with simulator.running(request.config.getoption("simulated_gpu") or simulator.GPUS[marker.args[0]], _order):
+        yield
+        heedful.check_errors()
+
+
 @pytest.fixture(autouse=True)
 def _guard_gpu(request):
     """Ends the process at a hang, or at a fault that would fail every later GPU test. xdist then starts another."""
-    if not request.node.get_closest_marker("gpu"):
+    if simulator.IS_LOADED or not request.node.get_closest_marker("gpu"):
         yield
         return
     terminal = request.config.stash[_TERMINAL]

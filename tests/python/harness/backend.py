@@ -8,6 +8,7 @@ import torch
 
 import heedful
 
+from . import simulator
 from .call import Call
 from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
@@ -26,8 +27,12 @@ class Backend:
         return self.name != "cpu"
 
     @property
+    def is_real_gpu(self):
+        return self.is_gpu and not simulator.IS_LOADED
+
+    @property
     def device(self):
-        return torch.device("cuda" if self.is_gpu else "cpu")
+        return torch.device("cuda" if self.is_real_gpu else "cpu")
 
     @property
     def half_types(self):
@@ -53,7 +58,7 @@ class Backend:
 
     def sized(self, *, cpu, gpu):
         """A GPU needs more work than a CPU has time for before it runs several waves of blocks."""
-        return gpu if self.is_gpu else cpu
+        return gpu if self.is_real_gpu else cpu
 
     def random(self, seed=0):
         return Random(seed, self.device)
@@ -93,7 +98,7 @@ class Backend:
 
     def capture(self, work):
         """A function that does `work` again: on a GPU, by replaying a graph captured on a side stream."""
-        if not self.is_gpu:
+        if not self.is_real_gpu:
             return work
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

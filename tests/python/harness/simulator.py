@@ -1,0 +1,88 @@
+"""The PTX simulator, where its library was preloaded. Tensors stay on the CPU, and pass for a simulated GPU's."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+
+import pytest
+
+from heedful._frameworks import torch_adapter
+
+_LIBRARY = ctypes.CDLL(None)
+IS_LOADED = hasattr(_LIBRARY, "ptxsim_synchronize")
+
+
+@functools.cache
+def _index_of(gpu):
+    return _LIBRARY.ptxsim_add_device(gpu.capability, gpu.multiprocessors, ctypes.c_size_t(1024 * gpu.shared_kb))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """heedful lists the GPUs only once, so make these before any test runs."""
+
+    capability: int
+    multiprocessors: int
+    shared_kb: int  # of a multiprocessor
+
+    def __post_init__(self):
+        if IS_LOADED:
+            _index_of(self)
+
+    @classmethod
+    def parse(cls, text):
+        return cls(*map(int, text.split(",")))
+
+
+# Few multiprocessors, so that small problems give each block several items.
+GPUS = {"sm75": Gpu(75, 4, 64), "sm80": Gpu(80, 4, 164), "sm90": Gpu(90, 4, 228), "sm100": Gpu(100, 4, 228)}
+
+
+class _Adapter(torch_adapter.TorchAdapter):
+    """Kernels may touch just the tensors of their call, each from its first element to its last."""
+
+    uses_exchange_api = False
+    settles_launches = True
+
+    def __init__(self):
+        self.gpu = None
+        self._mapped = []
+
+    def export(self, array, name):
+        address, device, dtype, size, shape, strides = super().export(array, name)
+        if self.gpu is None:
+            return address, device, dtype, size, shape, strides
+        if array.numel():
+            span = size + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+            self._mapped.append((ctypes.c_void_p(address), ctypes.c_size_t(span)))
+            _LIBRARY.ptxsim_map(*self._mapped[-1])
+        return address, _index_of(self.gpu), dtype, size, shape, strides
+
+    def stream(self, gpu):
+        return 0
+
+    def settle(self, gpu, temporaries):
+        report = _LIBRARY.ptxsim_synchronize()
+        while self._mapped:
+            _LIBRARY.ptxsim_unmap(*self._mapped.pop())
+        if report:
+            pytest.fail(report.decode(), pytrace=False)
+
+
+_ADAPTER = _Adapter()
+if IS_LOADED:
+    _LIBRARY.ptxsim_synchronize.restype = ctypes.c_char_p
+    torch_adapter.ADAPTER = _ADAPTER
+
+
+@contextlib.contextmanager
+def running(gpu, order=None):
+    """Puts every tensor on this GPU. `order` seeds the order in which warps run and asynchronous work completes."""
+    if order is not None:
+        _LIBRARY.ptxsim_seed(ctypes.c_uint64(order))
+    outer, _ADAPTER.gpu = _ADAPTER.gpu, gpu
+    try:
+        yield
+    finally:
+        _ADAPTER.gpu = outer

@@ -1,0 +1,91 @@
+// Hopper's asynchronous matrix product. Each warp of the warpgroup works out its own 16 rows.
+#include "ptxsim/instructions/families.hpp"
+#include "ptxsim/instructions/matrix.hpp"
+#include "ptxsim/instructions/queues.hpp"
+#include "ptxsim/machine/block.hpp"
+
+namespace ptxsim {
+namespace {
+
+constexpr int kMostColumns = 256;
+constexpr uint32_t kWarpgroupWarps = 4;
+
+struct Product {
+  explicit Product(Decoder& decoder) {
+    const std::string_view shape = decoder.take_next();
+    decoder.need({"f32"});
+    element = take_element(decoder);
+    sums = decoder.operands();
+    a = decoder.operands();
+    b = decoder.operand();
+    accumulates = decoder.operand();
+    const bool is_negated = decoder.constant() != 1 || decoder.constant() != 1;
+    if (decoder.operands_left() == 2) transposes_a = decoder.constant() != 0;
+    if (decoder.operands_left() == 1) transposes_b = decoder.constant() != 0;
+    if (is_negated || take_element(decoder) != element || (a.size() > 1 && bytes_of(element) != 2) ||
+        shape != concat("m64n", columns(), "k", depth_of(element))) {
+      decoder.refuse();
+    }
+  }
+
+  int columns() const { return 2 * static_cast<int>(sums.size()); }
+
+  SharedMatrix::Layout layout(const Warp& warp, Operand operand, bool is_transposed) const {
+    constexpr int kFirstModeBit = 46;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
+    const uint64_t descriptor = warp.read_uniform(operand);
+    if (descriptor >> kFirstModeBit != kSwizzle128 >> kFirstModeBit)
+      fail("not simulated: the descriptor ", Hex{descriptor}, ", with a base offset or without the 128-byte swizzle");
+    return {descriptor, 128, element, is_transposed};
+  }
+
+  void operator()(Warp& warp) const {
+    if (!warp.converge_aligned()) return;
+    const int count = static_cast<int>(sums.size());
+    std::array<float, size_t{kMostColumns} * kBandRows> band;
+    const bool keeps_sums = static_cast<uint32_t>(warp.read_uniform(accumulates)) != 0;
+    for (int index = 0; index < count; ++index) {
+      const Lanes<float> own = keeps_sums ? warp.registers.read_sum(sums[index]) : Lanes<float>{};
+      for (int lane = 0; lane < kLanes; ++lane) band[fragment::place_of_sum(index, lane)] = own[lane];
+    }
+
+    Work& work = warp.products.issue();
+    ChipMemory& shared = warp.block.shared;
+    const SharedMatrix right(work, shared, layout(warp, b, transposes_b), 0, columns());
+    const auto multiply = [&](const auto& left) {
+      multiply_band(band.data(), kBandRows, left.view(), right.view(), columns(), depth_of(element));
+    };
+    if (a.size() > 1) {
+      multiply(fragment::Matrix(warp, a, element, kBandRows));
+    } else {
+      const int first_row = static_cast<int>(warp.index % kWarpgroupWarps) * kBandRows;
+      multiply(SharedMatrix(work, shared, layout(warp, a[0], transposes_a), first_row, kBandRows));
+    }
+
+    for (int index = 0; index < count; ++index) {
+      warp.write(sums[index], lanes_of([&](int lane) { return band[fragment::place_of_sum(index, lane)]; }));
+      warp.registers.await_product(sums[index]);
+    }
+  }
+
+  Element element;
+  std::vector<Operand> sums;
+  std::vector<Operand> a;  // a descriptor, or four registers
+  Operand b;
+  Operand accumulates;
+  bool transposes_a = false;
+  bool transposes_b = false;
+};
+
+}  // namespace
+
+Forms wgmma_forms() {
+  return {
+      {"wgmma.mma_async.sync.aligned", [](Decoder& decoder) -> Action { return Product(decoder); }},
+      {"wgmma.fence", [](Decoder& decoder) { return perhaps_aligned(decoder, [](Warp&) {}); }},
+      {"wgmma.commit_group", commit_group<&Warp::products>},
+      {"wgmma.wait_group", wait_for_groups<&Warp::products>},
+  };
+}
+
+}  // namespace ptxsim

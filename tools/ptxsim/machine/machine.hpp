@@ -1,0 +1,38 @@
+// The simulated GPUs, with one stream of launches between them.
+#pragma once
+
+#include <list>
+#include <string>
+#include <vector>
+
+#include "ptxsim/machine/block.hpp"
+
+namespace ptxsim {
+
+struct Device {
+  int capability;
+  int multiprocessors;
+  size_t shared_bytes;  // of a multiprocessor
+};
+
+class Machine {
+ public:
+  static Machine& instance();
+
+  void enqueue(const Kernel& kernel, Launch launch) { grids_.push_back({kernel, std::move(launch), schedule, global}); }
+  // Runs every grid. A fault ends them all.
+  void run();
+
+  std::vector<Device> devices;
+  Schedule schedule;
+  GlobalMemory global;
+
+ private:
+  void run_to_end();
+  void start_what_may();
+  std::string describe_warps() const;
+
+  std::list<Grid> grids_;
+};
+
+}  // namespace ptxsim

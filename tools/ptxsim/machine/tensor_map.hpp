@@ -1,0 +1,30 @@
+// What the simulator keeps in a CUtensorMap, and how a box of it lies in shared memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace ptxsim {
+
+// A swizzle permutes the 16-byte chunks of each `span` bytes by their address. A span of 16 is none.
+constexpr uint32_t swizzled(uint32_t offset, uint32_t span) { return offset ^ ((offset >> 3U) & (span - 16)); }
+
+struct TensorMap {
+  static constexpr uint32_t kTag = 0x50414D54;
+  static constexpr size_t kMostAxes = 5;
+  using Corner = std::array<int32_t, kMostAxes>;
+
+  uint64_t base = 0;
+  uint64_t unused = 0;  // CUTLASS changes a bit of this word, against a fault of some drivers
+  std::array<uint64_t, kMostAxes> sizes{1, 1, 1, 1, 1};
+  std::array<uint64_t, kMostAxes> byte_strides{};  // the first is the size of an element
+  std::array<uint16_t, kMostAxes> box{1, 1, 1, 1, 1};
+  uint16_t axes = 0;
+  uint32_t swizzle_span = 16;
+  uint32_t tag = kTag;
+
+  uint32_t row_bytes() const { return box[0] * byte_strides[0]; }
+  uint32_t box_bytes() const { return row_bytes() * box[1] * box[2] * box[3] * box[4]; }
+};
+
+}  // namespace ptxsim
