@@ -1,15 +1,5 @@
 enable_language(C)
 
-include(FetchContent)
-set(INSTALL_GTEST OFF)
-set(BUILD_GMOCK OFF)
-FetchContent_Declare(GTest
-  URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
-  URL_HASH SHA256=8ad598c73ad796e0d8280b082cebd82a630d73e73cd3c70057938a6501bba5d7
-  FIND_PACKAGE_ARGS)
-FetchContent_MakeAvailable(GTest)
-include(GoogleTest)
-
 # These see only the public headers, as a user does. Optimising them would cost far more time than it saves.
 add_executable(heedful_tests
   abi_test.cpp cpp_api_test.cpp memory_test.cpp mla_test.cpp plan_test.cpp refusal_test.cpp step.cpp)

@@ -18,6 +18,10 @@ void ptxsim_map(const void* start, size_t bytes);
 void ptxsim_unmap(const void* start, size_t bytes);
 // Runs all that has been launched. Returns null, or the report of a fault, which ends those launches and no others.
 const char* ptxsim_synchronize();
+// From now on, a launch runs what `edit` makes of its kernel's PTX. Null ends that. For planting faults.
+void ptxsim_edit(const char* (*edit)(const char* ptx));
+// A line for each kernel that is linked in, and each of its targets: the launches so far, the target, and its name.
+const char* ptxsim_census();
 
 #pragma GCC visibility pop
 }

@@ -1,4 +1,4 @@
-// NVIDIA's own SM100 GEMMs. They are right on hardware, so a simulator in which they are right reads the ISA as it does.
+// NVIDIA's own SM100 GEMMs. They are right on hardware, so they test the simulator's reading of the ISA.
 #pragma once
 
 #include <vector>
@@ -24,7 +24,6 @@ struct Gemm {
   void (*multiply)(Problem&);
 };
 
-std::vector<Gemm> gemms_from_shared_memory();
-std::vector<Gemm> gemms_from_tensor_memory();
+std::vector<Gemm> gemms();
 
 }  // namespace calibration

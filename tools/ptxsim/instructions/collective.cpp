@@ -76,7 +76,8 @@ Action reduce(Decoder& decoder) {
       const int first = first_lane(members[lane] | (1U << lane));
       totals[lane] = first == lane ? values[lane] : totals[first];
       if (first != lane) return;
-      each_lane(members[lane] & ~(1U << lane), [&](int other) { totals[lane] = kCombine(totals[lane], values[other]); });
+      each_lane(members[lane] & ~(1U << lane),
+                [&](int other) { totals[lane] = kCombine(totals[lane], values[other]); });
     });
     warp.write(result, totals);
   });

@@ -10,10 +10,14 @@ namespace {
 class Comparison {
  public:
   explicit Comparison(Decoder& decoder) {
-    static const std::map<std::string_view, uint32_t> kOrdered{
-        {"lt", kLess},           {"le", kLess | kEqual},    {"eq", kEqual},
-        {"ne", kLess | kGreater}, {"ge", kGreater | kEqual}, {"gt", kGreater},
-        {"nan", kUnordered},     {"num", kLess | kEqual | kGreater}};
+    static const std::map<std::string_view, uint32_t> kOrdered{{"lt", kLess},
+                                                               {"le", kLess | kEqual},
+                                                               {"eq", kEqual},
+                                                               {"ne", kLess | kGreater},
+                                                               {"ge", kGreater | kEqual},
+                                                               {"gt", kGreater},
+                                                               {"nan", kUnordered},
+                                                               {"num", kLess | kEqual | kGreater}};
     const std::string_view name = decoder.take_next();
     const bool or_unordered = name.ends_with('u');
     const auto found = kOrdered.find(name.substr(0, name.size() - (or_unordered ? 1 : 0)));

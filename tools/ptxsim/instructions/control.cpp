@@ -10,8 +10,11 @@ Action branch(Decoder& decoder) {
   return [target = static_cast<uint32_t>(decoder.constant())](Warp& warp) { warp.jump(target); };
 }
 
+// A block outlives its stores of boxes: CUTLASS's GEMMs count on that.
 Action leave(Decoder& /*decoder*/) {
-  return [](Warp& warp) { warp.exit(); };
+  return [](Warp& warp) {
+    if (warp.bulk_stores.wait_for_all()) warp.exit();
+  };
 }
 
 Action trap(Decoder& /*decoder*/) {

@@ -22,7 +22,8 @@ Action join_or_split(Decoder& decoder, uint32_t whole_bits, bool joins) {
       Lanes<uint64_t> joined{};
       for (size_t index = 0; index < parts.size(); ++index) {
         const Words part = warp.read<uint32_t>(parts[index]);
-        for (int lane = 0; lane < kLanes; ++lane) joined[lane] |= (part[lane] % (uint64_t{1} << bits)) << (index * bits);
+        for (int lane = 0; lane < kLanes; ++lane)
+          joined[lane] |= (part[lane] % (uint64_t{1} << bits)) << (index * bits);
       }
       warp.write(whole, joined);
     };
@@ -30,7 +31,8 @@ Action join_or_split(Decoder& decoder, uint32_t whole_bits, bool joins) {
   return [=](Warp& warp) {
     const Lanes<uint64_t> joined = warp.read<uint64_t>(whole);
     for (size_t index = 0; index < parts.size(); ++index)
-      warp.write(parts[index], lanes_of([&](int lane) { return static_cast<uint32_t>(joined[lane] >> (index * bits)); }));
+      warp.write(parts[index],
+                 lanes_of([&](int lane) { return static_cast<uint32_t>(joined[lane] >> (index * bits)); }));
   };
 }
 
@@ -89,9 +91,8 @@ Action float_of_integer(Decoder& decoder) {
 Action truncate(Decoder& decoder) {
   decoder.ignore({"ftz"});
   decoder.need({"s32"});
-  return lanewise<int32_t, float>(decoder, [](double value) {
-    return std::isnan(value) ? 0 : std::clamp<double>(value, INT32_MIN, INT32_MAX);
-  });
+  return lanewise<int32_t, float>(
+      decoder, [](double value) { return std::isnan(value) ? 0 : std::clamp<double>(value, INT32_MIN, INT32_MAX); });
 }
 
 Action saturate(Decoder& decoder) {

@@ -30,7 +30,8 @@ Action copy_chunks(Decoder& decoder) {
     const Lanes<uint64_t> destinations = warp.read(to);
     const Lanes<uint64_t> sources = warp.read(from);
     Words sizes = is_limited ? warp.read<uint32_t>(limit) : Words{};
-    if (!is_limited || limit.is_predicate) sizes = lanes_of([&](int lane) { return sizes[lane] != 0 ? 0 : kChunkBytes; });
+    if (!is_limited || limit.is_predicate)
+      sizes = lanes_of([&](int lane) { return sizes[lane] != 0 ? 0 : kChunkBytes; });
     Work& work = warp.copies.issue();
     work.is_ordinary = true;
     each_lane(warp.active(), [&](int lane) {
@@ -58,7 +59,8 @@ class Box {
     constexpr uint32_t kHalfMap = 64;  // its alignment
     std::array<std::byte, 2 * kHalfMap> bytes;
     for (const uint32_t half : {0U, kHalfMap})
-      std::memcpy(&bytes[half], locate(warp, Space::kGeneric, warp.read(address)[lane] + half, kHalfMap, Access::kRead), kHalfMap);
+      std::memcpy(&bytes[half], locate(warp, Space::kGeneric, warp.read(address)[lane] + half, kHalfMap, Access::kRead),
+                  kHalfMap);
     std::memcpy(static_cast<void*>(&map_), bytes.data(), sizeof(map_));
     if (map_.tag != TensorMap::kTag || map_.axes != address.coordinates.size())
       fail("bad operand: no tensor map of ", address.coordinates.size(), " axes");
@@ -123,7 +125,8 @@ Action load_box(Decoder& decoder, Reach reach) {
         fail("bad operand: the box and its mbarrier are in different blocks");
       each_lane(is_multicast ? warp.read<uint16_t>(ranks)[lane] : 1U << named.block->rank, [&](uint32_t rank) {
         Work& work = warp.bulk_loads.issue();
-        std::byte* const tile = work.hold(named.in_block(rank).block->shared, named.offset, box.bytes(), Access::kWrite);
+        std::byte* const tile =
+            work.hold(named.in_block(rank).block->shared, named.offset, box.bytes(), Access::kWrite);
         box.each_chunk(named.offset, [&](uint32_t offset, const std::byte* data, uint32_t size) {
           std::fill(std::copy_n(data, size, tile + offset), tile + offset + kChunkBytes, std::byte{0});
         });
@@ -144,7 +147,8 @@ Action store_box(Decoder& decoder, Reach reach) {
       const uint32_t start = SharedPlace::of(warp, warp.read(from)[lane], reach, kBoxAlignment).offset;
       Work& work = warp.bulk_stores.issue();
       work.on_completion = [box, start, tile = work.read_by_proxy(warp.block.shared, start, box.bytes())] {
-        box.each_chunk(start, [&](uint32_t offset, std::byte* data, uint32_t size) { std::copy_n(tile + offset, size, data); });
+        box.each_chunk(
+            start, [&](uint32_t offset, std::byte* data, uint32_t size) { std::copy_n(tile + offset, size, data); });
       };
     });
   };

@@ -21,8 +21,8 @@ Forms wgmma_forms();
 Forms tcgen05_forms();
 Forms tcgen05_mma_forms();
 
-inline constexpr std::array kFamilies{integer_forms, floating_forms, conversion_forms, comparison_forms,
-                                      memory_forms,  control_forms,  collective_forms, mbarrier_forms,
-                                      copy_forms,    mma_forms,      wgmma_forms,      tcgen05_forms, tcgen05_mma_forms};
+inline constexpr std::array kFamilies{integer_forms, floating_forms,   conversion_forms, comparison_forms, memory_forms,
+                                      control_forms, collective_forms, mbarrier_forms,   copy_forms,       mma_forms,
+                                      wgmma_forms,   tcgen05_forms,    tcgen05_mma_forms};
 
 }  // namespace ptxsim

@@ -18,8 +18,8 @@ template <class Function, int... kIndex>
 Action arithmetic(Decoder& decoder, Function function, std::integer_sequence<int, kIndex...> /*sources*/) {
   const Flush flush(decoder);
   decoder.ignore({"rn", "approx", "full"});
-  return lanewise<float, Float<kIndex>...>(decoder,
-                                           [=](auto... values) { return canonical(flush(function(flush(values)...))); });
+  return lanewise<float, Float<kIndex>...>(
+      decoder, [=](auto... values) { return canonical(flush(function(flush(values)...))); });
 }
 
 template <int kSources, auto kFunction>
@@ -27,11 +27,11 @@ Action single(Decoder& decoder) {
   return arithmetic(decoder, kFunction, std::make_integer_sequence<int, kSources>{});
 }
 
-template <class Operation>
+template <auto kFunction>
 Action half_pairs(Decoder& decoder) {
   decoder.ignore({"rn"});
   return lanewise<uint32_t, uint32_t, uint32_t>(decoder, [](uint32_t a, uint32_t b) {
-    const auto half = [&](int index) { return Operation{}(unpack<Float16>(a, index), unpack<Float16>(b, index)); };
+    const auto half = [&](int index) { return kFunction(unpack<Float16>(a, index), unpack<Float16>(b, index)); };
     return pack<Float16>(half(0), half(1));
   });
 }
@@ -42,8 +42,8 @@ float fused(float a, float b, float c) { return std::fma(a, b, c); }
 float fused_rounding_down(float a, float b, float c) {
   const float nearest = std::fma(a, b, c);
   const double product = static_cast<double>(a) * b;
-  const double error = std::fabs(product) < std::fabs(c) ? (static_cast<double>(c) - nearest) + product
-                                                         : (product - nearest) + c;
+  const double error =
+      std::fabs(product) < std::fabs(c) ? (static_cast<double>(c) - nearest) + product : (product - nearest) + c;
   return error < 0 ? std::nextafter(nearest, -INFINITY) : nearest;
 }
 
@@ -73,7 +73,8 @@ Forms floating_forms() {
       {"ex2", single<1, [](float x) { return std::exp2(x); }>, "f32"},
       {"lg2", single<1, [](float x) { return std::log2(x); }>, "f32"},
       {"tanh", single<1, [](float x) { return std::tanh(x); }>, "f32"},
-      {"mul", half_pairs<std::multiplies<>>, "f16x2"},
+      {"mul", half_pairs<std::multiplies{}>, "f16x2"},
+      {"max", half_pairs<larger>, "f16x2"},
   };
 }
 

@@ -73,7 +73,8 @@ Action divide(Decoder& decoder) {
 
 Action shift_left(Decoder& decoder) {
   return with_bits_type(decoder, [&]<class Bits>() {
-    return lanewise<Bits, Bits, uint32_t>(decoder, [](Bits a, uint32_t by) { return by < kBitsOf<Bits> ? a << by : 0; });
+    return lanewise<Bits, Bits, uint32_t>(decoder,
+                                          [](Bits a, uint32_t by) { return by < kBitsOf<Bits> ? a << by : 0; });
   });
 }
 

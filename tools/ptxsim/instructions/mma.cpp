@@ -27,7 +27,9 @@ Action move_matrices(Decoder& decoder) {
     using Square = std::array<std::array<uint16_t, kSide>, kSide>;
     const Lanes<uint64_t> addresses = warp.read(address);
     for (int index = 0; index < count; ++index) {
-      const auto row_at = [&](int row) { return locate(warp, space, addresses[(index * kSide) + row], kChunkBytes, kAccess); };
+      const auto row_at = [&](int row) {
+        return locate(warp, space, addresses[(index * kSide) + row], kChunkBytes, kAccess);
+      };
       Square square;
       if constexpr (kAccess == Access::kWrite) {
         square = std::bit_cast<Square>(warp.read<uint32_t>(matrices[index]));

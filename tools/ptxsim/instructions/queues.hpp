@@ -21,7 +21,8 @@ Action commit_group(Decoder& decoder) {
 
 template <WorkQueue Warp::* kQueue>
 Action wait_for_groups(Decoder& decoder) {
-  return perhaps_aligned(decoder, [latest = decoder.constant()](Warp& warp) { (warp.*kQueue).wait_for_groups(latest); });
+  return perhaps_aligned(decoder,
+                         [latest = decoder.constant()](Warp& warp) { (warp.*kQueue).wait_for_groups(latest); });
 }
 
 template <WorkQueue Warp::* kQueue>

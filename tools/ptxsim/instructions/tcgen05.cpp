@@ -10,26 +10,24 @@ namespace {
 
 constexpr uint32_t kQuarters = TensorMemory::kRows / kLanes;
 
-// The blocks of a pair allocate alike, so each keeps its own books. They do not wait for each other here: a kernel
-// must not count on that.
-void take_group(Decoder& decoder) {
-  if (decoder.take_number("cta_group::") == 0) decoder.refuse();
-}
-
+// The blocks of a pair allocate alike, so each keeps its own books. Neither goes on until both have allocated.
 Action allocate(Decoder& decoder) {
-  take_group(decoder);
   const Space space = take_space(decoder);
   const Address result = decoder.address();
   return perhaps_aligned(decoder, [=, columns = decoder.operand()](Warp& warp) {
-    const std::optional<uint32_t> first = warp.block.tensor.allocate(warp.read_uniform(columns));
-    if (!first) return warp.wait([] { return std::string("free tensor memory"); });
-    const uint64_t address = warp.read(result)[first_lane(warp.active())];
-    std::memcpy(locate(warp, space, address, sizeof(*first), Access::kWrite), &*first, sizeof(*first));
+    Rendezvous& pair = warp.cluster().block(warp.block.rank / kPairBlocks * kPairBlocks).pair_barrier;
+    if (!pair.has_arrived(warp)) {
+      const std::optional<uint32_t> first = warp.block.tensor.allocate(warp.read_uniform(columns));
+      if (!first) return warp.wait([] { return std::string("free tensor memory"); });
+      const uint64_t address = warp.read(result)[first_lane(warp.active())];
+      std::memcpy(locate(warp, space, address, sizeof(*first), Access::kWrite), &*first, sizeof(*first));
+      pair.arrive(warp, kPairBlocks, true);
+    }
+    pair.wait(warp);
   });
 }
 
 Action deallocate(Decoder& decoder) {
-  take_group(decoder);
   const Operand first = decoder.operand();
   return perhaps_aligned(decoder, [=, columns = decoder.operand()](Warp& warp) {
     warp.block.tensor.free(warp.read_uniform(first), warp.read_uniform(columns));
@@ -38,7 +36,6 @@ Action deallocate(Decoder& decoder) {
 }
 
 Action give_up_permit(Decoder& decoder) {
-  take_group(decoder);
   return perhaps_aligned(decoder, [](Warp& warp) { warp.block.tensor.may_allocate = false; });
 }
 
@@ -59,7 +56,8 @@ Action move_columns(Decoder& decoder) {
     Work& work = (kAccess == Access::kRead ? warp.tensor_loads : warp.tensor_stores).issue();
     for (int index = 0; index < count; ++index) {
       // A store may overwrite what the warp has just loaded, since it depends on those registers.
-      std::byte* const rows = warp.block.tensor.hold_rows(work, corner.column + index, own_row, kAccess, &warp.tensor_loads);
+      std::byte* const rows =
+          warp.block.tensor.hold_rows(work, corner.column + index, own_row, kAccess, &warp.tensor_loads);
       Words words;
       if constexpr (kAccess == Access::kRead) {
         std::memcpy(words.data(), rows, sizeof(words));
@@ -76,9 +74,9 @@ Action move_columns(Decoder& decoder) {
 
 Forms tcgen05_forms() {
   return {
-      {"tcgen05.alloc", allocate, "b32"},
-      {"tcgen05.dealloc", deallocate, "b32"},
-      {"tcgen05.relinquish_alloc_permit", give_up_permit},
+      {"tcgen05.alloc.cta_group::2", allocate, "b32"},
+      {"tcgen05.dealloc.cta_group::2", deallocate, "b32"},
+      {"tcgen05.relinquish_alloc_permit.cta_group::2", give_up_permit},
       {"tcgen05.ld", move_columns<Access::kRead>, "b32"},
       {"tcgen05.st", move_columns<Access::kWrite>, "b32"},
       {"tcgen05.wait::ld", wait_for_all<&Warp::tensor_loads>},

@@ -75,7 +75,8 @@ class TensorMatrix {
     const std::byte* const columns = memory.hold(work, column, kColumns, Access::kRead, &follows);
     std::array<uint32_t, kRows * kColumns> words;
     for (size_t index = 0; index < words.size(); ++index)
-      std::memcpy(&words[(index % kRows * kColumns) + (index / kRows)], columns + (index * sizeof(uint32_t)), sizeof(uint32_t));
+      std::memcpy(&words[(index % kRows * kColumns) + (index / kRows)], columns + (index * sizeof(uint32_t)),
+                  sizeof(uint32_t));
     widen(element, words.data(), kRows * depth_, values_.data());
   }
 

@@ -13,7 +13,7 @@ Block::Block(Cluster& own_cluster, uint32_t own_rank)
     : cluster(own_cluster),
       rank(own_rank),
       shared("shared memory", kReservedSharedBytes,
-             cluster.grid.kernel.dynamic_shared_start + cluster.grid.launch.dynamic_shared_bytes, kChunkBytes),
+             cluster.grid.kernel->dynamic_shared_start + cluster.grid.launch.dynamic_shared_bytes, kChunkBytes),
       barriers(kNamedBarriers, Rendezvous(live_warps)) {
   for (auto left = static_cast<int>(cluster.grid.launch.threads.size()); left > 0; left -= kLanes)
     warps.emplace_back(*this, live_warps++, kAllLanes >> std::max(kLanes - left, 0));
@@ -27,7 +27,9 @@ uint32_t Block::coordinate(int axis) const {
          launch.blocks.coordinate(rank, axis);
 }
 
-std::string Block::name() const { return concat("block (", coordinate(0), ", ", coordinate(1), ", ", coordinate(2), ")"); }
+std::string Block::name() const {
+  return concat("block (", coordinate(0), ", ", coordinate(1), ", ", coordinate(2), ")");
+}
 
 void Block::wake() {
   for (Warp& warp : warps) warp.wake();

@@ -30,6 +30,7 @@ struct Extent {
 // As on hardware, a shared address has its block's rank in the cluster above this bit. CUTLASS relies on that.
 inline constexpr uint32_t kRankShift = 24;
 inline constexpr uint32_t kChunkBytes = 16;
+inline constexpr int kPairBlocks = 2;  // which share Blackwell's products
 
 struct Block {
   Block(Cluster& own_cluster, uint32_t own_rank);
@@ -46,7 +47,8 @@ struct Block {
   TensorMemory tensor;
   uint32_t live_warps = 0;
   std::vector<Rendezvous> barriers;
-  uint32_t spare_registers = 0;  // for a thread of one warp
+  Rendezvous pair_barrier{live_warps};  // in the first block of a pair
+  uint32_t spare_registers = 0;         // for a thread of one warp
   bool lets_next_grid_start = false;
   std::deque<Warp> warps;
 };
@@ -82,7 +84,7 @@ struct Grid {
     return std::min<uint64_t>(kFileRegisters / launch.threads.size(), UINT8_MAX) / 8 * 8;
   }
 
-  const Kernel& kernel;
+  std::shared_ptr<const Kernel> kernel;
   Launch launch;
   Schedule& schedule;
   GlobalMemory& global;

@@ -29,7 +29,7 @@ void Machine::run_to_end() {
     try {
       actor->act();
     } catch (const Fault& fault) {
-      fail(fault.what(), "\n  of ", grid.kernel.name);
+      fail(fault.what(), "\n  of ", grid.kernel->name);
     }
     if (++schedule.idle_turns > kMostIdleTurns) fail("endless loop: nothing finishes any more", describe_warps());
     const bool has_finished = cluster.unfinished == 0;
@@ -59,7 +59,8 @@ void Machine::start_what_may() {
 // One cluster is enough to show why, and the oldest grid's cannot be waiting for another grid.
 std::string Machine::describe_warps() const {
   const Grid& grid = grids_.front();
-  std::string text = concat(", in ", grid.kernel.name, "; the first of ", grid.running.size(), " running clusters has");
+  std::string text =
+      concat(", in ", grid.kernel->name, "; the first of ", grid.running.size(), " running clusters has");
   for (const Block& block : grid.running.front().blocks) {
     for (const Warp& warp : block.warps) text += warp.describe_paths();
   }

@@ -19,7 +19,9 @@ class Machine {
  public:
   static Machine& instance();
 
-  void enqueue(const Kernel& kernel, Launch launch) { grids_.push_back({kernel, std::move(launch), schedule, global}); }
+  void enqueue(std::shared_ptr<const Kernel> kernel, Launch launch) {
+    grids_.push_back({std::move(kernel), std::move(launch), schedule, global});
+  }
   // Runs every grid. A fault ends them all.
   void run();
 

@@ -7,7 +7,8 @@ namespace ptxsim {
 void Rendezvous::arrive(Warp& warp, uint32_t expected_warps, bool will_wait, bool vote) {
   if (has_arrived(warp)) fail("wrong arrival count: the warp arrives again before it has waited");
   if (arrived_ != 0 && expected_warps != expected_)
-    fail("wrong arrival count: the barrier is gathering ", needed() * kLanes, " threads, and this names another number");
+    fail("wrong arrival count: the barrier is gathering ", needed() * kLanes,
+         " threads, and this names another number");
   expected_ = expected_warps;
   ++arrived_;
   any_vote_ = any_vote_ || vote;

@@ -16,10 +16,12 @@ template <int kAxis>
 std::map<std::string_view, SpecialRegister> special_registers_of_axis() {
   static constexpr auto launch = [](const Warp& warp) -> const Launch& { return warp.cluster().grid.launch; };
   return {
-      {"%tid", [](const Warp& warp, int lane) { return launch(warp).threads.coordinate((warp.index * kLanes) + lane, kAxis); }},
+      {"%tid",
+       [](const Warp& warp, int lane) { return launch(warp).threads.coordinate((warp.index * kLanes) + lane, kAxis); }},
       {"%ntid", [](const Warp& warp, int) { return launch(warp).threads.axes[kAxis]; }},
       {"%ctaid", [](const Warp& warp, int) { return warp.block.coordinate(kAxis); }},
-      {"%nctaid", [](const Warp& warp, int) { return launch(warp).clusters.axes[kAxis] * launch(warp).blocks.axes[kAxis]; }},
+      {"%nctaid",
+       [](const Warp& warp, int) { return launch(warp).clusters.axes[kAxis] * launch(warp).blocks.axes[kAxis]; }},
       {"%cluster_ctaid", [](const Warp& warp, int) { return launch(warp).blocks.coordinate(warp.block.rank, kAxis); }},
       {"%cluster_nctaid", [](const Warp& warp, int) { return launch(warp).blocks.axes[kAxis]; }},
   };

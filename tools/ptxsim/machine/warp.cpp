@@ -10,9 +10,9 @@ namespace ptxsim {
 Warp::Warp(Block& own_block, uint32_t own_index, LaneMask lanes)
     : block(own_block),
       index(own_index),
-      registers(block.cluster.grid.kernel.slots, products),
+      registers(block.cluster.grid.kernel->slots, products),
       register_allowance(block.cluster.grid.registers_per_thread()),
-      kernel_(block.cluster.grid.kernel),
+      kernel_(*block.cluster.grid.kernel),
       paths_{{.lanes = lanes}},
       live_(lanes) {
   for (const Preset& preset : kernel_.presets)

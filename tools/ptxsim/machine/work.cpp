@@ -24,18 +24,20 @@ void WorkQueue::commit() {
   groups_.push_back({warp_.active(), issued()});
 }
 
-void WorkQueue::wait_for_groups(uint64_t latest) {
+bool WorkQueue::wait_for_groups(uint64_t latest) {
   Lanes<uint64_t> seen{};
   for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
     bool is_due = false;
     each_lane(group->lanes & warp_.active(), [&](int lane) { is_due = ++seen[lane] > latest || is_due; });
     if (is_due) return wait_until(group->end);
   }
+  return true;
 }
 
-void WorkQueue::wait_until(uint64_t count) {
-  if (completed_ < count) return warp_.wait([] { return std::string("its asynchronous work"); });
-  awaited_ = std::max(awaited_, count);
+bool WorkQueue::wait_until(uint64_t count) {
+  if (completed_ >= count) awaited_ = std::max(awaited_, count);
+  if (completed_ < count) warp_.wait([] { return std::string("its asynchronous work"); });
+  return completed_ >= count;
 }
 
 void WorkQueue::act() {

@@ -62,9 +62,10 @@ class WorkQueue final : public Actor {
 
   // Closes a group, for each of the active lanes.
   void commit();
-  // These make the warp wait until all but the active lanes' latest groups have completed, or all work has.
-  void wait_for_groups(uint64_t latest);
-  void wait_for_all() { wait_until(issued()); }
+  // These make the warp wait until all but the active lanes' latest groups have completed, or all work has. They
+  // return whether that is so already.
+  bool wait_for_groups(uint64_t latest);
+  bool wait_for_all() { return wait_until(issued()); }
 
   uint64_t issued() const { return completed_ + pending_.size(); }
   // How much work the warp's waits have covered.
@@ -80,7 +81,7 @@ class WorkQueue final : public Actor {
     uint64_t end;
   };
 
-  void wait_until(uint64_t count);
+  bool wait_until(uint64_t count);
   void ask_for_turn();
 
   Warp& warp_;

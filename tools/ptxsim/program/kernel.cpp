@@ -17,13 +17,6 @@ std::string shortened(std::string_view text) {
                                   : concat(text.substr(0, kEnds), " ... ", text.substr(text.size() - kEnds));
 }
 
-std::string readable_name(const std::string& symbol) {
-  char* const demangled = abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr);
-  std::string name = shortened(demangled == nullptr ? symbol.c_str() : demangled);
-  std::free(demangled);
-  return name;
-}
-
 const Form& form_of(std::string_view instruction) {
   static const auto table = [] {
     std::map<std::pair<std::string_view, std::string_view>, Form> forms;
@@ -54,8 +47,14 @@ Instruction decode(const Statement& statement, Symbols& symbols) {
 
 }  // namespace
 
-Kernel::Kernel(const Module& module, const std::string& symbol)
-    : name(readable_name(symbol)), entry_(module.parse_entry(symbol)) {
+std::string demangled(const std::string& symbol) {
+  const std::unique_ptr<char, void (*)(void*)> name(abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr),
+                                                    std::free);
+  return name ? name.get() : symbol;
+}
+
+Kernel::Kernel(const Module& module, const std::string& symbol, std::string text)
+    : name(shortened(demangled(symbol))), text_(std::move(text)), entry_(module.parse_entry(text_)) {
   Symbols symbols(*this);
   std::set<std::string> unknown;
   for (Statement& statement : entry_.statements) {

@@ -62,10 +62,12 @@ struct Preset {
 // The driver keeps the start of a block's shared memory to itself.
 inline constexpr uint32_t kReservedSharedBytes = 1024;
 
+std::string demangled(const std::string& symbol);
+
 class Kernel {
  public:
   // Fails, with their names, if any of its instructions are not simulated.
-  Kernel(const Module& module, const std::string& symbol);
+  Kernel(const Module& module, const std::string& symbol, std::string text);
 
   // The instruction's text, and its source lines if they were compiled in.
   std::string describe(uint32_t index) const;
@@ -86,6 +88,7 @@ class Kernel {
  private:
   friend class Symbols;
 
+  std::string text_;
   Entry entry_;
   std::deque<std::array<Words, 2>> constants_;
 };

@@ -193,11 +193,15 @@ Module::Module(std::string_view text) {
   });
 }
 
-Entry Module::parse_entry(std::string_view name) const {
-  const auto text = entries_.find(name);
-  if (text == entries_.end()) fail("the PTX has no kernel ", name);
-  Entry entry = EntryParser(text->second, files_).parse();
-  const std::string_view body(text->second.begin(), entry.statements.back().text.end());
+std::string_view Module::text_of(std::string_view kernel) const {
+  const auto entry = entries_.find(kernel);
+  if (entry == entries_.end()) fail("the PTX has no kernel ", kernel);
+  return entry->second.substr(0, entry->second.find(".entry "));
+}
+
+Entry Module::parse_entry(std::string_view text) const {
+  Entry entry = EntryParser(text, files_).parse();
+  const std::string_view body(text.begin(), entry.statements.back().text.end());
   for (const Variable& variable : shared_) {
     if (body.find(variable.name) != body.npos) entry.shared.push_back(variable);
   }

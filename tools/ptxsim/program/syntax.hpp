@@ -1,4 +1,4 @@
-// PTX text as statements, with every name looked up. Views point into the module's text.
+// PTX text as statements, with every name looked up. Views point into the text that was parsed.
 #pragma once
 
 #include <cstdint>
@@ -61,10 +61,12 @@ class Module {
  public:
   explicit Module(std::string_view text);
 
-  Entry parse_entry(std::string_view name) const;
+  // From the kernel's parameters on.
+  std::string_view text_of(std::string_view kernel) const;
+  Entry parse_entry(std::string_view text) const;
 
  private:
-  std::map<std::string_view, std::string_view> entries_;  // the text after each name
+  std::map<std::string_view, std::string_view> entries_;  // all the text after each name
   std::map<uint64_t, std::string_view> files_;
   std::vector<Variable> shared_;
 };

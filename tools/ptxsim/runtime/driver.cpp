@@ -51,7 +51,9 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
       fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  TensorMap map{.base = std::bit_cast<uint64_t>(base), .axes = static_cast<uint16_t>(axes), .swizzle_span = kChunkBytes << swizzle};
+  TensorMap map{.base = std::bit_cast<uint64_t>(base),
+                .axes = static_cast<uint16_t>(axes),
+                .swizzle_span = kChunkBytes << swizzle};
   if (axes == 0 || axes > TensorMap::kMostAxes || map.base % kChunkBytes != 0) return CUDA_ERROR_INVALID_VALUE;
   for (size_t axis = 0; axis < axes; ++axis) {
     if (element_strides[axis] != 1) return CUDA_ERROR_NOT_SUPPORTED;
@@ -65,7 +67,8 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
     map.box[axis] = box[axis];
   }
   const bool is_swizzled = swizzle != CU_TENSOR_MAP_SWIZZLE_NONE;
-  if (map.row_bytes() % kChunkBytes != 0 || (is_swizzled && map.row_bytes() > map.swizzle_span)) return CUDA_ERROR_INVALID_VALUE;
+  if (map.row_bytes() % kChunkBytes != 0 || (is_swizzled && map.row_bytes() > map.swizzle_span))
+    return CUDA_ERROR_INVALID_VALUE;
   if (is_swizzled && map.row_bytes() < map.swizzle_span) return CUDA_ERROR_NOT_SUPPORTED;
   static_assert(sizeof(map) <= sizeof(*result));
   *result = {};

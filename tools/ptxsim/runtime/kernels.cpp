@@ -38,7 +38,7 @@ FatBinary::FatBinary(const void* wrapper) {
       std::string_view target = Tokens(text.substr(at + kTarget.size())).peek();
       const bool is_specific = target.ends_with('a');
       target.remove_suffix(is_specific ? 1 : 0);
-      images_.push_back({text, static_cast<int>(parse_number(target).value_or(0)), is_specific, nullptr});
+      images.push_back({text, static_cast<int>(parse_number(target).value_or(0)), is_specific, nullptr});
     }
     header = payload + bytes;
   }
@@ -46,7 +46,7 @@ FatBinary::FatBinary(const void* wrapper) {
 
 FatBinary::Image& FatBinary::image_for(int capability) {
   Image* best = nullptr;
-  for (Image& image : images_) {
+  for (Image& image : images) {
     const bool runs = image.is_specific ? image.target == capability : image.target <= capability;
     if (runs && (best == nullptr || image.target > best->target)) best = &image;
   }
@@ -64,10 +64,25 @@ void Function::add(const void* host_stub, FatBinary& binary, const char* symbol)
   functions().try_emplace(host_stub, binary, symbol);
 }
 
-const Kernel& Function::kernel_for(int capability) {
+std::string Function::census() {
+  std::string lines;
+  for (auto& [host_stub, function] : functions()) {
+    for (const FatBinary::Image& image : function.binary_.images)
+      lines += concat(function.versions_[image.target].launches, " sm_", image.target, " ", demangled(function.symbol_),
+                      "\n");
+  }
+  return lines;
+}
+
+std::shared_ptr<const Kernel> Function::kernel_to_launch(int capability) {
   FatBinary::Image& image = binary_.image_for(capability);
   if (!image.module) image.module = std::make_unique<Module>(image.text);
-  return kernels_.try_emplace(image.target, *image.module, symbol_).first->second;
+  const auto text = [&] { return std::string(image.module->text_of(symbol_)); };
+  if (edit != nullptr) return std::make_shared<Kernel>(*image.module, symbol_, edit(text().c_str()));
+  Version& version = versions_[image.target];
+  if (!version.kernel) version.kernel = std::make_shared<Kernel>(*image.module, symbol_, text());
+  ++version.launches;
+  return version.kernel;
 }
 
 }  // namespace ptxsim

@@ -24,26 +24,32 @@ class FatBinary {
   // The newest PTX that such a GPU can run.
   Image& image_for(int capability);
 
- private:
-  std::vector<Image> images_;
+  std::vector<Image> images;
 };
 
 class Function {
  public:
   static Function& of(const void* host_stub);
   static void add(const void* host_stub, FatBinary& binary, const char* symbol);
+  static std::string census();
+  static inline const char* (*edit)(const char* ptx) = nullptr;
 
   Function(FatBinary& binary, const char* symbol) : binary_(binary), symbol_(symbol) {}
 
   int target_for(int capability) const { return binary_.image_for(capability).target; }
-  const Kernel& kernel_for(int capability);
+  std::shared_ptr<const Kernel> kernel_to_launch(int capability);
 
   size_t most_dynamic_shared_bytes = size_t{48} * 1024;
 
  private:
+  struct Version {
+    std::shared_ptr<const Kernel> kernel;
+    uint64_t launches = 0;
+  };
+
   FatBinary& binary_;
   std::string symbol_;
-  std::map<int, Kernel> kernels_;  // by target
+  std::map<int, Version> versions_;  // by target
 };
 
 }  // namespace ptxsim

@@ -43,14 +43,15 @@ uint64_t resident_clusters(const Launch& launch, const Kernel& kernel, const Dev
                           (device.capability >= kFirstCapabilityThatReserves ? kReservedSharedBytes : 0);
   if (shared > device.shared_bytes)
     fail("bad launch: a block needs ", shared, " bytes of shared memory, and the GPU has ", device.shared_bytes);
-  const uint64_t each = std::min(device.shared_bytes / std::max<uint64_t>(shared, 1), kMostThreads / launch.threads.size());
+  const uint64_t each =
+      std::min(device.shared_bytes / std::max<uint64_t>(shared, 1), kMostThreads / launch.threads.size());
   return std::max<uint64_t>(each * device.multiprocessors / launch.blocks.size(), 1);
 }
 
 void enqueue(const cudaLaunchConfig_t& config, const void* host_stub, void** arguments) {
   const Device& device = RuntimeState::instance().device();
   Function& function = Function::of(host_stub);
-  const Kernel& kernel = function.kernel_for(device.capability);
+  const std::shared_ptr<const Kernel> kernel = function.kernel_to_launch(device.capability);
   if (config.dynamicSmemBytes > function.most_dynamic_shared_bytes)
     fail("bad launch: ", config.dynamicSmemBytes, " bytes of shared memory, which no attribute has allowed");
 
@@ -59,8 +60,8 @@ void enqueue(const cudaLaunchConfig_t& config, const void* host_stub, void** arg
   launch.threads = {{config.blockDim.x, config.blockDim.y, config.blockDim.z}};
   launch.dynamic_shared_bytes = config.dynamicSmemBytes;
   for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) apply(launch, attribute);
-  launch.resident_clusters = resident_clusters(launch, kernel, device);
-  for (const Kernel::Parameter& parameter : kernel.parameters) {
+  launch.resident_clusters = resident_clusters(launch, *kernel, device);
+  for (const Kernel::Parameter& parameter : kernel->parameters) {
     launch.parameters.resize(size_t{parameter.offset} + parameter.bytes);
     std::memcpy(&launch.parameters[parameter.offset], *arguments++, parameter.bytes);
   }
@@ -77,6 +78,13 @@ using ptxsim::guarded;
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-inconsistent-declaration-parameter-name): the names are CUDA's
 extern "C" {
+
+void ptxsim_edit(const char* (*edit)(const char* ptx)) { Function::edit = edit; }
+
+const char* ptxsim_census() {
+  static std::string lines;
+  return (lines = Function::census()).c_str();
+}
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* host_stub, void** arguments) {
   return guarded([&] { ptxsim::enqueue(*config, host_stub, arguments); });
