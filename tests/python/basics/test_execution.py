@@ -39,6 +39,7 @@ def test_sm_margin(backend, sm_margin):
 
 @pytest.mark.parametrize("own_workspace", [False, True])
 def test_threads_and_streams_at_once(backend, own_workspace):
+    backend.require_hardware()
     calls = [backend.prepare(RAGGED.but(seed=seed, dim=dim, causal=True)) for seed, dim in enumerate([64, 128] * 2)]
     wanted = [call.check().out for call in calls]
 
@@ -80,6 +81,7 @@ def test_a_graph_replays_with_other_offsets(backend):
 
 
 def test_a_call_follows_its_stream_and_never_waits(gpu_backend):
+    gpu_backend.require_hardware()
     call = gpu_backend.prepare(RAGGED.but(lengths=[(64, 128)]), q=0, v=1)
     call.v.fill_(1)  # loading a kernel may wait for the GPU, so each runs once beforehand
     call.check()
@@ -100,6 +102,7 @@ def test_a_workspace_needs_no_clearing_between_calls(backend):
 
 
 def test_explain_names_the_back_end_and_writes_nothing(backend):
+    backend.require_hardware()
     call = backend.prepare(RAGGED)
     explanation = heedful.explain(call.q, call.k, call.v, **call.options | {"backend": None, "out": call.out})
     usable = [info.name for info in heedful.backends() if info.usable and (info.name != "cpu") == backend.is_gpu]

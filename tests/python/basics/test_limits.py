@@ -12,6 +12,7 @@ MEGABYTE = 2**20
 
 @pytest.mark.parametrize("shape", [(65537, 1, 1, 64), (1, 1, 65537, 64)])
 def test_more_sequences_or_heads_than_a_grid_axis(backend, shape):
+    backend.require_hardware()
     labels = (torch.arange(65537, device=backend.device) % 251).to(backend.half)
     v = labels[:, None].repeat(1, 64).view(shape)
     zeros = torch.zeros_like(v)
@@ -26,6 +27,7 @@ def test_too_many_tokens_is_an_error(backend):
 
 
 def test_a_million_causal_tokens_need_little_memory(gpu_backend):
+    gpu_backend.require_hardware()
     tokens = 2**20
     random = gpu_backend.random()
     q, k, v, out = (random.normal(1, tokens, 1, 128, dtype=gpu_backend.half) for _ in range(4))

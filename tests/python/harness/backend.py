@@ -46,8 +46,14 @@ class Backend:
         if self.half != BF16:
             pytest.skip("Turing has no BF16 arithmetic")
 
+    def require_hardware(self):
+        if self.is_gpu and not self.is_real_gpu:
+            pytest.skip("needs a real GPU")
+
     def adapt(self, case):
-        """Turing runs in FP16 what the others run in BF16."""
+        """Turing runs in FP16 what the others run in BF16. A simulated GPU has few multiprocessors to spare."""
+        if gpu := simulator.current_gpu():
+            case = case.but(sm_margin=min(case.sm_margin, gpu.multiprocessors // 2))
         if case.dtype != BF16 or self.half == BF16 or case.accumulate == "fp16":
             return case
         swap = {BF16: FP16}.get

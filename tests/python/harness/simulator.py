@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import re
 
 import pytest
 
@@ -72,8 +73,12 @@ class _Adapter(torch_adapter.TorchAdapter):
 
 _ADAPTER = _Adapter()
 if IS_LOADED:
-    _LIBRARY.ptxsim_synchronize.restype = ctypes.c_char_p
+    _LIBRARY.ptxsim_synchronize.restype = _LIBRARY.ptxsim_census.restype = ctypes.c_char_p
     torch_adapter.ADAPTER = _ADAPTER
+
+
+def current_gpu():
+    return _ADAPTER.gpu
 
 
 @contextlib.contextmanager
@@ -86,3 +91,29 @@ def running(gpu, order=None):
         yield
     finally:
         _ADAPTER.gpu = outer
+
+
+@contextlib.contextmanager
+def editing(pattern, replacement):
+    """Applies `re.sub` to the PTX of each kernel that is launched."""
+    edited, count = ctypes.create_string_buffer(0), 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+    def edit(ptx):
+        nonlocal edited, count
+        text, matches = re.subn(pattern, replacement, ptx.decode())
+        edited, count = ctypes.create_string_buffer(text.encode()), count + matches
+        return ctypes.addressof(edited)
+
+    _LIBRARY.ptxsim_edit(edit)
+    try:
+        yield
+    finally:
+        _LIBRARY.ptxsim_edit(None)
+        assert count, f"no kernel has {pattern}"
+
+
+def census():
+    """How often each kernel has been launched, by its name and target."""
+    rows = (line.split(" ", 2) for line in _LIBRARY.ptxsim_census().decode().splitlines())
+    return {(name, target): int(launches) for launches, target, name in rows}
