@@ -8,27 +8,46 @@ BUILD = build
 CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
 # What `dist` builds for, whatever this machine has. Empty is the CPU alone.
 FAMILIES = all
+# An sdist leaves the simulator out.
+SIMULATOR := $(if $(and $(wildcard tools/ptxsim),$(shell command -v $${CUDACXX:-nvcc})),ON,OFF)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 NATIVE_TESTS := $(if $(filter-out run install,$(MAKECMDGOALS)),ON,OFF)
-NATIVE_SOURCES = $(shell find include src python tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+NATIVE_SOURCES = $(shell find include src python tests tools examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 
 # Most of PyTorch is never imported, so compiling it to bytecode is a waste.
 PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile
 PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BUILD)/main \
 	--config-settings=cmake.define.HEEDFUL_CUDA=$(CUDA) --config-settings=cmake.define.HEEDFUL_TESTS=$(NATIVE_TESTS)
 
-.PHONY: run test lint check-kernels dist release-check install clean
+.PHONY: run test simulate calibrate lint check-kernels dist release-check install clean
 .NOTPARALLEL:
 
 # The benchmark needs PyTorch only to make arrays on a GPU.
 run: install $(VENV)/.for-$(if $(filter OFF,$(CUDA)),run,bench)
 	@$(BIN)/heedful bench --quick
 
-test: install $(VENV)/.for-test
+test: install $(VENV)/.for-test $(if $(filter OFF-ON,$(CUDA)-$(SIMULATOR)),simulate)
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure --no-tests=error
 	$(BIN)/pytest tests/python tests/tools $(PYTEST_ARGS)
+
+# Where the kernels are checked too, their PTX is a by-product. On its own, it needs no ptxas.
+CHECKED := $(filter check-kernels,$(MAKECMDGOALS))
+SIMULATED = $(abspath $(BUILD))/$(if $(CHECKED),kernels,simulator)
+CONFIGURE_SIMULATOR = $(BIN)/cmake -G Ninja --log-level=WARNING -DHEEDFUL_GPU_FAMILIES=all -DHEEDFUL_KERNEL_SAMPLE=ON
+simulate: SAMPLE = --one-in 16 --every-kernel
+simulate: install $(VENV)/.for-test $(CHECKED)
+	$(CONFIGURE_SIMULATOR) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
+	$(BIN)/cmake --build $(SIMULATED) --target heedful_simulated
+	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -m gpu -rfE $(SAMPLE) \
+		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py)
+
+calibrate: $(VENV)/.for-build
+	$(CONFIGURE_SIMULATOR) -B $(BUILD)/calibration -DHEEDFUL_SIMULATOR=PTX -DHEEDFUL_TESTS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build $(BUILD)/calibration --target cutlass_gemms
+	$(BUILD)/calibration/tests/simulator/cutlass_gemms --gtest_brief=1
 
 # clang-tidy gets a build folder of its own, never compiled, which holds the GPU's host code wherever nvcc is found.
 lint: install $(VENV)/.for-lint
@@ -38,7 +57,7 @@ lint: install $(VENV)/.for-lint
 	$(BIN)/mypy
 	$(BIN)/mypy tools
 	$(BIN)/cmake -G Ninja -B $(BUILD)/lint --log-level=WARNING -DHEEDFUL_PYTHON=ON -DHEEDFUL_TESTS=ON \
-		-DPython_EXECUTABLE=$(BIN)/python
+		-DHEEDFUL_SIMULATOR=$(SIMULATOR) -DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/run-clang-tidy.py -quiet -p $(BUILD)/lint '^(?!.*/_deps/).*\.(c|cpp)$$'
 	$(BIN)/clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	$(BIN)/clang-tidy --quiet examples/c/*.c -- -std=c99 -Iinclude
@@ -46,9 +65,10 @@ lint: install $(VENV)/.for-lint
 check-kernels: KERNELS = --sample
 check-kernels release-check: $(VENV)/.for-build
 	@$(PIP_INSTALL) --quiet networkx nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
-	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS)
+	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS) $(if $(filter ON,$(SIMULATOR)),--keep-ptx)
 	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
 release-check: test lint dist
+release-check: $(if $(filter ON,$(SIMULATOR)),calibrate)
 
 # The wheel is built from the sdist, which proves that complete.
 dist: $(VENV)/.for-build

@@ -52,10 +52,11 @@ def read_log(log: str) -> Report:
     return report
 
 
-def compile_kernels(build: Path, sample: bool) -> str:
+def compile_kernels(build: Path, sample: bool, keep_ptx: bool) -> str:
     """The log of a clean build: an incremental one would say nothing of the kernels that are up to date."""
     options = ["-DHEEDFUL_CUDA=ON", "-DHEEDFUL_GPU_FAMILIES=all", "-DCMAKE_CUDA_FLAGS=-Xptxas=-v"]
     options.append(f"-DHEEDFUL_KERNEL_SAMPLE={'ON' if sample else 'OFF'}")
+    options.append(f"-DHEEDFUL_SIMULATOR={'ON' if keep_ptx else 'OFF'}")
     if subprocess.run(["cmake", "-G", "Ninja", "-S", SOURCE, "-B", build, *options], check=False).returncode != 0:
         sys.exit("CMake could not configure a GPU build")
 
@@ -87,14 +88,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=SOURCE / "build" / "kernels", help="the build folder")
     parser.add_argument("--sample", action="store_true", help="compile one instance of each kernel body and tile")
+    parser.add_argument("--keep-ptx", action="store_true", help="let the simulator use the same build")
     parser.add_argument(
         "--log", type=Path, help="compile nothing; check this output of `nvcc -Xptxas -v` for any spill"
     )
     arguments = parser.parse_args()
 
-    report = read_log(
-        arguments.log.read_text() if arguments.log else compile_kernels(arguments.build, arguments.sample)
-    )
+    if arguments.log:
+        report = read_log(arguments.log.read_text())
+    else:
+        report = read_log(compile_kernels(arguments.build, arguments.sample, arguments.keep_ptx))
     harmless = set()
     if report.spills and not arguments.log:
         library = arguments.build / "lib" / "libheedful.so"

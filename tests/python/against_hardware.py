@@ -31,7 +31,7 @@ def cases(backend):
         "prefill, narrow sums": PROMPT.but(dtype=E4M3) if is_hopper else PROMPT.but(dtype=FP16, accumulate="fp16"),
         "decode": STEP,
         "decode, FP8 cache": STEP.but(kv_dtype=E4M3),
-        "decode, rotary": STEP.but(rotary=RotaryCase()),
+        "decode, rotary": STEP.but(rotary=RotaryCase(keys="all")),
         "MLA": mla,
         "MLA, 128 heads": mla.but(heads=128),
         "MLA, FP8 cache": mla.but(kv_dtype=E4M3),

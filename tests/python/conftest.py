@@ -1,8 +1,10 @@
 """A test that takes `backend` runs on every back end; with `dtype` too, in each float type that the back end has."""
 
+import collections
 import faulthandler
 import functools
 import os
+import zlib
 
 import pytest
 import torch
@@ -24,7 +26,13 @@ def pytest_addoption(parser):
         help=f"the seeds of the tests of random mixes, or one seed (default {QUICK_SEEDS})",
     )
     parser.addoption(
+        "--one-in", type=int, default=1, metavar="N", help="run only this share of each file's tests on each back end"
+    )
+    parser.addoption(
         "--orders", default="0", metavar="FIRST:END", help="the seeds of the simulator's order of work, or one seed"
+    )
+    parser.addoption(
+        "--every-kernel", action="store_true", help="fail unless the simulator has run each kernel, in some instance"
     )
     parser.addoption(
         "--simulated-gpu",
@@ -80,7 +88,21 @@ def _why_no_gpu(names):
     return None if torch.cuda.is_available() else "needs a PyTorch that can use the GPU"
 
 
-def pytest_collection_modifyitems(items):
+def _left_out(items, one_in):
+    """All but a fixed, scattered sample of the tests that take a back end."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        if {"backend", "gpu_backend"} & set(item.fixturenames):
+            marker = item.get_closest_marker("gpu")
+            groups[item.path, marker and marker.args].append(item)
+    scattered = (sorted(group, key=lambda item: zlib.crc32(item.name.encode())) for group in groups.values())
+    return {item for group in scattered for index, item in enumerate(group) if index % one_in}
+
+
+def pytest_collection_modifyitems(config, items):
+    if left_out := _left_out(items, config.getoption("one_in")):
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         marker = item.get_closest_marker("gpu")
         if marker and (reason := _why_no_gpu(marker.args or GPU_BACKENDS)):
@@ -95,6 +117,14 @@ def pytest_runtest_call():
         if "HEEDFUL_KERNEL_SAMPLE" in str(error):
             pytest.skip("needs a kernel that a sample build leaves out")
         raise
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _require_every_kernel(request):
+    yield
+    if request.config.getoption("every_kernel"):
+        assert simulator.IS_LOADED, "--every-kernel needs the simulator"
+        assert not simulator.never_run()
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ if(NOT HEEDFUL_CUTLASS_INCLUDE)
   heedful_find_cutlass(REQUIRED)
 endif()
 
-# Assertions would call functions, which the simulator does not.
-add_executable(cutlass_gemms cutlass/gemms.cu cutlass/gemms_test.cpp)
+set(gemms cutlass/plain.cu cutlass/transposed.cu cutlass/widening.cu)
+add_executable(cutlass_gemms ${gemms} cutlass/gemms_test.cpp)
 target_include_directories(cutlass_gemms SYSTEM PRIVATE ${HEEDFUL_CUTLASS_INCLUDE})
-target_compile_definitions(cutlass_gemms PRIVATE NDEBUG)
-set_source_files_properties(cutlass/gemms.cu PROPERTIES COMPILE_OPTIONS
+target_compile_definitions(cutlass_gemms PRIVATE NDEBUG)  # an assertion is a call, which is not simulated
+set_source_files_properties(${gemms} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_100a,code=compute_100a;--no-compress;--expt-relaxed-constexpr;-Xcompiler=-O0;-w")
 target_link_libraries(cutlass_gemms PRIVATE ptxsim GTest::gtest_main)
 set_target_properties(cutlass_gemms PROPERTIES CUDA_RUNTIME_LIBRARY None)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import heedful
-from harness import BF16, E4M3, E5M2, FP16, FP32, Case, RotaryCase
+from harness import BF16, E4M3, E5M2, FP16, FP32, Backend, Case, RotaryCase
 from harness.random_case import fp16_sums_case
 
 IMAGE = Case([(300, 333)] * 2, heads=4, kv_heads=2, dtype=FP16, accumulate="fp16")
@@ -175,6 +175,6 @@ def test_what_the_kernel_lacks_is_refused(gpu_backend, options, complaint):
 
 @pytest.mark.gpu("sm75")
 def test_turing_names_its_way_to_bfloat16():
-    q = torch.zeros(1, 1, 1, 64, dtype=BF16, device="cuda")
+    q = torch.zeros(1, 1, 1, 64, dtype=BF16, device=Backend("sm75").device)
     with pytest.raises(TypeError, match=r'^q: got bfloat16.*accumulate="fp16"'):
         heedful.attention(q, q, q, backend="sm75")

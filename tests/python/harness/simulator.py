@@ -1,5 +1,6 @@
 """The PTX simulator, where its library was preloaded. Tensors stay on the CPU, and pass for a simulated GPU's."""
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -113,7 +114,10 @@ def editing(pattern, replacement):
         assert count, f"no kernel has {pattern}"
 
 
-def census():
-    """How often each kernel has been launched, by its name and target."""
-    rows = (line.split(" ", 2) for line in _LIBRARY.ptxsim_census().decode().splitlines())
-    return {(name, target): int(launches) for launches, target, name in rows}
+def never_run():
+    """The kernel templates of which no instance has been launched so far, and the targets for which nothing has."""
+    launches = collections.Counter()
+    for line in _LIBRARY.ptxsim_census().decode().splitlines():
+        count, target, name = line.split(" ", 2)
+        launches.update(dict.fromkeys([target, re.split(r"<|\((?!anonymous)", name)[0]], int(count)))
+    return [name for name, count in launches.items() if count == 0]

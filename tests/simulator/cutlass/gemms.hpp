@@ -24,6 +24,9 @@ struct Gemm {
   void (*multiply)(Problem&);
 };
 
-std::vector<Gemm> gemms();
+// A source file each, since a GEMM takes the compiler about 1 GB.
+std::vector<Gemm> plain_gemms();       // the shape and layouts of the sm100 kernel's QK
+std::vector<Gemm> transposed_gemms();  // those of its PV
+std::vector<Gemm> widening_gemms();    // these store to tensor memory, as its rescaling does
 
 }  // namespace calibration

@@ -90,6 +90,7 @@ Forms control_forms() {
       {"exit", leave},
       {"trap", trap},
       {"nanosleep.u32", do_nothing},
+      {"pmevent", do_nothing},
       {"bar.sync", named_barrier<Arrival::kWaits>},
       {"barrier.sync", named_barrier<Arrival::kWaits>},
       {"bar.arrive", named_barrier<Arrival::kGoesOn>},

@@ -59,11 +59,15 @@ void multiply_band(float* sums, int column_stride, MatrixView a, MatrixView b, i
 // leading offset leads on to the next span of rows.
 SharedMatrix::SharedMatrix(Work& work, ChipMemory& memory, Layout layout, int first_row, int rows) {
   constexpr uint32_t kAtomLines = 8;
+  constexpr uint32_t kSpan = 128;
+  constexpr int kFirstModeBit = 46;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
+  if (layout.descriptor >> kFirstModeBit != kSwizzle128 >> kFirstModeBit)
+    fail("not simulated: the descriptor ", Hex{layout.descriptor}, ", with a base offset or another swizzle");
   const auto field = [&](int bit) { return static_cast<uint32_t>((layout.descriptor >> bit) & 0x3FFF) * kChunkBytes; };
   const uint32_t start = field(0);
   const uint32_t leading = field(16);
   const uint32_t stride = field(32);
-  const uint32_t span = layout.swizzle_span;
   const int size = bytes_of(layout.element);
   const int depth = depth_of(layout.element);
   const uint32_t first_line = layout.is_transposed ? 0 : first_row;
@@ -75,14 +79,15 @@ SharedMatrix::SharedMatrix(Work& work, ChipMemory& memory, Layout layout, int fi
   std::array<std::byte, size_t{kMostRows} * kStepBytes> gathered{};
   std::byte* next = gathered.data();
   for (uint32_t line = first_line; line < first_line + lines; ++line) {
-    const uint32_t line_start = start + (line / kAtomLines * stride) + (line % kAtomLines * span);
+    const uint32_t line_start = start + (line / kAtomLines * stride) + (line % kAtomLines * kSpan);
     for (uint32_t byte = first_byte; byte < first_byte + line_bytes; byte += kChunkBytes, next += kChunkBytes) {
-      const uint32_t offset = line_start + ((byte >> std::countr_zero(span)) * leading) + (byte & (span - 1));
-      std::memcpy(next, work.read_by_proxy(memory, swizzled(offset, span), kChunkBytes), kChunkBytes);
+      const uint32_t offset = line_start + (byte / kSpan * leading) + (byte % kSpan);
+      std::memcpy(next, work.read_by_proxy(memory, swizzled(offset, kSpan), kChunkBytes), kChunkBytes);
     }
   }
   widen(layout.element, gathered.data(), rows * depth, values_.data());
-  view_ = layout.is_transposed ? MatrixView{values_.data(), 1, rows} : MatrixView{values_.data(), depth, 1};
+  row_stride_ = layout.is_transposed ? 1 : depth;
+  depth_stride_ = layout.is_transposed ? rows : 1;
 }
 
 fragment::Matrix::Matrix(const Warp& warp, std::span<const Operand> registers, Element element, int rows) {

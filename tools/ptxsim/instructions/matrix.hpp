@@ -32,25 +32,25 @@ inline constexpr int kBandRows = 16;
 // sums[n * column_stride + row] += a[row] . b[n], for a band of `a` and a multiple of four columns.
 void multiply_band(float* sums, int column_stride, MatrixView a, MatrixView b, int columns, int depth);
 
-// An operand that a descriptor names. Hopper and Blackwell differ only in how they encode the swizzle.
+// An operand that one of Hopper's descriptors names.
 class SharedMatrix {
  public:
   struct Layout {
     uint64_t descriptor;
-    uint32_t swizzle_span;
     Element element;
     bool is_transposed;  // M or N is contiguous, not K
   };
 
   SharedMatrix(Work& work, ChipMemory& memory, Layout layout, int first_row, int rows);
 
-  MatrixView view() const { return view_; }
+  MatrixView view() const { return {values_.data(), row_stride_, depth_stride_}; }
 
  private:
   static constexpr int kMostRows = 256;
 
   std::array<float, size_t{kMostRows} * kStepBytes> values_;
-  MatrixView view_;
+  int row_stride_;
+  int depth_stride_;
 };
 
 // The layouts of mma.sync's and wgmma's operands over a warp's registers.

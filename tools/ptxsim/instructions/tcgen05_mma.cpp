@@ -1,7 +1,7 @@
-// Blackwell's asynchronous matrix product, which one thread issues for its block or for a pair of blocks.
+// Blackwell's asynchronous matrix product of 128 rows, which one thread issues for a pair of blocks.
 //
-// A block has its rows of A and of the sums, and half of a pair's B. With 128 rows, each lane of tensor memory holds
-// one. With 64, lanes 0-63 hold the sums of the first half of N, and lanes 64-127 those of the second.
+// A block has 64 rows of A and of the sums, and half of B. Lanes 0-63 of its tensor memory hold the sums of the first
+// half of N, and lanes 64-127 those of the second.
 #include <algorithm>
 #include <cstring>
 
@@ -14,10 +14,11 @@ namespace ptxsim {
 namespace {
 
 constexpr int kRows = TensorMemory::kRows;
+constexpr int kBlockRows = kRows / kPairBlocks;
 
 // The instruction descriptor.
 struct Shape {
-  Shape(uint32_t bits, bool is_fp8, int blocks, bool has_a_in_tensor_memory) {
+  Shape(uint32_t bits, bool is_fp8, bool has_a_in_tensor_memory) {
     const auto field = [&](int first, int width) { return static_cast<int>(bits >> first) & ((1 << width) - 1); };
     const auto element = [&](int first) {
       if (is_fp8) return field(first, 1) == 0 ? Element::kE4M3 : Element::kE5M2;
@@ -25,39 +26,26 @@ struct Shape {
     };
     a = element(7);
     b = element(10);
-    transposes_a = field(15, 1) != 0;
     transposes_b = field(16, 1) != 0;
-    block_rows = field(24, 5) * 16 / blocks;
     columns = field(17, 6) * 8;
 
-    constexpr uint32_t kFields = 0x1F7F8480;
-    constexpr uint32_t kFloat32Sums = 0x10;
-    if ((bits & ~kFields) != kFloat32Sums || (block_rows != kRows && block_rows * blocks != kRows))
-      fail("not simulated: the instruction descriptor ", Hex{bits}, ", with M = ", block_rows * blocks);
-    const int step = blocks == 2 && has_a_in_tensor_memory ? 32 : 16;
-    if (columns == 0 || columns > 256 || columns % step != 0 || (!is_fp8 && a != b) ||
-        (has_a_in_tensor_memory && transposes_a)) {
+    constexpr uint32_t kFields = 0x007F0480;
+    constexpr uint32_t kFloat32SumsOf128Rows = 0x08000010;
+    if ((bits & ~kFields) != kFloat32SumsOf128Rows) fail("not simulated: the instruction descriptor ", Hex{bits});
+    if (columns == 0 || columns > 256 || columns % (has_a_in_tensor_memory ? 32 : 16) != 0 || (!is_fp8 && a != b))
       fail("bad operand: the instruction descriptor ", Hex{bits}, ", with N = ", columns);
-    }
   }
 
   Element a;
   Element b;
-  bool transposes_a;
   bool transposes_b;
-  int block_rows;
   int columns;
 };
 
 SharedMatrix::Layout layout_of(uint64_t descriptor, Element element, bool is_transposed) {
-  constexpr int kFirstModeBit = 46;
-  constexpr uint64_t kVersion = 1;
-  constexpr uint64_t kSwizzle128 = (2U << 15U) | kVersion;
-  constexpr uint64_t kSwizzle64 = (4U << 15U) | kVersion;
-  const uint64_t mode = descriptor >> kFirstModeBit;
-  if (mode != kSwizzle128 && mode != kSwizzle64)
-    fail("not simulated: the descriptor ", Hex{descriptor}, "; expected version 1, and the 128- or 64-byte swizzle");
-  return {descriptor, mode == kSwizzle128 ? 128U : 64U, element, is_transposed};
+  constexpr uint64_t kVersion = uint64_t{1} << 46U;  // all else is as on Hopper
+  if ((descriptor & kVersion) == 0) fail("bad operand: the descriptor ", Hex{descriptor}, " is not of version 1");
+  return {descriptor & ~kVersion, element, is_transposed};
 }
 
 uint32_t column_of(uint64_t address) {
@@ -89,8 +77,7 @@ class TensorMatrix {
 
 struct Product {
   explicit Product(Decoder& decoder)
-      : blocks(decoder.take_number("cta_group::")),
-        is_fp8(decoder.take("kind::f8f6f4")),
+      : is_fp8(decoder.take("kind::f8f6f4")),
         sums(decoder.address()),
         has_a_in_tensor_memory(decoder.has_address()),
         a(has_a_in_tensor_memory ? decoder.address() : Address{decoder.operand(), 0, {}}),
@@ -102,7 +89,7 @@ struct Product {
   }
 
   void operator()(Warp& warp) const {
-    if (warp.block.rank % blocks != 0) fail("bad operand: the first block of a pair issues its products");
+    if (warp.block.rank % kPairBlocks != 0) fail("bad operand: the first block of a pair issues its products");
     each_lane(warp.active(), [&](int lane) { issue(warp, lane); });
   }
 
@@ -110,43 +97,35 @@ struct Product {
     for (const Operand mask : disabled_lanes) {
       if (warp.read<uint32_t>(mask)[lane] != 0) fail("not simulated: disabled output lanes");
     }
-    const Shape shape(warp.read<uint32_t>(descriptor)[lane], is_fp8, blocks, has_a_in_tensor_memory);
+    const Shape shape(warp.read<uint32_t>(descriptor)[lane], is_fp8, has_a_in_tensor_memory);
     const auto block = [&](int index) -> Block& { return warp.cluster().block(warp.block.rank + index); };
     Work& work = warp.products.issue();
 
-    const int share = shape.columns / blocks;
-    std::array<std::optional<SharedMatrix>, 2> shares;
-    std::array<MatrixView, 2> right{};
-    for (int index = 0; index < blocks; ++index) {
-      const auto layout = layout_of(warp.read<uint64_t>(b)[lane], shape.b, shape.transposes_b);
-      right[index] = shares[index].emplace(work, block(index).shared, layout, 0, share).view();
-    }
-
-    const int width = shape.columns * shape.block_rows / kRows;
+    const int width = shape.columns / kPairBlocks;
+    const auto right_layout = layout_of(warp.read<uint64_t>(b)[lane], shape.b, shape.transposes_b);
+    const std::array right{SharedMatrix(work, block(0).shared, right_layout, 0, width),
+                           SharedMatrix(work, block(1).shared, right_layout, 0, width)};
     const uint64_t left_operand = warp.read(a)[lane];
-    for (int index = 0; index < blocks; ++index) {
+    const uint32_t column = column_of(warp.read(sums)[lane]);
+    for (int index = 0; index < kPairBlocks; ++index) {
       TensorMemory& tensor = block(index).tensor;
-      const uint32_t column = column_of(warp.read(sums)[lane]);
       auto* const own = reinterpret_cast<float*>(tensor.hold(work, column, width, Access::kWrite, &warp.products));
       if (warp.read<uint32_t>(accumulates)[lane] == 0) std::fill_n(own, width * kRows, 0.0F);
       const auto multiply = [&](MatrixView left, int left_rows) {
         for (int row = 0; row < kRows; row += kBandRows) {
-          for (int first = 0; first < width; first += share) {
-            multiply_band(own + (ptrdiff_t{first} * kRows) + row, kRows, left.from_row(row % left_rows),
-                          right[(first / share) + (row / shape.block_rows)], share, depth_of(shape.a));
-          }
+          multiply_band(own + row, kRows, left.from_row(row % left_rows), right[row / kBlockRows].view(), width,
+                        depth_of(shape.a));
         }
       };
       if (has_a_in_tensor_memory) {
         multiply(TensorMatrix(work, tensor, column_of(left_operand), shape.a, warp.products).view(), kRows);
       } else {
-        const auto layout = layout_of(left_operand, shape.a, shape.transposes_a);
-        multiply(SharedMatrix(work, block(index).shared, layout, 0, shape.block_rows).view(), shape.block_rows);
+        const auto layout = layout_of(left_operand, shape.a, false);
+        multiply(SharedMatrix(work, block(index).shared, layout, 0, kBlockRows).view(), kBlockRows);
       }
     }
   }
 
-  int blocks;
   bool is_fp8;
   Address sums;
   bool has_a_in_tensor_memory;
@@ -159,7 +138,6 @@ struct Product {
 
 // Arrives once all earlier products have completed.
 Action commit(Decoder& decoder) {
-  decoder.take_number("cta_group::");
   decoder.need({"mbarrier::arrive::one"});
   const Reach reach = take_shared_space(decoder);
   const bool is_multicast = decoder.take("multicast::cluster");
@@ -179,8 +157,8 @@ Action commit(Decoder& decoder) {
 
 Forms tcgen05_mma_forms() {
   return {
-      {"tcgen05.mma", [](Decoder& decoder) -> Action { return Product(decoder); }},
-      {"tcgen05.commit", commit, "b64"},
+      {"tcgen05.mma.cta_group::2", [](Decoder& decoder) -> Action { return Product(decoder); }},
+      {"tcgen05.commit.cta_group::2", commit, "b64"},
   };
 }
 

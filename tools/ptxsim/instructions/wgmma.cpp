@@ -20,24 +20,15 @@ struct Product {
     b = decoder.operand();
     accumulates = decoder.operand();
     const bool is_negated = decoder.constant() != 1 || decoder.constant() != 1;
-    if (decoder.operands_left() == 2) transposes_a = decoder.constant() != 0;
+    const bool transposes_a = decoder.operands_left() == 2 && decoder.constant() != 0;
     if (decoder.operands_left() == 1) transposes_b = decoder.constant() != 0;
-    if (is_negated || take_element(decoder) != element || (a.size() > 1 && bytes_of(element) != 2) ||
+    if (is_negated || transposes_a || take_element(decoder) != element || (a.size() > 1 && bytes_of(element) != 2) ||
         shape != concat("m64n", columns(), "k", depth_of(element))) {
       decoder.refuse();
     }
   }
 
   int columns() const { return 2 * static_cast<int>(sums.size()); }
-
-  SharedMatrix::Layout layout(const Warp& warp, Operand operand, bool is_transposed) const {
-    constexpr int kFirstModeBit = 46;
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
-    const uint64_t descriptor = warp.read_uniform(operand);
-    if (descriptor >> kFirstModeBit != kSwizzle128 >> kFirstModeBit)
-      fail("not simulated: the descriptor ", Hex{descriptor}, ", with a base offset or without the 128-byte swizzle");
-    return {descriptor, 128, element, is_transposed};
-  }
 
   void operator()(Warp& warp) const {
     if (!warp.converge_aligned()) return;
@@ -51,7 +42,7 @@ struct Product {
 
     Work& work = warp.products.issue();
     ChipMemory& shared = warp.block.shared;
-    const SharedMatrix right(work, shared, layout(warp, b, transposes_b), 0, columns());
+    const SharedMatrix right(work, shared, {warp.read_uniform(b), element, transposes_b}, 0, columns());
     const auto multiply = [&](const auto& left) {
       multiply_band(band.data(), kBandRows, left.view(), right.view(), columns(), depth_of(element));
     };
@@ -59,7 +50,7 @@ struct Product {
       multiply(fragment::Matrix(warp, a, element, kBandRows));
     } else {
       const int first_row = static_cast<int>(warp.index % kWarpgroupWarps) * kBandRows;
-      multiply(SharedMatrix(work, shared, layout(warp, a[0], transposes_a), first_row, kBandRows));
+      multiply(SharedMatrix(work, shared, {warp.read_uniform(a[0]), element, false}, first_row, kBandRows));
     }
 
     for (int index = 0; index < count; ++index) {
@@ -73,7 +64,6 @@ struct Product {
   std::vector<Operand> a;  // a descriptor, or four registers
   Operand b;
   Operand accumulates;
-  bool transposes_a = false;
   bool transposes_b = false;
 };
 

@@ -1,5 +1,6 @@
 #include "ptxsim/program/syntax.hpp"
 
+#include <algorithm>
 #include <array>
 #include <unordered_map>
 #include <utility>
@@ -177,7 +178,7 @@ class EntryParser {
 
 }  // namespace
 
-// nvcc starts each declaration of a module on a line of its own, and indents those of a kernel.
+// nvcc starts each declaration on a line of its own.
 Module::Module(std::string_view text) {
   const auto each_directive = [&](std::string_view directive, auto visit) {
     for (size_t at = text.find(directive); at != text.npos; at = text.find(directive, at + 1))
@@ -203,7 +204,8 @@ Entry Module::parse_entry(std::string_view text) const {
   Entry entry = EntryParser(text, files_).parse();
   const std::string_view body(text.begin(), entry.statements.back().text.end());
   for (const Variable& variable : shared_) {
-    if (body.find(variable.name) != body.npos) entry.shared.push_back(variable);
+    const bool is_own = std::ranges::count(entry.shared, variable.name, &Variable::name) != 0;
+    if (!is_own && body.find(variable.name) != body.npos) entry.shared.push_back(variable);
   }
   return entry;
 }

@@ -1,4 +1,6 @@
 // CUTLASS's SM100 GEMMs, put together by its own builders and launched by its own host code.
+#pragma once
+
 #include <stdexcept>
 
 // clang-format off
@@ -12,7 +14,6 @@
 #include "gemms.hpp"
 
 namespace calibration {
-namespace {
 
 using BFloat16 = cutlass::bfloat16_t;
 using Float16 = cutlass::half_t;
@@ -85,22 +86,5 @@ class PairGemm {
   using Device = cutlass::gemm::device::GemmUniversalAdapter<cutlass::gemm::kernel::GemmUniversal<
       cute::Shape<int, int, int, int>, Mainloop, Epilogue, cutlass::gemm::StaticPersistentScheduler>>;
 };
-
-}  // namespace
-
-// The shapes and layouts of the sm100 kernel's two products. The last is here for its stores to tensor memory.
-std::vector<Gemm> gemms() {
-  using Fp8 = PairGemm<128, AnyFp8, AnyFp8, Major::kK>;
-  using Fp8Transposed = PairGemm<256, AnyFp8, AnyFp8, Major::kMN>;
-  return {
-      {"BF16", PairGemm<128, BFloat16, BFloat16, Major::kK>::multiply<>},
-      {"E4M3", Fp8::multiply<E4M3, E4M3>},
-      {"E5M2", Fp8::multiply<E5M2, E5M2>},
-      {"FP16_TransposedB", PairGemm<256, Float16, Float16, Major::kMN>::multiply<>},
-      {"E4M3_TransposedB", Fp8Transposed::multiply<E4M3, E4M3>},
-      {"E4M3_E5M2_TransposedB", Fp8Transposed::multiply<E4M3, E5M2>},
-      {"FP16_WidenedA", PairGemm<128, E4M3, Float16, Major::kK>::multiply<>},
-  };
-}
 
 }  // namespace calibration
