@@ -40,6 +40,7 @@ def pytest_addoption(parser):
         metavar="CAPABILITY,MULTIPROCESSORS,KB",
         help="the simulated GPU and the shared memory of each multiprocessor (default: one that suits the back end)",
     )
+    parser.addoption("--replays", type=int, default=600, help="how many graph replays each GPU back end gets")
 
 
 def pytest_configure(config):

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/decode_call.hpp"
 #include "cuda/common/merge_parts.hpp"
+#include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "plan/block_order.hpp"
 
@@ -14,8 +14,8 @@ namespace heedful::sm80 {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kSlabRows = 16;  // mma's M
-inline constexpr int kMostStages = 3;
+inline constexpr int kSlabRows = 16;   // mma's M
+inline constexpr int kMostStages = 2;  // more in flight would only queue up
 
 enum class Generation : uint8_t { kTuring, kAmpere };
 
@@ -28,9 +28,8 @@ enum class Role : uint8_t {
 enum class Scores : uint8_t {
   kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
   kGeneral,
+  kPlainStep,  // a launch takes this in place of the general one before it, where plain_step.hpp allows
 };
-
-enum class Queries : uint8_t { kShared, kHeld };  // in shared memory, or in registers
 
 struct Config {
   Generation generation;
@@ -41,10 +40,12 @@ struct Config {
   int slabs;  // of each warp, which share each load from shared memory
   int warp_keys;
   Scores scores = Scores::kGeneral;
-  Queries queries = Queries::kShared;
+  int held = 0;  // channels of Q in registers
 
-  HEEDFUL_RULE constexpr bool general() const { return scores == Scores::kGeneral; }
-  HEEDFUL_RULE constexpr bool holds_queries() const { return queries == Queries::kHeld; }
+  HEEDFUL_RULE constexpr bool general() const { return scores != Scores::kPlain; }
+  HEEDFUL_RULE constexpr bool is_plain_step() const { return scores == Scores::kPlainStep; }
+  HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, key_dim(), dim}; }
+  HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // With no asynchronous copies, the next tile waits in registers, so K and V take turns in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
@@ -71,22 +72,23 @@ template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   using enum Role;
   using enum Scores;
-  using enum Queries;
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
-      //                  fp8              dim slabs keys
+      //                  fp8              dim slabs keys        held
       {kGeneration, type, false, kPrefill,  64, 2, 128, kPlain},
-      {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain,  64},
       {kGeneration, type, false, kPrefill,  64, 2,  64},
       {kGeneration, type, false, kPrefill, 128, 2,  64, kPlain},
-      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 2,  32},
-      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 256, 1,  32},
       {kGeneration, type, true,  kPrefill, 128, 2,  32},
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
       {kGeneration, type, false, kDecode,   64, 1,  32},
+      {kGeneration, type, false, kDecode,   64, 1,  32, kPlainStep},
       {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  128, 1,  16, kPlainStep},
       {kGeneration, type, false, kDecode,  256, 1,  16},
       {kGeneration, type, false, kDecode,  512, 2,  16},
       {kGeneration, type, false, kDecode,  512, 1,  16},
@@ -99,7 +101,7 @@ constexpr auto configs(core::DType type) {
   else return std::to_array<Config>({
       {kGeneration, type, false, kPrefill,  64, 2,  64, kPlain},
       {kGeneration, type, false, kPrefill,  64, 2,  32},
-      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, kHeld},
+      {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 1,  32},
       {kGeneration, type, false, kPrefill, 256, 1,  32, kPlain},
       {kGeneration, type, false, kPrefill, 256, 1,  16},
@@ -107,6 +109,7 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
       {kGeneration, type, false, kDecode,   64, 1,  16},
       {kGeneration, type, false, kDecode,  128, 1,  16},
+      {kGeneration, type, false, kDecode,  128, 1,  16, kPlainStep},
       {kGeneration, type, false, kDecode,  256, 1,  16},
       {kGeneration, type, false, kDecode,  512, 1,  16},
       {kGeneration, type, true,  kDecode,  128, 1,  16},
