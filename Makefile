@@ -41,7 +41,7 @@ simulate: install $(VENV)/.for-test $(CHECKED)
 	$(CONFIGURE_SIMULATOR) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
 	$(BIN)/cmake --build $(SIMULATED) --target heedful_simulated
 	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -m gpu -rfE $(SAMPLE) \
-		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py)
+		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py test_races.py)
 
 calibrate: $(VENV)/.for-build
 	$(CONFIGURE_SIMULATOR) -B $(BUILD)/calibration -DHEEDFUL_SIMULATOR=PTX -DHEEDFUL_TESTS=ON \

@@ -61,9 +61,9 @@ def compare(backend, path):
     gpu = simulator.Gpu(simulator.GPUS[backend.name].capability, multiprocessors, shared_kb)
     print(f"{backend.name:28}{'same bits':>12}{'difference / error':>20}{'LSE difference':>16}")
     failures = []
-    for name, case in cases(backend).items():
+    for name, real in recorded.items():
         with simulator.running(gpu):
-            simulated, real = run(backend, case), recorded[name]
+            simulated = run(backend, cases(backend)[name])
         same = float((bits(simulated["out"]) == bits(real["out"])).double().mean())
         share = float((simulated["out"].double() - real["out"].double()).norm()) / real["error"]
         print(f"{name:28}{same:12.2%}{share:20.3f}{float((simulated['lse'] - real['lse']).abs().max()):16.1e}")

@@ -24,9 +24,14 @@ struct Gemm {
   void (*multiply)(Problem&);
 };
 
-// A source file each, since a GEMM takes the compiler about 1 GB.
-std::vector<Gemm> plain_gemms();       // the shape and layouts of the sm100 kernel's QK
-std::vector<Gemm> transposed_gemms();  // those of its PV
-std::vector<Gemm> widening_gemms();    // these store to tensor memory, as its rescaling does
+// Each kernel has a source file of its own, since two would take the compiler over 4 GB.
+struct Listing {
+  Listing(std::initializer_list<Gemm> gemms) { all().insert(all().end(), gemms); }
+
+  static std::vector<Gemm>& all() {
+    static std::vector<Gemm> gemms;
+    return gemms;
+  }
+};
 
 }  // namespace calibration

@@ -48,11 +48,8 @@ TEST_P(CutlassGemm, IsExact) {
   }
 }
 
-std::string name_of(const testing::TestParamInfo<Gemm>& gemm) { return gemm.param.name; }
-
-INSTANTIATE_TEST_SUITE_P(Plain, CutlassGemm, testing::ValuesIn(plain_gemms()), name_of);
-INSTANTIATE_TEST_SUITE_P(Transposed, CutlassGemm, testing::ValuesIn(transposed_gemms()), name_of);
-INSTANTIATE_TEST_SUITE_P(Widening, CutlassGemm, testing::ValuesIn(widening_gemms()), name_of);
+INSTANTIATE_TEST_SUITE_P(Simulated, CutlassGemm, testing::ValuesIn(Listing::all()),
+                         [](const testing::TestParamInfo<Gemm>& gemm) { return gemm.param.name; });
 
 }  // namespace
 }  // namespace calibration

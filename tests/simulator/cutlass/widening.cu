@@ -1,7 +1,13 @@
+// This one stores to tensor memory, as the sm100 kernel's rescaling does.
 #include "pair_gemm.cuh"
 
 namespace calibration {
+namespace {
 
-std::vector<Gemm> widening_gemms() { return {{"E4M3_FP16", PairGemm<128, E4M3, Float16, Major::kK>::multiply<>}}; }
+using Kernel = PairGemm<128, E4M3, Float16, Major::kK>;
+const Listing kListing{
+    {"FP16_WidenedA", Kernel::multiply<>},
+};
 
+}  // namespace
 }  // namespace calibration
