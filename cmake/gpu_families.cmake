@@ -1,12 +1,14 @@
 # Decides which GPU families to build.
 
-set(HEEDFUL_SUPPORTED_FAMILIES sm75 sm80 sm90)
+set(HEEDFUL_SUPPORTED_FAMILIES sm75 sm80 sm90 sm100)
 set(HEEDFUL_CAPABILITIES_sm75 7.5)
 set(HEEDFUL_CAPABILITIES_sm80 8.0 8.6 8.7 8.9 10.0 10.3 11.0 12.0 12.1)
 set(HEEDFUL_CAPABILITIES_sm90 9.0)
+set(HEEDFUL_CAPABILITIES_sm100 10.0)
 set(HEEDFUL_OLDEST_NVCC 12.6)  # for constant strings in inline PTX, and versioned driver entry points
+set(HEEDFUL_OLDEST_NVCC_sm100 12.8)
 
-# Sets CMAKE_CUDA_COMPILER, or says in `problem` why there is none to use.
+# Sets CMAKE_CUDA_COMPILER and nvcc_version, or says in `problem` why there is none to use.
 function(heedful_find_nvcc problem)
   set(${problem} "" PARENT_SCOPE)
   if(CMAKE_CUDA_COMPILER)
@@ -28,6 +30,7 @@ function(heedful_find_nvcc problem)
     set(${problem} "nvcc was ${CMAKE_MATCH_1}, and ${HEEDFUL_OLDEST_NVCC} or later is needed" PARENT_SCOPE)
   else()
     set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
+    set(nvcc_version ${CMAKE_MATCH_1} PARENT_SCOPE)
   endif()
 endfunction()
 
@@ -50,6 +53,7 @@ function(heedful_choose_gpu_families families_variable reason_variable)
     message(FATAL_ERROR "HEEDFUL_CUDA: got '${HEEDFUL_CUDA}'; use AUTO, ON or OFF")
   endif()
   list(JOIN HEEDFUL_SUPPORTED_FAMILIES ", " supported)
+  set(named ${HEEDFUL_GPU_FAMILIES})
   if(HEEDFUL_GPU_FAMILIES STREQUAL "all")
     set(HEEDFUL_GPU_FAMILIES ${HEEDFUL_SUPPORTED_FAMILIES})
   endif()
@@ -86,6 +90,19 @@ function(heedful_choose_gpu_families families_variable reason_variable)
     if(NOT families)
       message(WARNING "heedful supports the GPU families ${supported}, but this machine's GPU has compute capability "
                       "${present}. To build for another machine, set HEEDFUL_GPU_FAMILIES.")
+    endif()
+  endif()
+
+  if("sm100" IN_LIST families AND nvcc_version VERSION_LESS HEEDFUL_OLDEST_NVCC_sm100)
+    set(too_old "nvcc was ${nvcc_version}, and sm100 needs ${HEEDFUL_OLDEST_NVCC_sm100} or later")
+    if("sm100" IN_LIST named)
+      message(FATAL_ERROR "HEEDFUL_GPU_FAMILIES: got sm100, but ${too_old}")
+    endif()
+    list(REMOVE_ITEM families sm100)
+    if(present)
+      set(reason "${reason}, or ${too_old}")
+    else()
+      set(reason "${too_old}")
     endif()
   endif()
 

@@ -7,13 +7,12 @@
 #include "api/gpus.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/sm100/backend.hpp"
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 
 namespace heedful::api {
 namespace {
-
-constexpr const char* kNotWritten = "this version has no kernels for that GPU family";
 
 constexpr auto kBackends = std::to_array<BackendEntry>({
     {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend, nullptr},
@@ -32,7 +31,11 @@ constexpr auto kBackends = std::to_array<BackendEntry>({
 #else
     {"sm90", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
 #endif
-    {"sm100", HEEDFUL_DEVICE_CUDA, nullptr, kNotWritten},
+#ifdef HEEDFUL_WITH_SM100
+    {"sm100", HEEDFUL_DEVICE_CUDA, sm100::backend, nullptr, true},
+#else
+    {"sm100", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT, true},
+#endif
 });
 
 bool exists(int32_t kind, int32_t device) { return kind == HEEDFUL_DEVICE_CPU || has_gpu(device); }
@@ -43,12 +46,15 @@ bool is_usable(const BackendEntry& entry, int32_t device) {
 
 const BackendEntry& fastest_backend(int32_t kind, int32_t device) {
   for (size_t index = kBackends.size(); index-- > 0;) {
-    if (kBackends[index].device_kind == kind && is_usable(kBackends[index], device)) return kBackends[index];
+    const BackendEntry& entry = kBackends[index];
+    if (entry.device_kind == kind && !entry.only_by_name && is_usable(entry, device)) return entry;
   }
   require_gpu(device);
   std::string reasons;
   for (const BackendEntry& entry : kBackends) {
-    if (entry.device_kind == kind) reasons += core::concat("; ", entry.name, ": ", why_unusable(entry, device));
+    if (entry.device_kind != kind) continue;
+    reasons += core::concat("; ", entry.name, ": ",
+                            is_usable(entry, device) ? "runs only when named" : why_unusable(entry, device));
   }
   core::fail(HEEDFUL_UNSUPPORTED, "backend: none runs on cuda:", device, reasons);
 }

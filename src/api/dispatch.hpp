@@ -14,9 +14,10 @@ struct BackendEntry {
   int32_t device_kind;
   const core::Backend& (*instance)();  // null if it is not in this build
   const char* why_not_built;
+  bool only_by_name = false;  // never the default
 };
 
-// For any one device, the later of two that run on it is the faster.
+// For any one device, the later of two defaults that run on it is the faster.
 std::span<const BackendEntry> backend_table();
 
 // Why a back end cannot run on a device of its kind. Empty if it can.

@@ -29,6 +29,10 @@ set(sm90_host
   sm90/route.cpp)
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
+set(sm100_kernels sm100/bfloat16.cu sm100/float16.cu sm100/fp8.cu)
+set(sm100_host common/mla_layout.cpp pipeline/row_map.cpp sm100/backend.cpp)
+set(sm100_targets -gencode=arch=compute_100a,code=sm_100a)
+
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
 set(exact_kernels common/append.cu common/make_plan.cu common/merge_states.cu common/rotary.cu packed/pack.cu)
 set(fast_kernels common/merge_parts.cu packed/attention.cu)
@@ -57,6 +61,11 @@ foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)
 endforeach()
 set_source_files_properties(${exact_kernels} PROPERTIES COMPILE_OPTIONS "${all_targets}")
 set_source_files_properties(${fast_kernels} PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
+# sm100 never runs this one, which is slow to compile.
+if(NOT HEEDFUL_GPU_FAMILIES STREQUAL "sm100")
+  list(FILTER all_targets EXCLUDE REGEX compute_100a)
+  set_source_files_properties(packed/attention.cu PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
+endif()
 
 target_link_libraries(heedful_cuda PRIVATE heedful_internal PUBLIC CUDA::cudart_static)
 target_compile_definitions(heedful_cuda PRIVATE

@@ -41,13 +41,17 @@ def configure(tmp_path):
 @pytest.mark.parametrize(
     ("machine", "families"),
     [
-        ({}, "sm75;sm80;sm90"),
+        ({}, "sm75;sm80;sm90;sm100"),
         ({"gpus": ["7.5"]}, "sm75"),
         ({"gpus": ["9.0", "9.0"]}, "sm90"),
         ({"gpus": ["8.6"]}, "sm80"),
         ({"gpus": ["9.0", "8.0"]}, "sm80;sm90"),
         ({"gpus": ["9.0"], "families": "sm80"}, "sm80"),
-        ({"gpus": ["9.0"], "families": "all"}, "sm75;sm80;sm90"),
+        ({"gpus": ["9.0"], "families": "all"}, "sm75;sm80;sm90;sm100"),
+        ({"gpus": ["10.0"]}, "sm80;sm100"),
+        ({"gpus": ["10.3", "12.0"]}, "sm80"),
+        ({"gpus": ["10.0"], "nvcc": "12.6"}, "sm80"),
+        ({"families": "all", "nvcc": "12.6"}, "sm75;sm80;sm90"),
     ],
 )
 def test_it_builds_for_the_gpus_present_or_else_for_all(configure, machine, families):
@@ -74,6 +78,7 @@ def test_a_cpu_build_has_a_reason(configure, machine, reason):
         ({"families": "sm90", "nvcc": None}, "A GPU build was asked for, but nvcc was not found"),
         ({"cuda": "ON", "gpus": ["6.1"]}, "A GPU build was asked for"),
         ({"cuda": "OFF", "families": "sm90"}, "HEEDFUL_GPU_FAMILIES: got 'sm90', but HEEDFUL_CUDA is OFF"),
+        ({"families": "sm100", "nvcc": "12.6"}, "HEEDFUL_GPU_FAMILIES: got sm100, but nvcc was 12.6"),
         ({"cuda": "maybe"}, "HEEDFUL_CUDA: got 'maybe'"),
         ({"families": "sm61"}, "HEEDFUL_GPU_FAMILIES: got 'sm61'"),
     ],

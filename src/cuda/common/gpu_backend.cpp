@@ -1,6 +1,7 @@
 #include "cuda/common/gpu_backend.hpp"
 
 #include "core/error.hpp"
+#include "cuda/common/make_plan.hpp"
 #include "cuda/common/operations.hpp"
 #include "cuda/devices.hpp"
 #include "cuda/packed/launch.hpp"
@@ -82,6 +83,14 @@ std::string GpuBackend::detail(int32_t device) const {
   if (runs_on(device)) return gpu.name;
   return core::concat("needs compute capability ", capabilities(), ", and the ", gpu.name, " has ",
                       gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
+}
+
+void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const {
+  if (problem.batching.uniform()) return;
+  const DeviceScope scope(execution.device);
+  PlanRequest request;
+  request.sequences = static_cast<plan::PlannedSequence*>(plan);
+  make_plan(problem, request, execution);
 }
 
 void GpuBackend::pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const {

@@ -60,9 +60,11 @@ std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appe
 class GpuBackend : public core::Backend {
  public:
   std::string detail(int32_t device) const final;
-  void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const final;
+  // A plan of the sequences alone.
+  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const override;
+  void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const override;
   void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
-                     const core::Execution& execution) const final;
+                     const core::Execution& execution) const override;
   void append_kv(const core::AppendProblem& problem, const core::Execution& execution) const final;
   void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution) const final;
   void merge_states(const core::MergeProblem& problem, const core::Execution& execution) const final;

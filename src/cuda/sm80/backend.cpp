@@ -2,7 +2,6 @@
 
 #include "core/error.hpp"
 #include "cuda/common/gpu_backend.hpp"
-#include "cuda/common/make_plan.hpp"
 #include "cuda/devices.hpp"
 #include "cuda/packed/launch.hpp"
 #include "cuda/sm80/route.hpp"
@@ -61,14 +60,6 @@ class MmaBackend : public gpu::GpuBackend {
     for (const std::optional<Choice>& choice : {chosen.prefill, chosen.decode}) {
       if (choice) launch(prepared->problem, *choice, workspace + chosen.parts_offset, execution);
     }
-  }
-
-  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const final {
-    if (problem.batching.uniform()) return;
-    const gpu::DeviceScope scope(execution.device);
-    gpu::PlanRequest request;
-    request.sequences = static_cast<plan::PlannedSequence*>(plan);
-    gpu::make_plan(problem, request, execution);
   }
 
  private:

@@ -1,0 +1,116 @@
+#include "cuda/sm100/backend.hpp"
+
+#include <numeric>
+
+#include "core/error.hpp"
+#include "cuda/common/gpu_backend.hpp"
+#include "cuda/common/mla_layout.hpp"
+#include "cuda/devices.hpp"
+#include "cuda/sm100/config.hpp"
+
+namespace heedful::sm100 {
+namespace {
+
+constexpr int32_t kComputeCapability = 100;  // code for sm_100a runs on no other
+
+struct Choice {
+  const Instance& instance;
+  gpu::MlaLayout mla;
+  Loading loading;
+};
+
+const Instance& instance_for(core::DType queries) {
+  const auto only = [](std::span<const Instance> instances) -> const Instance& {
+    if (instances.empty()) gpu::refuse_in_sample_build();
+    return instances.front();
+  };
+  if (core::is_fp8(queries)) return only(fp8_instances());
+  return only(queries == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances());
+}
+
+int32_t box_keys(const core::Batching& batching) { return std::gcd(kHalfKeys, batching.page_size); }
+
+Loading loading_for(const core::Problem& problem) {
+  if (problem.v.dtype != problem.q.dtype) return Loading::kWidened;
+  return loads_in_boxes(problem, box_keys(problem.batching)) ? Loading::kBoxes : Loading::kGathered;
+}
+
+[[noreturn]] void refuse(const char* operation) {
+  core::fail(HEEDFUL_UNSUPPORTED, "backend: got sm100, which has a kernel for mla_decode alone; use sm80 for ",
+             operation);
+}
+
+Choice route(const core::Problem& problem, int32_t device) {
+  if (!problem.q_latent) refuse("attention");
+  const int32_t pairs = gpu::check_support(problem, device) / kBlocks;
+  if (pairs == 0) {
+    core::fail(HEEDFUL_UNSUPPORTED, "sm_margin: got ", problem.scheduling.sm_margin,
+               ", which leaves one multiprocessor; sm100 needs two");
+  }
+  return {instance_for(problem.q.dtype), gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent}, pairs),
+          loading_for(problem)};
+}
+
+void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* parts,
+            const core::Execution& execution) {
+  const core::Problem& problem = prepared.problem;
+  const plan::DecodeLayout& layout = choice.mla.layout;
+  const bool in_boxes = choice.loading == Loading::kBoxes;
+  const BoxShape box{1, box_keys(problem.batching)};
+  const Parameters parameters{
+      .latent_map = in_boxes ? make_row_map(problem.v, 1, problem.shape.dim_v, box, parts) : RowMap{},
+      .rope_map = in_boxes ? make_row_map(problem.k, 1, problem.shape.dim, box, parts) : RowMap{},
+      .loading = choice.loading,
+      .key_grid = in_boxes && problem.batching.page_size != 0 ? box.tokens : 1,
+      .parts = gpu::PartList::after(layout.parts, parts),
+      .call = gpu::DecodeCall::of(problem, layout.cut, plan::planned_sequences(problem), parts, prepared.predecessor,
+                                  execution),
+  };
+  gpu::Grid grid = parameters.call.grid(kBlocks);
+  grid.blocks *= kBlocks;
+  gpu::launch(choice.instance.kernel, grid, execution, parameters);
+  gpu::merge_parts(parameters.call, parameters.parts, layout.parts.slots, execution);
+}
+
+class BlackwellBackend final : public gpu::GpuBackend {
+ public:
+  bool runs_on(int32_t device) const override {
+    return gpu::devices().list[device].compute_capability == kComputeCapability;
+  }
+
+  core::KernelChoice choose(const core::Problem& problem, int32_t device) const override {
+    const Choice choice = route(problem, device);
+    thread_local std::string name;
+    name = choice.instance.name;
+    if (choice.loading != Loading::kBoxes) name += choice.loading == Loading::kGathered ? " gathered" : " fp8 cache";
+    return {name, gpu::kLineAlignment + gpu::key_copy_bytes(problem) + choice.mla.parts_bytes,
+            plan::planned_sequences_bytes(problem.batching.batch)};
+  }
+
+  void attend(const core::Problem& problem, const core::Execution& execution) const override {
+    const Choice choice = route(problem, execution.device);
+    const gpu::DeviceScope scope(execution.device);
+    std::byte* const workspace = gpu::first_line(execution.workspace);
+    if (const auto prepared = gpu::prepare_keys(problem, true, workspace, execution)) {
+      launch(*prepared, choice, workspace + gpu::key_copy_bytes(problem), execution);
+    }
+  }
+
+  void pack(std::span<const core::PackProblem>, const core::Execution&) const override { refuse("packing"); }
+
+  void attend_packed(const core::Problem&, const core::PackedOperands&, const core::Execution&) const override {
+    refuse("attention_packed");
+  }
+
+ private:
+  std::string capabilities() const override { return "10.0"; }
+};
+
+}  // namespace
+
+const core::Backend& backend() {
+  static const BlackwellBackend instance;
+  return instance;
+}
+
+}  // namespace heedful::sm100

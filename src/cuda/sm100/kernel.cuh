@@ -1,0 +1,65 @@
+// Blackwell's MLA kernel: one persistent pair of blocks for every two multiprocessors. See docs/blackwell.md.
+//
+//   tensor cores    QK(n+1) ....  PV(n) ......  QK(n+2) ....  PV(n+1) ....
+//   softmax warps                 exp(n+1) ...  weights, and any rescaling
+#pragma once
+
+#include "cuda/sm100/item_warp.cuh"
+#include "cuda/sm100/loader.cuh"
+#include "cuda/sm100/product_warp.cuh"
+#include "cuda/sm100/softmax_warp.cuh"
+
+namespace heedful::sm100 {
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
+  auto& shared = arch::dynamic_shared<Shared<kType>>();
+  const int warp = arch::warp();
+  arch::prefetch_parameters(parameters);
+  if (threadIdx.x == 0) shared.init(parameters.loading);
+  if (threadIdx.x == kThreads - 1 && parameters.loading == Loading::kBoxes) {
+    arch::prefetch_tensor_map(parameters.latent_map.map);
+    arch::prefetch_tensor_map(parameters.rope_map.map);
+  }
+  arch::cluster_sync();
+  __syncwarp();
+  if (warp == kProductWarp) arch::allocate_tensor_memory(shared.tensor_memory);
+  arch::wait_for_earlier_kernels();
+  arch::fence_tensor_work_before_sync();
+  shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
+  arch::fence_tensor_work_after_sync();
+  arch::let_next_kernel_start();  // any sooner, and it could take the tensor memory and then wait for this one
+
+  if (warp < kSoftmaxWarps) {
+    SoftmaxWarp<kType>(parameters, shared, warp).run();
+  } else if (warp == kProductWarp) {
+    ProductWarp<kType>(parameters, shared).run();
+  } else if (warp == kRopeWarp) {
+    Loader<kType, Ropes>(parameters, shared, 0).run();
+  } else if (warp < kItemWarp) {
+    Loader<kType, Slab>(parameters, shared, warp - kFirstQuarterWarp).run();
+  } else {
+    ItemWarp<kType>(parameters, shared).run();
+  }
+
+  // Each block's memory must outlive the other's use of it.
+  arch::fence_tensor_work_before_sync();
+  arch::cluster_sync();
+  arch::fence_tensor_work_after_sync();
+  __syncwarp();
+  if (warp == kProductWarp) arch::free_tensor_memory(shared.tensor_memory);
+}
+
+template <DType kType>
+std::span<const Instance> instances() {
+  static_assert(sizeof(Shared<kType>) <= kMostSharedBytes);
+  // FP16 has the same body as BF16.
+  static const auto list = gpu::list_instances<Instance, kType != DType::kFloat16, 1>([](auto) {
+    return Instance{kType,
+                    core::concat("mla pair ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
+                    {reinterpret_cast<const void*>(kernel<kType>), kThreads, sizeof(Shared<kType>)}};
+  });
+  return list;
+}
+
+}  // namespace heedful::sm100
