@@ -33,7 +33,8 @@ def test_info_names_every_device_and_says_why_a_back_end_is_missing(command):
 def test_check_passes(command, backend):
     code, out, _ = command("check", "--backend", backend.name)
     assert code == 0, out
-    assert out.count(" ok ") > len(backend.half_types) * (len(load_workloads("check")) - 1)
+    runs = [1 if row.dtype.startswith("float8") else len(backend.half_types) for row in load_workloads("check")]
+    assert out.count(" ok ") >= sum(runs)
 
 
 def test_check_refuses_a_back_end_that_cannot_run(command):
