@@ -8,6 +8,7 @@ import torch
 
 import heedful
 
+from . import simulator
 from .call import Call
 from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
@@ -26,8 +27,12 @@ class Backend:
         return self.name != "cpu"
 
     @property
+    def is_real_gpu(self):
+        return self.is_gpu and not simulator.IS_LOADED
+
+    @property
     def device(self):
-        return torch.device("cuda" if self.is_gpu else "cpu")
+        return torch.device("cuda" if self.is_real_gpu else "cpu")
 
     @property
     def half_types(self):
@@ -41,8 +46,14 @@ class Backend:
         if self.half != BF16:
             pytest.skip("Turing has no BF16 arithmetic")
 
+    def require_hardware(self):
+        if self.is_gpu and not self.is_real_gpu:
+            pytest.skip("needs a real GPU")
+
     def adapt(self, case):
-        """Turing runs in FP16 what the others run in BF16."""
+        """Turing runs in FP16 what the others run in BF16. A simulated GPU has few multiprocessors to spare."""
+        if gpu := simulator.current_gpu():
+            case = case.but(sm_margin=min(case.sm_margin, gpu.multiprocessors // 2))
         if case.dtype != BF16 or self.half == BF16 or case.accumulate == "fp16":
             return case
         swap = {BF16: FP16}.get
@@ -53,7 +64,7 @@ class Backend:
 
     def sized(self, *, cpu, gpu):
         """A GPU needs more work than a CPU has time for before it runs several waves of blocks."""
-        return gpu if self.is_gpu else cpu
+        return gpu if self.is_real_gpu else cpu
 
     def random(self, seed=0):
         return Random(seed, self.device)
@@ -93,7 +104,7 @@ class Backend:
 
     def capture(self, work):
         """A function that does `work` again: on a GPU, by replaying a graph captured on a side stream."""
-        if not self.is_gpu:
+        if not self.is_real_gpu:
             return work
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
