@@ -36,12 +36,14 @@ test: install $(VENV)/.for-test $(if $(filter OFF-ON,$(CUDA)-$(SIMULATOR)),simul
 CHECKED := $(filter check-kernels,$(MAKECMDGOALS))
 SIMULATED = $(abspath $(BUILD))/$(if $(CHECKED),kernels,simulator)
 CONFIGURE_SIMULATOR = $(BIN)/cmake -G Ninja --log-level=WARNING -DHEEDFUL_GPU_FAMILIES=all -DHEEDFUL_KERNEL_SAMPLE=ON
+# The simulator is all that tests sm100, so its hard cases run in full.
 simulate: SAMPLE = --one-in 16 --every-kernel
 simulate: install $(VENV)/.for-test $(CHECKED)
 	$(CONFIGURE_SIMULATOR) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
 	$(BIN)/cmake --build $(SIMULATED) --target heedful_simulated
 	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -m gpu -rfE $(SAMPLE) \
 		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py test_races.py)
+	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -rfE -k sm100 tests/python/mla/test_mla_hard_cases.py
 
 calibrate: $(VENV)/.for-build
 	$(CONFIGURE_SIMULATOR) -B $(BUILD)/calibration -DHEEDFUL_SIMULATOR=PTX -DHEEDFUL_TESTS=ON \

@@ -13,6 +13,7 @@ import heedful
 from harness import FP32, WORKERS, Backend, brief, simulator
 
 GPU_BACKENDS = ("sm75", "sm80", "sm90")
+MLA_GPU_BACKENDS = (*GPU_BACKENDS, "sm100")  # for the tests in mla/
 QUICK_SEEDS = "0:150"
 HANG_SECONDS = 40
 _TERMINAL = pytest.StashKey[int]()
@@ -55,18 +56,20 @@ def pytest_make_parametrize_id(val):
 
 
 def pytest_generate_tests(metafunc):
+    gpus = MLA_GPU_BACKENDS if metafunc.definition.path.parent.name == "mla" else GPU_BACKENDS
+
     def on(name, *dtype):
-        marks = [pytest.mark.gpu(name)] if name in GPU_BACKENDS else []
+        marks = [pytest.mark.gpu(name)] if name in gpus else []
         return pytest.param(Backend(name), *dtype, marks=marks, id="-".join([name, *map(brief, dtype)]))
 
     wanted = metafunc.fixturenames
     if "gpu_backend" in wanted:
-        metafunc.parametrize("gpu_backend", [on(name) for name in GPU_BACKENDS])
+        metafunc.parametrize("gpu_backend", [on(name) for name in gpus])
     elif "backend" in wanted and "dtype" in wanted:
-        pairs = [on(name, dtype) for name in ("cpu", *GPU_BACKENDS) for dtype in Backend(name).half_types]
+        pairs = [on(name, dtype) for name in ("cpu", *gpus) for dtype in Backend(name).half_types]
         metafunc.parametrize(("backend", "dtype"), [on("cpu", FP32), *pairs])
     elif "backend" in wanted:
-        metafunc.parametrize("backend", [on(name) for name in ("cpu", *GPU_BACKENDS)])
+        metafunc.parametrize("backend", [on(name) for name in ("cpu", *gpus)])
     if "seed" in wanted:
         metafunc.parametrize("seed", _span(metafunc.config.getoption("seeds")), ids="seed{}".format)
     if simulator.IS_LOADED:

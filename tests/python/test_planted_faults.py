@@ -53,7 +53,7 @@ FAULTS = [
     *fault("dropped copy wait", "sm80", *dropped("cp.async.wait_"), "read too early: shared memory"),
     *fault("dropped block barrier", "sm80", *dropped("bar.sync"), ANY_RACE),
     *fault("dropped product wait", "sm90", *dropped("wgmma.wait_group"), "read too early: .* wgmma"),
-    *fault("dropped load wait", "sm100", *dropped("tcgen05.wait::ld"), "read too early"),
+    *fault("dropped load wait", "sm100", *dropped("tcgen05.wait::ld"), "too early: tensor memory"),
     *fault("dropped proxy fence", "sm90 sm100", *dropped("fence.proxy.async"), "missing fence"),
     *fault("buffer reused too early", "sm90", *dropped("cp.async.bulk.wait_group"), "reused too early: shared memory"),
     *wrong_stride("sm90"),

@@ -53,6 +53,8 @@ def _chosen_backends(name: str | None) -> list[heedful.BackendInfo]:
 
 def _workloads(backend: heedful.BackendInfo) -> Iterator[Workload]:
     for workload in load_workloads("check"):
+        if backend.name == "sm100" and not workload.is_mla:
+            continue
         if workload.dtype not in DTYPES[backend.device]:  # all FP8
             yield workload
             continue

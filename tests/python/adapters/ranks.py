@@ -106,7 +106,8 @@ def stage_transfers_on_the_host():
 
 
 def main(transport, device):
-    backend = Backend("cpu" if device == "cpu" else [info.name for info in heedful.backends() if info.usable][-1])
+    defaults = [info.name for info in heedful.backends() if info.usable and info.name != "sm100"]
+    backend = Backend("cpu" if device == "cpu" else defaults[-1])
     if transport == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     elif backend.is_gpu:

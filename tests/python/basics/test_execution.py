@@ -106,7 +106,7 @@ def test_explain_names_the_back_end_and_writes_nothing(backend):
     call = backend.prepare(RAGGED)
     explanation = heedful.explain(call.q, call.k, call.v, **call.options | {"backend": None, "out": call.out})
     usable = [info.name for info in heedful.backends() if info.usable and (info.name != "cpu") == backend.is_gpu]
-    assert explanation.backend == usable[-1]
+    assert explanation.backend == [name for name in usable if name != "sm100"][-1]
     assert call.invoke(heedful.explain).backend == backend.name
     assert explanation.kernel
     call.complain(call.memory.stray_writes())

@@ -81,6 +81,8 @@ def test_a_plan_for_other_options_is_an_error(backend, other, difference):
 
 
 def test_attention_and_mla_refuse_each_others_plans(backend):
+    if backend.name == "sm100":
+        pytest.skip("sm100 has no kernel for attention")
     shapes = {"lengths": [(1, 100)], "heads": 16, "kv_heads": 1, "dim": 64, "dim_v": 256, "causal": True}
     attention, mla = backend.prepare(Case(**shapes)), backend.prepare(MlaCase(**shapes))
     attention.plan, mla.plan = mla.invoke(heedful.plan_mla), attention.invoke(heedful.plan)
