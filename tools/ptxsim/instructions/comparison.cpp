@@ -1,6 +1,7 @@
 // Comparison and selection.
 #include <map>
 
+#include "ptxsim/formats.hpp"
 #include "ptxsim/instructions/lanewise.hpp"
 
 namespace ptxsim {
@@ -51,6 +52,16 @@ Action compare_floats(Decoder& decoder) {
   return lanewise<uint32_t, float, float>(decoder, [=](float a, float b) { return holds(flush(a), flush(b)); });
 }
 
+// Each half of the result is all ones or all zeros.
+Action compare_half_pairs(Decoder& decoder) {
+  const Comparison holds(decoder);
+  decoder.need({"u32"});
+  return lanewise<uint32_t, uint32_t, uint32_t>(decoder, [=](uint32_t a, uint32_t b) {
+    const auto half = [&](int index) { return holds(unpack<Float16>(a, index), unpack<Float16>(b, index)) != 0; };
+    return (half(0) ? 0x0000FFFFU : 0) | (half(1) ? 0xFFFF0000U : 0);
+  });
+}
+
 template <class Bits>
 Action select(Decoder& decoder) {
   return lanewise<Bits, Bits, Bits, uint32_t>(decoder, [](Bits a, Bits b, uint32_t test) { return test != 0 ? a : b; });
@@ -64,10 +75,8 @@ Action select_bits(Decoder& decoder) {
 
 Forms comparison_forms() {
   return {
-      {"setp", compare_integers},
-      {"setp", compare_floats, "f32"},
-      {"selp", select_bits},
-      {"selp", select<uint32_t>, "f32"},
+      {"setp", compare_integers}, {"setp", compare_floats, "f32"},   {"set", compare_half_pairs, "f16x2"},
+      {"selp", select_bits},      {"selp", select<uint32_t>, "f32"},
   };
 }
 
