@@ -118,7 +118,9 @@ def main(transport, device):
     check_refusals(backend)
     for causal in (True, False):
         check_ring(backend, None, precise, 192, causal=causal)
-        check_ring(backend, None, backend.half, 203, causal=causal, softcap=3.0, sink_logits=backend.random().uniform(0, 4, 4))
+        check_ring(
+            backend, None, backend.half, 203, causal=causal, softcap=3.0, sink_logits=backend.random().uniform(0, 4, 4)
+        )
         check_ring(backend, None, precise, 2, causal=causal, scale=0.05)
     check_ring(backend, None, E4M3, 192, causal=True, k_scale=0.5, v_scale=2.0)
     check_balance_and_overlap(backend)
