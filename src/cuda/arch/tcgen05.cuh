@@ -2,8 +2,7 @@
 //
 // A product is 128 rows by N. Each block has 64 rows of A and of the sums, and half of the columns of B, all at the
 // same addresses in both. In a block's tensor memory, lanes 0-63 have its rows' sums for the first block's columns of
-// B, and lanes 64-127 those for the second's. So the sums take N / 2 columns. Warp w of every four reaches lanes 32w
-// on.
+// B, and lanes 64-127 those for the second's. So the sums take N / 2 columns. Warp w reaches the 32 lanes from 32w.
 #pragma once
 
 #include <cstdint>
@@ -61,8 +60,7 @@ class TensorRun {
   HEEDFUL_DEVICE void store(const float* from) const {
     asm volatile(
         "tcgen05.st.sync.aligned.32x32b.x32.b32 [%32], {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
-        "%14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31};" ::"f"(from[0]),
+        "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31};" ::"f"(from[0]),
         "f"(from[1]), "f"(from[2]), "f"(from[3]), "f"(from[4]), "f"(from[5]), "f"(from[6]), "f"(from[7]), "f"(from[8]),
         "f"(from[9]), "f"(from[10]), "f"(from[11]), "f"(from[12]), "f"(from[13]), "f"(from[14]), "f"(from[15]),
         "f"(from[16]), "f"(from[17]), "f"(from[18]), "f"(from[19]), "f"(from[20]), "f"(from[21]), "f"(from[22]),
