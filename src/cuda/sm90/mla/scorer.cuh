@@ -134,7 +134,6 @@ class Scorer {
     sync();
     for (arch::Barrier& consumed : shared_.consumed[tile_.stage.slot()]) release(consumed, parameters_.cluster);
     tile_.advance();
-    hand_over(kSummers);  // the summers skip this tile, but its barriers must keep in step
     return held;
   }
 

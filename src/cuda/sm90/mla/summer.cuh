@@ -51,12 +51,13 @@ class Summer {
 #pragma unroll
     for (Sums& sums : sums_) sums.clear();
     if constexpr (kConfig.fp8_cache) widen_next();
+    skipped_ ^= 1U << tile_.stage.slot();
     tile_.advance();  // past the queries
     for (int left = arch::warp_max(item.tiles.count); left > 0; --left, tile_.advance()) {
       if constexpr (kConfig.fp8_cache) {
         if (left > 1) widen_next();
       }
-      shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity());
+      shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity() ^ ((skipped_ >> tile_.stage.slot()) & 1U));
       correct();
       multiply();
       release(shared_.consumed[tile_.stage.slot()][summer_], parameters_.cluster);
@@ -167,6 +168,7 @@ class Summer {
   const int summer_;
   const int first_row_;
   TileCursor<kConfig> tile_;
+  uint32_t skipped_ = 0;  // a bit for each stage that has held queries an odd number of times: they are never `scored`
   NarrowCursor<Shared<kConfig>::kNarrowStages> narrow_;
   Sums sums_[kProducts];
 };
