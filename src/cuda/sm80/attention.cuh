@@ -88,8 +88,9 @@ class Attention {
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
     }
-    with_cache_type(
-        [&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
+    with_cache_type([&]<DType kCache>() {
+      tile::multiply_values<kCache, kConfig.sums_from_zero()>(sums_, scores, shared_.values(stage), corner_);
+    });
   }
 
   // Writes the output, or the item's part. For all warps, once none uses the tiles.

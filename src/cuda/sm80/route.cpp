@@ -55,6 +55,7 @@ class Selector {
   std::optional<Fit> find(Role role, int32_t most_slabs) const {
     const bool general = gpu::needs_general_scores(problem_) || !stores_in_chunks(problem_);
     const int32_t dim = core::max(problem_.shape.dim, problem_.shape.dim_v);
+    const int32_t keys = problem_.scheduling.batch_invariant ? core::kMaxTokens : problem_.batching.max_len_k;
     std::optional<Fit> best;
     for (const Instance& instance : instances_) {
       const Config& config = instance.config;
@@ -64,7 +65,8 @@ class Selector {
         continue;
       if (best && (config.dim > best->instance->config.dim || role != Role::kPrefill)) break;
       const bool has_rival = role != Role::kPrefill || !config.general();  // with fewer slabs
-      if ((general && !config.general()) || (has_rival && config.slabs > most_slabs)) continue;
+      if ((general && !config.general()) || keys > config.most_keys() || (has_rival && config.slabs > most_slabs))
+        continue;
       const Fit fit = fit_into(budget_, instance);
       if (fit.blocks > (best ? best->blocks : 0)) best = fit;
     }

@@ -76,8 +76,9 @@ HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys> (&scores)[kSlabs], Queries& qu
   }
 }
 
-// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is.
-template <DType kCache, int kSlabs, int kKeys, int kChannels, class Values>
+// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is. Tensor cores truncate each addition,
+// which shrinks a very long sum; with kFromZero they sum only the tile, and that is added with proper rounding.
+template <DType kCache, bool kFromZero = false, int kSlabs, int kKeys, int kChannels, class Values>
 HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fragment<kKeys> (&scores)[kSlabs],
                                     const Values& values, WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
@@ -111,9 +112,7 @@ HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fr
     }
   };
   constexpr int kChunks = kChannels / kChunkChannels;
-  if constexpr (HEEDFUL_FOR_TURING) {
-    // Tensor cores truncate each addition. Turing makes twice as many and has only FP16, in which that shows over a
-    // few hundred thousand keys, so it sums a tile from zero.
+  if constexpr (kFromZero) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
       float sums[kSlabs][kChunkChannels] = {};
