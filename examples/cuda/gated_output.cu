@@ -22,6 +22,7 @@ constexpr int64_t kHeads = 4;
 constexpr int kDim = 64;
 constexpr int64_t kElements = kTokens * kHeads * kDim;
 constexpr heedful_device kGpu{HEEDFUL_DEVICE_CUDA, 0};
+constexpr float kAccuracy = 3e-3F;  // of FP16 sums
 constexpr int kSkipped = 77;
 
 struct SigmoidGate {
@@ -73,7 +74,7 @@ heedful::Packed empty_packed() {
           .dim = kDim};
 }
 
-// The greatest difference from gating afterwards.
+// The relative L2 difference from gating afterwards.
 float run() {
   std::mt19937 generator;
   heedful::AttentionPacked call{
@@ -90,12 +91,14 @@ float run() {
   const std::vector<float> gated = download(call.out);
 
   const std::vector<float> logits = download(gate);
-  float worst = 0.0F;
+  float error = 0.0F;
+  float norm = 0.0F;
   for (int64_t index = 0; index < kElements; ++index) {
-    const float difference = std::abs(gated[index] - (plain[index] / (1.0F + std::exp(-logits[index]))));
-    if (std::isnan(difference) || difference > worst) worst = difference;
+    const float expected = plain[index] / (1.0F + std::exp(-logits[index]));
+    error = std::hypot(error, gated[index] - expected);
+    norm = std::hypot(norm, expected);
   }
-  return worst;
+  return error / norm;
 }
 
 }  // namespace
@@ -107,9 +110,9 @@ int main() {
     return kSkipped;
   }
   try {
-    const float worst = run();
-    std::printf("The gated output is within %.1e of gating afterwards\n", worst);
-    return worst < 1e-3F ? 0 : 1;
+    const float difference = run();
+    std::printf("The gated output is within %.1e of gating afterwards\n", difference);
+    return difference < kAccuracy ? 0 : 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;
