@@ -38,6 +38,15 @@ def test_the_python_blocks_run_in_order(tmp_path, monkeypatch):
     heedful.check_errors()
 
 
+def test_ci_runs_the_shell_block():
+    """A test cannot run `make test` itself."""
+    (block,) = blocks(README, "sh", "bash")
+    lines = [words for line in block.splitlines() if (words := shlex.split(line, comments=True))]
+    in_ci = (ROOT / ".ci/run").read_text().splitlines()[-1].split()
+    assert lines
+    assert all(set(words) <= set(in_ci) for words in lines)
+
+
 @pytest.mark.parametrize("words", list(commands()))
 def test_a_command_is_valid(words, monkeypatch):
     """Builds, installations and benchmarks take minutes, so they are checked short of running."""
