@@ -19,7 +19,6 @@ MOST_OF_ERROR = 0.5
 
 
 def cases(backend):
-    """In the types that a sample build has."""
     is_hopper = backend.name == "sm90"
     mla = MLA_STEP.but(dtype=FP16) if is_hopper else MLA_STEP
     return {

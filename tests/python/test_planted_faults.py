@@ -14,7 +14,7 @@ CASES = {
     "sm90": Case([(300, 400)], heads=6),
     "sm100": MLA,
 }
-ANY_RACE = "too early|out wrong|deadlock|wrong (byte|arrival) count|out of bounds"
+ANY_RACE = "too early|missing fence|(out|LSE) wrong|deadlock|wrong (byte|arrival) count|out of bounds|misaligned"
 
 WAIT = r"(mbarrier\.try_wait\.parity\S* p, \[\S+\]), (\S+);"
 BYTES = r"(mbarrier\.arrive\.expect_tx\S* _, \[\S+\]), (\S+);"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import E4M3, E5M2, Case, RotaryCase
+from harness import E4M3, E5M2, Backend, Case, RotaryCase
 from harness.values import along_first_channel
 
 
@@ -66,3 +66,11 @@ def test_small_weights_do_not_vanish(backend, len_q):
     contents = {"q": along_first_channel([1], 128), "k": along_first_channel([0] + [-8] * 4095, 128)}
     result = backend.check(Case([(len_q, 4096)], dtype=E4M3, scale=1.0, splits=1), **contents, v=1)
     assert (result.out.float() - 1).abs().max() <= 0.05
+
+
+@pytest.mark.gpu("sm90")
+def test_hopper_widens_the_values_of_a_long_prompt_beforehand():
+    """One case that no sample of the tests leaves out."""
+    call = Backend("sm90").prepare(Case([(520, 130)], heads=8, kv_heads=1, dim=64, dtype=E4M3))
+    assert "copied v" in call.kernel
+    call.check()

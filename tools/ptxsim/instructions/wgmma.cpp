@@ -1,4 +1,7 @@
 // Hopper's asynchronous matrix product. Each warp of the warpgroup works out its own 16 rows.
+#include <algorithm>
+#include <cmath>
+
 #include "ptxsim/instructions/families.hpp"
 #include "ptxsim/instructions/matrix.hpp"
 #include "ptxsim/instructions/queues.hpp"
@@ -9,6 +12,29 @@ namespace {
 
 constexpr int kMostColumns = 256;
 constexpr uint32_t kWarpgroupWarps = 4;
+
+// Hopper sums FP8 products with 13 bits below the largest term's exponent, and cuts the result as short. A product's
+// exponent is the sum of its factors', before it is normalised.
+float add_e4m3_products(float sum, MatrixView a, MatrixView b) {
+  constexpr int kFractionBits = 13;
+  constexpr uint32_t kDroppedBits = (1U << (23 - kFractionBits)) - 1;
+  constexpr float kLeastNormal = 0x1p-6F;
+  const auto power = [](float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0x7F800000U); };
+  const auto factor = [&](float x) { return x == 0 ? 0 : std::max(power(x), kLeastNormal); };
+  float largest = std::max(power(sum), kLeastNormal * kLeastNormal);
+  for (int k = 0; k < kStepBytes; ++k) largest = std::max(largest, factor(a.at(0, k)) * factor(b.at(0, k)));
+  const float unit = largest / (1 << kFractionBits);
+  float units = std::trunc(sum / unit);
+  for (int k = 0; k < kStepBytes; ++k) units += std::trunc(a.at(0, k) * b.at(0, k) / unit);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(units * unit) & ~kDroppedBits);
+}
+
+void multiply_e4m3_band(float* sums, MatrixView a, MatrixView b, int columns) {
+  for (int column = 0; column < columns; ++column) {
+    for (int row = 0; row < kBandRows; ++row, ++sums)
+      *sums = add_e4m3_products(*sums, a.from_row(row), b.from_row(column));
+  }
+}
 
 struct Product {
   explicit Product(Decoder& decoder) {
@@ -44,6 +70,7 @@ struct Product {
     ChipMemory& shared = warp.block.shared;
     const SharedMatrix right(work, shared, {warp.read_uniform(b), element, transposes_b}, 0, columns());
     const auto multiply = [&](const auto& left) {
+      if (element == Element::kE4M3) return multiply_e4m3_band(band.data(), left.view(), right.view(), columns());
       multiply_band(band.data(), kBandRows, left.view(), right.view(), columns(), depth_of(element));
     };
     if (a.size() > 1) {
