@@ -9,7 +9,7 @@ namespace {
 
 // Takes the last operand, and calls body(warp, each lane's members that are here) once they all are.
 template <class Body>
-Action among_members(Decoder& decoder, Body body) {
+Action among_members(Decoder& decoder, const Body& body) {
   return [members = decoder.operand(), body](Warp& warp) {
     const Words masks = warp.read<uint32_t>(members);
     LaneMask everyone = masks[first_lane(warp.active())];

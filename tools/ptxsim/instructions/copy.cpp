@@ -57,7 +57,7 @@ class Box {
 
   Box(const Warp& warp, const Address& address, int lane) : global_(warp.block.cluster.grid.global) {
     constexpr uint32_t kHalfMap = 64;  // its alignment
-    std::array<std::byte, 2 * kHalfMap> bytes;
+    std::array<std::byte, size_t{2} * kHalfMap> bytes;
     for (const uint32_t half : {0U, kHalfMap})
       std::memcpy(&bytes[half], locate(warp, Space::kGeneric, warp.read(address)[lane] + half, kHalfMap, Access::kRead),
                   kHalfMap);

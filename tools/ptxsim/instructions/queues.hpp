@@ -7,7 +7,7 @@ namespace ptxsim {
 
 // Where the instruction is `.sync.aligned`, the body waits for the whole warp.
 template <class Body>
-Action perhaps_aligned(Decoder& decoder, Body body) {
+Action perhaps_aligned(Decoder& decoder, const Body& body) {
   decoder.ignore({"sync"});
   return [=, is_aligned = decoder.take("aligned")](Warp& warp) {
     if (!is_aligned || warp.converge_aligned()) body(warp);

@@ -18,7 +18,7 @@ std::byte* ChipMemory::hold(uint32_t offset, uint32_t bytes, Access access, Hold
   if (offset < start_ || uint64_t{offset} + bytes > bytes_.size()) refuse_range(offset, bytes);
   for (uint32_t index = offset >> cell_bits_, end = end_cell(offset, bytes); index < end; ++index) {
     Cell& cell = cells_[index];
-    if (cell.forbids(access) && !(cell.has_one_queue && cell.holder.queue == follows))
+    if (cell.forbids(access) && (!cell.has_one_queue || cell.holder.queue != follows))
       refuse_access(index << cell_bits_, access);
     cell.has_one_queue = !cell.forbids(Access::kWrite) || (cell.has_one_queue && cell.holder.queue == holder.queue);
     if (access == Access::kWrite || cell.writers == 0) cell.holder = holder;

@@ -47,7 +47,7 @@ class TensorMemory {
     return work.hold(memory_of(column, count), column * kColumnBytes, count * kColumnBytes, access, follows);
   }
   std::byte* hold_rows(Work& work, uint32_t column, uint32_t first_row, Access access, const WorkQueue* follows) {
-    const uint32_t offset = (column * kColumnBytes) + (first_row * sizeof(uint32_t));
+    const auto offset = static_cast<uint32_t>(((size_t{column} * kRows) + first_row) * sizeof(uint32_t));
     return work.hold(memory_of(column, 1), offset, sizeof(Words), access, follows);
   }
 

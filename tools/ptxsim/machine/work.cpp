@@ -1,5 +1,7 @@
 #include "ptxsim/machine/work.hpp"
 
+#include <ranges>
+
 #include "ptxsim/machine/block.hpp"
 
 namespace ptxsim {
@@ -26,10 +28,10 @@ void WorkQueue::commit() {
 
 bool WorkQueue::wait_for_groups(uint64_t latest) {
   Lanes<uint64_t> seen{};
-  for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
+  for (const Group& group : std::views::reverse(groups_)) {
     bool is_due = false;
-    each_lane(group->lanes & warp_.active(), [&](int lane) { is_due = ++seen[lane] > latest || is_due; });
-    if (is_due) return wait_until(group->end);
+    each_lane(group.lanes & warp_.active(), [&](int lane) { is_due = ++seen[lane] > latest || is_due; });
+    if (is_due) return wait_until(group.end);
   }
   return true;
 }

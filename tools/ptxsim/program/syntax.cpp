@@ -128,7 +128,7 @@ class EntryParser {
 
   void parse_statement(Scope& scope) {
     Statement statement;
-    const char* const start = tokens_.peek().data();
+    const auto start = tokens_.peek().begin();
     if (tokens_.take("@")) {
       statement.guard_is_negated = tokens_.take("!");
       parse_term(statement.guard);
@@ -140,7 +140,7 @@ class EntryParser {
       return;
     }
     for (; tokens_.peek() != ";"; tokens_.take(",")) statement.arguments.push_back(parse_argument());
-    statement.text = {start, tokens_.take().data()};
+    statement.text = {start, tokens_.take().begin()};
     statement.is_labelled = std::exchange(follows_label_, false);
     statement.source = static_cast<int>(entry_.sources.size()) - 1;
     entry_.statements.push_back(std::move(statement));
