@@ -45,6 +45,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("every_kernel") and not simulator.IS_LOADED:
+        raise pytest.UsageError("--every-kernel needs the simulator's library in LD_PRELOAD")
     config.stash[_TERMINAL] = os.dup(2)  # before a test's output is captured
     if WORKERS > 1:
         # Idle OpenMP threads spin, so a full team in every worker would crawl. Two still run the threaded paths.
@@ -127,7 +129,6 @@ def pytest_runtest_call():
 def _require_every_kernel(request):
     yield
     if request.config.getoption("every_kernel"):
-        assert simulator.IS_LOADED, "--every-kernel needs the simulator"
         # Only FP8 queries reach this one, and a sample build lacks the FP16 decode kernel that their route asks about.
         assert not [name for name in simulator.never_run() if not name.endswith("::copy_values_kernel")]
 
