@@ -129,8 +129,7 @@ def pytest_runtest_call():
 def _require_every_kernel(request):
     yield
     if request.config.getoption("every_kernel"):
-        # Only FP8 queries reach this one, and a sample build lacks the FP16 decode kernel that their route asks about.
-        assert not [name for name in simulator.never_run() if not name.endswith("::copy_values_kernel")]
+        assert not simulator.never_run()
 
 
 @pytest.fixture

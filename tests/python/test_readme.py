@@ -60,7 +60,8 @@ def test_a_command_is_valid(words, monkeypatch):
     elif program == "make":
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
     elif program.startswith("build/"):
-        assert list(ROOT.glob(f"examples/*/{Path(program).name}.*"))
+        projects = [*ROOT.glob("examples/*/CMakeLists.txt"), *ROOT.glob("tests/*/CMakeLists.txt")]
+        assert any(re.search(rf"add_executable\({Path(program).name}\s", project.read_text()) for project in projects)
     else:
         assert Path(program).name in ("cd", "cmake", "git", "pip", "python", "python3", "source", "torchrun")
 

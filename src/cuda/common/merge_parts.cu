@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kSharingBlocks = 2;
-// In the registers of two blocks, the code for older GPUs spills.
-#if __CUDA_ARCH__ >= 900
+// In the registers of two blocks, the code for other GPUs spills.
+#if __CUDA_ARCH__ == 900
 constexpr int kResidentBlocks = kSharingBlocks;
 #else
 constexpr int kResidentBlocks = 1;

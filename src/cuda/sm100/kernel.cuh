@@ -54,11 +54,14 @@ template <DType kType>
 std::span<const Instance> instances() {
   static_assert(sizeof(Shared<kType>) <= kMostSharedBytes);
   // FP16 has the same body as BF16.
-  static const auto list = gpu::list_instances<Instance, kType != DType::kFloat16, 1>([](auto) {
-    return Instance{kType,
-                    core::concat("mla pair ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
-                    {reinterpret_cast<const void*>(kernel<kType>), kThreads, sizeof(Shared<kType>)}};
-  });
+  static const auto list =
+      gpu::list_instances<Instance, kType != DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr DType kBuilt =
+            std::array{kType}[kIndex];  // through the index, or a sample build would refer to it too
+        return Instance{kType,
+                        core::concat("mla pair ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
+                        {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared<kType>)}};
+      });
   return list;
 }
 

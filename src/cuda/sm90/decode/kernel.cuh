@@ -43,14 +43,15 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
 
 template <core::DType kType>
 std::span<const Instance> instances() {
-  static const auto list = gpu::list_instances<Instance, kType == core::DType::kBFloat16, configs(kType).size()>(
-      []<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs(kType)[kIndex];
-        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
-        return Instance{kConfig,
-                        name_of(kConfig),
-                        {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};
-      });
+  // A sample keeps FP16's smallest dim, without which no call with FP8 queries has a route.
+  constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && kType == core::DType::kFloat16 ? 2 : configs(kType).size();
+  static const auto list = gpu::list_instances<Instance, true, kCount>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+    constexpr Config kConfig = configs(kType)[kIndex];
+    static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
+    return Instance{kConfig,
+                    name_of(kConfig),
+                    {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};
+  });
   return list;
 }
 
