@@ -40,7 +40,7 @@ set_target_properties(heedful_python PROPERTIES
   SUFFIX .abi3.so
   LIBRARY_OUTPUT_DIRECTORY ${package}
   BUILD_WITH_INSTALL_RPATH ON
-  INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  INSTALL_RPATH $ORIGIN)
 
 # Copies, not links, so that the folder can be moved to another machine.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/heedful

@@ -1,6 +1,7 @@
-"""Compiles the GPU kernels, and fails on a register spill in a main loop, serialised wgmma or an ignored setmaxnreg.
+"""Compiles the GPU kernels, and fails on the faults that show in what ptxas makes of them, with no GPU.
 
-Each of these costs a kernel much of its speed without making it wrong, and shows at compile time, with no GPU.
+A register spill in a main loop, serialised wgmma or an ignored setmaxnreg costs a kernel much of its speed without
+making it wrong. An illegal instruction ends it, and the simulator, which reads PTX, cannot see one.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from main_loops import kernels_with_clean_main_loops
+from main_loops import has_clean_main_loops
 
 SOURCE = Path(__file__).resolve().parent.parent
 
@@ -21,6 +22,9 @@ _FUNCTION = re.compile(r"Function properties for (?P<name>\S+)")
 _SPILLS = re.compile(r"(?P<stores>\d+) bytes spill stores, (?P<loads>\d+) bytes spill loads")
 # By their words, since each cause has a code of its own (C7508, C7510, C7514 and more).
 _SLOWDOWN = re.compile(r"Potential Performance Loss|warpgroup\.wait is injected")
+
+# A memory descriptor is a pair of uniform registers, so it starts at an even one. See copy_chunk in arch/copy.cuh.
+_ODD_DESCRIPTOR = re.compile(r"LDGSTS[^;]* desc\[UR\d*[13579]\][^;]*")
 
 
 @dataclass
@@ -74,14 +78,29 @@ def compile_kernels(build: Path, sample: bool, keep_ptx: bool) -> str:
     return log
 
 
-def disassemble(library: Path, kernels: list[str]) -> str:
+def disassemble(library: Path) -> list[tuple[str, str]]:
+    """Each function's name and code, once for each target."""
     packaged = Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "bin"
     environment = os.environ | {"PATH": f"{os.environ['PATH']}{os.pathsep}{packaged}"}
-    command = ["cuobjdump", "-sass", "-fun", ",".join(kernels), str(library)]
+    command = ["cuobjdump", "-sass", str(library)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         sys.exit(f"cuobjdump failed: {result.stderr}")
-    return result.stdout
+    functions = (text.partition("\n") for text in result.stdout.split("Function : ")[1:])
+    return [(name.strip(), code) for name, _, code in functions]
+
+
+def read_code(functions: list[tuple[str, str]], report: Report) -> None:
+    """Adds illegal instructions to the report, and takes out the spills that lie outside main loops."""
+    if len(functions) < report.kernels:
+        report.problems.append(f"cuobjdump gave the code of only {len(functions)} of {report.kernels} kernels")
+    for name, code in functions:
+        if match := _ODD_DESCRIPTOR.search(code):
+            report.problems.append(f"{name}: illegal instruction {match[0].strip()}")
+    for spiller in list(report.spills):
+        codes = [code for name, code in functions if name == spiller]
+        if codes and all(map(has_clean_main_loops, codes)):
+            del report.spills[spiller]
 
 
 def main() -> int:
@@ -98,11 +117,8 @@ def main() -> int:
         report = read_log(arguments.log.read_text())
     else:
         report = read_log(compile_kernels(arguments.build, arguments.sample, arguments.keep_ptx))
-    harmless = set()
-    if report.spills and not arguments.log:
-        library = arguments.build / "lib" / "libheedful.so"
-        harmless = kernels_with_clean_main_loops(disassemble(library, list(report.spills)))
-    problems = [f"{name}: {spill}" for name, spill in report.spills.items() if name not in harmless] + report.problems
+        read_code(disassemble(arguments.build / "lib" / "libheedful.so"), report)
+    problems = [f"{name}: {spill}" for name, spill in report.spills.items()] + report.problems
     for problem in problems:
         print(problem)
     print(f"kernels: {report.kernels}, problems: {len(problems)}")

@@ -1,4 +1,4 @@
-"""Finds the kernels whose main loops are free of spills, in the output of `cuobjdump -sass`.
+"""Finds whether a kernel's main loops are free of spills, in the output of `cuobjdump -sass`.
 
 A main loop is the innermost loop around a tensor-core instruction. Warps that only load or schedule have none.
 """
@@ -42,15 +42,9 @@ def _main_loops(flow: "nx.DiGraph[int]", products: set[int]) -> Iterator[set[int
             yield loop
 
 
-def kernels_with_clean_main_loops(sass: str) -> set[str]:
-    """A kernel with no main loop is not among them."""
-    clean: set[str] = set()
-    others: set[str] = set()
-    for function in sass.split("Function : ")[1:]:
-        name, _, code = function.partition("\n")
-        flow = _control_flow(code)
-        names = nx.get_node_attributes(flow, "name")
-        loops = list(_main_loops(flow, {address for address in names if names[address] in _PRODUCTS}))
-        spills = any(names[address] in _SPILLS for loop in loops for address in loop)
-        (clean if loops and not spills else others).add(name.strip())
-    return clean - others
+def has_clean_main_loops(code: str) -> bool:
+    """False for a kernel with no main loop."""
+    flow = _control_flow(code)
+    names = nx.get_node_attributes(flow, "name")
+    loops = list(_main_loops(flow, {address for address in names if names[address] in _PRODUCTS}))
+    return bool(loops) and not any(names[address] in _SPILLS for loop in loops for address in loop)

@@ -21,7 +21,7 @@ void check_mla_inputs(const TensorArgument& q_latent, const TensorArgument& q_ro
   check_pair(q_latent, q_rope);
   check_token_count(q_latent);
   for (const TensorArgument* cache : {&kv_latent, &k_rope}) {
-    cache->require_rank(3, 3, "[batch, slots, dim], or [pages, page_size, dim] with page_table: it has no head axis");
+    cache->require_rank(3, "[batch, slots, dim], or [pages, page_size, dim] with page_table: it has no head axis");
   }
   check_keys_fit_queries(kv_latent, q_latent);
   check_pair(kv_latent, k_rope);
@@ -41,7 +41,7 @@ void check_append_options(bool appends, const heedful_tensor& cu_seqlens_new, co
 }
 
 void check_output(const TensorArgument& out, const TensorArgument& q, const TensorArgument& v) {
-  const DType usual = core::is_fp8(q.dtype()) ? DType::kBFloat16 : q.dtype();
+  const DType usual = core::usual_output(q.dtype());
   if (out.dtype() != usual && out.dtype() != DType::kFloat32 && !core::is_fp8(out.dtype())) {
     out.refuse_type(core::name_of(usual), usual == DType::kFloat32 ? "" : ", float32", " or FP8 as the out_dtype for ",
                     core::name_of(q.dtype()), " queries");

@@ -56,7 +56,7 @@ void read_page_table(const CallMemory& memory, const heedful_tensor& page_table,
                    "] with a page_size of at least 1, since page_table is given");
   }
   const TensorArgument table = memory.input("page_table", page_table, {core::DType::kInt32});
-  table.require_rank(2, 2, "[rows, pages per row]");
+  table.require_rank(2, "[rows, pages per row]");
   batching.page_table = table.matrix<int32_t>();
   batching.pages = k.outers();
   batching.page_size = k.tokens();

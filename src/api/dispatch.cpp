@@ -15,26 +15,26 @@ namespace heedful::api {
 namespace {
 
 constexpr auto kBackends = std::to_array<BackendEntry>({
-    {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend, nullptr},
+    {"cpu", HEEDFUL_DEVICE_CPU, cpu::backend},
 #ifdef HEEDFUL_WITH_SM75
-    {"sm75", HEEDFUL_DEVICE_CUDA, sm80::turing_backend, nullptr},
+    {"sm75", HEEDFUL_DEVICE_CUDA, sm80::turing_backend},
 #else
-    {"sm75", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+    {"sm75", HEEDFUL_DEVICE_CUDA, nullptr},
 #endif
 #ifdef HEEDFUL_WITH_SM80
-    {"sm80", HEEDFUL_DEVICE_CUDA, sm80::backend, nullptr},
+    {"sm80", HEEDFUL_DEVICE_CUDA, sm80::backend},
 #else
-    {"sm80", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+    {"sm80", HEEDFUL_DEVICE_CUDA, nullptr},
 #endif
 #ifdef HEEDFUL_WITH_SM90
-    {"sm90", HEEDFUL_DEVICE_CUDA, sm90::backend, nullptr},
+    {"sm90", HEEDFUL_DEVICE_CUDA, sm90::backend},
 #else
-    {"sm90", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT},
+    {"sm90", HEEDFUL_DEVICE_CUDA, nullptr},
 #endif
 #ifdef HEEDFUL_WITH_SM100
-    {"sm100", HEEDFUL_DEVICE_CUDA, sm100::backend, nullptr, true},
+    {"sm100", HEEDFUL_DEVICE_CUDA, sm100::backend, true},
 #else
-    {"sm100", HEEDFUL_DEVICE_CUDA, nullptr, HEEDFUL_WHY_NOT_BUILT, true},
+    {"sm100", HEEDFUL_DEVICE_CUDA, nullptr, true},
 #endif
 });
 
@@ -89,7 +89,7 @@ const BackendEntry& choose_backend(const char* requested, int32_t kind, int32_t 
 std::span<const BackendEntry> backend_table() { return kBackends; }
 
 std::string why_unusable(const BackendEntry& entry, int32_t device) {
-  if (entry.instance == nullptr) return core::concat("not built, because ", entry.why_not_built);
+  if (entry.instance == nullptr) return "not built, because " HEEDFUL_WHY_NOT_BUILT;
   if (!exists(entry.device_kind, device)) return why_no_gpu(device);
   return entry.instance().runs_on(device) ? "" : entry.instance().detail(device);
 }

@@ -13,8 +13,7 @@ struct BackendEntry {
   const char* name;
   int32_t device_kind;
   const core::Backend& (*instance)();  // null if it is not in this build
-  const char* why_not_built;
-  bool only_by_name = false;  // never the default
+  bool only_by_name = false;           // never the default
 };
 
 // For any one device, the later of two defaults that run on it is the faster.

@@ -15,7 +15,7 @@ using core::Operand;
 // Everything that is written has been declared to `memory`.
 core::PackProblem read_problem(const CallMemory& memory, Operand operand, const TensorArgument& source,
                                const PackedArgument& packed, const heedful_tensor& seqlens) {
-  source.require_rank(4, 4, "[batch, len, heads, dim]");
+  source.require_rank(4, "[batch, len, heads, dim]");
   check_heads(source);
   check_token_count(source);
   memory.read(source);

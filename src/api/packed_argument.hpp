@@ -18,7 +18,6 @@ class PackedArgument {
   // Checks all that holds whatever the call.
   PackedArgument(const PackedNames& names, const heedful_packed& packed);
 
-  const char* name() const { return name_; }
   const TensorArgument& data() const { return data_; }
   const TensorArgument& exponents() const { return exponents_; }
   int32_t length() const { return length_; }

@@ -1,5 +1,6 @@
 // What a plan was made for, so that a call with other options refuses it. Whatever may differ between the layers that
-// share a plan is left out: addresses, strides, pages, scales and the rest of the scoring.
+// share a plan is left out: addresses, strides, pages, scales and the rest of the scoring, unless they lead to another
+// kernel.
 #pragma once
 
 #include "api/dispatch.hpp"

@@ -112,8 +112,8 @@ class TensorArgument {
   void require_type_of(const TensorArgument& other) const {
     if (dtype() != other.dtype()) refuse_type(core::name_of(other.dtype()), ", the type of ", other.name_);
   }
-  void require_rank(int least, int most, const char* meaning) const {
-    if (rank() < least || rank() > most) refuse_shape(meaning);
+  void require_rank(int expected, const char* meaning) const {
+    if (rank() != expected) refuse_shape(meaning);
   }
   template <class... Parts>
   void require_shape(const Axes& expected, const Parts&... meaning) const {

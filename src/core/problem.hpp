@@ -1,8 +1,7 @@
 // A validated call, in the form that every back end reads. Shapes and types are known to fit; the contents of index
-// tensors are not, and are checked where they are read (sequence.hpp).
+// tensors are not, and are checked where they are read.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 

@@ -1,4 +1,4 @@
-// From index data to one sequence's place in the tensors. Every check of index data is here.
+// From index data to one sequence's place in the tensors.
 #pragma once
 
 #include <cstdint>

@@ -20,6 +20,7 @@ enum class DType : uint8_t {
 };
 
 HEEDFUL_RULE constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
+constexpr DType usual_output(DType queries) { return is_fp8(queries) ? DType::kBFloat16 : queries; }
 HEEDFUL_RULE constexpr bool is_16_bit(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
 
 HEEDFUL_RULE constexpr int element_bytes(DType type) {

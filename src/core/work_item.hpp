@@ -81,6 +81,11 @@ HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
   item.spoiled = sequence.fault ? 1 : 0;
 }
 
+// That of the item's first query. The others' are this one, slid along.
+HEEDFUL_RULE KeyRange first_window_of(const WorkItem& item, const MaskRules& rules) {
+  return sliding_window(rules, query_position(rules, item.first_query, item.len_q, item.len_k), item.len_k);
+}
+
 // Finds the tiles for `queries` queries from item.first_query on. An item with no keys gets one tile, all hidden, so
 // that a kernel's pipeline never has a special case for it.
 HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t queries, int32_t box_keys,

@@ -49,6 +49,10 @@ void launch(const Kernel& kernel, Grid grid, const core::Execution& execution, c
 
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
+
+  // For Blackwell. Where a map's sizes span 128 KB, its copy engine takes that much from the base on to be readable,
+  // and faults if it is not. Clearing bit 85 is the remedy in NVIDIA's notes on driver 595.71.05.
+  void allow_small_memory() { opaque[1] &= ~(uint64_t{1} << 21U); }
 };
 
 // Five axes, innermost first. Boxes land in shared memory with the 128-byte swizzle, and read zeros out of bounds.

@@ -22,10 +22,8 @@ target_compile_options(frozen_layout PRIVATE -Wall -Wextra -pedantic-errors)
 target_link_libraries(frozen_layout PRIVATE heedful::heedful)
 add_test(NAME Abi.IsC99AndKeepsItsLayout COMMAND frozen_layout)
 
-if(NOT APPLE)
-  add_test(NAME Abi.IsAllThatTheLibraryExports
-    COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:heedful> -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
-endif()
+add_test(NAME Abi.IsAllThatTheLibraryExports
+  COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:heedful> -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
 
 # Each example is a project of its own, which finds an installed heedful and fails if its results are wrong.
 set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)

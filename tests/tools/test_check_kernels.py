@@ -96,8 +96,9 @@ def test_a_report_that_proves_nothing_fails(check_log, log, problem):
 def check_build(tmp_path, monkeypatch):
     """Runs the tool with a cmake whose build prints `log`. Gives its result, and the arguments that cmake got."""
 
-    def check(log, *arguments, build_status=0, sass=""):
-        (tmp_path / "sass").write_text(sass)
+    def check(log, *arguments, build_status=0, instructions=("EXIT",)):
+        code = "".join(f"  /*{16 * index:04x}*/   {text} ;\n" for index, text in enumerate(instructions))
+        (tmp_path / "sass").write_text(f"\t\tFunction : mla\n{code}")
         (tmp_path / "cuobjdump").write_text(f'#!/bin/sh\ncat "{tmp_path}/sass"\n')
         (tmp_path / "cuobjdump").chmod(0o755)
         (tmp_path / "log").write_text(log)
@@ -137,9 +138,21 @@ SPILL = "LDL.LU R2, [R1+0x4]"
     ids=["before", "inside", "outer loop", "out of line", "another warp's loop", "no main loop"],
 )
 def test_only_a_spill_outside_the_main_loops_passes(check_build, instructions, status):
-    code = "".join(f"  /*{16 * index:04x}*/   {text} ;\n" for index, text in enumerate(instructions))
-    result, _ = check_build(kernel("mla", stores=4), sass=f"\t\tFunction : mla\n{code}")
+    result, _ = check_build(kernel("mla", stores=4), instructions=instructions)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (status, f"kernels: 1, problems: {status}")
+
+
+@pytest.mark.parametrize(("register", "status"), [("UR1", 1), ("UR21", 1), ("UR18", 0)])
+def test_a_copy_with_an_odd_descriptor_fails(check_build, register, status):
+    copy = f"LDGSTS.E.BYPASS.LTC128B.128 [R5+UR0], desc[{register}][R2.64], P0"
+    result, _ = check_build(kernel("mla"), instructions=[copy, "EXIT"])
+    assert result.returncode == status
+    assert (f"mla: illegal instruction {copy}" in result.stdout.splitlines()) == bool(status)
+
+
+def test_a_kernel_with_no_code_fails(check_build):
+    result, _ = check_build(kernel("mla") + kernel("merge"))
+    assert (result.returncode, result.stdout.splitlines()[0]) == (1, "cuobjdump gave the code of only 1 of 2 kernels")
 
 
 def test_a_failed_build_fails_and_shows_why(check_build):

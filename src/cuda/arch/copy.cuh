@@ -15,12 +15,12 @@ HEEDFUL_DEVICE uint4 fetch_chunk(const void* source, bool exists) {
 
 #if HEEDFUL_FOR_TURING
 
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse /*reuse*/) {
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse /*reuse*/ = {}) {
   store_chunk(destination, fetch_chunk(source, exists));
 }
 
 HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
-  copy_chunk(destination, source, bytes == kChunkBytes, Reuse::kLikely);
+  copy_chunk(destination, source, bytes == kChunkBytes);
   auto* const target = static_cast<uint8_t*>(__cvta_shared_to_generic(destination));
 #pragma unroll 1
   for (int byte = 0; byte < bytes % kChunkBytes; ++byte) target[byte] = static_cast<const uint8_t*>(source)[byte];
@@ -41,14 +41,25 @@ HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
   return reuse == Reuse::kNever ? drop : keep;
 }
 
-// Starts to copy a chunk from global memory, or zeros. No part of `destination` may be in a uniform register, or ptxas
-// 13.0 can give the policy an illegal one: see `per_lane`.
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse reuse) {
+// Starts to copy a chunk from global memory, or zeros.
+//
+// Where ptxas 13.0 keeps part of `destination` in a uniform register, it gives a cache policy an illegal one. On Hopper
+// `per_lane` prevents that, and tools/check_kernels.py shows it. On Blackwell it does not, and there the driver
+// compiles the sm80 kernels, so all other code does without a policy.
+HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists,
+                               [[maybe_unused]] Reuse reuse = {}) {
+#if __CUDA_ARCH__ == 900
   asm volatile(
       "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
       "%3;}" ::"r"(destination),
       "l"(source), "r"(uint32_t{exists}), "l"(cache_policy(reuse))
       : "memory");
+#else
+  asm volatile(
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(destination),
+      "l"(source), "r"(uint32_t{exists})
+      : "memory");
+#endif
 }
 
 // The same for its first `bytes`, with zeros after them. This takes several instructions more.

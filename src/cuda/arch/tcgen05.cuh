@@ -87,7 +87,7 @@ struct PairProduct {
             (columns / 8 << 17U) | (uint32_t{kPairRows} / 16 << 24U)};
   }
 
-  // Starts one step of kStepBytes, from one thread of the pair's first block. A thread's products run in order.
+  // Starts one step of kStepBytes, from one thread of the pair's first block. Its steps on one sum run in order.
   template <int kElementBytes>
   HEEDFUL_DEVICE void start(uint32_t sums, SharedOperand a, SharedOperand b, bool accumulates) const {
     constexpr uint64_t kVersion = uint64_t{1} << 46U;  // all else is as on Hopper

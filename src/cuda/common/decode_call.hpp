@@ -3,7 +3,7 @@
 
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
-#include "plan/decode_work.hpp"
+#include "plan/decode_cut.hpp"
 
 namespace heedful::gpu {
 
@@ -13,6 +13,14 @@ enum class Predecessor : uint8_t {
   kAppend,   // which is waited for only before the cache is read
   kPrefill,  // which has other sequences, so the two run side by side
 };
+
+// Where the last block at a meeting merges its parts, each meeting's counter follows the parts.
+inline size_t bytes_with_counters(const plan::PartSpace& parts) {
+  return parts.bytes() + (parts.meetings * kCounterBytes);
+}
+inline SharedCounter* counters_after(const plan::PartSpace& parts, std::byte* workspace) {
+  return reinterpret_cast<SharedCounter*>(workspace + parts.bytes());
+}
 
 struct DecodeCall {
   plan::DecodeCut cut;
@@ -30,7 +38,7 @@ struct DecodeCall {
     DecodeCall call{cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
     // A lone query stands at the last key, so nothing lies to its right.
     core::MaskRules& rules = call.problem.rules;
-    if (problem.batching.q_tokens == 1 && !rules.align_start && rules.right >= 0) rules.right = core::kUnbounded;
+    if (problem.batching.q_tokens == 1 && !rules.align_start) rules.right = core::kUnbounded;
     return call;
   }
 

@@ -10,6 +10,12 @@
 namespace heedful::gpu {
 namespace {
 
+void check_type(const char* name, const core::HeadTensor& tensor) {
+  if (tensor.dtype != core::DType::kFloat32) return;
+  core::fail(HEEDFUL_INVALID_TYPE, name,
+             ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
+}
+
 void check_layout(const char* name, const core::HeadTensor& tensor) {
   for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
     if (stride < 0)
@@ -32,10 +38,7 @@ void check_width(const char* name, int32_t width, int32_t most) {
 
 int32_t check_support(const core::Problem& problem, int32_t device) {
   const bool mla = static_cast<bool>(problem.q_latent);
-  if (problem.q.dtype == core::DType::kFloat32) {
-    core::fail(HEEDFUL_INVALID_TYPE, mla ? "q_latent" : "q",
-               ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
-  }
+  check_type(mla ? "q_latent" : "q", problem.q);
   if (mla) {
     check_width("q_latent", problem.shape.dim_v, kMostLatentChannels);
     check_width("q_rope", problem.shape.dim, kMostRopeChannels);
@@ -94,6 +97,8 @@ void GpuBackend::update_plan(const core::Problem& problem, const core::Execution
 }
 
 void GpuBackend::pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const {
+  // V has the type of K.
+  check_type(problems.front().operand == core::Operand::kQueries ? "q" : "k", problems.front().source);
   const DeviceScope scope(execution.device);
   packed::pack(problems, execution);
 }

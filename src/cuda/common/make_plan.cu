@@ -1,5 +1,5 @@
 // One block checks the offsets, notes the lengths, and counting-sorts the prefill sequences by their number of keys.
-#include "core/work_item.hpp"
+#include "core/visibility.hpp"
 #include "cuda/arch/memory.cuh"
 #include "cuda/common/make_plan.hpp"
 #include "cuda/common/record_fault.cuh"

@@ -1,7 +1,6 @@
 // The rotary embedding outside an attention kernel: on its own, and on all keys of a call.
 #include "cuda/common/operations.hpp"
 #include "cuda/common/token_kernel.cuh"
-#include "plan/key_copy.hpp"
 
 namespace heedful::gpu {
 namespace {

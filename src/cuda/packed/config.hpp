@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/packed.hpp"
-#include "cuda/layout.hpp"
 #include "plan/block_order.hpp"
 #include "plan/planned_sequence.hpp"
 

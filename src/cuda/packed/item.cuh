@@ -17,8 +17,8 @@ struct Item {
   core::WorkItem work;  // its keys count from the first packed one, and its tiles never straddle a block
   core::Sequence sequence;
   core::RowPacking packing;
-  core::KeyRange first_window;  // core::sliding_window of the first query
-  int64_t query_block;          // these two are indices in the packed tensors
+  core::KeyRange first_window;
+  int64_t query_block;  // these two are indices in the packed tensors
   int64_t first_key_block;
   int32_t query_exponent;
 
@@ -59,8 +59,7 @@ struct Item {
     query_block = operands.q.index(outer, found.first_head, place.block);
     first_key_block = operands.k.index(keys.outer(found.sequence), found.kv_head, keys.first_block(found.sequence));
     query_exponent = core::clamp(operands.q.exponents[query_block], -core::kMostExponent, core::kMostExponent);
-    first_window = core::sliding_window(
-        problem.rules, core::query_position(problem.rules, found.first_query, found.len_q, found.len_k), found.len_k);
+    first_window = core::first_window_of(found, problem.rules);
   }
 
   // For all threads. Packing skipped what bad index data points to; here it is reported.

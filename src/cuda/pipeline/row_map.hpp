@@ -55,6 +55,11 @@ bool has_row_map(const core::HeadTensor& tensor);
 // Whether the copy engine can load the call's K and V in boxes of so many tokens. Otherwise they are gathered.
 bool loads_in_boxes(const core::Problem& problem, int32_t box_tokens);
 
+// Tiles must start at multiples of this many slots, so that no box crosses a page.
+inline int32_t key_grid(const core::Batching& batching, BoxShape box, bool in_boxes) {
+  return in_boxes && batching.page_size != 0 ? box.tokens : 1;
+}
+
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.
 RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable);
 

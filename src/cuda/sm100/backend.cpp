@@ -57,11 +57,17 @@ void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* 
   const plan::DecodeLayout& layout = choice.mla.layout;
   const bool in_boxes = choice.loading == Loading::kBoxes;
   const BoxShape box{1, box_keys(problem.batching)};
+  const auto map_of = [&](const core::HeadTensor& cache, int32_t dim) {
+    if (!in_boxes) return RowMap{};
+    RowMap rows = make_row_map(cache, 1, dim, box, parts);
+    rows.map.allow_small_memory();  // its sizes say nothing of the tensor's
+    return rows;
+  };
   const Parameters parameters{
-      .latent_map = in_boxes ? make_row_map(problem.v, 1, problem.shape.dim_v, box, parts) : RowMap{},
-      .rope_map = in_boxes ? make_row_map(problem.k, 1, problem.shape.dim, box, parts) : RowMap{},
+      .latent_map = map_of(problem.v, problem.shape.dim_v),
+      .rope_map = map_of(problem.k, problem.shape.dim),
       .loading = choice.loading,
-      .key_grid = in_boxes && problem.batching.page_size != 0 ? box.tokens : 1,
+      .key_grid = key_grid(problem.batching, box, in_boxes),
       .parts = gpu::PartList::after(layout.parts, parts),
       .call = gpu::DecodeCall::of(problem, layout.cut, plan::planned_sequences(problem), parts, prepared.predecessor,
                                   execution),

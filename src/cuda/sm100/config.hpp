@@ -29,7 +29,7 @@ struct Parameters {
   RowMap latent_map;  // these two are set for kBoxes
   RowMap rope_map;
   Loading loading;
-  int32_t key_grid;      // tiles start at multiples of this many slots, so that no box crosses a page
+  int32_t key_grid;
   gpu::PartList* parts;  // null when nothing is ever split
   gpu::DecodeCall call;
 };

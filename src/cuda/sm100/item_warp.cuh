@@ -62,9 +62,8 @@ class ItemWarp {
     rows.prefetch(latents, 0, latent_bytes);
     rows.prefetch(ropes, 0, rope_bytes);
     wait_for_room();
-    rows.copy<typename Shared<kType>::Latents>(latents, 0, latent_bytes, shared_.q_latent.address(),
-                                               arch::Reuse::kLikely);
-    rows.copy<Ropes>(ropes, 0, rope_bytes, shared_.q_rope.address(), arch::Reuse::kLikely);
+    rows.copy<typename Shared<kType>::Latents>(latents, 0, latent_bytes, shared_.q_latent.address());
+    rows.copy<Ropes>(ropes, 0, rope_bytes, shared_.q_rope.address());
     arch::wait_for_copies();
     __syncwarp();
   }

@@ -22,9 +22,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   arch::cluster_sync();
+  arch::wait_for_earlier_kernels();  // which may still need the tensor memory
   __syncwarp();
   if (warp == kProductWarp) arch::allocate_tensor_memory(shared.tensor_memory);
-  arch::wait_for_earlier_kernels();
   arch::fence_tensor_work_before_sync();
   shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
   arch::fence_tensor_work_after_sync();
@@ -56,8 +56,8 @@ std::span<const Instance> instances() {
   // FP16 has the same body as BF16.
   static const auto list =
       gpu::list_instances<Instance, kType != DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr DType kBuilt =
-            std::array{kType}[kIndex];  // through the index, or a sample build would refer to it too
+        // Through the index, or a sample build would refer to it too.
+        constexpr DType kBuilt = std::array{kType}[kIndex];
         return Instance{kType,
                         core::concat("mla pair ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
                         {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared<kType>)}};

@@ -103,8 +103,7 @@ class Loader {
   HEEDFUL_DEVICE void copy(const Rows& rows, int index, Destination& destination, int element_bytes) const {
     const int32_t channels = kHasRopes ? problem_.shape.dim : problem_.shape.dim_v;
     rows.copy<Destination>(kHasRopes ? problem_.k : problem_.v, 0,
-                           {channel_of(index) * element_bytes, channels * element_bytes}, destination.address(),
-                           arch::Reuse::kLikely);
+                           {channel_of(index) * element_bytes, channels * element_bytes}, destination.address());
   }
 
   // FP8 lands in a buffer's last panel. A lane then widens whole rows in place, reading ahead of what it overwrites.

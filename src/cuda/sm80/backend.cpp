@@ -21,7 +21,7 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
           (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype) % gpu::kAlignment == 0,
       .stages = choice.stages,
       .order = choice.order,
-      .counters = reinterpret_cast<gpu::SharedCounter*>(workspace + parts.bytes()),
+      .counters = gpu::counters_after(parts, workspace),
       .parts = problem.q_latent ? gpu::PartList::after(parts, workspace) : nullptr,
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan::planned_sequences(problem), workspace,
                                   gpu::Predecessor::kUnknown, execution)};

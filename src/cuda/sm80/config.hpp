@@ -50,11 +50,13 @@ struct Config {
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
   }
-  // Turing truncates twice as many additions, and has only FP16, whose bound that breaks. A plain prefill has no
-  // registers for the cure, so it takes only so many keys.
-  HEEDFUL_RULE constexpr bool sums_from_zero() const { return generation == Generation::kTuring && general(); }
+  // Turing truncates twice as many additions, which breaks FP16's bound on long sums. The fullest prefill kernels have
+  // no registers for the cure, so they take only so many keys.
+  HEEDFUL_RULE constexpr bool sums_from_zero() const {
+    return generation == Generation::kTuring && general() && !(role == Role::kPrefill && fp8_cache && dim == 256);
+  }
   constexpr int32_t most_keys() const {
-    return generation == Generation::kTuring && !general() ? 1 << 17 : core::kMaxTokens;
+    return generation == Generation::kTuring && !sums_from_zero() ? 1 << 17 : core::kMaxTokens;
   }
   HEEDFUL_RULE constexpr int most_stages() const {
     return generation == Generation::kTuring || role == Role::kPrefill ? 1 : kMostStages;

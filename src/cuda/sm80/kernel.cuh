@@ -19,8 +19,7 @@ HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shar
   shared.scale = tile::ScoreScale::of(problem, work);
   shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
   if constexpr (kConfig.role == Role::kPrefill) {
-    shared.first_window = core::sliding_window(
-        problem.rules, core::query_position(problem.rules, work.first_query, work.len_q, work.len_k), work.len_k);
+    shared.first_window = core::first_window_of(work, problem.rules);
     const int64_t first_slot = int64_t{work.slots.start} + work.leftpad + work.tiles.window.origin -
                                (work.tiles.sinks.tiles * kConfig.tile_keys());
     shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));

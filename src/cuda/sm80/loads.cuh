@@ -49,10 +49,9 @@ class WarpGather {
   }
 
   template <class Tile>
-  HEEDFUL_DEVICE void copy(Tile& tile, const core::HeadTensor& tensor, int32_t head, int32_t dim,
-                           arch::Reuse reuse) const {
+  HEEDFUL_DEVICE void copy(Tile& tile, const core::HeadTensor& tensor, int32_t head, int32_t dim) const {
     if (!has_rows()) return;
-    rows_.template copy<Tile>(tensor, head, {0, dim * kConfig.element_bytes()}, tile.address(first_row_, 0), reuse);
+    rows_.template copy<Tile>(tensor, head, {0, dim * kConfig.element_bytes()}, tile.address(first_row_, 0));
   }
 
  private:
@@ -93,7 +92,7 @@ class PromptLoader {
         if constexpr (kThroughRegisters) {
           waiting_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
         } else {
-          arch::copy_chunk(destination + offset(round, line), source + byte, byte < own_bytes, arch::Reuse::kLikely);
+          arch::copy_chunk(destination + offset(round, line), source + byte, byte < own_bytes);
         }
       }
     }
@@ -148,8 +147,7 @@ class PromptLoader {
   template <bool kKeys>
   HEEDFUL_DEVICE void gather(int index) const {
     WarpGather<kConfig>(parameters_.call, shared_.item, index, warp_, kKeys && plan::reads_key_copy(problem_))
-        .copy(tile<kKeys>(), kKeys ? problem_.k : problem_.v, shared_.item.work.kv_head, dim<kKeys>(),
-              arch::Reuse::kLikely);
+        .copy(tile<kKeys>(), kKeys ? problem_.k : problem_.v, shared_.item.work.kv_head, dim<kKeys>());
   }
 
   const Parameters& parameters_;

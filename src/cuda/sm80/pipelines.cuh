@@ -61,9 +61,8 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
       const WarpGather<kConfig> values(call, shared.item, next, warp, false);
       const auto keys =
           plan::reads_key_copy(problem) ? WarpGather<kConfig>(call, shared.item, next, warp, true) : values;
-      const arch::Reuse reuse = gpu::reuse_of(call, work);
-      keys.copy(shared.keys(stage), problem.k, work.kv_head, problem.shape.dim, reuse);
-      values.copy(shared.values(stage), problem.v, work.kv_head, problem.shape.dim_v, reuse);
+      keys.copy(shared.keys(stage), problem.k, work.kv_head, problem.shape.dim);
+      values.copy(shared.values(stage), problem.v, work.kv_head, problem.shape.dim_v);
       tile::prefetch_pages(problem.batching, work, work.tiles.at(next, kConfig.tile_keys()),
                            kConfig.tile_keys() + (static_cast<int>(threadIdx.x) % kConfig.tile_keys()));
     }

@@ -118,8 +118,7 @@ Choice choose_prefill(const core::Problem& problem, const Fit& fit, plan::Decode
 }
 
 size_t parts_bytes(const plan::PartSpace& parts, Role role) {
-  return role == Role::kLatent ? gpu::PartList::bytes_with(parts)
-                               : parts.bytes() + (parts.meetings * gpu::kCounterBytes);
+  return role == Role::kLatent ? gpu::PartList::bytes_with(parts) : gpu::bytes_with_counters(parts);
 }
 
 }  // namespace

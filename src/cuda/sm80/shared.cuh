@@ -32,7 +32,7 @@ struct Shared {
   gpu::DecodeItem item;
   plan::Meeting meeting;  // of the item's part
   tile::ScoreScale scale;
-  core::KeyRange first_window;  // core::sliding_window of the first query
+  core::KeyRange first_window;
   // Without pages, where tile 0 would start if it were an inner one.
   const char* first_keys;
   const char* first_values;

@@ -60,8 +60,8 @@ class GatheredRows {
   // `destination` is a row that is a multiple of 8. Neighbouring lanes take a whole cache line.
   template <class Tile>
   HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination,
-                           arch::Reuse reuse) const {
-    destination = arch::per_lane(destination);
+                           arch::Reuse reuse = arch::Reuse::kLikely) const {
+    destination = arch::per_lane(destination);  // see copy_chunk
     constexpr int kRowLanes = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
     constexpr int kRowsAtOnce = arch::kWarpThreads / kRowLanes;
     constexpr int kLines = Tile::kRowChunks / kRowLanes;

@@ -207,6 +207,15 @@ REFUSED = {
 }
 
 
+def test_a_gpu_refuses_fp32(gpu_backend):
+    """It would round to FP16 before it scales."""
+    x = draw(gpu_backend)[0].float()
+    with pytest.raises(TypeError, match=r"^q: got float32"):
+        heedful.pack_q(x)
+    with pytest.raises(TypeError, match=r"^k: got float32"):
+        heedful.pack_kv(x, x)
+
+
 @pytest.mark.parametrize("complaint", REFUSED)
 def test_refusals_change_nothing(backend, complaint):
     x = draw(backend)[0]

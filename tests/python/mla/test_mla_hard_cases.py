@@ -47,6 +47,12 @@ def test_the_page_table_is_not_read_past_a_sequence(backend, len_k, loading):
     call.check()
 
 
+@pytest.mark.parametrize("types", [{}, {"dtype": E4M3}], ids=["16_bits", "fp8"])
+def test_nothing_is_read_past_a_tiny_cache(backend, types):
+    """In place of a tile's missing rows, Blackwell's copy engine may read anywhere in 128 KB from the cache's start."""
+    backend.check(MlaCase([(1, 5)], **types))
+
+
 @pytest.mark.parametrize("loading", [{}, *LOADINGS.values()], ids=["contiguous", *LOADINGS])
 def test_unused_latents_are_not_multiplied_in(backend, loading):
     """Unused slots lie before and after the keys, in the same pages and tiles. A zero weight does not cancel them."""

@@ -34,6 +34,16 @@ def test_thousands_of_rows_on_each_key(backend, options):
     assert ("copied v" in call.kernel) == (backend.name == "sm90")
 
 
+@pytest.mark.gpu("sm90")
+@pytest.mark.parametrize("options", [{"softcap": 30.0}, {"dim": 192, "dim_v": 128}], ids=["general", "wide"])
+def test_no_room_is_kept_for_a_copy_of_v_that_no_kernel_reads(options):
+    def workspace_bytes(len_k):
+        call = Backend("sm90").prepare(Case([(520, len_k)], heads=16, kv_heads=2, dtype=E4M3, **options))
+        return call.invoke(call.explain).workspace_bytes
+
+    assert workspace_bytes(8192) == workspace_bytes(4096)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -81,8 +81,9 @@ class Box {
       for (uint32_t byte = 0; byte < map_.row_bytes(); byte += kChunkBytes) {
         const int64_t along = row_start + byte;
         const uint32_t size = row && along >= 0 ? std::clamp<int64_t>(row_end - along, 0, kChunkBytes) : 0;
-        // The hardware reads the base in place of what is out of bounds.
-        std::byte* const data = size != 0 ? global_.at(row.value_or(0) + along, size) : global_.at(map_.base, 1);
+        // The hardware reads from the base in place of what is out of bounds.
+        std::byte* const data =
+            size != 0 ? global_.at(row.value_or(0) + along, size) : global_.at(map_.base, map_.stand_in_bytes());
         visit(swizzled(start + offset + byte, map_.swizzle_span) - start, data, size);
       }
     }

@@ -38,6 +38,13 @@ uint32_t bytes_of(CUtensorMapDataType type) {
   }
 }
 
+bool spans_large_memory(const TensorMap& map) {
+  auto span = static_cast<double>(map.byte_strides[0]);
+  for (size_t axis = 0; axis < map.axes; ++axis)
+    span += static_cast<double>(map.sizes[axis] - 1) * static_cast<double>(map.byte_strides[axis]);
+  return span >= TensorMap::kLargeBytes;
+}
+
 // Refuses what the driver's manual rules out; and as not supported, what is not simulated.
 CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t axes, void* base,
                            const cuuint64_t* sizes, const cuuint64_t* byte_strides, const cuuint32_t* box,
@@ -47,6 +54,7 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
   constexpr uint64_t kMostSize = uint64_t{1} << 32U;
   constexpr uint64_t kStrideLimit = uint64_t{1} << 40U;
   constexpr uint32_t kMostBox = 256;
+  constexpr int kBlackwell = 100;
   if (bytes_of(type) == 0 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || swizzle > CU_TENSOR_MAP_SWIZZLE_128B ||
       fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
     return CUDA_ERROR_NOT_SUPPORTED;
@@ -70,6 +78,8 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
   if (map.row_bytes() % kChunkBytes != 0 || (is_swizzled && map.row_bytes() > map.swizzle_span))
     return CUDA_ERROR_INVALID_VALUE;
   if (is_swizzled && map.row_bytes() < map.swizzle_span) return CUDA_ERROR_NOT_SUPPORTED;
+  if (RuntimeState::instance().device().capability >= kBlackwell && spans_large_memory(map))
+    map.flags = TensorMap::kIsLarge;
   static_assert(sizeof(map) <= sizeof(*result));
   *result = {};
   std::memcpy(result, &map, sizeof(map));

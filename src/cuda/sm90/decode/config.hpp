@@ -34,7 +34,7 @@ struct Config {
   HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
   // 8 KB of K, so that the ring has a stage for each consumer warp.
   HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
-  // 128 KB in flight cover 5 us of a multiprocessor's share of the bandwidth, and so the end of an item.
+  // A ring of 128 KB covers 5 us of a multiprocessor's share of the bandwidth, and so the end of an item.
   HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
   // Warps that share the channels, to keep their sums in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }

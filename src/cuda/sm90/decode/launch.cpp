@@ -30,8 +30,8 @@ bool can_append(const core::Problem& problem, const plan::DecodeCut& cut) {
   constexpr int64_t kMostItemsEach = 4;
   const core::Batching& batching = problem.batching;
   const core::MaskRules& rules = problem.rules;
-  const bool sees_all_keys = rules.left == core::kUnbounded && rules.right >= 0 && rules.chunk == 0 &&
-                             !rules.align_start && !batching.leftpad_k;
+  const bool sees_all_keys =
+      rules.left == core::kUnbounded && rules.chunk == 0 && !rules.align_start && !batching.leftpad_k;
   const bool one_block_each = !batching.cu_seqlens_q && batching.q_tokens > 0 &&
                               batching.max_len_q <= cut.packing.queries && cut.decoded.contains(0);
   const bool few_items = int64_t{batching.batch} * cut.columns <= kMostItemsEach * cut.column_workers * cut.stretches;
@@ -59,15 +59,14 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
                                   .part_channels = problem.shape.dim_v,
                                   .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
-  const plan::PartSpace& parts = layout.parts;
   const Instance* const appending =
       can_append(problem, layout.cut) ? find_instance(problem, Variant::kAppending) : nullptr;
-  return {appending != nullptr ? appending : &instance, layout, parts.bytes() + (parts.meetings * gpu::kCounterBytes)};
+  return {appending != nullptr ? appending : &instance, layout, gpu::bytes_with_counters(layout.parts)};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
-  const Parameters parameters{reinterpret_cast<gpu::SharedCounter*>(workspace + choice.layout.parts.bytes()),
+  const Parameters parameters{gpu::counters_after(choice.layout.parts, workspace),
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
   const Instance* const plain = find_instance(problem, Variant::kPlainStep);
   const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());

@@ -1,4 +1,4 @@
-// The append of a plain decode step, which saves it a launch: each item writes the new keys that lie in its own tiles.
+// The append of a small decode step, which saves it a launch: each item writes the new keys that lie in its own tiles.
 #pragma once
 
 #include "cuda/common/head_move.cuh"

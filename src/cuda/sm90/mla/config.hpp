@@ -53,8 +53,8 @@ struct Parameters {
   RowMap q_rope_map;
   RowMap latent_map;  // these two are unset with `gathers`
   RowMap rope_map;
-  int32_t cluster;   // 2: neighbouring columns are a pair of blocks, which share the loads
-  int32_t key_grid;  // tiles start at multiples of this many slots, so that no box crosses a page
+  int32_t cluster;  // 2: neighbouring columns are a pair of blocks, which share the loads
+  int32_t key_grid;
   bool gathers;
   bool output_in_chunks;
   gpu::PartList* parts;  // null when nothing is ever split

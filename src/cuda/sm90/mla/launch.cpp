@@ -62,9 +62,9 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .latent_map = choice.gathers ? RowMap{} : make_row_map(problem.v, 1, shape.dim_v, box, workspace),
       .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
       .cluster = choice.cluster,
-      .key_grid = choice.gathers || problem.batching.page_size == 0 ? 1 : box.tokens,
+      .key_grid = key_grid(problem.batching, box, !choice.gathers),
       .gathers = choice.gathers,
-      .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_aligned_rows(problem.out),
+      .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_output_in_chunks(problem),
       .parts = gpu::PartList::after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };

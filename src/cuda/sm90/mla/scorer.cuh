@@ -55,8 +55,7 @@ class Scorer {
     core::WorkItem& work = item.work;
     notes.scale = tile::ScoreScale::of(problem_, work);
     if (notes.scale.factor != 1.0F) work.inner = {};  // edge tiles apply it
-    const int32_t position = core::query_position(problem_.rules, work.first_query, work.len_q, work.len_k);
-    notes.first_window = core::sliding_window(problem_.rules, position, work.len_k);
+    notes.first_window = core::first_window_of(work, problem_.rules);
     if (parameters_.parts != nullptr) notes.slot = gpu::list_part(*parameters_.parts, call_, shared_.stretch, item);
   }
 

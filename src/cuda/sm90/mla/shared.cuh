@@ -58,7 +58,7 @@ struct TileCursor {
 
 // What the scorer adds to an item.
 struct ItemNotes {
-  core::KeyRange first_window;  // core::sliding_window of the first query
+  core::KeyRange first_window;
   tile::ScoreScale scale;
   int32_t slot;  // of a part
   // Until the last tile is scored, what undoes the scaling of BF16 queries into FP16's range. Then the output's factor.

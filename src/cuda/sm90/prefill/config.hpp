@@ -94,8 +94,8 @@ struct Parameters {
   core::RowPacking packing;
   plan::PrefillCut cut;
   plan::BlockOrder order;
-  int32_t cluster;      // 2: a pair of blocks takes each item, half the rows each, and shares the loads of K and V
-  int32_t key_grid;     // tiles start at multiples of this many slots, so that no box crosses a page
+  int32_t cluster;  // 2: a pair of blocks takes each item, half the rows each, and shares the loads of K and V
+  int32_t key_grid;
   int32_t items;        // without a plan
   int32_t value_parts;  // items that share the channels of a wide V, and so each work out the same scores
   bool gathers;         // K and V are loaded row by row, since their pages are too small for the copy engine

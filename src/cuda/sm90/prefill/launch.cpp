@@ -21,13 +21,9 @@ bool takes_inputs(const Config& config, const core::Problem& problem) {
   return false;
 }
 
-core::DType usual_output(const core::Problem& problem) {
-  return problem.q.dtype == core::DType::kFloat16 ? core::DType::kFloat16 : core::DType::kBFloat16;
-}
-
 bool stores_in_chunks(const core::Problem& problem) {
   const core::HeadTensor& out = problem.out;
-  return out.dtype == usual_output(problem) && problem.shape.dim_v % gpu::kRunChannels == 0 && has_row_map(out);
+  return out.dtype == core::usual_output(problem.q.dtype) && gpu::has_output_in_chunks(problem) && has_row_map(out);
 }
 
 bool has_equal_items(const core::Problem& problem) {
@@ -100,7 +96,7 @@ std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocesso
   if (!has_row_map(problem.q)) return {};
   const bool general = gpu::needs_general_scores(problem) || !stores_in_chunks(problem);
   for (const Instance& instance :
-       usual_output(problem) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+       core::usual_output(problem.q.dtype) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     const Choice choice = cut_items(instance, problem, multiprocessors);
@@ -133,7 +129,7 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
       .cut = choice.cut,
       .order = {choice.cut.columns / shape.kv_heads, has_equal_items(problem) ? 1 : 2 * workers},
       .cluster = choice.cluster,
-      .key_grid = gathers || problem.batching.page_size == 0 ? 1 : key_box.tokens,
+      .key_grid = key_grid(problem.batching, key_box, !gathers),
       .items = items,
       .value_parts = choice.value_parts,
       .gathers = gathers,

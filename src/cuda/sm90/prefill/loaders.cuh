@@ -88,8 +88,7 @@ class Loader {
     for (int first_row = 0; first_row < kConfig.tile_keys; first_row += kRowsAtOnce) {
       const tile::GatheredRows<kRowsAtOnce> rows(problem_.batching, item, keys, first_row, reads_copy());
       if (first_row == 0) handover.consumed.wait(parity ^ 1U);
-      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0),
-                               arch::Reuse::kLikely);
+      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
     }
     arch::wait_for_copies();
     arch::fence_async_proxy();

@@ -74,8 +74,7 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
   item.scale = tile::ScoreScale::of(problem, work);
   item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
   item.has_plain_rows = !problem.scoring.sink_logits && work.spoiled == 0 && work.len_q == work.rows.count ? 1 : 0;
-  const int32_t position = core::query_position(problem.rules, work.first_query, work.len_q, work.len_k);
-  item.first_window = core::sliding_window(problem.rules, position, work.len_k);
+  item.first_window = core::first_window_of(work, problem.rules);
   item.out_factor = tile::output_scale(problem.scales, work);
 }
 

@@ -19,7 +19,7 @@ struct alignas(16) Item {
   int32_t tiles;           // 0 after the last item
   core::TileRange inner;   // tiles that skip the masking step, which in a plain kernel also applies the scale's factor
   int32_t has_plain_rows;  // each row that is stored is its sums times `out_factor` over its weights' total
-  core::KeyRange first_window;  // core::sliding_window of the first query
+  core::KeyRange first_window;
   tile::ScoreScale scale;
   float out_factor;
   core::WorkItem work;
@@ -32,7 +32,7 @@ inline constexpr int kItemSlots = 8;
 
 template <Config kConfig>
 struct Shared {
-  static constexpr int kKeyRowBytes = core::max(kConfig.dim * core::element_bytes(kConfig.score_type()), 128);
+  static constexpr int kKeyRowBytes = kConfig.dim * core::element_bytes(kConfig.score_type());
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kNarrowStages = 2;
