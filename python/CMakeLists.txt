@@ -6,14 +6,12 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util; print(importlib.util.find_spec('tvm_ffi').submodule_search_locations[0])"
   OUTPUT_VARIABLE tvm_ffi_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-function(heedful_has_exchange_api result folder)
-  file(STRINGS ${folder}/dlpack/dlpack.h mentions REGEX "__dlpack_c_exchange_api__")
-  if(NOT mentions)
-    set(${result} FALSE PARENT_SCOPE)
-  endif()
-endfunction()
-find_path(HEEDFUL_DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include VALIDATOR heedful_has_exchange_api)
-if(NOT HEEDFUL_DLPACK_INCLUDE)
+find_path(HEEDFUL_DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include)
+if(EXISTS ${HEEDFUL_DLPACK_INCLUDE}/dlpack/dlpack.h)
+  file(STRINGS ${HEEDFUL_DLPACK_INCLUDE}/dlpack/dlpack.h exchange_api REGEX "__dlpack_c_exchange_api__")
+endif()
+if(NOT exchange_api)
+  unset(HEEDFUL_DLPACK_INCLUDE CACHE)  # so that the next run searches again
   message(FATAL_ERROR "The Python package needs dlpack/dlpack.h, version 1.3 or later. Run "
     "`${Python_EXECUTABLE} -m pip install apache-tvm-ffi`, which ships it, or set HEEDFUL_DLPACK_INCLUDE.")
 endif()
