@@ -61,6 +61,7 @@ std::string without(std::string text, std::string_view part) {
 Call::Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend) : leader_(&slot) {
   operands_.reserve(kUsualOperands);
   framework_ = &framework_of(leader, kArrays);
+  framework_->refuse_tracing(leader.name);
   require(leader, role, slot);
   execution_.backend = to_optional_text({"backend", backend});
 }

@@ -126,6 +126,12 @@ bool requires_grad(PyObject* array) {
   return Object::adopt(PyObject_GetAttr(array, name)).get() == Py_True;
 }
 
+// Only inside torch.autograd.forward_ad.dual_level() can a tensor have a tangent.
+bool may_have_tangents(const Object& forward_ad) {
+  static PyObject* const name = PyUnicode_InternFromString("_current_level");
+  return PyLong_AsLong(Object::adopt(PyObject_GetAttr(forward_ad.get(), name)).get()) >= 0;
+}
+
 // DLPack cannot say that PyTorch negates a tensor as it is read: the imaginary part of a conjugate, which is strided.
 bool negated_lazily(PyObject* array, const DLTensor& source) {
   static PyObject* const name = PyUnicode_InternFromString("is_neg");
@@ -161,13 +167,23 @@ Framework::Framework(Object adapter, PyObject* array_type)
       empty_like_(attribute(adapter_.get(), "empty_like")),
       empty_(attribute(adapter_.get(), "empty")),
       note_write_(attribute(adapter_.get(), "note_write")),
+      tracing_probes_(attribute(adapter_.get(), "tracing_probes")),
+      forward_ad_(attribute(adapter_.get(), "forward_ad")),
       settles_launches_(attribute(adapter_.get(), "settles_launches").get() == Py_True),
       exchange_(attribute(adapter_.get(), "uses_exchange_api").get() == Py_True ? find_exchange_api(array_type)
                                                                                 : nullptr) {}
 
+void Framework::refuse_tracing(const char* name) const {
+  const Py_ssize_t probes = PyTuple_Size(tracing_probes_.get());
+  for (Py_ssize_t index = 0; index < probes; ++index) {
+    const Object answer = Object::adopt(PyObject_CallNoArgs(PyTuple_GetItem(tracing_probes_.get(), index)));
+    if (PyObject_IsTrue(answer.get()) != 0) call_method(adapter(), "refuse_tracing", "(s)", name);
+  }
+}
+
 // False for whatever the adapter must look at: it holds the rules and the messages for unusual arrays.
 bool Framework::view_directly(Argument array, ArrayView& view) const {
-  if (exchange_ == nullptr || requires_grad(array.value)) return false;
+  if (exchange_ == nullptr || requires_grad(array.value) || may_have_tangents(forward_ad_)) return false;
   DLTensor source;  // NOLINT(cppcoreguidelines-pro-type-member-init): the library fills it
   if (exchange_->dltensor_from_py_object_no_sync(array.value, &source) != 0) {
     PyErr_Clear();

@@ -41,6 +41,8 @@ class Framework {
   PyObject* adapter() const { return adapter_.get(); }
   bool settles_launches() const { return settles_launches_; }
 
+  // Raises if the library is recording a graph, in which this call would be missing.
+  void refuse_tracing(const char* name) const;
   ArrayView view(Argument array) const;
   // Tells the library that an array's contents change.
   void note_write(PyObject* array) const;
@@ -59,6 +61,8 @@ class Framework {
   Object empty_like_;
   Object empty_;
   Object note_write_;
+  Object tracing_probes_;
+  Object forward_ad_;
   bool settles_launches_;
   const DLPackExchangeAPI* exchange_;  // may be null
 };

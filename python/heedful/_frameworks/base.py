@@ -3,6 +3,8 @@
 import abc
 import functools
 import operator
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +69,12 @@ class Adapter(abc.ABC):
     uses_exchange_api = False
     """Whether DLPack's C exchange API, where the library has it, may stand in for `export` and `stream`."""
 
+    forward_ad: ModuleType | None = None
+    """With the exchange API: the module whose `_current_level` tells whether arrays may have tangents."""
+
+    tracing_probes: tuple[Callable[[], object], ...] = ()
+    """Every call asks these, so they must be cheap. If one answers true, `refuse_tracing` follows."""
+
     settles_launches = False
     """Whether `settle` must follow each launch on a GPU."""
 
@@ -122,6 +130,9 @@ class Adapter(abc.ABC):
     def stream(self, gpu: int) -> int:
         """The current cudaStream_t."""
         return 0
+
+    def refuse_tracing(self, name: str) -> None:  # noqa: B027
+        """Raises if the library is recording its operations as a graph."""
 
     def note_write(self, array: Array) -> None:  # noqa: B027
         """Precedes a write to the caller's array."""

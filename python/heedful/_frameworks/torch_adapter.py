@@ -3,12 +3,15 @@
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.autograd import forward_ad
 
 from heedful._frameworks.base import CPU, Adapter, Array, Fields, dtype_name
 
 
 class TorchAdapter(Adapter):
     uses_exchange_api = True
+    forward_ad = forward_ad
+    tracing_probes = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
 
     # Bound directly: a Python frame around them would be a tenth of a call's cost.
     empty_like = staticmethod(torch.empty_like)
@@ -40,20 +43,30 @@ class TorchAdapter(Adapter):
     def is_capturing(self, like: Array) -> bool:
         return bool(like.is_cuda) and torch.cuda.is_current_stream_capturing()
 
+    def refuse_tracing(self, name: str) -> None:
+        if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+            raise ValueError(
+                f"{name}: make_fx or torch.jit is tracing it, and would not record this call; "
+                "import heedful.integrations.torch and call torch.ops.heedful, or use torch.compile"
+            )
+
     def stream(self, gpu: int) -> int:
         return int(torch.cuda.current_stream(gpu).cuda_stream)
 
 
 def needs_gradients(tensor: torch.Tensor) -> bool:
-    return bool(tensor.requires_grad and torch.is_grad_enabled())
+    return bool(tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor)
 
 
 def refuse_gradients(tensor: torch.Tensor, name: str) -> None:
     if needs_gradients(tensor):
-        raise ValueError(
-            f"{name}: it requires gradients, which heedful does not compute; "
-            "call under torch.inference_mode() or torch.no_grad(), or detach it"
-        )
+        # no_grad() does not stop forward mode.
+        cure = "" if _has_tangent(tensor) else "call under torch.inference_mode() or torch.no_grad(), or "
+        raise ValueError(f"{name}: it requires gradients, which heedful does not compute; {cure}detach it")
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _address(tensor: torch.Tensor, name: str) -> int:

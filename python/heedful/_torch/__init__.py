@@ -1,16 +1,53 @@
 """What the adapters for PyTorch share."""
 
+import warnings
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import heedful
+from heedful._frameworks.torch_adapter import refuse_gradients
 from heedful._torch import traced
+
+_GPU_ROW_ALIGNMENT = 16  # bytes
+_warned: set[str] = set()
 
 
 def api() -> Any:
-    """heedful's functions: as custom ops while PyTorch traces, and otherwise without the cost of its dispatcher."""
-    return traced if torch.compiler.is_compiling() else heedful
+    """heedful's functions: as custom ops while PyTorch watches, and otherwise without the cost of its dispatcher."""
+    watched = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    return traced if watched else heedful
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def warn_once(message: str) -> None:
+    """torch.compile cannot trace a warning, so it calls this as it traces."""
+    if message not in _warned:
+        warnings.warn(message, stacklevel=2)
+        _warned.add(message)  # not reached if warnings are errors, so that each call then raises
+
+
+def number(value: Any, name: str) -> Any:
+    """PyTorch's extensions take a tensor of one element for a number, and read it from the device."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.numel() != 1:
+        raise TypeError(f"{name}: got a tensor of shape {list(value.shape)}; expected a number")
+    refuse_gradients(value, name)
+    return value.item()
+
+
+def readable(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """Keys or values in a layout that heedful reads. Given lengths, it takes them for a cache and copies nothing."""
+    step = _GPU_ROW_ALIGNMENT // tensor.element_size() if tensor.is_cuda else 1
+    *strides, last = tensor.stride()
+    offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset()  # which it cannot trace
+    if last == 1 and (step == 1 or all(each % step == 0 for each in (offset, *strides))):
+        return tensor
+    warn_once(f"{name}: its rows are strided or misaligned (heedful copied it, which costs time)")
+    dim = tensor.shape[-1]
+    return tensor.new_empty((*tensor.shape[:-1], dim + -dim % step))[..., :dim].copy_(tensor)
 
 
 def refuse_dropout(probability: float, name: str) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 import heedful
 from heedful._frameworks.torch_adapter import needs_gradients
-from heedful._torch import api, autocast
+from heedful._torch import api, autocast, number, warn_once
 
 _LARGEST_DIM = 512
+_LARGEST_DIM_OF_FP16_SUMS = 128
+_TURING = 75
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # torch.export traces with the last
-_warned: set[str] = set()
 
 
 def scaled_dot_product_attention(
@@ -37,8 +37,17 @@ def scaled_dot_product_attention(
 
 
 def route_sdpa(*, accumulate: Literal["fp32", "fp16"] = "fp32") -> "Route":
-    """A context in which this thread's calls of PyTorch's `scaled_dot_product_attention` go to heedful's."""
+    """A context in which this thread's calls of PyTorch's `scaled_dot_product_attention` go to heedful's.
+
+    `accumulate` is as in `heedful.attention`, except that head dims over 128 keep FP32 sums.
+    """
+    check_accumulate(accumulate)
     return Route(functools.partial(attend, accumulate))
+
+
+def check_accumulate(accumulate: str) -> None:
+    if accumulate not in ("fp32", "fp16"):
+        raise ValueError(f'accumulate: got {accumulate!r}; expected "fp32" or "fp16"')
 
 
 class Route(TorchFunctionMode):  # type: ignore[misc]
@@ -77,7 +86,9 @@ def attend(
         if tensor.ndim < (3 if enable_gqa else 2):
             raise ValueError(f"{name}: got shape {list(tensor.shape)}; expected [..., heads, len, dim]")
     query, key, value = autocast(query), autocast(key), autocast(value)
-    lack = _lack(query, key, value, attn_mask, dropout_p, enable_gqa)
+    if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > _LARGEST_DIM_OF_FP16_SUMS:
+        accumulate = "fp32"  # the option allows narrow sums, and one model may have heads of both kinds
+    lack = _lack(query, key, value, attn_mask, dropout_p, enable_gqa, accumulate)
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes such calls of scaled_dot_product_attention")
         return torch.nn.functional.scaled_dot_product_attention(
@@ -85,22 +96,16 @@ def attend(
         )
 
     outer, kv_outer = _outer_axes(query, key, value, enable_gqa)
+    if 0 in outer:  # the last of these axes becomes the heads, of which heedful needs one
+        return query.new_empty((*outer, query.shape[-2], value.shape[-1]))
     q, k, v = _four_axes(query, outer), _four_axes(key, kv_outer), _four_axes(value, kv_outer)
-    options = {"scale": scale, "causal": is_causal, "align": "start", "accumulate": accumulate}
+    options = {"scale": number(scale, "scale"), "causal": is_causal, "align": "start", "accumulate": accumulate}
     if attn_mask is not None:
         options["mask" if attn_mask.dtype == torch.bool else "bias"] = _mask_of_four_axes(attn_mask, outer)
     if query.is_contiguous():  # PyTorch's result follows the query's layout, and callers view() it accordingly
         options["out"] = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2)
     out = api().attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
     return out if len(outer) == 2 else out.reshape(*outer, *out.shape[2:])
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def warn_once(message: str) -> None:
-    """torch.compile cannot trace a warning, so it calls this as it traces."""
-    if message not in _warned:
-        warnings.warn(message, stacklevel=2)
-        _warned.add(message)  # not reached if warnings are errors, so that each call then raises
 
 
 def _lack(
@@ -110,8 +115,11 @@ def _lack(
     mask: torch.Tensor | None,
     dropout_p: float,
     enable_gqa: bool,
+    accumulate: str,
 ) -> str | None:
     """What this call needs that only PyTorch has."""
+    if torch._C._are_functorch_transforms_active():
+        return "vmap and the other transforms of torch.func"
     for tensor in (query, key, value) if mask is None else (query, key, value, mask):
         if type(tensor) not in _PLAIN_TENSORS or tensor.is_nested:
             return "nested tensors or tensor subclasses"
@@ -125,6 +133,8 @@ def _lack(
         return f"{query.dtype} inputs"
     if query.dtype == torch.float32 and query.is_cuda:
         return "FP32 on a GPU"
+    if query.is_cuda and query.dtype == torch.bfloat16 and accumulate == "fp32" and _is_turing(query.device.index):
+        return "BF16 with FP32 sums on a Turing GPU"
     if not (0 < query.shape[-1] <= _LARGEST_DIM and 0 < value.shape[-1] <= _LARGEST_DIM):
         return f"head dims outside 1 to {_LARGEST_DIM}"
     if enable_gqa and key.shape[-3] != value.shape[-3]:
@@ -140,6 +150,16 @@ def _has_gpu_backend() -> bool:
 @functools.cache
 def _usable_devices() -> set[str]:
     return {backend.device for backend in heedful.backends() if backend.usable}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_turing(gpu: int) -> bool:
+    return gpu in _turing_gpus()
+
+
+@functools.cache
+def _turing_gpus() -> set[int]:
+    return {device.number for device in heedful.devices() if device.compute_capability == _TURING}
 
 
 def _outer_axes(

@@ -1,7 +1,7 @@
 import pytest
 
 import heedful
-from heedful._torch import sdpa
+from heedful import _torch
 
 
 @pytest.fixture
@@ -19,4 +19,4 @@ def calls(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _forget_warnings():
-    sdpa._warned.clear()
+    _torch._warned.clear()

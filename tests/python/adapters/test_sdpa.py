@@ -7,12 +7,15 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import heedful
-from harness import FP32, accuracy
+from harness import BF16, FP32, accuracy
+from heedful._torch import sdpa
 
 pytestmark = pytest.mark.filterwarnings("error:heedful")
 
@@ -39,6 +42,9 @@ def assert_as_pytorch(out, q, k, v, mask=None, **options):
         ((3, 33), (70,), {}),
         ((2, 3, 4, 33), (3, 4, 70), {}),
         ((0, 4, 33), (0, 4, 70), {}),
+        ((0, 33), (0, 70), {}),
+        ((2, 0, 33), (2, 0, 70), {}),
+        ((2, 4, 33), (2, 4, 70), {"scale": torch.tensor(0.05)}),
     ],
 )
 def test_shapes_and_options(backend, dtype, q_axes, kv_axes, options):
@@ -97,6 +103,39 @@ def test_gradients_go_to_pytorch(backend):
         assert_as_pytorch(heedful.scaled_dot_product_attention(x, x, value), x, x, value)
 
 
+def test_tangents_go_to_pytorch(cpu_backend):
+    x = cpu_backend.random().normal(1, 2, 9, 16)
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+        out = assert_goes_to_pytorch("gradients", x, x, forward_ad.make_dual(x, x))
+        torch.testing.assert_close(forward_ad.unpack_dual(out).tangent, pytorch_sdpa(x, x, x))
+        assert_as_pytorch(heedful.scaled_dot_product_attention(x, x, x), x, x, x)
+
+
+def test_vmap_goes_to_pytorch(cpu_backend):
+    q, k, v = cpu_backend.random().normal(3, 2, 4, 9, 16)
+    with pytest.warns(UserWarning, match="vmap"):
+        assert_as_pytorch(torch.vmap(heedful.scaled_dot_product_attention)(q, k, v), q, k, v)
+
+
+def test_bf16_on_turing_needs_fp16_sums(monkeypatch):
+    def lack(accumulate):
+        x = torch.empty(1, 2, 9, 64, dtype=BF16, device="cuda:0")
+        return sdpa._lack(x, x, x, None, 0.0, False, accumulate)
+
+    monkeypatch.setattr(sdpa, "_usable_devices", lambda: {"cuda"})
+    monkeypatch.setattr(sdpa, "_turing_gpus", lambda: {0})
+    with FakeTensorMode():
+        assert "Turing" in lack("fp32")
+        assert lack("fp16") is None
+
+
+def test_routing_keeps_fp32_sums_for_wide_heads(backend, calls):
+    with heedful.route_sdpa(accumulate="fp16"):
+        for dim in (128, 256):
+            pytorch_sdpa(*backend.random().normal(3, 1, 2, 9, dim, dtype=backend.half))
+    assert [options["accumulate"] for options in calls] == ["fp16", "fp32"]
+
+
 def test_what_else_goes_to_pytorch(cpu_backend):
     x, wide = cpu_backend.random().normal(1, 4, 9, 16), cpu_backend.random().normal(1, 1, 3, 520)
     assert_goes_to_pytorch("dropout", x, x, x, dropout_p=0.5)
@@ -121,6 +160,8 @@ def test_bad_calls():
         heedful.scaled_dot_product_attention(x[0, 0, 0], x, x)
     with pytest.raises(TypeError, match=r"^key: got ndarray"):
         heedful.scaled_dot_product_attention(x, x.numpy(), x)
+    with pytest.raises(ValueError, match=r"^accumulate: got 'bf16'"):
+        heedful.route_sdpa(accumulate="bf16")
 
 
 def test_routing_holds_in_its_thread_and_until_it_ends(backend, calls):

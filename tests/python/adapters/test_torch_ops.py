@@ -4,6 +4,9 @@ import inspect
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # newer releases have no torch.jit.trace
 
 import heedful
 import heedful.integrations.torch
@@ -164,6 +167,27 @@ def test_no_result_is_silently_detached():
         ops.attention(x, x, x)
     with pytest.raises(Exception, match="q: it requires gradients"):  # wrapped by the compiler
         torch.compile(lambda x: heedful.attention(x, x, x), fullgraph=True, backend="aot_eager")(x)
+
+
+@pytest.mark.parametrize("function", [heedful.attention, ops.attention, flash_attn.flash_attn_func])
+def test_no_tangent_is_silently_dropped(function):
+    x = torch.randn(1, 9, 2, 16)
+    with forward_ad.dual_level():
+        function(x, x, x)
+        with pytest.raises(ValueError, match="k: it requires gradients"):
+            function(x, forward_ad.make_dual(x, x), x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), jit_trace], ids=["make_fx", "jit"])
+def test_other_tracers_record_the_call_or_are_refused(trace):
+    def attend(x):
+        return heedful.scaled_dot_product_attention(x, x, x), flash_attn.flash_attn_func(x, x, x, causal=True)
+
+    first, second = torch.randn(2, 1, 9, 2, 16)
+    torch.testing.assert_close(trace(attend, first)(second), attend(second), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"^q: make_fx or torch\.jit is tracing it"):
+        trace(lambda x: heedful.attention(x, x, x), first)
 
 
 def test_a_plan_is_refused_in_one_graph():
