@@ -1,62 +1,106 @@
 """`enable(pipeline)` has a diffusers pipeline or model compute its attention with heedful.
 
-Each layer keeps its processor, with any weights of an adapter; only the processor's call of PyTorch is rerouted.
+Each layer keeps its processor, with any weights of an adapter; only its call of PyTorch's SDPA is rerouted.
 """
 
 import functools
-from collections.abc import Callable
+import inspect
 from typing import Any, Literal
 
 import torch
 
 from heedful._frameworks.torch_adapter import refuse_gradients
-from heedful._torch import refuse_dropout, sdpa
+from heedful._torch import refuse_dropout, sdpa, warn_once
 
-MOST_FP16_DIM = 128
+_WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
 
 def enable(target: Any, *, accumulate: Literal["fp32", "fp16"] = "fp32") -> None:
-    """Switches every attention layer of a pipeline or a model.
+    """Switches the layers of a pipeline or a model that have an attention processor, or call SDPA themselves.
 
     `accumulate` is as in `heedful.attention`. "fp16" is for the layers with head dims up to 128, so not for a VAE's.
     """
+    sdpa.check_accumulate(accumulate)
     for layer in _attention_layers(target):
-        if not hasattr(layer, "_heedful_accumulate"):
-            layer.forward = functools.partial(_forward, layer, layer.forward)
+        if not isinstance(layer, _Routed):
+            layer.__class__ = _routed_class(layer.__class__)
         layer._heedful_accumulate = accumulate
 
 
 def disable(target: Any) -> None:
     """Undoes `enable`."""
     for layer in _attention_layers(target):
-        # The wrapper stays, since an offloading hook may have wrapped it in turn.
-        if hasattr(layer, "_heedful_accumulate"):
+        # The class stays, since FSDP or a parametrization may have derived its own from it.
+        if isinstance(layer, _Routed):
             layer._heedful_accumulate = None
 
 
 def _attention_layers(target: Any) -> list[torch.nn.Module]:
     parts = [target] if isinstance(target, torch.nn.Module) else getattr(target, "components", {}).values()
     models = [part for part in parts if isinstance(part, torch.nn.Module)]
-    layers = [layer for model in models for layer in model.modules() if hasattr(layer, "set_processor")]
+    # A processor with weights is a module too, but its layer routes it.
+    modules = [each for model in models for name, each in model.named_modules() if "processor" not in name.split(".")]
+    layers = [each for each in modules if hasattr(each, "set_processor") or _calls_sdpa(each.__class__)]
     if not layers:
         raise TypeError(
-            f"target: got a {type(target).__name__} with no attention processor; expected a diffusers pipeline or model"
+            f"target: got a {type(target).__name__} with no attention layer; expected a diffusers pipeline or model"
         )
     return layers
 
 
-def _forward(layer: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if layer._heedful_accumulate is None:
-        return forward(*args, **kwargs)
-    route = sdpa.Route(functools.partial(_attend, layer._heedful_accumulate))
-    with route:
-        result = forward(*args, **kwargs)
-    if not route.used:
-        sdpa.warn_once(
-            f"heedful is not used by {type(layer.processor).__name__}, which did not call scaled_dot_product_attention;"
-            ' use the default processor and the attention back end "native"'
-        )
-    return result
+@functools.cache
+def _calls_sdpa(kind: type) -> bool:
+    """Text encoders are left to transformers' own switch."""
+    bases = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "transformers."))]
+    methods = [inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+    return any(_WAYS_TO_SDPA.intersection(each.__code__.co_names) for each in methods if inspect.isfunction(each))
+
+
+class _Routed(torch.nn.Module):  # type: ignore[misc]
+    """Mixed into a layer's class.
+
+    A wrapper of `forward` is lost when a cache or an offloading hook puts back the one that it found, and a pair of
+    forward hooks would leave the route open after a KeyboardInterrupt.
+    """
+
+    _heedful_accumulate: str | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._heedful_accumulate is None:
+            return super().__call__(*args, **kwargs)
+        route = _LayerRoute(functools.partial(_attend, self._heedful_accumulate))
+        with route:
+            result = super().__call__(*args, **kwargs)
+        if route.read_weights and not route.used:
+            warn_once(
+                f"heedful is not used by {type(getattr(self, 'processor', self)).__name__}, which did not call"
+                ' scaled_dot_product_attention; use the default processor and the attention back end "native"'
+            )
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """pickle cannot find the mixed class by its name."""
+        return _new_routed, (type(self).__bases__[-1],), self.__getstate__()
+
+
+@functools.cache
+def _routed_class(kind: type) -> type:
+    # diffusers and accelerate know a class by its name and module.
+    return type(kind.__name__, (_Routed, kind), {"__module__": kind.__module__})
+
+
+def _new_routed(kind: type) -> Any:
+    return object.__new__(_routed_class(kind))
+
+
+class _LayerRoute(sdpa.Route):
+    """Tells a layer that bypasses SDPA from one whose result came from a cache, and so read no weights."""
+
+    read_weights = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.read_weights = self.read_weights or any(isinstance(each, torch.nn.Parameter) for each in args)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def _attend(
@@ -73,6 +117,4 @@ def _attend(
     for name, tensor in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
         if tensor is not None:
             refuse_gradients(tensor, name)
-    if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > MOST_FP16_DIM:
-        accumulate = "fp32"
     return sdpa.attend(accumulate, query, key, value, attn_mask, dropout_p, *args, **kwargs)

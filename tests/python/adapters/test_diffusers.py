@@ -1,6 +1,7 @@
 """Small diffusion models with random weights give what their default attention gives."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -70,13 +71,6 @@ def test_a_pipeline(calls):
     assert len(calls) == 4
 
 
-def test_the_accumulate_option_reaches_heedful(cpu_backend):
-    model = flux()
-    enable(model, accumulate="fp8")
-    with pytest.raises(ValueError, match=r"^accumulate: got 'fp8'"):
-        run_flux(cpu_backend, model)
-
-
 def test_flux_with_fp16_sums(backend, calls):
     model = flux().to(backend.device)
     exact = run_flux(backend, model)
@@ -93,13 +87,36 @@ def test_wide_heads_keep_fp32_sums(calls):
     assert [options["accumulate"] for options in calls] == ["fp32"]
 
 
-def test_a_copy_is_a_model_of_its_own(cpu_backend, calls):
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_a_model_of_its_own(cpu_backend, calls, clone):
     model = flux()
     enable(model)
-    duplicate = copy.deepcopy(model)
+    duplicate = clone(model)
     disable(model)
     run_flux(cpu_backend, duplicate)
     assert len(calls) == 2
+
+
+def test_a_cache_comes_and_goes(cpu_backend, calls):
+    model = flux()
+    model.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
+    enable(model)
+    with model.cache_context("cond"):
+        for _ in range(2):  # the second step comes from the cache, which is no cause for a warning
+            run_flux(cpu_backend, model)
+    assert len(calls) == 2
+    model.disable_cache()
+    run_flux(cpu_backend, model)
+    assert len(calls) == 4
+
+
+def test_a_layer_without_a_processor(cpu_backend, calls):
+    model = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    latents = cpu_backend.random().normal(1, 4, 1, 2, 2)
+    default = model.decode(latents).sample
+    enable(model)
+    assert_as_close_as_the_default(model.decode(latents).sample, default, default)
+    assert len(calls) == 1
 
 
 def test_flux_compiles_to_one_graph(cpu_backend):
@@ -127,6 +144,8 @@ def test_refusals(cpu_backend):
     with pytest.raises(TypeError, match=r"^target: got a Linear"):
         enable(torch.nn.Linear(2, 2))
     model = flux()
+    with pytest.raises(ValueError, match=r"^accumulate: got 'bf16'"):
+        enable(model, accumulate="bf16")
     enable(model)
     with pytest.raises(ValueError, match="requires gradients"), torch.enable_grad():
         run_flux(cpu_backend, model)
