@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from expectations import assert_as_close_as_the_default
+from expectations import assert_as_close_as_the_default, assert_attends
 from harness import FP32
 
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("heedful.integrations.transformers")
+integration = pytest.importorskip("heedful.integrations.transformers")
 
 LENGTH, VOCABULARY, NEW_TOKENS = 21, 96, 4
 # Large weights make the softmax uneven, so that a wrong mask or a dropped option shows.
@@ -182,6 +182,108 @@ def test_cross_attention_and_position_bias(cpu_backend, calls, kind, settings):
     assert len(calls) == 1 + 2 * NEW_TOKENS
 
 
+SEQ2SEQ = {"vocab_size": VOCABULARY, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.12}
+SEQ2SEQ |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "encoder_attention_heads": 4, "decoder_attention_heads": 4}
+EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EAGER_ONLY = {
+    "splinter": SMALL,  # its layers do not say that they are not causal
+    "bigbird_pegasus": SEQ2SEQ | {"attention_type": "original_full"},  # its decoder's say so wrongly
+    "nllb-moe": SEQ2SEQ | {"num_experts": 2},
+    "deepseek_v4": SMALL | EXPERTS | {"head_dim": 16, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2},
+}
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("kind", EAGER_ONLY)
+def test_models_that_know_only_the_mask_of_eager(cpu_backend, calls, kind, padding):
+    inputs, settings = batch(cpu_backend, padding), EAGER_ONLY[kind]
+    real = inputs["attention_mask"].bool()
+    if "decoder_layers" in settings:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    assert_as_eager(
+        cpu_backend, FP32, kind, settings, lambda model: model(**inputs)[0][real], auto=transformers.AutoModel
+    )
+    assert calls
+
+
+def test_a_tower_that_knows_only_the_mask_of_eager(cpu_backend):
+    """The other towers of Gemma 4 take a boolean mask, which this one would read the wrong way round."""
+    settings = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    sound, real = cpu_backend.random().normal(1, 60, 128), torch.ones(1, 60, dtype=torch.bool)
+    settings, auto = settings | {"initializer_range": 0.2}, transformers.AutoModel
+    assert_as_eager(cpu_backend, FP32, "gemma4_audio", settings, lambda model: model(sound, real)[0], auto=auto)
+
+
+SHARED_KV = GROUPED | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 14, "global_head_dim": 64}
+SHARED_KV |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cache", "padding"),
+    [
+        ("gemma4_text", SHARED_KV, "dynamic", "left"),
+        ("gemma4_text", SHARED_KV, "dynamic", "right"),
+        ("gemma4_text", SHARED_KV, "static", "left"),
+        ("falcon", SMALL | {"alibi": True}, "dynamic", "left"),
+        ("bert-generation", SMALL | {"is_decoder": True}, "static", "left"),
+    ],
+    ids=["gemma4-left", "gemma4-right", "gemma4-static", "falcon-alibi", "bert-generation"],
+)
+def test_models_that_read_their_mask(cpu_backend, calls, kind, settings, cache, padding):
+    inputs, how = batch(cpu_backend, padding), {"cache_implementation": cache, "disable_compile": True}
+    assert_as_eager(cpu_backend, FP32, kind, settings, lambda model: generate(model, inputs, **how))
+    if (kind, padding) == ("gemma4_text", "left"):
+        assert_no_mask(calls)
+
+
+def masks(backend, kind, padding, pattern="causal", len_q=LENGTH, spare_slots=0):
+    """heedful's mask, and the tensor that it stands for."""
+    utils = transformers.masking_utils
+    request = {
+        "causal": {},
+        "window": {"mask_function": utils.sliding_window_causal_mask_function(5), "local_size": 5},
+        "band": {"mask_function": utils.sliding_window_bidirectional_mask_function(5), "local_size": 5},
+    }[pattern]
+    request |= {"batch_size": 2, "q_length": len_q, "kv_length": LENGTH + spare_slots, "q_offset": LENGTH - len_q}
+    request |= {"attention_mask": batch(backend, padding)["attention_mask"].bool(), "device": backend.device}
+    config = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]].config_class()
+    skips = {"allow_is_causal_skip": pattern != "band", "allow_is_bidirectional_skip": pattern == "band"}
+    dense = utils.sdpa_mask if kind == "llama" else utils.eager_mask
+    return integration.make_mask(config=config, **request, **skips), dense(**request, allow_is_causal_skip=False)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(
+    "case", [("llama", "causal", LENGTH, 4), ("llama", "window", 3, 4), ("llama", "band"), ("gpt_oss", "causal", 1)]
+)
+def test_rules_turn_into_the_mask_that_they_stand_for(cpu_backend, padding, case):
+    mask, expected = masks(cpu_backend, case[0], padding, *case[1:])
+    assert not isinstance(mask, torch.Tensor)
+    assert (mask.shape, mask.dtype) == (expected.shape, expected.dtype)
+    assert torch.equal(mask.to("cpu")[:, :, -2:, :], expected[:, :, -2:, :])
+    assert torch.equal(mask, expected)
+
+
+def test_reading_a_mask_compiles(cpu_backend):
+    def read(mask):
+        last = mask[:, :, -2:, :]
+        return torch.where(last, 0.0, -1.0), ~mask, 1.0 - mask.float(), torch.cat([mask, mask[..., :3]], -1)
+
+    mask, expected = masks(cpu_backend, "llama", "left")
+    torch.testing.assert_close(torch.compile(read, fullgraph=True, backend="eager")(mask), read(expected))
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_padded_keys_in_any_layout(backend, padding):
+    random, (mask, dense) = backend.random(), masks(backend, "llama", padding)
+    q, v = random.normal(2, 2, 2, LENGTH, 20, dtype=backend.half)  # on a GPU, such rows are misaligned
+    k = random.normal(2, 2, 20, LENGTH, dtype=backend.half).mT
+    with pytest.warns(UserWarning, match="heedful copied"):
+        out, _ = integration.attention_forward(None, q, k, v, mask)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    assert_attends(out, None, q, k, v, mask=dense.expand(-1, 2, -1, -1))
+
+
 def test_refusals(cpu_backend):
     inputs = batch(cpu_backend, "none")
     model = build(cpu_backend, "llama", GROUPED | {"attention_dropout": 0.1}, "heedful")
@@ -189,8 +291,9 @@ def test_refusals(cpu_backend):
         model(**inputs)
     with pytest.raises(ValueError, match=r"^output_attentions: "):
         model(**inputs, output_attentions=True)
-    with pytest.raises(ValueError, match=r"^cu_seq_lens_q: "):
-        model(**inputs, cu_seq_lens_q=torch.tensor([0, 9, LENGTH]))
+    for mask in (inputs["attention_mask"], torch.zeros(2, 1, LENGTH, LENGTH)):
+        with pytest.raises(ValueError, match=r"^cu_seq_lens_q: "):
+            model(inputs["input_ids"], mask, cu_seq_lens_q=torch.tensor([0, 9, LENGTH]))
     with pytest.raises(ValueError, match=r"^dropout: "):
         model.train()(**inputs)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, autocast, refuse_dropout
-from heedful.integrations.transformers._masks import ImplicitMask
+from heedful._torch import api, autocast, readable, refuse_dropout
+from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
 _UNSUPPORTED = {
@@ -35,15 +35,17 @@ def attention_forward(
     for name, what in _UNSUPPORTED.items():
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name}: heedful does not offer {what}; use attn_implementation="eager"')
-    if others.get("cu_seq_lens_q") is not None and not isinstance(attention_mask, torch.Tensor):
+    if others.get("cu_seq_lens_q") is not None:
         raise ValueError(
             "cu_seq_lens_q: this integration does not read it; pad the batch, or mark packed sequences by position_ids"
             " with use_cache=False"
         )
 
+    if isinstance(attention_mask, ImplicitMask) and attention_mask.tensor is not None:
+        attention_mask = attention_mask.tensor
     options: dict[str, Any]
     if isinstance(attention_mask, ImplicitMask):
-        options = dict(zip(ImplicitMask._fields, attention_mask, strict=True))
+        options = dict(zip(Rules._fields, attention_mask.rules, strict=True))
     elif attention_mask is None:
         # SDPA's conventions: one query sees every key, and several on a longer cache are its first tokens.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -56,6 +58,8 @@ def attention_forward(
     if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
+    if options.get("seqlens_k") is not None or options.get("leftpad_k") is not None:
+        k, v = readable(k, "key"), readable(v, "value")
     return api().attention(q, k, v, scale=scaling, softcap=softcap, sink_logits=s_aux, **options).contiguous(), None
 
 

@@ -1,60 +1,60 @@
-"""A model's mask as rules and lengths where they can say it, and otherwise as PyTorch's SDPA gets it."""
+"""A model's mask as rules and lengths where they can say it, and otherwise as the tensor that the model expects."""
 
 import functools
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
-
-class ImplicitMask(NamedTuple):
-    """Arguments of `heedful.attention`, which pass through the model in place of a mask."""
-
-    causal: bool
-    window: tuple[int | None, int | None]
-    align: str = "end"
-    seqlens_k: torch.Tensor | None = None
-    leftpad_k: torch.Tensor | None = None
-    mask: torch.Tensor | None = None
-    """`[batch, 1, 1, len_k]`, for padding that lengths cannot describe."""
-
-    @property
-    def ndim(self) -> int:
-        """Tells transformers that this mask is finished."""
-        return 4
-
-    def contiguous(self) -> "ImplicitMask":
-        """Some versions of generate() call this on any mask."""
-        return self
+from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 
 def make_mask(*, attention_mask: Any = None, config: Any = None, **request: Any) -> Any:
     if isinstance(attention_mask, ImplicitMask):  # for a static cache, generate() makes it ahead of the model
         return attention_mask
-    rules = _rules(config, **request) if _leaves_masks_alone(type(config).__module__) else None
-    if rules is None:
+    # Layers that can run FlashAttention do without a tensor, and those that can run SDPA take a boolean one or None.
+    flash, sdpa = _declared_support(type(config))
+    rules = _rules(config, **request) if flash else None
+    if rules is not None:
+        shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+        dtype = torch.bool if sdpa else request.get("dtype", torch.float32)
+        device = torch.device(request.get("device", "cpu"))
+        return ImplicitMask(_with_lengths(rules, attention_mask, **request), shape, dtype, device)
+    if sdpa:
         return masking_utils.sdpa_mask(attention_mask=attention_mask, config=config, **request)
-    return _with_lengths(rules, attention_mask, **request)
+    request["allow_is_bidirectional_skip"] = False  # without a mask, the layer's `is_causal` would have to be right
+    return masking_utils.eager_mask(attention_mask=attention_mask, config=config, **request)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _leaves_masks_alone(config_module: str) -> bool:
-    return _inspect_model_code(config_module.replace(".configuration_", ".modeling_"))
+def _declared_support(config_class: type) -> tuple[bool, bool]:
+    return _inspect_model_code(config_class)
 
 
 @functools.cache
-def _inspect_model_code(module_name: str) -> bool:
-    """Whether a model's layers hand on a mask without reading it, as those that can run FlashAttention must."""
+def _inspect_model_code(config_class: type) -> tuple[bool, bool]:
+    """Whether the model of such a configuration supports FlashAttention, and whether it supports SDPA."""
+    for base in config_class.__mro__:
+        classes = _classes_of(base.__module__.replace(".configuration_", ".modeling_"))
+        models = [kind for kind in classes if issubclass(kind, PreTrainedModel)]
+        if models:
+            # The towers of one model may differ, and a boolean mask in the wrong one goes unnoticed.
+            tower = [kind for kind in models if kind.config_class is base] or models
+            return any(kind._supports_flash_attn for kind in models), any(kind._supports_sdpa for kind in tower)
+    return False, False
+
+
+def _classes_of(module_name: str) -> list[Any]:
     names = vars(sys.modules[module_name]) if module_name in sys.modules else {}
     own = [value for value in names.values() if isinstance(value, type) and value.__module__ == module_name]
-    # transformers accepts any registered name for such a model, which would then add a boolean mask to its scores.
+    # transformers accepts any registered name for such a model, which would then never call heedful.
     if "ALL_ATTENTION_FUNCTIONS" not in names and any(kind.__name__.endswith("Attention") for kind in own):
         raise ValueError(
             f'attn_implementation: got "heedful", but {module_name} computes its own attention; use "eager"'
         )
-    return any(getattr(kind, "_supports_flash_attn", False) for kind in own)
+    return own
 
 
 def _rules(
@@ -68,28 +68,28 @@ def _rules(
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
     **_: Any,
-) -> ImplicitMask | None:
+) -> Rules | None:
     """The rules that `mask_function` stands for, or None.
 
     A skip is forbidden when a pattern is laid over the usual one, when the model needs a tensor, and in each decoding
-    step of a static cache. Only the last has one query.
+    step of a static cache. With one query the rules serve, since they become a tensor for a model that reads them.
     """
     decoding = q_length == 1 and not use_vmap
     if not (allow_is_causal_skip or allow_is_bidirectional_skip or decoding):
         return None
     if mask_function is masking_utils.causal_mask_function:
-        return ImplicitMask(True, (None, None))
+        return Rules(True, (None, None))
     if mask_function is masking_utils.bidirectional_mask_function:
-        return ImplicitMask(False, (None, None))
+        return Rules(False, (None, None))
     if local_size is None or local_size == getattr(config, "attention_chunk_size", None):
         return None
     if allow_is_bidirectional_skip:
-        return ImplicitMask(False, (local_size, local_size)) if q_length == kv_length else None
-    return ImplicitMask(True, (local_size - 1, None)) if allow_is_causal_skip or kv_length <= local_size else None
+        return Rules(False, (local_size, local_size)) if q_length == kv_length else None
+    return Rules(True, (local_size - 1, None)) if allow_is_causal_skip or kv_length <= local_size else None
 
 
 def _with_lengths(
-    rules: ImplicitMask,
+    rules: Rules,
     padding: torch.Tensor | None,
     *,
     batch_size: int,
@@ -99,7 +99,7 @@ def _with_lengths(
     kv_offset: int = 0,
     device: Any = "cpu",
     **_: Any,
-) -> ImplicitMask:
+) -> Rules:
     # Slots up to the last query's own. A static cache has more, and keeps its offset in a tensor.
     used = q_offset + q_length - kv_offset if rules.causal else kv_length
     if isinstance(used, torch.Tensor) or used != kv_length:
