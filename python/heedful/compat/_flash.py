@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from heedful._parts import Rotary
+from heedful._torch import number
 
 
 def call(function: Callable[..., Any], names: dict[str, str], /, *operands: Any, **options: Any) -> Any:
@@ -42,7 +43,12 @@ CACHE_NAMES = {
 
 def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
     window = tuple([None if bound < 0 else bound for bound in window_size])
-    return {"scale": softmax_scale, "causal": bool(causal), "window": window, "softcap": softcap or None}
+    scale, softcap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")
+    return {"scale": scale, "causal": bool(causal), "window": window, "softcap": softcap or None}
+
+
+def splits(num_splits: int) -> int | None:
+    return num_splits if num_splits > 0 else None
 
 
 def longest(max_seqlen: Any) -> Any:

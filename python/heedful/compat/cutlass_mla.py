@@ -2,7 +2,7 @@
 
 import torch
 
-from heedful._torch import api
+from heedful._torch import api, number
 from heedful.compat import _flash
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
@@ -37,7 +37,8 @@ def cutlass_mla_decode(
             raise ValueError(f"{name}: got shape {list(q.shape)}; expected [batch, heads, dim]")
     latent, rope = kv_c_and_k_pe_cache.tensor_split([q_nope.shape[-1]], -1)
     splits = None if num_kv_splits == -1 else num_kv_splits
-    options = {"scale": sm_scale, "page_table": page_table, "seqlens_k": seq_lens, "splits": splits}
+    scale = number(sm_scale, "sm_scale")
+    options = {"scale": scale, "page_table": page_table, "seqlens_k": seq_lens, "splits": splits}
     return _flash.call(api().mla_decode, _NAMES, q_nope[:, None], q_pe[:, None], latent, rope, **options)[:, 0]
 
 

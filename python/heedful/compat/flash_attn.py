@@ -175,9 +175,10 @@ def flash_attn_with_kvcache(
     """Writes any `k` and `v` into the caches at `cache_seqlens`, and attends to the caches."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(seqlens_k=cache_seqlens, cache_rows=cache_batch_idx, leftpad_k=cache_leftpad, page_table=block_table)
-    options.update(append=_flash.appended(k, v), alibi_slopes=alibi_slopes, splits=num_splits or None)
+    options.update(append=_flash.appended(k, v), alibi_slopes=alibi_slopes, splits=_flash.splits(num_splits))
     options.update(rotary=_flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options))
-    result = _flash.call(api().attention, _CACHE_NAMES, q, k_cache, v_cache, return_lse=return_softmax_lse, **options)
+    options.update(return_lse=bool(return_softmax_lse))
+    result = _flash.call(api().attention, _CACHE_NAMES, q, k_cache, v_cache, **options)
     return _with_their_lse(*result) if return_softmax_lse else result
 
 
@@ -185,7 +186,7 @@ def _attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float, return_attn_probs: bool, **options: Any
 ) -> Any:
     refuse_dropout(dropout_p, "dropout_p")
-    result = _flash.call(api().attention, _NAMES, q, k, v, return_lse=return_attn_probs, **options)
+    result = _flash.call(api().attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
     # The third value is the dropout mask, which is empty without dropout.
     return (*_with_their_lse(*result), q.new_empty(0)) if return_attn_probs else result
 

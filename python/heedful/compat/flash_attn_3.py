@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api
+from heedful._torch import api, readable
 from heedful.compat import _flash, _qv
 
 __all__ = [
@@ -109,6 +109,8 @@ def flash_attn_varlen_func(
     options.update(_own_options(q_descale, k_descale, v_descale, attention_chunk, num_splits, sm_margin))
     options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_flash.longest(max_seqlen_q), seqlens_q=seqused_q)
     options.update(cu_seqlens_k=cu_seqlens_k, max_seqlen_k=_flash.longest(max_seqlen_k), seqlens_k=seqused_k)
+    if seqused_k is not None or qv is not None:
+        k, v = readable(k, "k"), readable(v, "v")
     return _attend(_NAMES, q, k, v, qv, return_attn_probs, options)
 
 
@@ -205,7 +207,7 @@ def _own_options(
     sm_margin: int,
 ) -> dict[str, Any]:
     scales = {"q_scale": q_descale, "k_scale": k_descale, "v_scale": v_descale}
-    return {**scales, "chunk": attention_chunk or None, "splits": num_splits or None, "sm_margin": sm_margin}
+    return {**scales, "chunk": attention_chunk or None, "splits": _flash.splits(num_splits), "sm_margin": sm_margin}
 
 
 def _attend(
@@ -217,11 +219,15 @@ def _attend(
     return_lse: bool,
     options: dict[str, Any],
 ) -> Any:
+    # The original reads descales only for FP8, and servers pass them with every type.
+    for name, tensor in (("q_scale", q), ("k_scale", k), ("v_scale", v)):
+        if options[name] is not None and tensor.dtype.itemsize != 1:
+            options[name] = None
     result = _flash.call(
         api().attention if qv is None else _qv.attention,
         names,
         *((q, k, v) if qv is None else (q, k, v, qv)),
-        return_lse=return_lse,
+        return_lse=bool(return_lse),
         **options,
     )
     return (result[0], _flash.heads_first(result[1])) if return_lse else result

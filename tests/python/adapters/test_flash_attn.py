@@ -137,3 +137,10 @@ def test_append_with_rotary(backend, len_q, options, rules, query_steps):
 def test_refusals_name_the_callers_argument(call, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         call(torch.zeros(1, 4, 2, 8))
+
+
+def test_loosely_typed_arguments(backend):
+    q, k, v = backend.random().normal(3, 2, 9, 2, 64, dtype=backend.half)
+    scale = torch.tensor(0.25)
+    assert_attends(fa.flash_attn_func(q, k, v, softmax_scale=scale, return_attn_probs=0), None, q, k, v, scale=0.25)
+    assert_attends(fa.flash_attn_with_kvcache(q, k, v, num_splits=-1, return_softmax_lse=0), None, q, k, v)

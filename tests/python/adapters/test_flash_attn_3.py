@@ -95,6 +95,26 @@ def test_a_packed_step_with_rotary(backend, own_positions, options, rules):
     assert_attends(out, lse.T, queries.split(new), keys, values, **rules)
 
 
+def test_descales_concern_only_fp8(backend):
+    q, k, v = backend.random().normal(3, 2, 9, 2, 64, dtype=backend.half)
+    descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), backend.random().uniform(2, 3, 2, 2))
+    assert_attends(fa.flash_attn_func(q, k, v, **descales), None, q, k, v)
+
+
+def test_loosely_typed_arguments(backend):
+    q, k, v = backend.random().normal(3, 2, 9, 2, 64, dtype=backend.half)
+    out = fa.flash_attn_func(q, k, v, torch.tensor(0.25), num_splits=-1, return_attn_probs=0)
+    assert_attends(out, None, q, k, v, scale=0.25)
+
+
+def test_strided_keys_with_seqused(backend):
+    (q, v), starts = backend.random().normal(2, 9, 2, 64, dtype=backend.half), offsets(backend, [9])
+    k = backend.random(1).normal(9, 64, 2, dtype=backend.half).mT
+    with pytest.warns(UserWarning, match="heedful copied"):
+        out = fa.flash_attn_varlen_func(q, k, v, starts, starts, 9, 9, seqused_k=ints(backend, [5]))
+    assert_attends(out, None, [q], [k[:5]], [v[:5]])
+
+
 def test_combine(backend):
     random = backend.random()
     q, (k, v) = random.normal(2, 9, 4, 64, dtype=backend.half), random.normal(2, 2, 90, 2, 64, dtype=backend.half)
@@ -140,8 +160,8 @@ def test_qv_on_packed_keys(backend, used):
     [
         (lambda x: fa.flash_attn_func(x, x, x, qv=x), "v: .* one KV head"),
         (lambda x: fa.flash_attn_func(x, x, x, qv=x, window_size=(3, 0)), "window_size: .* with qv"),
-        (lambda x: fa.flash_attn_func(x, x, x, qv=x, k_descale=torch.ones(1, 2)), "k_descale: .* with qv"),
-        (lambda x: fa.flash_attn_func(x, x, x, q_descale=torch.ones(5, 5)), "q_descale: "),
+        (lambda x: fa.flash_attn_func(x, x.to(E4M3), x, qv=x, k_descale=torch.ones(1, 2)), "k_descale: .* with qv"),
+        (lambda x: fa.flash_attn_func(*[x.to(E4M3)] * 3, q_descale=torch.ones(5, 5)), "q_descale: "),
         (lambda x: fa.flash_attn_func(x, x, x, attention_chunk=-1), "attention_chunk: "),
         (lambda x: fa.flash_attn_func(x, x.clone().requires_grad_(), x), "k: it requires gradients"),
         (lambda x: fa.flash_attn_qkvpacked_func(x), "num_heads_q: "),
