@@ -10,8 +10,15 @@ import heedful
 from heedful.distributed._shards import place
 from heedful.distributed._states import finish
 
-# A rank cannot tell where its keys lie in the whole sequence.
-_POSITIONAL = ("align", "window", "sink_tokens", "chunk", "alibi_slopes", "rotary")
+# A rank cannot tell where its keys lie in the whole sequence, so these must keep their defaults.
+_POSITIONAL: dict[str, tuple[Any, ...]] = {
+    "align": ("end",),
+    "window": ((None, None), [None, None]),
+    "sink_tokens": (0,),
+    "chunk": (),
+    "alibi_slopes": (),
+    "rotary": (),
+}
 # These concern the queries' own tokens, or must count once.
 _ON_ONE_RANK = ("append", "cu_seqlens_new", "tree_mask", "sink_logits")
 _OF_THE_RESULT = ("out", "out_dtype", "lse", "return_lse")
@@ -59,11 +66,14 @@ def _attend(
     rank, ranks = place(group)
     if not -ranks <= newest_rank < ranks:
         raise ValueError(f"newest_rank: got {newest_rank}; the group has ranks 0 to {ranks - 1}")
-    for name in _POSITIONAL:
-        if options.get(name) is not None:
+    for name, defaults in _POSITIONAL.items():
+        if options.get(name) is not None and options[name] not in defaults:
             raise ValueError(
                 f"{name}: it depends on positions, which a rank's part of a cache does not tell; leave it out"
             )
+    # Refused on every rank, or those whose call fits the plan would wait for the others.
+    if options.get("plan") is not None:
+        raise ValueError("plan: a sharded call changes the options from rank to rank, and plans itself; leave it out")
     if rank != newest_rank % ranks:
         options = {name: value for name, value in options.items() if name not in _ON_ONE_RANK} | {"causal": False}
     wanted = {name: options.pop(name) for name in _OF_THE_RESULT if name in options}

@@ -7,6 +7,8 @@ causal mask, every rank then has the same work in every step.
 import torch
 import torch.distributed as dist
 
+from heedful._frameworks.torch_adapter import refuse_gradients
+
 
 def chunks(length: int, rank: int, ranks: int) -> tuple[range, range]:
     """The tokens of a rank's early chunk and of its late one."""
@@ -51,6 +53,7 @@ def shard(whole: torch.Tensor, *, dim: int = 1, group: dist.ProcessGroup | None 
 
 def gather(part: torch.Tensor, *, length: int, dim: int = 1, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """Undoes `shard`: every rank gets all `length` tokens, in order."""
+    refuse_gradients(part, "part")
     check_share("part", part, dim, length, group)
     _, ranks = place(group)
     part = part.movedim(dim, 0)

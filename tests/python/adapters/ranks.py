@@ -61,6 +61,7 @@ def check_decode(backend, group, dtype):
     q, new = random.normal(2, 3, 8, 64, dtype=dtype), random.normal(2, 3, 2, 2, 64, dtype=dtype)
     rules, own = {"causal": True, "softcap": 3.0, "sink_logits": random.uniform(0, 4, 8)}, caches[rank].clone()
     step = {"seqlens_k": ints(backend, lengths[rank]), "append": new.unbind(2), "newest_rank": 0, "group": group}
+    step |= {"window": (None, None), "sink_tokens": 0, "align": "end"}
     out, lse = sharded_attention(q, *own.unbind(2), return_lse=True, **step, **rules)
     whole = [torch.cat(pair) for pair in zip(history, new, strict=True)]
     assert_attends(out, lse, q, [x[:, 0] for x in whole], [x[:, 1] for x in whole], **rules)
@@ -86,6 +87,10 @@ def check_refusals(backend):
         ring_attention(x, x, x, length=4 * dist.get_world_size(), softcap=-1.0)
     with pytest.raises(ValueError, match=r"^window: it depends on positions"):
         sharded_attention(x, x, x, window=(8, 0))
+    with pytest.raises(ValueError, match=r"^plan: "):
+        sharded_attention(x, x, x, causal=True, plan=heedful.plan(x, x, x, causal=True))
+    with pytest.raises(ValueError, match=r"^part: it requires gradients"):
+        gather(x.clone().requires_grad_(), length=4 * dist.get_world_size())
     with pytest.raises(ValueError, match=r"^newest_rank: "):
         sharded_attention(x, x, x, newest_rank=99)
 
