@@ -38,6 +38,9 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+// They are known to beat the multiply-adds that they replace only on AMD's.
+bool has_fast_bf16_dots() { return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
 // Linux ends a process that uses the tile registers without asking, since they enlarge its signal frames. The
 // permission covers all its threads, and its forks.
 bool may_use_tiles() {
@@ -61,6 +64,7 @@ bool has_amx() {
 constexpr std::array kBuiltSets{
 #ifdef __x86_64__
     InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kManyRows},
+    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels},
     InstructionSet{"avx512", has_avx512, &avx512::kKernels},
     InstructionSet{"avx2", has_avx2, &avx2::kKernels},
 #endif

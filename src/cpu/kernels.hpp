@@ -96,8 +96,9 @@ struct RowTransfer {
 
 struct BlockKernel {
   const char* name;
-  int32_t panel_rows;  // a block starts at a multiple of this
-  int32_t tile_keys;
+  int32_t panel_rows;         // a block starts at a multiple of this
+  int32_t block_rows;         // the most, over all its KV heads
+  int32_t held_keys;          // that it takes through all those heads before it goes on
   int32_t memory_bound_rows;  // with at most this many rows per KV head, it waits on memory
   size_t scratch_bytes;       // aligned to a cache line, zeroed before its first use, and used by no other kernel
   // Writes the states of the block's rows over those of `keys` that they see.
@@ -109,7 +110,8 @@ template <class Kernel>
 constexpr BlockKernel block_kernel(const char* name) {
   return {name,
           Kernel::kPanelRows,
-          Kernel::kTileKeys,
+          Kernel::kBlockRows,
+          Kernel::kHeldKeys,
           Kernel::kMemoryBoundRows,
           sizeof(Kernel),
           [](const Block& block, core::KeyRange keys, void* scratch, RowStates<float> states) {
@@ -135,6 +137,9 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_bf16 {
 extern const Kernels kKernels;
 }
 namespace amx {

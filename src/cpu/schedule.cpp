@@ -68,7 +68,7 @@ class Scheduler {
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
     const int32_t padded_rows = &kernel == kernels_.for_few_rows ? rows : kernel.panel_rows;
-    return std::clamp(kMostTileBytes / kernel.tile_keys / std::max(bytes, 1), 1, kMaxBlockRows / padded_rows);
+    return std::clamp(kMostTileBytes / kernel.held_keys / std::max(bytes, 1), 1, kernel.block_rows / padded_rows);
   }
 
   // Half of each token is read at little more than two thirds of the speed of the whole. So where memory is the limit,

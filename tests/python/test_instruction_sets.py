@@ -9,7 +9,7 @@ import pytest
 
 import heedful
 
-FASTEST_FIRST = ["amx", "avx512", "avx2", "baseline"]
+FASTEST_FIRST = ["amx", "avx512_bf16", "avx512", "avx2", "baseline"]
 SHARE = [
     "basics/test_overreads.py",
     "basics/test_scores.py",
@@ -34,8 +34,8 @@ def test_instruction_set(name):
     probe = python_on(name, "-c", "import heedful; print(heedful.backends())")
     if "this CPU can run" in probe.stdout + probe.stderr:
         pytest.skip(f"this CPU lacks {name}")
-    assert name in probe.stdout, probe.stderr
-    if name not in str(heedful.backends()):
+    assert f"{name}," in probe.stdout, probe.stderr
+    if f"{name}," not in str(heedful.backends()):
         tests = [str(Path(__file__).parent / test) for test in SHARE]
         run = python_on(name, "-m", "pytest", "-q", "--tb=line", "-m", "not gpu", "--seeds=1000:1080", *tests)
         assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-1000:]

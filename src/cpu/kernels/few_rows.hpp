@@ -1,6 +1,5 @@
-// The kernel for decode, where each key is used too few times to be worth a copy. Channels lie along the vector lanes,
-// and K and V are widened in registers on their way from the cache. A block takes several KV heads through each tile,
-// so that it reads whole tokens, as they lie in memory.
+// The kernel for decode, where each key is used too few times to be worth a copy. A block takes several KV heads
+// through each tile, so that it reads whole tokens, as they lie in memory.
 #pragma once
 
 #include <array>
@@ -8,8 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/kernels/key_tiles.hpp"
 #include "cpu/kernels/scores.hpp"
+#include "cpu/kernels/strip_products.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
@@ -19,141 +18,135 @@ inline constexpr int kFewRows = core::min(2 * kLanes, 16);
 class FewRows {
  public:
   static constexpr int kPanelRows = kFewRows;
-  static constexpr int kTileKeys = 32;
+  // Each token needs the queries or the sums of them all, which should stay in L1.
+  static constexpr int kBlockRows = 64;
+  static constexpr int kHeldKeys = kStripKeys;
   static constexpr int kMemoryBoundRows = kFewRows / 2;
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
     const core::Problem& problem = *block.problem;
     block_ = &block;
-    dim_ = core::round_up(problem.shape.dim, kLanes);
-    dim_v_ = core::round_up(problem.shape.dim_v, kLanes);
     for (int head = 0; head < block.kv_heads; ++head) start_head(head, states);
     const core::KeyRange plain = plain_keys(block, rows_[0], rows_[block.rows - 1]);
 
+    const Strips k(block, CacheKind::kKeys);
+    const Strips v(block, CacheKind::kValues);
     for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
-      const KeyTile& tile = tiles.current();
-      const int count = tile.keys.size();
-      const bool offset = count % kLanes != 0 || overlap(plain, tile.keys).size() != count;
-      // MLA's scores need V at once, so it is fetched a tile ahead.
-      Prefetcher values = prefetch_values(block, problem.q_latent ? tiles.next() : tile);
-      Prefetcher next_keys = prefetch_keys(block, tiles.next());
-      for (int head = 0; head < block.kv_heads; ++head) {
-        score_head({stage_.keys(block, tile, head), queries_.data(), dim_, false}, head, count, values);
-      }
-      if (problem.q_latent) {
-        score_head({stage_.values(block, tile, 0), latent_queries_.data(), dim_v_, true}, 0, count, values);
-      }
-      for (int row = 0; row < block.kv_heads * block.rows; ++row) weigh(row, tile.keys, offset, states);
-      for (int head = 0; head < block.kv_heads; ++head) {
-        const HeadRows v = stage_.values(block, tile, head);
-        for_row_groups(problem.v.dtype, head, [&](auto type, auto rows, int first) {
-          accumulate<type(), rows()>(v, count, first, 0, states, next_keys);
-        });
-      }
+      const core::KeyRange tile = tiles.current().keys;
+      score(k, tiles, queries_.data());
+      if (problem.q_latent) score(v, tiles, latent_queries_.data());
+      const bool offset = tile.size() % kLanes != 0 || overlap(plain, tile).size() != tile.size();
+      for (int row = 0; row < row_count(); ++row) weigh(row, tile, offset, states);
+      with_float_type(problem.v.dtype, [&](auto type) { sum_values<type()>(v, tiles); });
+      for (int row = 0; row < row_count(); ++row) add_tile_sums(row, states);
     }
-    for (int row = 0; row < block.kv_heads * block.rows; ++row) {
+    for (int row = 0; row < row_count(); ++row) {
       states.sum(row) = across_lanes(totals_[row], [](Floats a, Floats b) { return a + b; })[0];
     }
   }
 
  private:
-  static constexpr int64_t kScoreStride = kTileKeys;
-  // Sums held in registers: enough to hide the latency of an FMA, and a multiple of kLanes for sum_each.
-  static constexpr int kSums = core::max(kLanes, 8);
+  static constexpr int kTileKeys = kMaxTileKeys;
 
-  // A term of the scores: the dot products of each row's query with a tile's rows.
-  struct Term {
-    HeadRows cached;
-    const float* queries;
-    int dim;
-    bool adds;  // to an earlier term
-  };
+  int row_count() const { return block_->kv_heads * block_->rows; }
+  int padded_dim_v() const { return core::round_up(block_->problem->shape.dim_v, kLanes); }
+
+  // A row's scores lie strip by strip, not in the order of their keys.
+  float* scores_of(int row, int strip = 0) { return &scores_[(row * kTileKeys) + (strip * kStripKeys)]; }
+
+  // Whether queries of this dim are kept in BF16, for PairedDots. Their factor is a power of two, so they lose nothing.
+  bool is_paired(int dim) const {
+    return kHasPairedDots && block_->problem->k.dtype == DType::kBFloat16 && dim % (2 * kLanes) == 0;
+  }
+
+  void keep_query(const FloatRow& query, int dim, int row, std::byte* queries) const {
+    const DType type = is_paired(dim) ? DType::kBFloat16 : DType::kFloat32;
+    const int padded = core::round_up(dim, kLanes);
+    store_floats(query.data(), 1.0F, padded, queries + (int64_t{row} * padded * core::element_bytes(type)), type);
+  }
 
   void start_head(int head, RowStates<float> states) {
+    const core::Problem& problem = *block_->problem;
     const DotScale scale = dot_scale(*block_, block_->first_kv_head + head);
     scales_[head] = scale.product;
+    alignas(kLineBytes) FloatRow query;
     for (int row = 0; row < block_->rows; ++row) {
       const int index = (head * block_->rows) + row;
       rows_[index] = row_info(*block_, block_->first_kv_head + head, row);
-      load_query(*block_, rows_[index].place, scale.query, &queries_[index * dim_]);
-      if (block_->problem->q_latent) {
-        load_latent_query(*block_, rows_[index].place, scale.query, &latent_queries_[index * dim_v_]);
+      load_query(*block_, rows_[index].place, scale.query, query.data());
+      keep_query(query, problem.shape.dim, index, queries_.data());
+      if (problem.q_latent) {
+        load_latent_query(*block_, rows_[index].place, scale.query, query.data());
+        keep_query(query, problem.shape.dim_v, index, latent_queries_.data());
       }
-      std::memset(states.values(index), 0, dim_v_ * sizeof(float));
+      std::memset(states.values(index), 0, padded_dim_v() * sizeof(float));
       states.reference(index) = kHidden;
       totals_[index] = Floats{};
     }
   }
 
-  // Calls visit(type, rows, first row) for a head's rows in groups of 4, 2 and 1, which share each widened vector.
-  template <class Visit>
-  HEEDFUL_RULE void for_row_groups(DType type, int head, Visit visit) const {
-    with_float_type(type, [&](auto tag) {
-      int row = head * block_->rows;
-      const int end = row + block_->rows;
-      for (; row + 4 <= end; row += 4) visit(tag, std::integral_constant<int, 4>{}, row);
-      for (; row + 2 <= end; row += 2) visit(tag, std::integral_constant<int, 2>{}, row);
-      if (row < end) visit(tag, std::integral_constant<int, 1>{}, row);
-    });
-  }
-
-  void score_head(const Term& term, int head, int count, Prefetcher& prefetcher) {
-    for_row_groups(block_->problem->k.dtype, head, [&](auto type, auto rows, int first) {
-      score<type(), rows()>(term, count, first, scales_[head], prefetcher);
-    });
-  }
-
-  template <DType Type, int Rows>
-  [[gnu::noinline]] void score(Term term, int count, int first_row, float scale, Prefetcher& prefetcher) {
-    constexpr int kKeys = kSums / Rows;
-    constexpr int64_t kBytes = core::element_bytes(Type);
-    const int64_t dim = term.dim;
-    const float* queries = term.queries + (first_row * dim);
-    const int fetches = static_cast<int>(core::ceil_div<int64_t>(kKeys * dim * kBytes, Prefetcher::kFetchBytes));
-    Prefetcher next = prefetcher;
-    for (int key = 0; key < count; key += kKeys) {
-      for (int fetch = 0; fetch < fetches; ++fetch) next.fetch();
-      std::array<Floats, kSums> sums{};
-      std::array<const std::byte*, kKeys> from;
-#pragma GCC unroll 16
-      for (int i = 0; i < kKeys; ++i) from[i] = term.cached[key + i];
-      for (int64_t channel = 0; channel < dim; channel += kLanes) {
-        std::array<Floats, Rows> query;
-#pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) query[row] = load_once(queries + (row * dim) + channel);
-#pragma GCC unroll 16
-        for (int i = 0; i < kKeys; ++i) {
-          const Floats x = load_as_floats<Type>(from[i] + (channel * kBytes));
-#pragma GCC unroll 4
-          for (int row = 0; row < Rows; ++row) sums[(row * kKeys) + i] += x * query[row];
-        }
-      }
-      std::array<float, kSums> dots;
-#pragma GCC unroll 2
-      for (int sum = 0; sum < kSums; sum += kLanes) store(&dots[sum], sum_each(&sums[sum]) * scale);
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) {
-        float* scores = &scores_[((first_row + row) * kScoreStride) + key];
-        if (term.adds) {
-          for (int i = 0; i < kKeys; ++i) scores[i] += dots[(row * kKeys) + i];
-        } else {
-          std::memcpy(scores, &dots[row * kKeys], kKeys * sizeof(float));
-        }
-      }
+  // Calls visit(rows, first row) for the rows up to `end`, in groups as large as can be.
+  template <int Rows = kMostStripRows, class Visit>
+  HEEDFUL_RULE static void for_row_groups(int row, int end, Visit visit) {
+    for (; row + Rows <= end; row += Rows) visit(std::integral_constant<int, Rows>{}, row);
+    if constexpr (Rows > 1) {
+      if (row < end) for_row_groups<Rows - 1>(row, end, visit);
     }
-    prefetcher = next;
+  }
+
+  // Calls visit(strip, rows, first row) for each strip of the tile, and each group of its head's rows.
+  template <class Visit>
+  HEEDFUL_RULE void for_strips(const Strips& strips, const KeyTiles& tiles, Visit visit) {
+    const int rows = block_->rows;
+    strips.each(tiles, stage_, [&](const Strip& strip) {
+      for_row_groups(strip.head * rows, (strip.head + 1) * rows,
+                     [&](auto count, int first) { visit(strip, count, first); });
+    });
+  }
+
+  void score(const Strips& strips, const KeyTiles& tiles, const void* queries) {
+#ifdef __AVX512BF16__
+    if (is_paired(strips.cache().dim)) return score_by<PairedDots>(strips, tiles, queries);
+#endif
+    with_float_type(strips.cache().type, [&](auto type) { score_by<WidenedDots<type()>>(strips, tiles, queries); });
+  }
+
+  // The products with V, in MLA, add to those with K.
+  template <class Dots>
+  [[gnu::noinline, gnu::flatten]] void score_by(const Strips& strips, const KeyTiles& tiles, const void* queries) {
+    const int64_t dim = core::round_up(strips.cache().dim, kLanes);
+    const bool adds = strips.cache().kind == CacheKind::kValues;
+    for_strips(strips, tiles, [&](const Strip& strip, auto rows, int first) {
+      float* const scores = scores_of(first, strip.index);
+      multiply_keys<Dots, rows()>(strip, static_cast<const typename Dots::Query*>(queries) + (first * dim), dim,
+                                  scales_[strip.head], [&](int row, Quad dots) {
+                                    float* const to = scores + (row * kTileKeys);
+                                    store(to, adds ? load<Quad>(to) + dots : dots);
+                                  });
+    });
+  }
+
+  [[gnu::noinline]] void offset_scores(int row, core::KeyRange keys) {
+    score_offsets(*block_, rows_[row], keys, offsets_.data());
+    const int strips = strip_count(keys);
+    for (int first = 0; first < keys.size(); first += kLanes) {
+      Floats offsets{};
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int strip = (first + lane) / kStripKeys;
+        offsets[lane] = strip < strips ? offsets_[strip_key(strips, strip, lane % kStripKeys)] : kHidden;
+      }
+      add_offsets(scores_of(row) + first, offsets);
+    }
   }
 
   // Turns a row's scores into weights, and notes the factor that its earlier sums now need.
   void weigh(int row, core::KeyRange keys, bool offset, RowStates<float> states) {
-    float* scores = &scores_[row * kScoreStride];
+    float* scores = scores_of(row);
     const int count = keys.size();
     const float softcap = block_->problem->scoring.softcap;
     if (softcap != 0.0F) apply_softcap(softcap, scores, count);
-    if (offset) {
-      score_offsets(*block_, rows_[row], keys, offsets_.data());
-      for (int key = 0; key < count; key += kLanes) add_offsets(scores + key, load(&offsets_[key]));
-    }
+    if (offset) offset_scores(row, keys);
     const Floats before = splat(states.reference(row));
     Floats largest = before;
     for (int key = 0; key < count; key += kLanes) largest = larger(load(scores + key), largest);
@@ -171,59 +164,38 @@ class FewRows {
     rescales_[row] = rescale[0];
   }
 
-  // Takes `Vectors` vectors of channels at a time from `channel` on, and leaves the rest to a narrower instance.
-  template <DType Type, int Rows, int Vectors = core::min(kSums / Rows, 8)>
-  [[gnu::noinline]] void accumulate(HeadRows v, int count, int first_row, int channel, RowStates<float> states,
-                                    Prefetcher& prefetcher) {
-    constexpr int64_t kBytes = core::element_bytes(Type);
-    constexpr int kKeysPerFetch = core::max<int>(Prefetcher::kFetchBytes / (Vectors * kLanes * kBytes), 1);
-    constexpr int kFetches = core::max<int>(Vectors * kLanes * kBytes / Prefetcher::kFetchBytes, 1);
-    const float* weights = &scores_[first_row * kScoreStride];
-    Prefetcher next = prefetcher;
-    for (; channel + (Vectors * kLanes) <= dim_v_; channel += Vectors * kLanes) {
-      std::array<std::array<Floats, Vectors>, Rows> sums{};
-      const HeadRows columns{v.rows, v.offset + (channel * kBytes)};
-      for (int key = 0; key < count; ++key) {
-        if (key % kKeysPerFetch == 0)
-          for (int fetch = 0; fetch < kFetches; ++fetch) next.fetch();
-        const std::byte* from = columns[key];
-        std::array<Floats, Rows> weight;
-#pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) weight[row] = splat(weights[(row * kScoreStride) + key]);
-#pragma GCC unroll 8
-        for (int vector = 0; vector < Vectors; ++vector) {
-          const Floats x = load_as_floats<Type>(from + (vector * kLanes * kBytes));
-#pragma GCC unroll 4
-          for (int row = 0; row < Rows; ++row) sums[row][vector] += x * weight[row];
-        }
-      }
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) {
-        float* to = states.values(first_row + row) + channel;
-        const float rescale = rescales_[first_row + row];
-#pragma GCC unroll 8
-        for (int vector = 0; vector < Vectors; ++vector) {
-          store(to + (vector * kLanes), (load(to + (vector * kLanes)) * rescale) + sums[row][vector]);
-        }
-      }
-    }
-    prefetcher = next;
-    if constexpr (Vectors > 1) {
-      if (channel < dim_v_) accumulate<Type, Rows, Vectors / 2>(v, count, first_row, channel, states, prefetcher);
+  template <DType Type>
+  [[gnu::noinline, gnu::flatten]] void sum_values(const Strips& strips, const KeyTiles& tiles) {
+    const int64_t dim = padded_dim_v();
+    for_strips(strips, tiles, [&](const Strip& strip, auto rows, int first) {
+      const float* const weights = scores_of(first, strip.index);
+      multiply_values<Type, rows()>(
+          strip, [&](int row, int key) { return weights[(row * kTileKeys) + key]; }, &tile_sums_[first * dim], dim);
+    });
+  }
+
+  // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
+  void add_tile_sums(int row, RowStates<float> states) {
+    const int dim = padded_dim_v();
+    const float rescale = rescales_[row];
+    float* const sums = states.values(row);
+    float* const tile_sums = &tile_sums_[row * dim];
+    for (int channel = 0; channel < dim; channel += kLanes) {
+      store(sums + channel, (load(sums + channel) * rescale) + load(tile_sums + channel));
+      store(tile_sums + channel, Floats{});
     }
   }
 
   const Block* block_;
-  int dim_;  // both padded
-  int dim_v_;
-  std::array<float, kMaxBlockRows> scales_;  // by head; the rest are by row
-  std::array<RowInfo, kMaxBlockRows> rows_;
-  std::array<float, kMaxBlockRows> rescales_;
-  std::array<Floats, kMaxBlockRows> totals_;  // of the weights, lane by lane
+  std::array<float, kBlockRows> scales_;  // by head; the rest are by row
+  std::array<RowInfo, kBlockRows> rows_;
+  std::array<float, kBlockRows> rescales_;
+  std::array<Floats, kBlockRows> totals_;  // of the weights, lane by lane
   alignas(kLineBytes) std::array<float, kTileKeys + kLanes> offsets_;
-  alignas(kLineBytes) std::array<float, kMaxBlockRows * kScoreStride> scores_;  // then the weights
-  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
-  alignas(kLineBytes) std::array<float, kFewRows * kMaxDim> latent_queries_;  // MLA has one KV head
+  alignas(kLineBytes) std::array<float, kBlockRows * kTileKeys> scores_;   // then the weights
+  alignas(kLineBytes) std::array<float, kBlockRows * kMaxDim> tile_sums_;  // zero between tiles
+  alignas(kLineBytes) std::array<std::byte, kBlockRows * sizeof(FloatRow)> queries_;
+  alignas(kLineBytes) std::array<std::byte, kFewRows * sizeof(FloatRow)> latent_queries_;  // MLA has one KV head
   Stage stage_;
 };
 

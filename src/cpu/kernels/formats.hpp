@@ -66,8 +66,12 @@ inline constexpr __mmask16 kAllLanes = 0xFFFF;
 HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
   return bits_as<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 }
+// One shuffle, where widening and shifting would be two operations.
 HEEDFUL_RULE Floats from_bfloat16(const void* from) {
-  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(from))) << 16);
+  constexpr __mmask32 kHighHalves = 0xAAAAAAAA;
+  const auto sources = bits_as<__m512i>(count_from(0) << 16);
+  return bits_as<Floats>(
+      _mm512_maskz_permutexvar_epi16(kHighHalves, sources, _mm512_castsi256_si512(load<__m256i>(from))));
 }
 HEEDFUL_RULE Floats from_float16(HalfWords x) { return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(x)); }
 HEEDFUL_RULE HalfWords to_float16(Floats x) {
@@ -110,6 +114,17 @@ HEEDFUL_RULE Floats from_float16(HalfWords x) {
 }
 HEEDFUL_RULE HalfWords to_float16(Floats x) { return __builtin_convertvector(encode<kFloat16>(x), HalfWords); }
 
+#endif
+
+#ifdef __AVX512BF16__
+inline constexpr bool kHasPairedDots = true;
+
+// Each lane of `a` and `b` is two BF16 numbers, whose two products are added to its sum. Subnormals count as zero.
+HEEDFUL_RULE Floats add_pairs(Floats sums, Floats a, Floats b) {
+  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#else
+inline constexpr bool kHasPairedDots = false;
 #endif
 
 // kLanes elements. A bool is 0 when false.

@@ -16,10 +16,14 @@ inline constexpr int kMaxTileKeys = 128;
 using TileRows = std::array<const std::byte*, kMaxTileKeys>;
 using StagedRows = std::array<std::byte, sizeof(FloatRow) * kMaxTileKeys>;
 
+enum class CacheKind : uint8_t { kKeys, kValues };
+
 struct KeyTile {
   core::KeyRange keys;  // empty after the last tile
   TileRows k;           // of the block's first KV head
   TileRows v;
+
+  HEEDFUL_RULE const TileRows& rows(CacheKind kind) const { return kind == CacheKind::kKeys ? k : v; }
 };
 
 class KeyTiles {
@@ -88,94 +92,70 @@ struct HeadRows {
   HEEDFUL_RULE const std::byte* operator[](int key) const { return rows[key] + offset; }
 };
 
-// Copies of a tile's rows in their stored type, for those that a kernel cannot read where they lie.
+// How a call's K or V is stored, and what reading it takes.
+struct CacheForm {
+  CacheKind kind;
+  DType type;
+  int dim;
+  int row_bytes;
+  int64_t head_bytes;  // from one KV head to the next
+  bool rotated;        // as it is read
+
+  HEEDFUL_RULE CacheForm(const Block& block, CacheKind which) : kind(which) {
+    const core::Problem& problem = *block.problem;
+    const bool keys = kind == CacheKind::kKeys;
+    const core::HeadTensor& cache = keys ? problem.k : problem.v;
+    type = cache.dtype;
+    dim = keys ? problem.shape.dim : problem.shape.dim_v;
+    row_bytes = dim * core::element_bytes(type);
+    head_bytes = cache.head_stride * core::element_bytes(type);
+    rotated = keys && problem.rotary && problem.rotary.keys == core::RotatedKeys::kAll;
+  }
+
+  // Whether a kernel cannot read the rows where they lie.
+  HEEDFUL_RULE bool is_staged() const { return rotated || dim % kLanes != 0; }
+  // Of the block's `head`th KV head.
+  HEEDFUL_RULE HeadRows rows(const KeyTile& tile, int head) const {
+    return {tile.rows(kind).data(), head * head_bytes};
+  }
+};
+
+// Copies of a tile's rows in their stored type, rotated if need be, and padded with zeros to whole vectors.
 class Stage {
  public:
-  // The rows of the block's `head`th KV head, rotated if the call rotates keys as it reads them.
-  HeadRows keys(const Block& block, const KeyTile& tile, int head) {
-    const core::Problem& problem = *block.problem;
-    const bool rotated = problem.rotary && problem.rotary.keys == core::RotatedKeys::kAll;
-    return rows_of(block, problem.k, problem.shape.dim, tile.k, tile.keys, head, rotated);
-  }
-
-  HeadRows values(const Block& block, const KeyTile& tile, int head) {
-    return rows_of(block, block.problem->v, block.problem->shape.dim_v, tile.v, tile.keys, head, false);
-  }
-
- private:
-  // The rows that it returns are whole vectors, padded with zeros, and last until its next call.
-  [[gnu::noinline]] HeadRows rows_of(const Block& block, const core::HeadTensor& cache, int dim, const TileRows& rows,
-                                     core::KeyRange keys, int head, bool rotated) {
-    const int64_t bytes = core::element_bytes(cache.dtype);
-    const HeadRows stored{rows.data(), head * cache.head_stride * bytes};
-    if (!rotated && dim % kLanes == 0) return stored;
-
-    const core::Rotary& rotary = block.problem->rotary;
-    const int64_t row_bytes = core::round_up(dim, kLanes) * bytes;
-    for (int key = 0; key < keys.size(); ++key) {
-      std::byte* copy = &copies_[key * row_bytes];
-      std::memset(copy + (dim * bytes), 0, row_bytes - (dim * bytes));
-      if (rotated) {
-        const int32_t slot = block.sequence->leftpad + keys.begin + key;
-        transfer_row({.from = stored[key],
-                      .to = copy,
-                      .from_type = cache.dtype,
-                      .to_type = cache.dtype,
-                      .dim = dim,
-                      .rotary = &rotary,
-                      .position = core::slot_rotary_position(rotary, block.sequence->slots, slot)});
-      } else {
-        std::memcpy(copy, stored[key], dim * bytes);
-      }
-      rows_[key] = copy;
-    }
-    for (int key = keys.size(); key % kLineFloats != 0; ++key) rows_[key] = rows_[0];
+  // All of a KV head's rows, copied only if they must be.
+  [[gnu::noinline]] HeadRows rows(const Block& block, const CacheForm& cache, const KeyTile& tile, int head) {
+    if (!cache.is_staged()) return cache.rows(tile, head);
+    for (int key = 0; key < tile.keys.size(); ++key) rows_[key] = copy(block, cache, tile, head, key, key);
+    for (int key = tile.keys.size(); key % kLineFloats != 0; ++key) rows_[key] = rows_[0];
     return {rows_.data(), 0};
   }
 
-  alignas(kLineBytes) StagedRows copies_;
-  TileRows rows_;
-};
-
-// Fetches the next tile's rows a few lines at a time, under the arithmetic on this one. Hardware prefetchers
-// follow neither pages nor rows that lie a token apart. It goes through several parts of the tile at once, since a core
-// draws far less from memory in one stream than in a few.
-class Prefetcher {
- public:
-  static constexpr int kStreams = 4;
-  static constexpr int kFetchBytes = kStreams * kLineBytes;
-
-  Prefetcher(const TileRows& rows, int count, int64_t row_bytes)
-      : part_(core::ceil_div(count, kStreams)), row_(rows.data()), end_(row_ + part_), row_bytes_(row_bytes) {}
-
-  HEEDFUL_RULE void fetch() {
-    if (row_ == end_) return;
-    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(row_[stream * part_] + done_);
-    done_ += kLineBytes;
-    if (done_ >= row_bytes_) {
-      done_ = 0;
-      ++row_;
+  // It lasts until `place` is used again.
+  const std::byte* copy(const Block& block, const CacheForm& cache, const KeyTile& tile, int head, int key, int place) {
+    const std::byte* const stored = cache.rows(tile, head)[key];
+    const int64_t padded_bytes = int64_t{core::round_up(cache.dim, kLanes)} * core::element_bytes(cache.type);
+    std::byte* const row = &copies_[place * padded_bytes];
+    std::memset(row + cache.row_bytes, 0, padded_bytes - cache.row_bytes);
+    if (cache.rotated) {
+      const core::Rotary& rotary = block.problem->rotary;
+      const int32_t slot = block.sequence->leftpad + tile.keys.begin + key;
+      transfer_row({.from = stored,
+                    .to = row,
+                    .from_type = cache.type,
+                    .to_type = cache.type,
+                    .dim = cache.dim,
+                    .rotary = &rotary,
+                    .position = core::slot_rotary_position(rotary, block.sequence->slots, slot)});
+    } else {
+      std::memcpy(row, stored, cache.row_bytes);
     }
+    return row;
   }
 
  private:
-  int64_t part_;
-  const std::byte* const* row_;
-  const std::byte* const* end_;
-  int64_t row_bytes_;
-  int64_t done_ = 0;
+  alignas(kLineBytes) StagedRows copies_;
+  TileRows rows_;
 };
-
-// For the rows of all the block's KV heads, which are adjacent if there are several.
-inline Prefetcher prefetch_keys(const Block& block, const KeyTile& tile) {
-  const core::Problem& problem = *block.problem;
-  return {tile.k, tile.keys.size(), int64_t{block.kv_heads} * problem.shape.dim * core::element_bytes(problem.k.dtype)};
-}
-
-inline Prefetcher prefetch_values(const Block& block, const KeyTile& tile) {
-  const core::Problem& problem = *block.problem;
-  return {tile.v, tile.keys.size(),
-          int64_t{block.kv_heads} * problem.shape.dim_v * core::element_bytes(problem.v.dtype)};
-}
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -18,7 +18,8 @@ template <class Products>
 class ManyRows {
  public:
   static constexpr int kPanelRows = Products::kPanelRows;
-  static constexpr int kTileKeys = kMaxTileKeys;
+  static constexpr int kBlockRows = kMaxBlockRows;
+  static constexpr int kHeldKeys = kMaxTileKeys;
   static constexpr int kMemoryBoundRows = Products::kMemoryBoundRows;
   static_assert(kMaxBlockRows % kPanelRows == 0);
 
@@ -28,13 +29,16 @@ class ManyRows {
     for (int head = 0; head < block.kv_heads; ++head) start_head(head);
     std::memset(sums_.data(), 0, sizeof(float) * first_row_of(block.kv_heads) * dim_v_);
 
-    for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
+    const CacheForm k(block, CacheKind::kKeys);
+    const CacheForm v(block, CacheKind::kValues);
+    for (KeyTiles tiles(block, keys, kMaxTileKeys); tiles.advance();) {
       const KeyTile& tile = tiles.current();
-      Prefetchers next{prefetch_keys(block, tiles.next()), prefetch_values(block, tiles.next())};
+      const int count = tile.keys.size();
+      Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
       for (int head = 0; head < block.kv_heads; ++head) {
         turn_to(head);
-        products_.set_keys(stage_.keys(block, tile, head), tile.keys.size(), next);
-        products_.set_values(stage_.values(block, tile, head), tile.keys.size(), next);
+        products_.set_keys(stage_.rows(block, k, tile, head), count, next);
+        products_.set_values(stage_.rows(block, v, tile, head), count, next);
         for (int row = first_row_of(head); row < end_row_; row += kPanelRows) attend_tile(row, tile.keys, next);
       }
     }

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "cpu/kernels/key_tiles.hpp"
+#include "cpu/kernels/prefetcher.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
 

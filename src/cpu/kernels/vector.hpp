@@ -15,6 +15,7 @@ inline constexpr int kLanes = HEEDFUL_LANES;
 inline constexpr int kVectorRegisters = HEEDFUL_VECTOR_REGISTERS;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -41,7 +42,7 @@ HEEDFUL_RULE To bits_as(From from) {
 HEEDFUL_RULE Floats splat(float value) { return value - Floats{}; }
 
 // A load that stays one load. GCC would fold it into each of two FMAs that use it, and run out of load ports.
-HEEDFUL_RULE Floats load_once(const float* from) {
+HEEDFUL_RULE Floats load_once(const void* from) {
   Floats x = load(from);
 #if defined(__AVX2__) && HEEDFUL_LANES == 8
   asm("" : "+x"(x));
@@ -90,16 +91,45 @@ HEEDFUL_RULE std::array<Floats, kLanes> load_transposed(const float* from, int64
   return rows;
 }
 
-// Lane i of the result is the sum of the lanes of rows[i]. Overwrites the kLanes rows.
-template <int Distance = kLanes / 2>
-HEEDFUL_RULE Floats sum_each(Floats* rows) {
-#pragma GCC unroll 16
-  for (int row = 0; row < Distance; ++row) {
-    exchange<Distance>(rows[row], rows[row + Distance], LaneSequence{});
-    rows[row] += rows[row + Distance];
+// Adds neighbouring pieces of `Width` lanes. In each `Group` of lanes, the sums from `a` come before those from `b`.
+template <int Width, int Group, int... Lane>
+HEEDFUL_RULE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr auto kEven = [](int lane) {
+    const int place = lane % Group;
+    const int within_half = place % (Group / 2);
+    return (place / (Group / 2) * kLanes) + (lane - place) + (within_half / Width * 2 * Width) + (within_half % Width);
+  };
+  return __builtin_shufflevector(a, b, kEven(Lane)...) + __builtin_shufflevector(a, b, (kEven(Lane) + Width)...);
+}
+
+inline constexpr int kQuad = 4;  // floats that any instruction set shuffles cheaply
+
+// Each quad of lanes of the result holds the sums of that quad in the four vectors.
+HEEDFUL_RULE Floats sum_within_quads(const std::array<Floats, kQuad>& x) {
+  const auto add = [](Floats a, Floats b) { return add_neighbours<1, kQuad>(a, b, LaneSequence{}); };
+  return add(add(x[0], x[1]), add(x[2], x[3]));
+}
+
+// Quad i of the result is the sum of the quads of rows[i], for up to kLanes / kQuad rows.
+template <int Rows, int Quads = kLanes / kQuad>
+HEEDFUL_RULE Floats sum_across_quads(Floats* rows) {
+  if constexpr (Quads == 1) {
+    return rows[0];
+  } else {
+#pragma GCC unroll 2
+    for (int row = 0; row < Rows; row += 2) {
+      rows[row / 2] = add_neighbours<kQuad, kLanes>(rows[row], rows[core::min(row + 1, Rows - 1)], LaneSequence{});
+    }
+    return sum_across_quads<core::ceil_div(Rows, 2), Quads / 2>(rows);
   }
-  if constexpr (Distance > 1) return sum_each<Distance / 2>(rows);
-  return rows[0];
+}
+
+// Calls use(index, quad) for the first `Count` quads.
+template <int Count, int Index = 0, class Use>
+HEEDFUL_RULE void each_quad(Floats x, Use use) {
+  constexpr int kFirst = Index * kQuad;
+  use(Index, __builtin_shufflevector(x, x, kFirst, kFirst + 1, kFirst + 2, kFirst + 3));
+  if constexpr (Index + 1 < Count) each_quad<Count, Index + 1>(x, use);
 }
 
 // Every lane of the result is `combine` over all lanes.

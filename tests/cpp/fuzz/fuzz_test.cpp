@@ -55,7 +55,7 @@ TEST_P(ValidCalls, GiveRightAnswers) {
   for (auto [seed, end] = seeds(600); seed < end; ++seed) run_and_check(seed, Health::kValid);
 }
 
-INSTANTIATE_TEST_SUITE_P(Fuzz, ValidCalls, testing::Values("amx", "avx512", "avx2", "baseline"),
+INSTANTIATE_TEST_SUITE_P(Fuzz, ValidCalls, testing::Values("amx", "avx512_bf16", "avx512", "avx2", "baseline"),
                          [](const auto& set) { return set.param; });
 
 TEST(Fuzz, SpoiledCallsGiveClearErrorsOrRightAnswers) {

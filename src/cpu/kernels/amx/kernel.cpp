@@ -8,7 +8,8 @@ namespace {
 class ManyRowsOnTiles {
  public:
   static constexpr int kPanelRows = ManyRows<TileProducts>::kPanelRows;
-  static constexpr int kTileKeys = ManyRows<TileProducts>::kTileKeys;
+  static constexpr int kBlockRows = ManyRows<TileProducts>::kBlockRows;
+  static constexpr int kHeldKeys = ManyRows<TileProducts>::kHeldKeys;
   static constexpr int kMemoryBoundRows = ManyRows<TileProducts>::kMemoryBoundRows;
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
