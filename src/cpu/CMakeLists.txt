@@ -7,9 +7,10 @@ target_link_libraries(heedful_cpu PRIVATE heedful_internal OpenMP::OpenMP_CXX)
 
 # The kernels are compiled once per instruction set, each in its own namespace. They are optimised in every build type:
 # an inline function left out of line could be merged with its copy for another set.
-function(heedful_add_cpu_kernels name source lanes registers)
+function(heedful_add_cpu_kernels name sources lanes registers)
   set(target heedful_cpu_${name})
-  add_library(${target} OBJECT kernels/${source})
+  list(TRANSFORM sources PREPEND kernels/)
+  add_library(${target} OBJECT ${sources})
   target_link_libraries(${target} PRIVATE heedful_internal)
   target_compile_definitions(${target} PRIVATE
     HEEDFUL_ISA=${name} HEEDFUL_ISA_NAME="${name}" HEEDFUL_LANES=${lanes} HEEDFUL_VECTOR_REGISTERS=${registers})
@@ -23,8 +24,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   heedful_add_cpu_kernels(avx2 kernels.cpp 8 16 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   heedful_add_cpu_kernels(avx512 kernels.cpp 16 32 ${avx512})
-  heedful_add_cpu_kernels(avx512_bf16 kernels.cpp 16 32 ${avx512} -mavx512bf16)
-  heedful_add_cpu_kernels(amx amx/kernel.cpp 16 32 ${avx512})
+  heedful_add_cpu_kernels(avx512_bf16 "kernels.cpp;bf16/dots.cpp" 16 32 ${avx512} -mavx512bf16)
+  heedful_add_cpu_kernels(amx bf16/amx.cpp 16 32 ${avx512})
 else()
   heedful_add_cpu_kernels(baseline kernels.cpp 4 32)
 endif()

@@ -63,8 +63,8 @@ bool has_amx() {
 // The fastest first.
 constexpr std::array kBuiltSets{
 #ifdef __x86_64__
-    InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kManyRows},
-    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels},
+    InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kBf16ManyRows, amx::kFewRows},
+    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, &avx512_bf16::kBf16ManyRows},
     InstructionSet{"avx512", has_avx512, &avx512::kKernels},
     InstructionSet{"avx2", has_avx2, &avx2::kKernels},
 #endif
@@ -77,9 +77,9 @@ Kernels InstructionSet::kernels_for(core::DType query_type) const {
   Kernels chosen = *kernels;
   // K and V are then BF16 or FP8 too.
   const bool fits_bfloat16 = query_type != core::DType::kFloat32 && query_type != core::DType::kFloat16;
-  if (amx_kernel != nullptr && fits_bfloat16) {
-    chosen.few_rows = amx::kFewRows;
-    chosen.for_many_rows = amx_kernel;
+  if (bf16_many_rows != nullptr && fits_bfloat16) {
+    chosen.few_rows = bf16_few_rows.value_or(chosen.few_rows);
+    chosen.for_many_rows = bf16_many_rows;
   }
   return chosen;
 }

@@ -1,6 +1,7 @@
 // The choice of kernels for this CPU.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "cpu/kernels.hpp"
@@ -11,7 +12,9 @@ struct InstructionSet {
   std::string_view name;
   bool (*usable)();
   const Kernels* kernels;
-  const BlockKernel* amx_kernel = nullptr;
+  // These take the place of those in `kernels` where BF16 holds the inputs.
+  const BlockKernel* bf16_many_rows = nullptr;
+  std::optional<int32_t> bf16_few_rows = std::nullopt;
 
   Kernels kernels_for(core::DType query_type) const;
 };

@@ -139,13 +139,14 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+// A kBf16ManyRows is only for the types that BF16 holds exactly.
 namespace avx512_bf16 {
 extern const Kernels kKernels;
-}
+extern const BlockKernel kBf16ManyRows;
+}  // namespace avx512_bf16
 namespace amx {
-// Only for the types that BF16 holds exactly. It already pays at fewer rows than the others do.
-extern const BlockKernel kManyRows;
-inline constexpr int32_t kFewRows = 8;
+extern const BlockKernel kBf16ManyRows;
+inline constexpr int32_t kFewRows = 8;  // tiles already pay at fewer rows than vectors do
 }  // namespace amx
 
 }  // namespace heedful::cpu

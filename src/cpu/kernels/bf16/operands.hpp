@@ -1,4 +1,4 @@
-// Q, K and V in the forms that tiles are loaded from: BF16, with the axis that is summed over in pairs. Nothing is
+// Q, K and V as BF16 products take them, with the axis that is summed over in pairs. Nothing is
 // rounded, since BF16 holds every FP8 number too.
 #pragma once
 
@@ -7,12 +7,12 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/kernels/amx/instructions.hpp"
+#include "cpu/kernels/bf16/instructions.hpp"
 #include "cpu/kernels/panel.hpp"
 
-namespace heedful::cpu::amx {
+namespace heedful::cpu::HEEDFUL_ISA {
 
-// One product of two tiles sums over a strip of this many channels or keys.
+// Products sum over strips of this many channels or keys, which fill a row of an AMX tile.
 inline constexpr int kStrip = 2 * kLanes;
 // A product is a square of four tiles, so that each that is loaded serves twice.
 inline constexpr int kSquare = 2 * kLanes;
@@ -78,7 +78,7 @@ class PackedKeys {
   // The spare keys take a square's overrun, and keep the strips off each other's cache sets.
   static constexpr int64_t kStripNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kStrip;
 
-  alignas(kLineBytes) std::array<uint16_t, kStripNumbers * (2 * kMaxDim / kStrip)> numbers_;
+  alignas(kLineBytes) std::array<uint16_t, kStripNumbers*(2 * kMaxDim / kStrip)> numbers_;
 };
 
 // [channel][key]. A product may start at any key and runs on to a whole strip. What it meets there has no weight, but
@@ -126,4 +126,4 @@ class PackedValues {
   alignas(kLineBytes) std::array<uint16_t, kMaxDim * kRowNumbers> numbers_;
 };
 
-}  // namespace heedful::cpu::amx
+}  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,4 +1,4 @@
-// The products of ManyRows on AMX tiles: BF16 operands and FP32 sums. As on a GPU, the weights are rounded to BF16.
+// The products of ManyRows with BF16 operands and FP32 sums. As on a GPU, the weights are rounded to BF16.
 #pragma once
 
 #include <array>
@@ -7,15 +7,18 @@
 #include <cstring>
 
 #include "core/softmax_state.hpp"
-#include "cpu/kernels/amx/operands.hpp"
+#include "cpu/kernels/bf16/operands.hpp"
 #include "cpu/kernels/scores.hpp"
 
-namespace heedful::cpu::amx {
+namespace heedful::cpu::HEEDFUL_ISA {
 
-class TileProducts {
+// Engine::multiply<Vectors, Adds>(left, right, strips, to, prefetchers) writes a product to a square of a panel's sums,
+// or adds it: kSquare rows of `left` by `Vectors` vectors of `right`.
+template <class Engine>
+class Bf16Products {
  public:
   static constexpr int kPanelRows = kSquare;
-  static constexpr int kMemoryBoundRows = kPanelRows;
+  static constexpr int kMemoryBoundRows = Engine::kMemoryBoundRows;
   // Keys and channels are written in multiples of this.
   static constexpr int kOverrun = kSquare;
 
@@ -23,7 +26,7 @@ class TileProducts {
     problem_ = block.problem;
     key_strips_ = core::ceil_div(problem_->shape.dim, kStrip);
     strips_ = key_strips_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kStrip) : 0);
-    // A tile cannot be scaled, so where it can the softmax takes the scale in its stride.
+    // A product is not scaled, so where it can the softmax takes the scale in its stride.
     const bool late = !core::changes_scores(problem_->scoring) && core::can_be_softmax_unit(scale);
     scale_ = late ? 1.0F : scale;
     unit_ = late ? scale : 1.0F;
@@ -54,8 +57,8 @@ class TileProducts {
   [[gnu::noinline]] void score(const Step& step, Prefetchers& next) {
     const Pairs* queries = queries_of(step.first_row);
     for (int key = 0; key < step.keys.size(); key += kSquare) {
-      for_square<Vectors>([](auto tile, int /*offset*/) { zero_tile<tile()>(); });
-      multiply<Vectors>(keys_.from(step.tile_offset + key), queries, strips_, step.scores + (key * kPanelRows), next);
+      Engine::template multiply<Vectors, false>(keys_.from(step.tile_offset + key), queries, strips_,
+                                                step.scores + (key * kPanelRows), next);
     }
     if (scale_ != 1.0F) {
       PerRow<Vectors> scales;
@@ -95,51 +98,14 @@ class TileProducts {
     scale_rows<Vectors>(step.sums, dim_v, rescale);
     for (int channel = 0; channel < dim_v; channel += kSquare) {
       float* sums = step.sums + (channel * kPanelRows);
-      for_square<Vectors>([=](auto tile, int offset) { load_tile<tile()>(sums + offset, kPanelRowBytes); });
-      multiply<Vectors>(values_.from(channel, step.tile_offset), weights_.data(), strips, sums, next);
+      Engine::template multiply<Vectors, true>(values_.from(channel, step.tile_offset), weights_.data(), strips, sums,
+                                               next);
     }
   }
 
  private:
-  static constexpr int64_t kPanelRowBytes = kPanelRows * sizeof(float);
   // Half the distance between BF16 numbers: added before the lower bits are dropped, it rounds to nearest.
   static constexpr uint32_t kHalfStep = 0x8000;
-
-  // Tiles 0 to 3 are the square of sums.
-  static constexpr int kUpperLeft = 4;
-  static constexpr int kLowerLeft = 5;
-  static constexpr int kFirstRight = 6;
-  static constexpr int kSecondRight = 7;
-
-  // Calls visit(tile, its offset in a panel's floats) for the square of sums, or for its first column.
-  template <int Vectors, class Visit>
-  HEEDFUL_RULE static void for_square(Visit visit) {
-    visit(std::integral_constant<int, 0>{}, 0);
-    if constexpr (Vectors == 2) visit(std::integral_constant<int, 1>{}, kLanes);
-    visit(std::integral_constant<int, 2>{}, kLanes * kPanelRows);
-    if constexpr (Vectors == 2) visit(std::integral_constant<int, 3>{}, (kLanes * kPanelRows) + kLanes);
-  }
-
-  // Adds a product to the square of sums, and stores that. Tile registers are not renamed, so each is loaded as late
-  // as it can be, when its last reader is done.
-  template <int Vectors>
-  HEEDFUL_RULE static void multiply(LeftOperand left, const Pairs* right, int strips, float* to, Prefetchers& next) {
-    const auto* rows = reinterpret_cast<const std::byte*>(left.data);
-    for (int strip = 0; strip < strips; ++strip, rows += left.strip_bytes, right += kStripPairs) {
-      stream_tile<kUpperLeft>(rows, left.row_bytes);
-      load_tile<kFirstRight>(right, kPanelRowBytes);
-      multiply_tiles<0, kUpperLeft, kFirstRight>();
-      if constexpr (Vectors == 2) {
-        load_tile<kSecondRight>(right + kLanes, kPanelRowBytes);
-        multiply_tiles<1, kUpperLeft, kSecondRight>();
-      }
-      stream_tile<kLowerLeft>(rows + (kLanes * left.row_bytes), left.row_bytes);
-      multiply_tiles<2, kLowerLeft, kFirstRight>();
-      if constexpr (Vectors == 2) multiply_tiles<3, kLowerLeft, kSecondRight>();
-      next.fetch();
-    }
-    for_square<Vectors>([=](auto tile, int offset) { store_tile<tile()>(to + offset, kPanelRowBytes); });
-  }
 
   template <int Vectors>
   HEEDFUL_RULE static void scale_rows(float* panel, int count, PerRow<Vectors> factors) {
@@ -174,4 +140,4 @@ class TileProducts {
   PackedValues values_;
 };
 
-}  // namespace heedful::cpu::amx
+}  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,0 +1,31 @@
+// AMX brings one kernel, and takes the rest from AVX-512. The rule at the top of ../kernels.cpp holds here too.
+#include "cpu/kernels/bf16/products.hpp"
+#include "cpu/kernels/bf16/tiles.hpp"
+#include "cpu/kernels/many_rows.hpp"
+
+namespace heedful::cpu::HEEDFUL_ISA {
+namespace {
+
+class ManyRowsOnTiles {
+  using Kernel = ManyRows<Bf16Products<OnTiles>>;
+
+ public:
+  static constexpr int kPanelRows = Kernel::kPanelRows;
+  static constexpr int kBlockRows = Kernel::kBlockRows;
+  static constexpr int kHeldKeys = Kernel::kHeldKeys;
+  static constexpr int kMemoryBoundRows = Kernel::kMemoryBoundRows;
+
+  void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
+    const TileRegisters tiles;
+    kernel_.attend(block, keys, states);
+  }
+
+ private:
+  Kernel kernel_;
+};
+
+}  // namespace
+
+constinit const BlockKernel kBf16ManyRows = block_kernel<ManyRowsOnTiles>("amx many rows");
+
+}  // namespace heedful::cpu::HEEDFUL_ISA
