@@ -13,6 +13,7 @@ from .call import Call
 from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
 from .oracle import spans
+from .ties import clear_rotary_ties
 from .values import Random, draw_values
 
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))  # processes that share the cores and the GPU
@@ -71,7 +72,9 @@ class Backend:
 
     def draw(self, case, **contents):
         """Normal random values, but for the given contents."""
-        values = draw_values(self.adapt(case), self.device)
+        case = self.adapt(case)
+        values = draw_values(case, self.device)
+        clear_rotary_ties(case, values)
         values.assign(**contents)
         return values
 

@@ -27,12 +27,15 @@ def round_to(exact, dtype):
     return exact.to(dtype)
 
 
+def paired_channels(width, interleaved):
+    return (slice(0, width, 2), slice(1, width, 2)) if interleaved else spans([width // 2] * 2)
+
+
 def rotate(x, cos, sin, positions, interleaved):
     """x is [..., heads, dim], with a position for each token."""
     x = x.double()
     cos, sin = (table[positions.long()].double().unsqueeze(-2) for table in (cos, sin))
-    width = 2 * cos.shape[-1]
-    first, second = (slice(0, width, 2), slice(1, width, 2)) if interleaved else spans([width // 2] * 2)
+    first, second = paired_channels(2 * cos.shape[-1], interleaved)
     turned = x.clone()
     turned[..., first] = x[..., first] * cos - x[..., second] * sin
     turned[..., second] = x[..., second] * cos + x[..., first] * sin
@@ -119,15 +122,19 @@ def _rotate_tokens(case, values, x, default_positions, given_positions, tokens):
     return rotate(x, values.cos, values.sin, positions, case.rotary.interleaved)
 
 
+def rotate_last_tokens(case, values, b, x, given_positions, tokens):
+    """`x` is the queries of sequence `b`, or all its keys, which `tokens` finds among those of the batch."""
+    end = case.leftpads[b] + case.lens_k[b]
+    slots = torch.arange(end - len(x), end, device=x.device).clamp(min=0)
+    return _rotate_tokens(case, values, x, slots, given_positions, tokens)
+
+
 def _real_values(case, values, b, queries, keys):
     q, k, v = values.q[queries], values.k[keys], values.v[keys]
     if case.rotary is not None:
-        end = case.leftpads[b] + len(k)
-        slots = torch.arange(end - len(q), end, device=q.device).clamp(min=0)
-        q = round_to(_rotate_tokens(case, values, q, slots, values.positions_q, queries), q.dtype)
+        q = round_to(rotate_last_tokens(case, values, b, q, values.positions_q, queries), q.dtype)
         if case.rotated_keys == "all":
-            slots = torch.arange(end - len(k), end, device=k.device)
-            k = round_to(_rotate_tokens(case, values, k, slots, values.positions_k, keys), k.dtype)
+            k = round_to(rotate_last_tokens(case, values, b, k, values.positions_k, keys), k.dtype)
     if values.q_latent is not None:  # MLA: a query and a key are each a latent and a rope part, side by side
         q, k = torch.cat([values.q_latent[queries].double(), q.double()], -1), torch.cat([v.double(), k.double()], -1)
     return (
