@@ -1,5 +1,5 @@
-// Q, K and V as BF16 products take them, with the axis that is summed over in pairs. Nothing is
-// rounded, since BF16 holds every FP8 number too.
+// Q, K and V as BF16 products take them, with the axis that is summed over in pairs. Nothing is rounded, since BF16 holds
+// every FP8 number too.
 #pragma once
 
 #include <array>
