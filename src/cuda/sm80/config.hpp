@@ -53,7 +53,8 @@ struct Config {
   // Turing truncates twice as many additions, which breaks FP16's bound on long sums. The fullest prefill kernels have
   // no registers for the cure, so they take only so many keys.
   HEEDFUL_RULE constexpr bool sums_from_zero() const {
-    return generation == Generation::kTuring && general() && !(role == Role::kPrefill && fp8_cache && dim == 256);
+    const bool is_full = !general() || (role == Role::kPrefill && fp8_cache && dim == 256);
+    return generation == Generation::kTuring && !is_full;
   }
   constexpr int32_t most_keys() const {
     return generation == Generation::kTuring && !sums_from_zero() ? 1 << 17 : core::kMaxTokens;

@@ -73,9 +73,8 @@ class Drawing {
     const heedful_dtype type = wide_type();
     const auto state = [&](heedful_tensor& out, heedful_tensor& lse) {
       tensor(out, type, {batch_, len_q_, heads_, dim_});
-      tensor(lse, HEEDFUL_FLOAT32, {batch_, len_q_, heads_}).contents = several(7, [&] {
-        return dice_.among<double>({-HUGE_VAL, -3, 0, 0.5, 200});
-      });
+      tensor(lse, HEEDFUL_FLOAT32, {batch_, len_q_, heads_}).contents =
+          several(7, [&] { return dice_.among<double>({-HUGE_VAL, -3, 0, 0.5, 200}); });
     };
     call_.parts = dice_.between(1, std::ssize(call_.outs));
     for (int part = 0; part < call_.parts; ++part) state(call_.outs[part], call_.lses[part]);

@@ -386,7 +386,7 @@ class Reference {
   }
 
   // A good element is copied, so that in the end the two calls' bytes agree.
-  void expect(heedful_tensor heedful_attention_args::*result, Index index, double value, double slack) const {
+  void expect(heedful_tensor heedful_attention_args::* result, Index index, double value, double slack) const {
     const heedful_tensor& got = done_.args.*result;
     const double stored = at(got, index);
     const bool good = rounded(got.dtype, value - slack) <= stored && stored <= rounded(got.dtype, value + slack);

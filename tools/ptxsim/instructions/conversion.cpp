@@ -118,7 +118,6 @@ Forms conversion_forms() {
       {"cvt.rn.f16.f32", round_one<Float16>},
       {"cvt.rn.f16x2.f32", round_pair<Float16>},
       {"cvt.rn.bf16x2.f32", round_pair<BFloat16>},
-      {"cvt.rn.satfinite.f16x2.f32", round_pair<Float16, true>},
       {"cvt.rn.satfinite.e4m3x2.f32", round_pair<E4M3, true>},
       {"cvt.rn.satfinite.e5m2x2.f32", round_pair<E5M2, true>},
       {"cvt.rn.f16x2.e4m3x2", widen_pair<E4M3>},

@@ -1,5 +1,5 @@
-// Q, K and V as BF16 products take them, with the axis that is summed over in pairs. Nothing is rounded, since BF16 holds
-// every FP8 number too.
+// Q, K and V as BF16 products take them, with the axis that is summed over in pairs. Nothing is rounded, since BF16
+// holds every FP8 number too.
 #pragma once
 
 #include <array>
@@ -78,7 +78,7 @@ class PackedKeys {
   // The spare keys take a square's overrun, and keep the strips off each other's cache sets.
   static constexpr int64_t kStripNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kStrip;
 
-  alignas(kLineBytes) std::array<uint16_t, kStripNumbers*(2 * kMaxDim / kStrip)> numbers_;
+  alignas(kLineBytes) std::array<uint16_t, kStripNumbers * (2 * kMaxDim / kStrip)> numbers_;
 };
 
 // [channel][key]. A product may start at any key and runs on to a whole strip. What it meets there has no weight, but
