@@ -15,6 +15,9 @@ function(heedful_add_cpu_kernels name sources lanes registers)
   target_compile_definitions(${target} PRIVATE
     HEEDFUL_ISA=${name} HEEDFUL_ISA_NAME="${name}" HEEDFUL_LANES=${lanes} HEEDFUL_VECTOR_REGISTERS=${registers})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  if(HEEDFUL_SANITIZE)
+    target_compile_options(${target} PRIVATE -O1)  # with their checks, -O3 takes minutes
+  endif()
   target_sources(heedful_cpu INTERFACE $<TARGET_OBJECTS:${target}>)
   add_dependencies(heedful_cpu ${target})
 endfunction()
