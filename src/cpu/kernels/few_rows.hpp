@@ -31,7 +31,7 @@ class FewRows {
 
     const Strips k(block, CacheKind::kKeys);
     const Strips v(block, CacheKind::kValues);
-    for (KeyTiles tiles(block, keys, kTileKeys); tiles.advance();) {
+    for (KeyTiles tiles(block, keys); tiles.advance();) {
       const core::KeyRange tile = tiles.current().keys;
       score(k, tiles, queries_.data());
       if (problem.q_latent) score(v, tiles, latent_queries_.data());
@@ -46,13 +46,11 @@ class FewRows {
   }
 
  private:
-  static constexpr int kTileKeys = kMaxTileKeys;
-
   int row_count() const { return block_->kv_heads * block_->rows; }
   int padded_dim_v() const { return core::round_up(block_->problem->shape.dim_v, kLanes); }
 
   // A row's scores lie strip by strip, not in the order of their keys.
-  float* scores_of(int row, int strip = 0) { return &scores_[(row * kTileKeys) + (strip * kStripKeys)]; }
+  float* scores_of(int row, int strip = 0) { return &scores_[(row * kMaxTileKeys) + (strip * kStripKeys)]; }
 
   // Whether queries of this dim are kept in BF16, for PairedDots. Their factor is a power of two, so they lose nothing.
   bool is_paired(int dim) const {
@@ -120,7 +118,7 @@ class FewRows {
       float* const scores = scores_of(first, strip.index);
       multiply_keys<Dots, rows()>(strip, static_cast<const typename Dots::Query*>(queries) + (first * dim), dim,
                                   scales_[strip.head], [&](int row, Quad dots) {
-                                    float* const to = scores + (row * kTileKeys);
+                                    float* const to = scores + (row * kMaxTileKeys);
                                     store(to, adds ? load<Quad>(to) + dots : dots);
                                   });
     });
@@ -170,7 +168,7 @@ class FewRows {
     for_strips(strips, tiles, [&](const Strip& strip, auto rows, int first) {
       const float* const weights = scores_of(first, strip.index);
       multiply_values<Type, rows()>(
-          strip, [&](int row, int key) { return weights[(row * kTileKeys) + key]; }, &tile_sums_[first * dim], dim);
+          strip, [&](int row, int key) { return weights[(row * kMaxTileKeys) + key]; }, &tile_sums_[first * dim], dim);
     });
   }
 
@@ -191,9 +189,9 @@ class FewRows {
   std::array<RowInfo, kBlockRows> rows_;
   std::array<float, kBlockRows> rescales_;
   std::array<Floats, kBlockRows> totals_;  // of the weights, lane by lane
-  alignas(kLineBytes) std::array<float, kTileKeys + kLanes> offsets_;
-  alignas(kLineBytes) std::array<float, kBlockRows * kTileKeys> scores_;   // then the weights
-  alignas(kLineBytes) std::array<float, kBlockRows * kMaxDim> tile_sums_;  // zero between tiles
+  alignas(kLineBytes) std::array<float, kMaxTileKeys + kLanes> offsets_;
+  alignas(kLineBytes) std::array<float, kBlockRows * kMaxTileKeys> scores_;  // then the weights
+  alignas(kLineBytes) std::array<float, kBlockRows * kMaxDim> tile_sums_;    // zero between tiles
   alignas(kLineBytes) std::array<std::byte, kBlockRows * sizeof(FloatRow)> queries_;
   alignas(kLineBytes) std::array<std::byte, kFewRows * sizeof(FloatRow)> latent_queries_;  // MLA has one KV head
   Stage stage_;

@@ -31,7 +31,7 @@ class ManyRows {
 
     const CacheForm k(block, CacheKind::kKeys);
     const CacheForm v(block, CacheKind::kValues);
-    for (KeyTiles tiles(block, keys, kMaxTileKeys); tiles.advance();) {
+    for (KeyTiles tiles(block, keys); tiles.advance();) {
       const KeyTile& tile = tiles.current();
       const int count = tile.keys.size();
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
