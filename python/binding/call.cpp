@@ -4,18 +4,17 @@
 #include <string>
 #include <utility>
 
-#include "binding/dtypes.hpp"
 #include "binding/machine.hpp"
+#include "core/tensor.hpp"
 
 namespace heedful::python {
 namespace {
 
 constexpr std::string_view kArrays = "a PyTorch, NumPy, CuPy or JAX array";
 constexpr size_t kUsualOperands = 16;
-constexpr int64_t kRowAlignment = 16;  // bytes; what a GPU's widest loads and its copy engine need
 
 int64_t padded_width(const heedful_tensor& tensor) {
-  const int64_t step = kRowAlignment / element_bytes(tensor.dtype);
+  const int64_t step = core::kGpuRowAlignment / element_bytes(tensor.dtype);
   return (tensor.shape[tensor.rank - 1] + step - 1) / step * step;
 }
 
@@ -90,12 +89,10 @@ void Call::record_own(const char* name, Object array, const Framework& framework
   record({name, Role::kInput, &slot, &framework, std::move(array), true}, view);
 }
 
-void Call::require(Argument array, Role role, heedful_tensor& slot) {
+void Call::require(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
   const Framework& framework = framework_of(array, kArrays);
   const ArrayView view = framework.view(array);
-  if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) {
-    raise_wrong_dtype(array, core::concat(kFloatTypes, " (bool for a mask)"));
-  }
+  if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) raise_wrong_dtype(array, types);
   record({array.name, role, &slot, &framework, Object::share(array.value)}, view);
 }
 
@@ -125,7 +122,7 @@ void Call::add_factor(Argument factor, heedful_factor& slot) {
   if (Framework::of(factor.value) == nullptr) {
     slot.number = to_optional_real(factor);
   } else {
-    require(factor, Role::kInput, slot.tensor);
+    require(factor, Role::kInput, slot.tensor, "float32");
   }
 }
 
@@ -143,8 +140,7 @@ void Call::add_output(Argument array, heedful_dtype dtype, std::span<const int64
 }
 
 void Call::allocate(Operand& result) {
-  heedful_tensor description = *result.slot;
-  if (result.padded) description.shape[description.rank - 1] = padded_width(description);
+  const heedful_tensor& description = *result.slot;
   const bool like_leader = !operands_.front().padded && description.dtype == leader_->dtype &&
                            std::ranges::equal(shape_of(description), shape_of(*leader_)) && is_contiguous(*leader_);
   result.array = like_leader ? framework_->empty_like(like()) : framework_->empty(like(), description);
@@ -158,10 +154,7 @@ void Call::allocate_results() {
 }
 
 Object Call::result(const heedful_tensor& slot) const {
-  const Operand& operand = *std::ranges::find(operands_, &slot, &Operand::slot);
-  if (!operand.padded) return operand.array;
-  const auto width = static_cast<long long>(slot.shape[slot.rank - 1]);
-  return call_method(framework_->adapter(), "trim", "OL", operand.array.get(), width);
+  return std::ranges::find(operands_, &slot, &Operand::slot)->array;
 }
 
 std::span<std::byte> Call::bytes_of(Argument array, Role role) {
@@ -195,7 +188,8 @@ Object Call::allocate_bytes(size_t bytes) const { return framework_->empty_bytes
 
 bool Call::succeeded(heedful_status status) {
   if (status == HEEDFUL_OK) return true;
-  const std::string complaint = without(heedful_last_error(), omitted_prefix_);
+  // Python's `splits` stands for `splits_per_sequence` too.
+  const std::string complaint = without(without(heedful_last_error(), omitted_prefix_), "_per_sequence");
   const std::string_view name = std::string_view(complaint).substr(0, complaint.find(':'));
   const auto operand = std::ranges::find_if(operands_, [&](const Operand& each) { return each.name == name; });
   const bool curable =
@@ -207,7 +201,7 @@ bool Call::succeeded(heedful_status status) {
 
 // Replaces the operand by a contiguous array whose rows are aligned.
 void Call::cure_layout(Operand& operand, std::string_view complaint) {
-  if (operand.role == Role::kCache || operand.role == Role::kWritten) {
+  if (operand.role != Role::kInput) {
     raise(PyExc_ValueError, complaint, " (a cache or an output is never copied)");
   }
   heedful_tensor& slot = *operand.slot;
@@ -215,10 +209,6 @@ void Call::cure_layout(Operand& operand, std::string_view complaint) {
   operand.padded = true;
   operand.ours = true;
   set_dense_strides(slot, width);
-  if (operand.role == Role::kResult) {
-    if (operand.array) allocate(operand);
-    return;
-  }
   if (!std::exchange(warned_, true)) {
     const std::string warning = core::concat(complaint, " (heedful copied it, which costs time)");
     constexpr int kCallersFrame = 2;

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "binding/dtypes.hpp"
 #include "binding/framework.hpp"
 #include "binding/object.hpp"
 #include "binding/values.hpp"
@@ -26,10 +27,11 @@ class Call {
   // The leading array decides the device, the stream and the type of the results.
   Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend);
 
-  void add(Argument array, Role role, heedful_tensor& slot) {
-    if (given(array.value)) require(array, role, slot);
+  // `types` is the advice for a type that the C ABI cannot name. The library judges the others.
+  void add(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes) {
+    if (given(array.value)) require(array, role, slot, types);
   }
-  void require(Argument array, Role role, heedful_tensor& slot);
+  void require(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes);
   // Also takes int64, lists, and a plain int, which stands for an array of `shape` filled with it.
   void add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {});
   void add_factor(Argument factor, heedful_factor& slot);

@@ -2,9 +2,11 @@
 #include <array>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "binding/machine.hpp"
 #include "binding/operations.hpp"
+#include "core/packed.hpp"
 
 namespace heedful::python {
 namespace {
@@ -74,7 +76,13 @@ PyObject* create_module() {
   };
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "heedful._native", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
-  return PyModule_Create(&definition);
+  PyObject* module = PyModule_Create(&definition);
+  for (const auto& [name, value] : {std::pair<const char*, long>{"GPU_ROW_ALIGNMENT", core::kGpuRowAlignment},
+                                    {"LARGEST_DIM", core::kLargestDim},
+                                    {"LARGEST_PACKED_DIM", core::kMostPackedDim}}) {
+    if (module != nullptr && PyModule_AddIntConstant(module, name, value) != 0) Py_CLEAR(module);
+  }
+  return module;
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ struct PackOptions {
 };
 
 struct PackQueryArguments {
-  PyObject *q, *out;
+  PyObject *q, *out, *dim_v;
   PackOptions options;
 };
 

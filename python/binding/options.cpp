@@ -24,7 +24,7 @@ heedful_dtype to_dtype(Argument argument) {
 }
 
 heedful_dtype default_output_type(heedful_dtype queries) {
-  return core::is_fp8(static_cast<core::DType>(queries)) ? HEEDFUL_BFLOAT16 : queries;
+  return static_cast<heedful_dtype>(core::usual_output(static_cast<core::DType>(queries)));
 }
 
 int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets) {
@@ -39,17 +39,18 @@ heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_mask
   slot.window_right = to_optional_integer({"window", window[1].get()});
   slot.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
   slot.chunk = to_optional_integer({"chunk", in.chunk});
-  call.add({"mask", in.mask}, Role::kInput, slot.mask);
-  call.add({"tree_mask", in.tree_mask}, Role::kInput, slot.tree_mask);
+  call.add({"mask", in.mask}, Role::kInput, slot.mask, "bool");
+  call.add({"tree_mask", in.tree_mask}, Role::kInput, slot.tree_mask, "bool");
   return slot;
 }
 
 heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot) {
   slot.scale = to_optional_real({"scale", in.scale});
   slot.softcap = to_optional_real({"softcap", in.softcap});
-  call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes);
-  call.add({"bias", in.bias}, Role::kInput, slot.bias);
-  call.add({"sink_logits", in.sink_logits}, Role::kInput, slot.sink_logits);
+  constexpr std::string_view kWideTypes = "float32, float16 or bfloat16";
+  call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes, "float32");
+  call.add({"bias", in.bias}, Role::kInput, slot.bias, kWideTypes);
+  call.add({"sink_logits", in.sink_logits}, Role::kInput, slot.sink_logits, kWideTypes);
   return slot;
 }
 
@@ -60,8 +61,9 @@ heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_
     raise_wrong_type({"rotary", rotary}, "a heedful.Rotary");
   }
   const auto field = [&](Field index) { return PyTuple_GetItem(rotary, index); };
-  call.require({"rotary.cos", field(kCos)}, Role::kInput, slot.cos);
-  call.require({"rotary.sin", field(kSin)}, Role::kInput, slot.sin);
+  constexpr std::string_view kTableTypes = "float32, or the 16-bit type of the data";
+  call.require({"rotary.cos", field(kCos)}, Role::kInput, slot.cos, kTableTypes);
+  call.require({"rotary.sin", field(kSin)}, Role::kInput, slot.sin, kTableTypes);
   slot.interleaved = to_flag({"rotary.interleaved", field(kInterleaved)}) ? 1 : 0;
   call.add_indices({"rotary.positions_q", field(kPositionsQ)}, slot.positions_q, queries);
   call.add_indices({"rotary.positions_k", field(kPositionsK)}, slot.positions_k, keys);

@@ -30,13 +30,13 @@ class PackedFields {
   heedful_dtype dtype() const { return to_dtype({names_.whole, PyTuple_GetItem(packed_, kDtype)}); }
 
   void read_all_but_data(Call& call, Role role, heedful_packed& slot) const {
-    call.require(exponents(), role, slot.exponents);
+    call.require(exponents(), role, slot.exponents, "int32");
     slot.length = length();
     slot.dim = dim();
   }
 
   void read(Call& call, Role role, heedful_packed& slot) const {
-    call.require(data(), role, slot.data);
+    call.require(data(), role, slot.data, "float16");
     read_all_but_data(call, role, slot);
   }
 
@@ -113,8 +113,13 @@ void run_pack(Call& call, const PackOptions& options, const heedful_tensor& sour
 Object pack_q(const PackQueryArguments& in) {
   auto args = versioned<heedful_pack_q_args>();
   Call call({"q", in.q}, Role::kInput, args.q, in.options.backend);
+  if (given(in.out) && given(in.dim_v))
+    raise(PyExc_ValueError, "dim_v: has no use with out, whose width is fixed; leave it out");
+  const int64_t dim_v = given(in.dim_v) ? to_integer({"dim_v", in.dim_v}) : 1;
+  if (dim_v < 1 || dim_v > core::kMostPackedDim)
+    raise(PyExc_ValueError, "dim_v: got ", dim_v, "; expected 1 to ", core::kMostPackedDim);
   const PackTarget target(call, {"out", "packed.data", "packed.exponents"}, in.out, in.options, args.q,
-                          dim_of("q", args.q), args.packed);
+                          std::max(dim_of("q", args.q), dim_v), args.packed);
   run_pack(call, in.options, args.q, args, heedful_pack_q);
   return target.result();
 }

@@ -80,7 +80,8 @@ Object merge_states(const MergeArguments& in) {
   std::vector<heedful_tensor> lses(size);
   Call call(part("outs", in.outs, 0), Role::kInput, outs[0], in.backend);
   for (size_t index = 1; index < size; ++index) call.require(part("outs", in.outs, index), Role::kInput, outs[index]);
-  for (size_t index = 0; index < size; ++index) call.require(part("lses", in.lses, index), Role::kInput, lses[index]);
+  for (size_t index = 0; index < size; ++index)
+    call.require(part("lses", in.lses, index), Role::kInput, lses[index], "float32");
 
   auto args = versioned<heedful_merge_states_args>();
   args.count = count;

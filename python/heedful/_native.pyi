@@ -1,5 +1,9 @@
 from typing import Any
 
+GPU_ROW_ALIGNMENT: int  # bytes
+LARGEST_DIM: int
+LARGEST_PACKED_DIM: int
+
 def attention(*arguments: object) -> Any: ...
 def explain(*arguments: object) -> tuple[str, str, int, int]: ...
 def update_plan(*arguments: object) -> None: ...

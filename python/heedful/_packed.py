@@ -34,6 +34,7 @@ def pack_q(
     out: Packed | None = None,
     offset: int = 0,
     capacity: int | None = None,
+    dim_v: int | None = None,
     backend: str | None = None,
 ) -> Packed:
     """Packs `q`, which is `[batch, len, heads, dim]` with a dim up to 128, and brings it into FP16's range.
@@ -43,8 +44,9 @@ def pack_q(
         seqlens: One per sequence. Later tokens are not read, and count as zero.
         out, offset: Packs into `out`, after its first `offset` tokens. The result shares its arrays.
         capacity: Makes room for this many tokens in a new result.
+        dim_v: The dim of the values that it will meet, if that is larger. All three are packed to one width.
     """
-    return _describe(_native.pack_q(q, out, rotary, seqlens, offset, capacity, backend), q, offset)
+    return _describe(_native.pack_q(q, out, dim_v, rotary, seqlens, offset, capacity, backend), q, offset)
 
 
 def pack_kv(

@@ -4,7 +4,7 @@
 namespace heedful::api {
 namespace {
 
-constexpr int32_t kLargestDim = 512;
+using core::kLargestDim;
 
 void check_fits_cache(const TensorArgument& tokens, const TensorArgument& cache) {
   if (tokens.heads() != cache.heads() || tokens.size(-1) != cache.size(-1)) {

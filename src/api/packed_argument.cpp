@@ -49,7 +49,7 @@ PackedArgument::PackedArgument(const PackedNames& names, const heedful_packed& p
 void PackedArgument::require_width_of(const PackedArgument& other) const {
   if (width() == other.width()) return;
   core::fail(HEEDFUL_INVALID_ARGUMENT, name_, ": got a width of ", width(), ", but ", other.name_, " has ",
-             other.width(), "; pack both to the wider");
+             other.width(), "; pack both to the wider, which pack_q takes from dim_v in Python");
 }
 
 core::PackedTensor PackedArgument::tensor() const {

@@ -16,7 +16,7 @@ RotatedKeys choose_keys(int32_t keys, bool appends, const core::Batching& batchi
       return RotatedKeys::kNew;
     case HEEDFUL_ROTATE_DEFAULT:
       if (appends) return RotatedKeys::kNew;
-      forbid(batching.seqlens_k || batching.leftpad_k || batching.cache_rows || batching.page_table, "rotary.keys",
+      forbid(batching.is_cache(), "rotary.keys",
              R"(is required for a cache without append: "none" if it holds rotated keys, else "all")");
       return RotatedKeys::kAll;
     default: core::fail(HEEDFUL_INVALID_ARGUMENT, "rotary.keys: got ", keys, "; expected a HEEDFUL_ROTATE_ constant");

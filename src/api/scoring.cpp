@@ -12,6 +12,11 @@ namespace {
 using core::DType;
 
 int64_t read_window_bound(const char* name, const heedful_optional_int& option) {
+  // Other libraries spell "no bound" as -1.
+  if (option.value < 0) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", option.value,
+               "; it must be at least 0, or absent (None) for no bound");
+  }
   const int32_t bound = count_at_least(name, option, 0).value_or(core::kMaxTokens);
   return bound == core::kMaxTokens ? core::kUnbounded : bound;
 }

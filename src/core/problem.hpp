@@ -39,6 +39,7 @@ struct Batching {
   Vector<int32_t> cache_rows;
   Matrix<int32_t> page_table;
 
+  HEEDFUL_RULE bool is_cache() const { return seqlens_k || leftpad_k || cache_rows || page_table; }
   // Whether the host knows the queries' lengths, the keys', and both.
   HEEDFUL_RULE bool uniform_q() const { return !cu_seqlens_q && !seqlens_q; }
   HEEDFUL_RULE bool uniform_k() const { return !cu_seqlens_k && !cu_seqlens_new && !seqlens_k && !leftpad_k; }
@@ -55,6 +56,9 @@ struct MaskRules {
   int32_t sink_tokens = 0;  // 0 unless `left` is bounded
   int32_t chunk = 0;        // 0: none
   bool align_start = false;
+
+  // Whether a query's window can start after key 0.
+  HEEDFUL_RULE bool is_local() const { return left != kUnbounded || chunk != 0; }
 };
 
 struct Scoring {

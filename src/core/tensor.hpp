@@ -8,6 +8,9 @@
 
 namespace heedful::core {
 
+inline constexpr int32_t kLargestDim = 512;
+inline constexpr int kGpuRowAlignment = 16;  // bytes in a GPU's widest load
+
 enum class DType : uint8_t {
   kAbsent = 0,
   kFloat32 = HEEDFUL_FLOAT32,

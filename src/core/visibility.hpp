@@ -27,7 +27,7 @@ struct VisibleKeys {
 // Calls body(rules). Where every query sees from key 0, the compiler is told so, and drops most of the arithmetic.
 template <class Body>
 HEEDFUL_RULE auto with_simplified(const MaskRules& rules, Body body) {
-  if (rules.left != kUnbounded || rules.chunk != 0) return body(rules);
+  if (rules.is_local()) return body(rules);
   return body(MaskRules{.right = rules.right, .align_start = rules.align_start});
 }
 
@@ -46,7 +46,7 @@ HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, 
     end = min(end, first + rules.chunk);
   }
   const auto last = static_cast<int32_t>(clamp<int64_t>(end, 0, len_k));
-  if (rules.left == kUnbounded && rules.chunk == 0) return {{}, {0, last}};
+  if (!rules.is_local()) return {{}, {0, last}};
   const auto floor = static_cast<int32_t>(min<int64_t>(first, last));
   const auto begin = static_cast<int32_t>(clamp<int64_t>(position - rules.left, floor, last));
   return {{floor, clamp(rules.sink_tokens, floor, begin)}, {begin, last}};

@@ -34,6 +34,12 @@ struct TiledRange {
   int32_t tiles = 0;
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const { return {origin + (tile * tile_keys), keys}; }
+
+  // Those that lie wholly inside `range`, numbered from `first` on.
+  HEEDFUL_RULE TileRange within(KeyRange range, int32_t first, int32_t tile_keys) const {
+    const int32_t leading_edge = ceil_div(range.begin - origin, tile_keys);
+    return {first + leading_edge, max(((range.end - origin) / tile_keys) - leading_edge, 0)};
+  }
 };
 
 // Loads come in boxes of `box_keys` slots that must not cross a page, so tiles start on that grid. A range inside one
@@ -100,9 +106,7 @@ HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t qu
   if (item.tiles.count() == 0) item.tiles.window.tiles = 1;
 
   const KeyRange common = common_keys(rules, first, last, item.len_k);
-  const int32_t leading_edge = ceil_div(common.begin - item.tiles.window.origin, tile_keys);
-  item.inner.first = item.tiles.sinks.tiles + leading_edge;
-  item.inner.count = max(((common.end - item.tiles.window.origin) / tile_keys) - leading_edge, 0);
+  item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
 }
 
 // How (query, head) pairs are laid into a kernel's rows: row = query x heads + head, for `heads` heads of one KV head.

@@ -53,8 +53,9 @@ thread_local ThreadMemory thread_memory;
 // Merges the states of a block's parts, in the order given.
 class PartMerger {
  public:
-  explicit PartMerger(const Block& block)
-      : rows_(block.kv_heads * block.rows),
+  PartMerger(const Kernels& kernels, const Block& block)
+      : kernels_(kernels),
+        rows_(block.kv_heads * block.rows),
         dim_(block.problem->shape.dim_v),
         totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
     std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
@@ -67,12 +68,7 @@ class PartMerger {
       const float largest = std::max(before, part.reference(row));
       const double old_weight = core::relative_weight(before, largest);
       const double new_weight = core::relative_weight(part.reference(row), largest);
-      double* total = totals_.values(row);
-      const float* values = part.values(row);
-#pragma omp simd
-      for (int channel = 0; channel < dim_; ++channel) {
-        total[channel] = (total[channel] * old_weight) + (values[channel] * new_weight);
-      }
+      kernels_.merge_row(totals_.values(row), old_weight, part.values(row), new_weight, dim_);
       totals_.sum(row) = (totals_.sum(row) * old_weight) + (part.sum(row) * new_weight);
       totals_.reference(row) = largest;
     }
@@ -83,6 +79,7 @@ class PartMerger {
   }
 
  private:
+  const Kernels& kernels_;
   int rows_;
   int dim_;
   RowStates<double> totals_;
@@ -137,7 +134,7 @@ class Attention {
     run_kernel(block, first, states);
     // Merging a lone part would change no bit of it.
     if (count_within(reach, first) < keys) {
-      const PartMerger merger(block);
+      const PartMerger merger(kernels_, block);
       merger.add(states);
       while (++part < parts.count()) {
         if (count_within(reach, parts[part]) == 0) continue;
@@ -157,7 +154,7 @@ class Attention {
     };
     run_kernel(block, KeyParts(problem_, block.sequence_index, *block.sequence)[task.part], slot_states(task.slot));
     if (++finished_parts_[task.spread] < spread.parts) return;
-    const PartMerger merger(block);
+    const PartMerger merger(kernels_, block);
     for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(slot_states(slot));
     merger.write(own_states());
     write_rows(block, own_states());

@@ -22,12 +22,12 @@ class CpuBackend final : public core::Backend {
 
   // Each sequence gets the kernel that suits it; this names the one for the longest.
   core::KernelChoice choose(const core::Problem& problem, int32_t /*device*/) const override {
-    const Kernels chosen = instruction_set().kernels_for(problem.q.dtype);
+    const Kernels chosen = instruction_set().kernels_for(problem);
     return {kernel_for(chosen, problem.shape, problem.batching.max_len_q).name, 0, plan_bytes(problem.batching)};
   }
 
   void attend(const core::Problem& problem, const core::Execution& /*execution*/) const override {
-    cpu::attend(instruction_set().kernels_for(problem.q.dtype), problem);
+    cpu::attend(instruction_set().kernels_for(problem), problem);
   }
 
   void update_plan(const core::Problem& problem, const core::Execution& /*execution*/, void* plan) const override {

@@ -64,7 +64,8 @@ bool has_amx() {
 constexpr std::array kBuiltSets{
 #ifdef __x86_64__
     InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kBf16ManyRows, amx::kFewRows},
-    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, &avx512_bf16::kBf16ManyRows},
+    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, &avx512_bf16::kBf16ManyRows, std::nullopt,
+                   &avx512_bf16::kBandedRows},
     InstructionSet{"avx512", has_avx512, &avx512::kKernels},
     InstructionSet{"avx2", has_avx2, &avx2::kKernels},
 #endif
@@ -73,14 +74,16 @@ constexpr std::array kBuiltSets{
 
 }  // namespace
 
-Kernels InstructionSet::kernels_for(core::DType query_type) const {
+Kernels InstructionSet::kernels_for(const core::Problem& problem) const {
   Kernels chosen = *kernels;
   // K and V are then BF16 or FP8 too.
-  const bool fits_bfloat16 = query_type != core::DType::kFloat32 && query_type != core::DType::kFloat16;
+  const bool fits_bfloat16 = problem.q.dtype != core::DType::kFloat32 && problem.q.dtype != core::DType::kFloat16;
   if (bf16_many_rows != nullptr && fits_bfloat16) {
     chosen.few_rows = bf16_few_rows.value_or(chosen.few_rows);
     chosen.for_many_rows = bf16_many_rows;
   }
+  const bool whole_lines = problem.shape.dim % kLineNumbers == 0 && problem.shape.dim_v % kLineNumbers == 0;
+  if (problem.k.dtype == core::DType::kBFloat16 && whole_lines) chosen.for_banded_rows = banded_rows;
   return chosen;
 }
 

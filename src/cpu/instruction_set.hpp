@@ -15,8 +15,9 @@ struct InstructionSet {
   // These take the place of those in `kernels` where BF16 holds the inputs.
   const BlockKernel* bf16_many_rows = nullptr;
   std::optional<int32_t> bf16_few_rows = std::nullopt;
+  const BlockKernel* banded_rows = nullptr;
 
-  Kernels kernels_for(core::DType query_type) const;
+  Kernels kernels_for(const core::Problem& problem) const;
 };
 
 // The best that this CPU has, or the one that HEEDFUL_CPU_ISA names. Throws if that is none that can run here.

@@ -9,12 +9,16 @@
 
 namespace heedful::cpu {
 
-inline constexpr int kMaxDim = 512;
+inline constexpr int kMaxDim = core::kLargestDim;
 // Buffers and their rows are padded to whole cache lines, which are whole vectors in every instruction set.
 inline constexpr int kLineBytes = 64;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
+inline constexpr int kLineNumbers = kLineBytes / sizeof(uint16_t);  // in BF16
 // Enough rows to hide the cost of widening K and V, and few enough for their queries and sums to stay in L2.
 inline constexpr int kMaxBlockRows = 288;
+// Rows per KV head for the banded kernel. With fewer, memory is the limit, and the few-rows kernel draws more from it.
+inline constexpr int kLeastBandedRows = 5;
+inline constexpr int kMostBandedRows = 16;
 // Rows that lie a token apart defeat the hardware's prefetchers, so a loop that copies them asks this far ahead.
 inline constexpr int kRowsAhead = 8;
 
@@ -97,6 +101,7 @@ struct RowTransfer {
 struct BlockKernel {
   const char* name;
   int32_t panel_rows;         // a block starts at a multiple of this
+  int32_t row_multiple;       // each KV head's rows take the room of a multiple of this
   int32_t block_rows;         // the most, over all its KV heads
   int32_t held_keys;          // that it takes through all those heads before it goes on
   int32_t memory_bound_rows;  // with at most this many rows per KV head, it waits on memory
@@ -110,6 +115,7 @@ template <class Kernel>
 constexpr BlockKernel block_kernel(const char* name) {
   return {name,
           Kernel::kPanelRows,
+          Kernel::kRowMultiple,
           Kernel::kBlockRows,
           Kernel::kHeldKeys,
           Kernel::kMemoryBoundRows,
@@ -123,10 +129,13 @@ struct Kernels {
   int32_t few_rows;  // a sequence with at most this many rows per KV head goes to `for_few_rows`
   const BlockKernel* for_few_rows;
   const BlockKernel* for_many_rows;
+  const BlockKernel* for_banded_rows = nullptr;  // if there is one, it takes its rows from those two
 
   // The float side of these two has room for `count` rounded up to kLineFloats.
   void (*load_floats)(const void* from, core::DType type, int64_t stride, int count, float* to);
   void (*store_floats)(const float* from, float factor, int count, void* to, core::DType type);
+  // total = total x old_weight + part x new_weight
+  void (*merge_row)(double* total, double old_weight, const float* part, double new_weight, int count);
   void (*transfer_row)(const RowTransfer& transfer);
 };
 
@@ -143,6 +152,7 @@ extern const Kernels kKernels;
 namespace avx512_bf16 {
 extern const Kernels kKernels;
 extern const BlockKernel kBf16ManyRows;
+extern const BlockKernel kBandedRows;  // only for a BF16 cache whose rows are whole lines
 }  // namespace avx512_bf16
 namespace amx {
 extern const BlockKernel kBf16ManyRows;

@@ -67,7 +67,7 @@ class Scheduler {
     if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
-    const int32_t padded_rows = &kernel == kernels_.for_few_rows ? rows : kernel.panel_rows;
+    const int32_t padded_rows = core::round_up(rows, kernel.row_multiple);
     return std::clamp(kMostTileBytes / kernel.held_keys / std::max(bytes, 1), 1, kernel.block_rows / padded_rows);
   }
 
@@ -184,7 +184,11 @@ int32_t KeyParts::nth_key(int32_t n) const {
 }
 
 const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
-  return *(row_count(shape, len_q) <= kernels.few_rows ? kernels.for_few_rows : kernels.for_many_rows);
+  const int64_t rows = row_count(shape, len_q);
+  if (kernels.for_banded_rows != nullptr && rows >= kLeastBandedRows && rows <= kMostBandedRows) {
+    return *kernels.for_banded_rows;
+  }
+  return *(rows <= kernels.few_rows ? kernels.for_few_rows : kernels.for_many_rows);
 }
 
 Schedule make_schedule(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {

@@ -8,7 +8,7 @@
 
 namespace heedful::gpu {
 
-inline constexpr int kAlignment = 16;  // bytes in the widest load
+inline constexpr int kAlignment = core::kGpuRowAlignment;
 inline constexpr int kRunChannels = 8;
 inline constexpr int kMostLatentChannels = 512;  // these two in MLA
 inline constexpr int kMostRopeChannels = 64;

@@ -86,11 +86,12 @@ HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t
   const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(total) * cut.part_tiles));
   if (cut.one_worker_merges) length = core::max(length, least);
   // A cut starts an item more, and has two parts written and read. Equal sequences may do better if no stretch
-  // runs on from the middle of one into the next.
+  // runs on from the middle of one into the next. A few idle workers cost nothing: memory or power is the limit.
   const int32_t piece = (even & (cut.even_parts - 1)) == 0 ? even >> core::count_ones(cut.even_parts - 1) : even;
   if (piece == 0 || piece / 2 > length) return length;
   const int32_t aligned = core::round_up(length, piece);
-  return static_cast<float>(aligned - length - cut.starting_quanta) <= 4.0F * cut.part_tiles ? aligned : length;
+  const int32_t cost = aligned - length - cut.starting_quanta - (length / 32);
+  return static_cast<float>(cost) <= 4.0F * cut.part_tiles ? aligned : length;
 }
 
 // The first of a block's tiles that falls to a quantum. Rounding does no harm, since this never falls as they go on.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import E4M3, Backend, Case
+from harness import E4M3, FP16, Backend, Case, MlaCase, simulator
 
 
 @pytest.mark.gpu("sm90")
@@ -11,3 +11,13 @@ def test_an_item_keeps_its_slot_until_its_rows_are_stored(options):
     call = Backend("sm90").prepare(Case([(65, 16)] * 8, heads=8, kv_dtype=E4M3, **options))
     for _ in range(3):
         call.check()
+
+
+@pytest.mark.gpu("sm90")
+@pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simulator, to edit the kernel")
+def test_parts_are_merged_if_no_worker_sees_the_others_arrive():
+    call = Backend("sm90").prepare(MlaCase([(1, 1500), (1, 100)], heads=16, dtype=FP16))
+    usual = call.check()
+    with simulator.editing(r"ld\.acquire\.gpu\.global\.u64 (%\w+), [^;]*;", r"mov.u64 \1, 0;"):
+        for _ in range(3):
+            assert call.check().same_bits(usual)

@@ -10,22 +10,22 @@ from harness.memory import bits
 
 SIZES = {"k_form": "paged", "k_tokens": 2048, "causal": True}
 STEPS = {
-    "decode": (Case([], heads=8, kv_heads=2, **SIZES), [1]),
-    "mixed": (Case([], heads=8, kv_heads=2, q_form="packed", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150]),
-    "mla": (MlaCase([], heads=128, page_size=64, **SIZES), [1]),
+    "decode": (Case([], heads=8, kv_heads=2, **SIZES), [1], 4),
+    "mixed": (Case([], heads=8, kv_heads=2, q_form="packed", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150], 4),
+    "mla": (MlaCase([], heads=128, page_size=64, **SIZES), [1], 4),
+    "mla_batch": (MlaCase([], heads=128, page_size=64, **SIZES), [1], 20),
 }
-BATCH = 4
 VARIANTS = 12
 
 
 class Replayer:
     """Each variant is held to FP64 once. Results repeat, so a replay must then give the same bits."""
 
-    def __init__(self, backend, case, lens_q, seed):
+    def __init__(self, backend, case, lens_q, batch, seed):
         self.dice = random.Random(seed)
         self.variants = []
         for _ in range(VARIANTS):
-            lengths = [(self.dice.choice(lens_q), int(2 ** self.dice.uniform(0, 11))) for _ in range(BATCH)]
+            lengths = [(self.dice.choice(lens_q), int(2 ** self.dice.uniform(0, 11))) for _ in range(batch)]
             call = backend.prepare(case.but(lengths=lengths, seed=seed))
             call.launch()
             expected = bits(call.out).clone()

@@ -121,11 +121,8 @@ class Adapter(abc.ABC):
     def padded_copy(self, array: Array, width: int) -> Array:
         """A copy whose last axis has room for `width` elements."""
         copy = self.empty(array, (*array.shape[:-1], width), dtype_name(array.dtype))
-        self.trim(copy, array.shape[-1])[...] = array
+        copy[..., : array.shape[-1]] = array
         return copy
-
-    def trim(self, array: Array, width: int) -> Array:
-        return array[..., :width]
 
     def stream(self, gpu: int) -> int:
         """The current cudaStream_t."""

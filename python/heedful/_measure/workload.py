@@ -80,6 +80,17 @@ class Workload:
         dtype = "float16" if self.dtype == "bfloat16" else self.dtype
         return replace(self, dtype=dtype, plain=self.plain and self.plain.in_float16())
 
+    def enlarged(self, batch_times: int, length_times: int) -> Workload:
+        """The plain row too. A whole prompt's queries grow with its keys; a step over a cache keeps its own."""
+        sequences = [
+            [count * batch_times, len_q * length_times if len_q == len_k else len_q, len_k * length_times]
+            for count, len_q, len_k in self.sequences
+        ]
+        factors = {"batch": batch_times, "length": length_times}
+        name = self.name + "".join(f"-{what}-x{times}" for what, times in factors.items() if times > 1)
+        plain = self.plain and self.plain.enlarged(batch_times, length_times)
+        return replace(self, name=name, sequences=sequences, plain=plain)
+
     @property
     def kv_dtype(self) -> str:
         return self.cache_dtype or self.dtype

@@ -1,6 +1,7 @@
 """What the adapters for PyTorch share."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import heedful
 from heedful._frameworks.torch_adapter import refuse_gradients
+from heedful._native import GPU_ROW_ALIGNMENT
 from heedful._torch import traced
 
-_GPU_ROW_ALIGNMENT = 16  # bytes
 _warned: set[str] = set()
 
 
@@ -18,6 +19,17 @@ def api() -> Any:
     """heedful's functions: as custom ops while PyTorch watches, and otherwise without the cost of its dispatcher."""
     watched = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
     return traced if watched else heedful
+
+
+def call_renaming(function: Callable[..., Any], names: dict[str, str], /, *operands: Any, **options: Any) -> Any:
+    """Calls one of heedful's functions. An error begins with the argument's name, which `names` makes the caller's."""
+    try:
+        return function(*operands, **options)
+    except (TypeError, ValueError) as error:
+        name, _, complaint = str(error).partition(":")
+        if name not in names:
+            raise
+        raise type(error)(f"{names[name]}:{complaint}") from None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -40,7 +52,7 @@ def number(value: Any, name: str) -> Any:
 
 def readable(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """Keys or values in a layout that heedful reads. Given lengths, it takes them for a cache and copies nothing."""
-    step = _GPU_ROW_ALIGNMENT // tensor.element_size() if tensor.is_cuda else 1
+    step = GPU_ROW_ALIGNMENT // tensor.element_size() if tensor.is_cuda else 1
     *strides, last = tensor.stride()
     offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset()  # which it cannot trace
     if last == 1 and (step == 1 or all(each % step == 0 for each in (offset, *strides))):

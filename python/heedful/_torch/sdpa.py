@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 import heedful
 from heedful._frameworks.torch_adapter import needs_gradients
-from heedful._torch import api, autocast, number, warn_once
+from heedful._native import LARGEST_DIM, LARGEST_PACKED_DIM
+from heedful._torch import api, autocast, call_renaming, number, warn_once
 
-_LARGEST_DIM = 512
-_LARGEST_DIM_OF_FP16_SUMS = 128
+_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask", "causal": "is_causal"}
 _TURING = 75
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # torch.export traces with the last
 
@@ -86,7 +86,7 @@ def attend(
         if tensor.ndim < (3 if enable_gqa else 2):
             raise ValueError(f"{name}: got shape {list(tensor.shape)}; expected [..., heads, len, dim]")
     query, key, value = autocast(query), autocast(key), autocast(value)
-    if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > _LARGEST_DIM_OF_FP16_SUMS:
+    if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > LARGEST_PACKED_DIM:
         accumulate = "fp32"  # the option allows narrow sums, and one model may have heads of both kinds
     lack = _lack(query, key, value, attn_mask, dropout_p, enable_gqa, accumulate)
     if lack is not None:
@@ -104,7 +104,8 @@ def attend(
         options["mask" if attn_mask.dtype == torch.bool else "bias"] = _mask_of_four_axes(attn_mask, outer)
     if query.is_contiguous():  # PyTorch's result follows the query's layout, and callers view() it accordingly
         options["out"] = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2)
-    out = api().attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = call_renaming(api().attention, _NAMES, *operands, **options).transpose(1, 2)
     return out if len(outer) == 2 else out.reshape(*outer, *out.shape[2:])
 
 
@@ -135,8 +136,8 @@ def _lack(
         return "FP32 on a GPU"
     if query.is_cuda and query.dtype == torch.bfloat16 and accumulate == "fp32" and _is_turing(query.device.index):
         return "BF16 with FP32 sums on a Turing GPU"
-    if not (0 < query.shape[-1] <= _LARGEST_DIM and 0 < value.shape[-1] <= _LARGEST_DIM):
-        return f"head dims outside 1 to {_LARGEST_DIM}"
+    if not (0 < query.shape[-1] <= LARGEST_DIM and 0 < value.shape[-1] <= LARGEST_DIM):
+        return f"head dims outside 1 to {LARGEST_DIM}"
     if enable_gqa and key.shape[-3] != value.shape[-3]:
         return "keys and values with different numbers of heads"
     return None

@@ -10,6 +10,9 @@ from heedful._parts import Rotary
 
 _PER_SEQUENCE = ("seqlens_q", "seqlens_k", "leftpad_k", "cache_rows")
 _FACTORS = ("q_scale", "k_scale", "v_scale", "kv_scale", "out_scale")
+_DIVISORS_OF_AN_APPEND = ("k_scale", "v_scale", "kv_scale")
+_LARGEST_FACTOR = torch.finfo(torch.float32).max
+_ROUNDS_TO_ZERO = 2.0**-150  # half of the least float32
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
@@ -33,18 +36,22 @@ def apply_rotary(x: torch.Tensor, rotary: Rotary, *, out: torch.Tensor | None = 
 
 
 def append_kv(k_cache: torch.Tensor, v_cache: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> None:
-    torch.ops.heedful.append_kv(k_cache, v_cache, k, v, **_spread(options, k, options.get("cu_seqlens_new")))
+    torch.ops.heedful.append_kv(
+        k_cache, v_cache, k, v, **_spread(options, k, options.get("cu_seqlens_new"), appends=True)
+    )
 
 
 def _step(reading_op: Any, appending_op: Any, operands: list[torch.Tensor], options: dict[str, Any]) -> Any:
     append = options.pop("append", None)
-    options = _spread(options, operands[0], options.get("cu_seqlens_q"))
+    options = _spread(options, operands[0], options.get("cu_seqlens_q"), appends=append is not None)
     if append is None:
         return _deliver_state(reading_op, operands, options)
     return _deliver_state(appending_op, [*operands, *append], options)
 
 
-def _spread(options: dict[str, Any], tokens: torch.Tensor, offsets: Any = None) -> dict[str, Any]:
+def _spread(
+    options: dict[str, Any], tokens: torch.Tensor, offsets: Any = None, *, appends: bool = False
+) -> dict[str, Any]:
     """A function's options as those of its op. `tokens`, with its `offsets` if packed, tells the batch."""
     batch = tokens.shape[0] if offsets is None else len(offsets) - 1
     spread = {}
@@ -63,12 +70,21 @@ def _spread(options: dict[str, Any], tokens: torch.Tensor, offsets: Any = None) 
         elif name == "out_dtype" and isinstance(value, str):
             spread[name] = getattr(torch, value)
         elif name in _FACTORS and not isinstance(value, torch.Tensor):
-            spread[name] = tokens.new_full((), value, dtype=torch.float32)
+            spread[name] = _from_number(value, tokens, name, divides=appends and name in _DIVISORS_OF_AN_APPEND)
         elif name in _PER_SEQUENCE and isinstance(value, int):
             spread[name] = tokens.new_full((batch,), value, dtype=torch.int64)
         else:
             spread[name] = _from_list(value, tokens)
     return spread
+
+
+def _from_number(value: float, like: torch.Tensor, name: str, *, divides: bool) -> torch.Tensor:
+    """The library checks a factor only while it is a number."""
+    if not abs(value) <= _LARGEST_FACTOR:
+        raise ValueError(f"{name}: it must be finite as a float32")
+    if divides and abs(value) <= _ROUNDS_TO_ZERO:
+        raise ValueError(f"{name}: got 0; an append divides by it, so it must not be 0")
+    return like.new_full((), value, dtype=torch.float32)
 
 
 def _from_list(value: Any, like: torch.Tensor) -> Any:

@@ -13,6 +13,11 @@ COMMANDS = {"info": info, "check": check, "bench": bench, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        heedful.backends()
+    except ValueError as error:  # from a setting in the environment
+        print(f"heedful: error: {error}", file=sys.stderr)
+        return CANNOT_RUN
     parser = argparse.ArgumentParser(prog="heedful", description="Exact attention for inference.")
     parser.add_argument("--version", action="version", version=f"heedful {heedful.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help="names, or patterns such as 'gqa-*' (default: all)")
     parser.add_argument("--kind", choices=KINDS, action="append", help="only rows of this kind; may be repeated")
     parser.add_argument("--quick", action="store_true", help="fewer rounds and, unless rows are named, a few rows")
+    parser.add_argument("--batch-times", type=positive_int, default=1, metavar="N", help="N times the sequences")
+    parser.add_argument("--length-times", type=positive_int, default=1, metavar="N", help="sequences N times as long")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and run nothing")
     parser.add_argument("--peers", metavar="A,B", help=f"some of {peers}; or none (default: all that are installed)")
     parser.add_argument("--rounds", type=positive_int, help=f"timings to take the median of (default: {ROUNDS})")
@@ -35,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     if arguments.list:
         for workload in _chosen_rows(arguments, arguments.device or open_device(arguments).kind):
-            print(f"{workload.name:28}{workload.kind:9}{workload.plain.name if workload.plain else ''}".rstrip())
+            print(f"{workload.name:27} {workload.kind:9}{workload.plain.name if workload.plain else ''}".rstrip())
         return PASSED
 
     device = open_device(arguments, prefer_torch=arguments.peers != "none")
@@ -97,7 +99,7 @@ def _chosen_rows(arguments: argparse.Namespace, device: str) -> list[Workload]:
     workloads = [workload for workload in workloads if workload.kind in (arguments.kind or KINDS)]
     if not workloads:
         raise UsageError(f"none of the named rows is of kind {' or '.join(arguments.kind)}")
-    return workloads
+    return [workload.enlarged(arguments.batch_times, arguments.length_times) for workload in workloads]
 
 
 def _chosen_peers(names: str | None, device: str) -> list[Peer]:

@@ -1,25 +1,13 @@
 """The conventions that the FlashAttention family shares, translated to heedful's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from heedful._parts import Rotary
 from heedful._torch import number
-
-
-def call(function: Callable[..., Any], names: dict[str, str], /, *operands: Any, **options: Any) -> Any:
-    """Calls one of heedful's functions. An error begins with the argument's name, which `names` makes the caller's."""
-    try:
-        return function(*operands, **options)
-    except (TypeError, ValueError) as error:
-        name, _, complaint = str(error).partition(":")
-        if name not in names:
-            raise
-        raise type(error)(f"{names[name]}:{complaint}") from None
-
 
 SCORING_NAMES = {
     "scale": "softmax_scale",
@@ -42,13 +30,19 @@ CACHE_NAMES = {
 
 
 def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
-    window = tuple([None if bound < 0 else bound for bound in window_size])
+    try:
+        window = tuple([None if bound < 0 else bound for bound in window_size])
+    except TypeError:
+        raise TypeError(f"window_size: got {window_size!r}; expected two ints, with -1 for no bound") from None
     scale, softcap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")
     return {"scale": scale, "causal": bool(causal), "window": window, "softcap": softcap or None}
 
 
 def splits(num_splits: int) -> int | None:
-    return num_splits if num_splits > 0 else None
+    try:
+        return num_splits if num_splits > 0 else None
+    except TypeError:
+        raise TypeError(f"num_splits: got {num_splits!r}; expected an int, with 0 for heedful's choice") from None
 
 
 def longest(max_seqlen: Any) -> Any:

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api
-from heedful.compat import _flash
+from heedful._torch import api, call_renaming
 
 _NAMES = {
     "q_latent": "qv",
@@ -31,13 +30,17 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, qv: torch.Tenso
         options["append"] = (_only_head(v_new, "append.v"), _only_head(k_new, "append.k"))
     latent, rope = _only_head(v, "v"), _only_head(k, "k")
 
-    offsets = options.pop("cu_seqlens_k", None)
+    names, offsets = _NAMES, options.pop("cu_seqlens_k", None)
     if offsets is not None:  # packed keys are one cache row, in which the earlier sequences are left padding
-        starts, used = offsets[:-1], options["seqlens_k"]
-        ends = offsets[1:] if used is None else starts + used
+        starts, ends, used = offsets[:-1], offsets[1:], options["seqlens_k"]
+        names = names | {"leftpad_k": "cu_seqlens_k"}
+        if used is None:
+            names |= {"seqlens_k": "cu_seqlens_k"}
+        else:  # a length that leaves its sequence becomes bad index data, with no wait for a GPU
+            ends = torch.where((used >= 0) & (used <= ends - starts), starts + used, -1)
         options.update(cache_rows=0, leftpad_k=starts, seqlens_k=ends)
         latent, rope = latent[None], rope[None]
-    return _flash.call(api().mla_decode, _NAMES, qv, q, latent, rope, **options)
+    return call_renaming(api().mla_decode, names, qv, q, latent, rope, **options)
 
 
 def _only_head(tensor: torch.Tensor, name: str) -> torch.Tensor:

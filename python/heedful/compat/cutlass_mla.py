@@ -2,8 +2,7 @@
 
 import torch
 
-from heedful._torch import api, number
-from heedful.compat import _flash
+from heedful._torch import api, call_renaming, number
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
 
@@ -39,7 +38,7 @@ def cutlass_mla_decode(
     splits = None if num_kv_splits == -1 else num_kv_splits
     scale = number(sm_scale, "sm_scale")
     options = {"scale": scale, "page_table": page_table, "seqlens_k": seq_lens, "splits": splits}
-    return _flash.call(api().mla_decode, _NAMES, q_nope[:, None], q_pe[:, None], latent, rope, **options)[:, 0]
+    return call_renaming(api().mla_decode, _NAMES, q_nope[:, None], q_pe[:, None], latent, rope, **options)[:, 0]
 
 
 def cutlass_mla_get_workspace_size(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, refuse_dropout
+from heedful._torch import api, call_renaming, refuse_dropout
 from heedful.compat import _flash
 
 __all__ = [
@@ -178,7 +178,7 @@ def flash_attn_with_kvcache(
     options.update(append=_flash.appended(k, v), alibi_slopes=alibi_slopes, splits=_flash.splits(num_splits))
     options.update(rotary=_flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options))
     options.update(return_lse=bool(return_softmax_lse))
-    result = _flash.call(api().attention, _CACHE_NAMES, q, k_cache, v_cache, **options)
+    result = call_renaming(api().attention, _CACHE_NAMES, q, k_cache, v_cache, **options)
     return _with_their_lse(*result) if return_softmax_lse else result
 
 
@@ -186,7 +186,7 @@ def _attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float, return_attn_probs: bool, **options: Any
 ) -> Any:
     refuse_dropout(dropout_p, "dropout_p")
-    result = _flash.call(api().attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
+    result = call_renaming(api().attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
     # The third value is the dropout mask, which is empty without dropout.
     return (*_with_their_lse(*result), q.new_empty(0)) if return_attn_probs else result
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, readable
+from heedful._torch import api, call_renaming, readable
 from heedful.compat import _flash, _qv
 
 __all__ = [
@@ -178,7 +178,7 @@ def get_scheduler_metadata(
     num_heads_q: int,
     num_heads_kv: int,
     headdim: int,
-    cache_seqlens: torch.Tensor,
+    cache_seqlens: torch.Tensor | int,
     qkv_dtype: torch.dtype = torch.bfloat16,
     headdim_v: int | None = None,
     cu_seqlens_q: torch.Tensor | None = None,
@@ -195,7 +195,8 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> torch.Tensor:
     """An empty tensor, since each call schedules itself from the lengths that it finds on the device."""
-    return cache_seqlens.new_empty(0, dtype=torch.int32)
+    device = cache_seqlens.device if isinstance(cache_seqlens, torch.Tensor) else None
+    return torch.empty(0, dtype=torch.int32, device=device)
 
 
 def _own_options(
@@ -223,7 +224,7 @@ def _attend(
     for name, tensor in (("q_scale", q), ("k_scale", k), ("v_scale", v)):
         if options[name] is not None and tensor.dtype.itemsize != 1:
             options[name] = None
-    result = _flash.call(
+    result = call_renaming(
         api().attention if qv is None else _qv.attention,
         names,
         *((q, k, v) if qv is None else (q, k, v, qv)),

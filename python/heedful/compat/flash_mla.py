@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, number
+from heedful._torch import api, call_renaming, number
 from heedful.compat import _flash
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -77,5 +77,5 @@ def flash_mla_with_kvcache(
     parts = [x[..., part] for x in (q, k_cache[:, :, 0]) for part in (slice(head_dim_v), slice(head_dim_v, None))]
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     options = {"scale": scale, "causal": bool(causal), "page_table": block_table, "seqlens_k": cache_seqlens}
-    out, lse = _flash.call(api().mla_decode, _NAMES, *parts, return_lse=True, **options)
+    out, lse = call_renaming(api().mla_decode, _NAMES, *parts, return_lse=True, **options)
     return out, _flash.empty_rows_positive(_flash.heads_first(lse))

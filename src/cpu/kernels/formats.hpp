@@ -123,13 +123,27 @@ inline constexpr bool kHasPairedDots = true;
 HEEDFUL_RULE Floats add_pairs(Floats sums, Floats a, Floats b) {
   return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
+
+// To nearest even. Subnormals become zero.
+HEEDFUL_RULE HalfWords round_to_bfloat16(Floats x) { return bits_as<HalfWords>(_mm512_cvtneps_pbh(x)); }
 #else
 inline constexpr bool kHasPairedDots = false;
 #endif
 
-// kLanes elements. A bool is 0 when false.
+// E4M3 is widened through a float16 of 1/256 its value. A loop that adds up products applies the factor once.
+HEEDFUL_RULE constexpr float unit_of(DType type) { return type == DType::kE4M3 ? 256.0F : 1.0F; }
+
+// From sign-extended bytes. The top exponent bit must be clear but for NaN. After the shift that bit repeats the sign,
+// and adding one to the code carries into it only for NaN.
+template <class Codes>
+HEEDFUL_RULE Codes e4m3_as_float16(Codes codes) {
+  const Codes shifted = codes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+// kLanes elements, over unit_of(Type). A bool is 0 when false.
 template <DType Type>
-HEEDFUL_RULE Floats load_as_floats(const void* from) {
+HEEDFUL_RULE Floats load_in_units(const void* from) {
   if constexpr (Type == DType::kFloat32) {
     return load(from);
   } else if constexpr (Type == DType::kBFloat16) {
@@ -139,14 +153,45 @@ HEEDFUL_RULE Floats load_as_floats(const void* from) {
   } else if constexpr (Type == DType::kE5M2) {
     return from_float16(sign_extend(from) << 8);
   } else if constexpr (Type == DType::kE4M3) {
-    // As a float16 of 1/256 the value, whose top exponent bit must be clear but for NaN. That bit now repeats the sign,
-    // and adding one to the code carries into it only for NaN.
-    const HalfWords shifted = sign_extend(from) << 7;
-    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0F;
+    return from_float16(e4m3_as_float16(sign_extend(from)));
   } else {
     static_assert(Type == DType::kBool);
     return from_float16((sign_extend(from) & 0xFF) << 6);
   }
+}
+
+template <DType Type>
+HEEDFUL_RULE Floats load_as_floats(const void* from) {
+  return load_in_units<Type>(from) * unit_of(Type);
+}
+
+// Two vectors of them, in the order that is cheapest to widen.
+template <DType Type>
+HEEDFUL_RULE std::array<Floats, 2> load_two_in_units(const std::byte* from) {
+#ifdef HEEDFUL_AVX2
+  if constexpr (Type == DType::kBFloat16) {
+    const auto both = bits_as<__m256i>(load_once(from));
+    return {bits_as<Floats>(_mm256_unpacklo_epi16(__m256i{}, both)),
+            bits_as<Floats>(_mm256_unpackhi_epi16(__m256i{}, both))};
+  } else if constexpr (Type == DType::kE4M3) {
+    using Codes = uint16_t __attribute__((vector_size(sizeof(Floats))));
+    const auto both = bits_as<__m256i>(e4m3_as_float16(bits_as<Codes>(_mm256_cvtepi8_epi16(load<__m128i>(from)))));
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1))};
+  }
+#endif
+  return {load_in_units<Type>(from), load_in_units<Type>(from + (kLanes * core::element_bytes(Type)))};
+}
+
+// Turns two vectors of floats into that order, or back.
+HEEDFUL_RULE void swap_order_of_two([[maybe_unused]] DType type, [[maybe_unused]] float* channels) {
+#ifdef HEEDFUL_AVX2
+  if (type != DType::kBFloat16) return;
+  Floats first = load(channels);
+  Floats second = load(channels + kLanes);
+  exchange<kQuad>(first, second, LaneSequence{});
+  store(channels, first);
+  store(channels + kLanes, second);
+#endif
 }
 
 // Rounds to nearest even. FP8 saturates.

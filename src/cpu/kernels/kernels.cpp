@@ -21,6 +21,7 @@ constinit const Kernels kKernels{
     .for_many_rows = &kForManyRows,
     .load_floats = load_floats,
     .store_floats = store_floats,
+    .merge_row = merge_row,
     .transfer_row = transfer_row,
 };
 

@@ -28,9 +28,10 @@ struct KeyTile {
 
 class KeyTiles {
  public:
-  // Tiles are cut at multiples of kMaxTileKeys from the start of `keys` whatever the block, so that the bits of a row's
+  // Tiles are cut at multiples of `tile_keys` from the start of `keys` whatever the block, so that the bits of a row's
   // result do not depend on the rows that it is grouped with.
-  KeyTiles(const Block& block, core::KeyRange keys) : block_(block), origin_(keys.begin) {
+  KeyTiles(const Block& block, core::KeyRange keys, int tile_keys = kMaxTileKeys)
+      : block_(block), origin_(keys.begin), tile_keys_(tile_keys) {
     core::VisibleKeys reach = block.reach(0, block.rows - 1);
     if (reach.sinks.end == reach.window.begin) reach = {{}, {reach.sinks.begin, reach.window.end}};
     left_ = {overlap(reach.sinks, keys), overlap(reach.window, keys)};
@@ -49,7 +50,7 @@ class KeyTiles {
  private:
   [[gnu::noinline]] void find_next(KeyTile& tile) {
     core::KeyRange& run = left_.sinks.size() > 0 ? left_.sinks : left_.window;
-    const int count = core::min(run.size(), kMaxTileKeys - ((run.begin - origin_) % kMaxTileKeys));
+    const int count = core::min(run.size(), tile_keys_ - ((run.begin - origin_) % tile_keys_));
     tile.keys = {run.begin, run.begin + count};
     run.begin += count;
 
@@ -77,6 +78,7 @@ class KeyTiles {
 
   const Block& block_;
   int32_t origin_;
+  int32_t tile_keys_;
   core::VisibleKeys left_;
   unsigned current_ = 0;
   std::array<KeyTile, 2> tiles_;
@@ -87,7 +89,7 @@ struct HeadRows {
   const std::byte* const* rows;
   int64_t offset;
 
-  HEEDFUL_RULE const std::byte* operator[](int key) const { return rows[key] + offset; }
+  HEEDFUL_RULE const std::byte* operator[](int64_t key) const { return rows[key] + offset; }
 };
 
 // How a call's K or V is stored, and what reading it takes.

@@ -18,6 +18,7 @@ template <class Products>
 class ManyRows {
  public:
   static constexpr int kPanelRows = Products::kPanelRows;
+  static constexpr int kRowMultiple = kPanelRows;
   static constexpr int kBlockRows = kMaxBlockRows;
   static constexpr int kHeldKeys = kMaxTileKeys;
   static constexpr int kMemoryBoundRows = Products::kMemoryBoundRows;
@@ -31,7 +32,9 @@ class ManyRows {
 
     const CacheForm k(block, CacheKind::kKeys);
     const CacheForm v(block, CacheKind::kValues);
-    for (KeyTiles tiles(block, keys); tiles.advance();) {
+    KeyTiles tiles(block, keys);
+    if (block.kv_heads > 1) load_in_memory_order(block, k, v, tiles.next());
+    while (tiles.advance()) {
       const KeyTile& tile = tiles.current();
       const int count = tile.keys.size();
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};

@@ -34,15 +34,4 @@ HEEDFUL_RULE int64_t panel_offset(int row, int dim) {
   return (int64_t{row / PanelRows} * dim * PanelRows) + (row % PanelRows);
 }
 
-// For the rows of the next tile.
-struct Prefetchers {
-  Prefetcher keys;
-  Prefetcher values;
-
-  HEEDFUL_RULE void fetch() {
-    keys.fetch();
-    values.fetch();
-  }
-};
-
 }  // namespace heedful::cpu::HEEDFUL_ISA

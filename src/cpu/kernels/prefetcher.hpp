@@ -1,6 +1,7 @@
-// Prefetching for the kernel for many rows, which works on a tile for long enough to fetch all of the next.
+// Prefetching for the kernels that work on a tile for long enough to fetch all of the next.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,26 +21,59 @@ class Prefetcher {
       : part_(core::ceil_div(count, kStreams)), row_(rows.data()), end_(row_ + part_), row_bytes_(row_bytes) {}
 
   HEEDFUL_RULE void fetch() {
-    if (row_ == end_) return;
-    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(row_[stream * part_] + done_);
-    done_ += kLineBytes;
-    if (done_ >= row_bytes_) {
-      done_ = 0;
-      ++row_;
+    if (!has_more()) return;
+    for (const std::byte* row_end : row_ends_) __builtin_prefetch(row_end + offset_);
+    offset_ += kLineBytes;
+  }
+
+  // Prefetches with no work between them gain nothing, so this loads a byte of each line.
+  void wait_for_rest() {
+    for (; has_more(); offset_ += kLineBytes) {
+      for (const volatile std::byte* row_end : row_ends_) static_cast<void>(row_end[offset_]);
     }
   }
 
  private:
+  // Goes on to each stream's next row if need be.
+  HEEDFUL_RULE bool has_more() {
+    if (offset_ < 0) [[likely]] {
+      return true;
+    }
+    if (row_ == end_) return false;
+    for (int stream = 0; stream < kStreams; ++stream) row_ends_[stream] = row_[stream * part_] + row_bytes_;
+    ++row_;
+    offset_ = -row_bytes_;
+    return true;
+  }
+
   int64_t part_;
-  const std::byte* const* row_;
+  const std::byte* const* row_;  // the first stream's next
   const std::byte* const* end_;
   int64_t row_bytes_;
-  int64_t done_ = 0;
+  std::array<const std::byte*, kStreams> row_ends_{};  // of the rows in hand
+  int64_t offset_ = 0;                                 // from those ends
 };
 
 // For the rows of all the block's KV heads, which are adjacent if there are several.
 inline Prefetcher prefetch(const Block& block, const CacheForm& cache, const KeyTile& tile) {
   return {tile.rows(cache.kind), tile.keys.size(), int64_t{block.kv_heads} * cache.row_bytes};
 }
+
+// For a task's first tile, which nothing has prefetched. Head by head it would come at half the speed or less.
+inline void load_in_memory_order(const Block& block, const CacheForm& k, const CacheForm& v, const KeyTile& tile) {
+  prefetch(block, k, tile).wait_for_rest();
+  prefetch(block, v, tile).wait_for_rest();
+}
+
+// For the rows of the next tile.
+struct Prefetchers {
+  Prefetcher keys;
+  Prefetcher values;
+
+  HEEDFUL_RULE void fetch() {
+    keys.fetch();
+    values.fetch();
+  }
+};
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,4 +1,4 @@
-// Whole rows of any length and type: widened, rounded and rotated. No byte outside a stored row is touched.
+// Whole rows of any length and type: widened, rounded, merged and rotated. No byte outside a stored row is touched.
 #pragma once
 
 #include <array>
@@ -51,6 +51,12 @@ HEEDFUL_RULE void read_vectors(const void* row, int64_t stride, int count, Consu
     store_floats_as<tag()>(last.data(), load(from + index) * factor);
     std::memcpy(bytes + (index * kBytes), last.data(), (count - index) * kBytes);
   });
+}
+
+// One copy of the code, so that parts give the same bits whichever threads ran them.
+[[gnu::noinline]] inline void merge_row(double* total, double old_weight, const float* part, double new_weight,
+                                        int count) {
+  for (int index = 0; index < count; ++index) total[index] = (total[index] * old_weight) + (part[index] * new_weight);
 }
 
 using FloatRow = std::array<float, kMaxDim>;

@@ -1,4 +1,4 @@
-// From queries to scores, and from scores to weights: what both attention kernels do alike.
+// From queries to scores, and from scores to weights: what all attention kernels do alike.
 #pragma once
 
 #include <array>
@@ -138,8 +138,9 @@ inline void hide_masked(const Block& block, const core::ScoreTensor& mask, RowPl
 }
 
 // A hidden score is hidden whatever it was, infinite included.
-HEEDFUL_RULE void add_offsets(float* scores, Floats offsets) {
-  store(scores, offsets == kHidden ? offsets : load(scores) + offsets);
+template <class Vector>
+HEEDFUL_RULE void add_offsets(float* scores, Vector offsets) {
+  store(scores, offsets == kHidden ? offsets : load<Vector>(scores) + offsets);
 }
 
 // What is subtracted from scores whose maximum is `largest`. Until a key is seen it must not be -inf.

@@ -102,6 +102,14 @@ HEEDFUL_RULE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int
   return __builtin_shufflevector(a, b, kEven(Lane)...) + __builtin_shufflevector(a, b, (kEven(Lane) + Width)...);
 }
 
+// Adds lanes that are `Distance` apart. The sums of `a` take the place of the lower of each, and those of `b` the
+// higher.
+template <int Distance, int... Lane>
+HEEDFUL_RULE Floats fold(Floats a, Floats b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane : Lane)...) +
+         __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane + Distance)...);
+}
+
 inline constexpr int kQuad = 4;  // floats that any instruction set shuffles cheaply
 
 // Each quad of lanes of the result holds the sums of that quad in the four vectors.

@@ -56,7 +56,7 @@ class VectorProducts {
     for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
       next.keys.fetch();
       RegisterTile<Vectors> tile{};
-      const int first_float = (step.tile_offset + key) * kStrip;
+      const int first_float = (step.tile_offset + key) * kSlab;
       add_dots<Vectors>(&keys_[first_float], queries, dim, tile);
       add_dots<Vectors>(&values_[first_float], latent_queries, latent_dim, tile);
       const Floats scale = splat(scale_);
@@ -94,8 +94,8 @@ class VectorProducts {
     for (int channel = 0; channel < dim_v; channel += kHeight<Vectors>) {
       next.values.fetch();
       RegisterTile<Vectors> tile{};
-      const float* values = &values_[strip_offset(channel) + (step.tile_offset * kStrip)];
-      multiply<Vectors, 1, kStrip>(values, step.scores, step.keys.size(), tile);
+      const float* values = &values_[slab_offset(channel) + (step.tile_offset * kSlab)];
+      multiply<Vectors, 1, kSlab>(values, step.scores, step.keys.size(), tile);
 #pragma GCC unroll 8
       for (int i = 0; i < kHeight<Vectors>; ++i) {
 #pragma GCC unroll 4
@@ -112,14 +112,12 @@ class VectorProducts {
   template <int Vectors>
   static constexpr int kHeight = kVectorRegisters == 32 || Vectors == 1 ? kOverrun : 4;
 
-  // A widened tile is [channel / kStrip][key][channel % kStrip], so both products read it at fixed strides. The spare
-  // keys take a register tile's overrun, and keep the strips off each other's cache sets.
-  static constexpr int kStrip = kLineFloats;
-  static constexpr int64_t kStripFloats = int64_t{kMaxTileKeys + kOverrun + 1} * kStrip;
-  using WideTile = std::array<float, kStripFloats*(kMaxDim / kStrip)>;
-  static constexpr int64_t strip_offset(int channel) {
-    return ((channel / kStrip) * kStripFloats) + (channel % kStrip);
-  }
+  // A widened tile is slabs of channels, [channel / kSlab][key][channel % kSlab], so both products read it at fixed
+  // strides. The spare keys take a register tile's overrun, and keep the slabs off each other's cache sets.
+  static constexpr int kSlab = kLineFloats;
+  static constexpr int64_t kSlabFloats = int64_t{kMaxTileKeys + kOverrun + 1} * kSlab;
+  using WideTile = std::array<float, kSlabFloats*(kMaxDim / kSlab)>;
+  static constexpr int64_t slab_offset(int channel) { return ((channel / kSlab) * kSlabFloats) + (channel % kSlab); }
 
   template <int Vectors>
   using RegisterTile = std::array<PerRow<Vectors>, kHeight<Vectors>>;
@@ -130,11 +128,11 @@ class VectorProducts {
       for (int key = 0; key < count; ++key) {
         const std::byte* from = rows[key];
         const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
-        float* strip = to + (key * kStrip);
-        for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
+        float* slab = to + (key * kSlab);
+        for (int channel = 0; channel < dim; channel += kSlab, slab += kSlabFloats) {
           __builtin_prefetch(ahead + (channel * kBytes));
-          for (int lane = 0; lane < kStrip && channel + lane < dim; lane += kLanes) {
-            store(strip + lane, load_as_floats<tag()>(from + ((channel + lane) * kBytes)));
+          for (int lane = 0; lane < kSlab && channel + lane < dim; lane += kLanes) {
+            store(slab + lane, load_as_floats<tag()>(from + ((channel + lane) * kBytes)));
           }
         }
       }
@@ -158,11 +156,11 @@ class VectorProducts {
     }
   }
 
-  // Adds the dot products of a panel's queries with the keys of a widened tile, from the one at `strip` on.
+  // Adds the dot products of a panel's queries with the keys of a widened tile, from the one at `slab` on.
   template <int Vectors>
-  HEEDFUL_RULE static void add_dots(const float* strip, const float* queries, int dim, RegisterTile<Vectors>& tile) {
-    for (int channel = 0; channel < dim; channel += kStrip, strip += kStripFloats) {
-      multiply<Vectors, kStrip, 1>(strip, queries + (channel * kPanelRows), core::min(kStrip, dim - channel), tile);
+  HEEDFUL_RULE static void add_dots(const float* slab, const float* queries, int dim, RegisterTile<Vectors>& tile) {
+    for (int channel = 0; channel < dim; channel += kSlab, slab += kSlabFloats) {
+      multiply<Vectors, kSlab, 1>(slab, queries + (channel * kPanelRows), core::min(kSlab, dim - channel), tile);
     }
   }
 

@@ -148,6 +148,12 @@ HEEDFUL_DEVICE uint64_t load_relaxed(const uint64_t* address) {
   return value;
 }
 
+HEEDFUL_DEVICE uint64_t load_acquiring(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
 // Returns the old value, and both releases and acquires.
 HEEDFUL_DEVICE uint64_t add_in_order(uint64_t* address, uint64_t step) {
   uint64_t value;

@@ -113,8 +113,12 @@ HEEDFUL_DEVICE int cluster_rank() {
   return rank;
 }
 
+HEEDFUL_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+HEEDFUL_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 HEEDFUL_DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  arrive_at_cluster();
+  wait_for_cluster();
 }
 
 template <int kRegisters>

@@ -4,6 +4,7 @@
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/decode_cut.hpp"
+#include "plan/key_copy.hpp"
 
 namespace heedful::gpu {
 
@@ -22,10 +23,19 @@ inline SharedCounter* counters_after(const plan::PartSpace& parts, std::byte* wo
   return reinterpret_cast<SharedCounter*>(workspace + parts.bytes());
 }
 
+// Whether nothing else on the device decides what a worker's items are, or where their keys lie but a page table.
+inline bool has_only_key_lengths(const core::Problem& problem) {
+  const core::Batching& batching = problem.batching;
+  return !batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new && !batching.seqlens_q &&
+         !batching.leftpad_k && !batching.cache_rows && !problem.scheduling.splits_per_sequence &&
+         !plan::reads_key_copy(problem);
+}
+
 struct DecodeCall {
   plan::DecodeCut cut;
   bool queries_in_runs;
   Predecessor predecessor;
+  bool may_guess;                     // see pipeline/first_item.cuh
   const plan::PlannedSequence* plan;  // may be null
   float* slots;                       // numbered by plan::Meeting
   core::Fault* errors;
@@ -35,7 +45,8 @@ struct DecodeCall {
                        void* slots, Predecessor predecessor, const core::Execution& execution) {
     const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary) &&
                          (!problem.q_latent || moves_in_runs(problem.q_latent, problem.shape.dim_v));
-    DecodeCall call{cut, in_runs, predecessor, plan, static_cast<float*>(slots), execution.errors, problem};
+    const bool may_guess = predecessor == Predecessor::kUnknown && plan == nullptr && has_only_key_lengths(problem);
+    DecodeCall call{cut, in_runs, predecessor, may_guess, plan, static_cast<float*>(slots), execution.errors, problem};
     // A lone query stands at the last key, so nothing lies to its right.
     core::MaskRules& rules = call.problem.rules;
     if (problem.batching.q_tokens == 1 && !rules.align_start) rules.right = core::kUnbounded;

@@ -20,23 +20,6 @@ struct Parameters {
   DecodeCall call;
 };
 
-// The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
-HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share warps) {
-  // Through shuffles, into uniform registers: the loads in flight need all the others.
-  const plan::Meeting& given = listed.meeting;
-  const plan::Meeting meeting{arch::uniform(given.parts), arch::uniform(given.own), 0, arch::uniform(given.first_slot),
-                              arch::uniform(given.later_slots)};
-  const core::Share share{(warps.index * meeting.parts) + meeting.own, warps.count * meeting.parts};
-  using Rows = PartMerger<arch::kWarpThreads, 4>;
-  using Quarters = PartMerger<arch::kWarpThreads, 1>;
-  using Lines = PartMerger<8, 1>;
-  if (meeting.parts < 2) return;
-  if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
-  if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
-  if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
-  PartMerger<4, 1>(call, listed.work, meeting).run(share);
-}
-
 HEEDFUL_RULE constexpr StepTypes step_types(core::DType type) {
   return {type, false, kMostRopeChannels, kMostLatentChannels};
 }
@@ -56,7 +39,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll 1
   for (uint32_t slot = blockIdx.x, turn = blockIdx.y; slot < slots; slot += gridDim.x, ++turn) {
     const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
-    merge_share(call, parameters.list->at(slot), {warp, kSharingBlocks * kWarps});
+    const ListedPart& listed = parameters.list->at(slot);
+    if (listed.meeting.parts < 2) continue;
+    merge_share(call, listed, share_of_part(listed.meeting, {warp, kSharingBlocks * kWarps}));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/decode_item.cuh"
+#include "cuda/common/merge_parts.hpp"
 
 namespace heedful::gpu {
 
@@ -53,10 +54,12 @@ HEEDFUL_DEVICE void finish_group(const DecodeCall& call, const DecodeItem& item,
   }
 }
 
+// Eight lanes with this many loads each take a part from every multiprocessor.
+inline constexpr int kUsualMergeLoads = 17;
+
 // Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneGroups
-// groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight; 8 x 17
-// is a part from each multiprocessor.
-template <int kLanes, int kLaneGroups, int kLoads = 17>
+// groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight.
+template <int kLanes, int kLaneGroups, int kLoads = kUsualMergeLoads>
 class PartMerger {
  public:
   static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
@@ -160,5 +163,27 @@ class PartMerger {
   const plan::Meeting meeting_;
   const int groups_;
 };
+
+// A warp's share of a meeting's spans, where each part has `warps`.
+HEEDFUL_DEVICE core::Share share_of_part(const plan::Meeting& meeting, core::Share warps) {
+  const int32_t parts = arch::uniform(meeting.parts);
+  return {(warps.index * parts) + arch::uniform(meeting.own), warps.count * parts};
+}
+
+// The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
+template <int kLoads = kUsualMergeLoads>
+HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share share) {
+  // Through shuffles, into uniform registers: the loads in flight need all the others.
+  const plan::Meeting& given = listed.meeting;
+  const plan::Meeting meeting{arch::uniform(given.parts), 0, 0, arch::uniform(given.first_slot),
+                              arch::uniform(given.later_slots)};
+  using Rows = PartMerger<arch::kWarpThreads, 4, kLoads>;
+  using Quarters = PartMerger<arch::kWarpThreads, 1, kLoads>;
+  using Lines = PartMerger<8, 1, kLoads>;
+  if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
+  if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
+  if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
+  PartMerger<4, 1, kLoads>(call, listed.work, meeting).run(share);
+}
 
 }  // namespace heedful::gpu

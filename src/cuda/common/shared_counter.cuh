@@ -13,22 +13,30 @@
 
 namespace heedful::gpu {
 
-// The launch must draw exactly `draws` times in all.
 class alignas(kCounterBytes) SharedCounter {
  public:
-  // Each drawing thread calls this before its first draw.
+  // Each drawing thread calls this before its first draw. The launch must draw exactly `draws` times in all.
   HEEDFUL_DEVICE void join(int32_t draws) {
-    const uint64_t seen = arch::load_relaxed(&word_);
-    if (count_in(seen) >= static_cast<uint64_t>(draws))
-      atomicCAS(reinterpret_cast<unsigned long long*>(&word_), seen, kZero);
+    zero_unless([&](uint64_t count) { return count < static_cast<uint64_t>(draws); });
   }
 
   // Returns 0, 1, 2 and so on. A thread then sees what was written before each earlier draw.
-  HEEDFUL_DEVICE int32_t draw(int32_t draws) {
-    const auto drawn = static_cast<int32_t>(count_in(arch::add_in_order(&word_, kStep)));
-    if (drawn == draws - 1) word_ = kZero;
-    return drawn;
+  HEEDFUL_DEVICE int32_t draw(int32_t draws) { return zero_after_last(add(1), draws); }
+
+  // The same without that promise, in a third of the time.
+  HEEDFUL_DEVICE int32_t draw_number(int32_t draws) {
+    return zero_after_last(count_in(atomicAdd(reinterpret_cast<unsigned long long*>(&word_), kStep)), draws);
   }
+
+  // These four are also for merge_together.cuh, which counts in another way.
+  template <class IsPossible>
+  HEEDFUL_DEVICE void zero_unless(IsPossible is_possible) {
+    const uint64_t seen = arch::load_relaxed(&word_);
+    if (!is_possible(count_in(seen))) atomicCAS(reinterpret_cast<unsigned long long*>(&word_), seen, kZero);
+  }
+  HEEDFUL_DEVICE uint64_t add(uint64_t amount) { return count_in(arch::add_in_order(&word_, amount * kStep)); }
+  HEEDFUL_DEVICE uint64_t read() const { return count_in(arch::load_acquiring(&word_)); }
+  HEEDFUL_DEVICE void zero() { word_ = kZero; }
 
  private:
   static constexpr uint64_t kZero = 0x7FF9FFD1'FFB57F9D;
@@ -37,6 +45,12 @@ class alignas(kCounterBytes) SharedCounter {
   static_assert(kStep * kInverseStep == 1);
 
   static HEEDFUL_DEVICE constexpr uint64_t count_in(uint64_t word) { return (word - kZero) * kInverseStep; }
+
+  HEEDFUL_DEVICE int32_t zero_after_last(uint64_t count, int32_t draws) {
+    const auto drawn = static_cast<int32_t>(count);
+    if (drawn == draws - 1) zero();
+    return drawn;
+  }
 
   uint64_t word_;
 };

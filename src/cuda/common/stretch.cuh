@@ -43,17 +43,20 @@ struct Stretch {
   StretchCursor start;
   bool bad_offsets;
 
-  // For the whole block. `scratch` is shared memory that is not yet in use.
+  // For the whole block. `scratch` is shared memory that is not yet in use. Returns the first of the sequences that
+  // this thread has read, if any.
   template <int kWarps, int kTileKeys>
-  HEEDFUL_DEVICE void find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
+  HEEDFUL_DEVICE core::Sequence find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
     // By the warps that are likeliest to be idle.
     prefetch_page_table(call.problem.batching, kWarps - 1 - static_cast<int>(threadIdx.x / arch::kWarpThreads));
+    core::Sequence own;
     if (call.cut.known_quanta == 0) {
-      measure<kWarps, kTileKeys>(call, scratch, index);
+      own = measure<kWarps, kTileKeys>(call, scratch, index);
     } else if (threadIdx.x == 0) {
       work_out(call, index);
     }
     __syncthreads();
+    return own;
   }
 
   HEEDFUL_DEVICE plan::Meeting meeting_of(const DecodeCall& call, const DecodeItem& item) const {
@@ -78,7 +81,7 @@ struct Stretch {
 
   // Each thread takes a run of sequences.
   template <int kWarps, int kTileKeys>
-  HEEDFUL_DEVICE void measure(const DecodeCall& call, void* scratch, uint32_t index) {
+  HEEDFUL_DEVICE core::Sequence measure(const DecodeCall& call, void* scratch, uint32_t index) {
     struct Tally {
       int32_t sum;
       int32_t longest;
@@ -120,6 +123,7 @@ struct Stretch {
         end = static_cast<int32_t>(min(position + each, int64_t{all}));
       }
     }
+    return work.sequence;
   }
 };
 

@@ -53,10 +53,20 @@ struct BlockMap {
   }
 };
 
+// What the blocks take, in this order. In half or a quarter of an item's rows, the warps share out the keys.
+struct Pieces {
+  int32_t wholes = 0;
+  int32_t halves = 0;
+  int32_t quarters = 0;
+
+  HEEDFUL_RULE uint32_t count() const { return static_cast<uint32_t>(wholes) + halves + quarters; }
+};
+
 struct Parameters {
   core::PackedOperands operands;
   int32_t query_blocks;  // of each outer index and head; Q may have room for more
   int32_t items;
+  Pieces pieces;
   plan::BlockOrder order;
   bool output_in_chunks;
   const plan::PlannedSequence* plan;  // may be null; only compared with the lengths

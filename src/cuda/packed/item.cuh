@@ -21,12 +21,26 @@ struct Item {
   int64_t query_block;  // these two are indices in the packed tensors
   int64_t first_key_block;
   int32_t query_exponent;
+  int32_t last_tile;
+  int32_t row_warps;
+  int32_t key_warps;  // which have the same rows, and take the tiles in turn
+  int32_t first_row_warp;
 
-  HEEDFUL_DEVICE bool has_rows() const { return work.first_query < work.rows.count; }
+  HEEDFUL_DEVICE bool has_rows() const {
+    return first_row_warp * kSlabs * tile::kWarpRows < work.rows.count - work.first_query;
+  }
   HEEDFUL_DEVICE bool has_keys() const { return work.tiles.sinks.keys.size() + work.tiles.window.keys.size() > 0; }
 
   // For one thread.
-  HEEDFUL_DEVICE void find(const Parameters& parameters, int32_t index, int32_t tile_keys, bool bad_offsets) {
+  HEEDFUL_DEVICE void find(const Parameters& parameters, uint32_t piece, int32_t tile_keys, bool bad_offsets) {
+    const Pieces& pieces = parameters.pieces;
+    const uint32_t wholes = min(piece, pieces.wholes);
+    const uint32_t halves = min(piece - wholes, pieces.halves);
+    const uint32_t later_warps = (2 * halves) + (piece - wholes - halves);
+    const auto index = static_cast<int32_t>(wholes + (later_warps / kWarps));
+    first_row_warp = later_warps % kWarps;
+    row_warps = wholes < pieces.wholes ? kWarps : (halves < pieces.halves ? kWarps / 2 : kWarps / 4);
+    key_warps = kWarps / row_warps;
     const core::Problem& problem = parameters.problem;
     const core::Batching& batching = problem.batching;
     const int32_t columns = parameters.items / parameters.query_blocks;
@@ -51,6 +65,7 @@ struct Item {
     for (core::TiledRange* range : {&found.tiles.sinks, &found.tiles.window})
       range->origin -= range->origin % tile_keys;
     work = found;
+    last_tile = found.tiles.count() - 1;
     packing = core::RowPacking::of(1, core::kBlockTokens);
     if (!has_keys()) return;
 

@@ -16,8 +16,8 @@ class Attention {
       : parameters_(parameters),
         problem_(parameters.problem),
         item_(item),
-        warp_(warp),
-        weights_(problem_, item, warp) {
+        warp_(item.first_row_warp + (warp & (item.row_warps - 1))),
+        weights_(problem_, item, warp_) {
 #pragma unroll
     for (auto& slab : out_) slab.clear();
   }
@@ -25,13 +25,15 @@ class Attention {
   HEEDFUL_DEVICE void add_tiles(QueryStore<kConfig>& store) {
     const core::PackedOperands& operands = parameters_.operands;
     const core::WorkItem& work = item_.work;
-    const int last = work.tiles.count() - 1;
+    const int first = arch::warp() * item_.key_warps / kWarps;
+    if (first > item_.last_tile) return;
     const auto tile_at = [&](int index) {
       return kConfig.general ? work.tiles.at(index, kKeys) : work.tiles.window.at(index, kKeys);
     };
-    Products<kConfig> products(store, source(operands.q, item_.query_block, 0), source(operands.k, tile_at(0)), warp_);
+    Products<kConfig> products(store, source(operands.q, item_.query_block, 0), source(operands.k, tile_at(first)),
+                               warp_);
 #pragma unroll 1
-    for (int index = 0; index <= last; ++index) {
+    for (int index = first; index <= item_.last_tile; index += item_.key_warps) {
       const core::KeyTile keys = tile_at(index);
       const int32_t key_exponent = __ldg(operands.k.exponents + block_of(keys));
       const int32_t value_exponent = __ldg(operands.v.exponents + block_of(keys));
@@ -48,25 +50,32 @@ class Attention {
       });
       weights_.make(scores, out_, score_factor, keys, work.inner.contains(index));
       products.multiply_values(out_, scores, value_factor, source(operands.v, keys),
-                               source(operands.k, tile_at(min(index + 1, last))));
+                               source(operands.k, tile_at(min(index + item_.key_warps, item_.last_tile))));
     }
   }
 
   template <class Epilogue>
-  HEEDFUL_DEVICE void finish(const Epilogue& epilogue) {
+  HEEDFUL_DEVICE void finish(QueryStore<kConfig>& store, const Epilogue& epilogue) {
     const core::WorkItem& work = item_.work;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
+      core::SoftmaxState states[] = {weights_.finish(slab, 0), weights_.finish(slab, 1)};
+#pragma unroll 1
+      for (int takers = kWarps / 2; takers >= item_.row_warps; takers /= 2) {
+        add_later_keys(store, takers * arch::kWarpThreads, states, out_[slab]);
+      }
+      if (has_later_keys()) continue;
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         const tile::Row at = item_.rows_of(problem_.rules, warp_, slab).of_lane(work, row);
-        const core::RowResult result = tile::finish_row(weights_.finish(slab, row), problem_, work, at);
+        const core::RowResult result = tile::finish_row(states[row], problem_, work, at);
         if (problem_.lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, work, at);
         // A row with no query is empty even beside a NaN value.
         const float factor = result.factor * tile::output_scale(problem_.scales, work);
         out_[slab].each_in_row(row, [&](float& sum, int) { sum = (at.live ? sum : 0.0F) * factor; });
       }
     }
+    if (has_later_keys()) return;
     // An epilogue for every output type is most of the kernel's code, so there is one copy of it.
     static_assert(kSlabs == 2);
 #pragma unroll 1
@@ -81,6 +90,43 @@ class Attention {
 
  private:
   static constexpr int kKeys = kTileKeys<kConfig>;
+
+  HEEDFUL_DEVICE bool has_later_keys() const { return threadIdx.x >= item_.row_warps * arch::kWarpThreads; }
+
+  // The first `takers` threads add what the next as many have summed. For all warps together.
+  HEEDFUL_DEVICE void add_later_keys(QueryStore<kConfig>& store, uint32_t takers,
+                                     core::SoftmaxState (&states)[tile::kLaneRows],
+                                     tile::Fragment<kConfig.width>& sums) const {
+    constexpr int kSums = sizeof(sums) / sizeof(float);
+    constexpr int kPairs = kThreads / 2;
+    struct Exchange {
+      core::SoftmaxState states[tile::kLaneRows][kPairs];
+      float sums[kSums][kPairs];
+    };
+    static_assert(sizeof(Exchange) <= sizeof(store));
+    auto& exchange = reinterpret_cast<Exchange&>(store);
+    const uint32_t pair = threadIdx.x & (takers - 1);
+    __syncthreads();
+    if (threadIdx.x - takers < takers) {
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row) exchange.states[row][pair] = states[row];
+#pragma unroll
+      for (int index = 0; index < kSums; ++index) exchange.sums[index][pair] = sums.values[index];
+    }
+    __syncthreads();
+    if (threadIdx.x >= takers) return;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const core::SoftmaxState later = exchange.states[row][pair];
+      const float reference = fmaxf(states[row].reference, later.reference);
+      const float own_weight = core::relative_weight(states[row].reference, reference);
+      const float later_weight = core::relative_weight(later.reference, reference);
+      states[row] = {reference, (states[row].sum * own_weight) + (later.sum * later_weight)};
+      sums.each_in_row(row, [&](float& sum, int) {
+        sum = (sum * own_weight) + (exchange.sums[&sum - sums.values][pair] * later_weight);
+      });
+    }
+  }
 
   // The sums' own error must not turn a mean of FP16 values into an infinity.
   static HEEDFUL_DEVICE void keep_in_fp16(float& value) {
@@ -106,7 +152,7 @@ class Attention {
   const Parameters& parameters_;
   const core::Problem& problem_;
   const Item& item_;
-  const int warp_;
+  const int warp_;  // whose rows these would be in a whole item
   std::conditional_t<kConfig.general, GeneralWeights<kConfig>, PlainWeights<kConfig>> weights_;
   tile::Fragment<kConfig.width> out_[kSlabs];
 };
@@ -120,16 +166,16 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters, const Epilogue& epil
   arch::wait_for_earlier_kernels();
   const bool bad_offsets = gpu::has_bad_offsets(parameters.problem.batching, parameters.errors);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < parameters.items; index += gridDim.x) {
+  for (uint32_t piece = blockIdx.x; piece < parameters.pieces.count(); piece += gridDim.x) {
     __syncthreads();
-    if (threadIdx.x == 0) item.find(parameters, index, kTileKeys<kConfig>, bad_offsets);
+    if (threadIdx.x == 0) item.find(parameters, piece, kTileKeys<kConfig>, bad_offsets);
     __syncthreads();
     item.check(parameters);
     __syncthreads();
     if (!item.has_rows()) continue;
     Attention<kConfig> attention(parameters, item, arch::warp());
     if (item.has_keys()) attention.add_tiles(store);
-    attention.finish(epilogue);
+    attention.finish(store, epilogue);
   }
 }
 

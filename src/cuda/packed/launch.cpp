@@ -28,6 +28,17 @@ int32_t query_blocks(const core::Problem& problem) {
                         int64_t{problem.q.outers} * problem.shape.heads);
 }
 
+// A block alone on a multiprocessor is hardly quicker than one of two, so a last wave that is at most half full is
+// halved. The multiprocessors' first free places come together, so if few halves miss those, they are halved again.
+Pieces cut_last_wave(const core::Scheduling& scheduling, int32_t items, int32_t multiprocessors) {
+  const int32_t left = items % (kResidentBlocks * multiprocessors);
+  const bool may_cut = !scheduling.batch_invariant && scheduling.splits == 0 && scheduling.sm_margin == 0;
+  if (!may_cut || 2 * left > kResidentBlocks * multiprocessors) return {items};
+  const int32_t late = 2 * left % multiprocessors;
+  const int32_t halved_again = 2 * late <= multiprocessors ? late : 0;
+  return {items - left, (2 * left) - halved_again, 2 * halved_again};
+}
+
 // The three tensors, one after another in a workspace.
 struct Workspace {
   core::PackedOperands operands;
@@ -85,18 +96,19 @@ Launch prepare(const core::Problem& problem, const core::PackedOperands& operand
   const int32_t blocks = query_blocks(problem);
   const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
   const bool level = problem.rules.right == core::kUnbounded;
-  return {
-      .config = choose_config(problem, operands.q.width),
-      // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
-      .blocks = static_cast<uint32_t>(problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : items),
-      .parameters = {.operands = operands,
-                     .query_blocks = blocks,
-                     .items = items,
-                     .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
-                     .output_in_chunks = gpu::has_output_in_chunks(problem),
-                     .plan = plan::planned_sequences(problem),
-                     .errors = execution.errors,
-                     .problem = problem}};
+  const Pieces pieces = level ? cut_last_wave(problem.scheduling, items, multiprocessors) : Pieces{items};
+  return {.config = choose_config(problem, operands.q.width),
+          // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
+          .blocks = problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : pieces.count(),
+          .parameters = {.operands = operands,
+                         .query_blocks = blocks,
+                         .items = items,
+                         .pieces = pieces,
+                         .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
+                         .output_in_chunks = gpu::has_output_in_chunks(problem),
+                         .plan = plan::planned_sequences(problem),
+                         .errors = execution.errors,
+                         .problem = problem}};
 }
 
 void attend(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {

@@ -90,7 +90,7 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, false, kPrefill, 128, 2,  64, kPlain},
       {kGeneration, type, false, kPrefill, 128, 1,  64, kPlain, 128},
       {kGeneration, type, false, kPrefill, 128, 2,  32},
-      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, 128},
+      {kGeneration, type, false, kPrefill, 256, 1,  64, kPlain, 192},
       {kGeneration, type, false, kPrefill, 256, 1,  32},
       {kGeneration, type, true,  kPrefill, 128, 2,  32},
       {kGeneration, type, true,  kPrefill, 256, 1,  32},
@@ -133,7 +133,7 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   bool output_in_chunks;
-  bool rows_in_line;  // an inner tile's rows are evenly spaced and of whole chunks
+  bool rows_in_line;  // a full tile's rows are evenly spaced and of whole chunks
   int32_t stages;
   plan::BlockOrder order;        // of prefill
   gpu::SharedCounter* counters;  // of decode, whose last block at a meeting merges the parts

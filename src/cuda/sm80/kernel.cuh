@@ -20,8 +20,11 @@ HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shar
   shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
   if constexpr (kConfig.role == Role::kPrefill) {
     shared.first_window = core::first_window_of(work, problem.rules);
-    const int64_t first_slot = int64_t{work.slots.start} + work.leftpad + work.tiles.window.origin -
-                               (work.tiles.sinks.tiles * kConfig.tile_keys());
+    const core::TiledRange& window = work.tiles.window;
+    shared.in_line = parameters.rows_in_line ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys())
+                                             : core::TileRange{};
+    const int64_t first_slot =
+        int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys());
     shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
     shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
   } else if (kConfig.role == Role::kLatent && parameters.parts != nullptr) {

@@ -71,17 +71,20 @@ template <Config kConfig>
 class PromptLoader {
  public:
   HEEDFUL_DEVICE PromptLoader(const Parameters& parameters, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared), warp_(warp) {}
+      : parameters_(parameters),
+        problem_(parameters.call.problem),
+        shared_(shared),
+        in_line_(shared.in_line),
+        warp_(warp) {}
 
   template <bool kKeys>
-  HEEDFUL_DEVICE void start(int index, bool is_inner) {
-    if (!is_inner || !parameters_.rows_in_line) {
+  HEEDFUL_DEVICE void start(int index) {
+    if (!in_line_.contains(index)) {
       if (!kThroughRegisters) gather<kKeys>(index);
       return;
     }
     const int64_t stride = (kKeys ? problem_.k : problem_.v).token_stride * kConfig.element_bytes();
     const int32_t own_bytes = (dim<kKeys>() * kConfig.element_bytes()) - own_byte();
-    const uint32_t destination = kThroughRegisters ? 0 : arch::per_lane(own_address<kKeys>());
     const char* source = (kKeys ? shared_.first_keys : shared_.first_values) +
                          (((index * kConfig.tile_keys()) + own_row()) * stride) + own_byte();
 #pragma unroll
@@ -92,7 +95,7 @@ class PromptLoader {
         if constexpr (kThroughRegisters) {
           waiting_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
         } else {
-          arch::copy_chunk(destination + offset(round, line), source + byte, byte < own_bytes);
+          arch::copy_chunk(own_address<kKeys>() + offset(round, line), source + byte, byte < own_bytes);
         }
       }
     }
@@ -100,10 +103,10 @@ class PromptLoader {
 
   // Then the tile is there, and no warp still reads what the next will overwrite.
   template <bool kKeys>
-  HEEDFUL_DEVICE void finish(int index, bool is_inner) {
+  HEEDFUL_DEVICE void finish(int index) {
     if constexpr (kThroughRegisters) {
       __syncthreads();
-      if (is_inner && parameters_.rows_in_line) {
+      if (in_line_.contains(index)) {
 #pragma unroll
         for (int chunk = 0; chunk < kRounds * kLines; ++chunk) {
           arch::store_chunk(own_address<kKeys>() + offset(chunk / kLines, chunk % kLines),
@@ -153,6 +156,7 @@ class PromptLoader {
   const Parameters& parameters_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
+  const core::TileRange in_line_;
   const int warp_;
   uint4 waiting_[kRounds][kLines];
 };

@@ -12,21 +12,20 @@ template <Config kConfig>
 HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Parameters& parameters,
                                     Shared<kConfig>& shared, int warp) {
   const core::TileRange tiles = shared.item.tiles;
-  const core::TileRange inner = shared.item.work.inner;
   PromptLoader<kConfig> loader(parameters, shared, warp);
   // Each round starts the next K, so there is a round before the first tile.
   for (int index = tiles.first - 1, end = tiles.first + tiles.count; index < end; ++index) {
     const bool computes = index >= tiles.first;
     typename Attention<kConfig>::SlabScores scores;
     if (computes) {
-      loader.template finish<true>(index, inner.contains(index));
-      loader.template start<false>(index, inner.contains(index));
+      loader.template finish<true>(index);
+      loader.template start<false>(index);
       attention.multiply_keys(scores, 0);
-      loader.template finish<false>(index, inner.contains(index));
+      loader.template finish<false>(index);
     }
-    if (index + 1 < end) loader.template start<true>(index + 1, inner.contains(index + 1));
+    if (index + 1 < end) loader.template start<true>(index + 1);
     if (computes) {
-      attention.add_values(scores, 0, index, inner.contains(index));
+      attention.add_values(scores, 0, index, shared.item.work.inner.contains(index));
     } else if constexpr (kConfig.held > 0) {
       arch::wait_for_copies();
       __syncthreads();

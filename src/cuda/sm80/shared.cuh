@@ -33,7 +33,8 @@ struct Shared {
   plan::Meeting meeting;  // of the item's part
   tile::ScoreScale scale;
   core::KeyRange first_window;
-  // Without pages, where tile 0 would start if it were an inner one.
+  // The tiles whose rows all exist, evenly spaced, and where tile 0 would start if it were one of them.
+  core::TileRange in_line;
   const char* first_keys;
   const char* first_values;
   bool has_terms;  // whether inner tiles need more than the softmax

@@ -60,7 +60,7 @@ class HopperBackend final : public gpu::GpuBackend {
     const gpu::PlanRequest plan = obtain_plan(problem, chosen, execution);
     if (chosen.prefill) {
       core::Problem prompts = problem;
-      if (chosen.prefill->instance->config.inputs == prefill::Inputs::kE4M3Keys) {
+      if (chosen.copies_values()) {
         prompts.v = prefill::copy_values(problem, workspace + chosen.regions.value_copy, execution);
       }
       prefill::launch(prompts, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);

@@ -18,13 +18,14 @@ bool may_decode(const core::Problem& problem) {
          batching.max_len_k >= kDecodedKeysPerQuery * batching.max_len_q;
 }
 
-Regions divide_memory(const core::Problem& problem, size_t parts_bytes) {
+Regions divide_memory(const core::Problem& problem, const Route& route, size_t parts_bytes) {
   const int32_t batch = problem.batching.batch;
   const size_t prefill_plan_bytes = problem.batching.uniform() ? 0 : gpu::whole_lines(plan::PrefillPlan::bytes(batch));
   Regions regions;
   regions.key_copy = gpu::whole_lines(gpu::kCounterBytes);
   regions.value_copy = regions.key_copy + gpu::key_copy_bytes(problem);
-  regions.own_plan = regions.value_copy + gpu::whole_lines(prefill::value_copy_bytes(problem));
+  regions.own_plan =
+      regions.value_copy + gpu::whole_lines(route.copies_values() ? prefill::value_copy_bytes(problem) : 0);
   regions.parts = regions.own_plan + prefill_plan_bytes;
   regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;
@@ -40,7 +41,7 @@ Route route(const core::Problem& problem, int32_t device) {
   result.multiprocessors = gpu::check_support(problem, device);
   if (problem.q_latent) {
     result.mla = mla::choose(problem, result.multiprocessors);
-    result.regions = divide_memory(problem, result.mla->workspace_bytes);
+    result.regions = divide_memory(problem, result, result.mla->workspace_bytes);
     return result;
   }
   if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.multiprocessors);
@@ -55,7 +56,7 @@ Route route(const core::Problem& problem, int32_t device) {
   const bool mixed = !batching.uniform_q() && (batching.seqlens_k || problem.scheduling.batch_invariant);
   if (!result.prefill || mixed) result.decode = choice;
   // The parts have room even if this call has none, since a shorter one may.
-  result.regions = divide_memory(problem, choice.workspace_bytes);
+  result.regions = divide_memory(problem, result, choice.workspace_bytes);
   return result;
 }
 

@@ -27,6 +27,7 @@ struct Route {
   std::optional<mla::Choice> mla;  // never with the other two
   Regions regions;
 
+  bool copies_values() const { return prefill && prefill->instance->config.inputs == prefill::Inputs::kE4M3Keys; }
   plan::DecodedLengths decoded() const { return decode ? decode->layout.cut.decoded : plan::DecodedLengths{}; }
 };
 

@@ -20,6 +20,14 @@ HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::W
   arch::prefetch_line(table.data + (item.slots.outer * table.row_stride) + (column * table.column_stride));
 }
 
+// Into L2.
+HEEDFUL_DEVICE void prefetch_row(const core::HeadTensor& tensor, core::CachePlace place, int32_t head,
+                                 ByteRange bytes) {
+  const auto* const row = static_cast<const char*>(tensor.row(place.outer, place.token, head));
+#pragma unroll 1
+  for (int byte = bytes.begin; byte < bytes.end; byte += arch::kLineBytes) arch::prefetch_line_to_l2(row + byte);
+}
+
 // The places of kRows rows of a tile, spread over a warp's lanes. Rows that must not be read have none.
 template <int kRows>
 class GatheredRows {
@@ -105,13 +113,9 @@ class GatheredRows {
     }
   }
 
-  // Into L2.
   HEEDFUL_DEVICE void prefetch(const core::HeadTensor& tensor, int32_t head, ByteRange bytes) const {
     for (const core::CachePlace place : places_) {
-      if (place.outer == kNowhere) continue;
-      const auto* const row = static_cast<const char*>(tensor.row(place.outer, place.token, head));
-#pragma unroll 1
-      for (int byte = bytes.begin; byte < bytes.end; byte += arch::kLineBytes) arch::prefetch_line_to_l2(row + byte);
+      if (place.outer != kNowhere) prefetch_row(tensor, place, head, bytes);
     }
   }
 

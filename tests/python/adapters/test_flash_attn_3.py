@@ -36,6 +36,10 @@ def test_signatures(name):
     assert spelled(getattr(fa, name)) == SIGNATURES[name]
 
 
+def test_scheduler_metadata_takes_the_one_length_that_a_step_takes():
+    assert fa.get_scheduler_metadata(3, 1, 48, 4, 2, 64, 17).shape == (0,)
+
+
 def test_options_and_the_lse_of_empty_rows(backend, dtype, calls):
     random = backend.random()
     q, (k, v) = random.normal(2, 40, 4, 64, dtype=dtype), random.normal(2, 2, 33, 2, 64, dtype=dtype)
@@ -153,6 +157,23 @@ def test_qv_on_packed_keys(backend, used):
     out = fa.flash_attn_varlen_func(q_rope, k, v, *lengths, seqused_k=used and ints(backend, used), qv=qv)
     keys = [row[:count] for row, count in zip(kv.split([40, 50]), used or [40, 50], strict=True)]
     assert_attends(out, None, q.split([1, 2]), keys, [row[..., :512] for row in keys])
+
+
+@pytest.mark.parametrize(
+    ("keys", "used", "name"),
+    [([40, 50], [41, 9], "seqused_k"), ([40, 50], [9, -1], "seqused_k"), ([40, 51], None, "cu_seqlens_k")],
+)
+def test_qv_keeps_to_a_sequences_own_keys(cpu_backend, keys, used, name):
+    q, k = torch.zeros(3, 2, 64), torch.zeros(90, 1, 64)
+    lengths = offsets(cpu_backend, [1, 2]), offsets(cpu_backend, keys), 2, 90
+    with pytest.raises(ValueError, match=f"^{name}: sequence"):
+        fa.flash_attn_varlen_func(q, k, k, *lengths, seqused_k=used and ints(cpu_backend, used), qv=q)
+
+
+@pytest.mark.parametrize("option", [{"window_size": (3, None)}, {"window_size": None}, {"num_splits": None}], ids=str)
+def test_none_is_refused_by_name(option):
+    with pytest.raises(TypeError, match=f"^{next(iter(option))}: got "):
+        fa.flash_attn_func(*[torch.zeros(1, 4, 2, 8)] * 3, **option)
 
 
 @pytest.mark.parametrize(

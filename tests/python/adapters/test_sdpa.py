@@ -160,6 +160,8 @@ def test_bad_calls():
         heedful.scaled_dot_product_attention(x[0, 0, 0], x, x)
     with pytest.raises(TypeError, match=r"^key: got ndarray"):
         heedful.scaled_dot_product_attention(x, x.numpy(), x)
+    with pytest.raises(ValueError, match=r"^attn_mask: got shape"):
+        heedful.scaled_dot_product_attention(x, x, x, torch.zeros(9, 8))
     with pytest.raises(ValueError, match=r"^accumulate: got 'bf16'"):
         heedful.route_sdpa(accumulate="bf16")
 

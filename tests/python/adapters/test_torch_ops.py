@@ -190,6 +190,21 @@ def test_other_tracers_record_the_call_or_are_refused(trace):
         trace(lambda x: heedful.attention(x, x, x), first)
 
 
+@pytest.mark.parametrize(
+    ("scale", "complaint"), [(0.0, "got 0"), (-1e-50, "got 0"), (float("nan"), ".*finite"), (1e39, ".*finite")]
+)
+def test_a_bad_scale_is_refused_as_in_a_direct_call(scale, complaint):
+    new, caches = torch.ones(1, 1, 2, 16), torch.zeros(2, 1, 9, 2, 16)
+
+    def step(k, v):
+        return heedful.attention(new, k, v, seqlens_k=3, append=(new, new), k_scale=scale)
+
+    for function in (step, torch.compile(step, fullgraph=True, backend="eager")):
+        with pytest.raises(Exception, match=f"k_scale: {complaint}"):
+            function(*caches)
+    assert not caches.any()
+
+
 def test_a_plan_is_refused_in_one_graph():
     x = torch.randn(1, 9, 2, 16)
     plan = heedful.plan(x, x, x)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import WORKERS, Case, accuracy, oracle
+from harness import E4M3, WORKERS, Case, accuracy, oracle
 from harness.values import Values
 
 MEGABYTE = 2**20
@@ -49,3 +49,17 @@ def test_a_million_causal_tokens_need_little_memory(gpu_backend):
         rows = slice(end - 32, end)
         expected = oracle.attention(Case([(32, end)], causal=True), Values(q[0, rows], k[0, :end], v[0, :end]))
         assert accuracy.judge(out[0, rows], lse[0, rows], expected, gpu_backend.half, [32]) is None, f"rows up to {end}"
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": E4M3}, {"dim": 256}, {"softcap": 30.0}])
+def test_a_long_causal_prompt_with_no_grouped_heads(gpu_backend, options):
+    """Hopper pairs its blocks here, so that the first of a pair has a tile of which it sees nothing."""
+    gpu_backend.require_hardware()
+    gpu_backend.check(Case([(8300, 8411)], heads=9, kv_heads=9, causal=True).but(**options))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_many_prompts_of_a_thousand_tokens(gpu_backend, dim):
+    """The shortest that Hopper pairs its blocks for."""
+    gpu_backend.require_hardware()
+    gpu_backend.check(Case([(1250 if dim == 128 else 1100, 1031)] * 9, heads=16, kv_heads=16, dim=dim))

@@ -21,7 +21,7 @@ def fenced(tensor):
 @pytest.mark.parametrize("data_type", [FP32, BF16, E4M3])
 @pytest.mark.parametrize("rotary", [None, RotaryCase(width=6)], ids=repr)
 @pytest.mark.parametrize("dim", [7, 24, 64])
-@pytest.mark.parametrize("len_q", [1, 50])
+@pytest.mark.parametrize("len_q", [1, 3, 50])
 def test_nothing_past_a_tensor_is_read(cpu_backend, len_q, dim, rotary, data_type):
     terms = {"mask": "qk", "tree_mask": True, "bias": "qk", "bias_dtype": BF16, "sink_logits": BF16}
     case = Case([(len_q, 131)], heads=3, kv_heads=1, dim=dim, dtype=data_type, rotary=rotary)

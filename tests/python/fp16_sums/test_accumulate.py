@@ -35,6 +35,14 @@ def test_dims(backend, data_type, dims, causal):
     backend.check(IMAGE.but(dim=dims[0], dim_v=dims[1], dtype=data_type, causal=causal))
 
 
+@in_both_kernels
+@pytest.mark.parametrize("lengths", [(100, 333), (33, 65)])
+@pytest.mark.parametrize("last_wave", [0, 0.25, 0.5, 0.75, 1], ids="{}_of_the_multiprocessors".format)
+def test_a_last_wave_that_is_cut_into_halves_or_quarters(backend, last_wave, lengths, kernel):
+    heads = int((2 + last_wave) * backend.multiprocessors)
+    backend.check(IMAGE.but(lengths=[lengths], heads=heads, kv_heads=1, **kernel))
+
+
 @pytest.mark.parametrize("length", [1, 31, 33, 127, 128, 129, 256, 1000])
 def test_padding_is_not_counted(backend, length):
     result = backend.check(IMAGE.but(lengths=[(length, length)]), q=0, v=1)

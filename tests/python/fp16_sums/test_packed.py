@@ -69,6 +69,12 @@ def test_options(backend, options):
     assert_attends(backend, pack(backend, *tensors), *tensors, **options)
 
 
+def test_values_wider_than_the_queries(backend):
+    q, k, v = draw(backend, dim=64, dim_v=128)
+    packed = heedful.pack_q(q, dim_v=128, backend=backend.name), *heedful.pack_kv(k, v, backend=backend.name)
+    assert_attends(backend, packed, q, k, v)
+
+
 def test_masks_and_out_scale(backend):
     tensors = draw(backend)
     mask = backend.random().normal(2, 1, 1, 333) > 0
@@ -185,6 +191,8 @@ REFUSED = {
     "^offset: got 3, but no out": lambda x, p: heedful.pack_q(x, offset=3),
     "^offset: got 201": lambda x, p: heedful.pack_q(x[:, :1], out=p, offset=201),
     "^q: got 200 tokens to go after 100": lambda x, p: heedful.pack_q(x, out=p, offset=100),
+    "^dim_v: got 129": lambda x, p: heedful.pack_q(x, dim_v=129),
+    "^dim_v: has no use": lambda x, p: heedful.pack_q(x, out=p, dim_v=128),
     "^capacity: got 5": lambda x, p: heedful.pack_q(x, capacity=5),
     "^capacity: has no use": lambda x, p: heedful.pack_q(x, out=p, capacity=500),
     r"^q: got shape \[2, 200, 1, 128\]": lambda x, p: heedful.pack_q(x[:, :, :1], out=p),

@@ -43,6 +43,12 @@ class Backend:
     def half(self):
         return self.half_types[0]
 
+    @property
+    def multiprocessors(self):
+        if self.is_real_gpu:
+            return torch.cuda.get_device_properties().multi_processor_count
+        return simulator.current_gpu().multiprocessors if self.is_gpu else 1
+
     def require_bfloat16(self):
         if self.half != BF16:
             pytest.skip("Turing has no BF16 arithmetic")

@@ -49,6 +49,7 @@ class _Adapter(torch_adapter.TorchAdapter):
 
     def __init__(self):
         self.gpu = None
+        self.postponed = None
         self._mapped = []
 
     def export(self, array, name):
@@ -65,6 +66,9 @@ class _Adapter(torch_adapter.TorchAdapter):
         return 0
 
     def settle(self, gpu, temporaries):
+        if self.postponed is not None:
+            self.postponed.append(temporaries)
+            return
         report = _LIBRARY.ptxsim_synchronize()
         while self._mapped:
             _LIBRARY.ptxsim_unmap(*self._mapped.pop())
@@ -92,6 +96,18 @@ def running(gpu, order=None):
         yield
     finally:
         _ADAPTER.gpu = outer
+
+
+@contextlib.contextmanager
+def back_to_back():
+    """The calls inside run together at the end, so that each may start before the one before it has ended."""
+    _ADAPTER.postponed = temporaries = []
+    try:
+        yield
+    finally:
+        _ADAPTER.postponed = None
+        if IS_LOADED:
+            _ADAPTER.settle(_ADAPTER.gpu, temporaries)
 
 
 @contextlib.contextmanager

@@ -62,6 +62,7 @@ def test_every_argument_of_append_kv_is_read_under_its_own_name(name):
         ("seqlens_k", np.ones(2, np.uint8), TypeError, "int32 or int64"),
         ("page_table", [[0, 1], [1]], ValueError, "different lengths"),
         ("cu_seqlens_new", [0, 1, 2], ValueError, "needs append"),
+        ("splits", [1, 1, 1], ValueError, "[2]"),
         ("out_dtype", "float64", TypeError, "expected float32"),
         ("workspace", np.zeros(64, np.uint8)[::2], ValueError, "contiguous"),
         ("backend", "tpu", ValueError, "cpu"),
@@ -72,6 +73,20 @@ def test_every_argument_of_append_kv_is_read_under_its_own_name(name):
 def test_a_refusal_names_the_argument_and_what_would_work(name, value, error, advice, arguments):
     with pytest.raises(error, match=f"^{name}: .*{re.escape(advice)}"):
         heedful.attention(**arguments | {name: value})
+
+
+@pytest.mark.parametrize("name", ["alibi_slopes", "k_scale", "sink_logits", "bias", "mask", "tree_mask"])
+def test_every_type_that_a_refusal_advises_is_taken(name, arguments):
+    values = torch.ones((2, 5, 5) if name in ("bias", "mask", "tree_mask") else (2,), dtype=torch.float64)
+    with pytest.raises(TypeError, match=f"^{name}: ") as refusal:
+        heedful.attention(**arguments | {name: values})
+    for advised in re.split(", | or ", str(refusal.value).partition("expected ")[2]):
+        assert np.isfinite(heedful.attention(**arguments | {name: values.to(getattr(torch, advised))})).all()
+
+
+def test_a_negative_window_bound_is_told_of_none(arguments):
+    with pytest.raises(ValueError, match=r"^window_left: got -1; .*\(None\) for no bound"):
+        heedful.attention(**arguments, window=(-1, -1))
 
 
 def test_out_and_out_dtype_must_agree(arguments):

@@ -60,6 +60,15 @@ def test_ratios_and_means_follow_from_the_times(small_bench):
     assert (summary["rows"], summary["geometric_mean"]) == (2, pytest.approx(statistics.geometric_mean(ratios)))
 
 
+def test_rows_can_be_enlarged(small_bench):
+    code, text, results = small_bench("gqa-b8-2k", "llama-1k-alibi", "--batch-times", 2, "--length-times", 3, *CPU)
+    assert code == 0, text
+    assert [(row["name"], row["workload"]["sequences"], row["workload"]["plain"]) for row in results["rows"]] == [
+        ("gqa-b8-2k-batch-x2-length-x3", [[4, 1, 72]], None),
+        ("llama-1k-alibi-batch-x2-length-x3", [[2, 72, 72]], "llama-1k-batch-x2-length-x3"),
+    ]
+
+
 def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, spoil_attention):
     def refuse_softcap(out, options):
         if options["softcap"]:
@@ -131,6 +140,7 @@ def test_results_replace_a_file_only_by_force(small_bench, tmp_path):
         (["llama-1k", "--kind", "decode"], "none of the named rows"),
         (["--peers", "cudnn"], "some of sdpa"),
         (["--rounds", "0"], "a whole number from 1"),
+        (["--length-times", "0.5"], "a whole number from 1"),
         (["--threads", "2", "--device", "cuda"], "--threads applies to the CPU"),
         (["--json", "no/such/folder.json"], "existing folder"),
         (["--chart", "chart.txt"], "ending in .png"),

@@ -20,6 +20,13 @@ def test_bad_usage(command, words):
     assert "usage: heedful" in err
 
 
+def test_a_bad_setting_is_no_crash(command, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_CPU_ISA", "mmx")
+    code, _, err = command("info")
+    assert code == 2
+    assert err.startswith('heedful: error: HEEDFUL_CPU_ISA: got "mmx"')
+
+
 def test_info_names_every_device_and_says_why_a_back_end_is_missing(command):
     code, out, _ = command("info")
     assert code == 0

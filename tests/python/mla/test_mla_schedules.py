@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import heedful
-from harness import FP16, Case, MlaCase, RotaryCase
+from harness import E4M3, FP16, Case, MlaCase, RotaryCase
 
 DECODES = MlaCase([(1, 1100), (1, 1), (1, 0), (1, 130), (1, 513)], dtype=FP16, k_form="paged", page_size=64)
 STEP = MlaCase([(1, 500), (4, 130), (2, 64), (1, 0)], q_form="packed", k_form="paged", q_tokens=12, k_tokens=640)
@@ -15,6 +15,16 @@ LATER_STEPS = [[(1, 501), (1, 131), (1, 65), (7, 7)], [(0, 0), (0, 0), (1, 640),
 @pytest.mark.parametrize("splits", [None, 1, 2, 16, 2**31 - 1, [5, 1, 2, 9, 3]])
 def test_splits(backend, splits, heads):
     backend.check(DECODES.but(heads=heads, splits=splits))
+
+
+@pytest.mark.parametrize("heads", [16, 40, 128])
+@pytest.mark.parametrize("options", [{}, {"out_dtype": torch.float32, "dim_v": 256}, {"kv_dtype": E4M3}])
+def test_a_long_sequence_among_many_short_ones(backend, heads, options):
+    """With so many sequences, Hopper merges the parts in the launch that wrote them."""
+    longest, others = backend.sized(cpu=(1500, 3), gpu=(50_000, 50))
+    lengths = [(1, 200)] * others + [(1, longest), (1, 0), (1, 400)]
+    call = backend.prepare(DECODES.but(lengths=lengths, heads=heads, **options))
+    assert call.check().same_bits(call.check())
 
 
 @pytest.mark.parametrize("splits", [2, 7])

@@ -11,6 +11,7 @@ class ManyRowsOnTiles {
 
  public:
   static constexpr int kPanelRows = Kernel::kPanelRows;
+  static constexpr int kRowMultiple = Kernel::kRowMultiple;
   static constexpr int kBlockRows = Kernel::kBlockRows;
   static constexpr int kHeldKeys = Kernel::kHeldKeys;
   static constexpr int kMemoryBoundRows = Kernel::kMemoryBoundRows;

@@ -3,9 +3,37 @@
 
 #include <immintrin.h>
 
-#include "cpu/kernels/formats.hpp"
+#include <cstdint>
+
+#include "cpu/kernels/exponential.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
+
+using Pairs = uint32_t;  // two BF16 numbers
+
+HEEDFUL_RULE Floats broadcast_quad(const void* from) {
+  return _mm512_maskz_broadcast_f32x4(kAllLanes, load<__m128>(from));
+}
+
+// A lane for each channel of a cache line of BF16. Of every eight channels, the first four are in `low`.
+struct Interleaved {
+  Floats low;
+  Floats high;
+};
+
+// Pairs each BF16 number of `first` with the same channel of `second`.
+HEEDFUL_RULE Interleaved interleave(Floats first, Floats second) {
+  asm("" : "+v"(first), "+v"(second));  // GCC would load each twice
+  const auto a = bits_as<__m512i>(first);
+  const auto b = bits_as<__m512i>(second);
+  return {bits_as<Floats>(_mm512_unpacklo_epi16(a, b)), bits_as<Floats>(_mm512_unpackhi_epi16(a, b))};
+}
+
+HEEDFUL_RULE void store_in_order(float* to, const Interleaved& x) {
+  store(to, __builtin_shufflevector(x.low, x.high, 0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23));
+  store(to + kLanes,
+        __builtin_shufflevector(x.low, x.high, 8, 9, 10, 11, 24, 25, 26, 27, 12, 13, 14, 15, 28, 29, 30, 31));
+}
 
 // Each lane's upper halves, with that of `first` at the lower address.
 HEEDFUL_RULE Words pair_up(Words first, Words second) {
@@ -23,6 +51,17 @@ HEEDFUL_RULE Floats fraction(Floats x) {
 // x times 2 to the floor of `exponent`, or 0 where that is below `least`.
 HEEDFUL_RULE Floats scale_by_power(Floats x, Floats exponent, float least) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(exponent, splat(least), _CMP_NLT_UQ), x, exponent);
+}
+
+// For x <= 0, within 3e-6, and exactly 1 at 0. The exponentials take longer than the products, and BF16 weights have
+// no use for the last digits of exp_of_negative.
+HEEDFUL_RULE Floats power_of_two(Floats x) {
+  const Floats f = fraction(x);
+  // A minimax fit of 2^f on [0, 1].
+  Floats fit = (f * 0.01342678F) + 0.05224232F;
+  fit = (fit * f) + 0.24128027F;
+  fit = (fit * f) + 0.69304484F;
+  return scale_by_power((fit * f) + 1.0F, x, kLeastExponent * core::kLog2E);
 }
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

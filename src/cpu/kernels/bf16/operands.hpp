@@ -12,25 +12,24 @@
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
-// Products sum over strips of this many channels or keys, which fill a row of an AMX tile.
-inline constexpr int kStrip = 2 * kLanes;
+// Products sum over chunks of this many channels or keys, which fill a row of an AMX tile.
+inline constexpr int kChunk = 2 * kLanes;
 // A product is a square of four tiles, so that each that is loaded serves twice.
 inline constexpr int kSquare = 2 * kLanes;
 
-// The right operand of a product: [pair of channels or keys][row of a panel].
-using Pairs = uint32_t;
-inline constexpr int kStripPairs = kStrip / 2 * kSquare;
+// The right operand of a product is [pair of channels or keys][row of a panel].
+inline constexpr int kChunkPairs = kChunk / 2 * kSquare;
 
-// The left operand of a product: where it starts, and the bytes from one row or strip to the next.
+// The left operand of a product: where it starts, and the bytes from one row or chunk to the next.
 struct LeftOperand {
   const uint16_t* data;
   int64_t row_bytes;
-  int64_t strip_bytes;
+  int64_t chunk_bytes;
 };
 
-// Writes whole strips for a vector of rows, whose channels are padded to whole vectors.
+// Writes whole chunks for a vector of rows, whose channels are padded to whole vectors.
 inline void pack_queries(const float* by_row, int dim, Pairs* to) {
-  for (int channel = 0; channel < core::round_up(dim, kStrip); channel += kLanes) {
+  for (int channel = 0; channel < core::round_up(dim, kChunk); channel += kLanes) {
     const auto columns = channel < dim ? load_transposed(by_row + channel, kByRowStride) : std::array<Floats, kLanes>{};
 #pragma GCC unroll 8
     for (int lane = 0; lane < kLanes; lane += 2, to += kSquare) {
@@ -44,18 +43,18 @@ HEEDFUL_RULE void fetch_while_packing(int64_t bytes, Prefetchers& next) {
   for (; bytes > 0; bytes -= 2 * Prefetcher::kFetchBytes) next.fetch();
 }
 
-// [strip of channels][key][channel]. MLA's latents follow its rope keys, as further strips.
+// [chunk of channels][key][channel]. MLA's latents follow its rope keys, as further chunks.
 class PackedKeys {
  public:
-  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, int first_strip, Prefetchers& next) {
+  [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, int first_chunk, Prefetchers& next) {
     with_float_type(type, [=, this, &next](auto tag) {
       constexpr int64_t kBytes = core::element_bytes(tag());
       for (int key = 0; key < count; ++key) {
         const std::byte* from = rows[key];
         const std::byte* ahead = rows[core::min(key + kRowsAhead, count - 1)];
-        uint16_t* to = &numbers_[(first_strip * kStripNumbers) + (key * kStrip)];
+        uint16_t* to = &numbers_[(first_chunk * kChunkNumbers) + (key * kChunk)];
         if (key % kKeysPerFetch == 0) fetch_while_packing(kKeysPerFetch * dim * kBytes, next);
-        for (int channel = 0; channel < dim; channel += kStrip, to += kStripNumbers) {
+        for (int channel = 0; channel < dim; channel += kChunk, to += kChunkNumbers) {
           __builtin_prefetch(ahead + (channel * kBytes));
           const int second = channel + kLanes;
           store(to, load_as_bfloat16<tag()>(from + (channel * kBytes)));
@@ -65,7 +64,7 @@ class PackedKeys {
     });
   }
 
-  LeftOperand from(int key) const { return {&numbers_[key * kStrip], kLineBytes, kStripNumbers * sizeof(uint16_t)}; }
+  LeftOperand from(int key) const { return {&numbers_[key * kChunk], kLineBytes, kChunkNumbers * sizeof(uint16_t)}; }
 
  private:
   template <DType Type>
@@ -75,22 +74,22 @@ class PackedKeys {
   }
 
   static constexpr int kKeysPerFetch = 2;
-  // The spare keys take a square's overrun, and keep the strips off each other's cache sets.
-  static constexpr int64_t kStripNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kStrip;
+  // The spare keys take a square's overrun, and keep the chunks off each other's cache sets.
+  static constexpr int64_t kChunkNumbers = int64_t{kMaxTileKeys + kSquare + 1} * kChunk;
 
-  alignas(kLineBytes) std::array<uint16_t, kStripNumbers * (2 * kMaxDim / kStrip)> numbers_;
+  alignas(kLineBytes) std::array<uint16_t, kChunkNumbers * (2 * kMaxDim / kChunk)> numbers_;
 };
 
-// [channel][key]. A product may start at any key and runs on to a whole strip. What it meets there has no weight, but
+// [channel][key]. A product may start at any key and runs on to a whole chunk. What it meets there has no weight, but
 // must be finite, so the keys are followed by zeros.
 class PackedValues {
  public:
   [[gnu::noinline]] void pack(HeadRows rows, DType type, int count, int dim, Prefetchers& next) {
     with_float_type(type, [=, this, &next](auto tag) {
-      for (int key = 0; key < core::min(count + kStrip - 1, kMaxTileKeys); key += kStrip) {
-        std::array<const std::byte*, kStrip> strip;
-        for (int i = 0; i < kStrip; ++i) strip[i] = key + i < count ? rows[key + i] : kZeros.data();
-        transpose_strip<tag()>(strip, dim, &numbers_[key], next);
+      for (int key = 0; key < core::min(count + kChunk - 1, kMaxTileKeys); key += kChunk) {
+        std::array<const std::byte*, kChunk> chunk;
+        for (int i = 0; i < kChunk; ++i) chunk[i] = key + i < count ? rows[key + i] : kZeros.data();
+        transpose_chunk<tag()>(chunk, dim, &numbers_[key], next);
       }
     });
   }
@@ -101,10 +100,10 @@ class PackedValues {
 
  private:
   template <DType Type>
-  HEEDFUL_RULE static void transpose_strip(const std::array<const std::byte*, kStrip>& rows, int dim, uint16_t* to,
+  HEEDFUL_RULE static void transpose_chunk(const std::array<const std::byte*, kChunk>& rows, int dim, uint16_t* to,
                                            Prefetchers& next) {
     for (int channel = 0; channel < dim; channel += kLanes) {
-      fetch_while_packing(kStrip * kLanes * core::element_bytes(Type), next);
+      fetch_while_packing(kChunk * kLanes * core::element_bytes(Type), next);
       const auto value = [&](int key) {
         return bits_as<Words>(load_as_floats<Type>(rows[key] + (channel * core::element_bytes(Type))));
       };
@@ -119,8 +118,8 @@ class PackedValues {
     }
   }
 
-  // The last strip is never written, and so stays zero.
-  static constexpr int64_t kRowNumbers = kMaxTileKeys + kStrip;
+  // The last chunk is never written, and so stays zero.
+  static constexpr int64_t kRowNumbers = kMaxTileKeys + kChunk;
   static constexpr std::array<std::byte, sizeof(FloatRow)> kZeros{};
 
   alignas(kLineBytes) std::array<uint16_t, kMaxDim * kRowNumbers> numbers_;

@@ -12,7 +12,7 @@
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
-// Engine::multiply<Vectors, Adds>(left, right, strips, to, prefetchers) writes a product to a square of a panel's sums,
+// Engine::multiply<Vectors, Adds>(left, right, chunks, to, prefetchers) writes a product to a square of a panel's sums,
 // or adds it: kSquare rows of `left` by `Vectors` vectors of `right`.
 template <class Engine>
 class Bf16Products {
@@ -24,8 +24,8 @@ class Bf16Products {
 
   void start(const Block& block, float scale) {
     problem_ = block.problem;
-    key_strips_ = core::ceil_div(problem_->shape.dim, kStrip);
-    strips_ = key_strips_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kStrip) : 0);
+    key_chunks_ = core::ceil_div(problem_->shape.dim, kChunk);
+    chunks_ = key_chunks_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kChunk) : 0);
     // A product is not scaled, so where it can the softmax takes the scale in its stride.
     const bool late = !core::changes_scores(problem_->scoring) && core::can_be_softmax_unit(scale);
     scale_ = late ? 1.0F : scale;
@@ -40,7 +40,7 @@ class Bf16Products {
     if (term == Term::kKeys) {
       pack_queries(by_row, problem_->shape.dim, queries_of(first));
     } else {
-      pack_queries(by_row, problem_->shape.dim_v, queries_of(first) + (key_strips_ * kStripPairs));
+      pack_queries(by_row, problem_->shape.dim_v, queries_of(first) + (key_chunks_ * kChunkPairs));
     }
   }
 
@@ -50,14 +50,14 @@ class Bf16Products {
 
   void set_values(HeadRows rows, int count, Prefetchers& next) {
     values_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, next);
-    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_strips_, next);
+    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_chunks_, next);
   }
 
   template <int Vectors>
   [[gnu::noinline]] void score(const Step& step, Prefetchers& next) {
     const Pairs* queries = queries_of(step.first_row);
     for (int key = 0; key < step.keys.size(); key += kSquare) {
-      Engine::template multiply<Vectors, false>(keys_.from(step.tile_offset + key), queries, strips_,
+      Engine::template multiply<Vectors, false>(keys_.from(step.tile_offset + key), queries, chunks_,
                                                 step.scores + (key * kPanelRows), next);
     }
     if (scale_ != 1.0F) {
@@ -87,18 +87,18 @@ class Bf16Products {
         store(to + (vector * kLanes), pair_up(bits_as<Words>(first) + kHalfStep, bits_as<Words>(second) + kHalfStep));
       }
     }
-    for (; (to - weights_.data()) % kStripPairs != 0; to += kLanes) store(to, Words{});
+    for (; (to - weights_.data()) % kChunkPairs != 0; to += kLanes) store(to, Words{});
     return total;
   }
 
   template <int Vectors>
   [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
     const int dim_v = problem_->shape.dim_v;
-    const int strips = core::ceil_div(step.keys.size(), kStrip);
+    const int chunks = core::ceil_div(step.keys.size(), kChunk);
     scale_rows<Vectors>(step.sums, dim_v, rescale);
     for (int channel = 0; channel < dim_v; channel += kSquare) {
       float* sums = step.sums + (channel * kPanelRows);
-      Engine::template multiply<Vectors, true>(values_.from(channel, step.tile_offset), weights_.data(), strips, sums,
+      Engine::template multiply<Vectors, true>(values_.from(channel, step.tile_offset), weights_.data(), chunks, sums,
                                                next);
     }
   }
@@ -116,22 +116,11 @@ class Bf16Products {
     }
   }
 
-  // For x <= 0, within 3e-6, and exactly 1 at 0. The exponentials take longer than the products, and BF16 weights have
-  // no use for the last digits of exp_of_negative.
-  HEEDFUL_RULE static Floats power_of_two(Floats x) {
-    const Floats f = fraction(x);
-    // A minimax fit of 2^f on [0, 1].
-    Floats fit = (f * 0.01342678F) + 0.05224232F;
-    fit = (fit * f) + 0.24128027F;
-    fit = (fit * f) + 0.69304484F;
-    return scale_by_power((fit * f) + 1.0F, x, kLeastExponent * core::kLog2E);
-  }
-
-  Pairs* queries_of(int row) { return &queries_[panel_offset<kPanelRows>(row, strips_ * kStrip / 2)]; }
+  Pairs* queries_of(int row) { return &queries_[panel_offset<kPanelRows>(row, chunks_ * kChunk / 2)]; }
 
   const core::Problem* problem_;
-  int key_strips_;
-  int strips_;  // with MLA's latents
+  int key_chunks_;
+  int chunks_;  // with MLA's latents
   float scale_;
   float unit_;
   alignas(kLineBytes) std::array<Pairs, kMaxBlockRows * kMaxDim> queries_;

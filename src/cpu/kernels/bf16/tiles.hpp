@@ -63,14 +63,14 @@ class OnTiles {
 
   // Tile registers are not renamed, so each is loaded as late as it can be, when its last reader is done.
   template <int Vectors, bool Adds>
-  HEEDFUL_RULE static void multiply(LeftOperand left, const Pairs* right, int strips, float* to, Prefetchers& next) {
+  HEEDFUL_RULE static void multiply(LeftOperand left, const Pairs* right, int chunks, float* to, Prefetchers& next) {
     if constexpr (Adds) {
       for_square<Vectors>([=](auto tile, int offset) { load_tile<tile()>(to + offset, kPanelRowBytes); });
     } else {
       for_square<Vectors>([](auto tile, int /*offset*/) { zero_tile<tile()>(); });
     }
     const auto* rows = reinterpret_cast<const std::byte*>(left.data);
-    for (int strip = 0; strip < strips; ++strip, rows += left.strip_bytes, right += kStripPairs) {
+    for (int chunk = 0; chunk < chunks; ++chunk, rows += left.chunk_bytes, right += kChunkPairs) {
       stream_tile<kUpperLeft>(rows, left.row_bytes);
       load_tile<kFirstRight>(right, kPanelRowBytes);
       multiply_tiles<0, kUpperLeft, kFirstRight>();

@@ -2,6 +2,7 @@
 // between items. It is made for few rows, but takes every option and any length.
 #pragma once
 
+#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/decode/consumer.cuh"
 #include "cuda/sm90/decode/loader.cuh"
 
@@ -17,8 +18,8 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   for (uint32_t chunk = threadIdx.x; chunk < sizeof(shared.q) / sizeof(uint4); chunk += kThreads) {
     reinterpret_cast<uint4*>(shared.q.bytes)[chunk] = {};
   }
-  if (parameters.call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
-  shared.stretch.template find<kWarps, kConfig.tile_keys()>(parameters.call, shared.results);
+  publish_first_item<kWarps, kConfig.tile_keys()>(
+      parameters.call, shared, shared.results, [&](gpu::DecodeItem& item) { shared.cut_next(parameters.call, item); });
 
   const int warp = arch::warp();
   if (warp < kLoaderWarps) {

@@ -30,8 +30,7 @@ bool can_append(const core::Problem& problem, const plan::DecodeCut& cut) {
   constexpr int64_t kMostItemsEach = 4;
   const core::Batching& batching = problem.batching;
   const core::MaskRules& rules = problem.rules;
-  const bool sees_all_keys =
-      rules.left == core::kUnbounded && rules.chunk == 0 && !rules.align_start && !batching.leftpad_k;
+  const bool sees_all_keys = !rules.is_local() && !rules.align_start && !batching.leftpad_k;
   const bool one_block_each = !batching.cu_seqlens_q && batching.q_tokens > 0 &&
                               batching.max_len_q <= cut.packing.queries && cut.decoded.contains(0);
   const bool few_items = int64_t{batching.batch} * cut.columns <= kMostItemsEach * cut.column_workers * cut.stretches;

@@ -35,24 +35,22 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
   tile::prefetch_pages(problem.batching, work, keys, kConfig.stages() * kConfig.tile_keys());
 }
 
-// The first loader also schedules: the first item at once, and each later one while it would only wait for a stage.
+// The first loader also schedules: each item after the first, while it would only wait for a stage.
 template <Config kConfig>
 HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& shared, int loader) {
   constexpr int kStages = kConfig.stages();
   static_assert(kStages % kLoaderWarps == 0);
-  auto walk = gpu::StretchWalk::along(shared.stretch);
   RingCursor<kStages> first_stage;
-  ItemRing::Cursor published;
+  ItemRing::Cursor published{1};
   ItemRing::Cursor opened;
   gpu::DecodeItem* item = nullptr;
   core::TileRange tiles{};
   int step = 0;
-  bool schedules = loader == 0;
+  bool schedules = false;
   while (true) {
     if (schedules && step >= min(kStages, tiles.count)) {
-      shared.items.publish(
-          published, [&](gpu::DecodeItem& next) { walk.cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, next); });
-      if (item != nullptr) gpu::prefetch_start(call, shared.items.items[published.slot()], kConfig.tile_keys());
+      shared.items.publish(published, [&](gpu::DecodeItem& next) { shared.cut_next(call, next); });
+      gpu::prefetch_start(call, shared.items.items[published.slot()], kConfig.tile_keys());
       published.advance();
       schedules = false;
     }

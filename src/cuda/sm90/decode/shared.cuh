@@ -26,6 +26,11 @@ struct Shared {
   ItemRing items;
   arch::Barrier appended[ItemRing::kSlots];  // one consumer -> loaders, where the kernel appends
   gpu::Stretch stretch;
+  gpu::StretchWalk walk;
+
+  HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, gpu::DecodeItem& item) {
+    walk.cut_next<kConfig.tile_keys()>(call, stretch, 1, item);
+  }
 
   HEEDFUL_DEVICE void init() {
     for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps);

@@ -27,6 +27,8 @@ struct Config {
   bool plain_step = false;
 
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, kRopeChannels, latent}; }
+  // Widening leaves no register for it.
+  HEEDFUL_RULE constexpr bool can_merge() const { return !fp8_cache; }
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
@@ -57,7 +59,8 @@ struct Parameters {
   int32_t key_grid;
   bool gathers;
   bool output_in_chunks;
-  gpu::PartList* parts;  // null when nothing is ever split
+  gpu::PartList* parts;          // null unless another launch merges them
+  gpu::SharedCounter* counters;  // unused if it does
   gpu::DecodeCall call;
 };
 

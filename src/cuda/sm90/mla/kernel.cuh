@@ -8,6 +8,7 @@
 // shared memory to two and a half tiles, each of which is loaded once for both products.
 #pragma once
 
+#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/mla/loader.cuh"
 #include "cuda/sm90/mla/scorer.cuh"
 #include "cuda/sm90/mla/summer.cuh"
@@ -20,6 +21,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   constexpr int kSummerRegisters = kConfig.latent == 512 ? 160 : 128;
   constexpr int kScorerRegisters = 168;
   constexpr int kLoaderRegisters = 512 - kScorerRegisters - (kSummers * kSummerRegisters);
+  constexpr int kMergingRegisters = 128;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   const gpu::DecodeCall& call = gpu::as_plain_step_if<kConfig.plain_step>(parameters.call, kConfig.step_types());
   arch::let_next_kernel_start();
@@ -31,21 +33,36 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.latent_map.map);
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
-  if (call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
-  shared.stretch.template find<kWarps, kTileKeys>(call, shared.corrections);
-  if (parameters.cluster > 1) arch::cluster_sync();
+  if (parameters.cluster > 1) arch::arrive_at_cluster();
+  publish_first_item<kWarps, kTileKeys>(call, shared, shared.corrections, [&](gpu::DecodeItem& item) {
+    shared.cut_next(call, parameters.key_grid, item);
+  });
+  if (parameters.cluster > 1) arch::wait_for_cluster();
 
   const int warpgroup = arch::warp() / kWarpgroupWarps;
-  const int warp = arch::warp() % kWarpgroupWarps;
+  // Asked in each role, or it would be spilled.
+  const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
+  // Before the second change of registers, which may start only once every warp has made the first.
+  const auto meet = [] { arch::named_barrier_sync(2, kThreads); };
   if (warpgroup == 0) {
     arch::release_registers_down_to<kLoaderRegisters>();
-    Loader<kConfig>(parameters, call, shared, warp).run();
+    Loader<kConfig>(parameters, call, shared, warp()).run();
+    meet();
+    arch::claim_registers_up_to<kMergingRegisters>();
   } else if (warpgroup == 1) {
     arch::claim_registers_up_to<kScorerRegisters>();
-    Scorer<kConfig>(parameters, call, shared, warp).run();
+    Scorer<kConfig>(parameters, call, shared, warp()).run();
+    meet();
+    arch::release_registers_down_to<kMergingRegisters>();
   } else {
     arch::claim_registers_up_to<kSummerRegisters>();
-    Summer<kConfig>(parameters, call, shared, warpgroup - 2, warp).run();
+    Summer<kConfig>(parameters, call, shared, warpgroup - 2, warp()).run();
+    meet();
+    arch::release_registers_down_to<kMergingRegisters>();
+  }
+  if constexpr (kConfig.can_merge()) {
+    // Found afresh, or the loader would have to keep its address.
+    arch::dynamic_shared<Shared<kConfig>>().own_parts.template merge<kWarps>(parameters.counters, call);
   }
   // A block's barriers must outlive its partner's last arrival on them.
   if (parameters.cluster > 1) arch::cluster_sync();

@@ -31,6 +31,14 @@ const Instance& instance_for(const core::Problem& problem) {
 // Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
+// A launch of its own has all of L1 for its loads, and so is quicker where every block has many parts. Otherwise it
+// only keeps the next kernel off the multiprocessors.
+bool merges_together(const core::Problem& problem, const plan::DecodeCut& cut) {
+  constexpr int64_t kMostUsualParts = 4;
+  return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns &&
+         kMostUsualParts * problem.batching.batch >= cut.stretches;
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -56,7 +64,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   const core::RowPacking& packing = choice.layout.cut.packing;
   // The copy engine takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const Parameters parameters{
+  const bool together = choice.instance->config.can_merge() && merges_together(problem, choice.layout.cut);
+  Parameters parameters{
       .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
       .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),
       .latent_map = choice.gathers ? RowMap{} : make_row_map(problem.v, 1, shape.dim_v, box, workspace),
@@ -65,9 +74,12 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .key_grid = key_grid(problem.batching, box, !choice.gathers),
       .gathers = choice.gathers,
       .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_output_in_chunks(problem),
-      .parts = gpu::PartList::after(choice.layout.parts, workspace),
+      .parts = together ? nullptr : gpu::PartList::after(choice.layout.parts, workspace),
+      .counters = gpu::counters_after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
+  // Few sequences are read too soon for a guess to pay. Other calls that merge in a second launch forgo it with them.
+  parameters.call.may_guess &= together;
   const Instance& plain = instances_for(problem).back();
   const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
   gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,

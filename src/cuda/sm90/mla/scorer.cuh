@@ -56,7 +56,13 @@ class Scorer {
     notes.scale = tile::ScoreScale::of(problem_, work);
     if (notes.scale.factor != 1.0F) work.inner = {};  // edge tiles apply it
     notes.first_window = core::first_window_of(work, problem_.rules);
-    if (parameters_.parts != nullptr) notes.slot = gpu::list_part(*parameters_.parts, call_, shared_.stretch, item);
+    if (parameters_.parts != nullptr) {
+      notes.slot = gpu::list_part(*parameters_.parts, call_, shared_.stretch, item);
+    } else if (!item.part.is_whole()) {
+      const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
+      notes.slot = meeting.slot(meeting.own);
+      shared_.own_parts.add(parameters_.counters, meeting, work);
+    }
   }
 
   // Products with an FP8 cache are in FP16, to which it widens in a quarter of the instructions. So BF16 queries become

@@ -1,6 +1,7 @@
 // The MLA kernel's shared memory, and the barriers through which its warps meet.
 #pragma once
 
+#include "cuda/common/merge_together.cuh"
 #include "cuda/pipeline/item_ring.cuh"
 #include "cuda/sm90/mla/config.hpp"
 #include "cuda/tile/score_terms.cuh"
@@ -96,6 +97,12 @@ struct Shared {
   ItemNotes notes[ItemRing::kSlots];
   gpu::Stretch stretch;
   gpu::StretchWalk walk;  // the scheduler's own, for want of registers
+  gpu::OwnParts own_parts;
+
+  HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
+    walk.cut_next<kTileKeys>(call, stretch, key_grid, item);
+    gpu::ensure_a_tile(item);
+  }
 
   // The arrivals on `loaded`: the warps of a summer that widens, every thread that gathers, or the box warps.
   static HEEDFUL_DEVICE int loaders(const Parameters& parameters, int half) {
@@ -119,6 +126,7 @@ struct Shared {
     if constexpr (kConfig.fp8_cache) {
       for (Handover& handover : narrow_handovers) handover.init(kWarpgroupThreads / 2, kSummers * kWarpgroupWarps / 2);
     }
+    own_parts.init();
     items.init(kWarps);
     arch::publish_barriers();
   }

@@ -16,17 +16,11 @@ class Summer {
       : parameters_(parameters), call_(call), shared_(shared), summer_(summer), first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
-    if (schedules() && arch::lane() == 0) shared_.walk = gpu::StretchWalk::along(shared_.stretch);
-    gpu::DecodeItem* item = nullptr;
-    // Each round publishes the item after its own, so there is a round before the first item.
-    for (ItemRing::Cursor cursor, published;; published.advance()) {
-      if (schedules()) publish(published);
-      if (item != nullptr) {
-        sum(*item, shared_.notes[cursor.slot()]);
-        shared_.items.close(cursor);
-      }
-      item = shared_.items.open(cursor);
+    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+      const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
+      if (schedules()) publish(cursor.advanced(1));
+      sum(*item, shared_.notes[cursor.slot()]);
     }
   }
 
@@ -41,10 +35,7 @@ class Summer {
   HEEDFUL_DEVICE bool schedules() const { return summer_ == kSummers - 1 && first_row_ == kRows - tile::kWarpRows; }
 
   HEEDFUL_DEVICE void publish(ItemRing::Cursor cursor) {
-    shared_.items.publish(cursor, [&](gpu::DecodeItem& item) {
-      shared_.walk.template cut_next<kTileKeys>(call_, shared_.stretch, parameters_.key_grid, item);
-      gpu::ensure_a_tile(item);
-    });
+    shared_.items.publish(cursor, [&](gpu::DecodeItem& item) { shared_.cut_next(call_, parameters_.key_grid, item); });
   }
 
   HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {

@@ -33,25 +33,25 @@ class Consumer {
     if (!open_item()) return;
     if (consumer_ == kConfig.consumers - 1) pass_turn();
     out_.clear();
-    weights_ = {};
+    weights_ = spare_ = {};
     wait_for_keys();
 
     // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
     for (;; has_output_ = true) {
       wait_for_turn();
       start_scores();
+      do_deferred_chores();
+      const bool item_ends = tile_ + 1 == tiles_;
+      bool keys_loaded = kDefersChores && ask_for_next_keys(item_ends);
       start_output();
       pass_turn();
-      keys_.advance();
-      const bool item_ends = tile_ + 1 == tiles_;
-      // Now there is time to ask. In a short ring the next keys may not have come yet, and can wait till they are
-      // needed.
-      if (!kHasShortRing && !item_ends) wait_for_keys();
-      const bool keys_loaded = kAsksEarly && shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
+      if (!kDefersChores) keys_loaded = ask_for_next_keys(item_ends);
 
       arch::wgmma_wait<1>(scores_.values);
-      release_keys(item_ends);
+      if (!kReleasesUnderSoftmax) release_keys(item_ends);
       finish_scores();
+      if (tile_ == 0) softmax_.guess_reference(scores_);
+      if (kReleasesUnderSoftmax) release_keys(item_ends);
       const bool corrected = make_weights();
 
       output_continues_ = tile_ != 0;
@@ -65,6 +65,7 @@ class Consumer {
       if (kHasShortRing ? !keys_loaded : item_ends) wait_for_keys();
     }
 
+    do_deferred_chores();
     start_output();
     arch::wgmma_wait<0>(out_.values);
     store_closed_item();
@@ -80,6 +81,11 @@ class Consumer {
   // none, a general kernel fills that time with its score terms.
   static constexpr bool kHasSpareWeights =
       (kConfig.dim_v / 2) + kConfig.tile_keys + (kConfig.general ? 64 : 24) <= kRegisters;
+  // PV takes its weights from registers, so issuing it holds the warp until QK has ended. A long QK has time for
+  // chores.
+  static constexpr bool kDefersChores = kHasSpareWeights && kScoreSteps >= 8 && kConfig.value_stages > 2;
+  // Its instructions then fill the gaps between the exponentials.
+  static constexpr bool kReleasesUnderSoftmax = kHasSpareWeights && !kConfig.general;
 
   // Consumers take the tensor core in turn, so that one's softmax lies under another's products. Named barrier
   // 1 + c is consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
@@ -138,6 +144,13 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_keys() { shared_.k_handover[keys_.slot()].loaded.wait(keys_.parity()); }
 
+  // In a short ring they may not have come yet, and can wait till they are needed. Returns whether they have.
+  HEEDFUL_DEVICE bool ask_for_next_keys(bool item_ends) {
+    keys_.advance();
+    if (!kHasShortRing && !item_ends) wait_for_keys();
+    return kAsksEarly && shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
+  }
+
   HEEDFUL_DEVICE void start_scores() {
     const auto q = arch::SharedOperand::at(queries().address());
     const auto k = arch::SharedOperand::at(shared_.k[keys_.slot()].address());
@@ -170,9 +183,20 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_output() {
     arch::wgmma_wait<0>(out_.values);
-    if (!has_output_) return;
+    has_used_values_ = has_output_;
+    if (!kDefersChores) do_chores();
+  }
+
+  // What lies between one PV's end and the next one's start.
+  HEEDFUL_DEVICE void do_chores() {
+    if (kHasSpareWeights) weights_.copy_from(spare_);
+    if (!has_used_values_) return;
     release(shared_.v_handover[values_.slot()].consumed, parameters_.cluster);
     values_.advance();
+  }
+
+  HEEDFUL_DEVICE void do_deferred_chores() {
+    if (kDefersChores) do_chores();
   }
 
   HEEDFUL_DEVICE void finish_scores() {
@@ -192,10 +216,8 @@ class Consumer {
   // The softmax, and the wait for the PV that reads the old weights. Returns whether the output needs its correction.
   HEEDFUL_DEVICE bool make_weights() {
     constexpr DType kType = kConfig.value_type();
-    if (tile_ == 0) softmax_.guess_reference(scores_);
     if (!kHasSpareWeights) wait_for_output();
-    Weights spare;
-    Weights& next = kHasSpareWeights ? spare : weights_;
+    Weights& next = kHasSpareWeights ? spare_ : weights_;
     bool corrected = false;
     if (!bets_ || !softmax_.template try_update<kType>(scores_, unit_, next)) {
       corrected = softmax_.update(scores_, unit_);
@@ -203,10 +225,7 @@ class Consumer {
     }
     // Score terms can move the maximum in every tile.
     if (kConfig.general) bets_ = !corrected;
-    if (kHasSpareWeights) {
-      wait_for_output();
-      weights_.copy_from(spare);
-    }
+    if (kHasSpareWeights) wait_for_output();
     return corrected;
   }
 
@@ -269,6 +288,7 @@ class Consumer {
   int tiles_;
   core::TileRange inner_;
   bool has_output_ = false;        // after the first round
+  bool has_used_values_ = false;   // after the second
   bool output_continues_ = false;  // else the next PV overwrites the sums
   bool bets_;
   float unit_;
@@ -276,6 +296,7 @@ class Consumer {
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Weights weights_;
+  Weights spare_;
   tile::Fragment<kConfig.dim_v> out_;
   tile::OnlineSoftmax softmax_;
 };

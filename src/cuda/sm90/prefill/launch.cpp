@@ -27,9 +27,7 @@ bool stores_in_chunks(const core::Problem& problem) {
 }
 
 bool has_equal_items(const core::Problem& problem) {
-  const core::MaskRules& rules = problem.rules;
-  return problem.batching.uniform() && rules.left == core::kUnbounded && rules.right == core::kUnbounded &&
-         rules.chunk == 0;
+  return problem.batching.uniform() && !problem.rules.is_local() && problem.rules.right == core::kUnbounded;
 }
 
 int32_t box_keys(const core::Batching& batching, const Config& config, int32_t cluster) {
@@ -48,12 +46,23 @@ bool fits(const Config& config, const core::Shape& shape) {
 // fewer queries, so less of its last tile is hidden.
 core::RowPacking pack_heads(int32_t group) { return core::RowPacking::of(std::gcd(group, kSlabRows), kSlabRows); }
 
-// A pair halves the reads of L2, which saves power and so gains 1 to 2%, but only where items of twice the size waste
-// nothing: there are many, they are long, and a causal one's diagonal is still one tile. It also halves each block's
-// boxes, which are many with pages: of 16 tokens, the copy engine cannot keep up otherwise.
+// An item of twice the size may end in a slab with no queries, and has a longer diagonal.
+bool wastes_little(const core::Problem& problem, const Config& config, int32_t pair_queries) {
+  constexpr int32_t kLongTokens = 4096;
+  const core::Batching& batching = problem.batching;
+  const int32_t tokens = core::min(batching.max_len_q, batching.max_len_k);
+  if (has_equal_items(problem)) {
+    const bool pads_no_more = core::ceil_div(batching.q_tokens, pair_queries / 2) % 2 == 0;
+    return tokens >= (pads_no_more ? kLongTokens / 4 : kLongTokens);
+  }
+  const bool has_short_diagonal = !problem.rules.is_local() && tokens >= 16 * pair_queries;
+  return tokens >= kLongTokens && (pair_queries <= config.tile_keys || has_short_diagonal);
+}
+
+// A pair halves the reads of L2, which saves power and so gains 1 to 3% where there are many items. It also halves each
+// block's boxes, which are many with pages: of 16 tokens, the copy engine cannot keep up otherwise.
 bool pays_to_pair(const core::Problem& problem, const Config& config, core::RowPacking packing,
                   int32_t multiprocessors) {
-  constexpr int32_t kLeastTokens = 4096;
   const core::Batching& batching = problem.batching;
   const int32_t pair_queries = 2 * config.consumers * packing.queries;
   if (config.widens_values() || !loads_in_boxes(problem, box_keys(batching, config, 2)) ||
@@ -63,9 +72,7 @@ bool pays_to_pair(const core::Problem& problem, const Config& config, core::RowP
   if (batching.page_size != 0) return batching.max_len_q >= 2 * pair_queries;
   const int64_t items =
       int64_t{batching.batch} * (problem.shape.heads / packing.heads) * (batching.q_tokens / pair_queries);
-  return batching.uniform() && items >= int64_t{2} * multiprocessors &&
-         core::min(batching.max_len_q, batching.max_len_k) >= kLeastTokens &&
-         (has_equal_items(problem) || pair_queries <= config.tile_keys);
+  return batching.uniform() && items >= int64_t{2} * multiprocessors && wastes_little(problem, config, pair_queries);
 }
 
 Choice cut_items(const Instance& instance, const core::Problem& problem, int32_t multiprocessors) {

@@ -28,8 +28,6 @@ class Loader {
  private:
   static constexpr bool kIsWide = kKeys ? kConfig.inputs == Inputs::k16Bit : !kConfig.widens_values();
   static constexpr DType kStoredType = kIsWide ? kConfig.type : DType::kE4M3;  // by size
-  // Enough to hide the scheduler's work. Drawing no earlier than needed is what makes longest-first end level.
-  static constexpr int kNoticeTiles = 3;
 
   HEEDFUL_DEVICE const RowMap& map() const { return kKeys ? parameters_.k_map : parameters_.v_map; }
   HEEDFUL_DEVICE bool reads_copy() const { return kKeys && plan::reads_key_copy(problem_); }
@@ -49,7 +47,8 @@ class Loader {
         return work.tiles.at(tile_in_turn<kConfig>(turn, turns), kConfig.tile_keys);
       };
       for (int turn = 0; turn < turns; ++turn, cursor.advance()) {
-        if (kKeys && turn == max(turns - kNoticeTiles, 0) && arch::lane() == 0) shared_.item_wanted.arrive();
+        if (kKeys && turn == max(turns - kNoticeTiles, 0) && arch::lane() == 0)
+          shared_.item_wanted[item - shared_.items].arrive();
         if (kConfig.general && !kKeys) prefetch_score_tensors(work, keys_of(turn));
         Handover& handover = handovers[cursor.slot()];
         if (parameters_.gathers) {

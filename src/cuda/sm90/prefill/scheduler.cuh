@@ -97,9 +97,20 @@ HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>&
     return mailbox;
   }
   // Each item is followed by one draw.
-  const int32_t drawn = workers + parameters.counter->draw(items);
+  const int32_t drawn = workers + parameters.counter->draw_number(items);
   if (parameters.cluster > 1) received.send(&mailbox, drawn, 1);
   return drawn;
+}
+
+// A short item cannot give enough notice, so the one before it does.
+template <Config kConfig>
+HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, RingCursor<kItemSlots> cursor) {
+  if constexpr (Shared<kConfig>::kSpareSlots > 0 && kConfig.stages_output()) {
+    const RingCursor<kItemSlots> previous = cursor.advanced((2 * kItemSlots) - 1);
+    shared.item_wanted[previous.slot()].wait(previous.parity());
+    if (shared.items[cursor.slot()].tiles < kNoticeTiles) return;
+  }
+  shared.item_wanted[cursor.slot()].wait(cursor.parity());
 }
 
 template <Config kConfig>
@@ -145,7 +156,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
         arch::wait_for_earlier_kernels();
         parameters.counter->join(items);
       }
-      shared.item_wanted.wait(cursor.steps % 2);
+      wait_until_wanted(shared, cursor);
       index = draw_index(parameters, shared, cursor, index, items);
     }
     index = arch::uniform(index);

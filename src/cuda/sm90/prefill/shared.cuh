@@ -25,9 +25,13 @@ struct alignas(16) Item {
   core::WorkItem work;
 };
 
+// The next item is drawn when the K loader has this many tiles left: enough to hide the scheduler's work and the trip
+// to DRAM for Q. Drawing no earlier than needed is what makes longest-first end level.
+inline constexpr int kNoticeTiles = 5;
+
 // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most five
 // tiles ahead of the slowest consumer's: four in its rings, and one that waits for a stage. The item before that
-// consumer's may be still leaving.
+// consumer's may be still leaving. With a slot and a buffer for Q to spare, the scheduler may run two items ahead.
 inline constexpr int kItemSlots = 8;
 
 template <Config kConfig>
@@ -36,7 +40,8 @@ struct Shared {
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kNarrowStages = 2;
-  static_assert(kConfig.key_stages + (kConfig.widens_keys() ? kNarrowStages : 0) + 4 <= kItemSlots);
+  static constexpr int kSpareSlots = kItemSlots - 4 - kConfig.key_stages - (kConfig.widens_keys() ? kNarrowStages : 0);
+  static_assert(kSpareSlots >= 0);
 
   using QueryTile =
       arch::SwizzledTile<kSlabRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
@@ -64,7 +69,7 @@ struct Shared {
   core::Sequence sequence;  // these two are the scheduler's own, for want of registers
   bool bad_offsets;
   int32_t drawn_index[kItemSlots];
-  Barrier item_wanted;                 // K loader -> scheduler
+  Barrier item_wanted[kItemSlots];     // K loader -> scheduler
   Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second, with drawn_index's bytes
   Barrier item_ready[kItemSlots];      // scheduler -> the other helper warps
 
@@ -80,7 +85,7 @@ struct Shared {
       for (Handover& handover : narrow_v_handover) handover.init(1, kWarpgroupWarps);
     }
     for (Barrier& barrier : rows_finished) barrier.init(kWarpgroupWarps);
-    item_wanted.init(1);
+    for (Barrier& barrier : item_wanted) barrier.init(1);
     for (Barrier& barrier : index_received) barrier.init(1);
     for (Barrier& barrier : item_ready) barrier.init(1);
   }

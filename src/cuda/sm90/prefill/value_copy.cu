@@ -1,6 +1,5 @@
 #include "cuda/arch/memory.cuh"
 #include "cuda/arch/numbers.cuh"
-#include "cuda/common/gpu_backend.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
@@ -52,15 +51,10 @@ size_t value_copy_bytes(const core::Problem& problem) {
   // The copy takes as long as it saves at about 1500 rows that see a key, and a causal mask hides it from half of them.
   constexpr int64_t kLeastRows = 4096;
   const core::Batching& batching = problem.batching;
-  const bool is_cache = batching.page_size != 0 || batching.seqlens_k || batching.cache_rows;
-  const bool is_local = problem.rules.left != core::kUnbounded || problem.rules.chunk != 0;
+  const bool pays = !problem.rules.is_local() && int64_t{batching.max_len_q} * problem.shape.group() >= kLeastRows;
   const bool suits = problem.q.dtype == DType::kE4M3 && gpu::moves_in_runs(problem.v, problem.shape.dim_v) &&
                      problem.shape.dim_v <= kRowThreads * kThreadChannels && rows_of(problem) <= core::kMaxTokens;
-  // Only the plain kernel of dim 128 reads a copy.
-  const bool has_kernel =
-      problem.shape.dim <= 128 && !gpu::needs_general_scores(problem) && !gpu::must_split(problem.scheduling);
-  if (!suits || !has_kernel || is_cache || is_local || int64_t{batching.max_len_q} * problem.shape.group() < kLeastRows)
-    return 0;
+  if (!suits || batching.is_cache() || !pays) return 0;
   return rows_of(problem) * problem.shape.dim_v * sizeof(uint16_t);
 }
 

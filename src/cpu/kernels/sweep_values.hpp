@@ -1,0 +1,84 @@
+// The weighted sums of FewRows, a sweep at a time. They are left in the reader's units.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cpu/kernels/sweep_rows.hpp"
+
+namespace heedful::cpu::HEEDFUL_ISA {
+
+template <class Reader, int Rows, int Depth>
+class ValueProduct {
+ public:
+  [[gnu::noinline, gnu::flatten]] static void multiply(const Sweep& sweep, const Operands& operands) {
+    if constexpr (kHoldsWeights && Depth > 1) {
+      Sweep single = sweep;
+      for (; single.index < sweep.index + Depth; ++single.index, ++single.strip.rows) {
+        ValueProduct<Reader, Rows, 1>::multiply(single, operands);
+      }
+    } else {
+      const SweepRows<Reader, 0, kKeys> values(sweep);
+      const int64_t bytes = operands.row_vectors * Reader::kVectorBytes;
+      const int heads = Depth == 1 ? sweep.heads : 1;
+      Floats* sums = operands.vectors_of(sweep);
+#pragma GCC unroll 1
+      for (int head = 0; head < heads; ++head) {
+        const Weights weights(operands.scores_of(sweep) + (head * Rows), operands.strip_quads);
+        values.template along<step_vectors(Rows)>(head * bytes, bytes, [&]<int Count>(auto read) {
+          add<Count>(read, weights, sums);
+          sums += Count * Rows;
+        });
+      }
+    }
+  }
+
+ private:
+  static constexpr int kKeys = Depth * kStripKeys;
+  static constexpr bool kHoldsWeights = step_vectors(Rows) == 1;  // of one strip
+
+  class Weights {
+   public:
+    HEEDFUL_RULE Weights(const Quad* quads, int64_t strip_quads) : quads_(quads), strip_quads_(strip_quads) {
+#pragma GCC unroll 16
+      for (int index = 0; index < kHeld; ++index) held_[index] = broadcast(index / kKeys, index % kKeys);
+    }
+
+    HEEDFUL_RULE Floats at(int row, int key) const {
+      return kHoldsWeights ? held_[(row * kKeys) + key] : broadcast(row, key);
+    }
+
+   private:
+    static constexpr int kHeld = kHoldsWeights ? Rows * kKeys : 0;
+
+    HEEDFUL_RULE Floats broadcast(int row, int key) const {
+      return splat(reinterpret_cast<const float*>(quads_ + (key / kStripKeys * strip_quads_) + row)[key % kStripKeys]);
+    }
+
+    const Quad* quads_;
+    int64_t strip_quads_;
+    std::array<Floats, kHeld> held_;
+  };
+
+  // To `Count` vectors of each row's sums.
+  template <int Count, class Read>
+  HEEDFUL_RULE static void add(Read read, const Weights& weights, Floats* to) {
+    std::array<Floats, Count * Rows> sums;
+#pragma GCC unroll 8
+    for (int index = 0; index < Count * Rows; ++index) sums[index] = load(to + index);
+#pragma GCC unroll 8
+    for (int key = 0; key < kKeys; ++key) {
+      const std::array<Floats, Count> values = read(key);
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) {
+        const Floats weight = weights.at(row, key);
+#pragma GCC unroll 2
+        for (int vector = 0; vector < Count; ++vector) sums[(vector * Rows) + row] += values[vector] * weight;
+      }
+    }
+#pragma GCC unroll 8
+    for (int index = 0; index < Count * Rows; ++index) store(to + index, sums[index]);
+  }
+};
+
+}  // namespace heedful::cpu::HEEDFUL_ISA

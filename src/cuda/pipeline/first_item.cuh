@@ -1,0 +1,67 @@
+// How a decode kernel's block finds its first item.
+//
+// A block may start while the kernel before it still runs, and that kernel may yet write any input. So the block
+// guesses that the lengths are final: it cuts its item from them and has L2 fetch the first keys, which keeps memory
+// busy between the two kernels. After the wait it reads the lengths again, and starts over if one has changed.
+#pragma once
+
+#include "cuda/pipeline/item_ring.cuh"
+
+namespace heedful::inline pipeline {
+
+// A thread takes a row of the queries and a key. The page table may still change too, so the loaders read it afresh.
+template <int kWarps, int kTileKeys>
+HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
+  constexpr int kMostBytes = 192 * 1024;  // those of all multiprocessors fill half of L2
+  const core::Problem& problem = call.problem;
+  const core::Shape& shape = problem.shape;
+  const core::WorkItem& work = item.work;
+  if (work.sequence == gpu::DecodeItem::kNoMore) return;
+  const int index = (arch::lane() * kWarps) + static_cast<int>(threadIdx.x / arch::kWarpThreads);
+  const auto prefetch = [](const core::HeadTensor& tensor, core::CachePlace place, int32_t head, int32_t dim) {
+    tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
+  };
+  if (index < gpu::count_live_rows(work, call.cut.packing)) {
+    const tile::Row row = gpu::rows_from(call, 0).at(work, index);
+    if (problem.q_latent) prefetch(problem.q_latent, {work.rows.outer, row.out_token}, row.head, shape.dim_v);
+    prefetch(problem.q, {work.rows.outer, row.out_token}, row.head, shape.dim);
+  }
+  const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
+  const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < kMostBytes &&
+                         index / kTileKeys < item.tiles.count && keys.holds(index);
+  if (!is_wanted || item.column != work.kv_head * call.cut.columns_per_kv_head) return;
+  const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + index, false);
+  if (core::check_page(problem.batching, work.sequence, place.outer)) return;
+  prefetch(problem.v, place, work.kv_head, shape.dim_v);
+  prefetch(problem.k, place, work.kv_head, shape.dim);
+}
+
+// For the whole block. It sets `shared`'s stretch and walk, and one thread calls cut(item) to take the next from those.
+template <int kWarps, int kTileKeys, class Shared, class Cut>
+HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut) {
+  const core::Batching& batching = call.problem.batching;
+  gpu::DecodeItem& item = shared.items.items[0];
+  const bool cuts = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
+  // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
+  bool guesses = call.may_guess && batching.batch < kWarps * arch::kWarpThreads;
+  if (!guesses && call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
+#pragma unroll 1
+  for (;; guesses = false) {
+    const core::Sequence own = shared.stretch.template find<kWarps, kTileKeys>(call, scratch);
+    if (cuts) {
+      shared.walk = gpu::StretchWalk::along(shared.stretch);
+      cut(item);
+    }
+    if (!guesses) break;
+    __syncthreads();
+    prefetch_item<kWarps, kTileKeys>(call, item);
+    arch::wait_for_earlier_kernels();
+    const bool is_stale = batching.seqlens_k && threadIdx.x < batching.batch &&
+                          (own.fault || batching.seqlens_k[threadIdx.x] != own.used_slots);
+    if (__syncthreads_or(is_stale) == 0) break;
+  }
+  if (cuts) shared.items.handovers[0].loaded.arrive();
+  __syncwarp();
+}
+
+}  // namespace heedful::inline pipeline

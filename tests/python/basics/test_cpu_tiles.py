@@ -1,0 +1,50 @@
+"""The edges of the CPU's kernels: groups and bands of rows, strips and tiles of keys, and cache lines of channels."""
+
+import pytest
+
+from harness import BF16, E4M3, FP16, FP32, Case, RotaryCase
+
+DRAFTS = Case([(3, 700), (4, 45), (2, 2)], heads=12, kv_heads=3, dim=64, causal=True, k_form="paged")
+
+
+@pytest.mark.parametrize("rows", range(1, 18))
+def test_every_count_of_rows_on_every_short_length(cpu_backend, rows):
+    cpu_backend.check(Case([(1, len_k) for len_k in range(70)], heads=2 * rows, kv_heads=2, dim=32, spare_slots=3))
+
+
+@pytest.mark.parametrize("dims", [(32, 512), (512, 32), (96, 160), (48, 64), (64, 48)])
+@pytest.mark.parametrize("kv_dtype", [None, E4M3])
+@pytest.mark.parametrize("len_q", [4, 9])
+def test_whole_and_half_lines_of_channels(cpu_backend, len_q, kv_dtype, dims):
+    cpu_backend.check(DRAFTS.but(lengths=[(len_q, 171)], dim=dims[0], dim_v=dims[1], kv_dtype=kv_dtype))
+
+
+@pytest.mark.parametrize("dims", [(112, 88), (24, 80), (50, 144)])
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(FP32, None), (FP16, None), (BF16, None), (BF16, E4M3)])
+@pytest.mark.parametrize("rows", [2, 3, 4, 6, 11])
+def test_adjacent_heads_whose_rows_end_within_a_line(cpu_backend, rows, dtype, kv_dtype, dims):
+    case = Case([(1, 139)], heads=5 * rows, kv_heads=5, dim=dims[0], dim_v=dims[1], dtype=dtype, kv_dtype=kv_dtype)
+    cpu_backend.check(case)
+
+
+@pytest.mark.parametrize(("len_q", "heads"), [(1, 256), (3, 84), (5, 37), (16, 37)])
+def test_more_heads_than_a_block_holds(cpu_backend, len_q, heads):
+    cpu_backend.check(Case([(len_q, 100)] * 3, heads=heads, dim=32, causal=True))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (77, 0), "sink_tokens": 5},
+        {"window": (0, 0)},
+        {"chunk": 50},
+        {"softcap": 4.0, "alibi_slopes": "h"},
+        {"mask": "hqk", "bias": "hqk"},
+        {"tree_mask": True},
+        {"rotary": RotaryCase(width=16, keys="all")},
+        {"page_size": 1, "splits": 3},
+    ],
+    ids=repr,
+)
+def test_drafts_with_each_rule(cpu_backend, options):
+    cpu_backend.check(DRAFTS.but(**options))

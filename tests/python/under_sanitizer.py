@@ -1,0 +1,82 @@
+"""Prefill, decode and MLA in FP16, for compute-sanitizer. Only heedful launches, and its outputs are uninitialised.
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool TOOL python tests/python/under_sanitizer.py sm90
+"""
+
+import sys
+
+import torch
+
+import heedful
+
+MOST_ERROR = 1e-2  # against the CPU; the suite has the real bounds
+PAGE = 16
+
+
+def normal(*shape, dtype=torch.float16):
+    return torch.randn(shape).to(dtype)
+
+
+def integers(values):
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def pages(lengths):
+    """The options of a paged call, and its cache's leading axes."""
+    each = -(-max(lengths) // PAGE)
+    table = integers(torch.randperm(len(lengths) * each)).view(len(lengths), each)
+    return {"page_table": table, "seqlens_k": integers(lengths)}, (table.numel(), PAGE)
+
+
+def prompt(dim, **options):
+    return heedful.attention, [normal(1, 300, heads, dim) for heads in (4, 2, 2)], options
+
+
+def step(lengths, queries=1, cache_type=torch.float16, **options):
+    paging, axes = pages(lengths)
+    caches = [normal(*axes, 2, 128, dtype=cache_type) for _ in "kv"]
+    return heedful.attention, [normal(len(lengths), queries, 8, 128), *caches], paging | options
+
+
+def mla(lengths, heads):
+    paging, axes = pages(lengths)
+    queries = [normal(len(lengths), 1, heads, dim) for dim in (512, 64)]
+    return heedful.mla_decode, [*queries, normal(*axes, 512), normal(*axes, 64)], paging | {"scale": 0.04}
+
+
+def calls():
+    offsets = integers([0, 200, 201, 300])
+    packed = [normal(300, heads, 64) for heads in (4, 2, 2)]
+    return {
+        "causal prompt": prompt(128, causal=True),
+        "softcap": prompt(256, softcap=30.0),
+        "ragged prompts": (heedful.attention, packed, {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}),
+        "prompt over an FP8 cache": step([200], queries=70, cache_type=torch.float8_e4m3fn),
+        "FP16 sums": prompt(64, accumulate="fp16"),
+        "step": step([900, 1, 70]),
+        "append": step([300, 5], append=(normal(2, 1, 2, 128),) * 2, seqlens_k=integers([299, 4])),
+        "MLA of one sequence": mla([500], 16),
+        "MLA of many": mla([400] + [3] * 17, 128),
+    }
+
+
+def on_gpu(value):
+    if isinstance(value, tuple):
+        return tuple(map(on_gpu, value))
+    return value.cuda() if torch.is_tensor(value) else value
+
+
+def main(backend):
+    torch.manual_seed(0)
+    for name, (function, tensors, options) in calls().items():
+        moved = {option: on_gpu(value) for option, value in options.items()}
+        out = function(*map(on_gpu, tensors), **moved, backend=backend).cpu().float()
+        heedful.check_errors()
+        expected = function(*tensors, **options).float()
+        error = float((out - expected).norm() / expected.norm())
+        print(f"{name}: error {error:.1e}", flush=True)
+        assert error < MOST_ERROR
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
