@@ -45,7 +45,7 @@ class FewRows {
       add_tile_sums(states);
     }
     for (int row = 0; row < row_count(); ++row) {
-      swap_order(problem.v.dtype, group_rows(row % block.rows), states.values(row), value_vectors());
+      reorder<Order::kAsStored>(problem.v.dtype, group_rows(row % block.rows), states.values(row), value_vectors());
       softmaxes_[row / kBandRows].write(row % kBandRows, states, row);
     }
   }
@@ -75,8 +75,11 @@ class FewRows {
 
   void keep_query(FloatRow& query, int dim, int head, int row, Floats* queries) const {
     const int vectors = query_vectors(dim);
-    if (is_paired(dim)) store_floats(query.data(), 1.0F, dim, query.data(), DType::kBFloat16);  // in place
-    swap_order(block_->problem->k.dtype, group_rows(row), query.data(), vectors);
+    if (is_paired(dim)) {
+      store_floats(query.data(), 1.0F, dim, query.data(), DType::kBFloat16);  // in place
+    } else {
+      reorder<Order::kAsRead>(block_->problem->k.dtype, group_rows(row), query.data(), vectors);
+    }
     Floats* const to = queries + first_vector(head, row, vectors);
     const int64_t stride = group_rows(row);
     for (int vector = 0; vector < vectors; ++vector) to[vector * stride] = load(&query[vector * kLanes]);

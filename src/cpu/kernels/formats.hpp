@@ -66,6 +66,13 @@ inline constexpr __mmask16 kAllLanes = 0xFFFF;
 HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
   return bits_as<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 }
+HEEDFUL_RULE TwoHalfWords sign_extend_two(const void* bytes) {
+  return bits_as<TwoHalfWords>(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
+}
+HEEDFUL_RULE std::array<Floats, 2> two_from_bfloat16(Floats both) {
+  return {bits_as<Floats>(_mm512_unpacklo_epi16(__m512i{}, bits_as<__m512i>(both))),
+          bits_as<Floats>(_mm512_unpackhi_epi16(__m512i{}, bits_as<__m512i>(both)))};
+}
 // One shuffle, where widening and shifting would be two operations.
 HEEDFUL_RULE Floats from_bfloat16(const void* from) {
   constexpr __mmask32 kHighHalves = 0xAAAAAAAA;
@@ -82,6 +89,13 @@ HEEDFUL_RULE HalfWords to_float16(Floats x) {
 
 HEEDFUL_RULE HalfWords sign_extend(const void* bytes) {
   return bits_as<HalfWords>(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)));
+}
+HEEDFUL_RULE TwoHalfWords sign_extend_two(const void* bytes) {
+  return bits_as<TwoHalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+}
+HEEDFUL_RULE std::array<Floats, 2> two_from_bfloat16(Floats both) {
+  return {bits_as<Floats>(_mm256_unpacklo_epi16(__m256i{}, bits_as<__m256i>(both))),
+          bits_as<Floats>(_mm256_unpackhi_epi16(__m256i{}, bits_as<__m256i>(both)))};
 }
 // The broadcast is only a load, which leaves one shuffle where widening and shifting would be two operations.
 HEEDFUL_RULE Floats from_bfloat16(const void* from) {
@@ -165,32 +179,39 @@ HEEDFUL_RULE Floats load_as_floats(const void* from) {
   return load_in_units<Type>(from) * unit_of(Type);
 }
 
-// Two vectors of them, in the order that is cheapest to widen.
+template <int... Lane>
+HEEDFUL_RULE std::array<Floats, 2> two_from_float16(TwoHalfWords both, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return {from_float16(__builtin_shufflevector(both, both, Lane...)),
+          from_float16(__builtin_shufflevector(both, both, (kLanes + Lane)...))};
+}
+
+// Two vectors of load_in_units(), in the order that is cheapest to widen.
 template <DType Type>
 HEEDFUL_RULE std::array<Floats, 2> load_two_in_units(const std::byte* from) {
-#ifdef HEEDFUL_AVX2
+#if defined(HEEDFUL_AVX512) || defined(HEEDFUL_AVX2)
   if constexpr (Type == DType::kBFloat16) {
-    const auto both = bits_as<__m256i>(load_once(from));
-    return {bits_as<Floats>(_mm256_unpacklo_epi16(__m256i{}, both)),
-            bits_as<Floats>(_mm256_unpackhi_epi16(__m256i{}, both))};
+    return two_from_bfloat16(load_once(from));
   } else if constexpr (Type == DType::kE4M3) {
-    using Codes = uint16_t __attribute__((vector_size(sizeof(Floats))));
-    const auto both = bits_as<__m256i>(e4m3_as_float16(bits_as<Codes>(_mm256_cvtepi8_epi16(load<__m128i>(from)))));
-    return {_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1))};
+    return two_from_float16(e4m3_as_float16(sign_extend_two(from)), LaneSequence{});
   }
 #endif
   return {load_in_units<Type>(from), load_in_units<Type>(from + (kLanes * core::element_bytes(Type)))};
 }
 
-// Turns two vectors of floats into that order, or back.
-HEEDFUL_RULE void swap_order_of_two([[maybe_unused]] DType type, [[maybe_unused]] float* channels) {
-#ifdef HEEDFUL_AVX2
+enum class Order : uint8_t { kAsRead, kAsStored };
+
+// Puts two vectors of floats from the other order into this one.
+template <Order To>
+HEEDFUL_RULE void reorder_two([[maybe_unused]] DType type, [[maybe_unused]] float* channels) {
+#if defined(HEEDFUL_AVX512) || defined(HEEDFUL_AVX2)
   if (type != DType::kBFloat16) return;
-  Floats first = load(channels);
-  Floats second = load(channels + kLanes);
-  exchange<kQuad>(first, second, LaneSequence{});
-  store(channels, first);
-  store(channels + kLanes, second);
+  constexpr int kQuads = kLanes / kQuad;
+  const auto from = load<std::array<Quad, 2 * kQuads>>(channels);
+#pragma GCC unroll 8
+  for (int stored = 0; stored < 2 * kQuads; ++stored) {
+    const int read = (stored % 2 * kQuads) + (stored / 2);  // the even quads come first
+    store(channels + ((To == Order::kAsRead ? read : stored) * kQuad), from[To == Order::kAsRead ? stored : read]);
+  }
 #endif
 }
 

@@ -45,7 +45,7 @@ class KeyProduct {
     std::array<std::array<Floats, kKeys>, Rows> sums{};
     const Floats* next = queries;
     const SweepRows<Reader, First, kKeys> rows(sweep);
-    rows.template along<step_vectors(Rows)>(offset, bytes, [&]<int Count>(auto read) {
+    rows.template along<step_vectors(Rows, Reader::kVectorBytes)>(offset, bytes, [&]<int Count>(auto read) {
       std::array<std::array<Floats, Count>, kKeys> keys;
 #pragma GCC unroll 4
       for (int key = 0; key < kKeys; ++key) keys[key] = read(key);

@@ -35,9 +35,13 @@ inline constexpr Products kProducts = []<int... Row>(std::integer_sequence<int, 
   return Products{{{Kind<Reader, Row + 1, 1>::multiply...}, {Kind<Reader, Row + 1, kMostDepth>::multiply...}}};
 }(std::make_integer_sequence<int, kGroupRows>{});
 
-// AVX2 has too few registers to hold the weights of a large group. It takes two vectors of channels at a time instead,
-// which share each broadcast.
-HEEDFUL_RULE constexpr int step_vectors(int rows) { return kLanes == 8 && rows > kGroupRows / 2 ? 2 : 1; }
+// Of one strip. AVX2 has too few registers for those of a large group.
+HEEDFUL_RULE constexpr bool can_hold_weights(int rows) { return kLanes != 8 || rows <= kGroupRows / 2; }
+
+// Two vectors of channels at a time share each broadcast of a weight. With AVX-512, BF16 and E4M3 also widen faster so.
+HEEDFUL_RULE constexpr int step_vectors(int rows, int64_t vector_bytes) {
+  return vector_bytes < kLineBytes && (kLanes == 16 || !can_hold_weights(rows)) ? 2 : 1;
+}
 
 // Reads a cache of any type as floats.
 template <DType Type>
@@ -71,11 +75,13 @@ struct Paired {
 #endif
 
 // Turns a row's channels into the order in which a group of `rows` reads them, or back.
-inline void swap_order(DType cache_type, int rows, float* channels, int vectors) {
-  if (step_vectors(rows) == 1) return;
-  const int line_vectors = kLineBytes / core::element_bytes(cache_type) / kLanes;
+template <Order To>
+void reorder(DType cache_type, int rows, float* channels, int vectors) {
+  const int vector_bytes = kLanes * core::element_bytes(cache_type);
+  if (step_vectors(rows, vector_bytes) == 1) return;
+  const int line_vectors = kLineBytes / vector_bytes;
   for (int vector = 0; vector < vectors - (vectors % line_vectors); vector += 2) {
-    swap_order_of_two(cache_type, channels + (vector * kLanes));
+    reorder_two<To>(cache_type, channels + (vector * kLanes));
   }
 }
 

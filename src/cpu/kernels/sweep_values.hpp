@@ -25,7 +25,7 @@ class ValueProduct {
 #pragma GCC unroll 1
       for (int head = 0; head < heads; ++head) {
         const Weights weights(operands.scores_of(sweep) + (head * Rows), operands.strip_quads);
-        values.template along<step_vectors(Rows)>(head * bytes, bytes, [&]<int Count>(auto read) {
+        values.template along<kStep>(head * bytes, bytes, [&]<int Count>(auto read) {
           add<Count>(read, weights, sums);
           sums += Count * Rows;
         });
@@ -35,11 +35,14 @@ class ValueProduct {
 
  private:
   static constexpr int kKeys = Depth * kStripKeys;
-  static constexpr bool kHoldsWeights = step_vectors(Rows) == 1;  // of one strip
+  static constexpr int kStep = step_vectors(Rows, Reader::kVectorBytes);
+  // Where two vectors share each broadcast, two strips at once gain more than holding the weights of one.
+  static constexpr bool kHoldsWeights = can_hold_weights(Rows) && (Depth == 1 || kStep == 1);
 
   class Weights {
    public:
-    HEEDFUL_RULE Weights(const Quad* quads, int64_t strip_quads) : quads_(quads), strip_quads_(strip_quads) {
+    HEEDFUL_RULE Weights(const Quad* quads, int64_t strip_quads) {
+      for (int strip = 0; strip < Depth; ++strip) strips_[strip] = opaque(quads + (strip * strip_quads));
 #pragma GCC unroll 16
       for (int index = 0; index < kHeld; ++index) held_[index] = broadcast(index / kKeys, index % kKeys);
     }
@@ -52,11 +55,10 @@ class ValueProduct {
     static constexpr int kHeld = kHoldsWeights ? Rows * kKeys : 0;
 
     HEEDFUL_RULE Floats broadcast(int row, int key) const {
-      return splat(reinterpret_cast<const float*>(quads_ + (key / kStripKeys * strip_quads_) + row)[key % kStripKeys]);
+      return splat(reinterpret_cast<const float*>(strips_[key / kStripKeys] + row)[key % kStripKeys]);
     }
 
-    const Quad* quads_;
-    int64_t strip_quads_;
+    std::array<const Quad*, Depth> strips_;
     std::array<Floats, kHeld> held_;
   };
 

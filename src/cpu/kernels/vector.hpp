@@ -19,6 +19,7 @@ using Quad = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+using TwoHalfWords = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class Vector = Floats>
@@ -44,10 +45,18 @@ HEEDFUL_RULE Floats splat(float value) { return value - Floats{}; }
 // A load that stays one load. GCC would fold it into each of two FMAs that use it, and run out of load ports.
 HEEDFUL_RULE Floats load_once(const void* from) {
   Floats x = load(from);
-#if defined(__AVX2__) && HEEDFUL_LANES == 8
-  asm("" : "+x"(x));
+#if (defined(__AVX2__) && HEEDFUL_LANES == 8) || (defined(__AVX512F__) && HEEDFUL_LANES == 16)
+  asm("" : "+v"(x));
 #endif
   return x;
+}
+
+// Makes the compiler address memory from this pointer. GCC would work out each address near it ahead of a loop, and run
+// out of registers.
+template <class T>
+HEEDFUL_RULE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 // `b` where either is NaN.
