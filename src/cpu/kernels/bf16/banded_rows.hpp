@@ -77,7 +77,9 @@ class BandedRows {
     for (int row = 0; row < block_->rows; ++row) {
       const int index = (head * block_->rows) + row;
       for (int line = 0; line < value_lines_; ++line) {
-        store_in_order(states.values(index) + (line * kLineNumbers), sums_of(head, line)[row]);
+        float* const channels = states.values(index) + (line * kLineNumbers);
+        store(channels, sums_of(head, line)[row]);
+        reorder_two<Order::kAsStored>(DType::kBFloat16, channels);
       }
       softmaxes_[(head * bands_) + (row / kBandRows)].write(row % kBandRows, states, index);
     }

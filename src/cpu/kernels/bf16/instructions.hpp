@@ -29,12 +29,6 @@ HEEDFUL_RULE Interleaved interleave(Floats first, Floats second) {
   return {bits_as<Floats>(_mm512_unpacklo_epi16(a, b)), bits_as<Floats>(_mm512_unpackhi_epi16(a, b))};
 }
 
-HEEDFUL_RULE void store_in_order(float* to, const Interleaved& x) {
-  store(to, __builtin_shufflevector(x.low, x.high, 0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23));
-  store(to + kLanes,
-        __builtin_shufflevector(x.low, x.high, 8, 9, 10, 11, 24, 25, 26, 27, 12, 13, 14, 15, 28, 29, 30, 31));
-}
-
 // Each lane's upper halves, with that of `first` at the lower address.
 HEEDFUL_RULE Words pair_up(Words first, Words second) {
   constexpr __mmask64 kLowerHalves = 0x3333333333333333;
