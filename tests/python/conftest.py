@@ -16,6 +16,7 @@ GPU_BACKENDS = ("sm75", "sm80", "sm90")
 MLA_GPU_BACKENDS = (*GPU_BACKENDS, "sm100")  # for the tests in mla/
 QUICK_SEEDS = "0:150"
 HANG_SECONDS = 40
+MOST_KEPT_BYTES = 2**30  # of the GPU's memory, by a worker between tests: the others may need it
 _TERMINAL = pytest.StashKey[int]()
 
 
@@ -172,5 +173,7 @@ def _guard_gpu(request):
         request.session.shouldstop = reason
     else:
         heedful.check_errors()
+        if WORKERS > 1 and torch.cuda.memory_reserved() > MOST_KEPT_BYTES:
+            torch.cuda.empty_cache()
     finally:
         faulthandler.cancel_dump_traceback_later()
