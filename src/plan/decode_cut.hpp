@@ -16,6 +16,7 @@ struct DecodeKernel {
   int32_t unsplit_tiles;  // so few are quicker whole than merged
   int32_t part_channels;
   bool one_worker_merges;
+  bool narrow_parts = false;
 };
 
 // These are also enough for fewer or shorter sequences.

@@ -93,6 +93,11 @@ HEEDFUL_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same, for a whole block whose warps come to it at different instructions.
+HEEDFUL_DEVICE void barrier_sync_from_anywhere(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Also says whether `condition` holds in any of the threads.
 HEEDFUL_DEVICE bool named_barrier_any(int barrier, int threads, bool condition) {
   uint32_t any;

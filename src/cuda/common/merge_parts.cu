@@ -7,12 +7,13 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kSharingBlocks = 2;
-// In the registers of two blocks, the code for other GPUs spills.
 #if __CUDA_ARCH__ == 900
-constexpr int kResidentBlocks = kSharingBlocks;
+constexpr bool kIsForHopper = true;  // whose MLA kernel alone writes narrow parts
 #else
-constexpr int kResidentBlocks = 1;
+constexpr bool kIsForHopper = false;
 #endif
+// In the registers of two blocks, the code for other GPUs spills.
+constexpr int kResidentBlocks = kIsForHopper ? kSharingBlocks : 1;
 constexpr int kWarps = kThreads / arch::kWarpThreads;
 
 struct Parameters {
@@ -41,7 +42,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
     const ListedPart& listed = parameters.list->at(slot);
     if (listed.meeting.parts < 2) continue;
-    merge_share(call, listed, share_of_part(listed.meeting, {warp, kSharingBlocks * kWarps}));
+    const core::Share share = share_of_part(listed.meeting, {warp, kSharingBlocks * kWarps});
+    if (kIsForHopper && call.cut.narrow_parts) {
+      merge_share<kIsForHopper>(call, listed, share);
+    } else {
+      merge_share<false>(call, listed, share);
+    }
   }
 }
 

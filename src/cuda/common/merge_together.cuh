@@ -56,7 +56,7 @@ class OwnParts {
   // For the whole block, once it has written them and met.
   template <int kWarps>
   HEEDFUL_DEVICE void merge(SharedCounter* counters, const DecodeCall& call) {
-    constexpr int kLoads = 12;  // few, since L1 is what shared memory leaves of it
+    constexpr int kLoads = kUsualMergeLoads;
     const int count = arch::uniform(count_);
     if (count == 0) return;
     const core::Share warps{arch::warp(), kWarps};
@@ -70,7 +70,7 @@ class OwnParts {
     for (int index = 0; index < count; ++index) {
       const ListedPart& part = parts_[index];
       if (duties_[index] == Duty::kNone) continue;
-      merge_share<kLoads>(call, part, duties_[index] == Duty::kAll ? warps : share_of_part(part.meeting, warps));
+      merge_share<true, kLoads>(call, part, duties_[index] == Duty::kAll ? warps : share_of_part(part.meeting, warps));
     }
   }
 

@@ -26,7 +26,8 @@ plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t q
       .tile_bytes = tile.keys * (tile.latent + kMostRopeChannels) * core::element_bytes(problem.v.dtype),
       .unsplit_tiles = 2,
       .part_channels = tile.latent,
-      .one_worker_merges = false};
+      .one_worker_merges = false,
+      .narrow_parts = tile.narrow_parts};
   return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, workers);
 }
 

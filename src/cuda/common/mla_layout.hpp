@@ -11,6 +11,7 @@ struct MlaTile {
   int32_t rows;
   int32_t keys;
   int32_t latent;  // channels
+  bool narrow_parts = false;
 };
 
 struct MlaLayout {

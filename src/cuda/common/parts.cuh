@@ -3,12 +3,14 @@
 
 #include "cuda/common/decode_item.cuh"
 #include "cuda/common/merge_parts.hpp"
+#include "cuda/common/narrow_part.cuh"
 
 namespace heedful::gpu {
 
-HEEDFUL_DEVICE void store_part_state(float* part_row, core::SoftmaxState state) {
-  reinterpret_cast<float4*>(part_row)[0] = {state.reference, state.sum, 0.0F, 0.0F};
-  reinterpret_cast<float4*>(part_row)[1] = {};
+// `unit` is that of a narrow part's sums.
+HEEDFUL_DEVICE void store_part_state(float* sector, core::SoftmaxState state, float unit = 0.0F) {
+  reinterpret_cast<float4*>(sector)[0] = {state.reference, state.sum, unit, 0.0F};
+  reinterpret_cast<float4*>(sector)[1] = {};
 }
 
 // One row of what a warp has summed, in shared memory.
@@ -48,9 +50,8 @@ HEEDFUL_DEVICE void finish_group(const DecodeCall& call, const DecodeItem& item,
   if (item.part.is_whole()) {
     tile::RowOutput(call.problem, item.work, rows_from(call, 0).at(item.work, at.row), state).store(sums, at.group);
   } else {
-    float* const part_row = call.part_row(slot, at.row);
-    if (at.group == 0) store_part_state(part_row, state);
-    tile::store_run<tile::kGroupChannels>(part_row + plan::kLineFloats + channel, core::DType::kFloat32, sums.values);
+    if (at.group == 0) store_part_state(call.part_state(slot, at.row), state);
+    tile::store_run<tile::kGroupChannels>(call.part_sums(slot, at.row) + channel, core::DType::kFloat32, sums.values);
   }
 }
 
@@ -59,7 +60,7 @@ inline constexpr int kUsualMergeLoads = 17;
 
 // Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneGroups
 // groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight.
-template <int kLanes, int kLaneGroups, int kLoads = kUsualMergeLoads>
+template <int kLanes, int kLaneGroups, int kLoads = kUsualMergeLoads, bool kNarrow = false>
 class PartMerger {
  public:
   static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
@@ -70,7 +71,8 @@ class PartMerger {
       : call_(call),
         item_(item),
         meeting_(meeting),
-        groups_(core::ceil_div(call.problem.shape.dim_v, tile::kGroupChannels)) {}
+        groups_(
+            core::ceil_div(core::round_up(call.problem.shape.dim_v, kNarrow ? kNarrowRun : 1), tile::kGroupChannels)) {}
 
   // `warps` share out the spans.
   HEEDFUL_DEVICE void run(core::Share warps) const {
@@ -85,17 +87,28 @@ class PartMerger {
   }
 
  private:
+  using State = std::conditional_t<kNarrow, float4, float2>;
+  using Group = std::conditional_t<kNarrow, float2, float4>;
   static constexpr int kSpanGroups = kLanes * kLaneGroups;
   static constexpr int kLaneStates = core::ceil_div(kRoundParts, arch::kWarpThreads);
 
-  // Calls read(step, the part's row, whether it exists) for parts `own`, `own` + kStride and so on of a round.
-  template <int kCount, int kStride, class Read>
-  HEEDFUL_DEVICE void read_parts(int row, int first, int own, Read read) const {
+  static HEEDFUL_DEVICE float4 widen(Group group) {
+    if constexpr (kNarrow) {
+      return widen_group(group);
+    } else {
+      return group;
+    }
+  }
+
+  // Calls read(step, place_of(the part's slot), whether it exists) for parts `own`, `own` + kStride and so on of a
+  // round.
+  template <int kCount, int kStride, class PlaceOf, class Read>
+  HEEDFUL_DEVICE void read_parts(int first, int own, PlaceOf place_of, Read read) const {
     // Through a shuffle, or each step's offset would be kept in two registers.
     const int64_t stride = arch::uniform(call_.slot_floats()) * int64_t{kStride};
     const int left = min(meeting_.parts - first, kRoundParts) - own;
-    const float* later = call_.part_row(meeting_.later_slots + first + own, row);
-    read(0, call_.part_row(meeting_.slot(first + own), row), left > 0);
+    const float* later = place_of(meeting_.later_slots + first + own);
+    read(0, place_of(meeting_.slot(first + own)), left > 0);
 #pragma unroll
     for (int step = 1; step < kCount; ++step) read(step, later += stride, step * kStride < left);
   }
@@ -106,27 +119,30 @@ class PartMerger {
     float total = 0.0F;  // of this lane's parts
 #pragma unroll 1
     for (int first = 0; first < meeting_.parts; first += kRoundParts) {
-      float2 states[kLaneStates];
-      float4 values[kSteps][kLaneGroups];
+      State states[kLaneStates];
+      Group values[kSteps][kLaneGroups];
       // Everything waits for the states, so with those last, all loads travel together.
       read_parts<kSteps, kPartLanes>(
-          row, first, arch::lane() / kLanes, [&](int step, const float* part_row, bool exists) {
-            const float4* const sums = reinterpret_cast<const float4*>(part_row + plan::kLineFloats) + first_group;
+          first, arch::lane() / kLanes, [&](int32_t slot) { return call_.part_sums(slot, row); },
+          [&](int step, const float* sums, bool exists) {
 #pragma unroll
             for (int index = 0; index < kLaneGroups; ++index) {
-              const bool reads = exists && first_group + (index * kLanes) < groups_;
-              values[step][index] = reads ? arch::load_in_order(sums + (index * kLanes)) : float4{};
+              const int group = first_group + (index * kLanes);
+              values[step][index] = exists && group < groups_
+                                        ? arch::load_in_order(reinterpret_cast<const Group*>(sums) + group)
+                                        : Group{};
             }
           });
       read_parts<kLaneStates, arch::kWarpThreads>(
-          row, first, arch::lane(), [&](int step, const float* part_row, bool exists) {
-            states[step] = exists ? arch::load_in_order(reinterpret_cast<const float2*>(part_row))
-                                  : float2{-core::kInfinity, 0.0F};
+          first, arch::lane(), [&](int32_t slot) { return call_.part_state(slot, row); },
+          [&](int step, const float* state, bool exists) {
+            states[step] =
+                exists ? arch::load_in_order(reinterpret_cast<const State*>(state)) : State{-core::kInfinity};
           });
 
       float largest = reference;
 #pragma unroll
-      for (const float2 state : states) largest = fmaxf(largest, state.x);
+      for (const State state : states) largest = fmaxf(largest, state.x);
       largest = arch::warp_max(largest);
       const float correction = core::relative_weight(reference, largest);
       reference = largest;
@@ -138,13 +154,15 @@ class PartMerger {
       for (int index = 0; index < kLaneStates; ++index) {
         weights[index] = core::relative_weight(states[index].x, largest);
         total += states[index].y * weights[index];
+        if constexpr (kNarrow) weights[index] *= states[index].z;
       }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const float weight = __shfl_sync(arch::kAllLanes, weights[step * kPartLanes / arch::kWarpThreads],
                                          (step * kPartLanes) + (arch::lane() / kLanes));
 #pragma unroll
-        for (int index = 0; index < kLaneGroups; ++index) merged[index].add_weighted(values[step][index], weight);
+        for (int index = 0; index < kLaneGroups; ++index)
+          merged[index].add_weighted(widen(values[step][index]), weight);
       }
     }
 
@@ -154,7 +172,9 @@ class PartMerger {
     for (int index = 0; index < kLaneGroups; ++index) {
 #pragma unroll
       for (float& sum : merged[index].values) sum = arch::sum_over_lanes<kLanes>(sum);
-      if (arch::lane() < kLanes) output.store(merged[index], first_group + (index * kLanes));
+      int group = first_group + (index * kLanes);
+      if constexpr (kNarrow) put_in_order(merged[index], group);
+      if (arch::lane() < kLanes) output.store(merged[index], group);
     }
   }
 
@@ -171,19 +191,19 @@ HEEDFUL_DEVICE core::Share share_of_part(const plan::Meeting& meeting, core::Sha
 }
 
 // The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
-template <int kLoads = kUsualMergeLoads>
+template <bool kNarrow, int kLoads = kUsualMergeLoads>
 HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share share) {
   // Through shuffles, into uniform registers: the loads in flight need all the others.
   const plan::Meeting& given = listed.meeting;
   const plan::Meeting meeting{arch::uniform(given.parts), 0, 0, arch::uniform(given.first_slot),
                               arch::uniform(given.later_slots)};
-  using Rows = PartMerger<arch::kWarpThreads, 4, kLoads>;
-  using Quarters = PartMerger<arch::kWarpThreads, 1, kLoads>;
-  using Lines = PartMerger<8, 1, kLoads>;
+  using Rows = PartMerger<arch::kWarpThreads, 4, kLoads, kNarrow>;
+  using Quarters = PartMerger<arch::kWarpThreads, 1, kLoads, kNarrow>;
+  using Lines = PartMerger<8, 1, kLoads, kNarrow>;
   if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
   if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
   if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
-  PartMerger<4, 1, kLoads>(call, listed.work, meeting).run(share);
+  PartMerger<4, 1, kLoads, kNarrow>(call, listed.work, meeting).run(share);
 }
 
 }  // namespace heedful::gpu

@@ -97,22 +97,6 @@ HEEDFUL_DEVICE void store_fp8_in_chunks(Fragment<kColumns>& values, const core::
   }
 }
 
-// One row of each lane, if it `exists`, to aligned memory. Neighbours trade pairs, so that a quad writes two sectors at
-// once.
-template <int kColumns>
-HEEDFUL_DEVICE void store_floats(float* channels, Fragment<kColumns>& sums, int row, bool exists) {
-  const bool odd = arch::lane() % 2 != 0;
-  float4* const own = reinterpret_cast<float4*>(channels) + (odd ? 2 : 0) + (quad_lane() / 2);
-#pragma unroll
-  for (int index = 0; index < Fragment<kColumns>::kPerRow; index += 4) {
-    const float2 low{sums.at(row, index), sums.at(row, index + 1)};
-    const float2 high{sums.at(row, index + 2), sums.at(row, index + 3)};
-    const float2 other{__shfl_xor_sync(arch::kAllLanes, odd ? low.x : high.x, 1),
-                       __shfl_xor_sync(arch::kAllLanes, odd ? low.y : high.y, 1)};
-    if (exists) own[index] = odd ? float4{other.x, other.y, high.x, high.y} : float4{low.x, low.y, other.x, other.y};
-  }
-}
-
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_row_elements(Fragment<kColumns>& sums, int row, float factor, void* channels, int columns) {
   sums.each_in_row(row, [&](float& sum, int column) {

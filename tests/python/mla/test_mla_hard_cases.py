@@ -110,6 +110,23 @@ def test_a_long_fp8_sum_keeps_its_bits(backend, splits):
     assert result.out.float().flatten().tolist() == pytest.approx([1.125] * 512, rel=0.01)
 
 
+@pytest.mark.parametrize("splits", [2, 20])
+@pytest.mark.parametrize(("kind", "size"), [(BF16, 2.0**100), (BF16, 2.0**-80), (FP16, 65504.0), (FP16, 2.0**-14)])
+def test_parts_keep_the_range_of_their_values(backend, kind, size, splits):
+    """Hopper stores them as FP16."""
+    if kind == BF16:
+        backend.require_bfloat16()
+    result = backend.check(MlaCase([(1, 1280)], dtype=kind, splits=splits), q=0, q_latent=0, v=size)
+    assert (result.out == size).all()
+
+
+@pytest.mark.parametrize("large", [5, 300])
+def test_parts_keep_small_channels_beside_a_large_one(backend, large):
+    values = torch.full([512], 3 * 2.0**-10).index_fill(0, torch.tensor(large), 2.0**12)
+    result = backend.check(MlaCase([(1, 256)], dtype=FP16, splits=4), q=0, q_latent=0, v=values)
+    assert (result.out.cpu() == values).all()
+
+
 @pytest.mark.parametrize("page_size", [64, 3])
 def test_pages_beyond_32_bits(backend, page_size):
     call = backend.prepare(MlaCase([(1, 2 * page_size)], dtype=FP16, k_form="paged", page_size=page_size))

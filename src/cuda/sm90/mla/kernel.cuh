@@ -43,7 +43,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   // Asked in each role, or it would be spilled.
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
   // Before the second change of registers, which may start only once every warp has made the first.
-  const auto meet = [] { arch::named_barrier_sync(2, kThreads); };
+  const auto meet = [] { arch::barrier_sync_from_anywhere(2, kThreads); };
   if (warpgroup == 0) {
     arch::release_registers_down_to<kLoaderRegisters>();
     Loader<kConfig>(parameters, call, shared, warp()).run();

@@ -31,12 +31,15 @@ const Instance& instance_for(const core::Problem& problem) {
 // Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
-// A launch of its own has all of L1 for its loads, and so is quicker where every block has many parts. Otherwise it
-// only keeps the next kernel off the multiprocessors.
-bool merges_together(const core::Problem& problem, const plan::DecodeCut& cut) {
+// Each worker then has two parts at most.
+bool merges_together(const plan::DecodeCut& cut) {
+  return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns;
+}
+
+// Few sequences are read too soon for a guess to pay: its prefetches only delay the queries.
+bool gains_by_guessing(const core::Problem& problem, const plan::DecodeCut& cut) {
   constexpr int64_t kMostUsualParts = 4;
-  return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns &&
-         kMostUsualParts * problem.batching.batch >= cut.stretches;
+  return kMostUsualParts * problem.batching.batch >= cut.stretches;
 }
 
 }  // namespace
@@ -49,7 +52,7 @@ std::string name_of(const Config& config) {
 Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
   const auto [layout, workspace_bytes] =
-      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent}, multiprocessors);
+      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent, true}, multiprocessors);
   const plan::DecodeCut& cut = layout.cut;
   const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
   // From 128 rows, L2 could not feed the blocks one by one.
@@ -64,7 +67,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   const core::RowPacking& packing = choice.layout.cut.packing;
   // The copy engine takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const bool together = choice.instance->config.can_merge() && merges_together(problem, choice.layout.cut);
+  const bool together = choice.instance->config.can_merge() && merges_together(choice.layout.cut);
   Parameters parameters{
       .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
       .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),
@@ -78,8 +81,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .counters = gpu::counters_after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
-  // Few sequences are read too soon for a guess to pay. Other calls that merge in a second launch forgo it with them.
-  parameters.call.may_guess &= together;
+  // A second launch keeps the next call's blocks from starting early.
+  parameters.call.may_guess &= together && gains_by_guessing(problem, choice.layout.cut);
   const Instance& plain = instances_for(problem).back();
   const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
   gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,

@@ -105,8 +105,8 @@ class Loader {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
     shared_.wait_for_stage(tile_.stage);
     // More than a tile in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
-    // A pair has one tile between two, which is too little once an item is under way.
-    if (parameters_.cluster == 1 || turn < kConfig.stages()) {
+    // A pair has one tile between two, which is too little once an item is under way. The queries do not count.
+    if (turn != 0 && (parameters_.cluster == 1 || turn < kConfig.stages())) {
       const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
       shared_.loaded[previous.slot()][min(warp_, 1)].wait(previous.parity());
     }

@@ -178,12 +178,9 @@ class Scorer {
       if (!deferred) hand_over(kSummers);
     }
     tile_.advance();
-    // The summers need nothing more for a part.
-    const bool whole = item.part.is_whole();
-    if (!whole) hand_over(kSummers);
     softmax.finish();
     finish_rows(item, notes, softmax, unit);
-    if (whole) hand_over(kSummers);
+    hand_over(kSummers);
   }
 
   HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
@@ -229,7 +226,10 @@ class Scorer {
   HEEDFUL_DEVICE void hand_over(int summers) {
     arch::fence_async_proxy();
     __syncwarp();
-    if (arch::lane() < summers) shared_.scored[tile_.stage.previous_slot()][arch::lane()].arrive();
+#pragma unroll
+    for (int summer = 0; summer < summers; ++summer) {
+      if (arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][summer].arrive();
+    }
   }
 
   // The LSE and the output's factor, or a part's state.
@@ -249,7 +249,7 @@ class Scorer {
             result.factor * tile::output_scale(problem_.scales, work);
       } else {
         if (work.spoiled != 0) state.sum = core::kNaN;
-        gpu::store_part_state(call_.part_row(notes.slot, own.first_row + tile::row_in_warp(row)), state);
+        notes.part_states[own.first_row + tile::row_in_warp(row)] = state;
       }
     }
   }

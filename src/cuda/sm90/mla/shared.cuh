@@ -64,6 +64,7 @@ struct ItemNotes {
   int32_t slot;  // of a part
   // Until the last tile is scored, what undoes the scaling of BF16 queries into FP16's range. Then the output's factor.
   float row_factors[kRows];
+  core::SoftmaxState part_states[kRows];
 };
 
 // An item's queries come through the rings too, as a tile before its first, which the scorer alone reads. It then
@@ -85,6 +86,7 @@ struct Shared {
   [[no_unique_address]] arch::Tiles<NarrowStage<kConfig.latent>, kConfig.narrow_stages> narrow;
   // For the sums of each quad's two rows, before a tile is added.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
+  float largest_sums[kSummers][kRows];  // in size, of a part
 
   // For each half; the rotary parts go with the second.
   arch::Barrier loaded[kConfig.stages()][kSummers];    // `loaders` -> scorer

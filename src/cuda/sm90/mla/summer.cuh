@@ -56,7 +56,7 @@ class Summer {
     if (item.part.is_whole()) {
       store_output(item.work, notes);
     } else {
-      store_part(item, notes.slot);
+      store_part(item, notes);
     }
   }
 
@@ -138,19 +138,44 @@ class Summer {
     }
   }
 
-  HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, int32_t slot) {
-    const int live_rows = gpu::count_live_rows(item.work, call_.cut.packing) - first_row_;
-    if (live_rows <= 0) return;
+  HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, const ItemNotes& notes) {
+    const int live_rows = gpu::count_live_rows(item.work, call_.cut.packing);
+    if (first_row_ >= live_rows) return;
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      float* const channels =
-          call_.part_row(slot, first_row_ + tile::row_in_warp(row)) + plan::kLineFloats + (summer_ * kChannels);
+      const float largest = largest_sum(row);
+      if (tile::quad_lane() == 0) shared_.largest_sums[summer_][first_row_ + tile::row_in_warp(row)] = largest;
+    }
+    sync_with_other_summer();
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const int index = first_row_ + tile::row_in_warp(row);
+      if (index >= live_rows) continue;
+      const float unit = gpu::narrow_unit(fmaxf(shared_.largest_sums[0][index], shared_.largest_sums[1][index]));
+      auto* const channels = reinterpret_cast<uint16_t*>(call_.part_sums(notes.slot, index)) + (summer_ * kChannels);
 #pragma unroll
       for (int product = 0; product < kProducts; ++product) {
-        tile::store_floats(channels + (product * kProductChannels), sums_[product], row,
-                           tile::row_in_warp(row) < live_rows);
+        gpu::store_narrow(channels + (product * kProductChannels), sums_[product], row, unit);
       }
+      if (summer_ == row && tile::quad_lane() == 0)
+        gpu::store_part_state(call_.part_state(notes.slot, index), notes.part_states[index], unit);
     }
+    __syncwarp();
+    sync_with_other_summer();
+  }
+
+  HEEDFUL_DEVICE float largest_sum(int row) {
+    float chains[2] = {};
+#pragma unroll
+    for (Sums& sums : sums_) {
+      sums.each_in_row(row, [&](float sum, int column) { chains[column % 2] = fmaxf(chains[column % 2], fabsf(sum)); });
+    }
+    return tile::quad_max(fmaxf(chains[0], chains[1]));
+  }
+
+  // With its warp that has the same rows. Barriers 0 to 2 are the block's and the scorer's.
+  HEEDFUL_DEVICE void sync_with_other_summer() const {
+    arch::named_barrier_sync(3 + (first_row_ / tile::kWarpRows), kSummers * arch::kWarpThreads);
   }
 
   const Parameters& parameters_;

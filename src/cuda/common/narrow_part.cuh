@@ -1,0 +1,51 @@
+// A part whose sums are FP16, in a unit of each row's own. With few sequences, Hopper's MLA kernel would otherwise
+// write and read about as many bytes of parts as of the cache.
+//
+// Each lane stores its own four pairs of a run of channels side by side, so it is the merge that puts them in order,
+// once for all parts.
+#pragma once
+
+#include "cuda/tile/merge.cuh"
+
+namespace heedful::gpu {
+
+inline constexpr int kNarrowRun = 32;
+
+// Makes the largest of a row's sums 2^15, so that it and its equals are exact.
+HEEDFUL_DEVICE float narrow_unit(float largest_size) { return fmaxf(largest_size * 0x1p-15F, 0x1p-126F); }
+
+// One row of each lane.
+template <int kColumns>
+HEEDFUL_DEVICE void store_narrow(uint16_t* channels, tile::Fragment<kColumns>& sums, int row, float unit) {
+  const float factor = arch::reciprocal(unit);
+#pragma unroll
+  for (int run = 0; run < kColumns / kNarrowRun; ++run) {
+    const auto pair = [&](int index) {
+      const int first = (run * kNarrowRun / tile::kQuadLanes) + (2 * index);
+      return arch::pack<core::DType::kFloat16>(sums.at(row, first) * factor, sums.at(row, first + 1) * factor);
+    };
+    reinterpret_cast<uint4*>(channels + (run * kNarrowRun))[tile::quad_lane()] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
+HEEDFUL_DEVICE float4 widen_group(float2 stored) {
+  const float2 low = arch::unpack<core::DType::kFloat16>(__float_as_uint(stored.x));
+  const float2 high = arch::unpack<core::DType::kFloat16>(__float_as_uint(stored.y));
+  return {low.x, low.y, high.x, high.y};
+}
+
+// From a group as it is stored to one of adjacent channels. Neighbouring lanes have neighbouring groups.
+HEEDFUL_DEVICE void put_in_order(tile::GroupSums& sums, int& group) {
+  const bool keeps_second = (group & 2) != 0;
+#pragma unroll
+  for (int index = 0; index < 2; ++index) {
+    float& first = sums.values[index];
+    float& second = sums.values[2 + index];
+    const float received = __shfl_xor_sync(arch::kAllLanes, keeps_second ? first : second, 2);
+    first = keeps_second ? received : first;
+    second = keeps_second ? second : received;
+  }
+  group = (group & ~5) | ((group & 1) << 2) | ((group & 4) >> 2);
+}
+
+}  // namespace heedful::gpu
