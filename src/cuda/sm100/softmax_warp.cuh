@@ -187,10 +187,10 @@ class SoftmaxWarp {
       channels = problem_.out.row(work.rows.outer, row.out_token, row.head);
     } else if (row.live) {
       const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
-      const int32_t slot = meeting.slot(meeting.own);
+      float* const part_row = call_.part_row(meeting.slot(meeting.own), rows.first_row + own_row());
       if (work.spoiled != 0) state.sum = core::kNaN;
-      if (half() == 0) gpu::store_part_state(call_.part_state(slot, rows.first_row + own_row()), state);
-      channels = call_.part_sums(slot, rows.first_row + own_row());
+      if (half() == 0) gpu::store_part_state(part_row, state);
+      channels = part_row + plan::kLineFloats;
     }
     if (__any_sync(arch::kAllLanes, row.live))
       store_sums(channels, whole ? problem_.out.dtype : DType::kFloat32, factor);

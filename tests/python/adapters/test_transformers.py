@@ -49,8 +49,8 @@ def build(backend, kind, settings, attention, dtype=FP32, auto=transformers.Auto
     return model.to(backend.device, dtype).eval()
 
 
-def assert_as_eager(backend, dtype, kind, settings, run, **how):
-    choices = ("heedful", dtype), ("eager", dtype), ("eager", FP32)
+def assert_as_eager(backend, dtype, kind, settings, run, reference="eager", **how):
+    choices = ("heedful", dtype), (reference, dtype), (reference, FP32)
     assert_as_close_as_the_default(*(run(build(backend, kind, settings, *choice, **how)) for choice in choices))
 
 
@@ -206,12 +206,12 @@ def test_models_that_know_only_the_mask_of_eager(cpu_backend, calls, kind, paddi
     assert calls
 
 
-def test_a_tower_that_knows_only_the_mask_of_eager(cpu_backend):
-    """The other towers of Gemma 4 take a boolean mask, which this one would read the wrong way round."""
+def test_a_tower_that_knows_only_one_kind_of_mask(cpu_backend):
+    """It reads the other the wrong way round. Which depends on transformers' version: it is that of its default."""
     settings = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
     sound, real = cpu_backend.random().normal(1, 60, 128), torch.ones(1, 60, dtype=torch.bool)
-    settings, auto = settings | {"initializer_range": 0.2}, transformers.AutoModel
-    assert_as_eager(cpu_backend, FP32, "gemma4_audio", settings, lambda model: model(sound, real)[0], auto=auto)
+    settings, how = settings | {"initializer_range": 0.2}, {"auto": transformers.AutoModel, "reference": None}
+    assert_as_eager(cpu_backend, FP32, "gemma4_audio", settings, lambda model: model(sound, real)[0], **how)
 
 
 SHARED_KV = GROUPED | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 14, "global_head_dim": 64}
@@ -230,6 +230,8 @@ SHARED_KV |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidde
     ids=["gemma4-left", "gemma4-right", "gemma4-static", "falcon-alibi", "bert-generation"],
 )
 def test_models_that_read_their_mask(cpu_backend, calls, kind, settings, cache, padding):
+    if kind == "falcon" and not hasattr(transformers.models.falcon.modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip("this version's Falcon takes no registered attention")
     inputs, how = batch(cpu_backend, padding), {"cache_implementation": cache, "disable_compile": True}
     assert_as_eager(cpu_backend, FP32, kind, settings, lambda model: generate(model, inputs, **how))
     if (kind, padding) == ("gemma4_text", "left"):
@@ -264,13 +266,31 @@ def test_rules_turn_into_the_mask_that_they_stand_for(cpu_backend, padding, case
     assert torch.equal(mask, expected)
 
 
-def test_reading_a_mask_compiles(cpu_backend):
-    def read(mask):
-        last = mask[:, :, -2:, :]
-        return torch.where(last, 0.0, -1.0), ~mask, 1.0 - mask.float(), torch.cat([mask, mask[..., :3]], -1)
+def read_by_functions(mask):
+    return torch.where(mask[:, :, -2:, :], 0.0, -1.0), 1.0 - mask.float(), torch.cat([mask, mask[..., :3]], -1)
 
+
+def invert(mask):
+    return ~mask
+
+
+def dynamo_inverts_objects():
+    class Plain:
+        def __invert__(self):
+            return torch.ones(1)
+
+    try:
+        torch.compile(invert, fullgraph=True, backend="eager")(Plain())
+    except torch._dynamo.exc.Unsupported:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("read", [read_by_functions, invert])
+def test_reading_a_mask_compiles(cpu_backend, read):
+    whole = read is not invert or dynamo_inverts_objects()
     mask, expected = masks(cpu_backend, "llama", "left")
-    torch.testing.assert_close(torch.compile(read, fullgraph=True, backend="eager")(mask), read(expected))
+    torch.testing.assert_close(torch.compile(read, fullgraph=whole, backend="eager")(mask), read(expected))
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])
