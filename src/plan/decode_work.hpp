@@ -111,9 +111,8 @@ struct Part {
   HEEDFUL_RULE bool is_whole() const { return count == quanta; }
 };
 
-// A row of a part is a line of L2 for states, then its weighted sums of V, not yet divided: FP32, or FP16 in a narrow
-// part. Both are written in whole sectors, since L2 would fetch the rest of one from DRAM. A merge's time goes by the
-// lines that it asks for, so the states of four slots share the first one's line.
+// A row of a part is a line of L2 for its state, then its weighted sums of V, not yet divided: FP32, or FP16 in a
+// narrow part. Both are written in whole sectors, since L2 would fetch the rest of one from DRAM.
 inline constexpr int32_t kSectorFloats = 8;
 inline constexpr int32_t kLineFloats = 32;
 HEEDFUL_RULE constexpr int32_t part_row_floats(int32_t channels) {

@@ -61,11 +61,6 @@ struct DecodeCall {
   }
 
   HEEDFUL_RULE int32_t slot_floats() const { return cut.slot_rows * cut.row_floats; }
-  HEEDFUL_RULE float* part_sums(int32_t slot, int row) const { return part_row(slot, row) + plan::kLineFloats; }
-  HEEDFUL_RULE float* part_state(int32_t slot, int row) const {
-    const int32_t sector = slot & ((plan::kLineFloats / plan::kSectorFloats) - 1);
-    return part_row(slot - sector, row) + (sector * plan::kSectorFloats);
-  }
   HEEDFUL_RULE float* part_row(int32_t slot, int row) const {
     return slots + (int64_t{row} * cut.row_floats) + (int64_t{slot} * slot_floats());
   }

@@ -56,13 +56,13 @@ class OwnParts {
   // For the whole block, once it has written them and met.
   template <int kWarps>
   HEEDFUL_DEVICE void merge(SharedCounter* counters, const DecodeCall& call) {
-    constexpr int kLoads = kUsualMergeLoads;
     const int count = arch::uniform(count_);
     if (count == 0) return;
     const core::Share warps{arch::warp(), kWarps};
     const int own = kWarps - 1 - warps.index;  // the last warps are the likeliest to have no span
     const bool counts = own < count && arch::lane() == 0;
     const bool has_left = counts && wait_for_others(MeetingCounter(counters, parts_[own].meeting), duties_[own]);
+    __syncwarp();
     __syncthreads();
     if (counts && !has_left) MeetingCounter(counters, parts_[own].meeting).leave();
     __syncwarp();
@@ -70,7 +70,7 @@ class OwnParts {
     for (int index = 0; index < count; ++index) {
       const ListedPart& part = parts_[index];
       if (duties_[index] == Duty::kNone) continue;
-      merge_share<true, kLoads>(call, part, duties_[index] == Duty::kAll ? warps : share_of_part(part.meeting, warps));
+      merge_share<true>(call, part, duties_[index] == Duty::kAll ? warps : share_of_part(part.meeting, warps));
     }
   }
 

@@ -8,9 +8,9 @@
 namespace heedful::gpu {
 
 // `unit` is that of a narrow part's sums.
-HEEDFUL_DEVICE void store_part_state(float* sector, core::SoftmaxState state, float unit = 0.0F) {
-  reinterpret_cast<float4*>(sector)[0] = {state.reference, state.sum, unit, 0.0F};
-  reinterpret_cast<float4*>(sector)[1] = {};
+HEEDFUL_DEVICE void store_part_state(float* part_row, core::SoftmaxState state, float unit = 0.0F) {
+  reinterpret_cast<float4*>(part_row)[0] = {state.reference, state.sum, unit, 0.0F};
+  reinterpret_cast<float4*>(part_row)[1] = {};
 }
 
 // One row of what a warp has summed, in shared memory.
@@ -50,8 +50,9 @@ HEEDFUL_DEVICE void finish_group(const DecodeCall& call, const DecodeItem& item,
   if (item.part.is_whole()) {
     tile::RowOutput(call.problem, item.work, rows_from(call, 0).at(item.work, at.row), state).store(sums, at.group);
   } else {
-    if (at.group == 0) store_part_state(call.part_state(slot, at.row), state);
-    tile::store_run<tile::kGroupChannels>(call.part_sums(slot, at.row) + channel, core::DType::kFloat32, sums.values);
+    float* const part_row = call.part_row(slot, at.row);
+    if (at.group == 0) store_part_state(part_row, state);
+    tile::store_run<tile::kGroupChannels>(part_row + plan::kLineFloats + channel, core::DType::kFloat32, sums.values);
   }
 }
 
@@ -60,7 +61,7 @@ inline constexpr int kUsualMergeLoads = 17;
 
 // Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneGroups
 // groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight.
-template <int kLanes, int kLaneGroups, int kLoads = kUsualMergeLoads, bool kNarrow = false>
+template <int kLanes, int kLaneGroups, bool kNarrow = false, int kLoads = kUsualMergeLoads>
 class PartMerger {
  public:
   static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
@@ -100,15 +101,14 @@ class PartMerger {
     }
   }
 
-  // Calls read(step, place_of(the part's slot), whether it exists) for parts `own`, `own` + kStride and so on of a
-  // round.
-  template <int kCount, int kStride, class PlaceOf, class Read>
-  HEEDFUL_DEVICE void read_parts(int first, int own, PlaceOf place_of, Read read) const {
+  // Calls read(step, the part's row, whether it exists) for parts `own`, `own` + kStride and so on of a round.
+  template <int kCount, int kStride, class Read>
+  HEEDFUL_DEVICE void read_parts(int row, int first, int own, Read read) const {
     // Through a shuffle, or each step's offset would be kept in two registers.
     const int64_t stride = arch::uniform(call_.slot_floats()) * int64_t{kStride};
     const int left = min(meeting_.parts - first, kRoundParts) - own;
-    const float* later = place_of(meeting_.later_slots + first + own);
-    read(0, place_of(meeting_.slot(first + own)), left > 0);
+    const float* later = call_.part_row(meeting_.later_slots + first + own, row);
+    read(0, call_.part_row(meeting_.slot(first + own), row), left > 0);
 #pragma unroll
     for (int step = 1; step < kCount; ++step) read(step, later += stride, step * kStride < left);
   }
@@ -123,21 +123,18 @@ class PartMerger {
       Group values[kSteps][kLaneGroups];
       // Everything waits for the states, so with those last, all loads travel together.
       read_parts<kSteps, kPartLanes>(
-          first, arch::lane() / kLanes, [&](int32_t slot) { return call_.part_sums(slot, row); },
-          [&](int step, const float* sums, bool exists) {
+          row, first, arch::lane() / kLanes, [&](int step, const float* part_row, bool exists) {
+            const Group* const sums = reinterpret_cast<const Group*>(part_row + plan::kLineFloats) + first_group;
 #pragma unroll
             for (int index = 0; index < kLaneGroups; ++index) {
-              const int group = first_group + (index * kLanes);
-              values[step][index] = exists && group < groups_
-                                        ? arch::load_in_order(reinterpret_cast<const Group*>(sums) + group)
-                                        : Group{};
+              const bool reads = exists && first_group + (index * kLanes) < groups_;
+              values[step][index] = reads ? arch::load_in_order(sums + (index * kLanes)) : Group{};
             }
           });
       read_parts<kLaneStates, arch::kWarpThreads>(
-          first, arch::lane(), [&](int32_t slot) { return call_.part_state(slot, row); },
-          [&](int step, const float* state, bool exists) {
+          row, first, arch::lane(), [&](int step, const float* part_row, bool exists) {
             states[step] =
-                exists ? arch::load_in_order(reinterpret_cast<const State*>(state)) : State{-core::kInfinity};
+                exists ? arch::load_in_order(reinterpret_cast<const State*>(part_row)) : State{-core::kInfinity};
           });
 
       float largest = reference;
@@ -191,19 +188,19 @@ HEEDFUL_DEVICE core::Share share_of_part(const plan::Meeting& meeting, core::Sha
 }
 
 // The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
-template <bool kNarrow, int kLoads = kUsualMergeLoads>
+template <bool kNarrow>
 HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share share) {
   // Through shuffles, into uniform registers: the loads in flight need all the others.
   const plan::Meeting& given = listed.meeting;
   const plan::Meeting meeting{arch::uniform(given.parts), 0, 0, arch::uniform(given.first_slot),
                               arch::uniform(given.later_slots)};
-  using Rows = PartMerger<arch::kWarpThreads, 4, kLoads, kNarrow>;
-  using Quarters = PartMerger<arch::kWarpThreads, 1, kLoads, kNarrow>;
-  using Lines = PartMerger<8, 1, kLoads, kNarrow>;
+  using Rows = PartMerger<arch::kWarpThreads, 4, kNarrow>;
+  using Quarters = PartMerger<arch::kWarpThreads, 1, kNarrow>;
+  using Lines = PartMerger<8, 1, kNarrow>;
   if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
   if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
   if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
-  PartMerger<4, 1, kLoads, kNarrow>(call, listed.work, meeting).run(share);
+  PartMerger<4, 1, kNarrow>(call, listed.work, meeting).run(share);
 }
 
 }  // namespace heedful::gpu

@@ -60,7 +60,7 @@ HEEDFUL_DEVICE void merge_if_last(const Parameters& parameters, Shared<kConfig>&
   const plan::Meeting& meeting = shared.meeting;
   const bool is_last = keeps_count() && parameters.counters[meeting.counter].draw(meeting.parts) == meeting.parts - 1;
   if (__syncthreads_or(is_last) == 0) return;
-  gpu::PartMerger<arch::kWarpThreads, 1, 34>(parameters.call, shared.item.work, meeting).run({warp, kWarps});
+  gpu::PartMerger<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, meeting).run({warp, kWarps});
 }
 
 template <Config kConfig>

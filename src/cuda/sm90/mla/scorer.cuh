@@ -167,11 +167,11 @@ class Scorer {
       }
       deferred = kDefers && index != last && shared_.loaded[next.slot()][0].has_completed(next.parity());
       const bool corrected = softmax.update(scores, unit);
-      sync();  // no warp still reads the rotary parts
-      tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
       // All lanes of a quad write the same.
       shared_.corrections[tile_.stage.slot()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
           corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
+      sync();  // no warp still reads the rotary parts
+      tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
       if (index == last) break;
       tile_.advance();
       deferred = __all_sync(arch::kAllLanes, deferred);
@@ -180,6 +180,7 @@ class Scorer {
     tile_.advance();
     softmax.finish();
     finish_rows(item, notes, softmax, unit);
+    sync();  // racecheck does not follow a lane's writes through __syncwarp to another lane's arrival
     hand_over(kSummers);
   }
 

@@ -152,13 +152,13 @@ class Summer {
       const int index = first_row_ + tile::row_in_warp(row);
       if (index >= live_rows) continue;
       const float unit = gpu::narrow_unit(fmaxf(shared_.largest_sums[0][index], shared_.largest_sums[1][index]));
-      auto* const channels = reinterpret_cast<uint16_t*>(call_.part_sums(notes.slot, index)) + (summer_ * kChannels);
+      float* const part_row = call_.part_row(notes.slot, index);
+      auto* const channels = reinterpret_cast<uint16_t*>(part_row + plan::kLineFloats) + (summer_ * kChannels);
 #pragma unroll
       for (int product = 0; product < kProducts; ++product) {
         gpu::store_narrow(channels + (product * kProductChannels), sums_[product], row, unit);
       }
-      if (summer_ == row && tile::quad_lane() == 0)
-        gpu::store_part_state(call_.part_state(notes.slot, index), notes.part_states[index], unit);
+      if (summer_ == row && tile::quad_lane() == 0) gpu::store_part_state(part_row, notes.part_states[index], unit);
     }
     __syncwarp();
     sync_with_other_summer();
