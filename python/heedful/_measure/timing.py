@@ -30,16 +30,21 @@ def make_timer(device: Device, calls: Sequence[Call]) -> Timer:
     in_turn = itertools.cycle(calls)
     count = max(round(BATCH_SECONDS / device.batch(in_turn, 1)()), 1)
     batch = device.batch(in_turn, count)
-    return lambda: batch() / count
+
+    def timer() -> float:
+        if device.kind == "cuda":  # a CPU would fall asleep, and run the next milliseconds at half its speed
+            time.sleep(REST_SECONDS)
+        return batch() / count
+
+    return timer
 
 
 def median_seconds(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
-    """Runs the timers in A-B-B-A order, resting before each."""
+    """Runs the timers in A-B-B-A order."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
     for _ in range(rounds):
         for name in order:
-            time.sleep(REST_SECONDS)
             samples[name].append(timers[name]())
         order.reverse()
     return {name: statistics.median(seconds) for name, seconds in samples.items()}

@@ -2,6 +2,7 @@ import json
 import statistics
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -190,8 +191,16 @@ def test_an_mla_cache_is_counted_and_copied_once():
     assert not any(map(np.shares_memory, case.tensors, copy))
 
 
-def test_timers_run_in_abba_order_and_give_medians(monkeypatch):
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+@pytest.mark.parametrize(("kind", "rests"), [("cuda", [timing.REST_SECONDS]), ("cpu", [])])
+def test_only_a_gpu_rests_before_a_timing(monkeypatch, kind, rests):
+    slept = []
+    monkeypatch.setattr(timing.time, "sleep", slept.append)
+    device = SimpleNamespace(kind=kind, batch=lambda _, count: lambda: 1e-3 * count)
+    assert timing.make_timer(device, [None])() == pytest.approx(1e-3)
+    assert slept == rests
+
+
+def test_timers_run_in_abba_order_and_give_medians():
     ticks = iter(range(6))
     squares = dict.fromkeys("ab", lambda: next(ticks) ** 2)
     assert timing.median_seconds(squares, 3) == {"a": 3**2, "b": 2**2}  # a runs at 0, 3 and 4; b at 1, 2 and 5
