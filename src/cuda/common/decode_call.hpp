@@ -32,10 +32,12 @@ inline bool has_only_key_lengths(const core::Problem& problem) {
 }
 
 struct DecodeCall {
+  static constexpr int32_t kMostGuessBytes = 192 * 1024;  // those of all multiprocessors fill half of L2
+
   plan::DecodeCut cut;
   bool queries_in_runs;
   Predecessor predecessor;
-  bool may_guess;                     // see pipeline/first_item.cuh
+  int32_t guess_bytes;                // for each worker to prefetch, or 0 for no guess; see pipeline/first_item.cuh
   const plan::PlannedSequence* plan;  // may be null
   float* slots;                       // numbered by plan::Meeting
   core::Fault* errors;
@@ -46,7 +48,8 @@ struct DecodeCall {
     const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary) &&
                          (!problem.q_latent || moves_in_runs(problem.q_latent, problem.shape.dim_v));
     const bool may_guess = predecessor == Predecessor::kUnknown && plan == nullptr && has_only_key_lengths(problem);
-    DecodeCall call{cut, in_runs, predecessor, may_guess, plan, static_cast<float*>(slots), execution.errors, problem};
+    const int32_t guessed = may_guess ? kMostGuessBytes : 0;
+    DecodeCall call{cut, in_runs, predecessor, guessed, plan, static_cast<float*>(slots), execution.errors, problem};
     // A lone query stands at the last key, so nothing lies to its right.
     core::MaskRules& rules = call.problem.rules;
     if (problem.batching.q_tokens == 1 && !rules.align_start) rules.right = core::kUnbounded;

@@ -64,6 +64,7 @@ inline constexpr int kUsualMergeLoads = 17;
 template <int kLanes, int kLaneGroups, bool kNarrow = false, int kLoads = kUsualMergeLoads>
 class PartMerger {
  public:
+  static constexpr int kSpanGroups = kLanes * kLaneGroups;
   static constexpr int kPartLanes = arch::kWarpThreads / kLanes;
   static constexpr int kSteps = kLoads / kLaneGroups;
   static constexpr int kRoundParts = kSteps * kPartLanes;
@@ -90,7 +91,6 @@ class PartMerger {
  private:
   using State = std::conditional_t<kNarrow, float4, float2>;
   using Group = std::conditional_t<kNarrow, float2, float4>;
-  static constexpr int kSpanGroups = kLanes * kLaneGroups;
   static constexpr int kLaneStates = core::ceil_div(kRoundParts, arch::kWarpThreads);
 
   static HEEDFUL_DEVICE float4 widen(Group group) {
@@ -181,26 +181,36 @@ class PartMerger {
   const int groups_;
 };
 
-// A warp's share of a meeting's spans, where each part has `warps`.
-HEEDFUL_DEVICE core::Share share_of_part(const plan::Meeting& meeting, core::Share warps) {
-  const int32_t parts = arch::uniform(meeting.parts);
-  return {(warps.index * parts) + arch::uniform(meeting.own), warps.count * parts};
+// A warp's share of a meeting's spans, where each of the `workers` has `warps`.
+HEEDFUL_DEVICE core::Share share_of_warp(core::Share workers, core::Share warps) {
+  const int32_t count = arch::uniform(workers.count);
+  return {(warps.index * count) + arch::uniform(workers.index), warps.count * count};
 }
 
-// The more parts, the narrower a span, so that there are spans for all of them and each takes one round of loads.
+// Calls use<Merger>(). The more parts, the narrower a span, so that each takes one round of loads.
+template <bool kNarrow, class Use>
+HEEDFUL_DEVICE auto with_merger_of(int32_t parts, Use use) {
+  using Rows = PartMerger<arch::kWarpThreads, 4, kNarrow>;
+  using Quarters = PartMerger<arch::kWarpThreads, 1, kNarrow>;
+  using Lines = PartMerger<8, 1, kNarrow>;
+  if (parts <= Rows::kRoundParts) return use.template operator()<Rows>();
+  if (parts <= Quarters::kRoundParts) return use.template operator()<Quarters>();
+  if (parts <= Lines::kRoundParts) return use.template operator()<Lines>();
+  return use.template operator()<PartMerger<4, 1, kNarrow>>();
+}
+
+HEEDFUL_DEVICE int most_row_spans(int32_t parts) {
+  return with_merger_of<true>(
+      parts, [&]<class Merger>() { return kMostLatentChannels / tile::kGroupChannels / Merger::kSpanGroups; });
+}
+
 template <bool kNarrow>
 HEEDFUL_DEVICE void merge_share(const DecodeCall& call, const ListedPart& listed, core::Share share) {
   // Through shuffles, into uniform registers: the loads in flight need all the others.
   const plan::Meeting& given = listed.meeting;
   const plan::Meeting meeting{arch::uniform(given.parts), 0, 0, arch::uniform(given.first_slot),
                               arch::uniform(given.later_slots)};
-  using Rows = PartMerger<arch::kWarpThreads, 4, kNarrow>;
-  using Quarters = PartMerger<arch::kWarpThreads, 1, kNarrow>;
-  using Lines = PartMerger<8, 1, kNarrow>;
-  if (meeting.parts <= Rows::kRoundParts) return Rows(call, listed.work, meeting).run(share);
-  if (meeting.parts <= Quarters::kRoundParts) return Quarters(call, listed.work, meeting).run(share);
-  if (meeting.parts <= Lines::kRoundParts) return Lines(call, listed.work, meeting).run(share);
-  PartMerger<4, 1, kNarrow>(call, listed.work, meeting).run(share);
+  with_merger_of<kNarrow>(meeting.parts, [&]<class Merger>() { Merger(call, listed.work, meeting).run(share); });
 }
 
 }  // namespace heedful::gpu

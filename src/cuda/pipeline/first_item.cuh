@@ -12,7 +12,6 @@ namespace heedful::inline pipeline {
 // A thread takes a row of the queries and a key. The page table may still change too, so the loaders read it afresh.
 template <int kWarps, int kTileKeys>
 HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
-  constexpr int kMostBytes = 192 * 1024;  // those of all multiprocessors fill half of L2
   const core::Problem& problem = call.problem;
   const core::Shape& shape = problem.shape;
   const core::WorkItem& work = item.work;
@@ -27,7 +26,7 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
     prefetch(problem.q, {work.rows.outer, row.out_token}, row.head, shape.dim);
   }
   const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
-  const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < kMostBytes &&
+  const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.guess_bytes &&
                          index / kTileKeys < item.tiles.count && keys.holds(index);
   if (!is_wanted || item.column != work.kv_head * call.cut.columns_per_kv_head) return;
   const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + index, false);
@@ -43,7 +42,7 @@ HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shar
   gpu::DecodeItem& item = shared.items.items[0];
   const bool cuts = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
   // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
-  bool guesses = call.may_guess && batching.batch < kWarps * arch::kWarpThreads;
+  bool guesses = call.guess_bytes != 0 && batching.batch < kWarps * arch::kWarpThreads;
   if (!guesses && call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
 #pragma unroll 1
   for (;; guesses = false) {

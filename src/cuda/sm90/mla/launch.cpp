@@ -75,6 +75,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
       .cluster = choice.cluster,
       .key_grid = key_grid(problem.batching, box, !choice.gathers),
+      .merger_spans = 8,
       .gathers = choice.gathers,
       .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_output_in_chunks(problem),
       .parts = together ? nullptr : gpu::PartList::after(choice.layout.parts, workspace),
@@ -82,7 +83,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
   // A second launch keeps the next call's blocks from starting early.
-  parameters.call.may_guess &= together && gains_by_guessing(problem, choice.layout.cut);
+  if (!together || !gains_by_guessing(problem, choice.layout.cut)) parameters.call.guess_bytes = 0;
   const Instance& plain = instances_for(problem).back();
   const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
   gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,

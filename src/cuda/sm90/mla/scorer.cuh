@@ -61,7 +61,7 @@ class Scorer {
     } else if (!item.part.is_whole()) {
       const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
       notes.slot = meeting.slot(meeting.own);
-      shared_.own_parts.add(parameters_.counters, meeting, work);
+      shared_.own_parts.add(parameters_.counters, call_, {meeting, work}, parameters_.merger_spans);
     }
   }
 
