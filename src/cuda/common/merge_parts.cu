@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
     const ListedPart& listed = parameters.list->at(slot);
     if (listed.meeting.parts < 2) continue;
-    const core::Share share = share_of_warp({listed.meeting.own, listed.meeting.parts}, {warp, kSharingBlocks * kWarps});
+    const core::Share share =
+        share_of_warp({listed.meeting.own, listed.meeting.parts}, {warp, kSharingBlocks * kWarps});
     if (kIsForHopper && call.cut.narrow_parts) {
       merge_share<kIsForHopper>(call, listed, share);
     } else {
