@@ -10,6 +10,7 @@ from heedful._measure.device import Call, Device
 
 BATCH_SECONDS = 4e-3
 REST_SECONDS = 25e-3
+WARM_UP_SECONDS = 0.2  # NumPy's threads go on spinning after the reference, and would take a core from the timings
 COLD_BYTES = 200e6  # several times the last-level cache
 MOST_COPIES = 128
 HOST_CALLS = 100  # too few to fill a GPU's launch queue, which would make the host wait
@@ -30,6 +31,9 @@ def make_timer(device: Device, calls: Sequence[Call]) -> Timer:
     in_turn = itertools.cycle(calls)
     count = max(round(BATCH_SECONDS / device.batch(in_turn, 1)()), 1)
     batch = device.batch(in_turn, count)
+    warm_up = WARM_UP_SECONDS if device.kind == "cpu" else 0.0
+    while warm_up > 0:
+        warm_up -= batch()
 
     def timer() -> float:
         if device.kind == "cuda":  # a CPU would fall asleep, and run the next milliseconds at half its speed

@@ -28,6 +28,7 @@ def small_bench(command, monkeypatch, tmp_path):
     """Runs the benchmark on small versions of its rows, and returns its JSON too."""
     monkeypatch.setattr(bench, "load_workloads", lambda table: list(map(shrunk, load_workloads(table))))
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(timing, "MOST_COPIES", 2)
     monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
 
@@ -192,11 +193,13 @@ def test_an_mla_cache_is_counted_and_copied_once():
 
 
 @pytest.mark.parametrize(("kind", "rests"), [("cuda", [timing.REST_SECONDS]), ("cpu", [])])
-def test_only_a_gpu_rests_before_a_timing(monkeypatch, kind, rests):
-    slept = []
+def test_a_gpu_rests_and_a_cpu_warms_up(monkeypatch, kind, rests):
+    slept, ran = [], []
     monkeypatch.setattr(timing.time, "sleep", slept.append)
-    device = SimpleNamespace(kind=kind, batch=lambda _, count: lambda: 1e-3 * count)
-    assert timing.make_timer(device, [None])() == pytest.approx(1e-3)
+    device = SimpleNamespace(kind=kind, batch=lambda _, count: lambda: ran.append(count) or 1e-3 * count)
+    timer = timing.make_timer(device, [None])
+    assert (1e-3 * sum(ran) >= timing.WARM_UP_SECONDS) == (kind == "cpu")
+    assert timer() == pytest.approx(1e-3)
     assert slept == rests
 
 
