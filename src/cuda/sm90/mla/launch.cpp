@@ -36,10 +36,16 @@ bool merges_together(const plan::DecodeCut& cut) {
   return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns;
 }
 
-// Few sequences are read too soon for a guess to pay: its prefetches only delay the queries.
-bool gains_by_guessing(const core::Problem& problem, const plan::DecodeCut& cut) {
-  constexpr int64_t kMostUsualParts = 4;
-  return kMostUsualParts * problem.batching.batch >= cut.stretches;
+// With fewer for each merger, too many workers wait at a meeting. With more, their loads queue up in L1.
+constexpr int32_t kMergerSpans = 4;
+
+// The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
+// then only delay the queries.
+int32_t most_guess_bytes(const core::Problem& problem, const plan::DecodeCut& cut) {
+  constexpr int32_t kTileBytes = 2 * kTileKeys * (gpu::kMostLatentChannels + kRopeChannels);
+  const auto has_parts_up_to = [&](int64_t parts) { return parts * problem.batching.batch >= cut.stretches; };
+  if (has_parts_up_to(4)) return gpu::DecodeCall::kMostGuessBytes;
+  return has_parts_up_to(10) ? kTileBytes : 0;
 }
 
 }  // namespace
@@ -75,7 +81,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
       .cluster = choice.cluster,
       .key_grid = key_grid(problem.batching, box, !choice.gathers),
-      .merger_spans = 8,
+      .merger_spans = kMergerSpans,
       .gathers = choice.gathers,
       .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_output_in_chunks(problem),
       .parts = together ? nullptr : gpu::PartList::after(choice.layout.parts, workspace),
@@ -83,7 +89,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
   // A second launch keeps the next call's blocks from starting early.
-  if (!together || !gains_by_guessing(problem, choice.layout.cut)) parameters.call.guess_bytes = 0;
+  parameters.call.guess_bytes =
+      core::min(parameters.call.guess_bytes, together ? most_guess_bytes(problem, choice.layout.cut) : 0);
   const Instance& plain = instances_for(problem).back();
   const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
   gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,
