@@ -11,8 +11,9 @@ namespace heedful::gpu {
 
 inline constexpr int kNarrowRun = 32;
 
-// Makes the largest of a row's sums 2^15, so that it and its equals are exact.
-HEEDFUL_DEVICE float narrow_unit(float largest_size) { return fmaxf(largest_size * 0x1p-15F, 0x1p-126F); }
+// Makes the largest of a row's sums 2^15, so that it and its equals are exact. At the least unit, FP16's normal numbers
+// end where FP32's do. A smaller one would be flushed to zero when the merge weights it.
+HEEDFUL_DEVICE float narrow_unit(float largest_size) { return fmaxf(largest_size * 0x1p-15F, 0x1p-112F); }
 
 // One row of each lane.
 template <int kColumns>

@@ -120,6 +120,13 @@ def test_parts_keep_the_range_of_their_values(backend, kind, size, splits):
     assert (result.out == size).all()
 
 
+@pytest.mark.parametrize("size", [2.0**-108, 2.0**-118])
+def test_tiny_parts_keep_their_unequal_weights(backend, size):
+    backend.require_bfloat16()
+    result = backend.check(MlaCase([(1, 256)], dtype=BF16, splits=4), v=size)
+    assert (result.out.double().cpu() / size - 1).abs().max() < 2**-6
+
+
 @pytest.mark.parametrize("large", [5, 300])
 def test_parts_keep_small_channels_beside_a_large_one(backend, large):
     values = torch.full([512], 3 * 2.0**-10).index_fill(0, torch.tensor(large), 2.0**12)

@@ -36,7 +36,7 @@ bool merges_together(const plan::DecodeCut& cut) {
   return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns;
 }
 
-// With fewer for each merger, too many workers wait at a meeting. With more, their loads queue up in L1.
+// With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
 constexpr int32_t kMergerSpans = 4;
 
 // The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
