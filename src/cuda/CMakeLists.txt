@@ -16,9 +16,12 @@ set(sm90_kernels
   sm90/decode/float16.cu
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
+  sm90/mla/merge_parts.cu
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu
-  sm90/prefill/value_copy.cu)
+  sm90/prefill/value_copy.cu
+  sm90/slim_mla/bfloat16.cu
+  sm90/slim_mla/float16.cu)
 set(sm90_host
   common/mla_layout.cpp
   pipeline/row_map.cpp
@@ -26,7 +29,8 @@ set(sm90_host
   sm90/decode/launch.cpp
   sm90/mla/launch.cpp
   sm90/prefill/launch.cpp
-  sm90/route.cpp)
+  sm90/route.cpp
+  sm90/slim_mla/launch.cpp)
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
 set(sm100_kernels sm100/bfloat16.cu sm100/float16.cu sm100/fp8.cu)

@@ -35,6 +35,9 @@ inline bool has_output_in_chunks(const core::Problem& problem) {
   return problem.shape.dim_v * core::element_bytes(problem.out.dtype) % kAlignment == 0 &&
          has_aligned_rows(problem.out);
 }
+inline bool has_16_bit_output_in_chunks(const core::Problem& problem) {
+  return core::is_16_bit(problem.out.dtype) && has_output_in_chunks(problem);
+}
 
 inline bool turns_in_runs(const core::Rotary& rotary) {
   const auto is_aligned = [](const core::FloatMatrix& table) {

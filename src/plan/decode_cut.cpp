@@ -120,7 +120,6 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   DecodeCut cut = cut_into_columns(problem, kernel, decoded, workers);
   const int32_t most_queries = core::min(problem.batching.max_len_q, core::min(decoded.most, cut.packing.queries));
   cut.slot_rows = core::max(most_queries, 1) * cut.packing.heads;
-  cut.narrow_parts = kernel.narrow_parts;
   cut.row_floats = part_row_floats(kernel.part_channels / (kernel.narrow_parts ? 2 : 1));
   const size_t slot_bytes = sizeof(float) * cut.slot_rows * cut.row_floats;
   cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(kernel.tile_bytes);

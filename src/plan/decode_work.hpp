@@ -38,7 +38,6 @@ struct DecodeCut {
   int32_t row_floats = 0;
   float part_tiles = 0.0F;  // a part has the bytes of this many tiles
   bool one_worker_merges = true;
-  bool narrow_parts = false;
 };
 
 inline constexpr int32_t kPartKeys = 1024;  // for kByLength

@@ -111,14 +111,17 @@ HEEDFUL_DEVICE void prefetch_line_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A launch finds its parameters in no cache, and would wait for their lines one after another.
-template <class Parameters>
+// A launch finds its parameters in no cache, and a warp would wait for their lines one after another. So the block's
+// warps share them out.
+template <int kThreads, class Parameters>
 HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   constexpr uint32_t kLineWords = 16;
+  constexpr uint32_t kLastWord = (sizeof(Parameters) / 4) - 1;
+  const uint32_t own = threadIdx.x / kWarpThreads * kLineWords;
   uint32_t sum = 0;
 #pragma unroll
-  for (uint32_t word = 0; word < sizeof(Parameters) / 4; word += kLineWords) {
-    sum += reinterpret_cast<const uint32_t*>(&parameters)[word];
+  for (uint32_t word = 0; word <= kLastWord; word += kThreads / kWarpThreads * kLineWords) {
+    sum += reinterpret_cast<const uint32_t*>(&parameters)[min(word + own, kLastWord)];
   }
   if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }

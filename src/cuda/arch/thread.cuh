@@ -93,7 +93,13 @@ HEEDFUL_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The same, for a whole block whose warps come to it at different instructions.
+// __syncthreads for a block's first so many warps.
+template <int kWarps>
+HEEDFUL_DEVICE void sync_first_warps() {
+  named_barrier_sync(0, kWarps * kWarpThreads);
+}
+
+// For a whole block whose warps come to it at different instructions.
 HEEDFUL_DEVICE void barrier_sync_from_anywhere(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -52,7 +52,7 @@ HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t
 
 __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_constant__ Parameters parameters) {
   const core::AppendProblem& problem = parameters.problem;
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kTokenThreads>(parameters);
   // In this order, the next kernel may read anything but the cache without waiting.
   arch::wait_for_earlier_kernels();
   arch::let_next_kernel_start();

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) make_plan_kernel(const __grid_consta
   if (threadIdx.x == 0) load = {};
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
   arch::let_next_kernel_start();
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kThreads>(parameters);
   arch::wait_for_earlier_kernels();
 
   const bool bad_offsets = has_bad_offsets(batching, parameters.errors);

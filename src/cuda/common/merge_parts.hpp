@@ -29,7 +29,8 @@ struct alignas(kAlignment) PartList {
   HEEDFUL_RULE ListedPart& at(int32_t slot) { return reinterpret_cast<ListedPart*>(this + 1)[slot]; }
 };
 
-// Does nothing without a list.
+// Does nothing without a list. With kNarrow, the parts are those of narrow_part.cuh.
+template <bool kNarrow = false>
 void merge_parts(const DecodeCall& call, PartList* list, int32_t most_slots, const core::Execution& execution);
 
 }  // namespace heedful::gpu

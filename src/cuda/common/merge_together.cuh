@@ -5,12 +5,16 @@
 // long, and if one has given up, the last to arrive merges everything. Those still waiting then write the same bits.
 #pragma once
 
+#include "cuda/arch/barrier.cuh"
 #include "cuda/common/parts.cuh"
 #include "cuda/common/shared_counter.cuh"
 
 namespace heedful::gpu {
 
 // Each part joins and arrives, and a merger then leaves. The count's halves are the arrivals and the departures.
+//
+// All but `join` are for a whole warp. After a loop in one lane alone, every shuffle of the merge would take a slow
+// way.
 class MeetingCounter {
  public:
   HEEDFUL_DEVICE MeetingCounter(SharedCounter& counter, int32_t parts, int32_t mergers)
@@ -24,37 +28,56 @@ class MeetingCounter {
 
   // Returns this worker's share of the merge, with a negative index if it is no merger.
   HEEDFUL_DEVICE core::Share arrive() const {
-    const uint64_t before = counter_.add(1);
-    if (arrivals(before) == parts_ - 1 && departures(before) != 0) return {};
-    return {static_cast<int32_t>(arrivals(before) + mergers_ - parts_), static_cast<int32_t>(mergers_)};
+    const uint64_t own = arch::lane() == 0 ? counter_.add(1) : 0;
+    const int32_t earlier = arch::uniform(arrivals(own));
+    if (earlier == parts_ - 1 && arch::uniform(departures(own)) != 0) return {};
+    return {earlier + mergers_ - parts_, mergers_};
   }
 
-  HEEDFUL_DEVICE bool all_have_arrived() const { return arrivals(counter_.read()) == parts_; }
+  HEEDFUL_DEVICE bool all_have_arrived() const {
+    return __all_sync(arch::kAllLanes, arrivals(counter_.read()) == parts_);
+  }
 
-  // Returns whether all had arrived.
-  HEEDFUL_DEVICE bool leave() const {
-    const uint64_t before = counter_.add(uint64_t{1} << 32U);
-    if (departures(before) == mergers_ - 1) counter_.zero();
-    return arrivals(before) == parts_;
+  HEEDFUL_DEVICE void leave() const {
+    if (arch::lane() == 0) zero_if_last(counter_.add_unordered(kDeparture));
+    __syncwarp();
+  }
+
+  // Leaves too. Returns whether some had still not arrived.
+  HEEDFUL_DEVICE bool give_up() const {
+    const uint64_t before = arch::lane() == 0 ? zero_if_last(counter_.add(kDeparture)) : 0;
+    return arch::uniform(arrivals(before)) != parts_;
   }
 
  private:
+  static constexpr uint64_t kDeparture = uint64_t{1} << 32U;
+
   static HEEDFUL_DEVICE uint32_t arrivals(uint64_t count) { return static_cast<uint32_t>(count); }
-  static HEEDFUL_DEVICE uint32_t departures(uint64_t count) { return static_cast<uint32_t>(count >> 32U); }
+  static HEEDFUL_DEVICE uint32_t departures(uint64_t count) { return static_cast<uint32_t>(count / kDeparture); }
+
+  HEEDFUL_DEVICE uint64_t zero_if_last(uint64_t before) const {
+    if (departures(before) == mergers_ - 1) counter_.zero();
+    return before;
+  }
 
   SharedCounter& counter_;
-  uint32_t parts_;
-  uint32_t mergers_;
+  int32_t parts_;
+  int32_t mergers_;
 };
 
 // A worker's parts, in shared memory. It has one column and a balanced stretch, so two at most.
 class OwnParts {
  public:
   // These two are for one thread.
-  HEEDFUL_DEVICE void init() { count_ = 0; }
-  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPart& part, int merger_spans) {
+  HEEDFUL_DEVICE void init() {
+    count_ = 0;
+    for (arch::Barrier& decided : decided_) decided.init(1);
+  }
+  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPart& part) {
+    // With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
+    constexpr int kMergerSpans = 4;
     const int32_t spans = count_live_rows(part.work, call.cut.packing) * most_row_spans(part.meeting.parts);
-    mergers_[count_] = core::clamp(spans / merger_spans, 1, part.meeting.parts);
+    mergers_[count_] = core::clamp(spans / kMergerSpans, 1, part.meeting.parts);
     parts_[count_] = part;
     counter_of(counters, count_++).join();
   }
@@ -63,20 +86,13 @@ class OwnParts {
   template <int kWarps>
   HEEDFUL_DEVICE void merge(SharedCounter* counters, const DecodeCall& call) {
     const int count = arch::uniform(count_);
-    if (count == 0) return;
     const int warp = arch::warp();
     const int own = kWarps - 1 - warp;  // the last warps are the likeliest to have no span
-    const bool counts = own < count && arch::lane() == 0;
-    core::Share duty;
-    const bool has_to_leave = counts && wait_for_others(counter_of(counters, own), duty);
-    __syncwarp();
-    if (counts) duties_[own] = duty;
-    __syncthreads();
-    if (has_to_leave) counter_of(counters, own).leave();
-    __syncwarp();
+    if (own < count) meet(counter_of(counters, own), own);
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
-      if (duties_[index].index < 0) continue;
+      decided_[index].wait(0);
+      if (arch::uniform(duties_[index].index) < 0) continue;
       merge_share<true>(call, parts_[index], share_of_warp(duties_[index], {warp, kWarps}));
     }
   }
@@ -86,23 +102,26 @@ class OwnParts {
     return {counters[parts_[index].meeting.counter], parts_[index].meeting.parts, mergers_[index]};
   }
 
-  // Returns whether it has still to leave.
-  static HEEDFUL_DEVICE bool wait_for_others(const MeetingCounter& counter, core::Share& duty) {
+  HEEDFUL_DEVICE void meet(const MeetingCounter& counter, int index) {
     constexpr int kPolls = 128;  // about 60 us, which is more than workers that started together end apart
-    duty = counter.arrive();
-    if (duty.index < 0) return false;
-    if (duty.index == duty.count - 1) return true;  // the last to arrive
+    core::Share duty = counter.arrive();
+    const bool merges = duty.index >= 0;
+    bool waits = merges && duty.index != duty.count - 1;  // the last to arrive need not
 #pragma unroll 1
-    for (int poll = 0; poll < kPolls; ++poll) {
-      if (counter.all_have_arrived()) return true;
+    for (int poll = 0; poll < kPolls && waits; ++poll) waits = !counter.all_have_arrived();
+    if (waits && counter.give_up()) duty.index = -1;
+    if (arch::lane() == 0) {
+      duties_[index] = duty;
+      decided_[index].arrive();
     }
-    if (!counter.leave()) duty.index = -1;
-    return false;
+    __syncwarp();
+    if (merges && !waits) counter.leave();
   }
 
   int32_t count_;
   int32_t mergers_[2];
   core::Share duties_[2];
+  arch::Barrier decided_[2];
   ListedPart parts_[2];
 };
 

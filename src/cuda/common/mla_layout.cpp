@@ -19,15 +19,15 @@ int32_t packed_queries(const core::Problem& problem) {
 }
 
 plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t queries, int32_t workers) {
-  const plan::DecodeKernel kernel{
-      .rows = tile.rows,
-      .most_heads = tile.rows / queries,
-      .tile_keys = tile.keys,
-      .tile_bytes = tile.keys * (tile.latent + kMostRopeChannels) * core::element_bytes(problem.v.dtype),
-      .unsplit_tiles = 2,
-      .part_channels = tile.latent,
-      .one_worker_merges = false,
-      .narrow_parts = tile.narrow_parts};
+  constexpr int32_t kUnsplitKeys = 128;
+  const plan::DecodeKernel kernel{.rows = tile.rows,
+                                  .most_heads = tile.rows / queries,
+                                  .tile_keys = tile.keys,
+                                  .tile_bytes = tile.bytes(core::element_bytes(problem.v.dtype)),
+                                  .unsplit_tiles = core::max(kUnsplitKeys / tile.keys, 2),
+                                  .part_channels = tile.latent,
+                                  .one_worker_merges = false,
+                                  .narrow_parts = tile.narrow_parts};
   return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, workers);
 }
 

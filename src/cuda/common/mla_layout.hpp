@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "cuda/layout.hpp"
 #include "plan/decode_cut.hpp"
 
 namespace heedful::gpu {
@@ -12,6 +13,8 @@ struct MlaTile {
   int32_t keys;
   int32_t latent;  // channels
   bool narrow_parts = false;
+
+  constexpr int32_t bytes(int32_t element_bytes) const { return keys * (latent + kMostRopeChannels) * element_bytes; }
 };
 
 struct MlaLayout {

@@ -29,6 +29,16 @@ HEEDFUL_DEVICE void store_narrow(uint16_t* channels, tile::Fragment<kColumns>& s
   }
 }
 
+template <int kFragments, int kColumns>
+HEEDFUL_DEVICE float largest_sum(tile::Fragment<kColumns> (&sums)[kFragments], int row) {
+  float chains[2] = {};
+#pragma unroll
+  for (tile::Fragment<kColumns>& some : sums) {
+    some.each_in_row(row, [&](float sum, int column) { chains[column % 2] = fmaxf(chains[column % 2], fabsf(sum)); });
+  }
+  return tile::quad_max(fmaxf(chains[0], chains[1]));
+}
+
 HEEDFUL_DEVICE float4 widen_group(float2 stored) {
   const float2 low = arch::unpack<core::DType::kFloat16>(__float_as_uint(stored.x));
   const float2 high = arch::unpack<core::DType::kFloat16>(__float_as_uint(stored.y));

@@ -13,6 +13,43 @@ HEEDFUL_DEVICE void store_part_state(float* part_row, core::SoftmaxState state, 
   reinterpret_cast<float4*>(part_row)[1] = {};
 }
 
+struct RowsOfPart {
+  int first;  // of a warp
+  int live;   // of the item
+};
+
+// For kShares warps that have the same rows, and each a share of the channels. They meet by sync(), and `largest` is
+// shared memory. part_row_of takes a row of the item, and state_of one of the lane.
+template <int kShares, int kRows, int kFragments, int kColumns, class PartRowOf, class StateOf, class Sync>
+HEEDFUL_DEVICE void store_narrow_part(tile::Fragment<kColumns> (&sums)[kFragments], float (&largest)[kShares][kRows],
+                                      int share, RowsOfPart rows, PartRowOf part_row_of, StateOf state_of, Sync sync) {
+#pragma unroll
+  for (int row = 0; row < tile::kLaneRows; ++row) {
+    const float own = largest_sum(sums, row);
+    if (tile::quad_lane() == 0) largest[share][rows.first + tile::row_in_warp(row)] = own;
+  }
+  __syncwarp();
+  sync();
+#pragma unroll
+  for (int row = 0; row < tile::kLaneRows; ++row) {
+    const int index = rows.first + tile::row_in_warp(row);
+    if (index >= rows.live) continue;
+    float size = largest[0][index];
+#pragma unroll
+    for (int other = 1; other < kShares; ++other) size = fmaxf(size, largest[other][index]);
+    const float unit = narrow_unit(size);
+    float* const part_row = part_row_of(index);
+    auto* const channels = reinterpret_cast<uint16_t*>(part_row + plan::kLineFloats) + (share * kFragments * kColumns);
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      store_narrow(channels + (fragment * kColumns), sums[fragment], row, unit);
+    }
+    if (share == row && tile::quad_lane() == 0) store_part_state(part_row, state_of(row), unit);
+  }
+  __syncwarp();
+  sync();
+}
+
 // One row of what a warp has summed, in shared memory.
 template <int kChannels>
 struct WarpResult {
@@ -196,7 +233,9 @@ HEEDFUL_DEVICE auto with_merger_of(int32_t parts, Use use) {
   if (parts <= Rows::kRoundParts) return use.template operator()<Rows>();
   if (parts <= Quarters::kRoundParts) return use.template operator()<Quarters>();
   if (parts <= Lines::kRoundParts) return use.template operator()<Lines>();
-  return use.template operator()<PartMerger<4, 1, kNarrow>>();
+  // Narrow groups take half of the registers.
+  return use.template
+  operator()<std::conditional_t<kNarrow, PartMerger<8, 1, true, 2 * kUsualMergeLoads>, PartMerger<4, 1>>>();
 }
 
 HEEDFUL_DEVICE int most_row_spans(int32_t parts) {

@@ -28,10 +28,10 @@ HEEDFUL_DEVICE bool finds_bad_offset(const core::Batching& batching, core::Fault
   return bad;
 }
 
-// For a whole block.
-HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record) {
+// For a block's first so many threads.
+HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record, int threads = blockDim.x) {
   if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
-  return __syncthreads_or(finds_bad_offset(batching, record, threadIdx.x, blockDim.x)) != 0;
+  return arch::named_barrier_any(0, threads, finds_bad_offset(batching, record, threadIdx.x, threads));
 }
 
 }  // namespace heedful::gpu

@@ -24,17 +24,18 @@ class alignas(kCounterBytes) SharedCounter {
   HEEDFUL_DEVICE int32_t draw(int32_t draws) { return zero_after_last(add(1), draws); }
 
   // The same without that promise, in a third of the time.
-  HEEDFUL_DEVICE int32_t draw_number(int32_t draws) {
-    return zero_after_last(count_in(atomicAdd(reinterpret_cast<unsigned long long*>(&word_), kStep)), draws);
-  }
+  HEEDFUL_DEVICE int32_t draw_number(int32_t draws) { return zero_after_last(add_unordered(1), draws); }
 
-  // These four are also for merge_together.cuh, which counts in another way.
+  // These are also for merge_together.cuh, which counts in another way.
   template <class IsPossible>
   HEEDFUL_DEVICE void zero_unless(IsPossible is_possible) {
     const uint64_t seen = arch::load_relaxed(&word_);
     if (!is_possible(count_in(seen))) atomicCAS(reinterpret_cast<unsigned long long*>(&word_), seen, kZero);
   }
   HEEDFUL_DEVICE uint64_t add(uint64_t amount) { return count_in(arch::add_in_order(&word_, amount * kStep)); }
+  HEEDFUL_DEVICE uint64_t add_unordered(uint64_t amount) {
+    return count_in(atomicAdd(reinterpret_cast<unsigned long long*>(&word_), amount * kStep));
+  }
   HEEDFUL_DEVICE uint64_t read() const { return count_in(arch::load_acquiring(&word_)); }
   HEEDFUL_DEVICE void zero() { word_ = kZero; }
 

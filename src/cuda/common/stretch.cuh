@@ -43,8 +43,8 @@ struct Stretch {
   StretchCursor start;
   bool bad_offsets;
 
-  // For the whole block. `scratch` is shared memory that is not yet in use. Returns the first of the sequences that
-  // this thread has read, if any.
+  // For the block's first kWarps. `scratch` is shared memory that is not yet in use. Returns the first of the sequences
+  // that this thread has read, if any.
   template <int kWarps, int kTileKeys>
   HEEDFUL_DEVICE core::Sequence find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
     // By the warps that are likeliest to be idle.
@@ -55,7 +55,7 @@ struct Stretch {
     } else if (threadIdx.x == 0) {
       work_out(call, index);
     }
-    __syncthreads();
+    arch::sync_first_warps<kWarps>();
     return own;
   }
 
@@ -88,7 +88,7 @@ struct Stretch {
     };
     auto* const tallies = static_cast<Tally*>(scratch);
     const bool bad = (call.plan == nullptr || plan::rechecks_offsets(call.problem)) &&
-                     has_bad_offsets(call.problem.batching, call.errors);
+                     has_bad_offsets(call.problem.batching, call.errors, kWarps * arch::kWarpThreads);
     const uint32_t batch = call.problem.batching.batch;
     const uint32_t run = (batch / (kWarps * arch::kWarpThreads)) + 1;
     const uint32_t first = threadIdx.x * run;
@@ -107,7 +107,7 @@ struct Stretch {
       total = start.position = end = 0;
       bad_offsets = bad;
     }
-    __syncthreads();
+    arch::sync_first_warps<kWarps>();
 
     const Tally other = arch::lane() < kWarps ? tallies[arch::lane()] : Tally{};
     const int32_t all = arch::warp_sum(other.sum);

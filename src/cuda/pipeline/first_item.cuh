@@ -35,14 +35,21 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   prefetch(problem.k, place, work.kv_head, shape.dim);
 }
 
-// For the whole block. It sets `shared`'s stretch and walk, and one thread calls cut(item) to take the next from those.
-template <int kWarps, int kTileKeys, class Shared, class Cut>
-HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut) {
+// With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
+template <int kWarps>
+HEEDFUL_DEVICE bool guesses_first_item(const gpu::DecodeCall& call) {
+  return call.guess_bytes != 0 && call.problem.batching.batch < kWarps * arch::kWarpThreads;
+}
+
+// For the block's first kWarps. It sets `shared`'s stretch and walk, and one thread calls cut(item) to take the next
+// from those. All call prefetch(item) with a guess.
+template <int kWarps, int kTileKeys, class Shared, class Cut, class Prefetch>
+HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut,
+                                       Prefetch prefetch) {
   const core::Batching& batching = call.problem.batching;
   gpu::DecodeItem& item = shared.items.items[0];
   const bool cuts = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
-  // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
-  bool guesses = call.guess_bytes != 0 && batching.batch < kWarps * arch::kWarpThreads;
+  bool guesses = guesses_first_item<kWarps>(call);
   if (!guesses && call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
 #pragma unroll 1
   for (;; guesses = false) {
@@ -52,15 +59,21 @@ HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shar
       cut(item);
     }
     if (!guesses) break;
-    __syncthreads();
-    prefetch_item<kWarps, kTileKeys>(call, item);
+    arch::sync_first_warps<kWarps>();
+    prefetch(item);
     arch::wait_for_earlier_kernels();
     const bool is_stale = batching.seqlens_k && threadIdx.x < batching.batch &&
                           (own.fault || batching.seqlens_k[threadIdx.x] != own.used_slots);
-    if (__syncthreads_or(is_stale) == 0) break;
+    if (!arch::named_barrier_any(0, kWarps * arch::kWarpThreads, is_stale)) break;
   }
   if (cuts) shared.items.handovers[0].loaded.arrive();
   __syncwarp();
+}
+
+template <int kWarps, int kTileKeys, class Shared, class Cut>
+HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut) {
+  publish_first_item<kWarps, kTileKeys>(
+      call, shared, scratch, cut, [&](const gpu::DecodeItem& item) { prefetch_item<kWarps, kTileKeys>(call, item); });
 }
 
 }  // namespace heedful::inline pipeline

@@ -93,7 +93,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 template <Generation kGeneration, core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, kMostBlocks) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kThreads>(parameters);
   run_block<kConfig>(gpu::as_plain_step_if<kConfig.is_plain_step()>(parameters, kConfig.step_types()));
 }
 

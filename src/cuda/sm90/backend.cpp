@@ -21,7 +21,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
     request.cut = route.prefill->cut;
     request.workers = route.multiprocessors / route.prefill->cluster;
   }
-  if (route.decode || route.mla) {
+  if (route.decode || problem.q_latent) {
     request.sequences =
         reinterpret_cast<plan::PlannedSequence*>(static_cast<std::byte*>(memory) + route.regions.planned_sequences);
   }
@@ -45,7 +45,7 @@ class HopperBackend final : public gpu::GpuBackend {
 
   core::KernelChoice choose(const core::Problem& problem, int32_t device) const override {
     const Route chosen = route(problem, device);
-    return {gpu::kernel_names(chosen.prefill, chosen.decode, chosen.mla), chosen.regions.workspace_end,
+    return {gpu::kernel_names(chosen.prefill, chosen.decode, chosen.mla, chosen.slim_mla), chosen.regions.workspace_end,
             chosen.regions.plan_end};
   }
 
@@ -68,6 +68,10 @@ class HopperBackend final : public gpu::GpuBackend {
     }
     if (chosen.mla) {
       mla::launch(problem, *chosen.mla, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);
+    }
+    if (chosen.slim_mla) {
+      slim_mla::launch(problem, *chosen.slim_mla, plan.sequences, workspace + chosen.regions.parts, predecessor,
+                       execution);
     }
     if (chosen.decode) {
       decode::launch(problem, *chosen.decode, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);

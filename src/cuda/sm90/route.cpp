@@ -40,8 +40,11 @@ Route route(const core::Problem& problem, int32_t device) {
   Route result;
   result.multiprocessors = gpu::check_support(problem, device);
   if (problem.q_latent) {
-    result.mla = mla::choose(problem, result.multiprocessors);
-    result.regions = divide_memory(problem, result, result.mla->workspace_bytes);
+    const mla::Choice wide = mla::choose(problem, result.multiprocessors);
+    result.slim_mla = slim_mla::choose(problem, result.multiprocessors);
+    if (!result.slim_mla) result.mla = wide;
+    // The slim kernel's parts are the same, so a call with fewer queries may take it.
+    result.regions = divide_memory(problem, result, wide.workspace_bytes);
     return result;
   }
   if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.multiprocessors);

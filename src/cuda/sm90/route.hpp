@@ -6,6 +6,7 @@
 #include "cuda/sm90/decode/launch.hpp"
 #include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
+#include "cuda/sm90/slim_mla/launch.hpp"
 
 namespace heedful::sm90 {
 
@@ -24,7 +25,8 @@ struct Route {
   int32_t multiprocessors = 0;
   std::optional<prefill::Choice> prefill;
   std::optional<decode::Choice> decode;
-  std::optional<mla::Choice> mla;  // never with the other two
+  std::optional<mla::Choice> mla;  // these two are never with another
+  std::optional<slim_mla::Choice> slim_mla;
   Regions regions;
 
   bool copies_values() const { return prefill && prefill->instance->config.inputs == prefill::Inputs::kE4M3Keys; }

@@ -122,4 +122,24 @@ HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& sums, const float (&facto
   }
 }
 
+// Either way, but without the rows that have no query, which are filled apart.
+template <int kFragments, int kColumns>
+HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&sums)[kFragments], const float (&factors)[kLaneRows],
+                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
+                                    int first_channel, bool in_chunks) {
+  core::WorkItem live = item;
+  live.rows.count = item.len_q;
+#pragma unroll
+  for (int index = 0; index < kFragments; ++index) {
+    const int channel = first_channel + (index * kColumns);
+    if (!in_chunks) {
+      store_elements(sums[index], factors, problem, live, rows, channel);
+    } else if (problem.out.dtype == DType::kFloat16) {
+      store_in_chunks<DType::kFloat16>(sums[index], factors, problem, live, rows, channel);
+    } else {
+      store_in_chunks<DType::kBFloat16>(sums[index], factors, problem, live, rows, channel);
+    }
+  }
+}
+
 }  // namespace heedful::tile

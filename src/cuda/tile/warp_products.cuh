@@ -135,30 +135,40 @@ HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fr
   }
 }
 
-// Sums the scores of kWarps warps that each took a share of the channels, in the same order in each. `buffer_of(i)` is
-// shared memory for the i-th of them, and `sync` is their barrier.
-template <int kWarps, int kKeys, class BufferOf, class Sync>
-HEEDFUL_DEVICE void add_up_shares(Fragment<kKeys>& scores, int own, BufferOf buffer_of, Sync sync) {
-  constexpr int kChunks = sizeof(scores) / sizeof(float4);
-  const auto chunk_of = [&](int warp, int chunk) -> float4& {
-    return reinterpret_cast<float4*>(buffer_of(warp))[(chunk * arch::kWarpThreads) + arch::lane()];
-  };
+// Warps that each take a share of the channels add up their scores through shared memory, in a buffer for each.
+template <int kKeys>
+HEEDFUL_DEVICE void store_share(const Fragment<kKeys>& scores, void* buffer) {
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
+  for (int chunk = 0; chunk < sizeof(scores) / sizeof(float4); ++chunk) {
     const float* const values = scores.values + (4 * chunk);
-    chunk_of(own, chunk) = {values[0], values[1], values[2], values[3]};
+    static_cast<float4*>(buffer)[(chunk * arch::kWarpThreads) + arch::lane()] = {values[0], values[1], values[2],
+                                                                                 values[3]};
   }
-  sync();
+}
+
+// In the same order in every warp. `buffer_of(i)` is the i-th warp's.
+template <int kWarps, int kKeys, class BufferOf>
+HEEDFUL_DEVICE void sum_shares(Fragment<kKeys>& scores, BufferOf buffer_of) {
+  constexpr int kChunks = sizeof(scores) / sizeof(float4);
   scores.clear();
 #pragma unroll
   for (int index = 0; index < kWarps * kChunks; ++index) {
-    const float4 share = chunk_of(index / kChunks, index % kChunks);
+    const auto* const chunks = reinterpret_cast<const float4*>(buffer_of(index / kChunks));
+    const float4 share = chunks[(index % kChunks * arch::kWarpThreads) + arch::lane()];
     float* const sums = scores.values + (4 * (index % kChunks));
     sums[0] += share.x;
     sums[1] += share.y;
     sums[2] += share.z;
     sums[3] += share.w;
   }
+}
+
+// Both steps, where `sync` is the warps' barrier.
+template <int kWarps, int kKeys, class BufferOf, class Sync>
+HEEDFUL_DEVICE void add_up_shares(Fragment<kKeys>& scores, int own, BufferOf buffer_of, Sync sync) {
+  store_share(scores, buffer_of(own));
+  sync();
+  sum_shares<kWarps>(scores, buffer_of);
 }
 
 // Calls body<the cache's type>().

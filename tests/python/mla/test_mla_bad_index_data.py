@@ -21,7 +21,9 @@ def test_lengths_and_rows_out_of_range(backend, name, value):
     call.expect_bad_sequence(SPOILED, name)
 
 
-@pytest.mark.parametrize("options", [{}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, {"heads": 32}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}]
+)
 @pytest.mark.parametrize(("column", "page"), [(0, -1), (2, LARGEST), (-1, "one past the last")])
 def test_a_page_out_of_range(backend, column, page, options):
     call = backend.prepare(THREE.but(k_form="paged", **options))

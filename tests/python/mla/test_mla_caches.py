@@ -28,6 +28,7 @@ def test_garbage_in_a_call_before(backend):
     assert (backend.check(MlaCase([(1, 77)]), q=0, q_latent=0, v=1).out == 1).all()
 
 
+@pytest.mark.parametrize("heads", [16, 24])
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
 @pytest.mark.parametrize(
     "form",
@@ -43,8 +44,8 @@ def test_garbage_in_a_call_before(backend):
         {"max_seqlen_slack": 0, "spare_slots": 200},
     ],
 )
-def test_forms(backend, form, k_form):
-    backend.check(MlaCase([(2, 200), (2, 129)], k_form=k_form, **form))
+def test_forms(backend, form, k_form, heads):
+    backend.check(MlaCase([(2, 200), (2, 129)], heads=heads, k_form=k_form, **form))
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])

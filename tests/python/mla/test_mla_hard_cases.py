@@ -17,6 +17,7 @@ LOADINGS = {
     "all_fp8_small_pages": {"k_form": "paged", "page_size": 1, "dtype": E4M3},
 }
 each_loading = pytest.mark.parametrize("loading", LOADINGS.values(), ids=LOADINGS)
+few_and_many_heads = pytest.mark.parametrize("heads", [16, 40])  # Hopper has a kernel for each
 
 
 @each_loading
@@ -37,10 +38,11 @@ def test_empty_sequences_are_written(backend, splits, heads, loading):
 
 
 @each_loading
+@few_and_many_heads
 @pytest.mark.parametrize("len_k", [1, 48, 64, 129, 192])
-def test_the_page_table_is_not_read_past_a_sequence(backend, len_k, loading):
+def test_the_page_table_is_not_read_past_a_sequence(backend, len_k, heads, loading):
     """An entry that is used would be reported. The last row ends with the table, where the simulator allows no read."""
-    call = backend.prepare(MlaCase([(1, 1), (1, len_k)], **loading))
+    call = backend.prepare(MlaCase([(1, 1), (1, len_k)], heads=heads, **loading))
     table = call.options["page_table"]
     assert table.shape[1] == math.ceil(len_k / loading["page_size"])
     table[table == POISON] = 2**31 - 1
@@ -53,11 +55,12 @@ def test_nothing_is_read_past_a_tiny_cache(backend, types):
     backend.check(MlaCase([(1, 5)], **types))
 
 
+@few_and_many_heads
 @pytest.mark.parametrize("loading", [{}, *LOADINGS.values()], ids=["contiguous", *LOADINGS])
-def test_unused_latents_are_not_multiplied_in(backend, loading):
+def test_unused_latents_are_not_multiplied_in(backend, loading, heads):
     """Unused slots lie before and after the keys, in the same pages and tiles. A zero weight does not cancel them."""
     case = MlaCase([(1, 1), (1, 65), (1, 129), (1, 3)], leftpad=[0, 0, 0, 5], k_tokens=256, **loading)
-    call = backend.prepare(case)
+    call = backend.prepare(case.but(heads=heads))
     with_nan = call.check()
     unused = [bits(cache) == POISON for cache in (call.k, call.v)]
     for garbage in (0.0, math.inf if case.cache_type != E4M3 else 448.0):
@@ -75,20 +78,23 @@ def test_scores_that_keep_rising(backend, kind, heads):
     backend.check(case, q_latent=0, q=slopes, k=along_first_channel(torch.arange(640) // 64 * 4, 64))
 
 
+@few_and_many_heads
 @pytest.mark.parametrize("len_k", [1, 31, 33, 63, 65, 127, 129])
-def test_padding_is_not_counted(backend, len_k):
-    result = backend.check(MlaCase([(1, len_k)]), q=0, q_latent=0, v=1)
+def test_padding_is_not_counted(backend, len_k, heads):
+    result = backend.check(MlaCase([(1, len_k)], heads=heads), q=0, q_latent=0, v=1)
     assert (result.out == 1).all()
-    assert result.lse[0].tolist() == pytest.approx([math.log(len_k)] * 16, abs=1e-3)
+    assert result.lse[0].tolist() == pytest.approx([math.log(len_k)] * heads, abs=1e-3)
 
 
-def test_very_low_scores_are_not_hidden_ones(backend):
-    assert (backend.check(MlaCase([(1, 64)], scale=1.0), q=8, k=-128, q_latent=0, v=3).out == 3).all()
+@few_and_many_heads
+def test_very_low_scores_are_not_hidden_ones(backend, heads):
+    assert (backend.check(MlaCase([(1, 64)], heads=heads, scale=1.0), q=8, k=-128, q_latent=0, v=3).out == 3).all()
 
 
+@few_and_many_heads
 @pytest.mark.parametrize("scale", [0.0, -0.05])
-def test_a_scale_that_is_not_positive(backend, scale):
-    backend.check(MlaCase([(3, 300)], scale=scale))
+def test_a_scale_that_is_not_positive(backend, scale, heads):
+    backend.check(MlaCase([(2, 300)], heads=heads, scale=scale))
 
 
 def test_more_queries_than_keys(backend):

@@ -58,11 +58,12 @@ def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, sp
     call.verify()
 
 
-@pytest.mark.parametrize("heads", [16, 128])
-def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend, heads):
+@pytest.mark.parametrize("others", [0, 47])
+@pytest.mark.parametrize("heads", [16, 64, 128])
+def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend, heads, others):
     """The workers of the long sequence then do not all run at once."""
     gpu_backend.require_hardware()
-    call = gpu_backend.prepare(MlaCase([(1, 60_000)] + [(1, 300)] * 47, heads=heads, k_form="paged", page_size=64))
+    call = gpu_backend.prepare(MlaCase([(1, 60_000)] + [(1, 300)] * others, heads=heads, k_form="paged", page_size=64))
     alone = call.check()
     prompt = torch.zeros(1, 2**15, 8, 128, dtype=FP16, device=gpu_backend.device)
     margin = gpu_backend.multiprocessors // 3

@@ -38,7 +38,7 @@ template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = configs(kType)[kIndex];
   arch::let_next_kernel_start();
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kThreads>(parameters);
   run_block<kConfig>(gpu::as_plain_step_if<kConfig.variant == Variant::kPlainStep>(parameters, kConfig.step_types()));
 }
 

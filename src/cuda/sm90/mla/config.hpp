@@ -57,7 +57,6 @@ struct Parameters {
   RowMap rope_map;
   int32_t cluster;  // 2: neighbouring columns are a pair of blocks, which share the loads
   int32_t key_grid;
-  int32_t merger_spans;  // a meeting has a merger for each so many; see common/merge_together.cuh
   bool gathers;
   bool output_in_chunks;
   gpu::PartList* parts;          // null unless another launch merges them

@@ -25,7 +25,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   const gpu::DecodeCall& call = gpu::as_plain_step_if<kConfig.plain_step>(parameters.call, kConfig.step_types());
   arch::let_next_kernel_start();
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == kThreads - 1) shared.init(parameters);
   if (threadIdx.x == kThreads - 1 - arch::kWarpThreads) {
     arch::prefetch_tensor_map(parameters.q_latent_map.map);

@@ -36,13 +36,10 @@ bool merges_together(const plan::DecodeCut& cut) {
   return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns;
 }
 
-// With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
-constexpr int32_t kMergerSpans = 4;
-
 // The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
 // then only delay the queries.
 int32_t most_guess_bytes(const core::Problem& problem, const plan::DecodeCut& cut) {
-  constexpr int32_t kTileBytes = 2 * kTileKeys * (gpu::kMostLatentChannels + kRopeChannels);
+  constexpr int32_t kTileBytes = gpu::MlaTile{kRows, kTileKeys, gpu::kMostLatentChannels}.bytes(2);
   const auto has_parts_up_to = [&](int64_t parts) { return parts * problem.batching.batch >= cut.stretches; };
   if (has_parts_up_to(4)) return gpu::DecodeCall::kMostGuessBytes;
   return has_parts_up_to(10) ? kTileBytes : 0;
@@ -81,9 +78,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
       .cluster = choice.cluster,
       .key_grid = key_grid(problem.batching, box, !choice.gathers),
-      .merger_spans = kMergerSpans,
       .gathers = choice.gathers,
-      .output_in_chunks = core::is_16_bit(problem.out.dtype) && gpu::has_output_in_chunks(problem),
+      .output_in_chunks = gpu::has_16_bit_output_in_chunks(problem),
       .parts = together ? nullptr : gpu::PartList::after(choice.layout.parts, workspace),
       .counters = gpu::counters_after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
@@ -95,7 +91,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
   gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,
               parameters);
-  gpu::merge_parts(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
+  gpu::merge_parts<true>(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
 }
 
 }  // namespace heedful::sm90::mla

@@ -61,7 +61,7 @@ class Scorer {
     } else if (!item.part.is_whole()) {
       const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
       notes.slot = meeting.slot(meeting.own);
-      shared_.own_parts.add(parameters_.counters, call_, {meeting, work}, parameters_.merger_spans);
+      shared_.own_parts.add(parameters_.counters, call_, {meeting, work});
     }
   }
 
@@ -167,9 +167,10 @@ class Scorer {
       }
       deferred = kDefers && index != last && shared_.loaded[next.slot()][0].has_completed(next.parity());
       const bool corrected = softmax.update(scores, unit);
-      // All lanes of a quad write the same.
-      shared_.corrections[tile_.stage.slot()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
-          corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
+      if (tile::quad_lane() == 0) {
+        shared_.corrections[tile_.stage.slot()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
+            corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
+      }
       sync();  // no warp still reads the rotary parts
       tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.slot()], first_row);
       if (index == last) break;
@@ -180,7 +181,6 @@ class Scorer {
     tile_.advance();
     softmax.finish();
     finish_rows(item, notes, softmax, unit);
-    sync();  // racecheck does not follow a lane's writes through __syncwarp to another lane's arrival
     hand_over(kSummers);
   }
 
@@ -220,17 +220,14 @@ class Scorer {
                                                  ropes.advanced(bytes), true);
     }
     arch::wgmma_commit();
-    if (deferred && arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][1].arrive();
+    if (deferred) shared_.scored[tile_.stage.previous_slot()][1].arrive();
   }
 
   // The tile before, to the first so many summers.
   HEEDFUL_DEVICE void hand_over(int summers) {
     arch::fence_async_proxy();
-    __syncwarp();
 #pragma unroll
-    for (int summer = 0; summer < summers; ++summer) {
-      if (arch::lane() == 0) shared_.scored[tile_.stage.previous_slot()][summer].arrive();
-    }
+    for (int summer = 0; summer < summers; ++summer) shared_.scored[tile_.stage.previous_slot()][summer].arrive();
   }
 
   // The LSE and the output's factor, or a part's state.

@@ -90,7 +90,7 @@ struct Shared {
 
   // For each half; the rotary parts go with the second.
   arch::Barrier loaded[kConfig.stages()][kSummers];    // `loaders` -> scorer
-  arch::Barrier scored[kConfig.stages()][kSummers];    // each scorer warp -> its summer: the weights and corrections
+  arch::Barrier scored[kConfig.stages()][kSummers];    // each scorer thread -> its summer: the weights and corrections
   arch::Barrier consumed[kConfig.stages()][kSummers];  // each warp of its summer, in each block of a pair -> loaders
   // Loaded: each thread of two loader warps. Consumed: two warps of each summer.
   Handover narrow_handovers[2 * kNarrowStages];
@@ -121,7 +121,7 @@ struct Shared {
     for (int stage = 0; stage < kConfig.stages(); ++stage) {
       for (int half = 0; half < kSummers; ++half) {
         loaded[stage][half].init(loaders(parameters, half));
-        scored[stage][half].init(kWarpgroupWarps);
+        scored[stage][half].init(kWarpgroupThreads);
         consumed[stage][half].init(parameters.cluster * kWarpgroupWarps);
       }
     }

@@ -116,61 +116,22 @@ class Summer {
     for (Sums& sums : sums_) arch::wgmma_wait<0>(sums.values);
   }
 
-  // The rows with no query are the scorer's to fill.
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const ItemNotes& notes) {
-    const core::Problem& problem = call_.problem;
     const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
     const float* const own = notes.row_factors + rows.first_row;
     const float factors[] = {own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]};
     if (rows.first_row >= gpu::count_live_rows(item, call_.cut.packing)) return;
-    core::WorkItem live = item;
-    live.rows.count = item.len_q;
-#pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      const int channel = (summer_ * kChannels) + (product * kProductChannels);
-      if (!parameters_.output_in_chunks) {
-        tile::store_elements(sums_[product], factors, problem, live, rows, channel);
-      } else if (problem.out.dtype == DType::kFloat16) {
-        tile::store_in_chunks<DType::kFloat16>(sums_[product], factors, problem, live, rows, channel);
-      } else {
-        tile::store_in_chunks<DType::kBFloat16>(sums_[product], factors, problem, live, rows, channel);
-      }
-    }
+    tile::store_live_rows(sums_, factors, call_.problem, item, rows, summer_ * kChannels, parameters_.output_in_chunks);
   }
 
   HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, const ItemNotes& notes) {
     const int live_rows = gpu::count_live_rows(item.work, call_.cut.packing);
     if (first_row_ >= live_rows) return;
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) {
-      const float largest = largest_sum(row);
-      if (tile::quad_lane() == 0) shared_.largest_sums[summer_][first_row_ + tile::row_in_warp(row)] = largest;
-    }
-    sync_with_other_summer();
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) {
-      const int index = first_row_ + tile::row_in_warp(row);
-      if (index >= live_rows) continue;
-      const float unit = gpu::narrow_unit(fmaxf(shared_.largest_sums[0][index], shared_.largest_sums[1][index]));
-      float* const part_row = call_.part_row(notes.slot, index);
-      auto* const channels = reinterpret_cast<uint16_t*>(part_row + plan::kLineFloats) + (summer_ * kChannels);
-#pragma unroll
-      for (int product = 0; product < kProducts; ++product) {
-        gpu::store_narrow(channels + (product * kProductChannels), sums_[product], row, unit);
-      }
-      if (summer_ == row && tile::quad_lane() == 0) gpu::store_part_state(part_row, notes.part_states[index], unit);
-    }
-    __syncwarp();
-    sync_with_other_summer();
-  }
-
-  HEEDFUL_DEVICE float largest_sum(int row) {
-    float chains[2] = {};
-#pragma unroll
-    for (Sums& sums : sums_) {
-      sums.each_in_row(row, [&](float sum, int column) { chains[column % 2] = fmaxf(chains[column % 2], fabsf(sum)); });
-    }
-    return tile::quad_max(fmaxf(chains[0], chains[1]));
+    gpu::store_narrow_part(
+        sums_, shared_.largest_sums, summer_, {first_row_, live_rows},
+        [&](int index) { return call_.part_row(notes.slot, index); },
+        [&](int row) { return notes.part_states[first_row_ + tile::row_in_warp(row)]; },
+        [&] { sync_with_other_summer(); });
   }
 
   // With its warp that has the same rows. Barriers 0 to 2 are the block's and the scorer's.

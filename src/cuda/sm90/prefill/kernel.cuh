@@ -20,7 +20,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
       (512 - (kConfig.helper_warpgroups() * kHelperRegisters)) / kConfig.consumers / 8 * 8;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
 
-  arch::prefetch_parameters(parameters);
+  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
   if (threadIdx.x == 0) {
     shared.init_barriers(parameters.cluster);
     arch::publish_barriers();

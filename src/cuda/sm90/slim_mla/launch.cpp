@@ -1,0 +1,56 @@
+#include "cuda/sm90/slim_mla/launch.hpp"
+
+#include "core/error.hpp"
+
+namespace heedful::sm90::slim_mla {
+namespace {
+
+// A tile must be one box. With latents half as wide, the softmax would not keep up with memory.
+bool suits_cache(const core::Problem& problem) {
+  const int32_t latent = problem.shape.dim_v;
+  return core::is_16_bit(problem.v.dtype) && latent > kLatent / 2 && latent % kPanelChannels == 0 &&
+         problem.batching.page_size % kTileKeys == 0 && loads_in_boxes(problem, kTileKeys);
+}
+
+// There is no second launch to merge, and a block that works alone is slower than the other kernel's.
+bool cuts_freely(const core::Scheduling& scheduling) {
+  return scheduling.splits == 0 && !scheduling.splits_per_sequence && !scheduling.batch_invariant;
+}
+
+const Instance* find_instance(const core::Problem& problem, bool plain_step) {
+  const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
+  for (const Instance& instance :
+       problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+    if (rows <= instance.config.tile().rows && instance.config.plain_step == plain_step) return &instance;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::string name_of(const Config& config) {
+  return core::concat("slim mla ", core::name_of(config.type), " rows ", config.tile().rows);
+}
+
+std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
+  const Instance* const instance = find_instance(problem, false);
+  if (instance == nullptr || !suits_cache(problem) || !cuts_freely(problem.scheduling)) return std::nullopt;
+  return Choice{instance, gpu::lay_out_mla(problem, instance->config.tile(), multiprocessors).layout};
+}
+
+void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
+            gpu::Predecessor predecessor, const core::Execution& execution) {
+  const BoxShape box{1, kTileKeys};
+  const Parameters parameters{
+      .latent_map = make_panel_map(problem.v, problem.shape.dim_v, kLatent / kPanelChannels, kTileKeys, workspace),
+      .rope_map = make_row_map(problem.k, 1, problem.shape.dim, box, workspace),
+      .key_grid = key_grid(problem.batching, box, true),
+      .output_in_chunks = gpu::has_16_bit_output_in_chunks(problem),
+      .counters = gpu::counters_after(choice.layout.parts, workspace),
+      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
+  };
+  const bool is_plain = gpu::is_plain_step(parameters.call, choice.instance->config.step_types());
+  gpu::launch(find_instance(problem, is_plain)->kernel, parameters.call.grid(), execution, parameters);
+}
+
+}  // namespace heedful::sm90::slim_mla

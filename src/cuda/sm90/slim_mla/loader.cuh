@@ -1,0 +1,68 @@
+// The loader warp, which also cuts the items after the first.
+#pragma once
+
+#include "cuda/sm90/slim_mla/cache_boxes.cuh"
+#include "cuda/sm90/slim_mla/queries.cuh"
+
+namespace heedful::sm90::slim_mla {
+
+HEEDFUL_DEVICE void prefetch_first_pages(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
+  if (item.work.sequence == gpu::DecodeItem::kNoMore || item.tiles.count == 0) return;
+  const core::KeyTile keys = item.work.tiles.window.at(item.tiles.first, kTileKeys);
+  tile::prefetch_pages(call.problem.batching, item.work, keys, arch::lane() * kTileKeys);
+}
+
+template <Config kConfig>
+class Loader {
+ public:
+  HEEDFUL_DEVICE Loader(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared)
+      : parameters_(parameters), call_(call), shared_(shared), boxes_(parameters, call.problem) {}
+
+  HEEDFUL_DEVICE void run() {
+    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+      gpu::DecodeItem* const item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+      arch::wait_for_earlier_kernels();
+      const int tiles = arch::uniform(item->tiles.count);
+      for (int turn = 0;; ++turn) {
+        if (turn == min(kTilesInFlight, tiles)) publish(cursor.advanced(1));  // while it could only wait
+        if (turn == tiles) break;
+        load(*item, turn);
+      }
+    }
+  }
+
+ private:
+  HEEDFUL_DEVICE void publish(ItemRing::Cursor cursor) {
+    shared_.items.publish(cursor, [&](gpu::DecodeItem& item) { shared_.cut_next(call_, parameters_.key_grid, item); });
+    const gpu::DecodeItem& next = shared_.items.items[cursor.slot()];
+    if (arch::uniform(next.work.sequence) != gpu::DecodeItem::kNoMore) prefetch_queries(call_, next.work);
+    prefetch_first_pages(call_, next);
+  }
+
+  HEEDFUL_DEVICE void load(gpu::DecodeItem& item, int turn) {
+    gpu::spoil(call_, item, boxes_.advance(item, turn));
+    Handover& handover = shared_.handovers[stage_.slot()];
+    handover.consumed.wait(stage_.parity() ^ 1U);
+    if (turn >= kTilesInFlight) {
+      const auto earlier = stage_.advanced((2 * kStages) - kTilesInFlight);
+      shared_.handovers[earlier.slot()].loaded.wait(earlier.parity());
+    }
+    __syncwarp();
+    if (boxes_.has(turn)) {
+      handover.loaded.arrive_expecting(kTileBytes);
+      boxes_.load(shared_.latents[stage_.slot()], handover.loaded, arch::Reuse::kNever);
+      boxes_.load(shared_.ropes[stage_.slot()], handover.loaded, arch::Reuse::kNever);
+    }
+    __syncwarp();
+    stage_.advance();
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  Shared<kConfig>& shared_;
+  CacheBoxes<kConfig.type> boxes_;
+  RingCursor<kStages> stage_;
+};
+
+}  // namespace heedful::sm90::slim_mla

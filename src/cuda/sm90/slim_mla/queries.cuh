@@ -1,0 +1,64 @@
+// The slim MLA kernel's queries. Their latent part goes from global memory straight into the consumers' registers.
+#pragma once
+
+#include "cuda/common/queries.cuh"
+
+namespace heedful::sm90::slim_mla {
+
+// Into L2, by one warp.
+HEEDFUL_DEVICE void prefetch_queries(const gpu::DecodeCall& call, const core::WorkItem& item) {
+  const core::Problem& problem = call.problem;
+  const tile::Row row = gpu::rows_from(call, 0).at(item, arch::lane());
+  if (!row.live) return;
+  const core::CachePlace place{item.rows.outer, row.out_token};
+  tile::prefetch_row(problem.q_latent, place, row.head, {0, 2 * problem.shape.dim_v});
+  tile::prefetch_row(problem.q, place, row.head, {0, 2 * problem.shape.dim});
+}
+
+// A warp's kChannels of the latent queries, in two steps, so that it can do other things while they travel.
+template <int kChannels>
+class LatentQueries {
+ public:
+  HEEDFUL_DEVICE LatentQueries(const gpu::DecodeCall& call, const core::WorkItem& item, int first_row,
+                               int first_channel) {
+    const core::Problem& problem = call.problem;
+    const int own_channel = first_channel + (tile::quad_lane() * kChunkChannels);
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const tile::Row at = gpu::rows_from(call, first_row).of_lane(item, row);
+      const auto* const own =
+          static_cast<const uint16_t*>(problem.q_latent.row(item.rows.outer, at.out_token, at.head)) + own_channel;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const bool exists = at.live && own_channel + (run * kRunChannels) < problem.shape.dim_v;
+        chunks_[row][run] = exists ? *reinterpret_cast<const uint4*>(own + (run * kRunChannels)) : uint4{};
+      }
+    }
+  }
+
+  // Of the channels from `first` on, within the warp's.
+  template <int kColumns>
+  HEEDFUL_DEVICE void arrange(tile::LeftOperand<kColumns>& operand, int first) const {
+#pragma unroll
+    for (int index = 0; index < tile::kLaneRows * kColumns / kRunChannels; ++index) {
+      const int row = index % tile::kLaneRows;
+      const int run = index / tile::kLaneRows;
+      const uint4 chunk = chunks_[row][(first / kRunChannels) + run];
+      uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+      tile::transpose_in_quad(pairs);
+#pragma unroll
+      for (int pair = 0; pair < tile::kQuadLanes; ++pair) {
+        operand.steps[(2 * run) + (pair / 2)][row + (2 * (pair % 2))] = pairs[pair];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunkChannels = arch::kChunkBytes / 2;
+  static constexpr int kRunChannels = tile::kQuadLanes * kChunkChannels;
+  static constexpr int kRuns = kChannels / kRunChannels;
+
+  uint4 chunks_[tile::kLaneRows][kRuns];
+};
+
+}  // namespace heedful::sm90::slim_mla

@@ -1,0 +1,116 @@
+// A summer warp: the softmax, which all of a slab's summers repeat, and PV for its share of the channels.
+#pragma once
+
+#include "cuda/sm90/slim_mla/shared.cuh"
+#include "cuda/tile/edge_mask.cuh"
+#include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/warp_products.cuh"
+
+namespace heedful::sm90::slim_mla {
+
+template <Config kConfig>
+class Summer {
+ public:
+  HEEDFUL_DEVICE Summer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters),
+        call_(call),
+        problem_(call.problem),
+        shared_(shared),
+        slab_(kConfig.slabs == 1 ? 0 : warp / kSlabSummers),
+        warp_(warp % kSlabSummers) {}
+
+  HEEDFUL_DEVICE void run() {
+    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+      gpu::DecodeItem* const item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+      const core::Share threads{static_cast<int>(threadIdx.x % kAllThreads), kAllThreads};
+      const int32_t slot = item->part.is_whole() ? 0 : join_meeting(*item);
+      if (slab_ == 0) gpu::fill_empty_rows(call_, *item, {warp_, kSlabSummers});
+      const auto scale = tile::ScoreScale::of(problem_, item->work);
+      const bool spoiled =
+          arch::named_barrier_any(kSummersBarrier + slab_, kAllThreads, gpu::has_bad_lookups(call_, *item, threads));
+      attend(*item, scale);
+      finish(*item, slot, scale.unit, spoiled || item->work.spoiled != 0);
+    }
+  }
+
+ private:
+  static constexpr int kSlabSummers = Shared<kConfig>::kSlabSummers;
+  static constexpr int kAllThreads = kSlabSummers * arch::kWarpThreads;
+  static constexpr int kChannels = kLatent / kSlabSummers;
+
+  HEEDFUL_DEVICE void sync() const { arch::named_barrier_sync(kSummersBarrier + slab_, kAllThreads); }
+  HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, slab_ * kSlabRows); }
+
+  // Returns the part's slot.
+  HEEDFUL_DEVICE int32_t join_meeting(const gpu::DecodeItem& item) const {
+    const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
+    if (threadIdx.x == kAllThreads - 1) {
+      shared_.own_parts.add(parameters_.counters, call_, {meeting, item.work});
+    }
+    __syncwarp();
+    return meeting.slot(meeting.own);
+  }
+
+  HEEDFUL_DEVICE void attend(const gpu::DecodeItem& item, const tile::ScoreScale& scale) {
+    const core::WorkItem& work = item.work;
+    const core::TileRange tiles{arch::uniform(item.tiles.first), arch::uniform(item.tiles.count)};
+    const core::TileRange inner = scale.factor == 1.0F ? work.inner : core::TileRange{};  // edge tiles apply it
+    softmax_.reset();
+    sums_[0].clear();
+#pragma unroll 1
+    for (int index = tiles.first; index < tiles.first + tiles.count; ++index) {
+      shared_.scored[stage_.slot()][slab_].wait(stage_.parity());
+      Scores scores[1];
+      tile::sum_shares<kPairWarps>(scores[0], [&](int scorer) { return shared_.shares[stage_.slot()][slab_][scorer]; });
+      if (!inner.contains(index)) {
+        tile::apply_factor(scores[0], scale.factor);
+        tile::hide_outside_window(scores[0], rows(), core::first_window_of(work, problem_.rules),
+                                  work.tiles.window.at(index, kTileKeys));
+      }
+      if (softmax_.update(scores[0], scale.unit)) sums_[0].scale_rows(softmax_.correction);
+      tile::multiply_values<kConfig.type>(sums_, scores, shared_.latents[stage_.slot()], {0, 0, warp_ * kChannels});
+      __syncwarp();
+      if (arch::lane() == 0) shared_.handovers[stage_.slot()].consumed.arrive();
+      stage_.advance();
+    }
+    softmax_.finish();
+  }
+
+  HEEDFUL_DEVICE void finish(const gpu::DecodeItem& item, int32_t slot, float unit, bool spoiled) {
+    const core::WorkItem& work = item.work;
+    const auto state_of = [&](int row) {
+      const core::SoftmaxState state = softmax_.state(row, unit);
+      return core::SoftmaxState{state.reference, spoiled ? core::kNaN : state.sum};
+    };
+    if (!item.part.is_whole()) {
+      return gpu::store_narrow_part(
+          sums_, shared_.largest_sums, warp_, {rows().first_row, gpu::count_live_rows(work, call_.cut.packing)},
+          [&](int row) { return call_.part_row(slot, row); }, state_of, [&] { sync(); });
+    }
+    float factors[tile::kLaneRows] = {};
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const tile::Row at = rows().of_lane(work, row);
+      if (!at.live) continue;
+      const core::RowResult result = tile::finish_row(state_of(row), problem_, work, at);
+      if (problem_.lse && warp_ == 0 && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, work, at);
+      factors[row] = result.factor * tile::output_scale(problem_.scales, work);
+    }
+    __syncwarp();
+    tile::store_live_rows(sums_, factors, problem_, work, rows(), warp_ * kChannels, parameters_.output_in_chunks);
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+  const int slab_;
+  const int warp_;
+  RingCursor<kStages> stage_;
+  tile::OnlineSoftmax softmax_;
+  tile::Fragment<kChannels> sums_[1];
+};
+
+}  // namespace heedful::sm90::slim_mla
