@@ -56,7 +56,7 @@ def calls():
         "step": step([900, 1, 70]),
         "append": step([300, 5], append=(normal(2, 1, 2, 128),) * 2, seqlens_k=integers([299, 4])),
         "MLA of one sequence": mla([500], 16),
-        "MLA of 32 heads": mla([1200, 3, 0, 90], 32),
+        "MLA of few heads": mla([1200, 3, 0, 90], 8),
         "MLA of many": mla([400] + [3] * 17, 128),
     }
 

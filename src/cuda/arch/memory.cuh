@@ -117,7 +117,7 @@ template <int kThreads, class Parameters>
 HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   constexpr uint32_t kLineWords = 16;
   constexpr uint32_t kLastWord = (sizeof(Parameters) / 4) - 1;
-  const uint32_t own = threadIdx.x / kWarpThreads * kLineWords;
+  const uint32_t own = warp() * kLineWords;  // uniform, or the branch below would cost ptxas its uniform registers
   uint32_t sum = 0;
 #pragma unroll
   for (uint32_t word = 0; word <= kLastWord; word += kThreads / kWarpThreads * kLineWords) {

@@ -8,25 +8,29 @@ from harness.memory import POISON, bits
 
 LARGEST = 2**31 - 1
 SPOILED = 1
-THREE = MlaCase([(2, 200), (2, 250), (2, 150)])
+
+
+@pytest.fixture(params=[8, 16], ids="{}_heads".format)
+def three(request):
+    """Hopper has a kernel for each number of heads."""
+    return MlaCase([(2, 200), (2, 250), (2, 150)], heads=request.param)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [("seqlens_k", -1), ("seqlens_k", LARGEST), ("seqlens_q", 4), ("leftpad_k", 251), ("cache_rows", 5), ("splits", 0)],
 )
-def test_lengths_and_rows_out_of_range(backend, name, value):
-    call = backend.prepare(THREE.but(k_tokens=256, spare_rows=1, leftpad=[0] * 3, cache_rows=True, splits=[2] * 3))
+def test_lengths_and_rows_out_of_range(backend, three, name, value):
+    splits = [2] * 3 if name == "splits" else None
+    call = backend.prepare(three.but(k_tokens=256, spare_rows=1, leftpad=[0] * 3, cache_rows=True, splits=splits))
     call.options[name][SPOILED] = value
     call.expect_bad_sequence(SPOILED, name)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"heads": 32}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}]
-)
+@pytest.mark.parametrize("options", [{}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}])
 @pytest.mark.parametrize(("column", "page"), [(0, -1), (2, LARGEST), (-1, "one past the last")])
-def test_a_page_out_of_range(backend, column, page, options):
-    call = backend.prepare(THREE.but(k_form="paged", **options))
+def test_a_page_out_of_range(backend, three, column, page, options):
+    call = backend.prepare(three.but(k_form="paged", **options))
     call.options["page_table"][SPOILED, column] = len(call.k) if isinstance(page, str) else page
     call.expect_bad_sequence(SPOILED, "page_table")
 
@@ -44,14 +48,14 @@ def test_an_append_to_a_full_cache(backend):
 
 
 @pytest.mark.parametrize("name", ["positions_q", "positions_k"])
-def test_a_position_outside_the_rotary_table(backend, name):
-    call = backend.prepare(THREE.but(appended=[2] * 3, rotary=RotaryCase(positions="qk")))
+def test_a_position_outside_the_rotary_table(backend, three, name):
+    call = backend.prepare(three.but(appended=[2] * 3, rotary=RotaryCase(positions="qk")))
     getattr(call.options["rotary"], name)[SPOILED, 1] = 250
     call.expect_bad_sequence(SPOILED, "rotary")
 
 
-def test_a_plan_made_for_other_lengths(backend):
-    call = backend.prepare(THREE.but(k_form="paged"))
+def test_a_plan_made_for_other_lengths(backend, three):
+    call = backend.prepare(three.but(k_form="paged"))
     call.options["seqlens_k"][SPOILED] = 20
     call.plan = call.invoke(heedful.plan_mla)
     call.options["seqlens_k"][SPOILED] = 250
@@ -60,8 +64,8 @@ def test_a_plan_made_for_other_lengths(backend):
     call.check()
 
 
-def test_bad_offsets_spoil_the_whole_call(backend):
-    call = backend.prepare(THREE.but(q_form="packed", appended=[2] * 3))
+def test_bad_offsets_spoil_the_whole_call(backend, three):
+    call = backend.prepare(three.but(q_form="packed", appended=[2] * 3))
     call.options["cu_seqlens_q"][2] = 1
     call.memory.remember()
     backend.expect_bad_index_data(call.launch, "^cu_seqlens_q: ")

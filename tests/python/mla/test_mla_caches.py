@@ -28,7 +28,7 @@ def test_garbage_in_a_call_before(backend):
     assert (backend.check(MlaCase([(1, 77)]), q=0, q_latent=0, v=1).out == 1).all()
 
 
-@pytest.mark.parametrize("heads", [16, 24])
+@pytest.mark.parametrize("heads", [8, 16])
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
 @pytest.mark.parametrize(
     "form",
@@ -48,15 +48,16 @@ def test_forms(backend, form, k_form, heads):
     backend.check(MlaCase([(2, 200), (2, 129)], heads=heads, k_form=k_form, **form))
 
 
+@pytest.mark.parametrize("heads", [8, 16])
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
 @pytest.mark.parametrize("strides", ["dense", "fused"])
 @pytest.mark.parametrize("rotary", [None, RotaryCase(), RotaryCase(interleaved=True, table_dtype=BF16, positions="qk")])
-def test_append(backend, rotary, strides, k_form):
+def test_append(backend, rotary, strides, k_form, heads):
     case = MlaCase([(2, 2), (2, 65), (2, 200)], appended=[2] * 3, k_form=k_form, strides=strides, rotary=rotary)
-    backend.check(case)
+    backend.check(case.but(heads=heads))
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [4, 16, 128])
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": E4M3, "kv_scale": 0.75}, {"leftpad": [5, 0, 0, 70]}])
 def test_a_ragged_append_with_rotary(backend, options, heads):
     case = MlaCase([(1, 130), (3, 64), (0, 9), (2, 2)], heads=heads, appended=[1, 3, 0, 2], rotary=RotaryCase())

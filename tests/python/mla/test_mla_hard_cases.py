@@ -17,7 +17,7 @@ LOADINGS = {
     "all_fp8_small_pages": {"k_form": "paged", "page_size": 1, "dtype": E4M3},
 }
 each_loading = pytest.mark.parametrize("loading", LOADINGS.values(), ids=LOADINGS)
-few_and_many_heads = pytest.mark.parametrize("heads", [16, 40])  # Hopper has a kernel for each
+few_and_many_heads = pytest.mark.parametrize("heads", [4, 40])  # Hopper has a kernel for each
 
 
 @each_loading
@@ -94,7 +94,7 @@ def test_very_low_scores_are_not_hidden_ones(backend, heads):
 @few_and_many_heads
 @pytest.mark.parametrize("scale", [0.0, -0.05])
 def test_a_scale_that_is_not_positive(backend, scale, heads):
-    backend.check(MlaCase([(2, 300)], heads=heads, scale=scale))
+    backend.check(MlaCase([(3, 300)], heads=heads, scale=scale))
 
 
 def test_more_queries_than_keys(backend):

@@ -69,7 +69,7 @@ def test_too_small_a_workspace_is_an_error_that_states_the_need(gpu_backend):
     call.complain(call.memory.stray_writes())
 
 
-@pytest.mark.parametrize("options", [{}, {"heads": 128}, {"splits": 4}, {"sm_margin": 16}])
+@pytest.mark.parametrize("options", [{}, {"heads": 1}, {"heads": 128}, {"splits": 4}, {"sm_margin": 16}])
 def test_layers_share_a_plan(backend, options):
     layers = [backend.prepare(STEP.but(seed=seed, **options)) for seed in range(2)]
     plan = layers[0].invoke(heedful.plan_mla)

@@ -1,4 +1,4 @@
-"""Hopper's MLA kernel for up to 32 rows: which calls it takes, and the edges that are its own."""
+"""Hopper's MLA kernel for up to 16 rows: which calls it takes, and the edges that are its own."""
 
 import itertools
 
@@ -25,11 +25,10 @@ def check_slim(case, **values):
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
-        ({"heads": 16}, "slim mla float16 rows 16"),
-        ({"heads": 17}, "slim mla float16 rows 32"),
-        ({"lengths": [(2, 300)]}, "slim mla float16 rows 32"),
-        ({"heads": 33}, "mla float16 latent 512"),
-        ({"lengths": [(3, 300)]}, "mla float16 latent 512"),
+        ({"heads": 16}, "slim mla float16"),
+        ({"heads": 8, "lengths": [(2, 300)]}, "slim mla float16"),
+        ({"heads": 17}, "mla float16 latent 512"),
+        ({"heads": 8, "lengths": [(3, 300)]}, "mla float16 latent 512"),
         ({"dim_v": 256}, "mla float16 latent 256"),
         ({"dim_v": 496}, "mla float16 latent 512"),
         ({"page_size": 8}, "mla float16 latent 512"),
@@ -44,37 +43,33 @@ def test_which_kernel_runs(options, kernel):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("heads", "len_q"), [(1, 16), (1, 32), (3, 5), (3, 10), (7, 3), (16, 2), (17, 1), (32, 1)])
+@pytest.mark.parametrize(("heads", "len_q"), [(1, 16), (3, 5), (5, 3), (8, 2), (9, 1)])
 def test_rows(heads, len_q, causal):
-    """The second sequence has no live row in a second slab."""
     case = STEP.but(lengths=[(len_q, 300), (1, 40), (len_q, 3)], heads=heads, causal=causal, q_form="packed")
     check_slim(case.but(max_seqlen_slack=0))
 
 
-@pytest.mark.parametrize("heads", [16, 32])
 @pytest.mark.parametrize(("latent", "rope"), [(320, 16), (448, 48)])
-def test_narrow_latents_end_in_zeros(latent, rope, heads):
+def test_narrow_latents_end_in_zeros(latent, rope):
     """In a fused cache, the rope lies where the missing panels would."""
-    check_slim(STEP.but(heads=heads, dim_v=latent, dim=rope, strides="fused", rotary=RotaryCase(keys="all")))
+    check_slim(STEP.but(dim_v=latent, dim=rope, strides="fused", rotary=RotaryCase(keys="all")))
 
 
-@pytest.mark.parametrize("heads", [16, 32])
-def test_an_item_longer_than_one_look_at_the_page_table(heads):
+def test_an_item_longer_than_one_look_at_the_page_table():
     """With one worker, these have 31 to 33 tiles, and 66."""
     lengths = [(1, 496), (1, 512), (1, 513), (1, 1050)]
-    check_slim(STEP.but(lengths=lengths, heads=heads, sm_margin=SM90.multiprocessors - 1))
+    check_slim(STEP.but(lengths=lengths, sm_margin=SM90.multiprocessors - 1))
 
 
-@pytest.mark.parametrize("heads", [16, 32])
 @pytest.mark.parametrize("kind", [BF16, FP16])
-def test_scores_that_keep_rising(kind, heads):
+def test_scores_that_keep_rising(kind):
     """Every tile rescales the sums of every other row."""
-    case = MlaCase([(1, 320)], heads=heads, dtype=kind, scale=1.0, sm_margin=SM90.multiprocessors - 2)
-    slopes = along_first_channel([[1, -1][head % 2] for head in range(heads)], 64)[:, 0]
+    case = MlaCase([(1, 320)], dtype=kind, scale=1.0, sm_margin=SM90.multiprocessors - 2)
+    slopes = along_first_channel([[1, -1][head % 2] for head in range(case.heads)], 64)[:, 0]
     check_slim(case, q_latent=0, q=slopes, k=along_first_channel(torch.arange(320) // 16 * 8, 64))
 
 
-@pytest.mark.parametrize("heads", [1, 16, 32])
+@pytest.mark.parametrize("heads", [1, 16])
 def test_a_part_from_every_multiprocessor(heads):
     case = STEP.but(lengths=[(1, 48 * SM90.multiprocessors)], heads=heads)
     assert check_slim(case).same_bits(check_slim(case))
@@ -83,6 +78,6 @@ def test_a_part_from_every_multiprocessor(heads):
 def test_random_slim_mix(seed):
     """Few of all random mixes come to this kernel."""
     cases = (mla_case(2**32 + (seed << 12) + attempt, SM90) for attempt in itertools.count())
-    likely = (case for case in cases if case.heads <= 32 and case.cache_type.itemsize == 2 and not case.splits)
+    likely = (case for case in cases if case.heads <= 16 and case.cache_type.itemsize == 2 and not case.splits)
     calls = (SM90.prepare(case) for case in likely if case.dim_v > 256)
     next(call for call in itertools.islice(calls, 200) if call.kernel.startswith(SLIM)).check()

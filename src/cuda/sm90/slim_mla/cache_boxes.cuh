@@ -37,10 +37,10 @@ class CacheBoxes {
   }
 
   // These are for the lane that has the tile.
-  HEEDFUL_DEVICE void load(Latents& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
+  HEEDFUL_DEVICE void load_latents(Tile& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
     arch::load_box(tile.address(), parameters_.latent_map.map, latent_corner(), loaded, reuse);
   }
-  HEEDFUL_DEVICE void load(Ropes& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
+  HEEDFUL_DEVICE void load_ropes(Panel& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
     arch::load_box(tile.address(), parameters_.rope_map.map, panel_corner<kType>(ropes_, 0), loaded, reuse);
   }
   HEEDFUL_DEVICE void prefetch_latents() const {

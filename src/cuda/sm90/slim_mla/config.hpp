@@ -5,14 +5,13 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/mla_layout.hpp"
 #include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/row_map.hpp"
 
 namespace heedful::sm90::slim_mla {
 
-inline constexpr int kSlabRows = 16;  // mma's M
+inline constexpr int kRows = 16;  // mma's M
 inline constexpr int kTileKeys = 16;
 inline constexpr int kLatent = gpu::kMostLatentChannels;
 inline constexpr int kRopeChannels = gpu::kMostRopeChannels;
@@ -20,17 +19,13 @@ inline constexpr int kPanelChannels = 64;  // in a row of a swizzled tile's pane
 
 struct Config {
   core::DType type;
-  int slabs;
   bool plain_step;
 
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, false, kRopeChannels, kLatent}; }
-  constexpr gpu::MlaTile tile() const { return {slabs * kSlabRows, kTileKeys, kLatent, true}; }
 };
 
-// The kernels that are built for a type. A call gets the first that can run it.
-constexpr auto configs(core::DType type) {
-  return std::to_array<Config>({{type, 1, false}, {type, 1, true}, {type, 2, false}, {type, 2, true}});
-}
+// The kernels that are built for a type: the general one, then that for a plain step.
+constexpr auto configs(core::DType type) { return std::to_array<Config>({{type, false}, {type, true}}); }
 
 std::string name_of(const Config& config);
 

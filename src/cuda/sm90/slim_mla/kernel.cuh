@@ -1,4 +1,4 @@
-// The Hopper MLA kernel for up to 32 rows: one persistent block per multiprocessor, whose warps use mma.sync.
+// The Hopper MLA kernel for up to 16 rows: one persistent block per multiprocessor, whose warps use mma.sync.
 //
 //   loader -> scorers -> summers
 //
@@ -14,9 +14,8 @@
 namespace heedful::sm90::slim_mla {
 
 // For the item warps.
-template <Config kConfig>
-HEEDFUL_DEVICE void attend(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared,
-                           int warp) {
+template <core::DType kType>
+HEEDFUL_DEVICE void attend(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared, int warp) {
   if (threadIdx.x == (kLoaderWarp * arch::kWarpThreads) - 1) shared.init();
   // The channels past the rope's dim stay zero for good.
   if (threadIdx.x < sizeof(shared.q_rope) / sizeof(uint4))
@@ -30,33 +29,33 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, const gpu::DecodeCall& 
     prefetch_first_pages(call, guess);
   });
   if (warp == kLoaderWarp) {
-    Loader<kConfig>(parameters, call, shared).run();
+    Loader<kType>(parameters, call, shared).run();
   } else if (warp < kSummerWarps) {
-    Summer<kConfig>(parameters, call, shared, warp).run();
+    Summer<kType>(parameters, call, shared, warp).run();
   } else {
-    Scorer<kConfig>(call, shared, warp - kSummerWarps).run();
+    Scorer<kType>(call, shared, warp - kSummerWarps).run();
   }
 }
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
-  auto& shared = arch::dynamic_shared<Shared<kConfig>>();
+  auto& shared = arch::dynamic_shared<Shared>();
   const gpu::DecodeCall& call = gpu::as_plain_step_if<kConfig.plain_step>(parameters.call, kConfig.step_types());
   arch::let_next_kernel_start();
   arch::prefetch_parameters<kThreads>(parameters);
   const int warp = arch::warp();
   if (warp < kItemWarps) {
-    attend(parameters, call, shared, warp);
+    attend<kConfig.type>(parameters, call, shared, warp);
   } else if (warp == kScoutWarp) {
     if (arch::elect_one()) {
       arch::prefetch_tensor_map(parameters.latent_map.map);
       arch::prefetch_tensor_map(parameters.rope_map.map);
     }
     __syncwarp();
-    if (guesses_first_item<kItemWarps>(call)) scout(parameters, call, shared);
+    if (guesses_first_item<kItemWarps>(call)) scout<kConfig.type>(parameters, call, shared);
   }
   arch::named_barrier_sync(kEndBarrier, kThreads);
-  shared.own_parts.template merge<kWarps>(parameters.counters, call);
+  shared.own_parts.merge<kWarps>(parameters.counters, call);
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct.
@@ -67,13 +66,13 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
 
 template <core::DType kType>
 std::span<const Instance> instances() {
+  static_assert(sizeof(Shared) <= kMostSharedBytes);
   static const auto list = gpu::list_instances<Instance, kType == core::DType::kFloat16, configs(kType).size()>(
       []<size_t kIndex>(std::index_sequence<kIndex>) {
         constexpr Config kConfig = configs(kType)[kIndex];
-        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
         return Instance{kConfig,
                         name_of(kConfig),
-                        {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};
+                        {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared)}};
       });
   return list;
 }

@@ -1,6 +1,7 @@
 #include "cuda/sm90/slim_mla/launch.hpp"
 
 #include "core/error.hpp"
+#include "cuda/common/mla_layout.hpp"
 
 namespace heedful::sm90::slim_mla {
 namespace {
@@ -17,25 +18,20 @@ bool cuts_freely(const core::Scheduling& scheduling) {
   return scheduling.splits == 0 && !scheduling.splits_per_sequence && !scheduling.batch_invariant;
 }
 
-const Instance* find_instance(const core::Problem& problem, bool plain_step) {
-  const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
-  for (const Instance& instance :
-       problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
-    if (rows <= instance.config.tile().rows && instance.config.plain_step == plain_step) return &instance;
-  }
-  return nullptr;
+std::span<const Instance> instances_for(const core::Problem& problem) {
+  return problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
 }
 
 }  // namespace
 
-std::string name_of(const Config& config) {
-  return core::concat("slim mla ", core::name_of(config.type), " rows ", config.tile().rows);
-}
+std::string name_of(const Config& config) { return core::concat("slim mla ", core::name_of(config.type)); }
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
-  const Instance* const instance = find_instance(problem, false);
-  if (instance == nullptr || !suits_cache(problem) || !cuts_freely(problem.scheduling)) return std::nullopt;
-  return Choice{instance, gpu::lay_out_mla(problem, instance->config.tile(), multiprocessors).layout};
+  const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
+  if (rows > kRows || !suits_cache(problem) || !cuts_freely(problem.scheduling)) return std::nullopt;
+  if (instances_for(problem).empty()) gpu::refuse_in_sample_build();
+  return Choice{&instances_for(problem).front(),
+                gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, multiprocessors).layout};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
@@ -50,7 +46,8 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
   const bool is_plain = gpu::is_plain_step(parameters.call, choice.instance->config.step_types());
-  gpu::launch(find_instance(problem, is_plain)->kernel, parameters.call.grid(), execution, parameters);
+  gpu::launch((is_plain ? instances_for(problem).back() : *choice.instance).kernel, parameters.call.grid(), execution,
+              parameters);
 }
 
 }  // namespace heedful::sm90::slim_mla

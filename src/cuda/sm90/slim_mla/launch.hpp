@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cuda/sm90/slim_mla/config.hpp"
+#include "plan/decode_cut.hpp"
 
 namespace heedful::sm90::slim_mla {
 

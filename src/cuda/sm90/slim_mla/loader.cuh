@@ -12,10 +12,10 @@ HEEDFUL_DEVICE void prefetch_first_pages(const gpu::DecodeCall& call, const gpu:
   tile::prefetch_pages(call.problem.batching, item.work, keys, arch::lane() * kTileKeys);
 }
 
-template <Config kConfig>
+template <core::DType kType>
 class Loader {
  public:
-  HEEDFUL_DEVICE Loader(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared)
+  HEEDFUL_DEVICE Loader(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared)
       : parameters_(parameters), call_(call), shared_(shared), boxes_(parameters, call.problem) {}
 
   HEEDFUL_DEVICE void run() {
@@ -51,8 +51,8 @@ class Loader {
     __syncwarp();
     if (boxes_.has(turn)) {
       handover.loaded.arrive_expecting(kTileBytes);
-      boxes_.load(shared_.latents[stage_.slot()], handover.loaded, arch::Reuse::kNever);
-      boxes_.load(shared_.ropes[stage_.slot()], handover.loaded, arch::Reuse::kNever);
+      boxes_.load_latents(shared_.tiles[stage_.slot()], handover.loaded, arch::Reuse::kNever);
+      boxes_.load_ropes(panel_of(shared_.tiles[stage_.slot()], kLatentPanels), handover.loaded, arch::Reuse::kNever);
     }
     __syncwarp();
     stage_.advance();
@@ -60,8 +60,8 @@ class Loader {
 
   const Parameters& parameters_;
   const gpu::DecodeCall& call_;
-  Shared<kConfig>& shared_;
-  CacheBoxes<kConfig.type> boxes_;
+  Shared& shared_;
+  CacheBoxes<kType> boxes_;
   RingCursor<kStages> stage_;
 };
 

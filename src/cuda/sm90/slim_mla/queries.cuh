@@ -19,13 +19,12 @@ HEEDFUL_DEVICE void prefetch_queries(const gpu::DecodeCall& call, const core::Wo
 template <int kChannels>
 class LatentQueries {
  public:
-  HEEDFUL_DEVICE LatentQueries(const gpu::DecodeCall& call, const core::WorkItem& item, int first_row,
-                               int first_channel) {
+  HEEDFUL_DEVICE LatentQueries(const gpu::DecodeCall& call, const core::WorkItem& item, int first_channel) {
     const core::Problem& problem = call.problem;
     const int own_channel = first_channel + (tile::quad_lane() * kChunkChannels);
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      const tile::Row at = gpu::rows_from(call, first_row).of_lane(item, row);
+      const tile::Row at = gpu::rows_from(call, 0).of_lane(item, row);
       const auto* const own =
           static_cast<const uint16_t*>(problem.q_latent.row(item.rows.outer, at.out_token, at.head)) + own_channel;
 #pragma unroll

@@ -1,5 +1,5 @@
-// A scorer warp: QK over half of the channels, whose queries it holds in registers. The two pairs of scorers have a
-// slab each, or else take the tiles in turn.
+// A scorer warp: QK over a third of the channels, whose queries it holds in registers. Two teams of scorers take
+// the tiles in turn.
 #pragma once
 
 #include "cuda/sm90/slim_mla/queries.cuh"
@@ -9,11 +9,11 @@
 
 namespace heedful::sm90::slim_mla {
 
-template <Config kConfig>
+template <core::DType kType>
 class Scorer {
  public:
-  HEEDFUL_DEVICE Scorer(const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
-      : call_(call), shared_(shared), pair_(warp / kPairWarps), scorer_(warp % kPairWarps) {}
+  HEEDFUL_DEVICE Scorer(const gpu::DecodeCall& call, Shared& shared, int warp)
+      : call_(call), shared_(shared), team_(warp / kTeamWarps), scorer_(warp % kTeamWarps) {}
 
   HEEDFUL_DEVICE void run() {
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
@@ -22,64 +22,61 @@ class Scorer {
       take_queries(item->work);
 #pragma unroll 1
       for (int left = arch::uniform(item->tiles.count); left > 0; --left, stage_.advance()) {
-        if (kConfig.slabs == kScorerPairs || stage_.slot() % kScorerPairs == pair_) score();
+        if (stage_.slot() % kScorerTeams == team_) score();
       }
     }
   }
 
  private:
   static constexpr int kAllThreads = kScorerWarps * arch::kWarpThreads;
-  static constexpr int kChannels = kLatent / kPairWarps;
-  static constexpr int kRopeShare = kRopeChannels / kPairWarps;
-  static constexpr int kPanels = kChannels / kPanelChannels;
-  using Panel = arch::SwizzledTile<kTileKeys, 2 * kPanelChannels>;
-  static_assert(sizeof(Panel) == Latents::kPanelBytes && kStages % kScorerPairs == 0);
+  static constexpr int kPanels = Tile::kPanels / kTeamWarps;
+  static constexpr int kChannels = kPanels * kPanelChannels;
+  static_assert(kStages % kScorerTeams == 0);
 
-  HEEDFUL_DEVICE int slab() const { return pair_ % kConfig.slabs; }
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kScorersBarrier, kAllThreads); }
 
   HEEDFUL_DEVICE void take_queries(const core::WorkItem& item) {
-    const LatentQueries<kChannels> latents(call_, item, slab() * kSlabRows, scorer_ * kChannels);
-    gpu::load_queries<kConfig.type, false>(
-        shared_.q_rope, call_, item,
-        {static_cast<int>(threadIdx.x) - (kSummerWarps * arch::kWarpThreads), kAllThreads});
+    const LatentQueries<kChannels> latents(call_, item, scorer_ * kChannels);
+    const core::Share threads{static_cast<int>(threadIdx.x) - (kSummerWarps * arch::kWarpThreads), kAllThreads};
+    gpu::load_queries<kType, false>(shared_.q_rope, call_, item, threads);
     __syncwarp();
     sync();
 #pragma unroll
-    for (int step = 0; step < q_rope_[0].kSteps; ++step) {
-      tile::load_left_step<kConfig.type, kConfig.type>(q_rope_[0].steps[step], shared_.q_rope, slab() * kSlabRows,
-                                                       (scorer_ * q_rope_[0].kSteps) + step);
-    }
+    for (int panel = 0; panel < kPanels; ++panel) latents.arrange(queries_[panel][0], panel * kPanelChannels);
+    if (scorer_ == kTeamWarps - 1) {
+      auto& [ropes] = queries_[kPanels - 1];
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) latents.arrange(q_latent_[panel][0], panel * kPanelChannels);
+      for (int step = 0; step < ropes.kSteps; ++step) {
+        tile::load_left_step<kType, kType>(ropes.steps[step], shared_.q_rope, 0, step);
+      }
+    }
     sync();  // the next item may write the ropes
   }
 
   HEEDFUL_DEVICE void score() {
     shared_.handovers[stage_.slot()].loaded.wait(stage_.parity());
-    Scores chains[2][1] = {};  // of dependent products
+    Scores chains[kPanels][1] = {};  // of dependent products
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const Panel& keys = reinterpret_cast<const Panel*>(&shared_.latents[stage_.slot()])[(scorer_ * kPanels) + panel];
-      tile::multiply_keys<kConfig.type, kConfig.type, kPanelChannels, 4>(chains[panel % 2], q_latent_[panel], keys, {});
+      const Panel& keys = panel_of(shared_.tiles[stage_.slot()], (scorer_ * kPanels) + panel);
+      tile::multiply_keys<kType, kType, kPanelChannels, 4>(chains[panel], queries_[panel], keys, {});
     }
-    tile::multiply_keys<kConfig.type, kConfig.type, kRopeShare, 2>(chains[0], q_rope_, shared_.ropes[stage_.slot()],
-                                                                   {0, 0, scorer_ * kRopeShare});
+    auto& [scores] = chains[0];
 #pragma unroll
     for (int index = 0; index < tile::kLaneRows * Scores::kPerRow; ++index) {
-      chains[0][0].values[index] += chains[1][0].values[index];
+#pragma unroll
+      for (int panel = 1; panel < kPanels; ++panel) scores.values[index] += chains[panel][0].values[index];
     }
-    tile::store_share(chains[0][0], shared_.shares[stage_.slot()][slab()][scorer_]);
-    shared_.scored[stage_.slot()][slab()].arrive();
+    tile::store_share(scores, shared_.shares[stage_.slot()][scorer_]);
+    shared_.scored[stage_.slot()].arrive();
   }
 
   const gpu::DecodeCall& call_;
-  Shared<kConfig>& shared_;
-  const int pair_;
+  Shared& shared_;
+  const int team_;
   const int scorer_;
   RingCursor<kStages> stage_;
-  tile::LeftOperand<kPanelChannels> q_latent_[kPanels][1];
-  tile::LeftOperand<kRopeShare> q_rope_[1];
+  tile::LeftOperand<kPanelChannels> queries_[kPanels][1];
 };
 
 }  // namespace heedful::sm90::slim_mla

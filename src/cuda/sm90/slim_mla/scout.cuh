@@ -9,8 +9,7 @@ namespace heedful::sm90::slim_mla {
 HEEDFUL_DEVICE void meet_over_guess() { arch::named_barrier_sync(kGuessBarrier, 2 * arch::kWarpThreads); }
 
 // For one other warp.
-template <Config kConfig>
-HEEDFUL_DEVICE void send_scout(Shared<kConfig>& shared, const gpu::DecodeItem& guess) {
+HEEDFUL_DEVICE void send_scout(Shared& shared, const gpu::DecodeItem& guess) {
   if (arch::lane() == 0) shared.guess = guess;
   __syncwarp();
   meet_over_guess();
@@ -18,14 +17,14 @@ HEEDFUL_DEVICE void send_scout(Shared<kConfig>& shared, const gpu::DecodeItem& g
 
 // It loads each tile's ropes, only to learn when the tile has arrived. Prefetches with no such brake would fill the
 // queues to L2, and hold up the merge of the kernel before and this block's queries.
-template <Config kConfig>
-HEEDFUL_DEVICE void scout(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared) {
+template <core::DType kType>
+HEEDFUL_DEVICE void scout(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared) {
   meet_over_guess();
   const gpu::DecodeItem& item = shared.guess;
   if (arch::uniform(item.work.sequence) == gpu::DecodeItem::kNoMore) return;
   prefetch_queries(call, item.work);
   const int tiles = min(arch::uniform(item.tiles.count), call.guess_bytes / kTileBytes);
-  CacheBoxes<kConfig.type> boxes(parameters, call.problem);
+  CacheBoxes<kType> boxes(parameters, call.problem);
   RingCursor<kTilesInFlight> stage;
 #pragma unroll 1
   for (int turn = 0; turn < tiles + kTilesInFlight; ++turn, stage.advance()) {
@@ -36,8 +35,8 @@ HEEDFUL_DEVICE void scout(const Parameters& parameters, const gpu::DecodeCall& c
     __syncwarp();
     if (boxes.has(turn)) {
       boxes.prefetch_latents();
-      loaded.arrive_expecting(sizeof(Ropes));
-      boxes.load(shared.scouted[stage.slot()], loaded, arch::Reuse::kLikely);
+      loaded.arrive_expecting(sizeof(Panel));
+      boxes.load_ropes(shared.scouted[stage.slot()], loaded, arch::Reuse::kLikely);
     }
     __syncwarp();
   }

@@ -8,13 +8,13 @@
 namespace heedful::sm90::slim_mla {
 
 inline constexpr int kSummerWarps = 8;
-inline constexpr int kScorerPairs = 2;
-inline constexpr int kPairWarps = 2;
-inline constexpr int kScorerWarps = kScorerPairs * kPairWarps;
+inline constexpr int kScorerTeams = 2;
+inline constexpr int kTeamWarps = 3;
+inline constexpr int kScorerWarps = kScorerTeams * kTeamWarps;
 inline constexpr int kLoaderWarp = kSummerWarps + kScorerWarps;
 inline constexpr int kItemWarps = kLoaderWarp + 1;
 inline constexpr int kScoutWarp = kItemWarps;
-inline constexpr int kWarps = 16;  // the last two only merge
+inline constexpr int kWarps = kScoutWarp + 1;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 
 inline constexpr int kStages = 8;
@@ -25,27 +25,26 @@ inline constexpr int kTilesInFlight = 3;
 inline constexpr int kEndBarrier = 1;
 inline constexpr int kGuessBarrier = 2;
 inline constexpr int kScorersBarrier = 3;
-inline constexpr int kSummersBarrier = 4;  // and the next, for a second slab
+inline constexpr int kSummersBarrier = 4;
 
 using Scores = tile::Fragment<kTileKeys>;
-using Latents = arch::SwizzledTile<kTileKeys, 2 * kLatent>;
-using Ropes = arch::SwizzledTile<kTileKeys, 2 * kRopeChannels>;
-inline constexpr int kTileBytes = sizeof(Latents) + sizeof(Ropes);
+using Panel = arch::SwizzledTile<kTileKeys, 2 * kPanelChannels>;
+using Tile = arch::SwizzledTile<kTileKeys, 2 * (kLatent + kRopeChannels)>;  // its last panel has the ropes
+inline constexpr int kTileBytes = sizeof(Tile);
+inline constexpr int kLatentPanels = kLatent / kPanelChannels;
+static_assert(kRopeChannels == kPanelChannels);
 
-template <Config kConfig>
+HEEDFUL_DEVICE Panel& panel_of(Tile& tile, int index) { return reinterpret_cast<Panel*>(&tile)[index]; }
+
 struct Shared {
-  static constexpr int kRows = kConfig.slabs * kSlabRows;
-  static constexpr int kSlabSummers = kSummerWarps / kConfig.slabs;
-
-  Latents latents[kStages];
-  Ropes ropes[kStages];
+  Tile tiles[kStages];
   arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;
-  Ropes scouted[kTilesInFlight];  // never read
-  Scores shares[kStages][kConfig.slabs][kPairWarps][arch::kWarpThreads];
-  float largest_sums[kSlabSummers][kRows];  // in size, of a part
+  Panel scouted[kTilesInFlight];  // never read
+  Scores shares[kStages][kTeamWarps][arch::kWarpThreads];
+  float largest_sums[kSummerWarps][kRows];  // in size, of a part
 
-  Handover handovers[kStages];                   // loaded: loader -> scorers; consumed: each summer -> loader
-  arch::Barrier scored[kStages][kConfig.slabs];  // each scorer thread -> summers
+  Handover handovers[kStages];    // loaded: loader -> scorers; consumed: each summer -> loader
+  arch::Barrier scored[kStages];  // each scorer thread -> summers
   arch::Barrier scouted_loaded[kTilesInFlight];
 
   ItemRing items;
@@ -60,9 +59,7 @@ struct Shared {
 
   HEEDFUL_DEVICE void init() {
     for (Handover& handover : handovers) handover.init(1, kSummerWarps);
-    for (auto& barriers : scored) {
-      for (arch::Barrier& barrier : barriers) barrier.init(kPairWarps * arch::kWarpThreads);
-    }
+    for (arch::Barrier& barrier : scored) barrier.init(kTeamWarps * arch::kWarpThreads);
     for (arch::Barrier& barrier : scouted_loaded) barrier.init(1);
     own_parts.init();
     items.init(kSummerWarps + kScorerWarps + 1);

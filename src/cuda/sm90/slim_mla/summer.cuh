@@ -1,4 +1,4 @@
-// A summer warp: the softmax, which all of a slab's summers repeat, and PV for its share of the channels.
+// A summer warp: the softmax, which all summers repeat, and PV for its share of the channels.
 #pragma once
 
 #include "cuda/sm90/slim_mla/shared.cuh"
@@ -9,39 +9,33 @@
 
 namespace heedful::sm90::slim_mla {
 
-template <Config kConfig>
+template <core::DType kType>
 class Summer {
  public:
-  HEEDFUL_DEVICE Summer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters),
-        call_(call),
-        problem_(call.problem),
-        shared_(shared),
-        slab_(kConfig.slabs == 1 ? 0 : warp / kSlabSummers),
-        warp_(warp % kSlabSummers) {}
+  HEEDFUL_DEVICE Summer(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared, int warp)
+      : parameters_(parameters), call_(call), problem_(call.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
-      const core::Share threads{static_cast<int>(threadIdx.x % kAllThreads), kAllThreads};
+      const core::Share threads{static_cast<int>(threadIdx.x), kAllThreads};
       const int32_t slot = item->part.is_whole() ? 0 : join_meeting(*item);
-      if (slab_ == 0) gpu::fill_empty_rows(call_, *item, {warp_, kSlabSummers});
+      gpu::fill_empty_rows(call_, *item, {warp_, kSummerWarps});
       const auto scale = tile::ScoreScale::of(problem_, item->work);
       const bool spoiled =
-          arch::named_barrier_any(kSummersBarrier + slab_, kAllThreads, gpu::has_bad_lookups(call_, *item, threads));
+          arch::named_barrier_any(kSummersBarrier, kAllThreads, gpu::has_bad_lookups(call_, *item, threads));
       attend(*item, scale);
       finish(*item, slot, scale.unit, spoiled || item->work.spoiled != 0);
     }
   }
 
  private:
-  static constexpr int kSlabSummers = Shared<kConfig>::kSlabSummers;
-  static constexpr int kAllThreads = kSlabSummers * arch::kWarpThreads;
-  static constexpr int kChannels = kLatent / kSlabSummers;
+  static constexpr int kAllThreads = kSummerWarps * arch::kWarpThreads;
+  static constexpr int kChannels = kLatent / kSummerWarps;
 
-  HEEDFUL_DEVICE void sync() const { arch::named_barrier_sync(kSummersBarrier + slab_, kAllThreads); }
-  HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, slab_ * kSlabRows); }
+  static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kSummersBarrier, kAllThreads); }
+  HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, 0); }
 
   // Returns the part's slot.
   HEEDFUL_DEVICE int32_t join_meeting(const gpu::DecodeItem& item) const {
@@ -61,16 +55,16 @@ class Summer {
     sums_[0].clear();
 #pragma unroll 1
     for (int index = tiles.first; index < tiles.first + tiles.count; ++index) {
-      shared_.scored[stage_.slot()][slab_].wait(stage_.parity());
+      shared_.scored[stage_.slot()].wait(stage_.parity());
       Scores scores[1];
-      tile::sum_shares<kPairWarps>(scores[0], [&](int scorer) { return shared_.shares[stage_.slot()][slab_][scorer]; });
+      tile::sum_shares<kTeamWarps>(scores[0], [&](int scorer) { return shared_.shares[stage_.slot()][scorer]; });
       if (!inner.contains(index)) {
         tile::apply_factor(scores[0], scale.factor);
         tile::hide_outside_window(scores[0], rows(), core::first_window_of(work, problem_.rules),
                                   work.tiles.window.at(index, kTileKeys));
       }
       if (softmax_.update(scores[0], scale.unit)) sums_[0].scale_rows(softmax_.correction);
-      tile::multiply_values<kConfig.type>(sums_, scores, shared_.latents[stage_.slot()], {0, 0, warp_ * kChannels});
+      tile::multiply_values<kType>(sums_, scores, shared_.tiles[stage_.slot()], {0, 0, warp_ * kChannels});
       __syncwarp();
       if (arch::lane() == 0) shared_.handovers[stage_.slot()].consumed.arrive();
       stage_.advance();
@@ -86,8 +80,8 @@ class Summer {
     };
     if (!item.part.is_whole()) {
       return gpu::store_narrow_part(
-          sums_, shared_.largest_sums, warp_, {rows().first_row, gpu::count_live_rows(work, call_.cut.packing)},
-          [&](int row) { return call_.part_row(slot, row); }, state_of, [&] { sync(); });
+          sums_, shared_.largest_sums, warp_, {0, gpu::count_live_rows(work, call_.cut.packing)},
+          [&](int row) { return call_.part_row(slot, row); }, state_of, sync);
     }
     float factors[tile::kLaneRows] = {};
 #pragma unroll
@@ -105,8 +99,7 @@ class Summer {
   const Parameters& parameters_;
   const gpu::DecodeCall& call_;
   const core::Problem& problem_;
-  Shared<kConfig>& shared_;
-  const int slab_;
+  Shared& shared_;
   const int warp_;
   RingCursor<kStages> stage_;
   tile::OnlineSoftmax softmax_;
