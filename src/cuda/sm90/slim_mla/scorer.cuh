@@ -1,5 +1,4 @@
-// A scorer warp: QK over a third of the channels, whose queries it holds in registers. Two teams of scorers take
-// the tiles in turn.
+// A scorer warp: QK over a third of the channels, whose queries it holds in registers.
 #pragma once
 
 #include "cuda/sm90/slim_mla/queries.cuh"
@@ -13,7 +12,7 @@ template <core::DType kType>
 class Scorer {
  public:
   HEEDFUL_DEVICE Scorer(const gpu::DecodeCall& call, Shared& shared, int warp)
-      : call_(call), shared_(shared), team_(warp / kTeamWarps), scorer_(warp % kTeamWarps) {}
+      : call_(call), shared_(shared), scorer_(warp) {}
 
   HEEDFUL_DEVICE void run() {
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
@@ -21,17 +20,14 @@ class Scorer {
       if (item == nullptr) return;
       take_queries(item->work);
 #pragma unroll 1
-      for (int left = arch::uniform(item->tiles.count); left > 0; --left, stage_.advance()) {
-        if (stage_.slot() % kScorerTeams == team_) score();
-      }
+      for (int left = arch::uniform(item->tiles.count); left > 0; --left, stage_.advance()) score();
     }
   }
 
  private:
   static constexpr int kAllThreads = kScorerWarps * arch::kWarpThreads;
-  static constexpr int kPanels = Tile::kPanels / kTeamWarps;
+  static constexpr int kPanels = Tile::kPanels / kScorerWarps;
   static constexpr int kChannels = kPanels * kPanelChannels;
-  static_assert(kStages % kScorerTeams == 0);
 
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kScorersBarrier, kAllThreads); }
 
@@ -43,7 +39,7 @@ class Scorer {
     sync();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) latents.arrange(queries_[panel][0], panel * kPanelChannels);
-    if (scorer_ == kTeamWarps - 1) {
+    if (scorer_ == kScorerWarps - 1) {
       auto& [ropes] = queries_[kPanels - 1];
 #pragma unroll
       for (int step = 0; step < ropes.kSteps; ++step) {
@@ -73,7 +69,6 @@ class Scorer {
 
   const gpu::DecodeCall& call_;
   Shared& shared_;
-  const int team_;
   const int scorer_;
   RingCursor<kStages> stage_;
   tile::LeftOperand<kPanelChannels> queries_[kPanels][1];

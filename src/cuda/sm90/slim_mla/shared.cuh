@@ -7,10 +7,8 @@
 
 namespace heedful::sm90::slim_mla {
 
-inline constexpr int kSummerWarps = 8;
-inline constexpr int kScorerTeams = 2;
-inline constexpr int kTeamWarps = 3;
-inline constexpr int kScorerWarps = kScorerTeams * kTeamWarps;
+inline constexpr int kSummerWarps = 4;
+inline constexpr int kScorerWarps = 3;
 inline constexpr int kLoaderWarp = kSummerWarps + kScorerWarps;
 inline constexpr int kItemWarps = kLoaderWarp + 1;
 inline constexpr int kScoutWarp = kItemWarps;
@@ -40,7 +38,7 @@ struct Shared {
   Tile tiles[kStages];
   arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;
   Panel scouted[kTilesInFlight];  // never read
-  Scores shares[kStages][kTeamWarps][arch::kWarpThreads];
+  Scores shares[kStages][kScorerWarps][arch::kWarpThreads];
   float largest_sums[kSummerWarps][kRows];  // in size, of a part
 
   Handover handovers[kStages];    // loaded: loader -> scorers; consumed: each summer -> loader
@@ -59,7 +57,7 @@ struct Shared {
 
   HEEDFUL_DEVICE void init() {
     for (Handover& handover : handovers) handover.init(1, kSummerWarps);
-    for (arch::Barrier& barrier : scored) barrier.init(kTeamWarps * arch::kWarpThreads);
+    for (arch::Barrier& barrier : scored) barrier.init(kScorerWarps * arch::kWarpThreads);
     for (arch::Barrier& barrier : scouted_loaded) barrier.init(1);
     own_parts.init();
     items.init(kSummerWarps + kScorerWarps + 1);

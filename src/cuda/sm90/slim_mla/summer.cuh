@@ -1,4 +1,4 @@
-// A summer warp: the softmax, which all summers repeat, and PV for its share of the channels.
+// A summer warp: the softmax, which all summers repeat, and PV for a quarter of the channels.
 #pragma once
 
 #include "cuda/sm90/slim_mla/shared.cuh"
@@ -57,7 +57,7 @@ class Summer {
     for (int index = tiles.first; index < tiles.first + tiles.count; ++index) {
       shared_.scored[stage_.slot()].wait(stage_.parity());
       Scores scores[1];
-      tile::sum_shares<kTeamWarps>(scores[0], [&](int scorer) { return shared_.shares[stage_.slot()][scorer]; });
+      tile::sum_shares<kScorerWarps>(scores[0], [&](int scorer) { return shared_.shares[stage_.slot()][scorer]; });
       if (!inner.contains(index)) {
         tile::apply_factor(scores[0], scale.factor);
         tile::hide_outside_window(scores[0], rows(), core::first_window_of(work, problem_.rules),
