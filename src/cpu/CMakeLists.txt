@@ -24,7 +24,7 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   heedful_add_cpu_kernels(baseline kernels.cpp 4 16)
-  heedful_add_cpu_kernels(avx2 kernels.cpp 8 16 -mavx2 -mfma -mf16c)
+  heedful_add_cpu_kernels(avx2 "kernels.cpp;avx2/one_panel.cpp" 8 16 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   heedful_add_cpu_kernels(avx512 kernels.cpp 16 32 ${avx512})
   heedful_add_cpu_kernels(avx512_bf16 "kernels.cpp;bf16/dots.cpp" 16 32 ${avx512} -mavx512bf16)

@@ -58,16 +58,28 @@ bool has_amx() {
   static const bool has = has_avx512() && (CpuidLeaf(7).edx & kBf16AndTiles) == kBf16AndTiles && may_use_tiles();
   return has;
 }
+
+bool dims_are_multiples(const core::Shape& shape, int of) { return shape.dim % of == 0 && shape.dim_v % of == 0; }
+
+MiddleKernel banded_kernel(const core::Problem& problem) {
+  if (problem.k.dtype != core::DType::kBFloat16 || !dims_are_multiples(problem.shape, kLineNumbers)) return {};
+  return {&avx512_bf16::kBandedRows, kLeastBandedRows};
+}
+
+MiddleKernel one_panel_kernel(const core::Problem& problem) {
+  if (!dims_are_multiples(problem.shape, kSlabChannels)) return {};
+  return {&avx2::kOnePanel, kLeastOnePanelRows};
+}
 #endif
 
 // The fastest first.
 constexpr std::array kBuiltSets{
 #ifdef __x86_64__
-    InstructionSet{"amx", has_amx, &avx512::kKernels, &amx::kBf16ManyRows, amx::kFewRows},
-    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, &avx512_bf16::kBf16ManyRows, std::nullopt,
-                   &avx512_bf16::kBandedRows},
+    InstructionSet{"amx", has_amx, &avx512::kKernels, nullptr, &amx::kBf16ManyRows, amx::kFewRows},
+    InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, banded_kernel,
+                   &avx512_bf16::kBf16ManyRows},
     InstructionSet{"avx512", has_avx512, &avx512::kKernels},
-    InstructionSet{"avx2", has_avx2, &avx2::kKernels},
+    InstructionSet{"avx2", has_avx2, &avx2::kKernels, one_panel_kernel},
 #endif
     InstructionSet{"baseline", [] { return true; }, &baseline::kKernels},
 };
@@ -82,8 +94,7 @@ Kernels InstructionSet::kernels_for(const core::Problem& problem) const {
     chosen.few_rows = bf16_few_rows.value_or(chosen.few_rows);
     chosen.for_many_rows = bf16_many_rows;
   }
-  const bool whole_lines = problem.shape.dim % kLineNumbers == 0 && problem.shape.dim_v % kLineNumbers == 0;
-  if (problem.k.dtype == core::DType::kBFloat16 && whole_lines) chosen.for_banded_rows = banded_rows;
+  if (middle_kernel != nullptr) chosen.for_middle_rows = middle_kernel(problem);
   return chosen;
 }
 

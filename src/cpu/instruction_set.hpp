@@ -12,10 +12,10 @@ struct InstructionSet {
   std::string_view name;
   bool (*usable)();
   const Kernels* kernels;
+  MiddleKernel (*middle_kernel)(const core::Problem& problem) = nullptr;
   // These take the place of those in `kernels` where BF16 holds the inputs.
   const BlockKernel* bf16_many_rows = nullptr;
   std::optional<int32_t> bf16_few_rows = std::nullopt;
-  const BlockKernel* banded_rows = nullptr;
 
   Kernels kernels_for(const core::Problem& problem) const;
 };

@@ -19,6 +19,9 @@ inline constexpr int kMaxBlockRows = 288;
 // Rows per KV head for the banded kernel. With fewer, memory is the limit, and the few-rows kernel draws more from it.
 inline constexpr int kLeastBandedRows = 5;
 inline constexpr int kMostBandedRows = 16;
+// For the one-panel kernel. With fewer rows, its idle lanes cost more than it gains on the few-rows kernel.
+inline constexpr int kLeastOnePanelRows = 14;
+inline constexpr int kSlabChannels = 16;  // its dims are multiples of this
 // Rows that lie a token apart defeat the hardware's prefetchers, so a loop that copies them asks this far ahead.
 inline constexpr int kRowsAhead = 8;
 
@@ -125,11 +128,17 @@ constexpr BlockKernel block_kernel(const char* name) {
           }};
 }
 
+// A kernel that takes sequences with from `least_rows` to its panel's rows per KV head, in place of the other two.
+struct MiddleKernel {
+  const BlockKernel* kernel = nullptr;
+  int32_t least_rows = 0;
+};
+
 struct Kernels {
   int32_t few_rows;  // a sequence with at most this many rows per KV head goes to `for_few_rows`
   const BlockKernel* for_few_rows;
   const BlockKernel* for_many_rows;
-  const BlockKernel* for_banded_rows = nullptr;  // if there is one, it takes its rows from those two
+  MiddleKernel for_middle_rows{};
 
   // The float side of these two has room for `count` rounded up to kLineFloats.
   void (*load_floats)(const void* from, core::DType type, int64_t stride, int count, float* to);
@@ -144,7 +153,8 @@ extern const Kernels kKernels;
 }
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const BlockKernel kOnePanel;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
 }
@@ -152,7 +162,7 @@ extern const Kernels kKernels;
 namespace avx512_bf16 {
 extern const Kernels kKernels;
 extern const BlockKernel kBf16ManyRows;
-extern const BlockKernel kBandedRows;  // only for a BF16 cache whose rows are whole lines
+extern const BlockKernel kBandedRows;
 }  // namespace avx512_bf16
 namespace amx {
 extern const BlockKernel kBf16ManyRows;

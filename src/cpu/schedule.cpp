@@ -185,9 +185,8 @@ int32_t KeyParts::nth_key(int32_t n) const {
 
 const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
   const int64_t rows = row_count(shape, len_q);
-  if (kernels.for_banded_rows != nullptr && rows >= kLeastBandedRows && rows <= kMostBandedRows) {
-    return *kernels.for_banded_rows;
-  }
+  const MiddleKernel& middle = kernels.for_middle_rows;
+  if (middle.kernel != nullptr && rows >= middle.least_rows && rows <= middle.kernel->panel_rows) return *middle.kernel;
   return *(rows <= kernels.few_rows ? kernels.for_few_rows : kernels.for_many_rows);
 }
 

@@ -20,7 +20,7 @@ class ManyRows {
   static constexpr int kPanelRows = Products::kPanelRows;
   static constexpr int kRowMultiple = kPanelRows;
   static constexpr int kBlockRows = kMaxBlockRows;
-  static constexpr int kHeldKeys = kMaxTileKeys;
+  static constexpr int kHeldKeys = Products::kTileKeys;
   static constexpr int kMemoryBoundRows = Products::kMemoryBoundRows;
   static_assert(kMaxBlockRows % kPanelRows == 0);
 
@@ -32,7 +32,7 @@ class ManyRows {
 
     const CacheForm k(block, CacheKind::kKeys);
     const CacheForm v(block, CacheKind::kValues);
-    KeyTiles tiles(block, keys);
+    KeyTiles tiles(block, keys, kHeldKeys);
     if (block.kv_heads > 1) load_in_memory_order(block, k, v, tiles.next());
     while (tiles.advance()) {
       const KeyTile& tile = tiles.current();
@@ -121,7 +121,7 @@ class ManyRows {
   // The last panel of a block may be narrower.
   template <int Vectors = kPanelRows / kLanes>
   void take_step(const Step& step, Prefetchers& next) {
-    if constexpr (Vectors > 1) {
+    if constexpr (Vectors > core::ceil_div(Products::kLeastRows, kLanes)) {
       if (step.last_row - step.first_row < (Vectors - 1) * kLanes) return take_step<Vectors - 1>(step, next);
     }
     products_.template score<Vectors>(step, next);

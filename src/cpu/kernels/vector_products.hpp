@@ -6,38 +6,18 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cpu/kernels/exponential.hpp"
-#include "cpu/kernels/panel.hpp"
+#include "cpu/kernels/float_panels.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
-class VectorProducts {
+// Without FMA a product needs a register of its own, which leaves room for two vectors.
+class VectorProducts : public FloatPanels<(kLanes == 4 && kVectorRegisters == 16 ? 2 : 3) * kLanes> {
  public:
-  // Without FMA a product needs a register of its own, which leaves room for two vectors.
-  static constexpr int kPanelRows = (kLanes == 4 && kVectorRegisters == 16 ? 2 : 3) * kLanes;
+  static constexpr int kLeastRows = 1;
+  static constexpr int kTileKeys = kMaxTileKeys;
   static constexpr int kMemoryBoundRows = 0;
   // Keys and channels are written in multiples of at most this.
   static constexpr int kOverrun = 8;
-
-  void start(const Block& block, float scale) {
-    problem_ = block.problem;
-    dim_ = core::round_up(problem_->shape.dim, kLanes);
-    latent_dim_ = problem_->q_latent ? core::round_up(problem_->shape.dim_v, kLanes) : 0;
-    scale_ = scale;
-  }
-
-  // What a stored score must still be multiplied by.
-  static float unit() { return 1.0F; }
-
-  // For a vector of rows from `first` on.
-  void set_queries(Term term, int first, const float* by_row) {
-    const int dim = term == Term::kKeys ? dim_ : latent_dim_;
-    float* to = (term == Term::kKeys ? queries_ : latent_queries_).data() + panel_offset<kPanelRows>(first, dim);
-    for (int channel = 0; channel < dim; channel += kLanes) {
-      const auto columns = load_transposed(by_row + channel, kByRowStride);
-      for (int lane = 0; lane < kLanes; ++lane) store(to + ((channel + lane) * kPanelRows), columns[lane]);
-    }
-  }
 
   void set_keys(HeadRows rows, int count, Prefetchers& /*next*/) {
     widen(rows, problem_->k.dtype, count, problem_->shape.dim, keys_.data());
@@ -69,21 +49,6 @@ class VectorProducts {
         }
       }
     }
-  }
-
-  // The weights take the place of the scores. Returns their totals.
-  template <int Vectors>
-  HEEDFUL_RULE static PerRow<Vectors> set_weights(const Step& step, PerRow<Vectors> shift, Prefetchers& /*next*/) {
-    const float* const end = step.scores + (step.keys.size() * kPanelRows);
-    PerRow<Vectors> total{};
-    for (float* scores = step.scores; scores != end; scores += kPanelRows) {
-      for (int vector = 0; vector < Vectors; ++vector) {
-        const Floats weights = exp_of_negative(load(scores + (vector * kLanes)) - shift[vector]);
-        store(scores + (vector * kLanes), weights);
-        total[vector] += weights;
-      }
-    }
-    return total;
   }
 
   // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
@@ -164,12 +129,6 @@ class VectorProducts {
     }
   }
 
-  const core::Problem* problem_;
-  int dim_;         // both padded
-  int latent_dim_;  // 0 but in MLA
-  float scale_;
-  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> queries_;
-  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> latent_queries_;
   alignas(kLineBytes) WideTile keys_;
   alignas(kLineBytes) WideTile values_;
 };

@@ -18,6 +18,8 @@ template <class Engine>
 class Bf16Products {
  public:
   static constexpr int kPanelRows = kSquare;
+  static constexpr int kLeastRows = 1;
+  static constexpr int kTileKeys = kMaxTileKeys;
   static constexpr int kMemoryBoundRows = Engine::kMemoryBoundRows;
   // Keys and channels are written in multiples of this.
   static constexpr int kOverrun = kSquare;
