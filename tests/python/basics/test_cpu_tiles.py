@@ -2,9 +2,10 @@
 
 import pytest
 
-from harness import BF16, E4M3, FP16, FP32, Case, RotaryCase
+import heedful
+from harness import BF16, E4M3, E5M2, FP16, FP32, Case, MlaCase, RotaryCase
 
-DRAFTS = Case([(3, 700), (4, 45), (2, 2)], heads=12, kv_heads=3, dim=64, causal=True, k_form="paged")
+DRAFTS = Case([(3, 700), (4, 45), (2, 2), (4, 333)], heads=12, kv_heads=3, dim=64, causal=True, k_form="paged")
 
 
 @pytest.mark.parametrize("rows", range(1, 18))
@@ -25,6 +26,34 @@ def test_whole_and_half_lines_of_channels(cpu_backend, len_q, kv_dtype, dims):
 def test_adjacent_heads_whose_rows_end_within_a_line(cpu_backend, rows, dtype, kv_dtype, dims):
     case = Case([(1, 139)], heads=5 * rows, kv_heads=5, dim=dims[0], dim_v=dims[1], dtype=dtype, kv_dtype=kv_dtype)
     cpu_backend.check(case)
+
+
+@pytest.mark.parametrize("dims", [(16, 16), (80, 48), (16, 512), (512, 16)])
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(FP32, None), (FP16, None), (BF16, None), (FP16, E4M3), (BF16, E5M2)])
+@pytest.mark.parametrize("rows", [14, 16])
+@pytest.mark.parametrize("mla", [False, True])
+def test_one_panel_of_rows(cpu_backend, mla, rows, dtype, kv_dtype, dims):
+    lengths = [(1, 36), (1, 37), (1, 113)]
+    case = MlaCase(lengths, heads=rows) if mla else Case(lengths, heads=3 * rows, kv_heads=3)
+    cpu_backend.check(case.but(dim=dims[0], dim_v=dims[1], dtype=dtype, kv_dtype=kv_dtype, k_form="paged"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dims", "kernel"),
+    [
+        (13, (64, 64), "few rows"),
+        (14, (64, 64), "one panel"),
+        (16, (16, 48), "one panel"),
+        (16, (24, 48), "few rows"),
+        (16, (48, 24), "few rows"),
+        (17, (64, 64), "many rows"),
+    ],
+)
+def test_which_rows_and_dims_make_one_panel(cpu_backend, rows, dims, kernel):
+    if "avx2," not in str(heedful.backends()):
+        pytest.skip("only avx2 has the one-panel kernel")
+    call = cpu_backend.prepare(Case([(1, 50)], heads=rows, kv_heads=1, dim=dims[0], dim_v=dims[1]))
+    assert call.invoke(heedful.explain).kernel == f"avx2 {kernel}"
 
 
 @pytest.mark.parametrize(("len_q", "heads"), [(1, 256), (3, 84), (5, 37), (16, 37)])
