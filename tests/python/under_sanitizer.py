@@ -55,8 +55,8 @@ def calls():
         "FP16 sums": prompt(64, accumulate="fp16"),
         "step": step([900, 1, 70]),
         "append": step([300, 5], append=(normal(2, 1, 2, 128),) * 2, seqlens_k=integers([299, 4])),
-        "MLA of one sequence": mla([500], 16),
-        "MLA of few heads": mla([1200, 3, 0, 90], 8),
+        "MLA of one sequence": mla([500], 64),
+        "MLA of few heads": mla([1200, 3, 0, 90], 16),
         "MLA of many": mla([400] + [3] * 17, 128),
     }
 

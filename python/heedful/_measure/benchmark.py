@@ -61,7 +61,7 @@ class _Data:
         self.copies = timing.cold_copies(case)
 
 
-def measure_row(workload: Workload, device: Device, peers: Sequence[Peer], rounds: int) -> Row:
+def measure_row(workload: Workload, device: Device, peers: Sequence[Peer], rounds: int, behind_addition: bool) -> Row:
     """A row that measures a feature is compared with its plain counterpart alone."""
     row = Row(workload)
     timers: dict[str, timing.Timer] = {}
@@ -72,6 +72,8 @@ def measure_row(workload: Workload, device: Device, peers: Sequence[Peer], round
         refusals = PEER_REFUSALS if is_peer else REFUSALS
         try:
             calls[name] = [prepare(copy) for copy in data.copies]
+            if behind_addition:
+                calls[name] = [timing.behind_an_addition(device, call) for call in calls[name]]
             errors = data.reference.errors(calls[name][0]())
             timers[name] = timing.make_timer(device, calls[name])
         except refusals as refusal:

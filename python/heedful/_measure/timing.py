@@ -1,10 +1,12 @@
 """Timing that repeats on a power-limited GPU, where a kernel's time depends on what ran just before it."""
 
 import itertools
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
+from heedful._frameworks.base import Array
 from heedful._measure.case import Case
 from heedful._measure.device import Call, Device
 
@@ -13,6 +15,7 @@ REST_SECONDS = 25e-3
 WARM_UP_SECONDS = 0.2  # NumPy's threads go on spinning after the reference, and would take a core from the timings
 COLD_BYTES = 200e6  # several times the last-level cache
 MOST_COPIES = 128
+ADDED_ELEMENTS = 1024
 HOST_CALLS = 100  # too few to fill a GPU's launch queue, which would make the host wait
 HOST_ROUNDS = 21
 
@@ -24,6 +27,17 @@ def cold_copies(case: Case) -> list[Case]:
     """Enough copies that a call which takes them in turn finds none in the cache."""
     count = min(-(-int(COLD_BYTES) // case.workload.input_bytes()), MOST_COPIES)
     return [case, *(case.clone() for _ in range(count - 1))]
+
+
+def behind_an_addition(device: Device, call: Call) -> Call:
+    """On a GPU, the addition is a kernel that does not let the call start early."""
+    operand = device.normal((ADDED_ELEMENTS,), "float32")
+
+    def both() -> Array:
+        operator.add(operand, operand)
+        return call()
+
+    return both
 
 
 def make_timer(device: Device, calls: Sequence[Call]) -> Timer:

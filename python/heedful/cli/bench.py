@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="fewer rounds and, unless rows are named, a few rows")
     parser.add_argument("--batch-times", type=positive_int, default=1, metavar="N", help="N times the sequences")
     parser.add_argument("--length-times", type=positive_int, default=1, metavar="N", help="sequences N times as long")
+    parser.add_argument("--behind-addition", action="store_true", help="time a small addition before each call too")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and run nothing")
     parser.add_argument("--peers", metavar="A,B", help=f"some of {peers}; or none (default: all that are installed)")
     parser.add_argument("--rounds", type=positive_int, help=f"timings to take the median of (default: {ROUNDS})")
@@ -47,12 +48,12 @@ def execute(arguments: argparse.Namespace) -> int:
         workloads = [workload.in_float16() for workload in workloads]
     peers = _chosen_peers(arguments.peers, device.kind)
     rounds = arguments.rounds or (QUICK_ROUNDS if arguments.quick else ROUNDS)
-    report = Report(device, peers, rounds)
+    report = Report(device, peers, rounds, arguments.behind_addition)
     report.print_heading(workloads)
     try:
         for index, workload in enumerate(workloads):
             report.print_progress(index, workloads)
-            report.add(measure_row(workload, device, peers, rounds))
+            report.add(measure_row(workload, device, peers, rounds, arguments.behind_addition))
             device.release()
         report.host_times = measure_host_time(device)
     finally:  # what was measured before an interruption or a fault is kept

@@ -21,10 +21,11 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 class Report:
-    def __init__(self, device: Device, peers: Sequence[Peer], rounds: int) -> None:
+    def __init__(self, device: Device, peers: Sequence[Peer], rounds: int, behind_addition: bool) -> None:
         self.rows: list[Row] = []
         self.host_times: dict[str, Outcome] = {}
         self._device, self._peers, self._rounds = device, peers, rounds
+        self._behind_addition = behind_addition
         self._rivals = {peer.name: peer.title for peer in peers}
         self._heading = f"heedful {heedful.__version__} on {describe(device.info)}"
         self._name_width = 0
@@ -35,7 +36,8 @@ class Report:
         self._name_width = max(len(workload.name) for workload in workloads) + 1
         print(f"{self._heading}; {self._device.library}")
         ratios = " A ratio is heedful's speed over that column's." if self._rivals else ""
-        print(f"Microseconds per call, median of {self._rounds}; relative error against FP64.{ratios}\n")
+        timed = "addition and call" if self._behind_addition else "call"
+        print(f"Microseconds per {timed}, median of {self._rounds}; relative error against FP64.{ratios}\n")
         rivals = "".join(title.rjust(RIVAL_WIDTH) for title in self._rivals.values())
         print(f"{'row':{self._name_width}}{'heedful':>10}{'rate':>14}{'error':>9}{rivals}", flush=True)
 
@@ -76,6 +78,7 @@ class Report:
             "device": self._device.info._asdict(),
             "library": self._device.library,
             "rounds": self._rounds,
+            "behind_addition": self._behind_addition,
             "rows": [_row_fields(row) for row in self.rows],
             "summaries": [summary._asdict() for summary in summarise(self.rows, self._peers)],
             "host_microseconds": {name: _finite(outcome.seconds * 1e6) for name, outcome in self.host_times.items()},

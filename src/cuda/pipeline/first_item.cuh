@@ -9,6 +9,21 @@
 
 namespace heedful::inline pipeline {
 
+HEEDFUL_DEVICE void prefetch_channels(const core::HeadTensor& tensor, core::CachePlace place, int32_t head,
+                                      int32_t dim) {
+  tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
+}
+
+// That of the item's row `index`, if it has one, into L2.
+HEEDFUL_DEVICE void prefetch_query(const gpu::DecodeCall& call, const core::WorkItem& work, int index) {
+  if (index >= gpu::count_live_rows(work, call.cut.packing)) return;
+  const core::Problem& problem = call.problem;
+  const tile::Row row = gpu::rows_from(call, 0).at(work, index);
+  const core::CachePlace place{work.rows.outer, row.out_token};
+  if (problem.q_latent) prefetch_channels(problem.q_latent, place, row.head, problem.shape.dim_v);
+  prefetch_channels(problem.q, place, row.head, problem.shape.dim);
+}
+
 // A thread takes a row of the queries and a key. The page table may still change too, so the loaders read it afresh.
 template <int kWarps, int kTileKeys>
 HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
@@ -17,22 +32,15 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   const core::WorkItem& work = item.work;
   if (work.sequence == gpu::DecodeItem::kNoMore) return;
   const int index = (arch::lane() * kWarps) + static_cast<int>(threadIdx.x / arch::kWarpThreads);
-  const auto prefetch = [](const core::HeadTensor& tensor, core::CachePlace place, int32_t head, int32_t dim) {
-    tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
-  };
-  if (index < gpu::count_live_rows(work, call.cut.packing)) {
-    const tile::Row row = gpu::rows_from(call, 0).at(work, index);
-    if (problem.q_latent) prefetch(problem.q_latent, {work.rows.outer, row.out_token}, row.head, shape.dim_v);
-    prefetch(problem.q, {work.rows.outer, row.out_token}, row.head, shape.dim);
-  }
+  prefetch_query(call, work, index);
   const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
   const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.guess_bytes &&
                          index / kTileKeys < item.tiles.count && keys.holds(index);
   if (!is_wanted || item.column != work.kv_head * call.cut.columns_per_kv_head) return;
   const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + index, false);
   if (core::check_page(problem.batching, work.sequence, place.outer)) return;
-  prefetch(problem.v, place, work.kv_head, shape.dim_v);
-  prefetch(problem.k, place, work.kv_head, shape.dim);
+  prefetch_channels(problem.v, place, work.kv_head, shape.dim_v);
+  prefetch_channels(problem.k, place, work.kv_head, shape.dim);
 }
 
 // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.

@@ -71,6 +71,17 @@ def test_rows_can_be_enlarged(small_bench):
     ]
 
 
+@pytest.mark.parametrize("behind", [False, True])
+def test_every_contender_can_be_timed_behind_an_addition(small_bench, monkeypatch, behind):
+    events = []
+    monkeypatch.setattr(timing, "operator", SimpleNamespace(add=lambda *_: events.append("addition")))
+    monkeypatch.setattr(timing, "make_timer", lambda _, calls: lambda: (events.append("timed"), calls[0](), 1.0)[-1])
+    code, text, results = small_bench("llama-1k", *CPU, *["--behind-addition"] * behind)
+    assert code == 0, text
+    assert events[events.index("timed") :] == (["timed", "addition"] if behind else ["timed"]) * 4
+    assert results["behind_addition"] == behind == ("per addition and call" in text)
+
+
 def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, spoil_attention):
     def refuse_softcap(out, options):
         if options["softcap"]:

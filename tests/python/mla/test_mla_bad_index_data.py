@@ -10,9 +10,9 @@ LARGEST = 2**31 - 1
 SPOILED = 1
 
 
-@pytest.fixture(params=[8, 16], ids="{}_heads".format)
+@pytest.fixture(params=[2, 16], ids="{}_heads".format)
 def three(request):
-    """Hopper has a kernel for each number of heads."""
+    """Hopper's slim kernel takes 2 heads even of all these queries at once, and 16 go to its other one."""
     return MlaCase([(2, 200), (2, 250), (2, 150)], heads=request.param)
 
 

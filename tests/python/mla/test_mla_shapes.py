@@ -34,7 +34,7 @@ def test_several_query_tokens(backend, heads, len_q, causal):
     backend.check(MlaCase(lengths, heads=heads, causal=causal, k_form="paged", page_size=64))
 
 
-@pytest.mark.parametrize("heads", [4, 20, 128])
+@pytest.mark.parametrize("heads", [1, 4, 20, 128])
 @pytest.mark.parametrize("form", [{"q_form": "packed", "q_tokens": 20}, {"q_form": "packed", "spare_rows": 1}, {}])
 def test_ragged_query_tokens(backend, form, heads):
     backend.check(MlaCase([(1, 200), (4, 66), (0, 9), (5, 3), (2, 128)], heads=heads, k_form="paged", **form))
@@ -69,7 +69,7 @@ def test_a_score_is_the_sum_of_both_parts(backend, heads):
     assert result.lse[0].tolist() == pytest.approx([4 + math.log(2)] * heads, abs=1e-3)
 
 
-@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("splits", [None, 1, 4])
 @pytest.mark.parametrize("heads", [8, 64])
 def test_huge_scores(backend, heads, splits):
     case, random = MlaCase([(1, 300)], heads=heads, scale=1e4, splits=splits), backend.random()

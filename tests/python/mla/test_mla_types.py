@@ -61,7 +61,7 @@ def test_fp8_output_saturates(backend):
     assert (result.out.float() == torch.finfo(E4M3).max).all()
 
 
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("splits", [None, 1, 3])
 def test_results_are_allocated_and_the_lse_is_optional(backend, splits):
     call = backend.prepare(STEP.but(splits=splits))
     expected = call.check()

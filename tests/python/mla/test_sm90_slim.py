@@ -75,6 +75,31 @@ def test_a_part_from_every_multiprocessor(heads):
     assert check_slim(case).same_bits(check_slim(case))
 
 
+@pytest.mark.parametrize("length", [100, 700])
+@pytest.mark.parametrize("out_dtype", [torch.float32, E4M3])
+def test_output_types_of_whole_items_and_of_parts(length, out_dtype):
+    check_slim(STEP.but(lengths=[(1, length)], out_dtype=out_dtype))
+
+
+@pytest.mark.parametrize("q_form", ["batched", "packed"])
+def test_rows_with_no_query(q_form):
+    check_slim(STEP.but(lengths=[(2, 300), (0, 9), (1, 40)], heads=2, q_form=q_form, spare_rows=3))
+
+
+@pytest.mark.parametrize("batch", [255, 256, 600])
+def test_more_sequences_than_threads_that_measure_them(batch):
+    check_slim(STEP.but(lengths=[(1, index % 40) for index in range(batch - 1)] + [(1, 200)], heads=2))
+
+
+@pytest.mark.parametrize("heads", [3, 16])
+def test_the_workspace_of_a_call_with_more_queries_serves(heads):
+    wide = SM90.prepare(STEP.but(lengths=[(6, 700)] * 2, heads=heads))
+    call = SM90.prepare(STEP.but(lengths=[(1, 700)] * 2, heads=heads))
+    assert (wide.kernel.startswith(SLIM), call.kernel.startswith(SLIM)) == (False, True)
+    call.workspace = call.memory.blank("workspace", wide.workspace.shape, torch.uint8)
+    call.check()
+
+
 def test_random_slim_mix(seed):
     """Few of all random mixes come to this kernel."""
     cases = (mla_case(2**32 + (seed << 12) + attempt, SM90) for attempt in itertools.count())

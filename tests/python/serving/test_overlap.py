@@ -16,6 +16,7 @@ STEPS = {
     "splits": STEP.but(splits=3),
     "append": STEP.but(appended=[1] * len(LENGTHS)),
     "mla": MlaCase(STEP.lengths, heads=16, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
+    "mla_wide": MlaCase(STEP.lengths, heads=64, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
     "mla_pairs": MlaCase(STEP.lengths, heads=128, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
 }
 STALE = {
@@ -40,7 +41,7 @@ def slow_writer(backend, target, contents):
 @pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
 @pytest.mark.parametrize(("name", "spoil"), STALE.values(), ids=STALE)
 def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, spoil):
-    repeats = gpu_backend.sized(cpu=1, gpu=10)  # MLA guesses only with many sequences
+    repeats = gpu_backend.sized(cpu=1, gpu=10)  # the wide MLA kernel guesses only with many sequences
     appended = case.appended and case.appended * repeats
     call = gpu_backend.prepare(case.but(lengths=case.lengths * repeats, appended=appended))
     final = call.options[name].clamp(0, 2**14).contiguous()

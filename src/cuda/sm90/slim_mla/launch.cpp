@@ -28,8 +28,8 @@ std::string name_of(const Config& config) { return core::concat("slim mla ", cor
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
+  // All heads are then one column, as merge_together.cuh needs.
   if (rows > kRows || !suits_cache(problem) || !cuts_freely(problem.scheduling)) return std::nullopt;
-  if (instances_for(problem).empty()) gpu::refuse_in_sample_build();
   return Choice{&instances_for(problem).front(),
                 gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, multiprocessors).layout};
 }

@@ -14,7 +14,8 @@ struct Choice {
   plan::DecodeLayout layout;
 };
 
-// None if the call is the other MLA kernel's. `multiprocessors` are those that it may use.
+// For a call that the other MLA kernel has accepted; none if it stays with that. `multiprocessors` are those that it
+// may use.
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors);
 
 // `plan` may be null.

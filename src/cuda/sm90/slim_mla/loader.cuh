@@ -1,8 +1,8 @@
 // The loader warp, which also cuts the items after the first.
 #pragma once
 
+#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/slim_mla/cache_boxes.cuh"
-#include "cuda/sm90/slim_mla/queries.cuh"
 
 namespace heedful::sm90::slim_mla {
 
@@ -36,7 +36,7 @@ class Loader {
   HEEDFUL_DEVICE void publish(ItemRing::Cursor cursor) {
     shared_.items.publish(cursor, [&](gpu::DecodeItem& item) { shared_.cut_next(call_, parameters_.key_grid, item); });
     const gpu::DecodeItem& next = shared_.items.items[cursor.slot()];
-    if (arch::uniform(next.work.sequence) != gpu::DecodeItem::kNoMore) prefetch_queries(call_, next.work);
+    if (arch::uniform(next.work.sequence) != gpu::DecodeItem::kNoMore) prefetch_query(call_, next.work, arch::lane());
     prefetch_first_pages(call_, next);
   }
 

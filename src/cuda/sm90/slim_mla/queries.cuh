@@ -5,16 +5,6 @@
 
 namespace heedful::sm90::slim_mla {
 
-// Into L2, by one warp.
-HEEDFUL_DEVICE void prefetch_queries(const gpu::DecodeCall& call, const core::WorkItem& item) {
-  const core::Problem& problem = call.problem;
-  const tile::Row row = gpu::rows_from(call, 0).at(item, arch::lane());
-  if (!row.live) return;
-  const core::CachePlace place{item.rows.outer, row.out_token};
-  tile::prefetch_row(problem.q_latent, place, row.head, {0, 2 * problem.shape.dim_v});
-  tile::prefetch_row(problem.q, place, row.head, {0, 2 * problem.shape.dim});
-}
-
 // A warp's kChannels of the latent queries, in two steps, so that it can do other things while they travel.
 template <int kChannels>
 class LatentQueries {

@@ -1,8 +1,8 @@
 // The scout warp, which has L2 fetch the first item as it was guessed (pipeline/first_item.cuh).
 #pragma once
 
+#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/slim_mla/cache_boxes.cuh"
-#include "cuda/sm90/slim_mla/queries.cuh"
 
 namespace heedful::sm90::slim_mla {
 
@@ -22,7 +22,7 @@ HEEDFUL_DEVICE void scout(const Parameters& parameters, const gpu::DecodeCall& c
   meet_over_guess();
   const gpu::DecodeItem& item = shared.guess;
   if (arch::uniform(item.work.sequence) == gpu::DecodeItem::kNoMore) return;
-  prefetch_queries(call, item.work);
+  prefetch_query(call, item.work, arch::lane());
   const int tiles = min(arch::uniform(item.tiles.count), call.guess_bytes / kTileBytes);
   CacheBoxes<kType> boxes(parameters, call.problem);
   RingCursor<kTilesInFlight> stage;
