@@ -224,7 +224,7 @@ HEEDFUL_DEVICE core::Share share_of_warp(core::Share workers, core::Share warps)
   return {(warps.index * count) + arch::uniform(workers.index), warps.count * count};
 }
 
-// Calls use<Merger>(). The more parts, the narrower a span, so that each takes one round of loads.
+// Calls use<Merger>(), with the widest span that takes its parts in one round of loads.
 template <bool kNarrow, class Use>
 HEEDFUL_DEVICE auto with_merger_of(int32_t parts, Use use) {
   using Rows = PartMerger<arch::kWarpThreads, 4, kNarrow>;

@@ -63,8 +63,8 @@ inline int32_t key_grid(const core::Batching& batching, BoxShape box, bool in_bo
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.
 RowMap make_row_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box, const void* readable);
 
-// For a tensor with one head of whole panels, whose boxes take `panels` of each row at once. The corner's `row` and
-// `head` trade places, so that a box lands as a SwizzledTile.
+// For a tensor with one head of whole panels, whose boxes take `panels` of each row at once. Axis 1 is the row and
+// axis 2 the panel, so that a box lands as a SwizzledTile.
 RowMap make_panel_map(const core::HeadTensor& tensor, int32_t dim, int32_t panels, int32_t tokens,
                       const void* readable);
 
