@@ -83,7 +83,8 @@ def test_output_types_of_whole_items_and_of_parts(length, out_dtype):
 
 @pytest.mark.parametrize("q_form", ["batched", "packed"])
 def test_rows_with_no_query(q_form):
-    check_slim(STEP.but(lengths=[(2, 300), (0, 9), (1, 40)], heads=2, q_form=q_form, spare_rows=3))
+    case = STEP.but(lengths=[(2, 300), (0, 9), (1, 40)], heads=2, q_form=q_form, spare_rows=3)
+    check_slim(case.but(max_seqlen_slack=0))
 
 
 @pytest.mark.parametrize("batch", [255, 256, 600])
