@@ -18,6 +18,10 @@ ANY_RACE = "too early|missing fence|(out|LSE) wrong|deadlock|wrong (byte|arrival
 
 WAIT = r"(mbarrier\.try_wait\.parity\S* p, \[\S+\]), (\S+);"
 BYTES = r"(mbarrier\.arrive\.expect_tx\S* _, \[\S+\]), (\S+);"
+FOR_ODD_AND_EVEN_WARPS = (
+    r"{.reg .b32 planted; .reg .pred odd; mov.u32 planted, %tid.x; and.b32 planted, planted, 32;"
+    r" setp.ne.u32 odd, planted, 0; @odd \g<0> @!odd \g<0>}"
+)
 DESCRIPTOR_OF_B = {
     "sm90": r"(wgmma\.mma_async[^;]*, )(%rd\d+)(, p, )",
     "sm100": r"(tcgen05\.mma[^;]*, )(%rd\d+)(, %r\d+, \{)",
@@ -52,6 +56,7 @@ FAULTS = [
     *fault("dropped barrier wait", "sm90 sm100", WAIT, "setp.eq.u32 p, 0, 0;", ANY_RACE),
     *fault("dropped copy wait", "sm80", *dropped("cp.async.wait_"), "read too early: shared memory"),
     *fault("dropped block barrier", "sm80", *dropped("bar.sync"), ANY_RACE),
+    *fault("barrier at two instructions", "sm80", r"bar\.sync[^;]*;", FOR_ODD_AND_EVEN_WARPS, "divergence: another"),
     *fault("dropped product wait", "sm90", *dropped("wgmma.wait_group"), "read too early: .* wgmma"),
     *fault("dropped load wait", "sm100", *dropped("tcgen05.wait::ld"), "too early: tensor memory"),
     *fault("dropped proxy fence", "sm90 sm100", *dropped("fence.proxy.async"), "missing fence"),

@@ -99,7 +99,7 @@ HEEDFUL_DEVICE void sync_first_warps() {
   named_barrier_sync(0, kWarps * kWarpThreads);
 }
 
-// For a whole block whose warps come to it at different instructions.
+// For warps that come to it at different instructions.
 HEEDFUL_DEVICE void barrier_sync_from_anywhere(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

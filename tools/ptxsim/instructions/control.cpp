@@ -23,9 +23,10 @@ Action trap(Decoder& /*decoder*/) {
 
 enum class Arrival : uint8_t { kGoesOn, kWaits, kVotes };
 
-template <Arrival kArrival>
+// The `bar` forms are aligned without saying so.
+template <Arrival kArrival, bool kIsAligned = true>
 Action named_barrier(Decoder& decoder) {
-  decoder.ignore({"aligned"});
+  const bool is_aligned = decoder.take("aligned") || kIsAligned;
   const Operand result = kArrival == Arrival::kVotes ? decoder.operand() : Operand{};
   std::vector<Operand> operands;  // the barrier, its threads unless they are the whole block, and the vote
   while (decoder.has_operand()) operands.push_back(decoder.operand());
@@ -39,6 +40,7 @@ Action named_barrier(Decoder& decoder) {
     Rendezvous& barrier = warp.block.barriers[number];
     if (!barrier.has_arrived(warp)) {
       const bool vote = kArrival == Arrival::kVotes && (warp.registers.read_predicate(operands.back()) & warp.active());
+      if (is_aligned && kArrival != Arrival::kGoesOn) barrier.require_same_instruction(warp);
       barrier.arrive(warp, threads / kLanes, kArrival != Arrival::kGoesOn, vote);
     }
     if (kArrival == Arrival::kGoesOn) return;
@@ -92,7 +94,7 @@ Forms control_forms() {
       {"nanosleep.u32", do_nothing},
       {"pmevent", do_nothing},
       {"bar.sync", named_barrier<Arrival::kWaits>},
-      {"barrier.sync", named_barrier<Arrival::kWaits>},
+      {"barrier.sync", named_barrier<Arrival::kWaits, false>},
       {"bar.arrive", named_barrier<Arrival::kGoesOn>},
       {"bar.red.or.pred", named_barrier<Arrival::kVotes>},
       {"barrier.cluster.arrive", cluster_barrier<Arrival::kGoesOn>},

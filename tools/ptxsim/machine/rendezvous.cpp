@@ -19,6 +19,13 @@ void Rendezvous::arrive(Warp& warp, uint32_t expected_warps, bool will_wait, boo
   open_if_complete();
 }
 
+void Rendezvous::require_same_instruction(const Warp& warp) {
+  if (aligned_guest_ != nullptr && aligned_instruction_ != warp.instruction())
+    fail("divergence: another warp waits for this aligned barrier in ", aligned_guest_->describe(aligned_instruction_));
+  aligned_guest_ = &warp;
+  aligned_instruction_ = warp.instruction();
+}
+
 std::optional<bool> Rendezvous::wait(Warp& warp) {
   if (!has_arrived(warp)) fail("wrong arrival count: the warp waits without having arrived");
   const std::optional<bool> result = guests_[&warp];
@@ -37,6 +44,7 @@ void Rendezvous::open_if_complete() {
     warp->wake();
   }
   waiting_.clear();
+  aligned_guest_ = nullptr;
   arrived_ = 0;
   any_vote_ = false;
 }

@@ -18,6 +18,8 @@ class Rendezvous {
 
   // A warp that `will_wait` must then call `wait` before it arrives again.
   void arrive(Warp& warp, uint32_t expected_warps, bool will_wait, bool vote = false);
+  // Fails if another warp waits at a different instruction.
+  void require_same_instruction(const Warp& warp);
   bool has_arrived(const Warp& warp) const { return guests_.contains(&warp); }
   // Whether any warp voted; or nothing, if the warp has to wait.
   std::optional<bool> wait(Warp& warp);
@@ -31,6 +33,8 @@ class Rendezvous {
   uint32_t expected_ = kAllLiveWarps;
   uint32_t arrived_ = 0;
   bool any_vote_ = false;
+  const Warp* aligned_guest_ = nullptr;
+  uint32_t aligned_instruction_ = 0;
   std::vector<Warp*> waiting_;
   std::map<const Warp*, std::optional<bool>> guests_;  // the result, once the barrier has opened for them
 };

@@ -6,7 +6,7 @@
 
 namespace heedful::sm90::slim_mla {
 
-HEEDFUL_DEVICE void meet_over_guess() { arch::named_barrier_sync(kGuessBarrier, 2 * arch::kWarpThreads); }
+HEEDFUL_DEVICE void meet_over_guess() { arch::barrier_sync_from_anywhere(kGuessBarrier, 2 * arch::kWarpThreads); }
 
 // For one other warp.
 HEEDFUL_DEVICE void send_scout(Shared& shared, const gpu::DecodeItem& guess) {
