@@ -65,5 +65,6 @@ def test_replays_on_two_streams(gpu_backend, name, request):
     before = memory_in_use()
     for index in range(request.config.getoption("replays") // len(STEPS) + 1):
         replayers[index % 2].step()
-    assert memory_in_use() == before
+    after = memory_in_use()
     assert not any(replayer.wrong.any() for replayer in replayers)
+    assert after == before, "a leak, or another process is using the card"
