@@ -49,7 +49,7 @@ HEEDFUL_DEVICE Tally sum_earlier_buckets(Tally (&buckets)[kBuckets]) {
   return __shfl_sync(arch::kAllLanes, through, arch::kWarpThreads - 1);
 }
 
-__global__ void __launch_bounds__(kThreads) make_plan_kernel(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ Tally buckets[kBuckets];
   __shared__ plan::BatchLoad load;
   const core::Batching& batching = parameters.batching;

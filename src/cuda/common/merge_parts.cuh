@@ -31,10 +31,9 @@ __global__ void __launch_bounds__(kThreads, kNarrow ? kSharingBlocks : 1)
   arch::wait_for_earlier_kernels();
   const uint32_t first = blockIdx.x + (threadIdx.x % 2 * gridDim.x);  // of the two that there usually are
   arch::prefetch_line(&parameters.list->at(first));
-  const int32_t slots = arch::uniform(parameters.list->slots);
   // A slot may have spans for only a few warps, so the two blocks that share it take turns to have the first.
 #pragma unroll 1
-  for (uint32_t slot = blockIdx.x, turn = blockIdx.y; slot < slots; slot += gridDim.x, ++turn) {
+  for (uint32_t slot = blockIdx.x, turn = blockIdx.y; slot < parameters.list->slots; slot += gridDim.x, ++turn) {
     const auto warp = static_cast<int>((turn % kSharingBlocks * kWarps) + arch::warp());
     const ListedPart& listed = parameters.list->at(slot);
     if (listed.meeting.parts < 2) continue;
