@@ -49,7 +49,7 @@ struct Sweep {
 class Strips {
  public:
   Strips(const Block& block, CacheKind kind) : block_(block), cache_(block, kind) {
-    constexpr int kAheadBytes = 8192;  // enough to cover memory's latency, and a small part of L1
+    constexpr int kAheadBytes = 8192;  // enough to cover memory's latency
     constexpr int kLeastRowBytes = 2 * kLineBytes;
     static_assert(kAheadBytes / kStripKeys / kLeastRowBytes + kMostDepth <= kTileStrips);
     const int steps = core::ceil_div(kAheadBytes, kStripKeys * core::max(cache_.row_bytes, kLeastRowBytes));

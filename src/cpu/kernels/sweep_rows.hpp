@@ -119,9 +119,11 @@ class SweepRows {
  private:
   static constexpr int kFetched = core::clamp(kStripKeys - First, 0, Keys);
 
+  // Zen 4 draws about a tenth more from memory this way than with prefetches into L1.
   HEEDFUL_RULE void prefetch(int64_t offset) const {
+    constexpr int kIntoL2 = 2;
 #pragma GCC unroll 4
-    for (int key = 0; key < kFetched; ++key) __builtin_prefetch(ahead_[key] + offset);
+    for (int key = 0; key < kFetched; ++key) __builtin_prefetch(ahead_[key] + offset, 0, kIntoL2);
   }
 
   template <int Count, class Use>
