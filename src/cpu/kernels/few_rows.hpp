@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "cpu/kernels/bands.hpp"
 #include "cpu/kernels/sweep_keys.hpp"
@@ -39,8 +40,11 @@ class FewRows {
       v.turn_to(tiles);
       score(k, queries_.data());
       if (problem.q_latent) score(v, latent_queries_.data());
-      adjust_scores(tiles.current().keys, plain);
-      weigh(k.count());
+      const int strips = k.count();
+      adjust_scores(block, std::span(rows_).first(row_count()), tiles.current().keys, plain,
+                    {score_quads(), strips, strip_bands() * kBandRows},
+                    [strips](int strip, int stream) { return strip_key(strips, strip, stream); });
+      weigh(strips);
       sum_values(v);
       add_tile_sums(states);
     }
@@ -59,7 +63,7 @@ class FewRows {
   // Odd, to keep a band's scores off each other's cache sets.
   int64_t strip_bands() const { return band_count() | 1; }
   int value_vectors() const { return core::ceil_div(block_->problem->shape.dim_v, kLanes); }
-  Quad* scores_of(int strip) { return reinterpret_cast<Quad*>(&scores_[strip * strip_bands()]); }
+  Quad* score_quads() { return reinterpret_cast<Quad*>(scores_.data()); }
 
   // Of the group that holds this row of a KV head. That is also the distance between the row's vectors.
   int group_rows(int row) const { return core::min(block_->rows - row + (row % kGroupRows), kGroupRows); }
@@ -105,7 +109,7 @@ class FewRows {
 
   [[gnu::noinline]] void multiply(Strips& strips, const Products& products, Floats* vectors, int row_vectors) {
     const bool adds = strips.cache().kind == CacheKind::kValues;  // MLA's scores go on over V
-    const Operands operands{vectors, scores_of(0), scales_.data(), row_vectors, strip_bands() * kBandRows, adds};
+    const Operands operands{vectors, score_quads(), scales_.data(), row_vectors, strip_bands() * kBandRows, adds};
     const auto& by_rows = products[depth_for(block_->rows) - 1];
     const Product whole = by_rows.back();
     const Product rest = by_rows[group_rows(block_->rows - 1) - 1];
@@ -127,23 +131,6 @@ class FewRows {
     with_float_type(strips.cache().type, [&](auto type) {
       multiply(strips, kProducts<ValueProduct, Widened<type()>>, tile_sums_.data(), value_vectors());
     });
-  }
-
-  [[gnu::noinline]] void adjust_scores(core::KeyRange keys, core::KeyRange plain) {
-    const int strips = strip_count(keys);
-    const float softcap = block_->problem->scoring.softcap;
-    for (int strip = 0; softcap != 0.0F && strip < strips; ++strip) {
-      apply_softcap(softcap, reinterpret_cast<float*>(scores_of(strip)), row_count() * kQuad);
-    }
-    if (overlap(plain, keys).size() == strips * kStripKeys) return;
-    for (int row = 0; row < row_count(); ++row) {
-      score_offsets(*block_, rows_[row], keys, offsets_.data());
-      for (int key = keys.size(); key < strips * kStripKeys; ++key) offsets_[key] = kHidden;
-      for (int strip = 0; strip < strips; ++strip) {
-        const auto offset = [&](int stream) { return offsets_[strip_key(strips, strip, stream)]; };
-        add_offsets(reinterpret_cast<float*>(scores_of(strip) + row), Quad{offset(0), offset(1), offset(2), offset(3)});
-      }
-    }
   }
 
   // Turns the scores into weights, and notes the factors that earlier sums now need.
@@ -189,7 +176,6 @@ class FewRows {
   std::array<Quad, kBlockRows + kBandRows> scales_;  // a band may be read from the last row on
   std::array<Quad, kBlockRows> rescales_;
   std::array<BandSoftmax, kBlockBands> softmaxes_;
-  alignas(kLineBytes) std::array<float, kMaxTileKeys + kLanes> offsets_;
   alignas(kLineBytes) std::array<Floats, kTileStrips*(kBlockBands + 1)> scores_;    // then the weights
   alignas(kLineBytes) std::array<Floats, kBlockRows * kMostRowVectors> tile_sums_;  // zero between tiles
   alignas(kLineBytes) std::array<Floats, kBlockRows * kMostRowVectors> queries_;

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "cpu/kernels/bf16/band_products.hpp"
 
@@ -101,7 +102,9 @@ class BandedRows {
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
       for (int head = 0; head < block.kv_heads; ++head) {
         score<Bands>(head, stage_.rows(block, k, tile, head), v.rows(tile, head), quads, next);
-        adjust_scores(head, tile.keys, quads);
+        adjust_scores(block, std::span(&row_of(head, 0), block.rows), tile.keys, plain_,
+                      {reinterpret_cast<Quad*>(scores_.data()), quads, padded_rows()},
+                      [](int quad, int lane) { return (quad * kQuad) + lane; });
         weigh<Bands>(head, quads);
         sum_values<Bands>(head, quads, next.values);
       }
@@ -120,19 +123,6 @@ class BandedRows {
       dots.add(values, quad * kQuad, latent_lines, latent_queries, next.values);
       dots.write(scales_[head], &scores_[quad * Bands]);
       interleave_values(values, quad * kQuad, value_lines_, &values_[quad * kQuadPairs], kLinePairs);
-    }
-  }
-
-  void adjust_scores(int head, core::KeyRange keys, int quads) {
-    auto* const scores = reinterpret_cast<float*>(scores_.data());
-    const float softcap = block_->problem->scoring.softcap;
-    if (softcap != 0.0F) apply_softcap(softcap, scores, quads * bands_ * kLanes);
-    if (overlap(plain_, keys).size() == quads * kQuad) return;
-    for (int row = 0; row < block_->rows; ++row) {
-      score_offsets(*block_, row_of(head, row), keys, offsets_.data());
-      for (int quad = 0; quad < quads; ++quad) {
-        add_offsets(scores + (((quad * padded_rows()) + row) * kQuad), load<Quad>(&offsets_[quad * kQuad]));
-      }
     }
   }
 
@@ -190,12 +180,11 @@ class BandedRows {
   std::array<float, kBlockBands> scales_;  // by head
   std::array<RowInfo, kBlockRows> rows_;
   std::array<BandSoftmax, kBlockBands> softmaxes_;
-  // The next five are of the head and tile in hand.
+  // The next four are of the head and tile in hand.
   std::array<Floats, kHeldKeys / kQuad * kMostBands> scores_;  // [four keys][band]
   std::array<Interleaved, kMostLines * kLinePairs> values_;    // [line][pair of keys]
   alignas(kLineBytes) std::array<QuadWeights, kHeldKeys / kQuad * kPanelRows> weights_;
   alignas(kLineBytes) std::array<Quad, kPanelRows> rescales_;
-  alignas(kLineBytes) std::array<float, kHeldKeys + kLanes> offsets_;
   std::array<Floats, kBlockBands * kMostLines * kLineQuads> queries_;  // MLA's longer ones are of one KV head
   std::array<Interleaved, kBlockRows * kMostLines> sums_;              // [head][line][row]
   Stage stage_;
