@@ -17,10 +17,15 @@ struct Share {
 // Of value_at(first) .. value_at(end - 1), a negative one if there is any, else the largest; 0 if there are none.
 template <class ValueAt>
 HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Share share, ValueAt value_at) {
+  // A GPU overlaps loads only if no branch lies between them, so those past the end repeat the last.
+  constexpr uint32_t kAtOnce = 8;
+  const auto last = static_cast<uint32_t>(end) - 1;
   uint32_t worst = 0;
-  HEEDFUL_OVERLAP_LOADS
-  for (uint32_t at = static_cast<uint32_t>(first) + share.index; at < static_cast<uint32_t>(end); at += share.count) {
-    worst = max(worst, static_cast<uint32_t>(value_at(static_cast<int32_t>(at))));
+  for (uint32_t at = static_cast<uint32_t>(first) + share.index; at < static_cast<uint32_t>(end);
+       at += kAtOnce * share.count) {
+    for (uint32_t step = 0; step < kAtOnce; ++step) {
+      worst = max(worst, static_cast<uint32_t>(value_at(static_cast<int32_t>(min(at + (step * share.count), last)))));
+    }
   }
   return static_cast<int32_t>(worst);
 }

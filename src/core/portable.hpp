@@ -11,13 +11,6 @@
 #define HEEDFUL_RULE __attribute__((always_inline)) inline
 #endif
 
-// Before a loop of independent loads, which a GPU would otherwise wait for one by one.
-#ifdef __CUDA_ARCH__
-#define HEEDFUL_OVERLAP_LOADS _Pragma("unroll 4")
-#else
-#define HEEDFUL_OVERLAP_LOADS
-#endif
-
 namespace heedful::core {
 
 inline constexpr int32_t kMaxTokens = std::numeric_limits<int32_t>::max();

@@ -100,6 +100,9 @@ struct Scheduling {
   int32_t sm_margin = 0;
   bool batch_invariant = false;
   const void* plan = nullptr;  // filled by Backend::update_plan for the same options
+
+  // Whether the number of parts may follow from the whole batch.
+  HEEDFUL_RULE bool leaves_splits_open() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
 };
 
 struct Problem {

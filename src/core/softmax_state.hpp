@@ -27,6 +27,21 @@ HEEDFUL_RULE float relative_weight(float reference, float largest) {
   return reference == -kInfinity ? 0.0F : expf(reference - largest);
 }
 
+// What puts two sums of weighted values against one reference.
+struct MergeWeights {
+  float own;
+  float other;
+
+  HEEDFUL_RULE float add(float own_sum, float other_sum) const { return (own_sum * own) + (other_sum * other); }
+};
+
+HEEDFUL_RULE MergeWeights merge_into(SoftmaxState& state, SoftmaxState other) {
+  const float largest = fmaxf(state.reference, other.reference);
+  const MergeWeights weights{relative_weight(state.reference, largest), relative_weight(other.reference, largest)};
+  state = {largest, weights.add(state.sum, other.sum)};
+  return weights;
+}
+
 struct RowResult {
   float factor;  // turns the sum of exp(score - reference) x value into the output
   float lse;

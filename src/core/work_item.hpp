@@ -109,6 +109,14 @@ HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t qu
   item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
 }
 
+// Leaves an item with no rows to write, and one hidden tile.
+HEEDFUL_RULE void empty_out(WorkItem& item) {
+  item.rows.count = item.len_q = item.len_k = 0;
+  item.tiles = {};
+  item.tiles.window.tiles = 1;
+  item.inner = {};
+}
+
 // How (query, head) pairs are laid into a kernel's rows: row = query x heads + head, for `heads` heads of one KV head.
 struct RowPacking {
   int32_t heads = 1;

@@ -10,6 +10,8 @@ namespace heedful::plan {
 
 struct PrefillEntry {
   int32_t first_item;
+  int32_t parts;       // of each block of rows, and each an item; see prefill_parts.hpp
+  int32_t first_slot;  // of those parts, if there are several
   PlannedSequence sequence;
 };
 
@@ -32,20 +34,23 @@ struct PrefillPlan {
 struct PrefillCut {
   int32_t columns = 0;  // packs of heads, times the parts of a wide V
   int32_t queries = 0;  // in one item
+
+  HEEDFUL_RULE int32_t uncut_items(int32_t rows) const { return columns * core::ceil_div(rows, queries); }
 };
 
-// A batch's work in keys: those that the decode kernel reads, and those that each prefill query sees.
+// A batch's work in keys. Integers add up alike in any order, so the same lengths always get the same plan.
 struct BatchLoad {
-  float decoded_keys;
-  float prefill_scores;
+  unsigned long long decoded_keys;    // that the decode kernel reads
+  unsigned long long prefill_scores;  // that each prefill query sees
+  unsigned long long item_keys;       // that each uncut prefill item sees
 };
 
 // Decode is bound by memory, and nearly fills it from half of the multiprocessors; prefill is bound by the tensor
 // cores. So side by side is quicker, as long as prefill is the shorter.
 HEEDFUL_RULE int32_t prefill_workers(BatchLoad load, const core::Shape& shape, int32_t cache_bytes, int32_t workers) {
   constexpr float kFlopsPerByte = 230.0F;  // at which an H100's tensor cores and memory take equally long
-  const float prefill_flops = 2.0F * load.prefill_scores * static_cast<float>(shape.group());
-  const float decoded_bytes = load.decoded_keys * static_cast<float>(cache_bytes);
+  const float prefill_flops = 2.0F * static_cast<float>(load.prefill_scores) * static_cast<float>(shape.group());
+  const float decoded_bytes = static_cast<float>(load.decoded_keys) * static_cast<float>(cache_bytes);
   return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(workers, 2) : workers;
 }
 

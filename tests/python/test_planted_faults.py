@@ -1,9 +1,11 @@
 """The simulator catches faults that are planted in the PTX of the real kernels."""
 
+import contextlib
 import re
 
 import pytest
 
+import heedful
 from harness import Backend, Case, MlaCase, simulator
 
 pytestmark = pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simulator")
@@ -79,3 +81,5 @@ def test_a_planted_fault_is_caught(family, pattern, replacement, report):
     with caught, simulator.editing(pattern, replacement):
         for _ in range(10):  # each in another order
             backend.check(CASES[family])
+    with contextlib.suppress(ValueError):  # a kernel that read too early may have reported junk as bad index data
+        heedful.check_errors()

@@ -52,6 +52,7 @@ def calls():
         "softcap": prompt(256, softcap=30.0),
         "ragged prompts": (heedful.attention, packed, {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}),
         "prompt over an FP8 cache": step([200], queries=70, cache_type=torch.float8_e4m3fn),
+        "prompts over long caches": step([3000, 2500], queries=40),
         "FP16 sums": prompt(64, accumulate="fp16"),
         "step": step([900, 1, 70]),
         "append": step([300, 5], append=(normal(2, 1, 2, 128),) * 2, seqlens_k=integers([299, 4])),

@@ -147,6 +147,12 @@ HEEDFUL_DEVICE float2 unpack(uint32_t word) {
   }
 }
 
+HEEDFUL_DEVICE uint32_t add_halves(uint32_t a, uint32_t b) {
+  uint32_t sums;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+  return sums;
+}
+
 // The largest of some pairs of FP16, NaN aside.
 template <int kCount, class PairAt>
 HEEDFUL_DEVICE float largest_of_halves(PairAt pair_at) {

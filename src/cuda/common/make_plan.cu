@@ -4,6 +4,7 @@
 #include "cuda/common/make_plan.hpp"
 #include "cuda/common/record_fault.cuh"
 #include "cuda/runtime.hpp"
+#include "plan/prefill_parts.hpp"
 
 namespace heedful::gpu {
 namespace {
@@ -25,13 +26,25 @@ struct Parameters {
 // Entries in the high half and items in the low, so that one atomic reserves both in the same order.
 using Tally = unsigned long long;
 
-HEEDFUL_DEVICE float keys_of(const core::MaskRules& rules, const plan::PlannedSequence& sequence) {
-  return static_cast<float>(core::sequence_keys(rules, sequence.len_q, sequence.len_k).window.size());
+HEEDFUL_DEVICE int32_t keys_of(const core::MaskRules& rules, const plan::PlannedSequence& sequence) {
+  return core::sequence_keys(rules, sequence.len_q, sequence.len_k).window.size();
+}
+
+// For whole warps.
+HEEDFUL_DEVICE void add_to(plan::BatchLoad& load, plan::BatchLoad own) {
+  const auto add = [](unsigned long long& total, unsigned long long term) {
+    term = arch::sum_over_lanes<1>(term);
+    if (arch::lane() == 0 && term != 0) atomicAdd(&total, term);
+  };
+  add(load.decoded_keys, own.decoded_keys);
+  add(load.prefill_scores, own.prefill_scores);
+  add(load.item_keys, own.item_keys);
 }
 
 // Four buckets to each doubling of the keys, the most keys first.
-HEEDFUL_DEVICE int bucket_of(float keys) {
-  return kBuckets - 1 - static_cast<int>((__float_as_uint(keys + 1.0F) - __float_as_uint(1.0F)) >> 21U);
+HEEDFUL_DEVICE int bucket_of(int32_t keys) {
+  return kBuckets - 1 -
+         static_cast<int>((__float_as_uint(static_cast<float>(keys) + 1.0F) - __float_as_uint(1.0F)) >> 21U);
 }
 
 // Turns each bucket's tally into the sum of those before it, and returns the total. For one warp.
@@ -52,9 +65,13 @@ HEEDFUL_DEVICE Tally sum_earlier_buckets(Tally (&buckets)[kBuckets]) {
 __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ Tally buckets[kBuckets];
   __shared__ plan::BatchLoad load;
+  __shared__ int32_t slots;
   const core::Batching& batching = parameters.batching;
   const PlanRequest& request = parameters.request;
-  if (threadIdx.x == 0) load = {};
+  if (threadIdx.x == 0) {
+    load = {};
+    slots = 0;
+  }
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
   arch::let_next_kernel_start();
   arch::prefetch_parameters<kThreads>(parameters);
@@ -70,36 +87,42 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
 
   __syncthreads();
 
-  // The first pass counts, and the second places.
+  // Parts follow from the whole batch's load, so a call that may have them counts its items a second time.
+  const int last_pass = request.cuts_into_parts ? 2 : 1;
+  int32_t workers = request.workers;
 #pragma unroll 1
-  for (bool places = false;; places = true) {
+  for (int pass = 0;; ++pass) {
+    const bool places = pass == last_pass;
     plan::BatchLoad own{};
     for (int64_t index = threadIdx.x; index <= batching.batch; index += kThreads) {
       const plan::PlannedSequence sequence = plan::plan_sequence(batching, static_cast<int32_t>(index), bad_offsets);
-      const int32_t items = request.cut.columns * core::ceil_div(sequence.rows.count, request.cut.queries);
-      const float keys = keys_of(parameters.rules, sequence);
+      const int32_t uncut_items = request.cut.uncut_items(sequence.rows.count);
+      const int32_t keys = keys_of(parameters.rules, sequence);
       if (request.decoded.contains(sequence.len_q)) {
         own.decoded_keys += keys;
-      } else if (items > 0) {
-        own.prefill_scores += keys * static_cast<float>(sequence.len_q);
+      } else if (uncut_items > 0) {
+        own.prefill_scores += int64_t{keys} * sequence.len_q;
+        own.item_keys += int64_t{keys} * uncut_items;
+        const bool cuts = request.cuts_into_parts && pass > 0;
+        const int32_t parts = cuts ? plan::count_parts(keys, static_cast<int64_t>(load.item_keys), workers) : 1;
+        const int32_t items = uncut_items * parts;
         const Tally place = atomicAdd(&buckets[bucket_of(keys)], (Tally{1} << 32U) + items);
-        if (places)
-          request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), sequence};
+        if (!places) continue;
+        const int32_t first_slot = parts > 1 ? atomicAdd(&slots, items) : 0;
+        request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), parts, first_slot,
+                                                                      sequence};
       }
     }
     if (places) return;
 
-    own = {arch::inclusive_sum(own.decoded_keys), arch::inclusive_sum(own.prefill_scores)};
-    if (arch::lane() == arch::kWarpThreads - 1) {
-      atomicAdd(&load.decoded_keys, own.decoded_keys);
-      atomicAdd(&load.prefill_scores, own.prefill_scores);
-    }
+    if (pass == 0) add_to(load, own);
     __syncthreads();
-    if (threadIdx.x < arch::kWarpThreads) {
+    if (parameters.shares_gpu)
+      workers = plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.workers);
+    if (pass + 1 < last_pass) {
+      if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
+    } else if (threadIdx.x < arch::kWarpThreads) {
       const Tally total = sum_earlier_buckets(buckets);
-      const int32_t workers =
-          parameters.shares_gpu ? plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.workers)
-                                : request.workers;
       if (threadIdx.x == 0)
         *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total), workers};
     }

@@ -13,6 +13,7 @@ struct PlanRequest {
   plan::PrefillCut cut;
   plan::DecodedLengths decoded;
   int32_t workers = 0;
+  bool cuts_into_parts = false;
 };
 
 void make_plan(const core::Problem& problem, const PlanRequest& request, const core::Execution& execution);

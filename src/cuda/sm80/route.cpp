@@ -89,10 +89,23 @@ plan::DecodeKernel describe(const core::Problem& problem, const Config& config) 
           .one_worker_merges = config.role == Role::kDecode};
 }
 
+int64_t all_rows(const core::Problem& problem) {
+  return int64_t{problem.q.outers} * problem.q.tokens * problem.shape.heads;
+}
+
+// The decode role is the slower for a row, but it shares out the keys.
+bool prefill_would_idle(const core::Problem& problem, int32_t multiprocessors) {
+  constexpr int64_t kLeastKeys = 2048;
+  const core::Batching& batching = problem.batching;
+  const bool is_long =
+      !problem.rules.is_local() && batching.max_len_k >= core::max(kLeastKeys, int64_t{8} * batching.max_len_q);
+  return is_long && problem.scheduling.leaves_splits_open() &&
+         all_rows(problem) <= int64_t{multiprocessors / 4} * kWarps * kSlabRows;
+}
+
 // Too few blocks of 128 rows would leave multiprocessors idle.
 int32_t most_prefill_slabs(const core::Problem& problem, int32_t multiprocessors) {
-  const int64_t rows = int64_t{problem.q.outers} * problem.q.tokens * problem.shape.heads;
-  const bool few = rows < int64_t{multiprocessors} * kMostBlocks * kWarps * 2 * kSlabRows;
+  const bool few = all_rows(problem) < int64_t{multiprocessors} * kMostBlocks * kWarps * 2 * kSlabRows;
   return few && !problem.scheduling.batch_invariant ? 1 : 2;
 }
 
@@ -140,7 +153,8 @@ Route route(const core::Problem& problem, std::span<const Instance> instances, i
   const Selector selector(problem, instances, device);
   const int32_t few_queries = core::max(kMostDecodedRows / problem.shape.group(), 1);
   std::optional<Fit> prefill;
-  if (!problem.q_latent && !gpu::must_split(problem.scheduling) && batching.max_len_q > few_queries) {
+  if (!problem.q_latent && !gpu::must_split(problem.scheduling) && batching.max_len_q > few_queries &&
+      !prefill_would_idle(problem, multiprocessors)) {
     prefill = selector.find(Role::kPrefill, most_prefill_slabs(problem, multiprocessors));
   }
 
@@ -153,9 +167,15 @@ Route route(const core::Problem& problem, std::span<const Instance> instances, i
     const std::optional<Fit> fit = selector.find(role, slabs);
     if (!fit) gpu::refuse_in_sample_build();
     const int32_t workers = multiprocessors * decode_blocks(problem, *fit, multiprocessors);
-    const plan::DecodeLayout layout = plan::lay_out_decode(problem, describe(problem, fit->instance->config),
-                                                           {0, prefill ? few_queries : core::kMaxTokens}, workers);
-    most_parts_bytes = core::max(most_parts_bytes, parts_bytes(layout.parts, role));
+    const auto make_room_for = [&](int32_t most_queries) {
+      const plan::DecodeLayout layout =
+          plan::lay_out_decode(problem, describe(problem, fit->instance->config), {0, most_queries}, workers);
+      most_parts_bytes = core::max(most_parts_bytes, parts_bytes(layout.parts, role));
+      return layout;
+    };
+    // A shorter prompt may leave prefill idle, and then fills this role's rows.
+    if (prefill && problem.scheduling.leaves_splits_open()) make_room_for(kMostDecodedRows);
+    const plan::DecodeLayout layout = make_room_for(prefill ? few_queries : core::kMaxTokens);
     if (!prefill || !batching.uniform_q()) result.decode = {*fit, layout, {}};
   }
   if (prefill) {

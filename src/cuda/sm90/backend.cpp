@@ -20,6 +20,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
     request.prefill = static_cast<plan::PrefillPlan*>(memory);
     request.cut = route.prefill->cut;
     request.workers = route.multiprocessors / route.prefill->cluster;
+    request.cuts_into_parts = route.prefill->most_slots != 0;
   }
   if (route.decode || problem.q_latent) {
     request.sequences =
@@ -63,7 +64,8 @@ class HopperBackend final : public gpu::GpuBackend {
       if (chosen.copies_values()) {
         prompts.v = prefill::copy_values(problem, workspace + chosen.regions.value_copy, execution);
       }
-      prefill::launch(prompts, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace, execution);
+      prefill::launch(prompts, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace,
+                      workspace + chosen.regions.prefill_parts, execution);
       predecessor = gpu::Predecessor::kPrefill;
     }
     if (chosen.mla) {

@@ -2,6 +2,7 @@
 
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
+#include "plan/prefill_parts.hpp"
 
 namespace heedful::sm90 {
 namespace {
@@ -10,6 +11,8 @@ namespace {
 constexpr int32_t kMostDecodedRows = 64;
 // Splitting keys pays only where they far outnumber the queries.
 constexpr int64_t kDecodedKeysPerQuery = 8;
+static_assert(kDecodedKeysPerQuery * kMostDecodedRows <= int64_t{2} * plan::kLeastPartKeys,
+              "few queries never make prefill parts");
 
 // Short self-attention stays with the prefill kernel, whose items start more cheaply.
 bool may_decode(const core::Problem& problem) {
@@ -18,7 +21,8 @@ bool may_decode(const core::Problem& problem) {
          batching.max_len_k >= kDecodedKeysPerQuery * batching.max_len_q;
 }
 
-Regions divide_memory(const core::Problem& problem, const Route& route, size_t parts_bytes) {
+Regions divide_memory(const core::Problem& problem, const Route& route, size_t prefill_parts_bytes,
+                      size_t parts_bytes) {
   const int32_t batch = problem.batching.batch;
   const size_t prefill_plan_bytes = problem.batching.uniform() ? 0 : gpu::whole_lines(plan::PrefillPlan::bytes(batch));
   Regions regions;
@@ -26,7 +30,8 @@ Regions divide_memory(const core::Problem& problem, const Route& route, size_t p
   regions.value_copy = regions.key_copy + gpu::key_copy_bytes(problem);
   regions.own_plan =
       regions.value_copy + gpu::whole_lines(route.copies_values() ? prefill::value_copy_bytes(problem) : 0);
-  regions.parts = regions.own_plan + prefill_plan_bytes;
+  regions.prefill_parts = regions.own_plan + prefill_plan_bytes;
+  regions.parts = regions.prefill_parts + prefill_parts_bytes;
   regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;
   regions.plan_end = prefill_plan_bytes + plan::planned_sequences_bytes(batch);
@@ -44,7 +49,7 @@ Route route(const core::Problem& problem, int32_t device) {
     result.slim_mla = slim_mla::choose(problem, result.multiprocessors);
     if (!result.slim_mla) result.mla = wide;
     // The slim kernel's parts are the same, so a call with fewer queries may take it.
-    result.regions = divide_memory(problem, result, wide.workspace_bytes);
+    result.regions = divide_memory(problem, result, 0, wide.workspace_bytes);
     return result;
   }
   if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.multiprocessors);
@@ -59,7 +64,8 @@ Route route(const core::Problem& problem, int32_t device) {
   const bool mixed = !batching.uniform_q() && (batching.seqlens_k || problem.scheduling.batch_invariant);
   if (!result.prefill || mixed) result.decode = choice;
   // The parts have room even if this call has none, since a shorter one may.
-  result.regions = divide_memory(problem, result, choice.workspace_bytes);
+  const size_t prefill_parts_bytes = all_few ? 0 : prefill::part_space_bytes(problem, result.multiprocessors);
+  result.regions = divide_memory(problem, result, prefill_parts_bytes, choice.workspace_bytes);
   return result;
 }
 

@@ -15,7 +15,8 @@ struct Regions {
   size_t key_copy = 0;  // in the workspace, after the prefill kernel's counter
   size_t value_copy = 0;
   size_t own_plan = 0;  // made by a call that is given none
-  size_t parts = 0;
+  size_t prefill_parts = 0;
+  size_t parts = 0;  // of the other kernels
   size_t workspace_end = 0;
   size_t planned_sequences = 0;  // in the caller's plan, after its PrefillPlan
   size_t plan_end = 0;

@@ -12,14 +12,9 @@ struct MergedRun {
   float sums[kChannels] = {};
 
   HEEDFUL_DEVICE void add(core::SoftmaxState other, const float (&other_sums)[kChannels]) {
-    const float largest = fmaxf(state.reference, other.reference);
-    const float own_weight = core::relative_weight(state.reference, largest);
-    const float other_weight = core::relative_weight(other.reference, largest);
-    state = {largest, (state.sum * own_weight) + (other.sum * other_weight)};
+    const core::MergeWeights weights = core::merge_into(state, other);
 #pragma unroll
-    for (int index = 0; index < kChannels; ++index) {
-      sums[index] = (sums[index] * own_weight) + (other_sums[index] * other_weight);
-    }
+    for (int index = 0; index < kChannels; ++index) sums[index] = weights.add(sums[index], other_sums[index]);
   }
 };
 

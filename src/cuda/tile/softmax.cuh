@@ -73,7 +73,8 @@ class SoftmaxOver {
 
   // Like update, rounded into `weights`, on the bet that no reference has to move: it skips the search for the maximum,
   // and reads the outcome off the sums. Returns false in all lanes, with the state unchanged, if the bet is lost.
-  template <DType kType, int kColumns>
+  // kSumsInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for the tile.
+  template <DType kType, bool kSumsInFp16, int kColumns>
   HEEDFUL_DEVICE bool try_update(Fragment<kColumns>& scores, float unit, LeftOperand<kColumns>& weights) {
     const float to_log2 = unit * core::kLog2E;
     const float offset[kLaneRows] = {reference_[0] * to_log2, reference_[1] * to_log2};
@@ -81,9 +82,14 @@ class SoftmaxOver {
     float sums[kLaneRows] = {-0.0F, -0.0F};  // adding to this zero is free
     powers.each([&](float& power, int row) {
       power = arch::exp2(fmaf(power, to_log2, -offset[row]));
-      sums[row] += power;
+      if (!kSumsInFp16) sums[row] += power;
     });
     weights.template round_from<kType>(powers);
+    if constexpr (kSumsInFp16) {
+      static_assert(kType == DType::kFloat16);
+      sums[0] = sum_halves(weights, 0);
+      sums[1] = sum_halves(weights, 1);
+    }
     const bool won = sums[0] + sums[1] <= kMostTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
     if (!__all_sync(arch::kAllLanes, won)) return false;
     sum_[0] += sums[0];
@@ -112,6 +118,18 @@ class SoftmaxOver {
       chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
     }
     return fmaxf(chains[0], chains[1]);
+  }
+
+  template <int kColumns>
+  static HEEDFUL_DEVICE float sum_halves(const LeftOperand<kColumns>& weights, int row) {
+    const auto of_step = [&](int step) {
+      return arch::add_halves(weights.steps[step][row], weights.steps[step][row + kLaneRows]);
+    };
+    uint32_t sums = of_step(0);
+#pragma unroll
+    for (int step = 1; step < weights.kSteps; ++step) sums = arch::add_halves(sums, of_step(step));
+    const float2 pair = arch::unpack<DType::kFloat16>(sums);
+    return pair.x + pair.y;
   }
 
   HEEDFUL_DEVICE bool outgrows(float score, int row, float to_log2) const {

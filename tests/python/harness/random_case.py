@@ -37,11 +37,12 @@ def basic_case(seed, backend):
 
 def any_case(seed, backend):
     """Every option."""
-    dice = Dice(seed)
-    case = _basic_options(dice, backend).but(seed=seed)
-    for step in (_wide_heads, _decodes, _fp8_and_scales, _masks_and_terms, _layout, _append, _rotary, _schedule):
-        case = case.but(**step(dice, case))
-    return case
+    return _with_every_option(seed, backend, _decodes)
+
+
+def long_cache_case(seed, backend):
+    """Every option, with too few queries to fill a GPU."""
+    return _with_every_option(seed, backend, _long_caches)
 
 
 def fp16_sums_case(seed, backend):
@@ -59,6 +60,14 @@ def mla_case(seed, backend):
     dice = Dice(seed)
     case = _mla_options(dice, backend).but(seed=seed)
     for step in (_fp8, _mla_scales, _mla_layout, _append, _rotary, _schedule):
+        case = case.but(**step(dice, case))
+    return case
+
+
+def _with_every_option(seed, backend, resize):
+    dice = Dice(seed)
+    case = _basic_options(dice, backend).but(seed=seed)
+    for step in (_wide_heads, resize, _fp8_and_scales, _masks_and_terms, _layout, _append, _rotary, _schedule):
         case = case.but(**step(dice, case))
     return case
 
@@ -133,6 +142,14 @@ def _decodes(dice, case):
     share = dice.choice([0, 0.5, 1])
     decodes = [(dice.choice([1, 1, 1, 2, 5]), dice.length(3000)) for _ in case.lengths]
     return {"lengths": [new if dice.chance(share) else old for new, old in zip(decodes, case.lengths, strict=True)]}
+
+
+def _long_caches(dice, case):
+    heads, kv_heads = dice.choice(HEAD_COUNTS[:5])
+    turns = [(dice.randint(65, 200), dice.randint(700, 5000)) for _ in case.lengths]
+    others = [new if dice.chance(0.3) else old for new, old in zip(turns[1:], case.lengths[1:], strict=True)]
+    window = (dice.maybe(0.3, dice.length(4000)), case.window[1])
+    return {"lengths": [turns[0], *others], "heads": heads, "kv_heads": kv_heads, "align": "end", "window": window}
 
 
 def _fp8(dice, case):

@@ -39,8 +39,9 @@ def test_a_page_out_of_range(backend, column, page, len_q, options):
     call.expect_bad_sequence(SPOILED, "page_table")
 
 
-def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend):
-    call = backend.prepare(Case([(1, 100), (1, 20000), (1, 3000)], heads=4, kv_heads=1, dim=64, k_form="paged"))
+@pytest.mark.parametrize(("len_q", "heads"), [(1, 4), (70, 1)])
+def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend, len_q, heads):
+    call = backend.prepare(Case([(1, 100), (len_q, 20000), (1, 3000)], heads=heads, kv_heads=1, dim=64, k_form="paged"))
     call.options["page_table"][SPOILED, 777] = -1
     call.expect_bad_sequence(SPOILED, "page_table")
 

@@ -50,5 +50,5 @@ def test_append_saturates(backend, cache_type):
 @pytest.mark.gpu("sm75")
 @pytest.mark.parametrize(("len_k", "role"), [(2**17, "prefill"), (2**17 + 1, "decode")])
 def test_turing_gives_long_sums_to_a_kernel_that_can_hold_them(len_k, role):
-    call = Backend("sm75").prepare(Case([(64, len_k)], heads=1, kv_heads=1, dim=256, kv_dtype=E4M3))
+    call = Backend("sm75").prepare(Case([(64, len_k)], heads=1, kv_heads=1, dim=256, kv_dtype=E4M3, splits=1))
     assert call.kernel.startswith(role)

@@ -1,7 +1,11 @@
 """Random mixes of all options. `--seeds 0:5000` runs more of them, and `--seeds 17` one."""
 
-from harness.random_case import any_case
+from harness.random_case import any_case, long_cache_case
 
 
 def test_random_mix(backend, seed):
     backend.check(any_case(seed, backend))
+
+
+def test_random_mix_over_long_caches(gpu_backend, seed):
+    gpu_backend.check(long_cache_case(seed, gpu_backend))

@@ -57,6 +57,19 @@ def test_one_workspace_serves_all_smaller_calls(backend):
         call.check()
 
 
+@pytest.mark.parametrize(("heads", "dim", "dim_v"), [(29, 64, 64), (4, 192, 128)])
+def test_a_long_prompts_workspace_serves_a_short_one_wherever_its_output_lies(gpu_backend, heads, dim, dim_v):
+    def empty(*shape):
+        return torch.empty(shape, dtype=gpu_backend.half, device=gpu_backend.device)
+
+    def need(len_q, offset):
+        out = empty(len_q * heads * dim_v + offset)[offset:].view(1, len_q, heads, dim_v)
+        tensors = empty(1, len_q, heads, dim), empty(1, 8192, 1, dim), empty(1, 8192, 1, dim_v)
+        return heedful.explain(*tensors, out=out, backend=gpu_backend.name).workspace_bytes
+
+    assert max(need(len_q, offset) for len_q in (1, 4, 64, 300) for offset in (0, 1)) <= need(4096, 0)
+
+
 def test_too_small_a_workspace_is_an_error_that_states_the_need(gpu_backend):
     call = gpu_backend.prepare(DECODES.but(splits=4))
     with pytest.raises(ValueError, match=rf"workspace.*\b{len(call.workspace)}\b"):

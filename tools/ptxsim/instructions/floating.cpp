@@ -73,6 +73,7 @@ Forms floating_forms() {
       {"ex2", single<1, [](float x) { return std::exp2(x); }>, "f32"},
       {"lg2", single<1, [](float x) { return std::log2(x); }>, "f32"},
       {"tanh", single<1, [](float x) { return std::tanh(x); }>, "f32"},
+      {"add", half_pairs<std::plus{}>, "f16x2"},
       {"mul", half_pairs<std::multiplies{}>, "f16x2"},
       {"max", half_pairs<larger>, "f16x2"},
   };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -39,6 +40,8 @@ struct Config {
   int query_buffers;
   // Has code for the score terms, sink tokens, chunks and every output type.
   bool general;
+  // Has code for parts of keys. Where that would slow whole items down, a kernel without it comes first.
+  bool cuts_keys;
 
   HEEDFUL_RULE constexpr core::DType score_type() const { return inputs >= Inputs::kE4M3 ? core::DType::kE4M3 : type; }
   HEEDFUL_RULE constexpr core::DType value_type() const {
@@ -48,6 +51,8 @@ struct Config {
   HEEDFUL_RULE constexpr bool widens_values() const { return inputs == Inputs::kFp8Cache || inputs == Inputs::kE4M3; }
   HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers == 2; }
   HEEDFUL_RULE constexpr int helper_warpgroups() const { return widens_values() ? 2 : 1; }
+  // What a consumer writes of a part: its sums, and each lane's copy of its rows' states.
+  HEEDFUL_RULE constexpr int32_t slab_part_bytes() const { return kSlabRows * (dim_v + 8) * 4; }
 };
 
 // The kernels that are built for a type. A call gets the first that can run it. Each has the most keys whose scores
@@ -57,23 +62,27 @@ constexpr auto configs() {
   using enum Inputs;
   // clang-format off
   constexpr auto kAll = std::to_array<Config>({
-      //                 dims   consumers keys  K  V  Q  general
-      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false},
-      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true},
-      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false},
-      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, true},
-      {kType, k16Bit,    192, 128, 2,     128,  2, 2, 1, false},
-      {kType, k16Bit,    256, 256, 2,      80,  2, 2, 1, false},
-      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
-      {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
-      {kType, kFp8Cache,  64,  64, 2,     128,  2, 3, 2, false},
-      {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false},
-      {kType, kFp8Cache, 128, 128, 2,      64,  2, 3, 2, true},
-      {kType, kFp8Cache, 256, 128, 2,      64,  2, 2, 1, true},
-      {kType, kE4M3Keys, 128, 128, 2,     128,  3, 3, 2, false},
-      {kType, kE4M3,     128, 128, 2,     128,  3, 2, 2, false},
-      {kType, kE4M3,     128, 128, 2,      64,  4, 4, 2, true},
-      {kType, kE4M3,     256, 128, 2,      64,  4, 4, 2, true},
+      //                 dims   consumers keys  K  V  Q  general cuts
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false, false},
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false, true},
+      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true,  true},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, false},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, true},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, true,  false},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, true,  true},
+      {kType, k16Bit,    192, 128, 2,     128,  2, 2, 1, false, true},
+      {kType, k16Bit,    192, 192, 2,      96,  2, 2, 1, false, true},
+      {kType, k16Bit,    256, 256, 2,      80,  2, 2, 1, false, true},
+      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true,  true},
+      {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true,  true},
+      {kType, kFp8Cache,  64,  64, 2,     128,  2, 3, 2, false, true},
+      {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false, true},
+      {kType, kFp8Cache, 128, 128, 2,      64,  2, 3, 2, true,  true},
+      {kType, kFp8Cache, 256, 128, 2,      64,  2, 2, 1, true,  true},
+      {kType, kE4M3Keys, 128, 128, 2,     128,  3, 3, 2, false, true},
+      {kType, kE4M3,     128, 128, 2,     128,  3, 2, 2, false, true},
+      {kType, kE4M3,     128, 128, 2,      64,  4, 4, 2, true,  true},
+      {kType, kE4M3,     256, 128, 2,      64,  4, 4, 2, true,  true},
   });
   // clang-format on
   // FP8 queries give BF16.
@@ -86,6 +95,12 @@ constexpr auto configs() {
 
 std::string name_of(const Config& config);
 
+// In the workspace, one of each for every slab of every slot.
+struct PartSpace {
+  std::byte* slabs;
+  gpu::SharedCounter* counters;
+};
+
 struct Parameters {
   RowMap q_map;
   RowMap k_map;  // these two are unset with `gathers`
@@ -96,13 +111,15 @@ struct Parameters {
   plan::BlockOrder order;
   int32_t cluster;  // 2: a pair of blocks takes each item, half the rows each, and shares the loads of K and V
   int32_t key_grid;
-  int32_t items;        // without a plan
+  int32_t items;  // these two without a plan
+  int32_t parts;
   int32_t value_parts;  // items that share the channels of a wide V, and so each work out the same scores
   bool gathers;         // K and V are loaded row by row, since their pages are too small for the copy engine
   bool output_in_chunks;
   bool rotary_in_runs;
   const plan::PrefillPlan* plan;  // null when the host knows the lengths
   gpu::SharedCounter* counter;    // null when workers take items in turn
+  PartSpace part_space;
   core::Fault* errors;
   core::Problem problem;
 };

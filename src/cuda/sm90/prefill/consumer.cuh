@@ -1,4 +1,4 @@
-// A consumer warpgroup: 64 rows of every item, through one software pipeline that never drains between items.
+// A consumer warpgroup: 64 rows of every item, through one software pipeline that does not drain between items.
 //
 //   tensor core   QK(n)  PV(n-1)  | the other consumers' turns |  QK(n+1)  PV(n)
 //   this warp            softmax(n) ......  rescale or store
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
+#include "cuda/sm90/prefill/parts.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
 #include "cuda/tile/channels.cuh"
 #include "cuda/tile/edge_mask.cuh"
@@ -30,45 +31,15 @@ class Consumer {
   HEEDFUL_DEVICE void run() {
     arch::wait_for_earlier_kernels();
     wait_for_item();
-    if (!open_item()) return;
     if (consumer_ == kConfig.consumers - 1) pass_turn();
-    out_.clear();
-    weights_ = spare_ = {};
-    wait_for_keys();
-
-    // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
-    for (;; has_output_ = true) {
-      wait_for_turn();
-      start_scores();
-      do_deferred_chores();
-      const bool item_ends = tile_ + 1 == tiles_;
-      bool keys_loaded = kDefersChores && ask_for_next_keys(item_ends);
-      start_output();
-      pass_turn();
-      if (!kDefersChores) keys_loaded = ask_for_next_keys(item_ends);
-
-      arch::wgmma_wait<1>(scores_.values);
-      if (!kReleasesUnderSoftmax) release_keys(item_ends);
-      finish_scores();
-      if (tile_ == 0) softmax_.guess_reference(scores_);
-      if (kReleasesUnderSoftmax) release_keys(item_ends);
-      const bool corrected = make_weights();
-
-      output_continues_ = tile_ != 0;
-      if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
-      if (!output_continues_ && has_output_) store_closed_item();
-      ++tile_;
-      if (item_ends) {
-        close_item();
-        if (!open_item()) break;
-      }
-      if (kHasShortRing ? !keys_loaded : item_ends) wait_for_keys();
+    while (open_item()) {
+      if (kConfig.cuts_keys) consumer_ = arch::uniform(consumer_);  // or ptxas spills it in the general kernels
+      run_pipeline();
+      const bool is_part = is_a_part(item(1));
+      if (!is_part || merge_parts()) store_rows();
+      announce_rows();
+      if (!is_part) return;
     }
-
-    do_deferred_chores();
-    start_output();
-    arch::wgmma_wait<0>(out_.values);
-    store_closed_item();
   }
 
  private:
@@ -86,6 +57,80 @@ class Consumer {
   static constexpr bool kDefersChores = kHasSpareWeights && kScoreSteps >= 8 && kConfig.value_stages > 2;
   // Its instructions then fill the gaps between the exponentials.
   static constexpr bool kReleasesUnderSoftmax = kHasSpareWeights && !kConfig.general;
+  // It pays where the softmax is what the tensor cores wait for, and where the code for parts lengthens a whole round.
+  // Wider heads have no registers for it.
+  static constexpr bool kHasInnerLoop =
+      !kConfig.general && (kConfig.dim == 64 || (kConfig.dim == 128 && kConfig.cuts_keys));
+  // FP8 queries are promised less accuracy, and their softmax is what the tensor cores wait for.
+  static constexpr bool kSumsInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
+
+  // From the open item to the last, or to the next that is a part: a merge needs the pipeline's registers. It leaves
+  // that item closed, and its sums unstored.
+  HEEDFUL_DEVICE void run_pipeline() {
+    has_output_ = has_used_values_ = output_continues_ = false;
+    out_.clear();
+    weights_ = spare_ = {};
+    wait_for_keys();
+
+    // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
+    // That is the tile which comes next, or after a merge the one before.
+    for (;; has_output_ = true) {
+      const bool item_ends = tile_ + 1 == tiles_;
+      const bool keys_loaded = take_turn(item_ends);
+      if (!kReleasesUnderSoftmax) release_keys(item_ends);
+      finish_scores();
+      if (tile_ == 0) softmax_.guess_reference(scores_);
+      if (kReleasesUnderSoftmax) release_keys(item_ends);
+      const bool corrected = make_weights();
+
+      output_continues_ = tile_ != 0;
+      if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
+      if (!output_continues_ && has_output_) {
+        store_rows();
+        announce_rows();
+      }
+      ++tile_;
+      if (item_ends) {
+        const bool is_part = is_a_part(item());
+        close_item();
+        if (is_part || !open_item()) break;
+      }
+      if (kHasShortRing ? !keys_loaded : item_ends) wait_for_keys();
+      if constexpr (kHasInnerLoop) run_inner_tiles();
+    }
+
+    do_deferred_chores();
+    start_output();
+    arch::wgmma_wait<0>(out_.values);
+  }
+
+  // The same rounds without their branches, for as long as a tile has no mask and neither opens nor closes its item.
+  HEEDFUL_DEVICE void run_inner_tiles() {
+    has_output_ = true;
+    if (tile_ == 0 || !inner_.contains(tile_)) return;
+    const int end = min(tiles_ - 1, inner_.first + inner_.count);
+#pragma unroll 1
+    for (; tile_ < end; ++tile_) {
+      const bool keys_loaded = take_turn(false);
+      release_keys(false);
+      output_continues_ = true;
+      if (make_weights()) out_.scale_rows(softmax_.correction);
+      if (kHasShortRing && !keys_loaded) wait_for_keys();
+    }
+  }
+
+  // Issues a tile's QK and the PV of the one before, and waits for the scores. Returns ask_for_next_keys's answer.
+  HEEDFUL_DEVICE bool take_turn(bool item_ends) {
+    wait_for_turn();
+    start_scores();
+    do_deferred_chores();
+    bool keys_loaded = kDefersChores && ask_for_next_keys(item_ends);
+    start_output();
+    pass_turn();
+    if (!kDefersChores) keys_loaded = ask_for_next_keys(item_ends);
+    arch::wgmma_wait<1>(scores_.values);
+    return keys_loaded;
+  }
 
   // Consumers take the tensor core in turn, so that one's softmax lies under another's products. Named barrier
   // 1 + c is consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
@@ -97,7 +142,7 @@ class Consumer {
   HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, slab_, first_row_}; }
 
   // `back` is 1 for the item that has closed.
-  HEEDFUL_DEVICE const Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kItemSlots]; }
+  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kItemSlots]; }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
     return shared_.q[(number_ - back) % kConfig.query_buffers][consumer_];
   }
@@ -139,7 +184,7 @@ class Consumer {
     tile::rotate_rows<kRowLanes, kRowsAtOnce>(channels_of, kConfig.score_type(), problem_.rotary, position,
                                               parameters_.rotary_in_runs);
     arch::fence_async_proxy();
-    arch::named_barrier_sync(1 + kConfig.consumers + consumer_, arch::kWarpgroupThreads);
+    arch::named_barrier_sync(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads);
   }
 
   HEEDFUL_DEVICE void wait_for_keys() { shared_.k_handover[keys_.slot()].loaded.wait(keys_.parity()); }
@@ -183,7 +228,7 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_output() {
     arch::wgmma_wait<0>(out_.values);
-    has_used_values_ = has_output_;
+    has_used_values_ = has_output_ || (kConfig.cuts_keys && number_ != 0);
     if (!kDefersChores) do_chores();
   }
 
@@ -219,7 +264,7 @@ class Consumer {
     if (!kHasSpareWeights) wait_for_output();
     Weights& next = kHasSpareWeights ? spare_ : weights_;
     bool corrected = false;
-    if (!bets_ || !softmax_.template try_update<kType>(scores_, unit_, next)) {
+    if (!bets_ || !softmax_.template try_update<kType, kSumsInFp16>(scores_, unit_, next)) {
       corrected = softmax_.update(scores_, unit_);
       next.template round_from<kType>(scores_);
     }
@@ -234,14 +279,40 @@ class Consumer {
     softmax_.finish();
     ++number_;
     wait_for_item();  // by which the row warp has read the states of the item before
+    publish_states({softmax_.state(0, unit_), softmax_.state(1, unit_)});
+  }
+
+  HEEDFUL_DEVICE void publish_states(const core::SoftmaxState (&states)[tile::kLaneRows]) {
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      if (tile::quad_lane() == 0) closed_state(row) = softmax_.state(row, unit_);
+      if (tile::quad_lane() == 0) closed_state(row) = states[row];
     }
     __syncwarp();
   }
 
-  HEEDFUL_DEVICE void store_closed_item() {
+  static HEEDFUL_DEVICE bool is_a_part(const Item& item) {
+    return kConfig.cuts_keys && arch::uniform(item.part.count) > 1;
+  }
+
+  HEEDFUL_DEVICE void announce_rows() {
+    __syncwarp();
+    if (arch::elect_one()) shared_.rows_finished[consumer_].arrive();
+  }
+
+  // Returns whether the rows are now whole. Otherwise another part will store them.
+  HEEDFUL_DEVICE bool merge_parts() {
+    const Meeting<kConfig> meeting(parameters_, item(1).part, consumer_);
+    core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
+    if (!meeting.write(out_, states)) {
+      if (first_row_ == 0 && arch::lane() == 0) item(1).is_stored[consumer_] = false;
+      return false;
+    }
+    meeting.merge(out_, states);
+    publish_states(states);
+    return true;
+  }
+
+  HEEDFUL_DEVICE void store_rows() {
     const Item& closed = item(1);
     // Where registers are short, a shuffle stops ptxas from keeping all that follows from the rows in them.
     tile::WarpRows rows = own_rows();
@@ -270,14 +341,12 @@ class Consumer {
     } else {
       tile::store_in_chunks<kConfig.type>(out_, factors, problem_, closed.work, rows, closed.work.first_channel);
     }
-    __syncwarp();
-    if (arch::lane() == 0) shared_.rows_finished[consumer_].arrive();
   }
 
   const Parameters& parameters_;
   const core::Problem& problem_;
   Buffers& shared_;
-  const int consumer_;
+  int consumer_;
   const int slab_;
   const int first_row_;
 
@@ -287,9 +356,9 @@ class Consumer {
   int tile_;
   int tiles_;
   core::TileRange inner_;
-  bool has_output_ = false;        // after the first round
-  bool has_used_values_ = false;   // after the second
-  bool output_continues_ = false;  // else the next PV overwrites the sums
+  bool has_output_;        // after the pipeline's first round
+  bool has_used_values_;   // that are yet to be released
+  bool output_continues_;  // else the next PV overwrites the sums
   bool bets_;
   float unit_;
   tile::Alibi alibi_;

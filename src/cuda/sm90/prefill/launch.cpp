@@ -6,9 +6,14 @@
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
+#include "plan/prefill_parts.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
+
+std::span<const Instance> instances_for(const core::Problem& problem) {
+  return core::usual_output(problem.q.dtype) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
+}
 
 // E5M2 queries are too rare to be worth their own kernels.
 bool takes_inputs(const Config& config, const core::Problem& problem) {
@@ -91,6 +96,27 @@ int64_t most_items(const core::Batching& batching, plan::PrefillCut cut) {
   return cut.columns * (batching.cu_seqlens_q ? blocks + batching.batch : blocks * batching.batch);
 }
 
+// Where the lengths are on the device, the plan decides, but only in a call with too few queries to fill the GPU.
+void choose_parts(const core::Problem& problem, Choice& choice, int32_t multiprocessors) {
+  const core::Batching& batching = problem.batching;
+  const int32_t workers = multiprocessors / choice.cluster;
+  const int64_t least_items =
+      choice.cut.columns * core::ceil_div<int64_t>(int64_t{problem.q.outers} * batching.q_tokens, choice.cut.queries);
+  if (!plan::may_cut_into_parts(problem) || least_items == 0 || least_items >= workers) return;
+  if (batching.uniform()) {
+    const int32_t keys = core::sequence_keys(problem.rules, batching.q_tokens, batching.max_len_k).window.size();
+    choice.parts = plan::count_parts(keys, keys * most_items(batching, choice.cut), workers);
+    if (choice.parts == 1) return;
+  }
+  choice.most_slots = plan::kMostPartRounds * workers;
+}
+
+PartSpace lay_out_parts(std::byte* memory, const Choice& choice) {
+  const Config& config = choice.instance->config;
+  const size_t slabs = static_cast<size_t>(choice.most_slots) * choice.cluster * config.consumers;
+  return {memory, reinterpret_cast<gpu::SharedCounter*>(memory + (slabs * config.slab_part_bytes()))};
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -102,23 +128,37 @@ std::string name_of(const Config& config) {
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   if (!has_row_map(problem.q)) return {};
   const bool general = gpu::needs_general_scores(problem) || !stores_in_chunks(problem);
-  for (const Instance& instance :
-       core::usual_output(problem.q.dtype) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
+  for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
-    const Choice choice = cut_items(instance, problem, multiprocessors);
+    Choice choice = cut_items(instance, problem, multiprocessors);
     // Items are counted in 32 bits, with room for each worker's last draw.
     if (most_items(problem.batching, choice.cut) > core::kMaxTokens / 2) return {};
-    return choice;
+    choose_parts(problem, choice, multiprocessors);
+    if (choice.most_slots == 0 || config.cuts_keys) return choice;
   }
   return {};
 }
 
+size_t part_space_bytes(const core::Problem& problem, int32_t multiprocessors) {
+  if (!plan::may_cut_into_parts(problem)) return 0;
+  size_t most_bytes = 0;
+  for (const Instance& instance : instances_for(problem)) {
+    const Config& config = instance.config;
+    if (!takes_inputs(config, problem) || !fits(config, problem.shape)) continue;
+    const size_t slabs = size_t{plan::kMostPartRounds} * multiprocessors * config.consumers;
+    most_bytes = core::max(most_bytes, slabs * (config.slab_part_bytes() + gpu::kCounterBytes));
+    if (config.general) break;  // it takes whatever those before it do not
+  }
+  return gpu::whole_lines(most_bytes);
+}
+
 void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors, const plan::PrefillPlan* plan,
-            void* counter, const core::Execution& execution) {
+            void* counter, std::byte* part_space, const core::Execution& execution) {
   const Config& config = choice.instance->config;
   const core::Shape& shape = problem.shape;
-  const auto items = static_cast<int32_t>(most_items(problem.batching, choice.cut));
+  const auto uncut_items = static_cast<int32_t>(most_items(problem.batching, choice.cut));
+  const int32_t items = plan != nullptr ? uncut_items + choice.most_slots : uncut_items * choice.parts;  // at most
   const int32_t workers = core::min(multiprocessors / choice.cluster, items);
   const bool draws = !has_equal_items(problem) && items > workers;
   const bool gathers = must_gather(problem, config);
@@ -138,12 +178,14 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
       .cluster = choice.cluster,
       .key_grid = key_grid(problem.batching, key_box, !gathers),
       .items = items,
+      .parts = choice.parts,
       .value_parts = choice.value_parts,
       .gathers = gathers,
       .output_in_chunks = in_chunks,
       .rotary_in_runs = gpu::turns_in_runs(problem.rotary),
       .plan = plan,
       .counter = draws ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
+      .part_space = lay_out_parts(part_space, choice),
       .errors = execution.errors,
       .problem = problem,
   };

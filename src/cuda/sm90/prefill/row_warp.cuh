@@ -24,7 +24,7 @@ class RowWarp {
       if (item != nullptr && problem_.rotary) prefetch_rotary_tables(item->work);
       if (arch::elect_one()) load_queries(item);
       __syncwarp();
-      if (previous != nullptr) store_rows(previous->work);
+      if (previous != nullptr) store_rows(*previous);
       buffer_.advance();
       previous = item;
     } while (previous != nullptr);
@@ -85,10 +85,12 @@ class RowWarp {
   }
 
   // Returns when the item's buffer may be loaded again.
-  HEEDFUL_DEVICE void store_rows(const core::WorkItem& item) {
+  HEEDFUL_DEVICE void store_rows(const Item& finished) {
+    const core::WorkItem& item = finished.work;
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       shared_.rows_finished[consumer].wait(finished_.parity());
+      if (kConfig.cuts_keys && !finished.is_stored[consumer]) continue;
       if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
       if (!problem_.lse || item.first_channel != 0) continue;
 #pragma unroll 1

@@ -18,9 +18,25 @@ HEEDFUL_DEVICE int32_t find_entry(const plan::PrefillPlan& plan, int32_t entry, 
   return entry;
 }
 
-// Fills in the item's sequence, queries, heads and channels. For one lane.
+// Returns the number of the uncut item. Parts that read the same keys run together.
+HEEDFUL_DEVICE int32_t place_part(plan::PrefillPart& part, const Parameters& parameters, int32_t entry, int32_t index,
+                                  int32_t uncut_items) {
+  part = {.count = parameters.parts};
+  if (parameters.plan != nullptr) {
+    const plan::PrefillEntry& planned = parameters.plan->entry(entry);
+    part = {.count = planned.parts, .first_slot = planned.first_slot};
+  }
+  if (part.count == 1) return index;
+  part.own = index / uncut_items;
+  index -= part.own * uncut_items;
+  part.first_slot += index * part.count;
+  return index;
+}
+
+// Fills in the item's sequence, queries, heads, channels and part. For one lane.
 template <Config kConfig>
-HEEDFUL_DEVICE void place_item(core::WorkItem& item, const Parameters& parameters, int32_t entry, int32_t index) {
+HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillPart& part, const Parameters& parameters,
+                               int32_t entry, int32_t index) {
   const plan::PrefillCut cut = parameters.cut;
   // Without a plan, the whole batch is ordered as one run of columns.
   int32_t first_sequence = 0;
@@ -33,7 +49,9 @@ HEEDFUL_DEVICE void place_item(core::WorkItem& item, const Parameters& parameter
     rows = planned.sequence.rows.count;
     index -= planned.first_item;
   }
-  const plan::BlockPlace place = parameters.order.place(index, columns, core::ceil_div(rows, cut.queries));
+  const int32_t blocks = core::ceil_div(rows, cut.queries);
+  if constexpr (kConfig.cuts_keys) index = place_part(part, parameters, entry, index, columns * blocks);
+  const plan::BlockPlace place = parameters.order.place(index, columns, blocks);
   const int32_t column = place.column % cut.columns;
   item.sequence = first_sequence + (place.column / cut.columns);
   item.first_query = place.block * cut.queries;
@@ -70,6 +88,13 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
   const core::Problem& problem = parameters.problem;
   core::WorkItem& work = item.work;
   core::assign_keys(work, problem.rules, parameters.cut.queries, parameters.key_grid, kConfig.tile_keys);
+  if constexpr (kConfig.cuts_keys) {
+    if (item.part.count > 1 && !plan::keep_part(work, item.part, kConfig.tile_keys)) {
+      core::empty_out(work);
+      item.part = {};
+    }
+    for (bool& is_stored : item.is_stored) is_stored = true;
+  }
   item.tiles = work.tiles.count();
   item.scale = tile::ScoreScale::of(problem, work);
   item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
@@ -138,7 +163,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
     if (parameters.plan != nullptr) entry = find_entry(*parameters.plan, entry, index);
     Item& item = shared.items[cursor.slot()];
     if (leads) {
-      place_item<kConfig>(item.work, parameters, entry, index);
+      place_item<kConfig>(item.work, item.part, parameters, entry, index);
       resolve_item(item.work, parameters, shared, entry);
     }
     __syncwarp();

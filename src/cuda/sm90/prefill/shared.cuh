@@ -6,6 +6,7 @@
 #include "cuda/pipeline/ring.cuh"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/tile/score_terms.cuh"
+#include "plan/prefill_parts.hpp"
 
 namespace heedful::sm90::prefill {
 
@@ -22,6 +23,8 @@ struct alignas(16) Item {
   core::KeyRange first_window;
   tile::ScoreScale scale;
   float out_factor;
+  plan::PrefillPart part;
+  bool is_stored[4];  // by consumer: false once it has left its rows to another part
   core::WorkItem work;
 };
 
@@ -111,6 +114,12 @@ class ItemReader {
 template <Config kConfig>
 HEEDFUL_DEVICE int tile_in_turn(int turn, int tiles) {
   return kConfig.general ? tiles - 1 - turn : turn;
+}
+
+// The named barrier of a consumer's own warps. Those before it are for taking turns.
+template <Config kConfig>
+HEEDFUL_DEVICE int own_barrier(int consumer) {
+  return 1 + kConfig.consumers + consumer;
 }
 
 // Which of an item's slabs a consumer of this block has.
