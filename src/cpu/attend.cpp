@@ -1,7 +1,6 @@
 // One attention call: check, append, run the tasks, merge their parts and write the rows.
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <limits>
@@ -50,13 +49,13 @@ struct ThreadMemory {
 };
 thread_local ThreadMemory thread_memory;
 
-// Merges the states of a block's parts, in the order given.
+// Merges the first `rows` states of each part, in the order given.
 class PartMerger {
  public:
-  PartMerger(const Kernels& kernels, const Block& block)
+  PartMerger(const Kernels& kernels, int rows, int dim)
       : kernels_(kernels),
-        rows_(block.kv_heads * block.rows),
-        dim_(block.problem->shape.dim_v),
+        rows_(rows),
+        dim_(dim),
         totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
     std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
     for (int row = 0; row < rows_; ++row) totals_.reference(row) = -std::numeric_limits<double>::infinity();
@@ -92,7 +91,6 @@ class Attention {
         problem_(problem),
         sequences_(sequences),
         schedule_(make_schedule(kernels, problem, sequences)),
-        finished_parts_(schedule_.spreads.size()),
         spread_states_(
             static_cast<float*>(thread_memory.spread_states.at_least(schedule_.spread_floats * sizeof(float)))) {}
 
@@ -105,6 +103,8 @@ class Attention {
         run_part(task);
       }
     });
+    run_tasks(std::ssize(schedule_.merges), schedule_.threads,
+              [this](int64_t index) { merge(schedule_.merges[index]); });
     for (const core::Sequence& sequence : sequences_) {
       const core::TokenSpan& rows = sequence.rows;
       write_empty({rows.outer, rows.start + sequence.len_q, rows.count - sequence.len_q});
@@ -134,7 +134,7 @@ class Attention {
     run_kernel(block, first, states);
     // Merging a lone part would change no bit of it.
     if (count_within(reach, first) < keys) {
-      const PartMerger merger(kernels_, block);
+      const PartMerger merger(kernels_, all_rows(block).count, problem_.shape.dim_v);
       merger.add(states);
       while (++part < parts.count()) {
         if (count_within(reach, parts[part]) == 0) continue;
@@ -143,21 +143,27 @@ class Attention {
       }
       merger.write(states);
     }
-    write_rows(block, states);
+    write_rows(block, all_rows(block), states);
   }
 
-  void run_part(const Task& task) {
+  RowStates<float> spread_states(const SpreadBlock& spread, int32_t slot, int32_t first_row = 0) const {
+    const RowStates<float> part(spread_states_ + spread.first_float + (slot * spread.part_floats),
+                                problem_.shape.dim_v);
+    return {part.values(first_row), problem_.shape.dim_v};
+  }
+
+  void run_part(const Task& task) const {
     const Block& block = task.block;
+    run_kernel(block, KeyParts(problem_, block.sequence_index, *block.sequence)[task.part],
+               spread_states(schedule_.spreads[task.spread], task.slot));
+  }
+
+  void merge(const Merge& task) const {
     const SpreadBlock& spread = schedule_.spreads[task.spread];
-    const auto slot_states = [&](int32_t slot) {
-      return RowStates<float>(spread_states_ + spread.first_float + (slot * spread.part_floats), problem_.shape.dim_v);
-    };
-    run_kernel(block, KeyParts(problem_, block.sequence_index, *block.sequence)[task.part], slot_states(task.slot));
-    if (++finished_parts_[task.spread] < spread.parts) return;
-    const PartMerger merger(kernels_, block);
-    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(slot_states(slot));
+    const PartMerger merger(kernels_, task.rows.count, problem_.shape.dim_v);
+    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(spread_states(spread, slot, task.rows.first));
     merger.write(own_states());
-    write_rows(block, own_states());
+    write_rows(spread.block, task.rows, own_states());
   }
 
   float sink_logit(int32_t head) const {
@@ -173,14 +179,16 @@ class Attention {
     if (problem_.lse) std::memcpy(problem_.lse.row(outer, token, head), &lse, sizeof lse);
   }
 
-  void write_rows(const Block& block, RowStates<float> states) const {
+  // `states` start with the first of `rows`.
+  void write_rows(const Block& block, RowRange rows, RowStates<float> states) const {
     const core::TokenSpan& span = block.sequence->rows;
-    int index = 0;
-    for (int32_t kv_head = block.first_kv_head; kv_head < block.first_kv_head + block.kv_heads; ++kv_head) {
+    int32_t row = rows.first % block.rows;
+    for (int32_t index = 0, kv_head = block.first_kv_head + (rows.first / block.rows); index < rows.count;
+         ++kv_head, row = 0) {
       const float scale =
           problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
-      for (int32_t row = 0; row < block.rows; ++row, ++index) {
-        if (row + kRowsAhead < block.rows) {
+      for (; row < block.rows && index < rows.count; ++row, ++index) {
+        if (row + kRowsAhead < block.rows && index + kRowsAhead < rows.count) {
           prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
         }
         const auto [query, head] = block.place(kv_head, row);
@@ -214,7 +222,6 @@ class Attention {
   const core::Problem& problem_;
   Sequences sequences_;
   Schedule schedule_;
-  std::vector<std::atomic<int32_t>> finished_parts_;
   float* spread_states_;
 };
 

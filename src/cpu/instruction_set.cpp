@@ -61,8 +61,17 @@ bool has_amx() {
 
 bool dims_are_multiples(const core::Shape& shape, int of) { return shape.dim % of == 0 && shape.dim_v % of == 0; }
 
+bool has_lines_of_bfloat16(const core::Problem& problem) {
+  return problem.k.dtype == core::DType::kBFloat16 && dims_are_multiples(problem.shape, kLineNumbers);
+}
+
+MiddleKernel one_tile_kernel(const core::Problem& problem) {
+  if (!has_lines_of_bfloat16(problem)) return {};
+  return {&amx::kOneTile, kLeastOneTileRows};
+}
+
 MiddleKernel banded_kernel(const core::Problem& problem) {
-  if (problem.k.dtype != core::DType::kBFloat16 || !dims_are_multiples(problem.shape, kLineNumbers)) return {};
+  if (!has_lines_of_bfloat16(problem)) return {};
   return {&avx512_bf16::kBandedRows, kLeastBandedRows};
 }
 
@@ -75,7 +84,7 @@ MiddleKernel one_panel_kernel(const core::Problem& problem) {
 // The fastest first.
 constexpr std::array kBuiltSets{
 #ifdef __x86_64__
-    InstructionSet{"amx", has_amx, &avx512::kKernels, nullptr, &amx::kBf16ManyRows, amx::kFewRows},
+    InstructionSet{"amx", has_amx, &avx512::kKernels, one_tile_kernel, &amx::kBf16ManyRows, amx::kFewRows},
     InstructionSet{"avx512_bf16", has_fast_bf16_dots, &avx512_bf16::kKernels, banded_kernel,
                    &avx512_bf16::kBf16ManyRows},
     InstructionSet{"avx512", has_avx512, &avx512::kKernels},

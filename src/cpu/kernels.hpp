@@ -19,6 +19,7 @@ inline constexpr int kMaxBlockRows = 288;
 // Rows per KV head for the banded kernel. With fewer, memory is the limit, and the few-rows kernel draws more from it.
 inline constexpr int kLeastBandedRows = 5;
 inline constexpr int kMostBandedRows = 16;
+inline constexpr int kLeastOneTileRows = 8;  // likewise, on AMX
 // For the one-panel kernel. With fewer rows, its idle lanes cost more than it gains on the few-rows kernel.
 inline constexpr int kLeastOnePanelRows = 14;
 inline constexpr int kSlabChannels = 16;  // its dims are multiples of this
@@ -166,6 +167,7 @@ extern const BlockKernel kBandedRows;
 }  // namespace avx512_bf16
 namespace amx {
 extern const BlockKernel kBf16ManyRows;
+extern const BlockKernel kOneTile;
 inline constexpr int32_t kFewRows = 8;  // tiles already pay at fewer rows than vectors do
 }  // namespace amx
 

@@ -24,6 +24,8 @@ constexpr int32_t kMostPartKeys = 8192;
 constexpr double kTasksPerThread = 8;
 // Past this many floats of waiting states, blocks are no longer spread.
 constexpr size_t kMostSpreadFloats = size_t{4} << 20;
+// A few microseconds of merging.
+constexpr size_t kMergeFloats = 8192;
 // Of K and V, over all the heads of a block. Two tiles must fit in L2.
 constexpr int kMostTileBytes = 512 << 10;
 
@@ -129,8 +131,8 @@ class Scheduler {
     };
     const double whole_cost = cost({0, block.sequence->len_k});
 
-    SpreadBlock spread{.first_float = schedule_.spread_floats};
-    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.kv_heads * block.rows;
+    SpreadBlock spread{.block = block, .first_float = schedule_.spread_floats};
+    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * all_rows(block).count;
     if (whole_cost > grain_) {
       for (int32_t part = 0; part < parts.count(); ++part) spread.parts += count_within(reach, parts[part]) > 0 ? 1 : 0;
     }
@@ -146,6 +148,17 @@ class Scheduler {
     }
     schedule_.spreads.push_back(spread);
     schedule_.spread_floats = floats;
+    add_merges(spread_index);
+  }
+
+  void add_merges(int32_t spread_index) {
+    const SpreadBlock& spread = schedule_.spreads[spread_index];
+    const int32_t rows = all_rows(spread.block).count;
+    const auto merges = static_cast<int32_t>(core::ceil_div(spread.parts * spread.part_floats, kMergeFloats));
+    const int32_t each = core::ceil_div(rows, merges);
+    for (int32_t first = 0; first < rows; first += each) {
+      schedule_.merges.push_back({spread_index, {first, std::min(each, rows - first)}});
+    }
   }
 
   const Kernels& kernels_;

@@ -32,11 +32,26 @@ class KeyParts {
   int32_t count_ = 0;
 };
 
-// A block whose parts are tasks of their own. Their states wait in a shared buffer for the last to finish.
+// A block whose parts are tasks of their own. Their states wait in a shared buffer until all have ended.
 struct SpreadBlock {
+  Block block;
   int32_t parts = 0;
   size_t first_float = 0;
   size_t part_floats = 0;
+};
+
+// Of a block, counted over all its KV heads.
+struct RowRange {
+  int32_t first;
+  int32_t count;
+};
+
+inline RowRange all_rows(const Block& block) { return {0, block.kv_heads * block.rows}; }
+
+// The parts lie in other cores' caches, so one thread would be slow to merge a whole block.
+struct Merge {
+  int32_t spread;  // an index into Schedule::spreads
+  RowRange rows;
 };
 
 struct Task {
@@ -53,6 +68,7 @@ struct Schedule {
   int32_t threads = 1;
   std::vector<Task> tasks;  // the longest first
   std::vector<SpreadBlock> spreads;
+  std::vector<Merge> merges;  // after all tasks
   size_t spread_floats = 0;
 };
 

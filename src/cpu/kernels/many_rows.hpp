@@ -97,9 +97,13 @@ class ManyRows {
   void write_states(int first, RowStates<float> states, int first_state) const {
     const int count = core::min(kLanes, end_row_ - first);
     const float* sums = &sums_[panel_offset<kPanelRows>(first, dim_v_)];
-    for (int channel = 0; channel < block_->problem->shape.dim_v; channel += kLanes) {
-      const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
-      for (int lane = 0; lane < count; ++lane) store(states.values(first_state + lane) + channel, rows[lane]);
+    if constexpr (requires { &Products::write_row; }) {  // it keeps the sums in an order of its own
+      for (int lane = 0; lane < count; ++lane) products_.write_row(sums, lane, states.values(first_state + lane));
+    } else {
+      for (int channel = 0; channel < block_->problem->shape.dim_v; channel += kLanes) {
+        const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
+        for (int lane = 0; lane < count; ++lane) store(states.values(first_state + lane) + channel, rows[lane]);
+      }
     }
     for (int lane = 0; lane < count; ++lane) {
       states.reference(first_state + lane) = largest_[first + lane] * products_.unit();

@@ -41,6 +41,12 @@ def test_bits_do_not_depend_on_how_heads_are_grouped(cpu_backend, set_threads, l
     assert_same_bits_on_any_threads(call, set_threads)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(35, 5), (48, 3), (100, 1)])
+def test_merges_that_share_out_a_blocks_rows(cpu_backend, set_threads, heads, kv_heads):
+    case = Case([(1, 4200)], heads=heads, kv_heads=kv_heads, dim=96, v_scale="h", sink_logits=FP32)
+    assert_same_bits_on_any_threads(cpu_backend.prepare(case), set_threads)
+
+
 def exit_code_of_fork(work, seconds):
     """None if it hangs."""
     child = multiprocessing.get_context("fork").Process(target=work)

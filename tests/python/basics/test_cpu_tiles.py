@@ -56,6 +56,25 @@ def test_which_rows_and_dims_make_one_panel(cpu_backend, rows, dims, kernel):
     assert call.invoke(heedful.explain).kernel == f"avx2 {kernel}"
 
 
+@pytest.mark.parametrize(
+    ("rows", "changes", "kernel"),
+    [
+        (7, {}, "avx512 few rows"),
+        (8, {}, "amx one tile"),
+        (16, {"dim": 32, "dim_v": 96}, "amx one tile"),
+        (16, {"dim": 48}, "amx many rows"),
+        (16, {"kv_dtype": E4M3}, "amx many rows"),
+        (16, {"dtype": FP16}, "avx512 few rows"),
+        (17, {}, "amx many rows"),
+    ],
+    ids=str,
+)
+def test_which_rows_and_dims_make_one_tile(cpu_backend, rows, changes, kernel):
+    if "amx," not in str(heedful.backends()):
+        pytest.skip("only amx has the one-tile kernel")
+    assert cpu_backend.prepare(Case([(1, 50)], heads=rows, kv_heads=1).but(**changes)).kernel == kernel
+
+
 @pytest.mark.parametrize(("len_q", "heads"), [(1, 256), (3, 84), (5, 37), (16, 37)])
 def test_more_heads_than_a_block_holds(cpu_backend, len_q, heads):
     cpu_backend.check(Case([(len_q, 100)] * 3, heads=heads, dim=32, causal=True))

@@ -1,4 +1,5 @@
-// AMX brings one kernel, and takes the rest from AVX-512. The rule at the top of ../kernels.cpp holds here too.
+// AMX brings two kernels, and takes the rest from AVX-512. The rule at the top of ../kernels.cpp holds here too.
+#include "cpu/kernels/bf16/one_tile_products.hpp"
 #include "cpu/kernels/bf16/products.hpp"
 #include "cpu/kernels/bf16/tiles.hpp"
 #include "cpu/kernels/many_rows.hpp"
@@ -6,8 +7,9 @@
 namespace heedful::cpu::HEEDFUL_ISA {
 namespace {
 
+template <class Products>
 class ManyRowsOnTiles {
-  using Kernel = ManyRows<Bf16Products<OnTiles>>;
+  using Kernel = ManyRows<Products>;
 
  public:
   static constexpr int kPanelRows = Kernel::kPanelRows;
@@ -27,6 +29,7 @@ class ManyRowsOnTiles {
 
 }  // namespace
 
-constinit const BlockKernel kBf16ManyRows = block_kernel<ManyRowsOnTiles>("amx many rows");
+constinit const BlockKernel kBf16ManyRows = block_kernel<ManyRowsOnTiles<Bf16Products<OnTiles>>>("amx many rows");
+constinit const BlockKernel kOneTile = block_kernel<ManyRowsOnTiles<OneTileProducts>>("amx one tile");
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -28,11 +28,12 @@ struct LeftOperand {
 };
 
 // Writes whole chunks for a vector of rows, whose channels are padded to whole vectors.
-inline void pack_queries(const float* by_row, int dim, Pairs* to) {
+template <int PanelRows>
+void pack_queries(const float* by_row, int dim, Pairs* to) {
   for (int channel = 0; channel < core::round_up(dim, kChunk); channel += kLanes) {
     const auto columns = channel < dim ? load_transposed(by_row + channel, kByRowStride) : std::array<Floats, kLanes>{};
 #pragma GCC unroll 8
-    for (int lane = 0; lane < kLanes; lane += 2, to += kSquare) {
+    for (int lane = 0; lane < kLanes; lane += 2, to += PanelRows) {
       store(to, pair_up(bits_as<Words>(columns[lane]), bits_as<Words>(columns[lane + 1])));
     }
   }
