@@ -109,9 +109,8 @@ HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t qu
   item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
 }
 
-// Leaves an item with no rows to write, and one hidden tile.
-HEEDFUL_RULE void empty_out(WorkItem& item) {
-  item.rows.count = item.len_q = item.len_k = 0;
+// For a part that is left without tiles of its own.
+HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
   item.tiles = {};
   item.tiles.window.tiles = 1;
   item.inner = {};

@@ -17,7 +17,7 @@ constexpr int32_t kStartingBytes = 40 * 1024;
 core::RowPacking pack_heads(int32_t group, const DecodeKernel& kernel) {
   int32_t heads = core::min(group, kernel.most_heads);
   while (group % heads != 0) --heads;
-  return core::RowPacking::of(heads, kernel.rows);
+  return core::RowPacking::of(heads << kernel.log_kv_heads, kernel.rows);
 }
 
 void choose_splitting(const core::Problem& problem, const DecodeKernel& kernel, DecodeCut& cut) {
@@ -34,7 +34,7 @@ void choose_splitting(const core::Problem& problem, const DecodeKernel& kernel, 
     fix(Splitting::kFixed, scheduling.splits);
   } else if (scheduling.batch_invariant) {
     fix(Splitting::kByLength, core::min(core::ceil_div(most_keys, kPartKeys), kMostPartsByLength));
-  } else if (most_tiles <= kernel.unsplit_tiles) {
+  } else if (most_tiles <= kernel.unsplit_tiles >> kernel.log_kv_heads) {
     fix(Splitting::kFixed, 1);
   }
 }
@@ -69,7 +69,7 @@ void measure_on_host(const core::Problem& problem, DecodeCut& cut, int32_t tile_
     return;
   const core::Sequence sequence = core::resolve_sequence(batching, 0);
   cut.known_quanta = measure_work(problem, cut, tile_keys, 0, sequence, sequence.len_q).total();
-  cut.known_length = stretch_length(cut, cut.known_quanta * batching.batch, cut.known_quanta);
+  cut.known_length = stretch_length(cut, cut.known_quanta * batching.batch, cut.known_quanta, true);
 }
 
 PartSpace reserve_parts(const core::Problem& problem, const DecodeCut& cut, size_t slot_bytes) {
@@ -91,7 +91,8 @@ DecodeCut cut_into_columns(const core::Problem& problem, const DecodeKernel& ker
   DecodeCut cut;
   cut.packing = pack_heads(problem.shape.group(), kernel);
   cut.columns = problem.shape.heads / cut.packing.heads;
-  cut.columns_per_kv_head = cut.columns / problem.shape.kv_heads;
+  cut.columns_per_kv_head = core::ceil_div(cut.columns, problem.shape.kv_heads);
+  cut.log_kv_heads = kernel.log_kv_heads;
   cut.decoded = decoded;
   // Fewer than all multiprocessors fill the memory's bandwidth, so a few may idle.
   cut.column_workers = core::ceil_div(cut.columns, core::ceil_div(cut.columns, workers));
@@ -122,8 +123,9 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   cut.slot_rows = core::max(most_queries, 1) * cut.packing.heads;
   cut.row_floats = part_row_floats(kernel.part_channels / (kernel.narrow_parts ? 2 : 1));
   const size_t slot_bytes = sizeof(float) * cut.slot_rows * cut.row_floats;
-  cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(kernel.tile_bytes);
-  cut.starting_quanta = core::ceil_div(kStartingBytes + static_cast<int32_t>(slot_bytes / 2), kernel.tile_bytes);
+  const int32_t tile_bytes = kernel.tile_bytes << kernel.log_kv_heads;
+  cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(tile_bytes);
+  cut.starting_quanta = core::ceil_div(kStartingBytes + static_cast<int32_t>(slot_bytes / 2), tile_bytes);
   cut.one_worker_merges = kernel.one_worker_merges;
   const int32_t batch = problem.batching.batch;
   if (batch > 1) cut.even_parts = static_cast<int32_t>(std::bit_floor<uint32_t>(core::max(cut.stretches / batch, 1)));

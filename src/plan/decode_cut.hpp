@@ -17,6 +17,7 @@ struct DecodeKernel {
   int32_t part_channels;
   bool one_worker_merges;
   bool narrow_parts = false;
+  int32_t log_kv_heads = 0;  // of an item, which then has all their heads
 };
 
 // These are also enough for fewer or shorter sequences.

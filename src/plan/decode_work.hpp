@@ -24,6 +24,7 @@ struct DecodeCut {
   core::RowPacking packing;  // of one block
   int32_t columns = 0;
   int32_t columns_per_kv_head = 1;
+  int32_t log_kv_heads = 0;   // a column has 2 to this power of KV heads; more than one only with lone queries
   int32_t quantum_shift = 0;  // when balanced, a quantum is 2 to this power of tiles, so that a column has under 2^30
   DecodedLengths decoded;
   Splitting splitting = Splitting::kBalanced;
@@ -78,15 +79,16 @@ HEEDFUL_RULE SequenceWork measure_work(const core::Problem& problem, const Decod
   return work;
 }
 
-// `even` is the quanta of every sequence that has any, or 0 if they differ.
-HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t even) {
+// `longest` is the quanta of a sequence, and `all_alike` says that each has so many.
+HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t longest, bool all_alike) {
   int32_t length = core::ceil_div(total, cut.stretches);
   if (cut.splitting != Splitting::kBalanced) return length;
   // Stretches stop shrinking where merging a block's parts would take longer than reading one.
-  const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(total) * cut.part_tiles));
+  const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(longest) * cut.part_tiles));
   if (cut.one_worker_merges) length = core::max(length, least);
   // A cut starts an item more, and has two parts written and read. Equal sequences may do better if no stretch
   // runs on from the middle of one into the next. A few idle workers cost nothing: memory or power is the limit.
+  const int32_t even = all_alike ? longest : 0;
   const int32_t piece = (even & (cut.even_parts - 1)) == 0 ? even >> core::count_ones(cut.even_parts - 1) : even;
   if (piece == 0 || piece / 2 > length) return length;
   const int32_t aligned = core::round_up(length, piece);

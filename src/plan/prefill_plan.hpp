@@ -35,7 +35,7 @@ struct PrefillCut {
   int32_t columns = 0;  // packs of heads, times the parts of a wide V
   int32_t queries = 0;  // in one item
 
-  HEEDFUL_RULE int32_t uncut_items(int32_t rows) const { return columns * core::ceil_div(rows, queries); }
+  HEEDFUL_RULE int32_t blocks(int32_t rows) const { return core::ceil_div(rows, queries); }
 };
 
 // A batch's work in keys. Integers add up alike in any order, so the same lengths always get the same plan.

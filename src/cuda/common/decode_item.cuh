@@ -22,8 +22,7 @@ struct DecodeItem {
 // Gives a part with no tiles one that is all hidden, so that a pipeline has no special case for it.
 HEEDFUL_DEVICE void ensure_a_tile(DecodeItem& item) {
   if (item.work.sequence == DecodeItem::kNoMore || item.tiles.count > 0) return;
-  item.work.tiles = {.window = {.tiles = 1}};
-  item.work.inner = {};
+  core::give_hidden_tile(item.work);
   item.tiles = {0, 1};
 }
 

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
     plan::BatchLoad own{};
     for (int64_t index = threadIdx.x; index <= batching.batch; index += kThreads) {
       const plan::PlannedSequence sequence = plan::plan_sequence(batching, static_cast<int32_t>(index), bad_offsets);
-      const int32_t uncut_items = request.cut.uncut_items(sequence.rows.count);
+      const int32_t uncut_items = request.cut.columns * request.cut.blocks(sequence.rows.count);
       const int32_t keys = keys_of(parameters.rules, sequence);
       if (request.decoded.contains(sequence.len_q)) {
         own.decoded_keys += keys;

@@ -114,7 +114,7 @@ struct Stretch {
     const int32_t longest = arch::warp_max(other.longest);
     const int32_t before = arch::warp_sum(arch::lane() < warp ? other.sum : 0) + arch::inclusive_sum(own.sum) - own.sum;
     if (own.sum > 0) {
-      const int32_t each = plan::stretch_length(call.cut, all, int64_t{longest} * batch == all ? longest : 0);
+      const int32_t each = plan::stretch_length(call.cut, all, longest, int64_t{longest} * batch == all);
       const int64_t position = int64_t{index} * each;
       if (position >= before && position < before + own.sum) {
         total = all;
@@ -161,7 +161,7 @@ struct StretchWalk {
     work.sequence = at.sequence;
     work.first_query = block * cut.packing.queries;
     work.first_head = column * cut.packing.heads;
-    work.kv_head = cut.columns_per_kv_head == 1 ? column : column / cut.columns_per_kv_head;
+    work.kv_head = cut.columns_per_kv_head == 1 ? column << cut.log_kv_heads : column / cut.columns_per_kv_head;
     work.first_channel = 0;
     core::assign_sequence(work, at.work.sequence);
     core::with_simplified(call.problem.rules, [&](const core::MaskRules& rules) {

@@ -24,7 +24,8 @@ HEEDFUL_DEVICE void prefetch_query(const gpu::DecodeCall& call, const core::Work
   prefetch_channels(problem.q, place, row.head, problem.shape.dim);
 }
 
-// A thread takes a row of the queries and a key. The page table may still change too, so the loaders read it afresh.
+// A thread takes a row of the queries and a key of a KV head. The page table may still change too, so the loaders read
+// it afresh.
 template <int kWarps, int kTileKeys>
 HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
   const core::Problem& problem = call.problem;
@@ -34,13 +35,15 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   const int index = (arch::lane() * kWarps) + static_cast<int>(threadIdx.x / arch::kWarpThreads);
   prefetch_query(call, work, index);
   const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
+  const int key = index >> call.cut.log_kv_heads;
+  const int32_t kv_head = work.kv_head + index - (key << call.cut.log_kv_heads);
   const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.guess_bytes &&
-                         index / kTileKeys < item.tiles.count && keys.holds(index);
-  if (!is_wanted || item.column != work.kv_head * call.cut.columns_per_kv_head) return;
-  const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + index, false);
+                         key / kTileKeys < item.tiles.count && keys.holds(key);
+  if (!is_wanted || item.column > work.kv_head * call.cut.columns_per_kv_head) return;  // the first column asks
+  const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + key, false);
   if (core::check_page(problem.batching, work.sequence, place.outer)) return;
-  prefetch_channels(problem.v, place, work.kv_head, shape.dim_v);
-  prefetch_channels(problem.k, place, work.kv_head, shape.dim);
+  prefetch_channels(problem.v, place, kv_head, shape.dim_v);
+  prefetch_channels(problem.k, place, kv_head, shape.dim);
 }
 
 // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.

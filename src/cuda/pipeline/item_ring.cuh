@@ -14,7 +14,7 @@ struct ItemRing {
   gpu::DecodeItem items[kSlots];
 
   HEEDFUL_DEVICE void init(int warps) {
-    for (Handover& handover : handovers) handover.init(1, warps);
+    for (Handover& handover : handovers) handover.init(1, warps * kArrivingLanes);
   }
 
   // One lane calls fill(item). All three functions are for whole warps: after a wait in one lane alone, ptxas stops
@@ -38,7 +38,7 @@ struct ItemRing {
 
   HEEDFUL_DEVICE void close(Cursor& cursor) {
     __syncwarp();
-    if (arch::lane() == 0) handovers[cursor.slot()].consumed.arrive();
+    if (arrives_for_warp()) handovers[cursor.slot()].consumed.arrive();
     cursor.advance();
   }
 };

@@ -7,6 +7,15 @@ namespace heedful::inline pipeline {
 
 inline constexpr size_t kMostSharedBytes = 227 * 1024;
 
+// After __syncwarp one lane can arrive for its warp. compute-sanitizer's racecheck does not follow that, so a build for
+// it has them all arrive.
+#ifdef HEEDFUL_EVERY_LANE_ARRIVES
+inline constexpr int kArrivingLanes = arch::kWarpThreads;
+#else
+inline constexpr int kArrivingLanes = 1;
+#endif
+HEEDFUL_DEVICE bool arrives_for_warp() { return kArrivingLanes > 1 || arch::lane() == 0; }
+
 // A place in a ring of slots, and the parity of the lap.
 template <int kSlots>
 struct RingCursor {

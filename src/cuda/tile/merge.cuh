@@ -61,7 +61,8 @@ class RowOutput {
         row_(row),
         result_(finish_row(state, problem, item, row)),
         channels_(problem.out.row(item.rows.outer, row.out_token, row.head)) {
-    result_.factor *= output_scale(problem.scales, item);
+    const int own_kv_head = problem.scales.v.table ? (row.head - item.first_head) / problem.shape.group() : 0;
+    result_.factor *= output_scale(problem.scales, item, own_kv_head);
   }
 
   HEEDFUL_DEVICE void store(GroupSums sums, int group) const {

@@ -22,8 +22,8 @@ HEEDFUL_DEVICE void store_lse(float lse, const core::Problem& problem, const cor
 }
 
 // From stored values to the stored output. An item with no keys may stand for no sequence at all.
-HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item) {
-  return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head) * scales.out.at(0, 0);
+HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item, int own_kv_head = 0) {
+  return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head + own_kv_head) * scales.out.at(0, 0);
 }
 
 // Into a swizzled tile in shared memory.

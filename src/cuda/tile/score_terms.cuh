@@ -31,12 +31,14 @@ struct ScoreScale {
   float factor;       // to apply beforehand
   float tanh_factor;  // with a softcap
 
-  static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item) {
+  // `own_kv_head` counts from the first of an item that has several.
+  static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item, int own_kv_head = 0) {
     // An item with no keys may stand for no sequence at all.
     if (item.len_k == 0) return {1.0F, 1.0F, 1.0F};
     const core::Scoring& scoring = problem.scoring;
-    const float scale = scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
-                        problem.scales.k.at(item.sequence, item.kv_head);
+    const int32_t kv_head = item.kv_head + own_kv_head;
+    const float scale =
+        scoring.scale * problem.scales.q.at(item.sequence, kv_head) * problem.scales.k.at(item.sequence, kv_head);
     const float last = scoring.softcap != 0.0F ? scoring.softcap : scale;
     if (core::can_be_softmax_unit(last) && !scoring.alibi_slopes && !scoring.bias) return {last, 1.0F, scale / last};
     return {1.0F, last, scale / last};

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import heedful
-from harness import FP16, FP32, Case
+from harness import FP16, FP32, Backend, Case
 
 TILE_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 DIMS_BETWEEN = [(8, 8), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (160, 160), (192, 192), (224, 224)]
@@ -105,3 +105,20 @@ def test_a_gpu_refuses_fp32_by_name(gpu_backend):
     q = gpu_backend.random().normal(1, 4, 1, 64)
     with pytest.raises((TypeError, ValueError), match="float32"):
         heedful.attention(q, q, q, backend=gpu_backend.name)
+
+
+@pytest.mark.parametrize("lengths", [(16, 16), (128, 77), (197, 197), (300, 20)])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 5.0}, {"batch_invariant": True}], ids=",".join)
+def test_many_short_sequences_for_each_worker(backend, options, lengths):
+    backend.check(Case([lengths] * backend.sized(cpu=13, gpu=701), heads=7, dim=64, **options))
+
+
+@pytest.mark.gpu("sm90")
+@pytest.mark.parametrize(
+    ("length", "options", "tile"), [(128, {}, "128x"), (384, {}, "192x"), (128, {"batch_invariant": True}, "192x")]
+)
+def test_hopper_drops_a_consumer_that_would_idle(length, options, tile):
+    backend = Backend("sm90")
+    call = backend.prepare(Case([(length, length)] * 2, heads=backend.multiprocessors, dim=64, **options))
+    assert f"tile {tile}" in call.kernel
+    call.check()

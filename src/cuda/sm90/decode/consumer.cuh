@@ -25,7 +25,7 @@ class Consumer {
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
-      const auto teams = Teams<kConfig>::of(item->work, call.cut.packing);
+      const auto teams = Teams<kConfig>::of(item->work, call.cut);
       gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
       if constexpr (kConfig.appends()) append_own_keys<kTileKeys>(problem_, *item);
       const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
@@ -62,12 +62,15 @@ class Consumer {
   // Leaves this warp's result in shared memory.
   HEEDFUL_DEVICE void attend(const gpu::DecodeItem& item, const Teams<kConfig>& teams) {
     const core::WorkItem& work = item.work;
-    const tile::WarpRows rows = gpu::rows_from(parameters_.call, teams.first_row_of(warp_));
+    const int kv_head = teams.kv_head_of(warp_);
+    const int first_row = teams.first_row_of(warp_);
+    const tile::WarpRows rows = gpu::rows_from(parameters_.call, (kv_head * teams.head_rows) + first_row);
     const tile::WarpCorner corner{rows.first_row, 0, teams.first_channel_of(warp_)};
-    const auto scale = tile::ScoreScale::of(problem_, work);
+    const auto scale = tile::ScoreScale::of(problem_, work, kv_head);
     tile::Alibi alibi;
     alibi.load(problem_.scoring.alibi_slopes, work, rows);
-    const core::TileRange tiles = item.tiles;
+    const int first_tile = item.tiles.first;
+    const int steps = item.tiles.count << teams.log_kv_heads;
     tile::OnlineSoftmax softmax;
     tile::Fragment<kConfig.warp_channels()> sums[1];
     auto& [out] = sums;
@@ -75,12 +78,13 @@ class Consumer {
     out.clear();
 
     // The teams' count divides the stages', so a warp never waits on a stage whose last lap is another warp's.
-    for (int step = teams.team_of(warp_); step < tiles.count; step += teams.count()) {
+    for (int step = teams.team_of(warp_); step < steps; step += teams.count()) {
       const auto cursor = first_stage_.advanced(step);
-      const core::KeyTile keys = work.tiles.at(tiles.first + step, kTileKeys);
+      const int index = first_tile + (step >> teams.log_kv_heads);
+      const core::KeyTile keys = work.tiles.at(index, kTileKeys);
       Handover& handover = shared_.tile_handover[cursor.slot()];
       handover.loaded.wait(cursor.parity());
-      if (rows.first_row < teams.live_rows) {
+      if (first_row < teams.head_rows) {
         tile::Fragment<kTileKeys> slabs[1];
         auto& [scores] = slabs;
         scores.clear();
@@ -92,21 +96,21 @@ class Consumer {
         });
         if constexpr (kConfig.channel_warps() > 1) add_up_shares(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
-        if (!work.inner.contains(tiles.first + step)) tile::hide_invisible(scores, rows, work, keys);
+        if (!work.inner.contains(index)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.unit) && step >= teams.count()) out.scale_rows(softmax.correction);
         with_cache_type(
             [&]<DType kCache>() { tile::multiply_values<kCache>(sums, slabs, shared_.v[cursor.slot()], corner); });
       }
       __syncwarp();
-      if (arch::lane() == 0) handover.consumed.arrive(teams.count());
+      if (arrives_for_warp()) handover.consumed.arrive(teams.count());
     }
-    first_stage_ = first_stage_.advanced(tiles.count);
+    first_stage_ = first_stage_.advanced(steps);
 
     softmax.finish();
     if constexpr (kConfig.channel_warps() > 1) sync_channel_warps();  // the last shares have been read
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      if (rows.first_row + tile::row_in_warp(row) >= teams.live_rows) continue;
+      if (first_row + tile::row_in_warp(row) >= teams.head_rows) continue;
       auto& result = shared_.results[warp_][tile::row_in_warp(row)];
       if (tile::quad_lane() == 0) result.state = softmax.state(row, scale.unit);
       tile::store_sums<kConfig.fp8_cache>(result.sums, out, row);

@@ -38,14 +38,18 @@ class Finisher {
   static HEEDFUL_DEVICE bool counts() { return consumer_thread() == kConsumerThreads - 1; }
 
   HEEDFUL_DEVICE void merge_teams(bool spoiled) const {
-    const int busy_teams = min(item_.tiles.count, teams_.count());
+    const int busy_teams = min(item_.tiles.count, teams_.count() >> teams_.log_kv_heads);  // of each KV head
 #pragma unroll 1
-    for (int index = consumer_thread(); index < teams_.live_rows * kGroups; index += kConsumerThreads) {
+    for (int index = consumer_thread(); index < (teams_.head_rows << teams_.log_kv_heads) * kGroups;
+         index += kConsumerThreads) {
       const int row = index / kGroups;
       const int group = index % kGroups;
       const int channel = group * tile::kGroupChannels;
-      const auto result_of = [&](int team) -> auto& {
-        return shared_.results[teams_.warp_of(team, row, channel)][row % kSlabRows];
+      const int kv_head = teams_.log_kv_heads == 0 ? 0 : row / teams_.head_rows;
+      const int own_row = row - (kv_head * teams_.head_rows);
+      const auto result_of = [&](int turn) -> auto& {
+        const int team = (turn << teams_.log_kv_heads) + kv_head;
+        return shared_.results[teams_.warp_of(team, own_row, channel)][own_row % kSlabRows];
       };
       gpu::finish_group(call_, item_, meeting_.slot(meeting_.own), {row, group}, busy_teams, result_of, spoiled);
     }

@@ -1,5 +1,7 @@
 #include "cuda/sm90/decode/launch.hpp"
 
+#include <bit>
+
 #include "core/error.hpp"
 #include "plan/key_copy.hpp"
 
@@ -39,6 +41,23 @@ bool can_append(const core::Problem& problem, const plan::DecodeCut& cut) {
          gpu::appends_in_runs(core::append_of(problem));
 }
 
+// Starting and ending an item takes about 6 us, which only 130 KB of keys can hide. The lengths are on the device, so
+// any batch that has items to spare joins those of neighbouring KV heads, with a team for each. Returns log2 of how
+// many.
+int32_t log_joined_heads(const core::Problem& problem, const Config& config, int32_t workers) {
+  const core::Shape& shape = problem.shape;
+  if (!problem.scheduling.leaves_splits_open() || shape.group() > config.most_rows()) return 0;
+  const int32_t teams =
+      config.most_rows() / static_cast<int32_t>(std::bit_ceil<uint32_t>(core::max(shape.group(), kSlabRows)));
+  const int64_t items = int64_t{problem.batching.batch} * shape.kv_heads;
+  const int64_t nearly_all_workers = workers - (workers / 20);
+  // Larger items share out unequal lengths less evenly, so beyond pairs each worker keeps two.
+  const auto pays = [&](int32_t heads) { return items / heads >= (heads == 2 ? 1 : 2) * nearly_all_workers; };
+  int32_t log = 0;
+  for (int32_t heads = 2; heads <= teams && shape.kv_heads % heads == 0 && pays(heads); heads *= 2) ++log;
+  return log;
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -50,17 +69,26 @@ int32_t most_rows(const core::Problem& problem) { return instance_for(problem).c
 Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
-  const plan::DecodeKernel kernel{.rows = config.most_rows(),
-                                  .most_heads = config.most_rows(),
-                                  .tile_keys = config.tile_keys(),
-                                  .tile_bytes = 2 * config.tile_keys() * config.row_bytes(),
-                                  .unsplit_tiles = kConsumerWarps,
-                                  .part_channels = problem.shape.dim_v,
-                                  .one_worker_merges = true};
+  plan::DecodeKernel kernel{.rows = config.most_rows(),
+                            .most_heads = config.most_rows(),
+                            .tile_keys = config.tile_keys(),
+                            .tile_bytes = 2 * config.tile_keys() * config.row_bytes(),
+                            .unsplit_tiles = kConsumerWarps,
+                            .part_channels = problem.shape.dim_v,
+                            .one_worker_merges = true};
   const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
   const Instance* const appending =
       can_append(problem, layout.cut) ? find_instance(problem, Variant::kAppending) : nullptr;
-  return {appending != nullptr ? appending : &instance, layout, gpu::bytes_with_counters(layout.parts)};
+  Choice choice{appending != nullptr ? appending : &instance, layout, gpu::bytes_with_counters(layout.parts)};
+  kernel.log_kv_heads = log_joined_heads(problem, config, multiprocessors);
+  if (kernel.log_kv_heads == 0) return choice;
+  // A KV head's rows are adjacent only with lone queries. Other calls have the room too, since a shorter one may join.
+  const bool joins = problem.batching.max_len_q <= 1 && appending == nullptr;
+  const plan::DecodeLayout joined =
+      plan::lay_out_decode(problem, kernel, joins ? decoded : plan::DecodedLengths{0, 1}, multiprocessors);
+  choice.workspace_bytes = core::max(choice.workspace_bytes, gpu::bytes_with_counters(joined.parts));
+  if (joins) choice.layout = joined;
+  return choice;
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,

@@ -12,6 +12,8 @@ struct Choice {
   const Instance* instance;
   plan::DecodeLayout layout;
   size_t workspace_bytes;
+
+  const char* variant() const { return layout.cut.log_kv_heads != 0 ? " joined heads" : ""; }
 };
 
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.

@@ -1,4 +1,4 @@
-// A loader warp: every fourth tile, into stages that no other loader uses.
+// A loader warp: every fourth step of an item (teams.cuh), into stages that no other loader uses.
 #pragma once
 
 #include "cuda/sm90/decode/shared.cuh"
@@ -7,14 +7,16 @@
 namespace heedful::sm90::decode {
 
 template <Config kConfig>
-HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shared, gpu::DecodeItem& item, int index,
+HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shared, gpu::DecodeItem& item, int step,
                               RingCursor<kConfig.stages()> cursor) {
   using Rows = tile::GatheredRows<kConfig.tile_keys()>;
   using Tile = typename Shared<kConfig>::Tile;
   constexpr int kElementBytes = kConfig.row_bytes() / kConfig.dim;
   const core::Problem& problem = call.problem;
   const core::WorkItem& work = item.work;
-  const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys());
+  const int index = step >> call.cut.log_kv_heads;
+  const int32_t kv_head = work.kv_head + step - (index << call.cut.log_kv_heads);
+  const core::KeyTile keys = work.tiles.at(item.tiles.first + index, kConfig.tile_keys());
   // Before the wait, which hides the page table's latency.
   const Rows values(problem.batching, work, keys, 0, false);
   const Rows key_rows = plan::reads_key_copy(problem) ? Rows(problem.batching, work, keys, 0, true) : values;
@@ -26,7 +28,7 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
   const auto copy = [&](const Rows& rows, const core::HeadTensor& tensor, int32_t dim, Tile& tile) {
     // More in flight would only queue up, unfairly among the multiprocessors, and delay every other read.
     arch::wait_for_groups_of_copies<1>();
-    rows.template copy<Tile>(tensor, work.kv_head, {0, dim * kElementBytes}, tile.address(), reuse);
+    rows.template copy<Tile>(tensor, kv_head, {0, dim * kElementBytes}, tile.address(), reuse);
     arch::end_group_of_copies();
   };
   copy(key_rows, problem.k, problem.shape.dim, shared.k[cursor.slot()]);
@@ -44,29 +46,29 @@ HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& sha
   ItemRing::Cursor published{1};
   ItemRing::Cursor opened;
   gpu::DecodeItem* item = nullptr;
-  core::TileRange tiles{};
+  int steps = 0;
   int step = 0;
   bool schedules = false;
   while (true) {
-    if (schedules && step >= min(kStages, tiles.count)) {
+    if (schedules && step >= min(kStages, steps)) {
       shared.items.publish(published, [&](gpu::DecodeItem& next) { shared.cut_next(call, next); });
       gpu::prefetch_start(call, shared.items.items[published.slot()], kConfig.tile_keys());
       published.advance();
       schedules = false;
     }
-    if (step < tiles.count) {
-      if (kConfig.appends() && tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
+    if (step < steps) {
+      if (kConfig.appends() && item->tiles.first + step >= item->sequence.used_slots / kConfig.tile_keys()) {
         shared.appended[opened.slot()].wait(opened.parity());
       }
-      load_tile(call, shared, *item, tiles.first + step, first_stage.advanced(step));
+      load_tile(call, shared, *item, step, first_stage.advanced(step));
       step += kLoaderWarps;
       continue;
     }
     if (item != nullptr) shared.items.close(opened);
     item = shared.items.open(opened);
     if (item == nullptr) return arch::wait_for_copies();
-    first_stage = first_stage.advanced(tiles.count);
-    tiles = item->tiles;
+    first_stage = first_stage.advanced(steps);
+    steps = item->tiles.count << call.cut.log_kv_heads;
     step = (loader - first_stage.steps) % kLoaderWarps;
     schedules = loader == 0;
   }

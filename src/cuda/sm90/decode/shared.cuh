@@ -33,7 +33,7 @@ struct Shared {
   }
 
   HEEDFUL_DEVICE void init() {
-    for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps);
+    for (Handover& handover : tile_handover) handover.init(arch::kWarpThreads, kConsumerWarps * kArrivingLanes);
     items.init(kWarps);
     if constexpr (kConfig.appends()) {
       for (arch::Barrier& barrier : appended) barrier.init(1);

@@ -1,5 +1,5 @@
-// How the consumer warps divide an item. A team holds all of its rows and channels, a slab of 16 rows and up to 128
-// channels to a warp, and teams take the tiles in turn.
+// How the consumer warps divide an item. A team holds all the rows and channels of a KV head, a slab of 16 rows and up
+// to 128 channels to a warp. Teams take the item's steps in turn: its tiles, and within each its KV heads.
 #pragma once
 
 #include "cuda/sm90/decode/shared.cuh"
@@ -8,17 +8,20 @@ namespace heedful::sm90::decode {
 
 template <Config kConfig>
 struct Teams {
-  int live_rows;
+  int head_rows;  // the live rows of a KV head
   int log_warps;  // of a team
+  int log_kv_heads;
 
-  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const core::RowPacking& packing) {
-    const int rows = gpu::count_live_rows(item, packing);
+  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const plan::DecodeCut& cut) {
+    const int rows = gpu::count_live_rows(item, cut.packing) >> cut.log_kv_heads;
     const int warps = core::max(core::ceil_div(rows, kSlabRows), 1) * kConfig.channel_warps();
-    return {rows, 32 - __clz(warps - 1)};
+    return {rows, 32 - __clz(warps - 1), cut.log_kv_heads};
   }
 
   HEEDFUL_DEVICE int count() const { return kConsumerWarps >> log_warps; }
   HEEDFUL_DEVICE int team_of(int warp) const { return warp >> log_warps; }
+  HEEDFUL_DEVICE int kv_head_of(int warp) const { return team_of(warp) & ((1 << log_kv_heads) - 1); }
+  // Among its KV head's.
   HEEDFUL_DEVICE int first_row_of(int warp) const {
     return (warp & ((1 << log_warps) - 1)) / kConfig.channel_warps() * kSlabRows;
   }

@@ -37,6 +37,7 @@ struct Config {
   int key_stages;
   int value_stages;
   // With two, the next item's Q loads early, and the output leaves through its own Q's buffer and the copy engine.
+  // With three, a Q need not wait for that to end, which an item of one or two tiles cannot hide.
   int query_buffers;
   // Has code for the score terms, sink tokens, chunks and every output type.
   bool general;
@@ -49,22 +50,27 @@ struct Config {
   }
   HEEDFUL_RULE constexpr bool widens_keys() const { return inputs == Inputs::kFp8Cache; }
   HEEDFUL_RULE constexpr bool widens_values() const { return inputs == Inputs::kFp8Cache || inputs == Inputs::kE4M3; }
-  HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers == 2; }
+  HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers >= 2; }
+  // An item's rows leave after the Q of so many later ones has been asked for.
+  HEEDFUL_RULE constexpr int output_lag() const { return core::max(query_buffers - 1, 1); }
+  HEEDFUL_RULE constexpr int item_slots() const { return 8 * output_lag(); }
+  HEEDFUL_RULE constexpr int most_items_at_once() const { return item_slots() > 8 ? 4 : 1; }
   HEEDFUL_RULE constexpr int helper_warpgroups() const { return widens_values() ? 2 : 1; }
   // What a consumer writes of a part: its sums, and each lane's copy of its rows' states.
   HEEDFUL_RULE constexpr int32_t slab_part_bytes() const { return kSlabRows * (dim_v + 8) * 4; }
 };
 
-// The kernels that are built for a type. A call gets the first that can run it. Each has the most keys whose scores
-// fit the registers, then as many buffers as fit shared memory.
+// The kernels that are built for a type. A call gets the first that can run it, or a twin with fewer consumers. Each
+// has the most keys whose scores fit the registers, then as many buffers as fit shared memory.
 template <core::DType kType>
 constexpr auto configs() {
   using enum Inputs;
   // clang-format off
   constexpr auto kAll = std::to_array<Config>({
       //                 dims   consumers keys  K  V  Q  general cuts
-      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false, false},
-      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 2, false, true},
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false, false},
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false, true},
+      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 3, false, false},
       {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true,  true},
       {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, false},
       {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, true},
@@ -113,8 +119,9 @@ struct Parameters {
   int32_t key_grid;
   int32_t items;  // these two without a plan
   int32_t parts;
-  int32_t value_parts;  // items that share the channels of a wide V, and so each work out the same scores
-  bool gathers;         // K and V are loaded row by row, since their pages are too small for the copy engine
+  int32_t items_at_once;  // that the scheduler works out, a lane for each
+  int32_t value_parts;    // items that share the channels of a wide V, and so each work out the same scores
+  bool gathers;           // K and V are loaded row by row, since their pages are too small for the copy engine
   bool output_in_chunks;
   bool rotary_in_runs;
   const plan::PrefillPlan* plan;  // null when the host knows the lengths

@@ -142,7 +142,7 @@ class Consumer {
   HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, slab_, first_row_}; }
 
   // `back` is 1 for the item that has closed.
-  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kItemSlots]; }
+  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kConfig.item_slots()]; }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
     return shared_.q[(number_ - back) % kConfig.query_buffers][consumer_];
   }
@@ -150,8 +150,9 @@ class Consumer {
     return shared_.q_handover[number_ % kConfig.query_buffers][consumer_];
   }
 
+  HEEDFUL_DEVICE uint32_t closed_slot() const { return (number_ - 1) % kConfig.output_lag(); }
   HEEDFUL_DEVICE core::SoftmaxState& closed_state(int row) const {
-    return shared_.states[consumer_][first_row_ + tile::row_in_warp(row)];
+    return shared_.states[closed_slot()][consumer_][first_row_ + tile::row_in_warp(row)];
   }
 
   HEEDFUL_DEVICE void wait_for_item() { query_handover().loaded.wait(number_ / kConfig.query_buffers % 2); }
@@ -278,7 +279,7 @@ class Consumer {
   HEEDFUL_DEVICE void close_item() {
     softmax_.finish();
     ++number_;
-    wait_for_item();  // by which the row warp has read the states of the item before
+    wait_for_item();  // by which the row warp has read the states that these replace
     publish_states({softmax_.state(0, unit_), softmax_.state(1, unit_)});
   }
 
@@ -296,7 +297,7 @@ class Consumer {
 
   HEEDFUL_DEVICE void announce_rows() {
     __syncwarp();
-    if (arch::elect_one()) shared_.rows_finished[consumer_].arrive();
+    if (arch::elect_one()) shared_.rows_finished[closed_slot()][consumer_].arrive();
   }
 
   // Returns whether the rows are now whole. Otherwise another part will store them.

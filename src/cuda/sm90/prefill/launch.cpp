@@ -1,8 +1,10 @@
 #include "cuda/sm90/prefill/launch.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/error.hpp"
+#include "core/lookups.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
@@ -92,7 +94,7 @@ Choice cut_items(const Instance& instance, const core::Problem& problem, int32_t
 
 // Exact for a uniform batch.
 int64_t most_items(const core::Batching& batching, plan::PrefillCut cut) {
-  const int64_t blocks = core::ceil_div(batching.q_tokens, cut.queries);
+  const int64_t blocks = cut.blocks(batching.q_tokens);
   return cut.columns * (batching.cu_seqlens_q ? blocks + batching.batch : blocks * batching.batch);
 }
 
@@ -111,9 +113,32 @@ void choose_parts(const core::Problem& problem, Choice& choice, int32_t multipro
   choice.most_slots = plan::kMostPartRounds * workers;
 }
 
-PartSpace lay_out_parts(std::byte* memory, const Choice& choice) {
-  const Config& config = choice.instance->config;
-  const size_t slabs = static_cast<size_t>(choice.most_slots) * choice.cluster * config.consumers;
+// An item of two slabs takes five sixths of the time of one of three. So a third consumer loses where the sequences, or
+// the last wave of items, would leave it idle.
+Choice choose_consumers(const core::Problem& problem, const Choice& usual, int32_t multiprocessors) {
+  const Config& config = usual.instance->config;
+  if (config.consumers == 2 || problem.scheduling.batch_invariant) return usual;
+  const std::span<const Instance> instances = instances_for(problem);
+  const auto twin = std::ranges::find_if(instances, [&](const Instance& instance) {
+    const Config& other = instance.config;
+    return other.consumers == 2 && other.inputs == config.inputs && other.dim == config.dim &&
+           other.dim_v == config.dim_v && other.general == config.general;
+  });
+  if (twin == instances.end()) return usual;
+  const Choice smaller = cut_items(*twin, problem, multiprocessors);
+  const auto waves = [&](const Choice& choice) {
+    return core::ceil_div<int64_t>(most_items(problem.batching, choice.cut), multiprocessors / choice.cluster);
+  };
+  return 5 * waves(smaller) <= 6 * waves(usual) ? smaller : usual;
+}
+
+// That the parts of a call may fill, where `blocks` run it.
+size_t most_slabs(const Config& config, int32_t blocks) {
+  return size_t{plan::kMostPartRounds} * blocks * config.consumers;
+}
+
+PartSpace lay_out_parts(std::byte* memory, const Config& config, int32_t multiprocessors) {
+  const size_t slabs = most_slabs(config, multiprocessors);
   return {memory, reinterpret_cast<gpu::SharedCounter*>(memory + (slabs * config.slab_part_bytes()))};
 }
 
@@ -135,7 +160,8 @@ std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocesso
     // Items are counted in 32 bits, with room for each worker's last draw.
     if (most_items(problem.batching, choice.cut) > core::kMaxTokens / 2) return {};
     choose_parts(problem, choice, multiprocessors);
-    if (choice.most_slots == 0 || config.cuts_keys) return choice;
+    if (choice.most_slots == 0) return choose_consumers(problem, choice, multiprocessors);
+    if (config.cuts_keys) return choice;
   }
   return {};
 }
@@ -146,7 +172,7 @@ size_t part_space_bytes(const core::Problem& problem, int32_t multiprocessors) {
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape)) continue;
-    const size_t slabs = size_t{plan::kMostPartRounds} * multiprocessors * config.consumers;
+    const size_t slabs = most_slabs(config, multiprocessors);
     most_bytes = core::max(most_bytes, slabs * (config.slab_part_bytes() + gpu::kCounterBytes));
     if (config.general) break;  // it takes whatever those before it do not
   }
@@ -160,7 +186,10 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
   const auto uncut_items = static_cast<int32_t>(most_items(problem.batching, choice.cut));
   const int32_t items = plan != nullptr ? uncut_items + choice.most_slots : uncut_items * choice.parts;  // at most
   const int32_t workers = core::min(multiprocessors / choice.cluster, items);
-  const bool draws = !has_equal_items(problem) && items > workers;
+  // Items of a tile or two differ too little to be worth a draw each.
+  const bool all_short = problem.batching.uniform() && problem.batching.max_len_k <= 2 * config.tile_keys;
+  const bool draws = !has_equal_items(problem) && !all_short && items > workers;
+  const bool knows_all_items = !draws && plan == nullptr && !core::has_lookups(problem);
   const bool gathers = must_gather(problem, config);
   const bool in_chunks = stores_in_chunks(problem);
   const BoxShape row_box{choice.packing.heads, choice.packing.queries};
@@ -179,13 +208,14 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
       .key_grid = key_grid(problem.batching, key_box, !gathers),
       .items = items,
       .parts = choice.parts,
+      .items_at_once = knows_all_items ? config.most_items_at_once() : 1,
       .value_parts = choice.value_parts,
       .gathers = gathers,
       .output_in_chunks = in_chunks,
       .rotary_in_runs = gpu::turns_in_runs(problem.rotary),
       .plan = plan,
       .counter = draws ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
-      .part_space = lay_out_parts(part_space, choice),
+      .part_space = choice.most_slots != 0 ? lay_out_parts(part_space, config, multiprocessors) : PartSpace{},
       .errors = execution.errors,
       .problem = problem,
   };

@@ -36,7 +36,7 @@ class Loader {
   HEEDFUL_DEVICE void fill(Tile (&tiles)[kStages], Handover (&handovers)[kStages]) {
     if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
     arch::wait_for_earlier_kernels();
-    ItemReader reader;
+    ItemReader<kConfig> reader;
     RingCursor<kStages> cursor;
     TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {

@@ -1,4 +1,4 @@
-// The row warp brings each item's queries in, and takes the item before's output and LSE out.
+// The row warp brings each item's queries in, and takes an earlier item's output and LSE out.
 #pragma once
 
 #include "cuda/arch/tma.cuh"
@@ -17,22 +17,32 @@ class RowWarp {
   HEEDFUL_DEVICE void run() {
     arch::prefetch_tensor_map(parameters_.q_map.map);
     arch::wait_for_earlier_kernels();
-    ItemReader reader;
-    const Item* previous = nullptr;
+    ItemReader<kConfig> reader;
+    const Item* unstored[kLag] = {};  // the oldest first
+    bool has_more = true;
     do {
-      const Item* const item = reader.next(shared_);
-      if (item != nullptr && problem_.rotary) prefetch_rotary_tables(item->work);
-      if (arch::elect_one()) load_queries(item);
-      __syncwarp();
-      if (previous != nullptr) store_rows(*previous);
+      const Item* const item = has_more ? load_next(reader) : nullptr;
+      has_more = item != nullptr;
+      if (unstored[0] != nullptr) store_rows(*unstored[0]);
       buffer_.advance();
-      previous = item;
-    } while (previous != nullptr);
+      unstored[0] = unstored[kLag - 1];
+      unstored[kLag - 1] = item;
+    } while (has_more || unstored[0] != nullptr);
   }
 
  private:
   using QueryTile = typename Shared<kConfig>::QueryTile;
   static constexpr int kQueryPanels = Shared<kConfig>::kQueryPanels;
+  static constexpr int kLag = kConfig.output_lag();
+  static_assert(kLag <= 2);
+
+  HEEDFUL_DEVICE const Item* load_next(ItemReader<kConfig>& reader) {
+    const Item* const item = reader.next(shared_);
+    if (item != nullptr && problem_.rotary) prefetch_rotary_tables(item->work);
+    if (arch::elect_one()) load_queries(item);
+    __syncwarp();
+    return item;
+  }
 
   HEEDFUL_DEVICE tile::WarpRows rows_of(int consumer) const {
     return {parameters_.packing, problem_.rules, slab_of<kConfig>(consumer), 0};
@@ -89,15 +99,15 @@ class RowWarp {
     const core::WorkItem& item = finished.work;
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-      shared_.rows_finished[consumer].wait(finished_.parity());
+      shared_.rows_finished[finished_.slot()][consumer].wait(finished_.parity());
       if (kConfig.cuts_keys && !finished.is_stored[consumer]) continue;
       if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
       if (!problem_.lse || item.first_channel != 0) continue;
 #pragma unroll 1
       for (int index = arch::lane(); index < kSlabRows; index += arch::kWarpThreads) {
         const tile::Row row = rows_of(consumer).at(item, index);
-        tile::store_lse(tile::finish_row(shared_.states[consumer][index], problem_, item, row).lse, problem_, item,
-                        row);
+        const core::SoftmaxState state = shared_.states[finished_.slot()][consumer][index];
+        tile::store_lse(tile::finish_row(state, problem_, item, row).lse, problem_, item, row);
       }
     }
     if (kConfig.stages_output()) arch::wait_until_boxes_are_read();
@@ -107,7 +117,8 @@ class RowWarp {
 
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, int consumer) const {
     const RowCorner corner = corner_of(parameters_.out_map, item, consumer, item.rows.count);
-    const uint32_t source = shared_.q[buffer_.previous_slot()][consumer].address();
+    const uint32_t oldest = buffer_.advanced(1).slot();
+    const uint32_t source = shared_.q[oldest][consumer].address();
 #pragma unroll
     for (int panel = 0; panel < Shared<kConfig>::ValueTile::kPanels; ++panel) {
       arch::store_box(parameters_.out_map.map, panel_corner<kConfig.type>(corner, panel, item.first_channel),
@@ -119,7 +130,7 @@ class RowWarp {
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
   RingCursor<kConfig.query_buffers> buffer_;  // of the item being loaded
-  RingCursor<1> finished_;
+  RingCursor<kLag> finished_;
 };
 
 }  // namespace heedful::sm90::prefill

@@ -19,13 +19,7 @@ HEEDFUL_DEVICE int32_t find_entry(const plan::PrefillPlan& plan, int32_t entry, 
 }
 
 // Returns the number of the uncut item. Parts that read the same keys run together.
-HEEDFUL_DEVICE int32_t place_part(plan::PrefillPart& part, const Parameters& parameters, int32_t entry, int32_t index,
-                                  int32_t uncut_items) {
-  part = {.count = parameters.parts};
-  if (parameters.plan != nullptr) {
-    const plan::PrefillEntry& planned = parameters.plan->entry(entry);
-    part = {.count = planned.parts, .first_slot = planned.first_slot};
-  }
+HEEDFUL_DEVICE int32_t place_part(plan::PrefillPart& part, int32_t index, int32_t uncut_items) {
   if (part.count == 1) return index;
   part.own = index / uncut_items;
   index -= part.own * uncut_items;
@@ -42,15 +36,17 @@ HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillPart& part, co
   int32_t first_sequence = 0;
   int32_t columns = cut.columns * parameters.problem.batching.batch;
   int32_t rows = parameters.problem.batching.q_tokens;
+  if constexpr (kConfig.cuts_keys) part = {.count = parameters.parts};
   if (parameters.plan != nullptr) {
     const plan::PrefillEntry& planned = parameters.plan->entry(entry);
     first_sequence = planned.sequence.index;
     columns = cut.columns;
     rows = planned.sequence.rows.count;
     index -= planned.first_item;
+    if constexpr (kConfig.cuts_keys) part = {.count = planned.parts, .first_slot = planned.first_slot};
   }
-  const int32_t blocks = core::ceil_div(rows, cut.queries);
-  if constexpr (kConfig.cuts_keys) index = place_part(part, parameters, entry, index, columns * blocks);
+  const int32_t blocks = cut.blocks(rows);
+  if constexpr (kConfig.cuts_keys) index = place_part(part, index, columns * blocks);
   const plan::BlockPlace place = parameters.order.place(index, columns, blocks);
   const int32_t column = place.column % cut.columns;
   item.sequence = first_sequence + (place.column / cut.columns);
@@ -60,16 +56,15 @@ HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillPart& part, co
   item.kv_head = column / parameters.order.columns_per_kv_head;
 }
 
-// Fills in the item's lengths, and shared.sequence. For one lane.
-template <Config kConfig>
-HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, const Parameters& parameters, Shared<kConfig>& shared,
-                                 int32_t entry) {
+// Fills in the item's lengths, and `sequence`. For one lane.
+HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, core::Sequence& sequence, const Parameters& parameters,
+                                 int32_t entry, const bool& bad_offsets) {
   const core::Batching& batching = parameters.problem.batching;
-  shared.sequence = parameters.plan != nullptr
-                        ? plan::resolve_planned(batching, parameters.plan->entry(entry).sequence, shared.bad_offsets)
-                        : core::resolve_sequence(batching, item.sequence);
-  core::assign_sequence(item, shared.sequence);
-  gpu::record_fault(parameters.errors, shared.sequence.fault);
+  sequence = parameters.plan != nullptr
+                 ? plan::resolve_planned(batching, parameters.plan->entry(entry).sequence, bad_offsets)
+                 : core::resolve_sequence(batching, item.sequence);
+  core::assign_sequence(item, sequence);
+  gpu::record_fault(parameters.errors, sequence.fault);
 }
 
 // For the whole warp.
@@ -90,7 +85,8 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
   core::assign_keys(work, problem.rules, parameters.cut.queries, parameters.key_grid, kConfig.tile_keys);
   if constexpr (kConfig.cuts_keys) {
     if (item.part.count > 1 && !plan::keep_part(work, item.part, kConfig.tile_keys)) {
-      core::empty_out(work);
+      work.rows.count = work.len_q = work.len_k = 0;  // it writes no rows
+      core::give_hidden_tile(work);
       item.part = {};
     }
     for (bool& is_stored : item.is_stored) is_stored = true;
@@ -110,7 +106,7 @@ HEEDFUL_DEVICE int32_t count_workers(const Parameters& parameters) {
 
 // The item after `index` for this worker. For one lane.
 template <Config kConfig>
-HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, RingCursor<kItemSlots> cursor,
+HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, ItemCursor<kConfig> cursor,
                                   int32_t index, int32_t items) {
   const int32_t workers = count_workers(parameters);
   if (parameters.counter == nullptr) return index + workers;
@@ -129,18 +125,21 @@ HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>&
 
 // A short item cannot give enough notice, so the one before it does.
 template <Config kConfig>
-HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, RingCursor<kItemSlots> cursor) {
+HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemCursor<kConfig> cursor) {
   if constexpr (Shared<kConfig>::kSpareSlots > 0 && kConfig.stages_output()) {
-    const RingCursor<kItemSlots> previous = cursor.advanced((2 * kItemSlots) - 1);
+    const ItemCursor<kConfig> previous = cursor.advanced((2 * kConfig.item_slots()) - 1);
     shared.item_wanted[previous.slot()].wait(previous.parity());
     if (shared.items[cursor.slot()].tiles < kNoticeTiles) return;
   }
   shared.item_wanted[cursor.slot()].wait(cursor.parity());
 }
 
+// An item takes a lane longer than a tile or two take the consumers. So where a worker's items are known beforehand,
+// and have no index data to check, several lanes work out one each.
 template <Config kConfig>
 HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>& shared) {
   const core::Problem& problem = parameters.problem;
+  constexpr int kAtOnce = kConfig.most_items_at_once();
   const bool leads = arch::lane() == 0;
   // With no index data to read, the first item is ready by the time the previous kernel ends.
   const bool reads_scales =
@@ -155,28 +154,40 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
                                                                          arch::lane(), arch::kWarpThreads));
   __syncwarp();
 
-  RingCursor<kItemSlots> cursor;
+  ItemCursor<kConfig> cursor;
   int32_t entry = 0;
   auto index = static_cast<int32_t>(blockIdx.x) / parameters.cluster;
   if (index >= count_workers(parameters)) index = items;
   for (bool first = true; index < items; first = false, cursor.advance()) {
     if (parameters.plan != nullptr) entry = find_entry(*parameters.plan, entry, index);
-    Item& item = shared.items[cursor.slot()];
-    if (leads) {
-      place_item<kConfig>(item.work, item.part, parameters, entry, index);
-      resolve_item(item.work, parameters, shared, entry);
+    const int own = arch::lane() % kAtOnce;
+    const int32_t own_index = index + (own * count_workers(parameters));
+    const bool fills = arch::lane() < (kAtOnce > 1 ? parameters.items_at_once : 1) && own_index < items;
+    const uint32_t slot = cursor.advanced(own).slot();
+    Item& item = shared.items[slot];
+    if (fills) {
+      place_item<kConfig>(item.work, item.part, parameters, entry, own_index);
+      resolve_item(item.work, shared.sequences[own], parameters, entry, shared.bad_offsets);
     }
     __syncwarp();
     const core::WorkItem& previous = shared.items[cursor.previous_slot()].work;
-    const bool spoiled = !first && previous.sequence == item.work.sequence
+    const int32_t sequence = shared.items[cursor.slot()].work.sequence;
+    const bool spoiled = !first && previous.sequence == sequence
                              ? previous.spoiled != 0
-                             : has_bad_lookups(parameters, item.work.sequence, shared.sequence);
+                             : has_bad_lookups(parameters, sequence, shared.sequences[0]);
     __syncwarp();
-    if (leads) {
-      item.work.spoiled = spoiled ? 1 : 0;
+    if (fills) {
+      item.work.spoiled = spoiled ? 1 : 0;  // never where several lanes fill
       complete_item<kConfig>(item, parameters);
-      shared.item_ready[cursor.slot()].arrive();
-
+      shared.item_ready[slot].arrive();
+    }
+    if constexpr (kAtOnce > 1) {
+      __syncwarp();
+      const int last = __popc(__ballot_sync(arch::kAllLanes, fills)) - 1;
+      cursor = cursor.advanced(last);
+      index += last * count_workers(parameters);
+    }
+    if (leads) {
       if (first && parameters.counter != nullptr && arch::cluster_rank() == 0) {
         arch::wait_for_earlier_kernels();
         parameters.counter->join(items);
@@ -184,6 +195,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
       wait_until_wanted(shared, cursor);
       index = draw_index(parameters, shared, cursor, index, items);
     }
+    __syncwarp();
     index = arch::uniform(index);
   }
   if (leads) {

@@ -32,10 +32,8 @@ struct alignas(16) Item {
 // to DRAM for Q. Drawing no earlier than needed is what makes longest-first end level.
 inline constexpr int kNoticeTiles = 5;
 
-// Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is at most five
-// tiles ahead of the slowest consumer's: four in its rings, and one that waits for a stage. The item before that
-// consumer's may be still leaving. With a slot and a buffer for Q to spare, the scheduler may run two items ahead.
-inline constexpr int kItemSlots = 8;
+template <Config kConfig>
+using ItemCursor = RingCursor<kConfig.item_slots()>;
 
 template <Config kConfig>
 struct Shared {
@@ -43,8 +41,14 @@ struct Shared {
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kNarrowStages = 2;
-  static constexpr int kSpareSlots = kItemSlots - 4 - kConfig.key_stages - (kConfig.widens_keys() ? kNarrowStages : 0);
-  static_assert(kSpareSlots >= 0);
+  // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is ahead of the
+  // slowest consumer by the tiles in its rings, and one that waits for a stage. Those before that consumer's may be
+  // still leaving. With a slot and a buffer for Q to spare, the scheduler may run two items ahead, and with
+  // a slot for each it may work out several at once.
+  static constexpr int kItemSlots = kConfig.item_slots();
+  static constexpr int kSpareSlots =
+      kItemSlots - 3 - kConfig.output_lag() - kConfig.key_stages - (kConfig.widens_keys() ? kNarrowStages : 0);
+  static_assert(kSpareSlots >= (kConfig.most_items_at_once() > 1 ? kConfig.most_items_at_once() : 0));
 
   using QueryTile =
       arch::SwizzledTile<kSlabRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
@@ -65,11 +69,12 @@ struct Shared {
   Handover v_handover[kConfig.value_stages];
   Handover narrow_k_handover[kNarrowStages];
   Handover narrow_v_handover[kNarrowStages];
-  Barrier rows_finished[kConfig.consumers];  // consumer -> row warp: `states`, and a staged output
-  core::SoftmaxState states[kConfig.consumers][kSlabRows];
+  Barrier rows_finished[kConfig.output_lag()]
+                       [kConfig.consumers];  // consumer -> row warp: `states`, and a staged output
+  core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kSlabRows];
 
   Item items[kItemSlots];
-  core::Sequence sequence;  // these two are the scheduler's own, for want of registers
+  core::Sequence sequences[kConfig.most_items_at_once()];  // these two are the scheduler's own, for want of registers
   bool bad_offsets;
   int32_t drawn_index[kItemSlots];
   Barrier item_wanted[kItemSlots];     // K loader -> scheduler
@@ -87,7 +92,9 @@ struct Shared {
       for (Handover& handover : narrow_k_handover) handover.init(1, kWarpgroupWarps);
       for (Handover& handover : narrow_v_handover) handover.init(1, kWarpgroupWarps);
     }
-    for (Barrier& barrier : rows_finished) barrier.init(kWarpgroupWarps);
+    for (auto& of_item : rows_finished) {
+      for (Barrier& barrier : of_item) barrier.init(kWarpgroupWarps);
+    }
     for (Barrier& barrier : item_wanted) barrier.init(1);
     for (Barrier& barrier : index_received) barrier.init(1);
     for (Barrier& barrier : item_ready) barrier.init(1);
@@ -95,10 +102,10 @@ struct Shared {
 };
 
 // A helper warp's way through the items that the scheduler publishes.
+template <Config kConfig>
 class ItemReader {
  public:
   // Null after the last.
-  template <Config kConfig>
   HEEDFUL_DEVICE const Item* next(Shared<kConfig>& shared) {
     shared.item_ready[cursor_.slot()].wait(cursor_.parity());
     const Item& item = shared.items[cursor_.slot()];
@@ -107,7 +114,7 @@ class ItemReader {
   }
 
  private:
-  RingCursor<kItemSlots> cursor_;
+  ItemCursor<kConfig> cursor_;
 };
 
 // General kernels go backwards, so that under ALiBi the highest scores come first and the reference need not move.

@@ -13,7 +13,7 @@ class Widener {
       : shared_(shared), cache_type_(parameters.problem.v.dtype) {}
 
   HEEDFUL_DEVICE void run() {
-    ItemReader reader;
+    ItemReader<kConfig> reader;
     RingCursor<kConfig.key_stages> keys;
     RingCursor<kConfig.value_stages> values;
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
