@@ -134,7 +134,7 @@ class Attention {
     run_kernel(block, first, states);
     // Merging a lone part would change no bit of it.
     if (count_within(reach, first) < keys) {
-      const PartMerger merger(kernels_, all_rows(block).count, problem_.shape.dim_v);
+      const PartMerger merger(kernels_, block.all_rows(), problem_.shape.dim_v);
       merger.add(states);
       while (++part < parts.count()) {
         if (count_within(reach, parts[part]) == 0) continue;
@@ -143,13 +143,11 @@ class Attention {
       }
       merger.write(states);
     }
-    write_rows(block, all_rows(block), states);
+    write_rows(block, {0, block.all_rows()}, states);
   }
 
-  RowStates<float> spread_states(const SpreadBlock& spread, int32_t slot, int32_t first_row = 0) const {
-    const RowStates<float> part(spread_states_ + spread.first_float + (slot * spread.part_floats),
-                                problem_.shape.dim_v);
-    return {part.values(first_row), problem_.shape.dim_v};
+  RowStates<float> spread_states(const SpreadBlock& spread, int32_t slot) const {
+    return {spread_states_ + spread.first_float + (slot * spread.part_floats), problem_.shape.dim_v};
   }
 
   void run_part(const Task& task) const {
@@ -161,7 +159,7 @@ class Attention {
   void merge(const Merge& task) const {
     const SpreadBlock& spread = schedule_.spreads[task.spread];
     const PartMerger merger(kernels_, task.rows.count, problem_.shape.dim_v);
-    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(spread_states(spread, slot, task.rows.first));
+    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(spread_states(spread, slot).from(task.rows.first));
     merger.write(own_states());
     write_rows(spread.block, task.rows, own_states());
   }
@@ -181,27 +179,33 @@ class Attention {
 
   // `states` start with the first of `rows`.
   void write_rows(const Block& block, RowRange rows, RowStates<float> states) const {
+    for (int32_t done = 0; done < rows.count;) {
+      const auto [head, first] = std::div(rows.first + done, block.rows);
+      const int32_t count = std::min(block.rows - first, rows.count - done);
+      write_head_rows(block, block.first_kv_head + head, {first, count}, states.from(done));
+      done += count;
+    }
+  }
+
+  void write_head_rows(const Block& block, int32_t kv_head, RowRange rows, RowStates<float> states) const {
     const core::TokenSpan& span = block.sequence->rows;
-    int32_t row = rows.first % block.rows;
-    for (int32_t index = 0, kv_head = block.first_kv_head + (rows.first / block.rows); index < rows.count;
-         ++kv_head, row = 0) {
-      const float scale =
-          problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
-      for (; row < block.rows && index < rows.count; ++row, ++index) {
-        if (row + kRowsAhead < block.rows && index + kRowsAhead < rows.count) {
-          prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
-        }
-        const auto [query, head] = block.place(kv_head, row);
-        const core::RowResult result = core::finish_row({states.reference(index), states.sum(index)}, sink_logit(head));
-        void* out = problem_.out.row(span.outer, span.start + query, head);
-        if (states.sum(index) == 0.0F) {
-          clear(out);
-        } else {
-          kernels_.store_floats(states.values(index), result.factor * scale, problem_.shape.dim_v, out,
-                                problem_.out.dtype);
-        }
-        write_lse(span.outer, span.start + query, head, result.lse);
+    const float scale =
+        problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
+    for (int32_t index = 0; index < rows.count; ++index) {
+      const int32_t row = rows.first + index;
+      if (index + kRowsAhead < rows.count) {
+        prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
       }
+      const auto [query, head] = block.place(kv_head, row);
+      const core::RowResult result = core::finish_row({states.reference(index), states.sum(index)}, sink_logit(head));
+      void* out = problem_.out.row(span.outer, span.start + query, head);
+      if (states.sum(index) == 0.0F) {
+        clear(out);
+      } else {
+        kernels_.store_floats(states.values(index), result.factor * scale, problem_.shape.dim_v, out,
+                              problem_.out.dtype);
+      }
+      write_lse(span.outer, span.start + query, head, result.lse);
     }
   }
 

@@ -46,6 +46,8 @@ struct Block {
   int32_t kv_heads = 0;
   int32_t rows = 0;  // per KV head; at most kMaxBlockRows in all
 
+  HEEDFUL_RULE int32_t all_rows() const { return kv_heads * rows; }
+
   HEEDFUL_RULE RowPlace place(int32_t kv_head, int32_t row) const {
     const int32_t group = problem->shape.group();
     const int64_t index = first_row + row;
@@ -86,6 +88,7 @@ struct RowStates {
   HEEDFUL_RULE RowStates(Real* storage, int dim_v) : data(storage), padded_dim(core::round_up(dim_v, kLineFloats)) {}
   HEEDFUL_RULE int64_t stride() const { return padded_dim + kLineFloats; }
   HEEDFUL_RULE Real* values(int64_t row) const { return data + (row * stride()); }
+  HEEDFUL_RULE RowStates from(int64_t row) const { return {values(row), static_cast<int>(padded_dim)}; }
   HEEDFUL_RULE Real& reference(int64_t row) const { return values(row)[padded_dim]; }
   HEEDFUL_RULE Real& sum(int64_t row) const { return values(row)[padded_dim + 1]; }
 };
@@ -104,7 +107,7 @@ struct RowTransfer {
 
 struct BlockKernel {
   const char* name;
-  int32_t panel_rows;         // a block starts at a multiple of this
+  int32_t panel_rows;         // a block of several queries starts at a multiple of this
   int32_t row_multiple;       // each KV head's rows take the room of a multiple of this
   int32_t block_rows;         // the most, over all its KV heads
   int32_t held_keys;          // that it takes through all those heads before it goes on

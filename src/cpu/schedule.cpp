@@ -73,19 +73,38 @@ class Scheduler {
     return std::clamp(kMostTileBytes / kernel.held_keys / std::max(bytes, 1), 1, kernel.block_rows / padded_rows);
   }
 
+  // How many threads one part of a sequence must keep busy, where `share` of it makes a task of the right size.
+  static double threads_for_part(double share) {
+    constexpr double kRoundingMargin = 1.001;
+    return kRoundingMargin / (share * kTasksPerThread);
+  }
+
   // Half of each token is read at little more than two thirds of the speed of the whole. So where memory is the limit,
   // heads are parted only for threads that would otherwise have no task at all.
   double wanted_heads(const BlockKernel& kernel, int32_t rows, double share) const {
     const double heads = problem_.shape.kv_heads;
     if (rows > kernel.memory_bound_rows) return share * heads;
-    constexpr double kRoundingMargin = 1.001;
-    return std::ceil(heads / std::max(std::floor(kRoundingMargin / (share * kTasksPerThread)), 1.0));
+    return std::ceil(heads / std::max(std::floor(threads_for_part(share)), 1.0));
   }
 
   // The size of the fewest equal pieces of `count` that are at most `most`, and if possible at most `wanted`.
   static int32_t even_share(int64_t count, double wanted, int32_t least, int32_t most) {
     const auto limit = static_cast<int64_t>(std::clamp<double>(wanted, least, most));
     return static_cast<int32_t>(core::ceil_div(count, core::ceil_div(count, limit)));
+  }
+
+  // Of a KV head with more than a panel. A block has under kLeastBlockRows only for threads that would otherwise idle.
+  int32_t rows_per_block(int32_t panel, int32_t len_q, double share) const {
+    const core::Shape& shape = problem_.shape;
+    const int64_t rows = row_count(shape, len_q);
+    const int64_t panels = core::ceil_div<int64_t>(rows, panel);
+    const double wanted = share * shape.kv_heads * static_cast<double>(panels);
+    const int32_t usual = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
+
+    const int64_t threads = std::max<int64_t>(static_cast<int64_t>(threads_for_part(share)) / shape.kv_heads, 1);
+    // The keys that a panel's rows see between them affect their bits, but a lone query's rows all see the same.
+    const int64_t multiple = len_q == 1 ? kLineFloats : panel;
+    return static_cast<int32_t>(std::min<int64_t>(usual, core::round_up(core::ceil_div(rows, threads), multiple)));
   }
 
   void add_sequence(int32_t index) {
@@ -99,15 +118,12 @@ class Scheduler {
     int32_t block_heads = 1;
     int32_t block_rows = 0;
     const BlockKernel& kernel = kernel_for(kernels_, shape, sequence.len_q);
-    const int32_t panel = kernel.panel_rows;
-    if (rows <= panel) {
+    if (rows <= kernel.panel_rows) {
       block_rows = static_cast<int32_t>(rows);
       block_heads =
           even_share(shape.kv_heads, wanted_heads(kernel, block_rows, share), 1, most_heads(kernel, block_rows));
     } else {
-      const int64_t panels = core::ceil_div<int64_t>(rows, panel);
-      const double wanted = share * shape.kv_heads * static_cast<double>(panels);
-      block_rows = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
+      block_rows = rows_per_block(kernel.panel_rows, sequence.len_q, share);
     }
 
     for (int64_t head = 0; head < shape.kv_heads; head += block_heads) {
@@ -132,7 +148,7 @@ class Scheduler {
     const double whole_cost = cost({0, block.sequence->len_k});
 
     SpreadBlock spread{.block = block, .first_float = schedule_.spread_floats};
-    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * all_rows(block).count;
+    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.all_rows();
     if (whole_cost > grain_) {
       for (int32_t part = 0; part < parts.count(); ++part) spread.parts += count_within(reach, parts[part]) > 0 ? 1 : 0;
     }
@@ -153,7 +169,7 @@ class Scheduler {
 
   void add_merges(int32_t spread_index) {
     const SpreadBlock& spread = schedule_.spreads[spread_index];
-    const int32_t rows = all_rows(spread.block).count;
+    const int32_t rows = spread.block.all_rows();
     const auto merges = static_cast<int32_t>(core::ceil_div(spread.parts * spread.part_floats, kMergeFloats));
     const int32_t each = core::ceil_div(rows, merges);
     for (int32_t first = 0; first < rows; first += each) {

@@ -40,18 +40,15 @@ struct SpreadBlock {
   size_t part_floats = 0;
 };
 
-// Of a block, counted over all its KV heads.
 struct RowRange {
   int32_t first;
   int32_t count;
 };
 
-inline RowRange all_rows(const Block& block) { return {0, block.kv_heads * block.rows}; }
-
 // The parts lie in other cores' caches, so one thread would be slow to merge a whole block.
 struct Merge {
   int32_t spread;  // an index into Schedule::spreads
-  RowRange rows;
+  RowRange rows;   // counted over all the block's KV heads
 };
 
 struct Task {

@@ -16,6 +16,13 @@ target_compile_options(heedful_fuzz PRIVATE -Og -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_fuzz PRIVATE heedful::heedful GTest::gtest_main ${CMAKE_DL_LIBS})
 gtest_discover_tests(heedful_fuzz DISCOVERY_MODE PRE_TEST)
 
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_executable(heedful_schedule_tests
+  cpu_schedule_test.cpp ${PROJECT_SOURCE_DIR}/src/cpu/schedule.cpp ${PROJECT_SOURCE_DIR}/src/cpu/threads.cpp)
+target_compile_options(heedful_schedule_tests PRIVATE -O0)
+target_link_libraries(heedful_schedule_tests PRIVATE heedful_internal OpenMP::OpenMP_CXX GTest::gtest_main)
+gtest_discover_tests(heedful_schedule_tests DISCOVERY_MODE PRE_TEST)
+
 add_executable(frozen_layout frozen_layout.c)
 set_target_properties(frozen_layout PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(frozen_layout PRIVATE -Wall -Wextra -pedantic-errors)

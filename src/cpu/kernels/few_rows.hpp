@@ -41,14 +41,14 @@ class FewRows {
       score(k, queries_.data());
       if (problem.q_latent) score(v, latent_queries_.data());
       const int strips = k.count();
-      adjust_scores(block, std::span(rows_).first(row_count()), tiles.current().keys, plain,
+      adjust_scores(block, std::span(rows_).first(block.all_rows()), tiles.current().keys, plain,
                     {score_quads(), strips, strip_bands() * kBandRows},
                     [strips](int strip, int stream) { return strip_key(strips, strip, stream); });
       weigh(strips);
       sum_values(v);
       add_tile_sums(states);
     }
-    for (int row = 0; row < row_count(); ++row) {
+    for (int row = 0; row < block.all_rows(); ++row) {
       reorder<Order::kAsStored>(problem.v.dtype, group_rows(row % block.rows), states.values(row), value_vectors());
       softmaxes_[row / kBandRows].write(row % kBandRows, states, row);
     }
@@ -58,8 +58,7 @@ class FewRows {
   static constexpr int kBlockBands = kBlockRows / kBandRows;
   static constexpr int kMostRowVectors = kMaxDim / kLanes;
 
-  int row_count() const { return block_->kv_heads * block_->rows; }
-  int band_count() const { return core::ceil_div(row_count(), kBandRows); }
+  int band_count() const { return core::ceil_div(block_->all_rows(), kBandRows); }
   // Odd, to keep a band's scores off each other's cache sets.
   int64_t strip_bands() const { return band_count() | 1; }
   int value_vectors() const { return core::ceil_div(block_->problem->shape.dim_v, kLanes); }

@@ -23,7 +23,7 @@ struct OnVectors {
           PerRow<Vectors> columns;
 #pragma GCC unroll 2
           for (int vector = 0; vector < Vectors; ++vector) {
-            columns[vector] = load(right + (chunk * kChunkPairs) + (pair * kSquare) + (vector * kLanes));
+            columns[vector] = load(right + (chunk * kChunkPairs<kSquare>)+(pair * kSquare) + (vector * kLanes));
           }
 #pragma GCC unroll 16
           for (int row = 0; row < kHeight; ++row) {

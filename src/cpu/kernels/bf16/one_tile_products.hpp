@@ -29,7 +29,7 @@ class OneTileProducts : public Bf16Panels<kLanes> {
     zero_tile<kSecondScores>();
     add_scores(keys_, step, key_chunks_, queries, next);
     if (problem_->q_latent)
-      add_scores(values_, step, chunks_ - key_chunks_, queries + (key_chunks_ * kPanelChunk), next);
+      add_scores(values_, step, chunks_ - key_chunks_, queries + (key_chunks_ * kChunkPairs<kPanelRows>), next);
     store_tile<kFirstScores>(step.scores, kLineBytes);
     store_tile<kSecondScores>(step.scores + kTileFloats, kLineBytes);
     scale_scores<Vectors>(step);
@@ -94,7 +94,7 @@ class OneTileProducts : public Bf16Panels<kLanes> {
 
   HEEDFUL_RULE void add_scores(HeadRows cache, const Step& step, int chunks, const Pairs* queries, Prefetchers& next) {
     const std::array halves{half_of(cache, step, 0, chunks), half_of(cache, step, 1, chunks)};
-    for (int chunk = 0; chunk < chunks; ++chunk, queries += kPanelChunk) {
+    for (int chunk = 0; chunk < chunks; ++chunk, queries += kChunkPairs<kPanelRows>) {
       if (chunk % 2 == 0) {
         add_chunk<0>(halves, chunk, queries);
       } else {

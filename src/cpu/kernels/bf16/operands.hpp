@@ -18,7 +18,8 @@ inline constexpr int kChunk = 2 * kLanes;
 inline constexpr int kSquare = 2 * kLanes;
 
 // The right operand of a product is [pair of channels or keys][row of a panel].
-inline constexpr int kChunkPairs = kChunk / 2 * kSquare;
+template <int PanelRows>
+inline constexpr int kChunkPairs = kChunk / 2 * PanelRows;
 
 // The left operand of a product: where it starts, and the bytes from one row or chunk to the next.
 struct LeftOperand {

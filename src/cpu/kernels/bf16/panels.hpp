@@ -37,7 +37,8 @@ class Bf16Panels {
     if (term == Term::kKeys) {
       pack_queries<kPanelRows>(by_row, problem_->shape.dim, queries_of(first));
     } else {
-      pack_queries<kPanelRows>(by_row, problem_->shape.dim_v, queries_of(first) + (key_chunks_ * kPanelChunk));
+      pack_queries<kPanelRows>(by_row, problem_->shape.dim_v,
+                               queries_of(first) + (key_chunks_ * kChunkPairs<kPanelRows>));
     }
   }
 
@@ -61,13 +62,11 @@ class Bf16Panels {
         store(to + (vector * kLanes), pair_up(bits_as<Words>(first) + kHalfStep, bits_as<Words>(second) + kHalfStep));
       }
     }
-    for (; (to - weights_.data()) % kPanelChunk != 0; to += kLanes) store(to, Words{});
+    for (; (to - weights_.data()) % kChunkPairs<kPanelRows> != 0; to += kLanes) store(to, Words{});
     return total;
   }
 
  protected:
-  // The pairs of a panel in one chunk of channels or keys.
-  static constexpr int kPanelChunk = kChunk / 2 * kPanelRows;
   // Half the distance between BF16 numbers: added before the lower bits are dropped, it rounds to nearest.
   static constexpr uint32_t kHalfStep = 0x8000;
 

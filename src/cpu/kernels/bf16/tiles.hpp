@@ -70,7 +70,7 @@ class OnTiles {
       for_square<Vectors>([](auto tile, int /*offset*/) { zero_tile<tile()>(); });
     }
     const auto* rows = reinterpret_cast<const std::byte*>(left.data);
-    for (int chunk = 0; chunk < chunks; ++chunk, rows += left.chunk_bytes, right += kChunkPairs) {
+    for (int chunk = 0; chunk < chunks; ++chunk, rows += left.chunk_bytes, right += kChunkPairs<kSquare>) {
       stream_tile<kUpperLeft>(rows, left.row_bytes);
       load_tile<kFirstRight>(right, kPanelRowBytes);
       multiply_tiles<0, kUpperLeft, kFirstRight>();
