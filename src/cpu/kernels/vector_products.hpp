@@ -1,5 +1,6 @@
 // The products of ManyRows as FP32 multiply-adds. K and V are only ever broadcast, so they need no transposing, and in
-// MLA one widened tile of V serves both products.
+// MLA one widened tile of V serves both products. Each product prefetches as it goes, fast enough for one panel to
+// bring in all of the next 16-bit tile.
 #pragma once
 
 #include <array>
@@ -34,11 +35,10 @@ class VectorProducts : public FloatPanels<(kLanes == 4 && kVectorRegisters == 16
     const float* queries = &queries_[panel_offset<kPanelRows>(step.first_row, dim)];
     const float* latent_queries = &latent_queries_[panel_offset<kPanelRows>(step.first_row, latent_dim)];
     for (int key = 0; key < step.keys.size(); key += kHeight<Vectors>) {
-      next.keys.fetch();
       RegisterTile<Vectors> tile{};
       const int first_float = (step.tile_offset + key) * kSlab;
-      add_dots<Vectors>(&keys_[first_float], queries, dim, tile);
-      add_dots<Vectors>(&values_[first_float], latent_queries, latent_dim, tile);
+      add_dots<Vectors>(&keys_[first_float], queries, dim, tile, next.keys);
+      add_dots<Vectors>(&values_[first_float], latent_queries, latent_dim, tile, next.values);
       const Floats scale = splat(scale_);
       float* scores = step.scores + (key * kPanelRows);
 #pragma GCC unroll 8
@@ -55,12 +55,16 @@ class VectorProducts : public FloatPanels<(kLanes == 4 && kVectorRegisters == 16
   template <int Vectors>
   [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
     const int dim_v = problem_->shape.dim_v;
+    const int keys = step.keys.size();
     float* sums = step.sums;
     for (int channel = 0; channel < dim_v; channel += kHeight<Vectors>) {
-      next.values.fetch();
       RegisterTile<Vectors> tile{};
       const float* values = &values_[slab_offset(channel) + (step.tile_offset * kSlab)];
-      multiply<Vectors, 1, kSlab>(values, step.scores, step.keys.size(), tile);
+      for (int key = 0; key < keys; key += kSlab) {
+        next.values.fetch();
+        multiply<Vectors, 1, kSlab>(values + (key * kSlab), step.scores + (key * kPanelRows),
+                                    core::min(kSlab, keys - key), tile);
+      }
 #pragma GCC unroll 8
       for (int i = 0; i < kHeight<Vectors>; ++i) {
 #pragma GCC unroll 4
@@ -123,8 +127,10 @@ class VectorProducts : public FloatPanels<(kLanes == 4 && kVectorRegisters == 16
 
   // Adds the dot products of a panel's queries with the keys of a widened tile, from the one at `slab` on.
   template <int Vectors>
-  HEEDFUL_RULE static void add_dots(const float* slab, const float* queries, int dim, RegisterTile<Vectors>& tile) {
+  HEEDFUL_RULE static void add_dots(const float* slab, const float* queries, int dim, RegisterTile<Vectors>& tile,
+                                    Prefetcher& next) {
     for (int channel = 0; channel < dim; channel += kSlab, slab += kSlabFloats) {
+      next.fetch();
       multiply<Vectors, kSlab, 1>(slab, queries + (channel * kPanelRows), core::min(kSlab, dim - channel), tile);
     }
   }
