@@ -54,7 +54,9 @@ def test_bits_do_not_depend_on_how_a_lone_querys_heads_are_cut(cpu_backend, set_
 
 
 def test_a_lone_querys_heads_keep_their_own_masks_when_cut(cpu_backend, set_threads):
-    case = Case([(1, 900)], heads=142, kv_heads=2, dim=64, window=(500, 0), sink_tokens=37, alibi_slopes="h", sink_logits=FP32)
+    case = Case(
+        [(1, 900)], heads=142, kv_heads=2, dim=64, window=(500, 0), sink_tokens=37, alibi_slopes="h", sink_logits=FP32
+    )
     assert_same_bits_on_any_threads(cpu_backend.prepare(case), set_threads)
 
 
