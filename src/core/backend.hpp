@@ -25,6 +25,7 @@ struct KernelChoice {
   std::string_view kernel;  // valid until this thread next calls the back end
   size_t workspace_bytes = 0;
   size_t plan_bytes = 0;
+  std::string_view planned = {};  // as much of `kernel` as a plan depends on
 };
 
 class Backend {

@@ -1,5 +1,5 @@
 set(sm75_kernels sm80/turing.cu)
-set(sm75_host sm80/backend.cpp sm80/route.cpp)
+set(sm75_host sm80/backend.cpp sm80/route.cpp sm80/selector.cpp)
 set(sm80_kernels sm80/bfloat16.cu sm80/float16.cu)
 set(sm80_host ${sm75_host})
 if(HEEDFUL_SM80_CODE)

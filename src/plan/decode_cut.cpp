@@ -86,6 +86,20 @@ PartSpace reserve_parts(const core::Problem& problem, const DecodeCut& cut, size
   return {slots, slots, slot_bytes};
 }
 
+// Of those that a balanced cut could have.
+int32_t useful_stretches(const core::Batching& batching, const DecodeCut& cut, int32_t tile_keys) {
+  const int64_t blocks = core::clamp<int64_t>(most_blocks(batching, cut), 1, cut.stretches);
+  int64_t stretches = cut.stretches;
+  // A worker with nothing to do would still keep the next kernel from starting early.
+  if (cut.limits_parts) {
+    const int32_t quanta = core::ceil_div(batching.max_len_k, tile_keys) + cut.starting_quanta;
+    stretches = core::min(stretches, blocks * core::ceil_div(quanta, core::max(least_stretch_length(cut, quanta), 1)));
+  }
+  // Where all blocks of a sequence are cut alike, they read each tile at about the same time, and so once from DRAM.
+  if (batching.uniform_q() && blocks > batching.batch && 2 * blocks <= stretches) stretches -= stretches % blocks;
+  return static_cast<int32_t>(stretches);
+}
+
 DecodeCut cut_into_columns(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
                            int32_t workers) {
   DecodeCut cut;
@@ -124,15 +138,18 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   cut.row_floats = part_row_floats(kernel.part_channels / (kernel.narrow_parts ? 2 : 1));
   const size_t slot_bytes = sizeof(float) * cut.slot_rows * cut.row_floats;
   const int32_t tile_bytes = kernel.tile_bytes << kernel.log_kv_heads;
-  cut.part_tiles = static_cast<float>(slot_bytes) / static_cast<float>(tile_bytes);
+  cut.part_tiles =
+      kernel.part_tiles != 0.0F ? kernel.part_tiles : static_cast<float>(slot_bytes) / static_cast<float>(tile_bytes);
   cut.starting_quanta = core::ceil_div(kStartingBytes + static_cast<int32_t>(slot_bytes / 2), tile_bytes);
-  cut.one_worker_merges = kernel.one_worker_merges;
+  cut.limits_parts = kernel.limits_parts;
+  choose_splitting(problem, kernel, cut);
+  const PartSpace parts = reserve_parts(problem, cut, slot_bytes);  // for all stretches, which another call may use
+  if (cut.splitting == Splitting::kBalanced) cut.stretches = useful_stretches(problem.batching, cut, kernel.tile_keys);
   const int32_t batch = problem.batching.batch;
   if (batch > 1) cut.even_parts = static_cast<int32_t>(std::bit_floor<uint32_t>(core::max(cut.stretches / batch, 1)));
-  choose_splitting(problem, kernel, cut);
   cut.quantum_shift = fit_quanta(problem, cut, kernel.tile_keys);
   measure_on_host(problem, cut, kernel.tile_keys);
-  return {cut, reserve_parts(problem, cut, slot_bytes)};
+  return {cut, parts};
 }
 
 }  // namespace heedful::plan

@@ -15,9 +15,10 @@ struct DecodeKernel {
   int32_t tile_bytes;
   int32_t unsplit_tiles;  // so few are quicker whole than merged
   int32_t part_channels;
-  bool one_worker_merges;
+  bool limits_parts;  // to as many as are worth their merge
   bool narrow_parts = false;
   int32_t log_kv_heads = 0;  // of an item, which then has all their heads
+  float part_tiles = 0.0F;   // what a part costs, if not as much as reading its bytes
 };
 
 // These are also enough for fewer or shorter sequences.

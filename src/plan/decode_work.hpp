@@ -37,8 +37,11 @@ struct DecodeCut {
   int32_t known_length = 0;
   int32_t slot_rows = 0;  // of a part in the workspace
   int32_t row_floats = 0;
-  float part_tiles = 0.0F;  // a part has the bytes of this many tiles
-  bool one_worker_merges = true;
+  float part_tiles = 0.0F;  // a part costs as much as this many tiles
+  bool limits_parts = true;
+
+  // For each worker.
+  bool has_two_parts_at_most() const { return splitting == Splitting::kBalanced && column_workers == columns; }
 };
 
 inline constexpr int32_t kPartKeys = 1024;  // for kByLength
@@ -79,13 +82,17 @@ HEEDFUL_RULE SequenceWork measure_work(const core::Problem& problem, const Decod
   return work;
 }
 
+// Stretches stop shrinking where merging a block's parts would take longer than reading one.
+HEEDFUL_RULE int32_t least_stretch_length(const DecodeCut& cut, int32_t quanta) {
+  return static_cast<int32_t>(sqrtf(static_cast<float>(quanta) * cut.part_tiles));
+}
+
 // `longest` is the quanta of a sequence, and `all_alike` says that each has so many.
 HEEDFUL_RULE int32_t stretch_length(const DecodeCut& cut, int32_t total, int32_t longest, bool all_alike) {
   int32_t length = core::ceil_div(total, cut.stretches);
   if (cut.splitting != Splitting::kBalanced) return length;
-  // Stretches stop shrinking where merging a block's parts would take longer than reading one.
-  const auto least = static_cast<int32_t>(sqrtf(static_cast<float>(longest) * cut.part_tiles));
-  if (cut.one_worker_merges) length = core::max(length, least);
+  const int32_t least = least_stretch_length(cut, longest);
+  if (cut.limits_parts) length = core::max(length, least);
   // A cut starts an item more, and has two parts written and read. Equal sequences may do better if no stretch
   // runs on from the middle of one into the next. A few idle workers cost nothing: memory or power is the limit.
   const int32_t even = all_alike ? longest : 0;

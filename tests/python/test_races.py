@@ -15,8 +15,11 @@ def test_an_item_keeps_its_slot_until_its_rows_are_stored(options):
 
 @pytest.mark.gpu("sm90")
 @pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simulator, to edit the kernel")
-def test_parts_are_merged_if_no_worker_sees_the_others_arrive():
-    call = Backend("sm90").prepare(MlaCase([(1, 1500), (1, 100)], heads=16, dtype=FP16))
+@pytest.mark.parametrize(
+    "case", [MlaCase([], heads=16, dtype=FP16), Case([], heads=47, kv_heads=1)], ids=["mla", "decode"]
+)
+def test_parts_are_merged_if_no_worker_sees_the_others_arrive(case):
+    call = Backend("sm90").prepare(case.but(lengths=[(1, 1500), (1, 100)]))
     usual = call.check()
     with simulator.editing(r"ld\.acquire\.gpu\.global\.u64 (%\w+), [^;]*;", r"mov.u64 \1, 0;"):
         for _ in range(3):

@@ -32,10 +32,10 @@ def prompt(dim, **options):
     return heedful.attention, [normal(1, 300, heads, dim) for heads in (4, 2, 2)], options
 
 
-def step(lengths, queries=1, cache_type=torch.float16, **options):
+def step(lengths, queries=1, heads=8, cache_type=torch.float16, **options):
     paging, axes = pages(lengths)
     caches = [normal(*axes, 2, 128, dtype=cache_type) for _ in "kv"]
-    return heedful.attention, [normal(len(lengths), queries, 8, 128), *caches], paging | options
+    return heedful.attention, [normal(len(lengths), queries, heads, 128), *caches], paging | options
 
 
 def mla(lengths, heads):
@@ -57,6 +57,7 @@ def calls():
         "FP16 sums": prompt(64, accumulate="fp16"),
         "step": step([900, 1, 70]),
         "step of many sequences": step([1 + index % 70 for index in range(270)]),
+        "step of many heads": step([900, 1, 70], heads=94),
         "append": step([300, 5], append=(normal(2, 1, 2, 128),) * 2, seqlens_k=integers([299, 4])),
         "MLA of one sequence": mla([500], 64),
         "MLA of few heads": mla([1200, 3, 0, 90], 16),

@@ -35,6 +35,17 @@ HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::RowPa
   return min(item.len_q - item.first_query, packing.queries) * packing.heads;
 }
 
+// An item's tiles, or its keys, are counted with each of its KV heads in turn.
+struct Step {
+  int index;
+  int32_t kv_head;
+
+  static HEEDFUL_DEVICE Step of(const plan::DecodeCut& cut, const core::WorkItem& item, int step) {
+    const int index = step >> cut.log_kv_heads;
+    return {index, item.kv_head + step - (index << cut.log_kv_heads)};
+  }
+};
+
 HEEDFUL_DEVICE tile::WarpRows rows_from(const DecodeCall& call, int first_row) {
   return {call.cut.packing, call.problem.rules, 0, first_row};
 }

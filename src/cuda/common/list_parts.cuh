@@ -7,17 +7,17 @@
 namespace heedful::gpu {
 
 HEEDFUL_DEVICE void start_part_list(PartList& list, const DecodeCall& call, const Stretch& stretch,
-                                    uint32_t first_column = blockIdx.x) {
+                                    uint32_t first_column = blockIdx.x, uint32_t index = blockIdx.y) {
   const plan::DecodeCut& cut = call.cut;
   const bool balanced = cut.splitting == plan::Splitting::kBalanced;
-  if (first_column == 0 && blockIdx.y == 0) {
+  if (first_column == 0 && index == 0) {
     list.slots = cut.columns * (balanced ? 2 * cut.stretches : static_cast<int32_t>(stretch.total));
   }
   if (!balanced) return;
   // Either of a stretch's two slots may stay unused.
   for (uint32_t column = first_column; column < cut.columns; column += cut.column_workers) {
-    list.at((column * cut.stretches) + blockIdx.y).meeting.parts = 0;
-    list.at(((cut.columns + column) * cut.stretches) + blockIdx.y).meeting.parts = 0;
+    list.at((column * cut.stretches) + index).meeting.parts = 0;
+    list.at(((cut.columns + column) * cut.stretches) + index).meeting.parts = 0;
   }
 }
 

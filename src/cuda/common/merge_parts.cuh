@@ -58,7 +58,9 @@ const Kernel& kernel_for(const DecodeCall& call) {
 template <bool kNarrow>
 void merge_parts(const DecodeCall& call, PartList* list, int32_t most_slots, const core::Execution& execution) {
   if (list == nullptr) return;
-  const int32_t blocks = core::min(most_slots, call.cut.column_workers * call.cut.stretches);
+  const int32_t workers = call.cut.column_workers * call.cut.stretches;
+  const bool keeps_margin = call.problem.scheduling.sm_margin != 0;
+  const int32_t blocks = core::clamp(keeps_margin ? workers / merging::kSharingBlocks : workers, 1, most_slots);
   const Grid grid{.blocks = static_cast<uint32_t>(blocks),
                   .rows = merging::kSharingBlocks,
                   .starts_early = call.grid().starts_early};

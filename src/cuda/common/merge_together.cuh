@@ -66,6 +66,7 @@ class MeetingCounter {
 };
 
 // A worker's parts, in shared memory. It has one column and a balanced stretch, so two at most.
+template <int kChannels, bool kNarrow>
 class OwnParts {
  public:
   // These two are for one thread.
@@ -76,24 +77,25 @@ class OwnParts {
   HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPart& part) {
     // With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
     constexpr int kMergerSpans = 4;
-    const int32_t spans = count_live_rows(part.work, call.cut.packing) * most_row_spans(part.meeting.parts);
+    const int32_t spans =
+        count_live_rows(part.work, call.cut.packing) * most_row_spans<kChannels, kNarrow>(part.meeting.parts);
     mergers_[count_] = core::clamp(spans / kMergerSpans, 1, part.meeting.parts);
     parts_[count_] = part;
     counter_of(counters, count_++).join();
   }
 
-  // For the whole block, once it has written them and met.
+  // For kWarps from `first_warp` on, once they have written them and met.
   template <int kWarps>
-  HEEDFUL_DEVICE void merge(SharedCounter* counters, const DecodeCall& call) {
+  HEEDFUL_DEVICE void merge(SharedCounter* counters, const DecodeCall& call, int first_warp = 0) {
     const int count = arch::uniform(count_);
-    const int warp = arch::warp();
+    const int warp = arch::warp() - first_warp;
     const int own = kWarps - 1 - warp;  // the last warps are the likeliest to have no span
     if (own < count) meet(counter_of(counters, own), own);
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       decided_[index].wait(0);
       if (arch::uniform(duties_[index].index) < 0) continue;
-      merge_share<true>(call, parts_[index], share_of_warp(duties_[index], {warp, kWarps}));
+      merge_share<kNarrow>(call, parts_[index], share_of_warp(duties_[index], {warp, kWarps}));
     }
   }
 

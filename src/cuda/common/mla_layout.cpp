@@ -26,7 +26,7 @@ plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t q
                                   .tile_bytes = tile.bytes(core::element_bytes(problem.v.dtype)),
                                   .unsplit_tiles = core::max(kUnsplitKeys / tile.keys, 2),
                                   .part_channels = tile.latent,
-                                  .one_worker_merges = false,
+                                  .limits_parts = false,
                                   .narrow_parts = tile.narrow_parts};
   return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, workers);
 }

@@ -238,9 +238,10 @@ HEEDFUL_DEVICE auto with_merger_of(int32_t parts, Use use) {
   operator()<std::conditional_t<kNarrow, PartMerger<8, 1, true, 2 * kUsualMergeLoads>, PartMerger<4, 1>>>();
 }
 
+template <int kChannels, bool kNarrow>
 HEEDFUL_DEVICE int most_row_spans(int32_t parts) {
-  return with_merger_of<true>(
-      parts, [&]<class Merger>() { return kMostLatentChannels / tile::kGroupChannels / Merger::kSpanGroups; });
+  return with_merger_of<kNarrow>(
+      parts, [&]<class Merger>() { return core::ceil_div(kChannels / tile::kGroupChannels, Merger::kSpanGroups); });
 }
 
 template <bool kNarrow>

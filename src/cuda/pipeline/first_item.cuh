@@ -35,8 +35,7 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   const int index = (arch::lane() * kWarps) + static_cast<int>(threadIdx.x / arch::kWarpThreads);
   prefetch_query(call, work, index);
   const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
-  const int key = index >> call.cut.log_kv_heads;
-  const int32_t kv_head = work.kv_head + index - (key << call.cut.log_kv_heads);
+  const auto [key, kv_head] = gpu::Step::of(call.cut, work, index);
   const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.guess_bytes &&
                          key / kTileKeys < item.tiles.count && keys.holds(key);
   if (!is_wanted || item.column > work.kv_head * call.cut.columns_per_kv_head) return;  // the first column asks

@@ -98,7 +98,7 @@ class Attention {
 #pragma unroll
     for (tile::OnlineSoftmax& softmax : softmax_) softmax.finish();
     if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
-      if (parameters_.output_in_chunks) return store_from_registers();
+      if (parameters_.output_in_chunks) return item_.part.is_whole() ? store_from_registers() : store_part();
     }
     if constexpr (kConfig.general()) store_through_results();
   }
@@ -188,6 +188,21 @@ class Attention {
         factors[row] = result.factor * tile::output_scale(problem_.scales, live);
       }
       tile::store_in_chunks<kConfig.type>(sums_[slab], factors, problem_, live, rows_of(slab), 0);
+    }
+  }
+
+  HEEDFUL_DEVICE void store_part() {
+#pragma unroll
+    for (int round = 0; round < kSlabs * tile::kLaneRows; ++round) {
+      const int slab = round / tile::kLaneRows;
+      const int lane_row = round % tile::kLaneRows;
+      const int row = rows_of(slab).first_row + tile::row_in_warp(lane_row);
+      if (row >= gpu::count_live_rows(item_.work, call_.cut.packing)) return;
+      float* const part_row = call_.part_row(shared_.meeting.slot(shared_.meeting.own), row);
+      core::SoftmaxState state = softmax_[slab].state(lane_row, shared_.scale.unit);
+      if (item_.work.spoiled != 0) state.sum = core::kNaN;
+      if (tile::quad_lane() == 0) gpu::store_part_state(part_row, state);
+      tile::store_sums<false>(part_row + plan::kLineFloats, sums_[slab], lane_row);
     }
   }
 

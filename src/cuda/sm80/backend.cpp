@@ -22,7 +22,7 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
       .stages = choice.stages,
       .order = choice.order,
       .counters = gpu::counters_after(parts, workspace),
-      .parts = problem.q_latent ? gpu::PartList::after(parts, workspace) : nullptr,
+      .parts = lists_parts(choice.role()) ? gpu::PartList::after(parts, workspace) : nullptr,
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan::planned_sequences(problem), workspace,
                                   gpu::Predecessor::kUnknown, execution)};
   gpu::Grid grid = parameters.call.grid();
@@ -47,7 +47,7 @@ class MmaBackend : public gpu::GpuBackend {
       return {chosen.kernel, chosen.workspace_bytes, plan_bytes};
     }
     const Route chosen = route(problem, instances(problem), device);
-    return {gpu::kernel_names(chosen.prefill, chosen.decode), chosen.workspace_bytes, plan_bytes};
+    return {gpu::kernel_names(chosen.prompts, chosen.steps), chosen.workspace_bytes, plan_bytes};
   }
 
   void attend(const core::Problem& problem, const core::Execution& execution) const final {
@@ -57,7 +57,7 @@ class MmaBackend : public gpu::GpuBackend {
     std::byte* const workspace = gpu::first_line(execution.workspace);
     const auto prepared = gpu::prepare_keys(problem, true, workspace, execution);
     if (!prepared) return;
-    for (const std::optional<Choice>& choice : {chosen.prefill, chosen.decode}) {
+    for (const std::optional<Choice>& choice : {chosen.prompts, chosen.steps}) {
       if (choice) launch(prepared->problem, *choice, workspace + chosen.parts_offset, execution);
     }
   }

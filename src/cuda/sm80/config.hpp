@@ -25,6 +25,9 @@ enum class Role : uint8_t {
   kLatent,   // as decode, for MLA
 };
 
+// Large parts are merged by another launch, and others by the last block at their meeting.
+HEEDFUL_RULE constexpr bool lists_parts(Role role) { return role != Role::kDecode; }
+
 enum class Scores : uint8_t {
   kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
   kGeneral,
@@ -76,7 +79,7 @@ struct Config {
 // On a multiprocessor. More would leave a thread too few registers.
 inline constexpr int kMostBlocks = 2;
 
-// The kernels that are built for a type, best first; route.cpp has the rules.
+// The kernels that are built for a type, best first; selector.cpp has the rules.
 template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   using enum Role;
@@ -136,8 +139,8 @@ struct Parameters {
   bool rows_in_line;  // a full tile's rows are evenly spaced and of whole chunks
   int32_t stages;
   plan::BlockOrder order;        // of prefill
-  gpu::SharedCounter* counters;  // of decode, whose last block at a meeting merges the parts
-  gpu::PartList* parts;          // of MLA, which leaves that to another launch; null when nothing is ever split
+  gpu::SharedCounter* counters;  // unless the role lists its parts
+  gpu::PartList* parts;          // if it does; null when nothing is ever split
   gpu::DecodeCall call;
 };
 

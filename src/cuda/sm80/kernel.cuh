@@ -27,7 +27,8 @@ HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shar
         int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys());
     shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
     shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
-  } else if (kConfig.role == Role::kLatent && parameters.parts != nullptr) {
+  }
+  if (lists_parts(kConfig.role) && parameters.parts != nullptr) {
     gpu::list_part(*parameters.parts, call, shared.stretch, shared.item);
   }
   if (!shared.item.part.is_whole()) shared.meeting = shared.stretch.meeting_of(call, shared.item);
@@ -74,8 +75,8 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   shared.stretch.template find<kWarps, kConfig.tile_keys()>(call, shared.results, place.block);
   if (threadIdx.x == 0) {
     shared.walk = gpu::StretchWalk::along(shared.stretch, place.column);
-    if (kConfig.role == Role::kLatent && parameters.parts != nullptr) {
-      gpu::start_part_list(*parameters.parts, call, shared.stretch);
+    if (lists_parts(kConfig.role) && parameters.parts != nullptr) {
+      gpu::start_part_list(*parameters.parts, call, shared.stretch, place.column, place.block);
     }
   }
   const int warp = arch::warp();
@@ -84,7 +85,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
     __syncthreads();
     if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
     attend(parameters, shared, warp);
-    if (kConfig.role == Role::kDecode && !shared.item.part.is_whole()) merge_if_last(parameters, shared, warp);
+    if (!lists_parts(kConfig.role) && !shared.item.part.is_whole()) merge_if_last(parameters, shared, warp);
     __syncthreads();
   }
 }

@@ -67,7 +67,7 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
     }
     arch::end_group_of_copies();
     // While the first tiles are on their way.
-    if (kConfig.role == Role::kDecode && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
+    if (!lists_parts(kConfig.role) && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
       parameters.counters[shared.meeting.counter].join(shared.meeting.parts);
     }
   }

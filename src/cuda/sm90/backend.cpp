@@ -46,8 +46,10 @@ class HopperBackend final : public gpu::GpuBackend {
 
   core::KernelChoice choose(const core::Problem& problem, int32_t device) const override {
     const Route chosen = route(problem, device);
-    return {gpu::kernel_names(chosen.prefill, chosen.decode, chosen.mla, chosen.slim_mla), chosen.regions.workspace_end,
-            chosen.regions.plan_end};
+    const std::string_view names = gpu::kernel_names(chosen.prefill, chosen.mla, chosen.slim_mla, chosen.decode);
+    const std::string_view unplanned = chosen.decode ? chosen.decode->variant() : "";
+    return {names, chosen.regions.workspace_end, chosen.regions.plan_end,
+            names.substr(0, names.size() - unplanned.size())};
   }
 
   void attend(const core::Problem& given, const core::Execution& execution) const override {

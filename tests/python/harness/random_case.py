@@ -45,6 +45,11 @@ def long_cache_case(seed, backend):
     return _with_every_option(seed, backend, _long_caches)
 
 
+def many_rows_case(seed, backend):
+    """Every option, in a step with many rows for each KV head."""
+    return _with_every_option(seed, backend, _many_rows)
+
+
 def fp16_sums_case(seed, backend):
     """Every option that goes with accumulate="fp16"."""
     dice = Dice(seed)
@@ -150,6 +155,13 @@ def _long_caches(dice, case):
     others = [new if dice.chance(0.3) else old for new, old in zip(turns[1:], case.lengths[1:], strict=True)]
     window = (dice.maybe(0.3, dice.length(4000)), case.window[1])
     return {"lengths": [turns[0], *others], "heads": heads, "kv_heads": kv_heads, "align": "end", "window": window}
+
+
+def _many_rows(dice, case):
+    group, len_q = dice.choice([(16, 1), (32, 1), (47, 1), (48, 1), (71, 1), (128, 1), (4, 8), (8, 4), (8, 8), (6, 5)])
+    kv_heads = dice.choice([1, 1, 2])
+    lengths = [(len_q if dice.chance(0.9) else len_q // 2, dice.length(5000)) for _ in case.lengths]
+    return {"lengths": lengths, "heads": group * kv_heads, "kv_heads": kv_heads, "align": "end"}
 
 
 def _fp8(dice, case):

@@ -1,4 +1,4 @@
-"""Few queries over many keys, which Hopper's prefill kernel cuts into parts so as to fill the GPU."""
+"""Few queries over many keys, which a prefill kernel cuts into parts so as to fill the GPU."""
 
 import pytest
 import torch
@@ -41,18 +41,18 @@ def ragged(backend, lengths):
 )
 def test_options(backend, k_form, options):
     call = backend.prepare(TURN.but(k_form=k_form, **options))
-    assert ("in parts" in call.kernel) == (backend.name == "sm90")
+    assert "in parts" in call.kernel or backend.name != "sm90"
     call.check()
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
-def test_hopper_cuts_the_keys_unless_told_not_to(backend, k_form):
+def test_a_gpu_cuts_the_keys_unless_told_not_to(backend, k_form):
     case = TURN.but(k_form=k_form, out_dtype=FP32)
     values = backend.draw(case)
     chosen, whole, invariant = (
         backend.check(case.but(**schedule), values) for schedule in ({}, {"splits": 1}, {"batch_invariant": True})
     )
-    if backend.name == "sm90":
+    if backend.is_gpu:
         assert whole.same_bits(invariant)
         assert not whole.same_bits(chosen)
 

@@ -13,6 +13,7 @@ STEP = Case([(1, length) for length in LENGTHS], heads=8, kv_heads=2, causal=Tru
 STEPS = {
     "attention": STEP,
     "speculative": STEP.but(lengths=[(2, length) for length in LENGTHS]),
+    "many_heads": STEP.but(heads=47, kv_heads=1),
     "splits": STEP.but(splits=3),
     "append": STEP.but(appended=[1] * len(LENGTHS)),
     "mla": MlaCase(STEP.lengths, heads=16, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
@@ -60,11 +61,11 @@ def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, sp
 
 
 @pytest.mark.parametrize("others", [0, 47])
-@pytest.mark.parametrize("heads", [16, 64, 128])
-def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend, heads, others):
+@pytest.mark.parametrize("name", ["many_heads", "mla", "mla_wide", "mla_pairs"])
+def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend, name, others):
     """The workers of the long sequence then do not all run at once."""
     gpu_backend.require_hardware()
-    call = gpu_backend.prepare(MlaCase([(1, 60_000)] + [(1, 300)] * others, heads=heads, k_form="paged", page_size=64))
+    call = gpu_backend.prepare(STEPS[name].but(lengths=[(1, 60_000)] + [(1, 300)] * others, k_tokens=None))
     alone = call.check()
     prompt = torch.zeros(1, 2**15, 8, 128, dtype=FP16, device=gpu_backend.device)
     margin = gpu_backend.multiprocessors // 3

@@ -1,6 +1,6 @@
 """Random mixes of all options. `--seeds 0:5000` runs more of them, and `--seeds 17` one."""
 
-from harness.random_case import any_case, long_cache_case
+from harness.random_case import any_case, long_cache_case, many_rows_case
 
 
 def test_random_mix(backend, seed):
@@ -9,3 +9,7 @@ def test_random_mix(backend, seed):
 
 def test_random_mix_over_long_caches(gpu_backend, seed):
     gpu_backend.check(long_cache_case(seed, gpu_backend))
+
+
+def test_random_mix_of_many_rows(gpu_backend, seed):
+    gpu_backend.check(many_rows_case(seed, gpu_backend))

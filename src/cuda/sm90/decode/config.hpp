@@ -28,6 +28,7 @@ struct Config {
   bool fp8_cache;    // of either format
   int dim;           // the most channels of K and of V
   Variant variant = Variant::kGeneral;
+  bool merges_together = false;  // by merge_together.cuh
 
   HEEDFUL_RULE constexpr bool appends() const { return variant == Variant::kAppending; }
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, dim, dim}; }
@@ -39,7 +40,10 @@ struct Config {
   // Warps that share the channels, to keep their sums in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
-  HEEDFUL_RULE constexpr int most_rows() const { return kSlabRows * kConsumerWarps / channel_warps(); }
+  // At dim 128, the queries of a slab for each warp would leave no shared memory for merging together.
+  HEEDFUL_RULE constexpr int most_rows() const {
+    return kSlabRows * kConsumerWarps / (merges_together ? dim / 64 : channel_warps());
+  }
 };
 
 // The kernels that are built for a type. A call gets the first that can run it.
@@ -55,6 +59,10 @@ constexpr auto configs(core::DType type) {
       {type, false, 128, kPlainStep}, {type, true, 128, kPlainStep},
       {type, false, 256}, {type, true, 256},
       {type, false, 512}, {type, true, 512},
+      {type, false,  64, kGeneral, true}, {type, true,  64, kGeneral, true},
+      {type, false,  64, kPlainStep, true}, {type, true,  64, kPlainStep, true},
+      {type, false, 128, kGeneral, true}, {type, true, 128, kGeneral, true},
+      {type, false, 128, kPlainStep, true}, {type, true, 128, kPlainStep, true},
   });
   // clang-format on
 }

@@ -1,5 +1,5 @@
-// The end of an item: the teams' results become output, or a part in the workspace. The worker that writes a block's
-// last part merges them all.
+// The end of an item: the teams' results become output, or a part in the workspace. Unless the workers merge
+// together, the one that writes a block's last part merges them all.
 #pragma once
 
 #include "cuda/common/parts.cuh"
@@ -18,14 +18,19 @@ class Finisher {
     if (item.part.is_whole()) return;
     meeting_ = shared.stretch.meeting_of(parameters.call, item);
     // Now, while the first tiles are still on their way.
-    if (counts()) parameters.counters[meeting_.counter].join(meeting_.parts);
+    if (!counts()) return;
+    if constexpr (kConfig.merges_together) {
+      shared.own_parts.add(parameters.counters, call_, {meeting_, item.work});
+    } else {
+      parameters.counters[meeting_.counter].join(meeting_.parts);
+    }
   }
 
   // Follows the warps' writes to shared.results.
   HEEDFUL_DEVICE void finish(bool spoiled) {
     sync_consumers();
     merge_teams(spoiled || item_.work.spoiled != 0);
-    if (!item_.part.is_whole() && wrote_last_part()) {
+    if (!kConfig.merges_together && !item_.part.is_whole() && wrote_last_part()) {
       gpu::PartMerger<arch::kWarpThreads, 1>(call_, item_.work, meeting_).run({warp_, kConsumerWarps});
     }
     gpu::fill_empty_rows(call_, item_, {warp_, kConsumerWarps});

@@ -30,6 +30,10 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
     Consumer<kConfig>(parameters, shared, warp - kLoaderWarps).run();
+    if constexpr (kConfig.merges_together) {
+      sync_consumers();
+      shared.own_parts.template merge<kConsumerWarps>(parameters.counters, parameters.call, kLoaderWarps);
+    }
   }
 }
 

@@ -8,12 +8,13 @@
 namespace heedful::sm90::decode {
 namespace {
 
-const Instance* find_instance(const core::Problem& problem, Variant variant) {
+const Instance* find_instance(const core::Problem& problem, Variant variant, bool together = false) {
   const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v);
   for (const Instance& instance :
        problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
-    if (dim <= config.dim && config.fp8_cache == core::is_fp8(problem.k.dtype) && config.variant == variant)
+    if (dim <= config.dim && config.fp8_cache == core::is_fp8(problem.k.dtype) && config.variant == variant &&
+        config.merges_together == together)
       return &instance;
   }
   return nullptr;
@@ -58,6 +59,53 @@ int32_t log_joined_heads(const core::Problem& problem, const Config& config, int
   return log;
 }
 
+// Whether this kernel has the GPU to itself, may share it out at will, and has one block of rows for each KV head.
+bool is_lone_step(const core::Problem& problem, const Config& config, plan::DecodedLengths decoded) {
+  return problem.scheduling.leaves_splits_open() && decoded.contains(0) &&
+         int64_t{problem.shape.group()} * problem.batching.max_len_q <= config.most_rows();
+}
+
+// An item with many rows is slow to start and to end. So a short step with workers to spare divides a KV head's heads
+// into packs, which all read the same keys from L2.
+int32_t count_packs(const core::Problem& problem, int32_t workers) {
+  constexpr int32_t kLeastRows = 8;
+  constexpr int64_t kMostKeysPerRow = 32;  // of a worker
+  const int32_t group = problem.shape.group();
+  const int32_t rows = group * problem.batching.max_len_q;
+  const int64_t items = int64_t{problem.batching.batch} * problem.shape.kv_heads;
+  const auto pays = [&](int32_t packs) {
+    return group % packs == 0 && items * packs <= workers &&
+           items * packs * problem.batching.max_len_k <= workers * kMostKeysPerRow * (rows / packs);
+  };
+  int32_t packs = core::max(rows / kLeastRows, 1);
+  while (packs > 1 && !pays(packs)) --packs;
+  return packs;
+}
+
+// One worker takes about 1.3 us for each row to a warp and 17 parts, and meeting to share that out takes twice as long.
+// An append then needs a launch too, which only many rows repay.
+bool pays_to_merge_together(const core::Problem& problem, const plan::DecodeCut& cut, bool could_append) {
+  constexpr int32_t kFewParts = 8;  // fewer take as long
+  constexpr int32_t kLeastPartRows = 224;
+  constexpr int32_t kManyRows = 32;
+  const int32_t parts = cut.stretches / core::max(problem.batching.batch, 1);
+  if (!cut.has_two_parts_at_most() || parts < 2) return false;
+  if (could_append) return cut.slot_rows >= kManyRows && parts > kFewParts;
+  return core::max(cut.slot_rows, kConsumerWarps) * core::max(parts, kFewParts) >= kLeastPartRows;
+}
+
+plan::DecodeKernel describe(const core::Problem& problem, const Config& config, int32_t most_heads) {
+  constexpr float kSharedPartTiles = 0.25F;
+  return {.rows = config.most_rows(),
+          .most_heads = core::min(most_heads, config.most_rows()),
+          .tile_keys = config.tile_keys(),
+          .tile_bytes = 2 * config.tile_keys() * config.row_bytes(),
+          .unsplit_tiles = kConsumerWarps,
+          .part_channels = problem.shape.dim_v,
+          .limits_parts = true,
+          .part_tiles = config.merges_together ? kSharedPartTiles : 0.0F};
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -69,17 +117,26 @@ int32_t most_rows(const core::Problem& problem) { return instance_for(problem).c
 Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
-  plan::DecodeKernel kernel{.rows = config.most_rows(),
-                            .most_heads = config.most_rows(),
-                            .tile_keys = config.tile_keys(),
-                            .tile_bytes = 2 * config.tile_keys() * config.row_bytes(),
-                            .unsplit_tiles = kConsumerWarps,
-                            .part_channels = problem.shape.dim_v,
-                            .one_worker_merges = true};
-  const plan::DecodeLayout layout = plan::lay_out_decode(problem, kernel, decoded, multiprocessors);
-  const Instance* const appending =
-      can_append(problem, layout.cut) ? find_instance(problem, Variant::kAppending) : nullptr;
-  Choice choice{appending != nullptr ? appending : &instance, layout, gpu::bytes_with_counters(layout.parts)};
+  plan::DecodeKernel kernel = describe(problem, config, problem.shape.group());
+  Choice choice{&instance, plan::lay_out_decode(problem, kernel, decoded, multiprocessors), 0};
+  // Packs, and merging together, take no more.
+  choice.workspace_bytes = gpu::bytes_with_counters(choice.layout.parts);
+
+  const bool is_lone = is_lone_step(problem, config, decoded);
+  const int32_t pack_heads = problem.shape.group() / (is_lone ? count_packs(problem, multiprocessors) : 1);
+  const auto lay_out_packs = [&](const Config& chosen) {
+    return plan::lay_out_decode(problem, describe(problem, chosen, pack_heads), decoded, multiprocessors);
+  };
+  if (pack_heads < problem.shape.group()) choice.layout = lay_out_packs(config);
+  const plan::DecodeCut& cut = choice.layout.cut;
+  const Instance* const appending = can_append(problem, cut) ? find_instance(problem, Variant::kAppending) : nullptr;
+  const Instance* const together = find_instance(problem, Variant::kGeneral, true);
+  if (is_lone && together != nullptr && cut.slot_rows <= together->config.most_rows() &&
+      pays_to_merge_together(problem, cut, appending != nullptr)) {
+    return {together, lay_out_packs(together->config), choice.workspace_bytes};
+  }
+  if (appending != nullptr) choice.instance = appending;
+
   kernel.log_kv_heads = log_joined_heads(problem, config, multiprocessors);
   if (kernel.log_kv_heads == 0) return choice;
   // A KV head's rows are adjacent only with lone queries. Other calls have the room too, since a shorter one may join.
@@ -95,7 +152,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{gpu::counters_after(choice.layout.parts, workspace),
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
-  const Instance* const plain = find_instance(problem, Variant::kPlainStep);
+  const Instance* const plain = find_instance(problem, Variant::kPlainStep, choice.instance->config.merges_together);
   const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());
   gpu::launch((is_plain ? plain : choice.instance)->kernel, parameters.call.grid(), execution, parameters);
 }

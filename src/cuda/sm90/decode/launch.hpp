@@ -13,7 +13,10 @@ struct Choice {
   plan::DecodeLayout layout;
   size_t workspace_bytes;
 
-  const char* variant() const { return layout.cut.log_kv_heads != 0 ? " joined heads" : ""; }
+  const char* variant() const {
+    if (instance->config.merges_together) return " merged together";
+    return layout.cut.log_kv_heads != 0 ? " joined heads" : "";
+  }
 };
 
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.

@@ -14,8 +14,7 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
   constexpr int kElementBytes = kConfig.row_bytes() / kConfig.dim;
   const core::Problem& problem = call.problem;
   const core::WorkItem& work = item.work;
-  const int index = step >> call.cut.log_kv_heads;
-  const int32_t kv_head = work.kv_head + step - (index << call.cut.log_kv_heads);
+  const auto [index, kv_head] = gpu::Step::of(call.cut, work, step);
   const core::KeyTile keys = work.tiles.at(item.tiles.first + index, kConfig.tile_keys());
   // Before the wait, which hides the page table's latency.
   const Rows values(problem.batching, work, keys, 0, false);

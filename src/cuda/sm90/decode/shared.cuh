@@ -1,7 +1,10 @@
 // The decode kernel's shared memory, and the barriers through which its warps meet.
 #pragma once
 
-#include "cuda/common/parts.cuh"
+#include <type_traits>
+#include <variant>
+
+#include "cuda/common/merge_together.cuh"
 #include "cuda/pipeline/item_ring.cuh"
 #include "cuda/sm90/decode/config.hpp"
 
@@ -27,6 +30,7 @@ struct Shared {
   arch::Barrier appended[ItemRing::kSlots];  // one consumer -> loaders, where the kernel appends
   gpu::Stretch stretch;
   gpu::StretchWalk walk;
+  std::conditional_t<kConfig.merges_together, gpu::OwnParts<kConfig.dim, false>, std::monostate> own_parts;
 
   HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, gpu::DecodeItem& item) {
     walk.cut_next<kConfig.tile_keys()>(call, stretch, 1, item);
@@ -38,6 +42,7 @@ struct Shared {
     if constexpr (kConfig.appends()) {
       for (arch::Barrier& barrier : appended) barrier.init(1);
     }
+    if constexpr (kConfig.merges_together) own_parts.init();
   }
 };
 

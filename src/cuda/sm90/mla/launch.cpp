@@ -31,11 +31,6 @@ const Instance& instance_for(const core::Problem& problem) {
 // Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
-// Each worker then has two parts at most.
-bool merges_together(const plan::DecodeCut& cut) {
-  return cut.splitting == plan::Splitting::kBalanced && cut.column_workers == cut.columns;
-}
-
 // The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
 // then only delay the queries.
 int32_t most_guess_bytes(const core::Problem& problem, const plan::DecodeCut& cut) {
@@ -70,7 +65,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   const core::RowPacking& packing = choice.layout.cut.packing;
   // The copy engine takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const bool together = choice.instance->config.can_merge() && merges_together(choice.layout.cut);
+  const bool together = choice.instance->config.can_merge() && choice.layout.cut.has_two_parts_at_most();
   Parameters parameters{
       .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
       .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),

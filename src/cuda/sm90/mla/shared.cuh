@@ -99,7 +99,7 @@ struct Shared {
   ItemNotes notes[ItemRing::kSlots];
   gpu::Stretch stretch;
   gpu::StretchWalk walk;  // the scheduler's own, for want of registers
-  gpu::OwnParts own_parts;
+  gpu::OwnParts<gpu::kMostLatentChannels, true> own_parts;
 
   HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
     walk.cut_next<kTileKeys>(call, stretch, key_grid, item);

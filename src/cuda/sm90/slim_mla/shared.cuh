@@ -49,7 +49,7 @@ struct Shared {
   gpu::DecodeItem guess;  // the scout's copy
   gpu::Stretch stretch;
   gpu::StretchWalk walk;
-  gpu::OwnParts own_parts;
+  gpu::OwnParts<gpu::kMostLatentChannels, true> own_parts;
 
   HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
     walk.cut_next<kTileKeys>(call, stretch, key_grid, item);
