@@ -9,6 +9,7 @@ namespace {
 constexpr int32_t kMostDecodedRows = 32;
 constexpr int32_t kThinRows = kWarps * kSlabRows;  // of a prefill block with one slab
 
+// The prefill role writes a part straight from its registers, padding included.
 plan::DecodeKernel describe(const core::Problem& problem, const Config& config) {
   return {.rows = config.rows(),
           .most_heads = config.rows(),

@@ -82,7 +82,7 @@ std::optional<Fit> Selector::find(Role role, int32_t most_slabs) const {
     }
     // Two slabs share the loads of K and V, which is worth more to a decode than a second block is.
     if (best && role != Role::kPrefill) break;
-    // With fewer slabs.
+    // A prefill instance is passed over for its slabs only where one with fewer can stand in.
     const bool has_rival = role != Role::kPrefill || (!config.general() && config.generation == Generation::kAmpere);
     if ((general && !config.general()) || keys > config.most_keys() || (has_rival && config.slabs > most_slabs))
       continue;

@@ -13,11 +13,6 @@ bool suits_cache(const core::Problem& problem) {
          problem.batching.page_size % kTileKeys == 0 && loads_in_boxes(problem, kTileKeys);
 }
 
-// There is no second launch to merge, and a block that works alone is slower than the other kernel's.
-bool cuts_freely(const core::Scheduling& scheduling) {
-  return scheduling.splits == 0 && !scheduling.splits_per_sequence && !scheduling.batch_invariant;
-}
-
 std::span<const Instance> instances_for(const core::Problem& problem) {
   return problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
 }
@@ -28,8 +23,10 @@ std::string name_of(const Config& config) { return core::concat("slim mla ", cor
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
+  // There is no second launch to merge, and a block that works alone is slower than the other kernel's.
+  if (!problem.scheduling.leaves_splits_open()) return std::nullopt;
   // All heads are then one column, as merge_together.cuh needs.
-  if (rows > kRows || !suits_cache(problem) || !cuts_freely(problem.scheduling)) return std::nullopt;
+  if (rows > kRows || !suits_cache(problem)) return std::nullopt;
   return Choice{&instances_for(problem).front(),
                 gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, multiprocessors).layout};
 }
