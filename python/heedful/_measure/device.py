@@ -1,7 +1,6 @@
 """Where measurements run: making arrays there, reading them back, and timing calls."""
 
 import abc
-import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -93,30 +92,3 @@ class NumPyCpu(Device):
 
     def all_finite(self, array: Array) -> bool:
         return bool(np.isfinite(array).all())
-
-
-def has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
-
-
-def has_gpu_backend() -> bool:
-    return any(backend.usable and backend.device == "cuda" for backend in heedful.backends())
-
-
-def open_gpu() -> Device:
-    """The first GPU. The library allocates nothing there, so PyTorch holds the arrays."""
-    if not has_gpu_backend():
-        raise UnavailableError("no GPU back end is usable; `heedful info` says why")
-    if not has_torch():
-        raise UnavailableError("this command needs PyTorch to make arrays on a GPU; run `pip install torch`")
-    from heedful._measure.torch_device import TorchGpu
-
-    return TorchGpu()
-
-
-def open_cpu(*, prefer_torch: bool = False) -> Device:
-    if not (prefer_torch and has_torch()):
-        return NumPyCpu()
-    from heedful._measure.torch_device import TorchDevice
-
-    return TorchDevice()

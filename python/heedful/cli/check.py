@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import heedful
 from heedful._measure.case import random_case
-from heedful._measure.device import Device, UnavailableError, open_cpu, open_gpu
+from heedful._measure.choice import open_cpu, open_gpu
+from heedful._measure.device import Device, UnavailableError
 from heedful._measure.reference import Reference, all_blocks, lse_bound, output_bound
 from heedful._measure.workload import Workload, load_workloads
 from heedful.cli.common import CANNOT_RUN, FAILED, PASSED, UsageError

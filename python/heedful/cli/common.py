@@ -4,7 +4,8 @@ import argparse
 import sys
 
 import heedful
-from heedful._measure.device import Device, UnavailableError, has_gpu_backend, open_cpu, open_gpu
+from heedful._measure.choice import has_gpu_backend, open_cpu, open_gpu
+from heedful._measure.device import Device, UnavailableError
 
 PASSED = 0
 FAILED = 1
