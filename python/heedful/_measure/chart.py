@@ -1,7 +1,7 @@
 """The benchmark as a chart: a panel for each kind of row, with each rival's speed as a share of heedful's."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,7 +14,7 @@ SUFFIXES = (".png", ".svg", ".pdf")
 MARKERS = "os^Dv"
 
 
-def draw_chart(rows: Sequence[Row], rivals: dict[str, str], heading: str, path: Path) -> None:
+def draw_chart(rows: Sequence[Row], rivals: dict[str, str], heading: str, suffix: str) -> bytes:
     """`rivals` has each one's title. Only results that were right are drawn."""
     panels = {kind: own for kind in KINDS if (own := [row for row in rows if row.workload.kind == kind])}
     height = 1.5 + 0.2 * max(map(len, panels.values()))
@@ -25,7 +25,9 @@ def draw_chart(rows: Sequence[Row], rivals: dict[str, str], heading: str, path: 
         axes.set_title(kind, fontsize=10)
     figure.suptitle(heading, fontsize=9)
     figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks), frameon=False)
-    figure.savefig(path, dpi=120)
+    image = io.BytesIO()
+    figure.savefig(image, format=suffix.removeprefix("."), dpi=120)
+    return image.getvalue()
 
 
 def _draw_panel(axes: Axes, rows: Sequence[Row], rivals: dict[str, str]) -> dict[str, Line2D]:

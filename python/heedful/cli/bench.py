@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import heedful
@@ -12,6 +13,7 @@ from heedful._measure.peers import PEERS, Peer
 from heedful._measure.workload import KINDS, Workload, load_workloads
 from heedful.cli.bench_report import Report
 from heedful.cli.common import FAILED, PASSED, UsageError, add_device_arguments, open_device, positive_int
+from heedful.cli.output_files import write_files
 
 ROUNDS = 10
 QUICK_ROUNDS = 4
@@ -58,12 +60,18 @@ def execute(arguments: argparse.Namespace) -> int:
         report.host_times = measure_host_time(device)
     finally:  # what was measured before an interruption or a fault is kept
         report.print_summary()
-        if arguments.json:
-            report.write_json(arguments.json)
-        if arguments.chart and report.rows:
-            report.write_chart(arguments.chart)
+        if report.rows:
+            write_files(_outputs(report, arguments), force=arguments.force)
     ours = [row.outcomes[name] for row in report.rows for name in (HEEDFUL, PLAIN) if name in row.outcomes]
     return PASSED if all(outcome.correct for outcome in ours) else FAILED
+
+
+def _outputs(report: Report, arguments: argparse.Namespace) -> Iterator[tuple[Path, bytes]]:
+    """One at a time, so that a chart which cannot be drawn does not cost the JSON."""
+    if arguments.json:
+        yield arguments.json, report.as_json()
+    if arguments.chart:
+        yield arguments.chart, report.as_chart(arguments.chart.suffix)
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

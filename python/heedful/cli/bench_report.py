@@ -6,7 +6,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import heedful
@@ -72,7 +71,7 @@ class Report:
         for (contender, problem), names in self._problems().items():
             print(f"{self._rivals.get(contender, contender)} {problem}: {', '.join(names)}")
 
-    def write_json(self, path: Path) -> None:
+    def as_json(self) -> bytes:
         results = {
             "heedful": heedful.__version__,
             "device": self._device.info._asdict(),
@@ -83,12 +82,12 @@ class Report:
             "summaries": [summary._asdict() for summary in summarise(self.rows, self._peers)],
             "host_microseconds": {name: _finite(outcome.seconds * 1e6) for name, outcome in self.host_times.items()},
         }
-        path.write_text(json.dumps(results, indent=1) + "\n")
+        return (json.dumps(results, indent=1) + "\n").encode()
 
-    def write_chart(self, path: Path) -> None:
+    def as_chart(self, suffix: str) -> bytes:
         from heedful._measure.chart import draw_chart
 
-        draw_chart(self.rows, self._rivals, self._heading, path)
+        return draw_chart(self.rows, self._rivals, self._heading, suffix)
 
     def _problems(self) -> dict[tuple[str, str], list[str]]:
         """The rows, by contender and by what went wrong."""

@@ -1,4 +1,6 @@
 import json
+import os
+import resource
 import statistics
 import sys
 from dataclasses import replace
@@ -13,6 +15,7 @@ from heedful._measure.device import NumPyCpu
 from heedful._measure.peers import Peer
 from heedful._measure.workload import Workload, load_workloads
 from heedful.cli import bench
+from heedful.cli.output_files import write_files
 
 CPU = ("--device", "cpu")
 
@@ -134,8 +137,8 @@ def test_numpy_alone_is_enough(small_bench, monkeypatch):
 
 
 def test_the_chart_names_rows_and_contenders(small_bench, tmp_path):
-    small_bench("llama-1k", "--chart", tmp_path / "chart.svg", *CPU)
-    assert all(label in (tmp_path / "chart.svg").read_text() for label in ("llama-1k", "PyTorch SDPA"))
+    small_bench("llama-1k", "--chart", tmp_path / "chart.SVG", *CPU)
+    assert all(label in (tmp_path / "chart.SVG").read_text() for label in ("llama-1k", "PyTorch SDPA"))
 
 
 def test_results_replace_a_file_only_by_force(small_bench, tmp_path):
@@ -144,6 +147,57 @@ def test_results_replace_a_file_only_by_force(small_bench, tmp_path):
     assert (code, results) == (2, "earlier")
     assert "--force" in text
     assert small_bench("llama-1k", "--force", *CPU)[2]["rows"]
+
+
+@pytest.mark.parametrize(("fault", "expected_code"), [(KeyboardInterrupt, 130), (MemoryError, 2)])
+def test_a_run_that_finishes_no_row_replaces_nothing(small_bench, spoil_attention, tmp_path, fault, expected_code):
+    def fail(*_):
+        raise fault
+
+    spoil_attention(fail)
+    for name in ("results.json", "chart.svg"):
+        (tmp_path / name).write_text('"earlier"')
+    code, _, results = small_bench("llama-1k", "--force", "--chart", tmp_path / "chart.svg", *CPU)
+    assert (code, results, (tmp_path / "chart.svg").read_text()) == (expected_code, "earlier", '"earlier"')
+
+
+def test_files_made_during_the_run_are_kept_and_so_are_the_results(small_bench, spoil_attention, tmp_path):
+    def make_files(out, _):
+        for name in ("results.json", "chart.svg"):
+            (tmp_path / name).write_text('"theirs"')
+        return out
+
+    spoil_attention(make_files)
+    code, text, results = small_bench("llama-1k", "--chart", tmp_path / "chart.svg", *CPU)
+    assert (code, results, (tmp_path / "chart.svg").read_text()) == (2, "theirs", '"theirs"')
+    for pattern in ("results-*.json", "chart-*.svg"):
+        (ours,) = tmp_path.glob(pattern)
+        assert str(ours) in text
+        assert "llama-1k" in ours.read_text()
+
+
+def test_a_write_that_fails_keeps_the_old_file(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text("earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            write_files([(path, bytes(1000))], force=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "earlier")
+
+
+def test_force_writes_through_links_and_into_pipes(tmp_path):
+    link, target, pipe = (tmp_path / name for name in ("link", "target", "pipe"))
+    target.touch(0o600)
+    link.symlink_to(target)
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_files([(link, b"new"), (pipe, b"piped")], force=True)
+        assert reader.read() == b"piped"
+    assert (link.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (True, "new", 0o600)
 
 
 @pytest.mark.parametrize(
