@@ -165,14 +165,20 @@ class _BlockData:
             slopes = np.tile(self._case.device.download(arrays["alibi_slopes"][self._heads]), len(block.rows))
             scores -= slopes[:, None] * np.abs(self._positions[:, None] - keys)
         if "bias" in arrays:
-            bias = self._read(arrays["bias"][0, self._heads, :, : self._len_k].swapaxes(0, 1), block.rows)
-            scores += bias.reshape(scores.shape)
+            scores += self._by_score(arrays["bias"])
         first, end = workload.visible_keys(self._positions, self._len_k)
         visible = (first[:, None] <= keys) & (keys < end[:, None])
         if "mask" in arrays:
-            mask = self._read(arrays["mask"][block.sequence, 0, :, : self._len_k], block.rows)
-            visible &= np.repeat(mask != 0, len(scores) // len(mask), axis=0)
+            visible &= self._by_score(arrays["mask"]) != 0
         return np.where(visible, scores, -np.inf)
+
+    def _by_score(self, array: Array) -> Reals:
+        """The block's part of an array of rank 4 that broadcasts to `[batch, heads, len_q, len_k]`."""
+        sequence, _, rows = self._block
+        batch, heads, len_q, _ = array.shape
+        own = array[sequence % batch, self._heads if heads > 1 else slice(None), :, : self._len_k]
+        shape = (len(rows), self._heads.stop - self._heads.start, self._len_k)
+        return np.broadcast_to(self._read(own.swapaxes(0, 1), rows % len_q), shape).reshape(-1, self._len_k)
 
 
 def _softmax(scores: Reals) -> tuple[Reals, Reals]:

@@ -1,7 +1,7 @@
-"""Reading q, k and v from a .safetensors or .npz file."""
+"""Reading chosen entries of a .safetensors or .npz file, and nothing else of it."""
 
+import json
 import zipfile
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ import safetensors
 from heedful._frameworks.base import numpy_dtype
 from heedful.cli.common import UsageError
 
-NAMES = ("q", "k", "v")
 SAFETENSORS_TYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -21,53 +20,56 @@ SAFETENSORS_TYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+SIZE_FIELD_BYTES = 8  # A .safetensors file begins with the size of its header.
 
 
 class TensorFile(NamedTuple):
+    names: list[str]
+    """Of all its tensors, read or not."""
     tensors: dict[str, npt.NDArray[Any]]
     metadata: dict[str, str]
 
 
-def read_tensor_file(path: Path) -> TensorFile:
+def read_tensor_file(path: Path, wanted: Collection[str]) -> TensorFile:
+    """Reads those of the wanted tensors that the file has."""
     readers = {".safetensors": _read_safetensors, ".npz": _read_npz}
     if not path.is_file():
         raise UsageError("it is a folder; name the files in it" if path.is_dir() else "no such file")
     if path.suffix.lower() not in readers:
         raise UsageError("expected a .safetensors or .npz file")
     try:
-        return readers[path.suffix.lower()](path)
-    except (safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        return readers[path.suffix.lower()](path, wanted)
+    except UsageError:
+        raise
+    except Exception as error:  # The parsers and decompressors have no common type of error for a damaged file.
         raise UsageError(f"not a readable {path.suffix} file: {error}") from None
 
 
-def _require_names(found: Collection[str]) -> None:
-    if not set(NAMES) <= set(found):
-        raise UsageError(f"expected tensors named q, k and v, but it holds {', '.join(sorted(found)) or 'none'}")
-
-
-def _read_safetensors(path: Path) -> TensorFile:
-    with safetensors.safe_open(path, "numpy") as file:
-        _require_names(file.keys())
-        metadata = file.metadata() or {}
-    # As bytes, since the library's NumPy reader has no FP8.
-    entries = dict(safetensors.deserialize(path.read_bytes()))
+def _read_safetensors(path: Path, wanted: Collection[str]) -> TensorFile:
+    # The library checks the header against the file, but its NumPy reader has no FP8.
+    with safetensors.safe_open(path, "numpy") as checked:
+        names, metadata = list(checked.keys()), checked.metadata() or {}
     tensors = {}
-    for name in NAMES:
-        dtype, shape, data = (entries[name][field] for field in ("dtype", "shape", "data"))
-        if dtype not in SAFETENSORS_TYPES:
-            raise UsageError(f"{name}: got {dtype}; expected one of {', '.join(SAFETENSORS_TYPES)}")
-        tensors[name] = np.frombuffer(data, numpy_dtype(SAFETENSORS_TYPES[dtype])).reshape(shape)
-    return TensorFile(tensors, metadata)
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(SIZE_FIELD_BYTES), "little")
+        header = json.loads(file.read(header_bytes))
+        for name in (name for name in wanted if name in names):
+            dtype, shape, (start, end) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
+            if dtype not in SAFETENSORS_TYPES:
+                raise UsageError(f"{name}: got {dtype}; expected one of {', '.join(SAFETENSORS_TYPES)}")
+            file.seek(SIZE_FIELD_BYTES + header_bytes + start)
+            tensors[name] = np.frombuffer(file.read(end - start), numpy_dtype(SAFETENSORS_TYPES[dtype])).reshape(shape)
+    return TensorFile(names, tensors, metadata)
 
 
-def _read_npz(path: Path) -> TensorFile:
+def _read_npz(path: Path, wanted: Collection[str]) -> TensorFile:
     if not zipfile.is_zipfile(path):
         raise zipfile.BadZipFile("it is no zip archive")
     with np.load(path) as file:
-        _require_names(file.files)
-        tensors = {name: np.asarray(file[name]) for name in NAMES}
-    for name, tensor in tensors.items():
-        if tensor.dtype.kind != "f":
-            raise UsageError(f"{name}: got {tensor.dtype}; expected floats (for BF16 and FP8, use .safetensors)")
-    return TensorFile({name: np.asarray(x, x.dtype.newbyteorder("=")) for name, x in tensors.items()}, {})
+        tensors = {name: np.asarray(file[name]) for name in wanted if name in file.files}
+        native = {name: np.asarray(tensor, tensor.dtype.newbyteorder("=")) for name, tensor in tensors.items()}
+        return TensorFile(file.files, native, {})
