@@ -41,7 +41,8 @@ enum {
   HEEDFUL_INVALID_LAYOUT = 3,   /* strides or alignment that a contiguous copy of the tensor would cure */
   HEEDFUL_UNSUPPORTED = 4,      /* a valid request that no usable back end can honour */
   HEEDFUL_BAD_INDEX_DATA = 5,   /* a length, page, cache row, slot or position out of range */
-  HEEDFUL_RUNTIME_ERROR = 6     /* the CUDA runtime or the allocator failed */
+  HEEDFUL_RUNTIME_ERROR = 6,    /* the CUDA runtime or the allocator failed */
+  HEEDFUL_INTERRUPTED = 7       /* `interrupt` was set, and the outputs are unfinished */
 };
 
 /* Why this thread's last failed call failed. It begins with the argument's name where one is at fault. */
@@ -209,6 +210,8 @@ typedef struct heedful_execution {
   void* workspace;     /* 16-byte aligned, on the tensors' device; needs no initialising; one stream at a time */
   size_t workspace_bytes;
   heedful_error_record* errors; /* NULL: bad index data on a GPU shows only as NaN output */
+  /* Optional. Attention on the CPU stops soon after another thread or a signal handler makes this nonzero. */
+  const volatile int32_t* interrupt;
 } heedful_execution;
 
 /* ---- Attention ---- */

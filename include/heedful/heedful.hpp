@@ -176,6 +176,7 @@ struct Execution {
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
   const ErrorRecord* errors = nullptr;
+  const volatile int32_t* interrupt = nullptr;
 };
 
 // ---- The arguments of each operation ----
@@ -318,7 +319,7 @@ inline heedful_scheduling to_c(const Scheduling& x) {
 inline heedful_packed to_c(const Packed& x) { return {x.data, x.exponents, x.length, x.dim}; }
 inline heedful_execution to_c(const Execution& x) {
   return versioned<heedful_execution>(x.backend, x.stream, x.workspace, x.workspace_bytes,
-                                      x.errors != nullptr ? x.errors->get() : nullptr);
+                                      x.errors != nullptr ? x.errors->get() : nullptr, x.interrupt);
 }
 
 // Calls function(&args, &execution, extra...), and throws if it fails.

@@ -109,7 +109,8 @@ core::Execution backend_execution(const heedful_execution& execution, const Targ
   return {.device = target.device,
           .stream = execution.stream,
           .workspace = execution.workspace,
-          .errors = reinterpret_cast<core::Fault*>(execution.errors)};
+          .errors = reinterpret_cast<core::Fault*>(execution.errors),
+          .interrupt = execution.interrupt};
 }
 
 }  // namespace heedful::api

@@ -19,6 +19,8 @@ struct Execution {
   void* stream = nullptr;
   void* workspace = nullptr;  // at least KernelChoice::workspace_bytes
   Fault* errors = nullptr;    // may be null
+
+  const volatile int32_t* interrupt = nullptr;  // may be null; nonzero stops attention on the CPU
 };
 
 struct KernelChoice {

@@ -9,6 +9,7 @@
 #include <new>
 #include <vector>
 
+#include "core/error.hpp"
 #include "core/softmax_state.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/schedule.hpp"
@@ -86,10 +87,11 @@ class PartMerger {
 
 class Attention {
  public:
-  Attention(const Kernels& kernels, const core::Problem& problem, Sequences sequences)
+  Attention(const Kernels& kernels, const core::Problem& problem, Sequences sequences, Interrupt interrupt)
       : kernels_(kernels),
         problem_(problem),
         sequences_(sequences),
+        interrupt_(interrupt),
         schedule_(make_schedule(kernels, problem, sequences)),
         spread_states_(
             static_cast<float*>(thread_memory.spread_states.at_least(schedule_.spread_floats * sizeof(float)))) {}
@@ -118,7 +120,8 @@ class Attention {
             problem_.shape.dim_v};
   }
 
-  void run_kernel(const Block& block, core::KeyRange keys, RowStates<float> states) const {
+  void run_kernel(Block block, core::KeyRange keys, RowStates<float> states) const {
+    block.interrupt = interrupt_;
     const BlockKernel& kernel = kernel_for(kernels_, problem_.shape, block.sequence->len_q);
     kernel.attend(block, keys, thread_memory.scratch[&kernel].at_least(kernel.scratch_bytes), states);
   }
@@ -225,16 +228,21 @@ class Attention {
   const Kernels& kernels_;
   const core::Problem& problem_;
   Sequences sequences_;
+  Interrupt interrupt_;
   Schedule schedule_;
   float* spread_states_;
 };
 
 }  // namespace
 
-void attend(const Kernels& kernels, const core::Problem& problem) {
+void fail_as_interrupted() {
+  core::fail(HEEDFUL_INTERRUPTED, "interrupt: it was set, so the output and the LSE are unfinished");
+}
+
+void attend(const Kernels& kernels, const core::Problem& problem, Interrupt interrupt) {
   const std::vector<core::Sequence> sequences = resolve_sequences(problem.batching);
   check_reads(problem, sequences);
-  Attention attention(kernels, problem, sequences);
+  Attention attention(kernels, problem, sequences, interrupt);
   if (problem.k_new) append_to_sequences(kernels, core::append_of(problem), sequences);
   attention.run();
 }

@@ -26,8 +26,8 @@ class CpuBackend final : public core::Backend {
     return {kernel_for(chosen, problem.shape, problem.batching.max_len_q).name, 0, plan_bytes(problem.batching)};
   }
 
-  void attend(const core::Problem& problem, const core::Execution& /*execution*/) const override {
-    cpu::attend(instruction_set().kernels_for(problem), problem);
+  void attend(const core::Problem& problem, const core::Execution& execution) const override {
+    cpu::attend(instruction_set().kernels_for(problem), problem, execution.interrupt);
   }
 
   void update_plan(const core::Problem& problem, const core::Execution& /*execution*/, void* plan) const override {
@@ -39,8 +39,8 @@ class CpuBackend final : public core::Backend {
   }
 
   void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
-                     const core::Execution& /*execution*/) const override {
-    cpu::attend_packed(kernels(), problem, operands);
+                     const core::Execution& execution) const override {
+    cpu::attend_packed(kernels(), problem, operands, execution.interrupt);
   }
 
   void append_kv(const core::AppendProblem& problem, const core::Execution& /*execution*/) const override {

@@ -30,6 +30,12 @@ HEEDFUL_RULE void prefetch_row(const void* row, int bytes) {
   for (int offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(static_cast<const char*>(row) + offset);
 }
 
+// The caller's flag, which may be null.
+using Interrupt = const volatile int32_t*;
+
+// Throws core::Error. It is not inline, so that no kernel compiles it for its own instruction set.
+[[noreturn]] void fail_as_interrupted();
+
 // A sequence has len_q x group rows for each KV head: the query heads of a group are adjacent rows.
 struct RowPlace {
   int32_t query;
@@ -40,6 +46,7 @@ struct RowPlace {
 struct Block {
   const core::Problem* problem = nullptr;
   const core::Sequence* sequence = nullptr;
+  Interrupt interrupt = nullptr;
   int64_t first_row = 0;
   int32_t sequence_index = 0;
   int32_t first_kv_head = 0;

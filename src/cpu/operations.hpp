@@ -9,14 +9,15 @@
 
 namespace heedful::cpu {
 
-void attend(const Kernels& kernels, const core::Problem& problem);
+void attend(const Kernels& kernels, const core::Problem& problem, Interrupt interrupt);
 
 // By lengths, and by the problem's slots.
 void append_to_sequences(const Kernels& kernels, const core::AppendProblem& problem, Sequences sequences);
 void append_to_slots(const Kernels& kernels, const core::AppendProblem& problem);
 
 void pack(const Kernels& kernels, std::span<const core::PackProblem> problems);
-void attend_packed(const Kernels& kernels, core::Problem problem, const core::PackedOperands& operands);
+void attend_packed(const Kernels& kernels, core::Problem problem, const core::PackedOperands& operands,
+                   Interrupt interrupt);
 
 void apply_rotary(const Kernels& kernels, const core::RotaryProblem& problem);
 

@@ -132,11 +132,12 @@ void pack(const Kernels& kernels, std::span<const core::PackProblem> problems) {
   }
 }
 
-void attend_packed(const Kernels& kernels, core::Problem problem, const core::PackedOperands& operands) {
+void attend_packed(const Kernels& kernels, core::Problem problem, const core::PackedOperands& operands,
+                   Interrupt interrupt) {
   const std::array values{unpack(kernels, core::Operand::kQueries, operands.q, problem.q),
                           unpack(kernels, core::Operand::kKeys, operands.k, problem.k),
                           unpack(kernels, core::Operand::kValues, operands.v, problem.v)};
-  attend(kernels, problem);
+  attend(kernels, problem, interrupt);
 }
 
 }  // namespace heedful::cpu

@@ -75,6 +75,23 @@ TEST(Versions, ANewerStructWorksUntilItSetsAnUnknownField) {
   EXPECT_TRUE(failed(attend(), HEEDFUL_UNSUPPORTED, "args: sets an option at byte"));
 }
 
+TEST(Interrupt, ItStopsAttentionAfterTheAppendAndTheCallCanBeRepeated) {
+  Step whole;
+  ASSERT_TRUE(succeeded(whole.attend()));
+
+  Step step;
+  const std::vector<float> before = values_of(step.args.out);
+  int32_t interrupt = 1;
+  step.execution.interrupt = &interrupt;
+  EXPECT_TRUE(failed(step.attend(), HEEDFUL_INTERRUPTED, "interrupt: "));
+  EXPECT_EQ(values_of(step.args.k), values_of(whole.args.k));
+  EXPECT_EQ(values_of(step.args.out), before);
+
+  interrupt = 0;
+  ASSERT_TRUE(succeeded(step.attend()));
+  EXPECT_TRUE(step.contents() == whole.contents());
+}
+
 TEST(Versions, EveryStructNeedsItsSize) {
   constexpr ExpectRefusal invalid{&Step::attend, HEEDFUL_INVALID_ARGUMENT};
   invalid("args: got struct_size 0", [](Step& s) { s.args.struct_size = 0; });

@@ -49,6 +49,9 @@ class KeyTiles {
 
  private:
   [[gnu::noinline]] void find_next(KeyTile& tile) {
+    // One task can take seconds, so the flag is read for each tile.
+    if (block_.interrupt != nullptr && __atomic_load_n(block_.interrupt, __ATOMIC_RELAXED) != 0) fail_as_interrupted();
+
     core::KeyRange& run = left_.sinks.size() > 0 ? left_.sinks : left_.window;
     const int count = core::min(run.size(), tile_keys_ - ((run.begin - origin_) % tile_keys_));
     tile.keys = {run.begin, run.begin + count};
