@@ -22,6 +22,7 @@ Python_add_library(heedful_python MODULE
   binding/attention.cpp
   binding/call.cpp
   binding/framework.cpp
+  binding/interrupt.cpp
   binding/machine.cpp
   binding/mla_decode.cpp
   binding/module.cpp

@@ -6,6 +6,7 @@ namespace {
 
 struct AttentionAbi {
   using Args = heedful_attention_args;
+  static constexpr auto kKeys = &Args::k;
   static constexpr auto kRun = heedful_attention;
   static constexpr auto kWorkspace = heedful_attention_workspace;
   static constexpr auto kExplain = heedful_attention_explain;

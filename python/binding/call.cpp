@@ -11,6 +11,7 @@ namespace heedful::python {
 namespace {
 
 constexpr std::string_view kArrays = "a PyTorch, NumPy, CuPy or JAX array";
+constexpr std::string_view kNeverCopied = " (a cache or an output is never copied)";
 constexpr size_t kUsualOperands = 16;
 
 int64_t padded_width(const heedful_tensor& tensor) {
@@ -89,32 +90,82 @@ void Call::record_own(const char* name, Object array, const Framework& framework
   record({name, Role::kInput, &slot, &framework, std::move(array), true}, view);
 }
 
+void Call::record_callers(Argument array, Role role, const Framework& framework, const ArrayView& view,
+                          heedful_tensor& slot) {
+  note_gradients(framework, array.value);
+  if (!framework.is_negated(array.value)) {
+    record({array.name, role, &slot, &framework, Object::share(array.value)}, view);
+    return;
+  }
+  if (role != Role::kInput) {
+    raise(PyExc_ValueError, array.name, ": got a lazily negated view; call resolve_neg() on it", kNeverCopied);
+  }
+  warn_of_copy(array.name, "it is a lazily negated view");
+  record_own(array.name, call_method(array.value, "resolve_neg", nullptr), framework, slot);
+}
+
+void Call::note_gradients(const Framework& framework, PyObject* array) {
+  if (framework.requires_grad(array)) requiring_grad_.push_back(Object::share(array));
+}
+
+void Call::tell_autograd(const char* function) const {
+  if (requiring_grad_.empty()) return;
+  const Object targets = Object::adopt(PyDict_New());
+  for (const Operand& operand : operands_) {
+    const bool written = operand.role == Role::kWritten || operand.role == Role::kResult;
+    if (written && PyDict_SetItemString(targets.get(), operand.name, operand.array.get()) != 0) throw PythonError();
+  }
+  const Object sources = Object::adopt(PyList_New(0));
+  for (const Object& source : requiring_grad_) {
+    if (PyList_Append(sources.get(), source.get()) != 0) throw PythonError();
+  }
+  call_function("heedful._frameworks.torch_gradients", function, "OO", targets.get(), sources.get());
+}
+
 void Call::require(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
   const Framework& framework = framework_of(array, kArrays);
   const ArrayView view = framework.view(array);
   if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) raise_wrong_dtype(array, types);
-  record({array.name, role, &slot, &framework, Object::share(array.value)}, view);
+  record_callers(array, role, framework, view, slot);
 }
 
-void Call::add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape) {
-  if (!given(indices.value)) return;
-  if (Framework::of(indices.value) == nullptr) {
+void Call::read_indices(Argument indices, heedful_tensor& slot) {
+  const Framework* found = Framework::of(indices.value);
+  const ArrayView view = found == nullptr ? ArrayView() : found->view(indices);
+  const bool wide = view.tensor.dtype == kInt64;
+  const bool has_index_type = wide || view.tensor.dtype == HEEDFUL_INT32;
+  // An array with no axes is one integer. It stays where it is only if reading it would wait for the GPU.
+  const bool stays =
+      view.tensor.rank > 0 || (on_gpu() && view.tensor.device.kind == HEEDFUL_DEVICE_CUDA && has_index_type);
+  if (!stays) {
     record_own(indices.name, call_method(framework_->adapter(), "indices", "OOs", like(), indices.value, indices.name),
                *framework_, slot);
-    if (slot.rank == 0) {
-      slot.rank = static_cast<int32_t>(shape.size());
-      std::ranges::copy(shape, slot.shape);
-    }
     return;
   }
   const Framework& framework = framework_of(indices, kArrays);
-  const ArrayView view = framework.view(indices);
-  if (view.tensor.dtype == kInt64) {
+  if (!has_index_type) raise_wrong_dtype(indices, "int32 or int64");
+  if (wide) {
     record_own(indices.name, call_method(framework.adapter(), "narrow", "(O)", indices.value), framework, slot);
-    return;
+  } else {
+    record_callers(indices, Role::kInput, framework, view, slot);
   }
-  if (view.tensor.dtype != HEEDFUL_INT32) raise_wrong_dtype(indices, "int32 or int64");
-  record({indices.name, Role::kInput, &slot, &framework, Object::share(indices.value)}, view);
+}
+
+bool Call::add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape) {
+  if (!given(indices.value)) return false;
+  read_indices(indices, slot);
+  if (slot.rank > 0) return false;
+  slot.rank = static_cast<int32_t>(shape.size());
+  std::ranges::copy(shape, slot.shape);
+  return true;
+}
+
+heedful_optional_real Call::read_real(Argument number) {
+  if (const Framework* framework = given(number.value) ? Framework::of(number.value) : nullptr) {
+    framework->view(number);  // for its refusals, such as that of a tangent
+    note_gradients(*framework, number.value);
+  }
+  return to_optional_real(number);
 }
 
 void Call::add_factor(Argument factor, heedful_factor& slot) {
@@ -186,6 +237,14 @@ void Call::allocate_workspace(size_t bytes) {
 
 Object Call::allocate_bytes(size_t bytes) const { return framework_->empty_bytes(like(), bytes); }
 
+void Call::allow_interrupts(const heedful_tensor& queries, double keys) {
+  // A watch costs a few system calls, and fewer scores than this take milliseconds.
+  constexpr double kLeastWatchedScores = 1 << 18;
+  double scores = keys;
+  for (const int64_t extent : shape_of(queries, 1)) scores *= static_cast<double>(extent);
+  interruptible_ = scores >= kLeastWatchedScores;
+}
+
 bool Call::succeeded(heedful_status status) {
   if (status == HEEDFUL_OK) return true;
   // Python's `splits` stands for `splits_per_sequence` too.
@@ -199,21 +258,23 @@ bool Call::succeeded(heedful_status status) {
   return false;
 }
 
+// Python remembers each text that it has shown, so this one holds no shape, stride or address.
+void Call::warn_of_copy(const char* name, const char* reason) {
+  if (std::exchange(warned_, true)) return;
+  const std::string warning = core::concat(name, ": ", reason, " (heedful copied it, which costs time)");
+  constexpr int kCallersFrame = 2;
+  if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), kCallersFrame) != 0) throw PythonError();
+}
+
 // Replaces the operand by a contiguous array whose rows are aligned.
 void Call::cure_layout(Operand& operand, std::string_view complaint) {
-  if (operand.role != Role::kInput) {
-    raise(PyExc_ValueError, complaint, " (a cache or an output is never copied)");
-  }
+  if (operand.role != Role::kInput) raise(PyExc_ValueError, complaint, kNeverCopied);
   heedful_tensor& slot = *operand.slot;
   const int64_t width = padded_width(slot);
   operand.padded = true;
   operand.ours = true;
   set_dense_strides(slot, width);
-  if (!std::exchange(warned_, true)) {
-    const std::string warning = core::concat(complaint, " (heedful copied it, which costs time)");
-    constexpr int kCallersFrame = 2;
-    if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), kCallersFrame) != 0) throw PythonError();
-  }
+  warn_of_copy(operand.name, "its rows are strided or misaligned");
   operand.array = call_method(operand.framework->adapter(), "padded_copy", "OL", operand.array.get(),
                               static_cast<long long>(width));
   slot.data = operand.framework->view({operand.name, operand.array.get()}).tensor.data;

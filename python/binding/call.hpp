@@ -9,6 +9,7 @@
 
 #include "binding/dtypes.hpp"
 #include "binding/framework.hpp"
+#include "binding/interrupt.hpp"
 #include "binding/object.hpp"
 #include "binding/values.hpp"
 
@@ -32,9 +33,11 @@ class Call {
     if (given(array.value)) require(array, role, slot, types);
   }
   void require(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes);
-  // Also takes int64, lists, and a plain int, which stands for an array of `shape` filled with it.
-  void add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {});
+  // Also takes int64, lists, and one integer, which stands for an array of `shape` filled with it. True for that.
+  bool add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {});
   void add_factor(Argument factor, heedful_factor& slot);
+  // A number, or an array of one element, which is read at once.
+  heedful_optional_real read_real(Argument number);
   // The caller's array or, for None, a contiguous one that has no memory until allocate_results.
   void add_output(Argument array, heedful_dtype dtype, std::span<const int64_t> shape, heedful_tensor& slot);
   void allocate_results();
@@ -50,6 +53,9 @@ class Call {
   // For arguments that the C ABI's messages name with this prefix, and Python without it.
   void omit_prefix(std::string_view prefix) { omitted_prefix_ = prefix; }
 
+  // Lets Ctrl-C stop attention that may be long. Each row of `queries` meets at most `keys` keys.
+  void allow_interrupts(const heedful_tensor& queries, double keys);
+
   const heedful_execution* execution() const { return &execution_; }
 
   // Calls a function of the C ABI until it no longer refuses a layout that a copy can cure.
@@ -61,10 +67,18 @@ class Call {
 
   // The same for a function that computes.
   template <class Function>
-  void run(const Function& function) {
+  void launch(const Function& function) {
     prepare_launch();
-    ask([&] { return on_gpu() ? function() : without_gil(function); });
+    ask([&] { return on_gpu() ? function() : compute_on_cpu(function); });
     settle_launch();
+  }
+
+  // The same for one that writes the call's outputs and caches, which autograd then knows to depend on its inputs.
+  template <class Function>
+  void run(const Function& function) {
+    tell_autograd("check_targets");
+    launch(function);
+    tell_autograd("bar_backward");
   }
 
  private:
@@ -78,11 +92,32 @@ class Call {
     bool padded = false;  // the array's last axis is longer than the slot's
   };
 
+  // If Python's handler for the signal raises nothing, attention starts again, which changes none of its results.
+  template <class Function>
+  heedful_status compute_on_cpu(const Function& function) {
+    if (!interruptible_) return without_gil(function);
+    while (true) {
+      const heedful_status status = without_gil([&] {
+        const InterruptWatch watch;
+        execution_.interrupt = watch.flag();
+        return function();
+      });
+      if (status != HEEDFUL_INTERRUPTED) return status;
+      if (PyErr_CheckSignals() != 0) throw PythonError();
+    }
+  }
+
   bool on_gpu() const { return leader_->device.kind == HEEDFUL_DEVICE_CUDA; }
   PyObject* like() const { return operands_.front().array.get(); }
   const Framework& framework_of(Argument array, std::string_view expected) const;
   void record(Operand operand, const ArrayView& view);
+  void record_callers(Argument array, Role role, const Framework& framework, const ArrayView& view,
+                      heedful_tensor& slot);
   void record_own(const char* name, Object array, const Framework& framework, heedful_tensor& slot);
+  void read_indices(Argument indices, heedful_tensor& slot);
+  void note_gradients(const Framework& framework, PyObject* array);
+  void tell_autograd(const char* function) const;
+  void warn_of_copy(const char* name, const char* reason);
   void allocate(Operand& result);
   bool succeeded(heedful_status status);
   void cure_layout(Operand& operand, std::string_view complaint);
@@ -92,10 +127,12 @@ class Call {
   const heedful_tensor* leader_;
   const Framework* framework_ = nullptr;
   std::vector<Operand> operands_;
+  std::vector<Object> requiring_grad_;
   Scratch workspace_;
   heedful_execution execution_ = versioned<heedful_execution>();
   std::string_view omitted_prefix_;
   bool warned_ = false;
+  bool interruptible_ = false;
 };
 
 inline std::span<const int64_t> shape_of(const heedful_tensor& tensor, int32_t dropped_axes = 0) {

@@ -121,22 +121,10 @@ void read_fields(const char* name, PyObject* fields, ArrayView& view) {
   if (PyErr_Occurred() != nullptr) throw PythonError();
 }
 
-bool requires_grad(PyObject* array) {
-  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
-  return Object::adopt(PyObject_GetAttr(array, name)).get() == Py_True;
-}
-
 // Only inside torch.autograd.forward_ad.dual_level() can a tensor have a tangent.
 bool may_have_tangents(const Object& forward_ad) {
   static PyObject* const name = PyUnicode_InternFromString("_current_level");
   return PyLong_AsLong(Object::adopt(PyObject_GetAttr(forward_ad.get(), name)).get()) >= 0;
-}
-
-// DLPack cannot say that PyTorch negates a tensor as it is read: the imaginary part of a conjugate, which is strided.
-bool negated_lazily(PyObject* array, const DLTensor& source) {
-  static PyObject* const name = PyUnicode_InternFromString("is_neg");
-  if (source.ndim > 0 && source.strides[source.ndim - 1] == 1) return false;
-  return Object::adopt(PyObject_CallMethodObjArgs(array, name, nullptr)).get() == Py_True;
 }
 
 }  // namespace
@@ -154,8 +142,7 @@ const Framework* Framework::of(PyObject* value) {
   for (const Entry& entry : *entries) {
     if (entry.type.get() == type) return &entry.framework;
   }
-  const Object module = Object::adopt(PyImport_ImportModule("heedful._frameworks"));
-  Object adapter = call_method(module.get(), "adapter_for", "(O)", value);
+  Object adapter = call_function("heedful._frameworks", "adapter_for", "(O)", value);
   if (!given(adapter.get())) return nullptr;
   Entry entry{.type = Object::share(type), .framework = Framework(std::move(adapter), type)};
   return &entries->emplace_back(std::move(entry)).framework;
@@ -169,6 +156,7 @@ Framework::Framework(Object adapter, PyObject* array_type)
       note_write_(attribute(adapter_.get(), "note_write")),
       tracing_probes_(attribute(adapter_.get(), "tracing_probes")),
       forward_ad_(attribute(adapter_.get(), "forward_ad")),
+      has_tensor_flags_(attribute(adapter_.get(), "has_tensor_flags").get() == Py_True),
       settles_launches_(attribute(adapter_.get(), "settles_launches").get() == Py_True),
       exchange_(attribute(adapter_.get(), "uses_exchange_api").get() == Py_True ? find_exchange_api(array_type)
                                                                                 : nullptr) {}
@@ -183,13 +171,13 @@ void Framework::refuse_tracing(const char* name) const {
 
 // False for whatever the adapter must look at: it holds the rules and the messages for unusual arrays.
 bool Framework::view_directly(Argument array, ArrayView& view) const {
-  if (exchange_ == nullptr || requires_grad(array.value) || may_have_tangents(forward_ad_)) return false;
+  if (exchange_ == nullptr || may_have_tangents(forward_ad_)) return false;
   DLTensor source;  // NOLINT(cppcoreguidelines-pro-type-member-init): the library fills it
   if (exchange_->dltensor_from_py_object_no_sync(array.value, &source) != 0) {
     PyErr_Clear();
     return false;
   }
-  if (source.data == nullptr || !is_supported(source.device) || negated_lazily(array.value, source)) return false;
+  if (source.data == nullptr || !is_supported(source.device)) return false;
   read_dlpack(array.name, source, view);
   return true;
 }
@@ -206,6 +194,16 @@ ArrayView Framework::view(Argument array) const {
     read_fields(array.name, exported.get(), view);
   }
   return view;
+}
+
+bool Framework::requires_grad(PyObject* array) const {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  return has_tensor_flags_ && Object::adopt(PyObject_GetAttr(array, name)).get() == Py_True;
+}
+
+bool Framework::is_negated(PyObject* array) const {
+  static PyObject* const name = PyUnicode_InternFromString("is_neg");
+  return has_tensor_flags_ && Object::adopt(PyObject_CallMethodObjArgs(array, name, nullptr)).get() == Py_True;
 }
 
 void Framework::note_write(PyObject* array) const { call(note_write_, array); }

@@ -44,6 +44,9 @@ class Framework {
   // Raises if the library is recording a graph, in which this call would be missing.
   void refuse_tracing(const char* name) const;
   ArrayView view(Argument array) const;
+  // What PyTorch keeps beside a tensor's memory, and no view tells. A negated one holds its values' negatives.
+  bool requires_grad(PyObject* array) const;
+  bool is_negated(PyObject* array) const;
   // Tells the library that an array's contents change.
   void note_write(PyObject* array) const;
   void* current_stream(heedful_device device) const;
@@ -63,6 +66,7 @@ class Framework {
   Object note_write_;
   Object tracing_probes_;
   Object forward_ad_;
+  bool has_tensor_flags_;
   bool settles_launches_;
   const DLPackExchangeAPI* exchange_;  // may be null
 };

@@ -6,6 +6,7 @@ namespace {
 
 struct MlaAbi {
   using Args = heedful_mla_decode_args;
+  static constexpr auto kKeys = &Args::kv_latent;
   static constexpr auto kRun = heedful_mla_decode;
   static constexpr auto kWorkspace = heedful_mla_decode_workspace;
   static constexpr auto kExplain = heedful_mla_decode_explain;
@@ -22,7 +23,7 @@ class MlaCall : public PlannedCall<MlaAbi> {
     call_.require({"k_rope", in.k_rope}, cache, args_.k_rope);
     read_outputs(args_.q_latent);
     read_batching(in.max_seqlen_k);
-    args_.scale = to_optional_real({"scale", in.scale});
+    args_.scale = call_.read_real({"scale", in.scale});
     args_.causal = to_flag({"causal", in.causal}) ? 1 : 0;
     call_.add_factor({"q_scale", in.common.q_scale}, args_.q_scale);
     call_.add_factor({"kv_scale", in.kv_scale}, args_.kv_scale);

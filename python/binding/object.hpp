@@ -67,6 +67,12 @@ Object call_method(PyObject* owner, const char* name, const char* format, Argume
   return Object::adopt(PyObject_CallMethod(owner, name, format, arguments...));
 }
 
+// For the package's own functions, on paths that are not the usual one.
+template <class... Arguments>
+Object call_function(const char* module, const char* name, const char* format, Arguments... arguments) {
+  return call_method(Object::adopt(PyImport_ImportModule(module)).get(), name, format, arguments...);
+}
+
 // Valid while `string` lives, and followed by a null byte.
 inline std::string_view text_of(PyObject* string) {
   Py_ssize_t size = 0;

@@ -31,10 +31,18 @@ int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets) {
   return offsets.dtype != 0 ? std::max<int64_t>(offsets.shape[0] - 1, 0) : tokens.shape[0];
 }
 
+void read_cache_rows(Call& call, PyObject* rows, int64_t batch, bool appends, heedful_tensor& slot) {
+  const bool shared = call.add_indices({"cache_rows", rows}, slot, {&batch, 1});
+  if (shared && appends && batch > 1) {
+    raise(PyExc_ValueError, "cache_rows: got one row for ", batch,
+          " sequences, which would append over one another; give each a row of its own");
+  }
+}
+
 heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot) {
   slot.causal = to_flag({"causal", in.causal}) ? 1 : 0;
   slot.align = to_choice({"align", in.align}, {{"end", HEEDFUL_ALIGN_END}, {"start", HEEDFUL_ALIGN_START}});
-  const Pair window = to_pair({"window", in.window}, "(left, right), each an int or None");
+  const Pair window = to_window({"window", in.window});
   slot.window_left = to_optional_integer({"window", window[0].get()});
   slot.window_right = to_optional_integer({"window", window[1].get()});
   slot.sink_tokens = to_integer({"sink_tokens", in.sink_tokens});
@@ -45,8 +53,8 @@ heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_mask
 }
 
 heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot) {
-  slot.scale = to_optional_real({"scale", in.scale});
-  slot.softcap = to_optional_real({"softcap", in.softcap});
+  slot.scale = call.read_real({"scale", in.scale});
+  slot.softcap = call.read_real({"softcap", in.softcap});
   constexpr std::string_view kWideTypes = "float32, float16 or bfloat16";
   call.add({"alibi_slopes", in.alibi_slopes}, Role::kInput, slot.alibi_slopes, "float32");
   call.add({"bias", in.bias}, Role::kInput, slot.bias, kWideTypes);

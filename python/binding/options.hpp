@@ -12,6 +12,7 @@ namespace heedful::python {
 // The sequences in a batched or packed tensor.
 int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets);
 
+void read_cache_rows(Call& call, PyObject* rows, int64_t batch, bool appends, heedful_tensor& slot);
 heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot);
 heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot);
 

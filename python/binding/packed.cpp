@@ -161,6 +161,7 @@ Object attention_packed(const PackedAttentionArguments& in) {
                         args.out, args.lse);
 
   call.allocate_results();
+  call.allow_interrupts(args.out, static_cast<double>(args.k.length));
   call.run([&] { return heedful_attention_packed(&args, call.execution()); });
   return outputs.result(call);
 }

@@ -30,7 +30,7 @@ Object append_kv(const AppendArguments& in) {
   const std::array one_per_sequence = {batch_of(append.k, append.cu_seqlens_new)};
   call.add_indices({"seqlens_k", in.seqlens_k}, batching.seqlens_k, one_per_sequence);
   call.add_indices({"cu_seqlens_k", in.cu_seqlens_k}, batching.cu_seqlens_k);
-  call.add_indices({"cache_rows", in.cache_rows}, batching.cache_rows, one_per_sequence);
+  read_cache_rows(call, in.cache_rows, one_per_sequence[0], true, batching.cache_rows);
   call.add_indices({"page_table", in.page_table}, batching.page_table);
   if (given(in.seqlens_k) || given(in.cu_seqlens_k) || given(in.cache_rows) || given(in.page_table)) {
     args.batching = &batching;

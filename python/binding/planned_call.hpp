@@ -21,7 +21,8 @@ inline const PlanFields& plan_fields() {
   return fields;
 }
 
-// The arguments of the C ABI, which point at one another. `Abi` names the operation's struct and functions.
+// The arguments of the C ABI, which point at one another. `Abi` names the operation's struct, its keys and its
+// functions.
 template <class Abi>
 class PlannedCall {
  public:
@@ -35,6 +36,7 @@ class PlannedCall {
     call_.ask([&] { return Abi::kWorkspace(&args_, call_.execution(), &bytes); });
     call_.allocate_results();
     if (!given(in_.workspace)) call_.allocate_workspace(bytes);
+    call_.allow_interrupts(queries_, most_keys(args_.*Abi::kKeys));
     call_.run([&] { return Abi::kRun(&args_, call_.execution()); });
     return outputs_.result(call_);
   }
@@ -52,7 +54,7 @@ class PlannedCall {
     Object memory = Object::adopt(PyObject_GetAttr(in_.plan, plan_fields().memory));
     if (!given(memory.get())) memory = call_.allocate_bytes(bytes);
     locate_plan(memory);
-    call_.run([&] { return Abi::kUpdatePlan(&args_, call_.execution(), &plan_); });
+    call_.launch([&] { return Abi::kUpdatePlan(&args_, call_.execution(), &plan_); });
     const Object state = Object::adopt(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&plan_), sizeof(plan_)));
     if (PyObject_SetAttr(in_.plan, plan_fields().memory, memory.get()) != 0 ||
         PyObject_SetAttr(in_.plan, plan_fields().state, state.get()) != 0) {
@@ -82,7 +84,7 @@ class PlannedCall {
     call_.add_indices({"seqlens_q", in_.seqlens_q}, batching_.seqlens_q, one_per_sequence());
     call_.add_indices({"seqlens_k", in_.seqlens_k}, batching_.seqlens_k, one_per_sequence());
     call_.add_indices({"leftpad_k", in_.leftpad_k}, batching_.leftpad_k, one_per_sequence());
-    call_.add_indices({"cache_rows", in_.cache_rows}, batching_.cache_rows, one_per_sequence());
+    read_cache_rows(call_, in_.cache_rows, batch_, given(in_.append), batching_.cache_rows);
     call_.add_indices({"page_table", in_.page_table}, batching_.page_table);
     args_.batching = &batching_;
   }
@@ -114,8 +116,7 @@ class PlannedCall {
 
   void read_scheduling() {
     const Argument splits{"splits", in_.splits};
-    const bool per_sequence = given(in_.splits) && (PySequence_Check(in_.splits) != 0 || Framework::of(in_.splits));
-    if (per_sequence) {
+    if (given(in_.splits) && has_axes(splits)) {
       call_.add_indices(splits, scheduling_.splits_per_sequence, one_per_sequence());
     } else {
       scheduling_.splits = to_optional_integer(splits);
@@ -132,6 +133,18 @@ class PlannedCall {
 
  private:
   std::span<const int64_t> one_per_sequence() const { return {&batch_, 1}; }
+
+  // That the shapes allow one sequence.
+  double most_keys(const heedful_tensor& keys) const {
+    if (batching_.cu_seqlens_k.dtype != 0) return static_cast<double>(keys.shape[0]);
+    const int64_t pages = batching_.page_table.dtype != 0 ? batching_.page_table.shape[1] : 1;
+    return static_cast<double>(pages) * static_cast<double>(keys.shape[1]);
+  }
+
+  static bool has_axes(Argument argument) {
+    const Framework* framework = Framework::of(argument.value);
+    return framework == nullptr ? PySequence_Check(argument.value) != 0 : framework->view(argument).tensor.rank > 0;
+  }
 
   heedful_explanation ask_explanation() {
     auto explanation = versioned<heedful_explanation>();

@@ -4,13 +4,13 @@
 #include <limits>
 #include <string>
 
-#include "binding/framework.hpp"
-
 namespace heedful::python {
 namespace {
 
-// Arrays of one element convert to numbers too, but reading one would wait for its GPU.
-bool may_be_number(PyObject* value) { return !PyBool_Check(value) && Framework::of(value) == nullptr; }
+// `function` makes a plain value of whatever stands for one, or raises.
+Object converted(const char* function, Argument argument) {
+  return call_function("heedful._frameworks.numbers", function, "Os", argument.value, argument.name);
+}
 
 }  // namespace
 
@@ -27,9 +27,10 @@ bool to_flag(Argument argument) {
 }
 
 int64_t to_integer(Argument argument) {
-  if (!may_be_number(argument.value) || PyIndex_Check(argument.value) == 0) raise_wrong_type(argument, "an int");
+  const Object integer =
+      PyLong_CheckExact(argument.value) ? Object::share(argument.value) : converted("integer", argument);
   int overflow = 0;
-  const int64_t value = PyLong_AsLongLongAndOverflow(Object::adopt(PyNumber_Index(argument.value)).get(), &overflow);
+  const int64_t value = PyLong_AsLongLongAndOverflow(integer.get(), &overflow);
   if (overflow == 0) return value;
   return overflow > 0 ? std::numeric_limits<int64_t>::max() : std::numeric_limits<int64_t>::min();
 }
@@ -46,10 +47,8 @@ heedful_optional_int to_optional_integer(Argument argument) {
 
 heedful_optional_real to_optional_real(Argument argument) {
   if (!given(argument.value)) return {};
-  if (!may_be_number(argument.value)) raise_wrong_type(argument, "a number");
-  const double value = PyFloat_AsDouble(argument.value);
-  if (PyErr_Occurred() != nullptr) raise_wrong_type(argument, "a number that fits a float");
-  return {.present = 1, .value = value};
+  const Object real = PyFloat_CheckExact(argument.value) ? Object::share(argument.value) : converted("real", argument);
+  return {.present = 1, .value = PyFloat_AsDouble(real.get())};
 }
 
 const char* to_optional_text(Argument argument) {
@@ -67,6 +66,13 @@ Pair to_pair(Argument argument, const char* expected) {
   const Py_ssize_t size = PySequence_Size(argument.value);
   if (size != 2) raise(PyExc_ValueError, argument.name, ": got ", size, " values; expected ", expected);
   return {Object::adopt(PySequence_GetItem(argument.value, 0)), Object::adopt(PySequence_GetItem(argument.value, 1))};
+}
+
+Pair to_window(Argument argument) {
+  if (!given(argument.value)) return {none(), none()};
+  const bool plain = PyTuple_CheckExact(argument.value) && PyTuple_Size(argument.value) == 2;
+  const Object bounds = plain ? Object::share(argument.value) : converted("window_bounds", argument);
+  return {Object::share(PyTuple_GetItem(bounds.get(), 0)), Object::share(PyTuple_GetItem(bounds.get(), 1))};
 }
 
 int32_t to_choice(Argument argument, std::initializer_list<Choice> choices) {

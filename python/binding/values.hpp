@@ -1,4 +1,4 @@
-// Arguments that are not arrays. Each function raises TypeError or ValueError naming the argument.
+// Arguments that are read on the host. Each function raises TypeError or ValueError naming the argument.
 #pragma once
 
 #include <array>
@@ -29,6 +29,7 @@ const char* to_optional_text(Argument argument);
 using Pair = std::array<Object, 2>;
 
 Pair to_pair(Argument argument, const char* expected);
+Pair to_window(Argument argument);
 
 struct Choice {
   std::string_view word;

@@ -37,14 +37,16 @@ __all__ = [
     "set_cpu_threads",
 ]
 
-# These two need PyTorch, which is optional and slow to import.
+# These need PyTorch, which is optional and slow to import.
 if TYPE_CHECKING:
+    from heedful._torch.sdpa import replace_sdpa as replace_sdpa
+    from heedful._torch.sdpa import restore_sdpa as restore_sdpa
     from heedful._torch.sdpa import route_sdpa as route_sdpa
     from heedful._torch.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("route_sdpa", "scaled_dot_product_attention"):
+        if name not in ("replace_sdpa", "restore_sdpa", "route_sdpa", "scaled_dot_product_attention"):
             raise AttributeError(f"module 'heedful' has no attribute {name!r}")
         from heedful._torch import sdpa
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from heedful import _native
 from heedful._frameworks.base import Array
-from heedful._parts import Factor, Indices, Rotary
+from heedful._parts import Factor, Indices, Rotary, Window
 from heedful._planning import ArgumentOrder, Explanation, Plan, with_parameters_of
 
 
@@ -18,7 +18,7 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     align: Literal["end", "start"] = "end",
-    window: tuple[int | None, int | None] = (None, None),
+    window: Window | None = None,
     sink_tokens: int = 0,
     chunk: int | None = None,
     mask: Array | None = None,

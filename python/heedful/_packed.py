@@ -1,11 +1,11 @@
 """Attention with FP16 sums on Q, K and V that are stored beforehand in the order in which tensor cores take them."""
 
-import operator
 from typing import Any, Literal, NamedTuple
 
 from heedful import _native
 from heedful._frameworks.base import Array, dtype_name
-from heedful._parts import Factor, Indices, Rotary
+from heedful._frameworks.numbers import integer
+from heedful._parts import Factor, Indices, Rotary, Window
 
 
 class Packed(NamedTuple):
@@ -75,7 +75,7 @@ def attention_packed(
     scale: float | None = None,
     causal: bool = False,
     align: Literal["end", "start"] = "end",
-    window: tuple[int | None, int | None] = (None, None),
+    window: Window | None = None,
     sink_tokens: int = 0,
     chunk: int | None = None,
     mask: Array | None = None,
@@ -103,4 +103,4 @@ def attention_packed(
 
 
 def _describe(arrays: tuple[Array, Array], source: Array, offset: int) -> Packed:
-    return Packed(*arrays, operator.index(offset) + source.shape[1], source.shape[3], dtype_name(source.dtype))
+    return Packed(*arrays, integer(offset, "offset") + source.shape[1], source.shape[3], dtype_name(source.dtype))

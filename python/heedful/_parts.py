@@ -9,6 +9,9 @@ from heedful._frameworks.base import Array
 Indices: TypeAlias = Any
 """An int32 or int64 array, a list of ints, or an int that holds for every sequence or token."""
 
+Window: TypeAlias = Any
+"""`(left, right)`, each an int or None for no bound; or an array of two ints."""
+
 Factor: TypeAlias = Any
 """A number, or an FP32 array."""
 

@@ -2,13 +2,14 @@
 
 import abc
 import functools
-import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from heedful._frameworks.numbers import integer
 
 Array: TypeAlias = Any
 """A PyTorch, NumPy, CuPy or JAX array."""
@@ -46,19 +47,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(scalar_type)
 
 
-def _saturate(values: Any) -> Any:
+def _saturate(values: Any, name: str) -> Any:
     if isinstance(values, list | tuple | range):
-        return [_saturate(value) for value in values]
-    if not isinstance(values, int | np.integer) or isinstance(values, bool):
-        raise TypeError(type(values).__name__)
-    return min(max(operator.index(values), INT32_MIN), INT32_MAX)
+        return [_saturate(value, name) for value in values]
+    if type(values) is not int:
+        values = integer(values, name, "an int32 or int64 array, a list of ints, or an int")
+    return min(max(values, INT32_MIN), INT32_MAX)
 
 
 def _int32_array(values: object, name: str) -> npt.NDArray[np.int32]:
+    saturated = _saturate(values, name)
     try:
-        return np.array(_saturate(values), np.int32)
-    except TypeError as error:
-        raise TypeError(f"{name}: got {error}; expected an int32 or int64 array, a list of ints, or an int") from None
+        return np.array(saturated, np.int32)
     except ValueError:
         raise ValueError(f"{name}: got lists of different lengths; pad them to one length") from None
 
@@ -71,6 +71,9 @@ class Adapter(abc.ABC):
 
     forward_ad: ModuleType | None = None
     """With the exchange API: the module whose `_current_level` tells whether arrays may have tangents."""
+
+    has_tensor_flags = False
+    """Whether arrays have PyTorch's `requires_grad`, `is_neg` and `resolve_neg`."""
 
     tracing_probes: tuple[Callable[[], object], ...] = ()
     """Every call asks these, so they must be cheap. If one answers true, `refuse_tracing` follows."""

@@ -6,11 +6,13 @@ import torch
 from torch.autograd import forward_ad
 
 from heedful._frameworks.base import CPU, Adapter, Array, Fields, dtype_name
+from heedful._frameworks.torch_gradients import refuse_tangent
 
 
 class TorchAdapter(Adapter):
     uses_exchange_api = True
     forward_ad = forward_ad
+    has_tensor_flags = True
     tracing_probes = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
 
     # Bound directly: a Python frame around them would be a tenth of a call's cost.
@@ -18,13 +20,11 @@ class TorchAdapter(Adapter):
     note_write = staticmethod(torch.autograd.graph.increment_version)
 
     def export(self, array: Array, name: str) -> Fields:
-        refuse_gradients(array, name)
+        refuse_tangent(array, name)
         if array.layout != torch.strided or array.is_nested:
             raise TypeError(f"{name}: got a sparse or nested tensor; expected a dense one")
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(f"{name}: got a tensor on {array.device}; expected the CPU or a CUDA GPU")
-        if array.is_neg():
-            raise ValueError(f"{name}: got a lazily negated view; call resolve_neg() on it")
         size = array.element_size()
         strides = tuple([stride * size for stride in array.stride()])
         gpu = array.get_device() if array.is_cuda else CPU
@@ -52,21 +52,6 @@ class TorchAdapter(Adapter):
 
     def stream(self, gpu: int) -> int:
         return int(torch.cuda.current_stream(gpu).cuda_stream)
-
-
-def needs_gradients(tensor: torch.Tensor) -> bool:
-    return bool(tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor)
-
-
-def refuse_gradients(tensor: torch.Tensor, name: str) -> None:
-    if needs_gradients(tensor):
-        # no_grad() does not stop forward mode.
-        cure = "" if _has_tangent(tensor) else "call under torch.inference_mode() or torch.no_grad(), or "
-        raise ValueError(f"{name}: it requires gradients, which heedful does not compute; {cure}detach it")
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _address(tensor: torch.Tensor, name: str) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import heedful
-from heedful._frameworks.torch_adapter import refuse_gradients
+from heedful._frameworks.torch_gradients import needs_gradients, refuse_tangent
 from heedful._native import GPU_ROW_ALIGNMENT
 from heedful._torch import traced
 
@@ -41,13 +41,16 @@ def warn_once(message: str) -> None:
 
 
 def number(value: Any, name: str) -> Any:
-    """PyTorch's extensions take a tensor of one element for a number, and read it from the device."""
+    """PyTorch's extensions take a tensor of one element for a number, and read it from the device.
+
+    One that needs gradients stays a tensor, so that heedful's results depend on it.
+    """
     if not isinstance(value, torch.Tensor):
         return value
     if value.numel() != 1:
         raise TypeError(f"{name}: got a tensor of shape {list(value.shape)}; expected a number")
-    refuse_gradients(value, name)
-    return value.item()
+    refuse_tangent(value, name)
+    return value if needs_gradients(value) else value.item()
 
 
 def readable(tensor: torch.Tensor, name: str) -> torch.Tensor:

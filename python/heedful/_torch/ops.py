@@ -9,9 +9,12 @@ from typing import Any, TypeAlias
 import torch
 
 import heedful
-from heedful._frameworks.torch_adapter import refuse_gradients
+from heedful._frameworks.torch_gradients import bar_backward, check_targets, refuse_tangent
 
 Arguments: TypeAlias = dict[str, Any]
+
+_LIBRARY = torch.library.Library("heedful", "FRAGMENT")
+_DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
 
 def _tensors(*names: str) -> dict[str, str]:
@@ -68,6 +71,11 @@ def _regroup(arguments: Arguments) -> Arguments:
     return arguments
 
 
+def _tensors_in(arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
+    listed = {name: value if isinstance(value, (list, tuple)) else [value] for name, value in arguments.items()}
+    return [(name, each) for name, values in listed.items() for each in values if isinstance(each, torch.Tensor)]
+
+
 def _define(
     name: str,
     operands: str,
@@ -78,6 +86,7 @@ def _define(
 ) -> None:
     options = {**options, "backend": "str"}
     names = [*(operand.split()[-1] for operand in operands.split(",")), *options]
+    written = [operand.split()[-1] for operand in operands.split(",") if "!" in operand]
 
     def by_name(values: tuple[Any, ...]) -> Arguments:
         # The dispatcher passes everything by position, and drops trailing defaults.
@@ -86,18 +95,28 @@ def _define(
     def run(*values: Any) -> Any:
         return kernel(_regroup(by_name(values)))
 
-    def run_fake(*values: Any) -> Any:
+    def run_with_autograd(keys: Any, *values: Any) -> Any:
+        """`register_autograd` takes no op that writes to its operands."""
+        keys = keys & torch._C._after_autograd_keyset
+        if keys.highestPriorityTypeId() in _DEVICE_KEYS:
+            return run(*values)  # the function tells autograd itself, and a second dispatch would cost time
         arguments = by_name(values)
-        for name, value in arguments.items():
-            for tensor in value if isinstance(value, list) else [value]:
-                if isinstance(tensor, torch.Tensor):
-                    refuse_gradients(tensor, name)
-        return fake(arguments)
+        named = _tensors_in(arguments)
+        for argument, tensor in named:
+            refuse_tangent(tensor, argument)
+        sources, targets = [tensor for _, tensor in named], {each: arguments[each] for each in written}
+        check_targets(targets, sources)
+        with torch._C._AutoDispatchBelowAutograd():
+            results = getattr(torch.ops.heedful, name).default.redispatch(keys, *values)
+        outputs = results if isinstance(results, tuple) else () if results is None else (results,)
+        bar_backward(targets | dict(zip(("out", "lse"), outputs, strict=False)), sources)
+        return results
 
     declared = ", ".join(f"{kind}? {option}=None" for option, kind in options.items())
     torch.library.define(f"heedful::{name}", f"({operands}, {declared}) -> {returns}", tags=torch.Tag.pt2_compliant_tag)
     torch.library.impl(f"heedful::{name}", ("cpu", "cuda"), run)
-    torch.library.register_fake(f"heedful::{name}", run_fake)
+    torch.library.register_fake(f"heedful::{name}", lambda *values: fake(by_name(values)))
+    _LIBRARY.impl(name, run_with_autograd, "Autograd", with_keyset=True)
 
 
 def _state(result: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,22 +1,24 @@
 """PyTorch's scaled_dot_product_attention, and the routing of PyTorch's own function to it."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode
+from torch.nn.attention.bias import CausalBias
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 import heedful
-from heedful._frameworks.torch_adapter import needs_gradients
+from heedful._frameworks.torch_gradients import has_tangent
 from heedful._native import LARGEST_DIM, LARGEST_PACKED_DIM
-from heedful._torch import api, autocast, call_renaming, number, warn_once
+from heedful._torch import api, autocast, number, sdpa_op, warn_once
 
-_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask", "causal": "is_causal"}
+_PYTORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # its name in torch.nn.functional may be reassigned
 _TURING = 75
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # torch.export traces with the last
+
+_replaced = _PYTORCH_SDPA  # what restore_sdpa puts back
 
 
 def scaled_dot_product_attention(
@@ -31,9 +33,49 @@ def scaled_dot_product_attention(
 ) -> torch.Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, on `[..., heads, len, dim]` tensors.
 
-    A call that heedful cannot compute, such as one with gradients or dropout, goes to PyTorch with one warning.
+    A call that heedful cannot compute, such as one with dropout, goes to PyTorch with one warning. So does the backward
+    pass.
     """
+    if _stands_in() and any(isinstance(mode, Route) for mode in _get_current_function_mode_stack()):
+        # A route has options of its own, and sees only PyTorch's function.
+        return _PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return attend("fp32", query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def replace_sdpa() -> None:
+    """Makes heedful's function `torch.nn.functional.scaled_dot_product_attention`, in every thread.
+
+    References to PyTorch's that were taken earlier stay as they are.
+    """
+    global _replaced
+    if not _stands_in():
+        _replaced = torch.nn.functional.scaled_dot_product_attention
+        torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
+    _keep_causal_bias_working()
+
+
+def restore_sdpa() -> None:
+    """Undoes `replace_sdpa`."""
+    if _stands_in():
+        torch.nn.functional.scaled_dot_product_attention = _replaced
+
+
+def _stands_in() -> bool:
+    return torch.nn.functional.scaled_dot_product_attention is scaled_dot_product_attention
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep_causal_bias_working() -> None:
+    """`causal_lower_right` knows SDPA by its name, and any other function would read its uninitialised elements."""
+    handle = CausalBias.__torch_function__.__func__
+    if handle.__module__ == __name__:
+        return
+
+    def handle_either(kind: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = torch.nn.functional.scaled_dot_product_attention if function is _PYTORCH_SDPA else function
+        return handle(kind, named, types, args, kwargs)
+
+    CausalBias.__torch_function__ = classmethod(handle_either)
 
 
 def route_sdpa(*, accumulate: Literal["fp32", "fp16"] = "fp32") -> "Route":
@@ -59,10 +101,10 @@ class Route(TorchFunctionMode):  # type: ignore[misc]
         self.used = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is _PYTORCH_SDPA:
             self.used = True
             function = self.target
-        elif function is torch.nn.functional.multi_head_attention_forward:
+        elif function is torch.nn.functional.multi_head_attention_forward and not _stands_in():
             warn_once("heedful cannot reach the attention inside torch.nn.MultiheadAttention, so PyTorch computes it")
         elif function is torch.Tensor.unflatten:
             function = torch.unflatten  # the same, but torch.compile can trace it from here
@@ -91,22 +133,18 @@ def attend(
     lack = _lack(query, key, value, attn_mask, dropout_p, enable_gqa, accumulate)
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes such calls of scaled_dot_product_attention")
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        if isinstance(attn_mask, CausalBias) and torch.nn.functional.scaled_dot_product_attention is not _PYTORCH_SDPA:
+            _keep_causal_bias_working()
+        return _PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-    outer, kv_outer = _outer_axes(query, key, value, enable_gqa)
-    if 0 in outer:  # the last of these axes becomes the heads, of which heedful needs one
-        return query.new_empty((*outer, query.shape[-2], value.shape[-1]))
-    q, k, v = _four_axes(query, outer), _four_axes(key, kv_outer), _four_axes(value, kv_outer)
-    options = {"scale": number(scale, "scale"), "causal": is_causal, "align": "start", "accumulate": accumulate}
-    if attn_mask is not None:
-        options["mask" if attn_mask.dtype == torch.bool else "bias"] = _mask_of_four_axes(attn_mask, outer)
-    if query.is_contiguous():  # PyTorch's result follows the query's layout, and callers view() it accordingly
-        options["out"] = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2)
-    operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = call_renaming(api().attention, _NAMES, *operands, **options).transpose(1, 2)
-    return out if len(outer) == 2 else out.reshape(*outer, *out.shape[2:])
+    scale = number(scale, "scale")
+    # PyTorch's result follows the query's layout, and callers view() it accordingly.
+    call = query, key, value, attn_mask, is_causal, scale, enable_gqa, accumulate, query.is_contiguous()
+    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in call[:4])
+    # PyTorch has no gradient for the scale, so with one that needs it the backward pass raises.
+    if trains and not isinstance(scale, torch.Tensor):
+        return sdpa_op.trainable(*call)
+    return sdpa_op.compute(api(), *call)
 
 
 def _lack(
@@ -124,8 +162,8 @@ def _lack(
     for tensor in (query, key, value) if mask is None else (query, key, value, mask):
         if type(tensor) not in _PLAIN_TENSORS or tensor.is_nested:
             return "nested tensors or tensor subclasses"
-        if needs_gradients(tensor):
-            return "gradients"
+        if has_tangent(tensor):
+            return "gradients in forward mode"
     if dropout_p != 0:
         return "dropout"
     if not (query.is_cpu or (query.is_cuda and _has_gpu_backend())):
@@ -161,37 +199,3 @@ def _is_turing(gpu: int) -> bool:
 @functools.cache
 def _turing_gpus() -> set[int]:
     return {device.number for device in heedful.devices() if device.compute_capability == _TURING}
-
-
-def _outer_axes(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """What the axes before [len, dim] broadcast to: for the query, and for the key and value."""
-    outer, kv_outer = query.shape[:-2], key.shape[:-2]
-    if kv_outer == value.shape[:-2] and (outer == kv_outer or (enable_gqa and outer[:-1] == kv_outer[:-1])):
-        return outer, kv_outer  # the usual case, for which broadcast_shapes is too slow
-    try:
-        if enable_gqa:
-            batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
-            return (*batch, outer[-1]), (*batch, kv_outer[-1])
-        outer = torch.broadcast_shapes(outer, kv_outer, value.shape[:-2])
-    except RuntimeError:
-        raise ValueError(
-            f"key: got shape {list(key.shape)}, with a query of {list(query.shape)} and a value of {list(value.shape)};"
-            " the axes before the last two must broadcast, and fewer heads need enable_gqa=True"
-        ) from None
-    return outer, outer
-
-
-def _four_axes(tensor: torch.Tensor, outer: tuple[int, ...]) -> torch.Tensor:
-    if tensor.ndim == 4 and tensor.shape[:2] == outer:
-        return tensor
-    heads = outer[-1] if outer else 1
-    return tensor.expand(*outer, -1, -1).reshape(math.prod(outer[:-1]), heads, *tensor.shape[-2:])
-
-
-def _mask_of_four_axes(mask: torch.Tensor, outer: tuple[int, ...]) -> torch.Tensor:
-    """heedful broadcasts a mask itself, but over one batch axis only."""
-    if len(outer) <= 2 or mask.ndim <= 3:
-        return mask
-    return _four_axes(mask, (*outer[:-1], mask.shape[-3]))

@@ -3,12 +3,19 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 import heedful._torch.ops  # noqa: F401
+from heedful._frameworks.numbers import integer, real, window_bounds
+from heedful._frameworks.torch_gradients import needs_gradients
 from heedful._parts import Rotary
 
-_PER_SEQUENCE = ("seqlens_q", "seqlens_k", "leftpad_k", "cache_rows")
+_INTEGERS = ("sink_tokens", "chunk", "max_seqlen_q", "max_seqlen_k", "sm_margin", "splits")
+_INDICES = (
+    *("seqlens_q", "seqlens_k", "leftpad_k", "cache_rows", "page_table", "positions", "slots"),
+    *("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_new"),
+)
 _FACTORS = ("q_scale", "k_scale", "v_scale", "kv_scale", "out_scale")
 _DIVISORS_OF_AN_APPEND = ("k_scale", "v_scale", "kv_scale")
 _LARGEST_FACTOR = torch.finfo(torch.float32).max
@@ -36,45 +43,48 @@ def apply_rotary(x: torch.Tensor, rotary: Rotary, *, out: torch.Tensor | None = 
 
 
 def append_kv(k_cache: torch.Tensor, v_cache: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> None:
-    torch.ops.heedful.append_kv(
-        k_cache, v_cache, k, v, **_spread(options, k, options.get("cu_seqlens_new"), appends=True)
-    )
+    torch.ops.heedful.append_kv(k_cache, v_cache, k, v, **_spread(options, k, appends=True))
 
 
 def _step(reading_op: Any, appending_op: Any, operands: list[torch.Tensor], options: dict[str, Any]) -> Any:
     append = options.pop("append", None)
-    options = _spread(options, operands[0], options.get("cu_seqlens_q"), appends=append is not None)
+    options = _spread(options, operands[0], appends=append is not None)
     if append is None:
         return _deliver_state(reading_op, operands, options)
     return _deliver_state(appending_op, [*operands, *append], options)
 
 
-def _spread(
-    options: dict[str, Any], tokens: torch.Tensor, offsets: Any = None, *, appends: bool = False
-) -> dict[str, Any]:
-    """A function's options as those of its op. `tokens`, with its `offsets` if packed, tells the batch."""
-    batch = tokens.shape[0] if offsets is None else len(offsets) - 1
-    spread = {}
+def _spread(options: dict[str, Any], like: torch.Tensor, *, appends: bool = False) -> dict[str, Any]:
+    """A function's options as those of its op, with new tensors on the device of `like`."""
+    spread: dict[str, Any] = {}
     for name, value in options.items():
         if value is None:
             continue
         if name in ("plan", "workspace"):
             raise ValueError(f"{name}: a traced call makes its own; leave it out under torch.compile")
         if name == "window":
-            spread["window_left"], spread["window_right"] = value
+            for side, bound in zip(("left", "right"), window_bounds(value, name), strict=True):
+                spread[f"window_{side}"] = None if bound is None else _integer(bound, name)
         elif name == "rotary":
             for field, part in zip(Rotary._fields, value, strict=True):
-                spread[f"rotary_{field}"] = _from_list(part, tokens)
-        elif name == "splits" and not isinstance(value, int):
-            spread["splits_per_sequence"] = _from_list(value, tokens)
+                is_index = field.startswith("positions") and part is not None
+                spread[f"rotary_{field}"] = _indices(part, like, f"rotary.{field}") if is_index else part
+        elif name == "splits" and _has_axes(value):
+            spread["splits_per_sequence"] = _indices(value, like, name)
+        elif name in _INTEGERS:
+            spread[name] = _integer(value, name)
+        elif name in _INDICES:
+            spread[name] = _indices(value, like, name)
+        elif name in ("scale", "softcap") and isinstance(value, torch.Tensor):
+            if needs_gradients(value):
+                raise ValueError(f"{name}: it requires gradients, but a traced call takes it as a number; detach it")
+            spread[name] = real(value, name)
         elif name == "out_dtype" and isinstance(value, str):
             spread[name] = getattr(torch, value)
         elif name in _FACTORS and not isinstance(value, torch.Tensor):
-            spread[name] = _from_number(value, tokens, name, divides=appends and name in _DIVISORS_OF_AN_APPEND)
-        elif name in _PER_SEQUENCE and isinstance(value, int):
-            spread[name] = tokens.new_full((batch,), value, dtype=torch.int64)
+            spread[name] = _from_number(value, like, name, divides=appends and name in _DIVISORS_OF_AN_APPEND)
         else:
-            spread[name] = _from_list(value, tokens)
+            spread[name] = value
     return spread
 
 
@@ -87,8 +97,28 @@ def _from_number(value: float, like: torch.Tensor, name: str, *, divides: bool) 
     return like.new_full((), value, dtype=torch.float32)
 
 
-def _from_list(value: Any, like: torch.Tensor) -> Any:
-    return torch.tensor(value, device=like.device) if isinstance(value, (list, tuple)) else value
+def _integer(value: Any, name: str) -> Any:
+    return value if isinstance(value, torch.SymInt) else integer(value, name)
+
+
+def _has_axes(value: Any) -> bool:
+    return isinstance(value, (list, tuple, range)) or (isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0)
+
+
+def _indices(value: Any, like: torch.Tensor, name: str) -> torch.Tensor:
+    """One integer becomes a tensor with no axes, which the library takes for every sequence or token."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value, device=like.device)
+    if _has_axes(value):
+        return torch.tensor(_integers(value, name), dtype=torch.int64, device=like.device)
+    return like.new_full((), _integer(value, name), dtype=torch.int64)
+
+
+def _integers(values: Any, name: str) -> Any:
+    listed = isinstance(values, (list, tuple, range))
+    return [_integers(value, name) for value in values] if listed else _integer(values, name)
 
 
 def _deliver_state(op: Any, operands: list[Any], options: dict[str, Any]) -> Any:

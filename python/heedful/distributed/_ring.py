@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import heedful
+from heedful._frameworks.numbers import integer
 from heedful._parts import Factor
 from heedful.distributed._shards import as_bytes, check_share, chunks, place, share
 from heedful.distributed._states import finish
@@ -40,13 +41,14 @@ def ring_attention(
     options |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "sm_margin": sm_margin}
     # A bad call fails here, before it leaves a transfer pending.
     heedful.explain(q, k, v, causal=causal, sink_logits=sink_logits, out_dtype=out_dtype, **options)
+    length = integer(length, "length")
     check_share("q", q, 1, length, group)
     check_share("k", k, 1, length, group)
     options |= {"out_dtype": torch.float32, "return_lse": True}
 
     rank, ranks = place(group)
     late = slice(len(chunks(length, rank, ranks)[0]), None)
-    held = [k.contiguous(), v.contiguous()]
+    held = [x.resolve_neg().contiguous() for x in (k, v)]
     for step in range(ranks):
         owner = (rank - step) % ranks
         last = step == ranks - 1

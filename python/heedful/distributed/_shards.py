@@ -7,7 +7,8 @@ causal mask, every rank then has the same work in every step.
 import torch
 import torch.distributed as dist
 
-from heedful._frameworks.torch_adapter import refuse_gradients
+from heedful._frameworks.numbers import integer
+from heedful._frameworks.torch_gradients import bar_backward, refuse_tangent
 
 
 def chunks(length: int, rank: int, ranks: int) -> tuple[range, range]:
@@ -47,19 +48,21 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def shard(whole: torch.Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """This rank's tokens of a sequence along `dim`: of hidden states, token ids or positions alike."""
+    dim = integer(dim, "dim")
     own = chunks(whole.shape[dim], *place(group))
     return torch.cat([whole.narrow(dim, chunk.start, len(chunk)) for chunk in own], dim)
 
 
 def gather(part: torch.Tensor, *, length: int, dim: int = 1, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """Undoes `shard`: every rank gets all `length` tokens, in order."""
-    refuse_gradients(part, "part")
+    refuse_tangent(part, "part")
+    length, dim = integer(length, "length"), integer(dim, "dim")
     check_share("part", part, dim, length, group)
     _, ranks = place(group)
     part = part.movedim(dim, 0)
     # Gloo gathers only tensors of one size.
     own = part.new_zeros((max(share(length, rank, ranks) for rank in range(ranks)), *part.shape[1:]))
-    own[: len(part)] = part
+    own[: len(part)] = part.detach()
     parts = own.new_empty((ranks, *own.shape))
     dist.all_gather([as_bytes(each) for each in parts], as_bytes(own), group=group)
     whole = part.new_empty((length, *part.shape[1:]))
@@ -67,4 +70,6 @@ def gather(part: torch.Tensor, *, length: int, dim: int = 1, group: dist.Process
         early, late = chunks(length, rank, ranks)
         whole[early.start : early.stop] = parts[rank, : len(early)]
         whole[late.start : late.stop] = parts[rank, len(early) : len(early) + len(late)]
-    return whole.movedim(0, dim).contiguous()
+    whole = whole.movedim(0, dim).contiguous()
+    bar_backward({"whole": whole}, [part])
+    return whole

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import torch
 
-from heedful._frameworks.torch_adapter import refuse_gradients
 from heedful._torch import refuse_dropout, sdpa, warn_once
 
 _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
@@ -114,7 +113,4 @@ def _attend(
     **kwargs: Any,
 ) -> torch.Tensor:
     refuse_dropout(dropout_p, "dropout_p")
-    for name, tensor in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
-        if tensor is not None:
-            refuse_gradients(tensor, name)
     return sdpa.attend(accumulate, query, key, value, attn_mask, dropout_p, *args, **kwargs)

@@ -89,10 +89,24 @@ def check_refusals(backend):
         sharded_attention(x, x, x, window=(8, 0))
     with pytest.raises(ValueError, match=r"^plan: "):
         sharded_attention(x, x, x, causal=True, plan=heedful.plan(x, x, x, causal=True))
-    with pytest.raises(ValueError, match=r"^part: it requires gradients"):
-        gather(x.clone().requires_grad_(), length=4 * dist.get_world_size())
     with pytest.raises(ValueError, match=r"^newest_rank: "):
         sharded_attention(x, x, x, newest_rank=99)
+
+
+def check_gradients_and_integers(backend):
+    x = backend.random().normal(1, 4, 2, 64, dtype=backend.half)
+    length, plain = torch.tensor(4 * dist.get_world_size()), {"window": None, "sink_tokens": torch.tensor(0)}
+    calls = [
+        lambda source: gather(source, length=length),
+        lambda source: ring_attention(x, source, x, length=length, causal=True),
+        lambda source: sharded_attention(x, x, source, newest_rank=torch.tensor(0), **plain),
+        lambda source: sharded_attention(x, x, x, sink_logits=source[0, 0, :, 0]),
+    ]
+    for call in calls:
+        out = call(x.clone().requires_grad_())
+        assert torch.equal(out, call(x))
+        with pytest.raises(RuntimeError, match="heedful computes no gradients"):
+            out.sum().backward()
 
 
 def stage_transfers_on_the_host():
@@ -121,6 +135,7 @@ def main(transport, device):
     precise = backend.sized(cpu=FP32, gpu=FP16)
 
     check_refusals(backend)
+    check_gradients_and_integers(backend)
     for causal in (True, False):
         check_ring(backend, None, precise, 192, causal=causal)
         check_ring(

@@ -1,5 +1,6 @@
 """heedful.scaled_dot_product_attention means what PyTorch's does, and route_sdpa sends PyTorch's to it."""
 
+import concurrent.futures
 import subprocess
 import sys
 import threading
@@ -94,13 +95,52 @@ def assert_goes_to_pytorch(lack, *args, **options):
     return out
 
 
-def test_gradients_go_to_pytorch(backend):
-    x = backend.random().normal(1, 2, 9, 64, dtype=backend.half)
-    value = x.clone().requires_grad_()
-    assert_goes_to_pytorch("gradients", x, x, value).sum().backward()
-    assert value.grad.any()
-    with torch.no_grad():
-        assert_as_pytorch(heedful.scaled_dot_product_attention(x, x, value), x, x, value)
+@pytest.mark.parametrize("trained", ["qkvm", "v", "m"])
+def test_the_forward_pass_is_heedfuls_and_the_backward_pass_pytorchs(backend, calls, trained):
+    shapes = {"q": (2, 4, 16, 64), "k": (2, 2, 16, 64), "v": (2, 2, 16, 64), "m": (16, 16)}
+    random, options = backend.random(), {"scale": 0.1, "enable_gqa": True}
+    inputs = [
+        random.normal(*shape, dtype=backend.half).requires_grad_(name in trained) for name, shape in shapes.items()
+    ]
+    wanted, weights = [each for each in inputs if each.requires_grad], random.normal(*shapes["q"], dtype=backend.half)
+    out = heedful.scaled_dot_product_attention(*inputs, **options)
+    assert len(calls) == 1
+    assert_as_pytorch(out, *inputs, **options)
+    with pytest.warns(UserWarning, match="PyTorch computes the backward pass"):
+        gradients = torch.autograd.grad(out.mul_(weights).sum(), wanted)
+    torch.testing.assert_close(gradients, torch.autograd.grad(pytorch_sdpa(*inputs, **options), wanted, weights))
+
+
+def test_second_derivatives_of_one_tensor_in_three_places():
+    def derivatives(attend):
+        (first,) = torch.autograd.grad(attend(x, x, x, is_causal=True).square().sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    x = torch.randn(1, 2, 9, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derivatives(pytorch_sdpa)
+    with pytest.warns(UserWarning, match="backward pass"):
+        ours = derivatives(heedful.scaled_dot_product_attention)
+    for got, wanted in zip(ours, expected, strict=True):
+        assert (got - wanted).norm() <= accuracy.RELATIVE_L2[FP32] * wanted.norm()
+
+
+def test_training_under_autocast_and_a_route(backend, calls):
+    def gradient():
+        with torch.autocast(backend.device.type, backend.half):
+            out = pytorch_sdpa(x, *others, mask)
+        return torch.autograd.grad(out.sum(), x)
+
+    random = backend.random()
+    x, others, mask = (
+        random.normal(1, 2, 16, 64).requires_grad_(),
+        random.normal(2, 1, 2, 16, 64),
+        random.normal(16, 16),
+    )
+    with heedful.route_sdpa(), pytest.warns(UserWarning, match="backward pass"):
+        routed = gradient()
+    assert len(calls) == 1
+    torch.testing.assert_close(routed, gradient())
 
 
 def test_tangents_go_to_pytorch(cpu_backend):
@@ -180,12 +220,68 @@ def test_routing_holds_in_its_thread_and_until_it_ends(backend, calls):
 
 
 def test_routing_falls_back_too():
-    x = torch.ones(1, 2, 9, 16, requires_grad=True)
+    x = torch.ones(1, 2, 9, 16)
     with heedful.route_sdpa():
-        with pytest.warns(UserWarning, match="gradients"):
-            assert pytorch_sdpa(x, x, x).requires_grad
+        with pytest.warns(UserWarning, match="dropout"):
+            assert not pytorch_sdpa(x, x, x, dropout_p=1.0).any()
         with pytest.warns(UserWarning, match="MultiheadAttention"):
             torch.nn.MultiheadAttention(16, 2)(x[0], x[0], x[0], need_weights=False)
+
+
+@pytest.fixture
+def replaced():
+    heedful.replace_sdpa()
+    yield torch.nn.functional.scaled_dot_product_attention
+    heedful.restore_sdpa()
+
+
+def test_replacing_holds_in_every_thread_until_it_is_undone(backend, calls, replaced):
+    def attend():
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = backend.random().normal(1, 2, 33, 64, dtype=backend.half)
+    heedful.replace_sdpa()
+    with concurrent.futures.ThreadPoolExecutor() as other:
+        assert_as_pytorch(other.submit(attend).result(), x, x, x)
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(), attend())
+    assert len(calls) == 3
+    heedful.restore_sdpa()
+    assert torch.nn.functional.scaled_dot_product_attention is pytorch_sdpa
+
+
+def test_the_replacement_falls_back(replaced):
+    wide, x = torch.randn(1, 1, 3, 640), torch.randn(1, 2, 9, 16)
+    with pytest.warns(UserWarning, match="head dims"):
+        assert torch.equal(replaced(wide, wide, wide), pytorch_sdpa(wide, wide, wide))
+    mask, q = torch.ones(4, 9, dtype=torch.bool).tril(5), x[:, :, :4]
+    with pytest.warns(UserWarning, match="subclasses"):
+        for attend in (pytorch_sdpa, replaced):
+            assert_as_pytorch(attend(q, x, x, causal_lower_right(4, 9)), q, x, x, mask)
+
+
+def test_a_route_keeps_its_options_under_the_replacement(calls, replaced):
+    x = torch.randn(1, 2, 9, 16, dtype=BF16)
+    with heedful.route_sdpa(accumulate="fp16"):
+        replaced(x, x, x)
+        pytorch_sdpa(x, x, x)
+        torch.nn.MultiheadAttention(16, 2, dtype=BF16)(x[0], x[0], x[0], need_weights=False)
+    assert [options["accumulate"] for options in calls] == ["fp16", "fp16", "fp32"]
+
+
+def test_a_wrapper_that_is_assigned_before_heedful_is_imported():
+    script = """
+import torch, torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+def attend(*arguments, **options):
+    import heedful
+    return heedful.scaled_dot_product_attention(*arguments, **options)
+x = torch.randn(1, 1, 3, 640)
+call = x[:, :, :2], x, x, causal_lower_right(2, 3)
+expected = F.scaled_dot_product_attention(*call)
+F.scaled_dot_product_attention = attend
+assert torch.equal(F.scaled_dot_product_attention(*call), expected)
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
 
 
 def test_heedful_imports_pytorch_only_on_demand():

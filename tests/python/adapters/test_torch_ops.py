@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -16,6 +17,14 @@ from harness.values import rotary_tables
 from heedful.compat import cutlass_mla, flash_attn, flash_attn_3, flash_mla
 
 ops = torch.ops.heedful
+
+
+class Index:
+    def __init__(self, value):
+        self.value = value
+
+    def __index__(self):
+        return self.value
 
 
 @pytest.fixture(autouse=True)
@@ -154,19 +163,51 @@ def test_routing_and_export_leave_the_op_in_the_graph():
     assert ["torch.ops.heedful.attention" in graph.code for graph in graphs] == [True, True]
 
 
-def test_compiled_sdpa_leaves_gradients_to_pytorch():
-    x = torch.randn(1, 2, 9, 16, requires_grad=True)
-    compiled = torch.compile(lambda x: heedful.scaled_dot_product_attention(x, x, x), fullgraph=True, backend="eager")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, x: torch.compile(module, fullgraph=True, backend="aot_eager"),
+        lambda module, x: torch.export.export(module, (x,), strict=False).module(),
+    ],
+    ids=["compile", "export"],
+)
+def test_traced_sdpa_trains(backend, calls, trace):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return heedful.scaled_dot_product_attention(x, x, 2 * x, is_causal=True)
+
+    x = backend.random().normal(1, 2, 9, 64, dtype=backend.half).requires_grad_()
     with pytest.warns(UserWarning, match="gradients"):
-        assert compiled(x).requires_grad
+        out, expected = trace(Attend(), x)(x), Attend()(x)
+        gradients = [torch.autograd.grad(each, x, x.detach()) for each in (out, expected)]
+    assert len(calls) == 2
+    assert torch.equal(out, expected)
+    torch.testing.assert_close(*gradients)
 
 
-def test_no_result_is_silently_detached():
-    x = torch.randn(1, 9, 2, 16, requires_grad=True)
-    with pytest.raises(ValueError, match="q: it requires gradients"):
-        ops.attention(x, x, x)
-    with pytest.raises(Exception, match="q: it requires gradients"):  # wrapped by the compiler
-        torch.compile(lambda x: heedful.attention(x, x, x), fullgraph=True, backend="aot_eager")(x)
+@pytest.mark.parametrize("number", [np.int64, torch.tensor, Index])
+def test_whatever_stands_for_an_int_compiles(backend, number):
+    def attend(q, k, cos):
+        q = heedful.apply_rotary(q, heedful.Rotary(cos, cos), positions=three)
+        first = heedful.attention(q, k, k, window=(three, None), seqlens_k=seven, splits=three, chunk=seven)
+        return first, heedful.attention(q, k, k, window=pair), heedful.attention(q, k, k, window=None)
+
+    random, three, seven, pair = backend.random(), number(3), number(7), torch.tensor([3, 1])
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_compiles(attend, *random.normal(2, 2, 9, 2, 64, dtype=backend.half), random.normal(9, 32))
+
+
+def test_compiled_sequences_cannot_append_to_one_row():
+    def step(new, k, v):
+        return heedful.attention(new, k, v, append=(new, new), seqlens_k=3, cache_rows=0)
+
+    with pytest.raises(ValueError, match=r"^cache_rows: got one row for 2 sequences"):
+        torch.compile(step, fullgraph=True, backend="eager")(torch.ones(2, 1, 2, 16), *torch.zeros(2, 2, 9, 2, 16))
+
+
+def test_an_op_reads_the_negative_bit(backend):
+    q, k, v = backend.random().normal(3, 1, 9, 2, 64, dtype=backend.half)
+    assert torch.equal(ops.attention(q, k, torch._neg_view(v))[0], heedful.attention(q, k, -v))
 
 
 @pytest.mark.parametrize("function", [heedful.attention, ops.attention, flash_attn.flash_attn_func])

@@ -122,15 +122,6 @@ def test_a_read_only_numpy_array_is_read_but_not_written():
         heedful.attention(q, k, v, out=out)
 
 
-@on_libraries("torch")
-def test_gradients_are_never_dropped_silently(library):
-    q, k, v = library.normal(Q, KV, KV)
-    with pytest.raises(ValueError, match=r"^k: .*gradients"):
-        heedful.attention(q, k.requires_grad_(), v)
-    with torch.no_grad():
-        assert_attends(library, heedful.attention(q, k, v), q, k.detach(), v)
-
-
 class WithoutExchangeApi(torch.Tensor):
     """As tensors are in older versions of PyTorch."""
 
@@ -142,6 +133,50 @@ class WithoutExchangeApi(torch.Tensor):
 def test_tensors_with_and_without_the_exchange_api(library, kind):
     q, k, v = (x.as_subclass(kind) for x in library.normal(Q, KV, KV))
     assert_attends(library, heedful.attention(q, k, v, splits=2), q, k, v)
+
+
+def negated_lazily(tensor, kind):
+    """The same values, from memory that holds their negatives."""
+    return torch._neg_view(-tensor).as_subclass(kind)
+
+
+@on_libraries("torch")
+@pytest.mark.parametrize("kind", [torch.Tensor, WithoutExchangeApi])
+@pytest.mark.parametrize(
+    "name", ["q", "k", "v", "bias", "alibi_slopes", "sink_logits", "v_scale", "seqlens_q", "cos", "sin", "positions_q"]
+)
+def test_an_input_with_the_negative_bit_has_its_own_sign(library, kind, name):
+    def attend(cos, sin, positions_q, **others):
+        return heedful.attention(**others, rotary=heedful.Rotary(cos, sin, positions_q=positions_q))
+
+    names = ("bias", "alibi_slopes", "sink_logits", "v_scale", "cos", "sin")
+    arguments = dict(zip("qkv", library.normal(Q, KV, KV), strict=True))
+    arguments |= zip(names, library.normal((5, 19), (2,), (2,), (), (19, 32), (19, 32), dtype="float32"), strict=True)
+    arguments |= {"seqlens_q": library.array(np.int32([5, 3])), "positions_q": library.array(np.ones((2, 5), np.int32))}
+    with pytest.warns(UserWarning, match=f"{name}: it is a lazily negated view"):
+        out = attend(**arguments | {name: negated_lazily(arguments[name], kind)})
+    library.assert_same(out, attend(**arguments))
+
+
+@on_libraries("torch")
+@pytest.mark.parametrize("kind", [torch.Tensor, WithoutExchangeApi])
+@pytest.mark.parametrize("name", ["k", "v", "out", "lse"])
+def test_a_cache_or_an_output_with_the_negative_bit_is_refused(library, kind, name):
+    arguments = dict(zip(("q", "k", "v", "out"), library.normal(Q, KV, KV, Q), strict=True))
+    arguments["lse"] = library.array(np.zeros(Q[:-1], np.float32))
+    with pytest.raises(ValueError, match=f"^{name}: .*resolve_neg"):
+        heedful.attention(**arguments | {name: negated_lazily(arguments[name], kind)}, seqlens_k=7)
+
+
+@on_libraries("torch")
+def test_other_lazy_tensors_are_right_or_refused(library):
+    q, k, v = library.normal(Q, KV, KV)
+    wide = negated_lazily(library.array(np.int64([7, 7])), torch.Tensor)
+    assert_attends(library, heedful.attention(q, k, v, seqlens_k=wide), q, k[:, :7], v[:, :7])
+    with pytest.raises(TypeError, match=r"^v: .*no memory of its own"):
+        heedful.attention(q, k, torch._efficientzerotensor(KV, dtype=v.dtype, device=v.device))
+    with pytest.raises(TypeError, match=r"^v: .*complex64"):
+        heedful.attention(q, k, v.to(torch.complex64).conj())
 
 
 @on_libraries("torch")

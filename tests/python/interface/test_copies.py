@@ -115,10 +115,21 @@ def test_an_output_is_never_copied(library):
         heedful.attention(q, k, v, out=strided(out))
 
 
+def test_the_warning_is_shown_and_remembered_once_for_all_shapes():
+    remembered = globals().setdefault("__warningregistry__", {})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for length in range(1, 9):
+            q, k = NUMPY.normal((1, length, 2, 16 * length), (1, 3, 2, 8 * length))
+            heedful.attention(strided(q), k, k)
+    assert len(caught) == len([key for key in remembered if "heedful copied" in str(key)]) == 1
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_warning_as_an_error_comes_before_any_write():
     q, k, v, new = NUMPY.normal(WIDE_Q, KV, KV, Q)
     before = k.copy()
-    with pytest.raises(UserWarning, match="heedful copied"):
-        heedful.attention(strided(q), k, v, seqlens_k=0, append=(new, new))
+    for _ in range(2):
+        with pytest.raises(UserWarning, match="heedful copied"):
+            heedful.attention(strided(q), k, v, seqlens_k=0, append=(new, new))
     NUMPY.assert_same(k, before)
