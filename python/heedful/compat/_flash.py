@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from heedful._frameworks import numbers
 from heedful._parts import Rotary
-from heedful._torch import number
+from heedful._torch import api, call_renaming, number
 
 SCORING_NAMES = {
     "scale": "softmax_scale",
@@ -29,25 +30,77 @@ CACHE_NAMES = {
 }
 
 
+def integer(value: Any, name: str) -> Any:
+    """Beyond what heedful takes for an int, PyTorch's extensions take a bool, and a tensor of any type."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool):
+        return int(value)
+    return numbers.integer(value.long() if isinstance(value, torch.Tensor) else value, name)
+
+
+def positive_or_none(value: Any, name: str) -> int | None:
+    """The originals turn an option off with 0 or any negative number."""
+    count = integer(value, name)
+    return count if count > 0 else None
+
+
 def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
     try:
-        window = tuple([None if bound < 0 else bound for bound in window_size])
-    except TypeError:
+        left, right = window_size
+    except (TypeError, ValueError):
         raise TypeError(f"window_size: got {window_size!r}; expected two ints, with -1 for no bound") from None
-    scale, softcap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")
-    return {"scale": scale, "causal": bool(causal), "window": window, "softcap": softcap or None}
+    left, right = integer(left, "window_size"), integer(right, "window_size")
+    window = (None if left < 0 else left, None if right < 0 else right)
+    scale, cap = number(softmax_scale, "softmax_scale"), number(softcap, "softcap")
+    return {"scale": scale, "causal": bool(causal), "window": window, "softcap": cap if cap and not cap < 0 else None}
 
 
-def splits(num_splits: int) -> int | None:
-    try:
-        return num_splits if num_splits > 0 else None
-    except TypeError:
-        raise TypeError(f"num_splits: got {num_splits!r}; expected an int, with 0 for heedful's choice") from None
+def packing(
+    cu_seqlens_q: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+    max_seqlen_q: int | None,
+    seqused_q: torch.Tensor | None = None,
+) -> dict[str, Any]:
+    """The originals read all of a sequence's keys whatever `max_seqlen_k` says, so it cannot serve as a bound."""
+    longest = None if cu_seqlens_q is None or max_seqlen_q is None else integer(max_seqlen_q, "max_seqlen_q")
+    keys_are_the_queries = cu_seqlens_k is cu_seqlens_q and seqused_q is None
+    return {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest if keys_are_the_queries else None,
+    }
 
 
-def longest(max_seqlen: Any) -> Any:
-    """Callers often pass `lengths.max()`, which the originals read from the device too."""
-    return int(max_seqlen) if isinstance(max_seqlen, torch.Tensor) else max_seqlen
+def cache_places(
+    q: torch.Tensor,
+    cu_seqlens_q: torch.Tensor | None,
+    cache_seqlens: Any,
+    cache_batch_idx: torch.Tensor | None,
+    cache_leftpad: torch.Tensor | None,
+) -> dict[str, Any]:
+    if getattr(cache_seqlens, "ndim", None) == 0:
+        cache_seqlens = integer(cache_seqlens, "cache_seqlens")
+    if cache_batch_idx is not None:
+        cache_batch_idx = first_rows(cache_batch_idx, batch_size(q, cu_seqlens_q))
+    return {"seqlens_k": cache_seqlens, "cache_rows": cache_batch_idx, "leftpad_k": cache_leftpad}
+
+
+def first_rows(tensor: Any, batch: int) -> Any:
+    """Servers keep buffers for their largest batch, and the originals let some of those be longer than this one."""
+    return tensor[:batch] if getattr(tensor, "ndim", 0) and tensor.shape[0] > batch else tensor
+
+
+def batch_size(tokens: torch.Tensor, offsets: torch.Tensor | None) -> Any:
+    return tokens.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def locate_tokens(count: int, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each of so many packed tokens: its sequence, and its index there."""
+    index = torch.arange(count, dtype=torch.int32, device=offsets.device)
+    sequence = torch.bucketize(index, offsets[1:-1].contiguous(), right=True)
+    return sequence, index - offsets[sequence]
 
 
 def unstack(stacked: torch.Tensor, count: int, name: str) -> tuple[torch.Tensor, ...]:
@@ -62,13 +115,26 @@ def heads_first(lse: torch.Tensor) -> torch.Tensor:
 
 
 def empty_rows_positive(lse: torch.Tensor) -> torch.Tensor:
-    return lse.masked_fill_(lse == -math.inf, math.inf)
+    return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
 
 
 def appended(k: torch.Tensor | None, v: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor] | None:
-    if (k is None) != (v is None):
-        raise ValueError(f"{'k' if k is None else 'v'}: got None; the new keys and values go together")
+    if k is not None and v is None:
+        raise ValueError("v: got None; new keys need their values")
     return None if k is None else (k, v)
+
+
+def append_first(k_cache: torch.Tensor, v_cache: torch.Tensor, options: dict[str, Any]) -> None:
+    """Stores a step's new tokens, unscaled, and leaves in `options` the step that attends to the longer caches."""
+    (k, v), offsets, rotation = options.pop("append"), options.pop("cu_seqlens_new", None), options["rotary"]
+    where = {name: options[name] for name in ("seqlens_k", "cache_rows", "page_table")}
+    if rotation is not None:
+        cos, sin, interleaved, positions_q, positions_k, _ = rotation
+        where["rotary"] = Rotary(cos, sin, interleaved, positions_k=positions_k)
+        options["rotary"] = Rotary(cos, sin, interleaved, positions_q, keys="none")
+    names = {"k": "append.k", "v": "append.v"}
+    call_renaming(api().append_kv, names, k_cache, v_cache, k, v, cu_seqlens_new=offsets, **where)
+    options["seqlens_k"] = options["seqlens_k"] + (k.shape[1] if offsets is None else offsets.diff())
 
 
 def rotary(
@@ -80,12 +146,14 @@ def rotary(
     starts: torch.Tensor | None = None,
 ) -> Rotary | None:
     """The rotation of a step with heedful's `options`. Positions count from `starts`, or else from the cache's end."""
-    if cos is None and sin is None:
-        if starts is not None:
-            raise ValueError("rotary_seqlens: it has no use without rotary_cos and rotary_sin")
+    if cos is None or cos.shape[-1] == 0:
         return None
-    if options["append"] is None or options["seqlens_k"] is None:
+    if sin is None:
+        raise ValueError("rotary_sin: got None; rotary_cos needs it")
+    if options.get("append") is None or options["seqlens_k"] is None:
         raise ValueError("rotary_cos: it rotates new keys, so it needs k, v and cache_seqlens")
+    if cos.dtype.itemsize == 1:  # FlashAttention-3 wants the tables in q's type, even if that is FP8.
+        cos, sin = cos.float(), sin.float()
     k = options["append"][0]
     q_offsets, k_offsets = options.get("cu_seqlens_q"), options.get("cu_seqlens_new")
     # Unless the mask depends on where a query stands, they all take the first one's position.
@@ -99,11 +167,9 @@ def rotary(
 
 
 def _positions(starts: Any, tokens: torch.Tensor, offsets: torch.Tensor | None, *, advancing: bool) -> torch.Tensor:
-    batch = tokens.shape[0] if offsets is None else offsets.shape[0] - 1
     if not isinstance(starts, torch.Tensor):
-        starts = tokens.new_full((batch,), starts, dtype=torch.int32)
-    index = torch.arange(tokens.shape[-3], dtype=torch.int32, device=tokens.device)
+        starts = tokens.new_full((batch_size(tokens, offsets),), starts, dtype=torch.int32)
     if offsets is None:
-        return starts[:, None] + index * int(advancing)
-    sequence = torch.bucketize(index, offsets[1:-1].contiguous(), right=True)
-    return starts[sequence] + (index - offsets[sequence]) * int(advancing)
+        return starts[:, None] + torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device) * int(advancing)
+    sequence, index = locate_tokens(tokens.shape[0], offsets)
+    return starts[sequence] + index * int(advancing)

@@ -3,6 +3,7 @@
 import torch
 
 from heedful._torch import api, call_renaming, number
+from heedful.compat import _flash
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
 
@@ -29,15 +30,15 @@ def cutlass_mla_decode(
 ) -> torch.Tensor:
     """The queries are `[batch, heads, 512]` and `[batch, heads, 64]`, and the cache `[pages, page_size, 576]`.
 
-    `num_kv_splits=-1` leaves the number of splits to heedful.
+    A `num_kv_splits` of 0 or less leaves the number of splits to heedful.
     """
     for name, q in (("q_nope", q_nope), ("q_pe", q_pe)):
         if q.ndim != 3:
             raise ValueError(f"{name}: got shape {list(q.shape)}; expected [batch, heads, dim]")
     latent, rope = kv_c_and_k_pe_cache.tensor_split([q_nope.shape[-1]], -1)
-    splits = None if num_kv_splits == -1 else num_kv_splits
-    scale = number(sm_scale, "sm_scale")
-    options = {"scale": scale, "page_table": page_table, "seqlens_k": seq_lens, "splits": splits}
+    splits = _flash.positive_or_none(num_kv_splits, "num_kv_splits")
+    scale, lengths = number(sm_scale, "sm_scale"), _flash.first_rows(seq_lens, q_nope.shape[0])
+    options = {"scale": scale, "page_table": page_table, "seqlens_k": lengths, "splits": splits}
     return call_renaming(api().mla_decode, _NAMES, q_nope[:, None], q_pe[:, None], latent, rope, **options)[:, 0]
 
 

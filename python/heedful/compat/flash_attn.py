@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, call_renaming, refuse_dropout
-from heedful.compat import _flash
+from heedful._torch import api, call_renaming, readable, refuse_dropout
+from heedful.compat import _flash, _padding
 
 __all__ = [
     "flash_attn_func",
@@ -96,14 +96,12 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention on packed `[tokens, heads, dim]`. With `block_table`, `k` and `v` are paged."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
-    options.update(max_seqlen_q=_flash.longest(max_seqlen_q), max_seqlen_k=_flash.longest(max_seqlen_k))
-    if block_table is None:
-        options.update(cu_seqlens_k=cu_seqlens_k)
-    else:
-        options.update(page_table=block_table, seqlens_k=cu_seqlens_k.diff())
-    return _attend(
-        q, k, v, dropout_p, return_attn_probs, cu_seqlens_q=cu_seqlens_q, alibi_slopes=alibi_slopes, **options
-    )
+    options.update(_flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q))
+    if block_table is not None:
+        options.update(page_table=block_table, seqlens_k=cu_seqlens_k.diff(), cu_seqlens_k=None)
+        if not _padding.is_needed(k):  # Padding makes a readable copy anyway.
+            k, v = readable(k, "k"), readable(v, "v")
+    return _attend(q, k, v, dropout_p, return_attn_probs, alibi_slopes=alibi_slopes, **options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -174,21 +172,29 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes any `k` and `v` into the caches at `cache_seqlens`, and attends to the caches."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
-    options.update(seqlens_k=cache_seqlens, cache_rows=cache_batch_idx, leftpad_k=cache_leftpad, page_table=block_table)
-    options.update(append=_flash.appended(k, v), alibi_slopes=alibi_slopes, splits=_flash.splits(num_splits))
-    options.update(rotary=_flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options))
-    options.update(return_lse=bool(return_softmax_lse))
-    result = call_renaming(api().attention, _CACHE_NAMES, q, k_cache, v_cache, **options)
+    options.update(_flash.cache_places(q, None, cache_seqlens, cache_batch_idx, cache_leftpad))
+    options["page_table"], options["append"] = block_table, _flash.appended(k, v)
+    options["rotary"] = _flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options)
+    options["alibi_slopes"], options["splits"] = alibi_slopes, _flash.positive_or_none(num_splits, "num_splits")
+    options["return_lse"] = bool(return_softmax_lse)
+    if block_table is None and cache_batch_idx is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    result = call_renaming(_cache_attention(k_cache), _CACHE_NAMES, q, k_cache, v_cache, **options)
     return _with_their_lse(*result) if return_softmax_lse else result
 
 
 def _attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float, return_attn_probs: bool, **options: Any
 ) -> Any:
-    refuse_dropout(dropout_p, "dropout_p")
-    result = call_renaming(api().attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
+    refuse_dropout(max(dropout_p, 0.0), "dropout_p")  # The original drops nothing if it is negative.
+    attention = _cache_attention(k) if "page_table" in options else api().attention
+    result = call_renaming(attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
     # The third value is the dropout mask, which is empty without dropout.
     return (*_with_their_lse(*result), q.new_empty(0)) if return_attn_probs else result
+
+
+def _cache_attention(k_cache: torch.Tensor) -> Any:
+    return _padding.attention if _padding.is_needed(k_cache) else api().attention
 
 
 def _with_their_lse(out: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -47,6 +47,8 @@ def flash_attn_func(
     """Attention on `[batch, len, heads, dim]`. `return_attn_probs` gives `(out, lse)`."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(_own_options(q_descale, k_descale, v_descale, attention_chunk, num_splits, sm_margin))
+    if qv is not None:
+        k, v = readable(k, "k"), readable(v, "v")
     return _attend(_NAMES, q, k, v, qv, return_attn_probs, options)
 
 
@@ -67,10 +69,11 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`qkv` is `[batch, len, 3, heads, dim]`, or `[batch, len, num_heads_q + 2 * kv_heads, dim]`."""
     if qkv.ndim == 4:
-        kv_heads, odd = divmod(qkv.shape[2] - (num_heads_q or 0), 2)
-        if not num_heads_q or kv_heads < 1 or odd:
+        heads = 0 if num_heads_q is None else _flash.integer(num_heads_q, "num_heads_q")
+        kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
+        if heads < 1 or kv_heads < 1 or odd:
             raise ValueError(f"num_heads_q: got {num_heads_q}; qkv's {qkv.shape[2]} heads must be that + 2 * kv_heads")
-        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
     else:
         q, k, v = _flash.unstack(qkv, 3, "qkv")
     return flash_attn_func(
@@ -107,8 +110,8 @@ def flash_attn_varlen_func(
     """Attention on packed `[tokens, heads, dim]`, of which each sequence may use only its first `seqused_*`."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(_own_options(q_descale, k_descale, v_descale, attention_chunk, num_splits, sm_margin))
-    options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_flash.longest(max_seqlen_q), seqlens_q=seqused_q)
-    options.update(cu_seqlens_k=cu_seqlens_k, max_seqlen_k=_flash.longest(max_seqlen_k), seqlens_k=seqused_k)
+    options.update(_flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, seqused_q))
+    options.update(seqlens_q=seqused_q, seqlens_k=seqused_k)
     if seqused_k is not None or qv is not None:
         k, v = readable(k, "k"), readable(v, "v")
     return _attend(_NAMES, q, k, v, qv, return_attn_probs, options)
@@ -152,11 +155,16 @@ def flash_attn_with_kvcache(
     """
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(_own_options(q_descale, k_descale, v_descale, attention_chunk, num_splits, sm_margin))
-    options.update(seqlens_k=cache_seqlens, cache_rows=cache_batch_idx, leftpad_k=cache_leftpad, page_table=page_table)
-    options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_flash.longest(max_seqlen_q), append=_flash.appended(k, v))
+    options.update(_flash.cache_places(q, cu_seqlens_q, cache_seqlens, cache_batch_idx, cache_leftpad))
+    options["page_table"] = page_table
+    if cu_seqlens_q is not None:
+        options.update(_flash.packing(cu_seqlens_q, None, max_seqlen_q))
     if k is not None:  # servers pass these offsets in every step, whether it appends or not
-        options.update(cu_seqlens_new=cu_seqlens_k_new)
+        options.update(append=_flash.appended(k, v), cu_seqlens_new=cu_seqlens_k_new)
     options.update(rotary=_flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options, rotary_seqlens))
+    if (k_descale is not None or v_descale is not None) and k is not None and k.dtype.itemsize == 1:
+        # The original stores FP8 tokens as they come, where heedful's own append would divide them by the descales.
+        call_renaming(_flash.append_first, _CACHE_NAMES, k_cache, v_cache, options)
     result = _attend(_CACHE_NAMES, q, k_cache, v_cache, qv, return_softmax_lse, options)
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
@@ -207,8 +215,14 @@ def _own_options(
     num_splits: int,
     sm_margin: int,
 ) -> dict[str, Any]:
-    scales = {"q_scale": q_descale, "k_scale": k_descale, "v_scale": v_descale}
-    return {**scales, "chunk": attention_chunk or None, "splits": _flash.splits(num_splits), "sm_margin": sm_margin}
+    return {
+        "q_scale": q_descale,
+        "k_scale": k_descale,
+        "v_scale": v_descale,
+        "chunk": _flash.positive_or_none(attention_chunk or 0, "attention_chunk"),
+        "splits": _flash.positive_or_none(num_splits, "num_splits"),
+        "sm_margin": _flash.positive_or_none(sm_margin, "sm_margin") or 0,
+    }
 
 
 def _attend(
@@ -224,11 +238,9 @@ def _attend(
     for name, tensor in (("q_scale", q), ("k_scale", k), ("v_scale", v)):
         if options[name] is not None and tensor.dtype.itemsize != 1:
             options[name] = None
-    result = call_renaming(
-        api().attention if qv is None else _qv.attention,
-        names,
-        *((q, k, v) if qv is None else (q, k, v, qv)),
-        return_lse=bool(return_lse),
-        **options,
-    )
+    options["return_lse"] = bool(return_lse)
+    if qv is None:
+        result = call_renaming(api().attention, names, q, k, v, **options)
+    else:
+        result = call_renaming(_qv.attention, names, q, k, v, qv, options)
     return (result[0], _flash.heads_first(result[1])) if return_lse else result

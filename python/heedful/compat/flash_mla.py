@@ -1,21 +1,36 @@
-"""FlashMLA's dense decoding."""
+"""FlashMLA's dense decoding and prefill. `deterministic` concerns gradients; results here always repeat."""
 
 from typing import Any
 
 import torch
 
-from heedful._torch import api, call_renaming, number
-from heedful.compat import _flash
+from heedful._torch import api, call_renaming, number, refuse_dropout
+from heedful.compat import _flash, _latent
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 _NAMES = {
     "q_latent": "q",
     "q_rope": "q",
     "kv_latent": "k_cache",
     "k_rope": "k_cache",
+    "k": "k_cache",
+    "v": "k_cache",
     "page_table": "block_table",
     "seqlens_k": "cache_seqlens",
+    "scale": "softmax_scale",
+}
+_PREFILL_NAMES = {
+    "cu_seqlens_q": "cu_seqlens_qo",
+    "cu_seqlens_k": "cu_seqlens_kv",
+    "max_seqlen_q": "max_seqlen_qo",
     "scale": "softmax_scale",
 }
 
@@ -47,13 +62,14 @@ def flash_mla_with_kvcache(
     topk_length: torch.Tensor | None = None,
     extra_topk_length: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`q` is `[batch, len_q, heads, 576]` and the cache `[pages, page_size, 1, 576]`, each with the latent part first.
+    """`q` is `[batch, len_q, heads, dim]` and the cache `[pages, page_size, kv_heads, dim]`.
 
-    Returns the output, and the LSE as `[batch, heads, len_q]`.
+    The first `head_dim_v` channels are the latent part, and any others the rope part. Returns the output, and the LSE
+    as `[batch, heads, len_q]`.
     """
     sparse = {
         "indices": indices,
-        "is_fp8_kvcache": is_fp8_kvcache or None,
+        "is_fp8_kvcache": True if is_fp8_kvcache and k_cache.dtype != q.dtype else None,
         "attn_sink": attn_sink,
         "extra_k_cache": extra_k_cache,
         "extra_indices_in_kvcache": extra_indices_in_kvcache,
@@ -69,13 +85,100 @@ def flash_mla_with_kvcache(
         raise TypeError("tile_scheduler_metadata: it and num_splits must be the two results of get_mla_metadata()")
     if block_table is None or cache_seqlens is None:
         raise ValueError("block_table: dense decoding needs both it and cache_seqlens")
-    if k_cache.ndim != 4 or k_cache.shape[2] != 1:
-        raise ValueError(f"k_cache: got shape {list(k_cache.shape)}; expected [pages, page_size, 1, dim]")
-    if not 0 < head_dim_v < q.shape[-1]:
-        raise ValueError(f"head_dim_v: got {head_dim_v}; expected the latent part of q's {q.shape[-1]} channels")
+    width, dim = _flash.integer(head_dim_v, "head_dim_v"), q.shape[-1]
+    if k_cache.ndim != 4 or k_cache.shape[3] != dim:
+        raise ValueError(f"k_cache: got shape {list(k_cache.shape)}; expected [pages, page_size, kv_heads, {dim}]")
+    if not 0 < width <= dim:
+        raise ValueError(f"head_dim_v: got {width}; expected the latent part of q's {dim} channels")
 
-    parts = [x[..., part] for x in (q, k_cache[:, :, 0]) for part in (slice(head_dim_v), slice(head_dim_v, None))]
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
+    scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     options = {"scale": scale, "causal": bool(causal), "page_table": block_table, "seqlens_k": cache_seqlens}
-    out, lse = call_renaming(api().mla_decode, _NAMES, *parts, return_lse=True, **options)
+    options["return_lse"] = True
+    if width == dim:  # With no rope part, this is plain attention whose keys are its values.
+        out, lse = call_renaming(api().attention, _NAMES, q, k_cache, k_cache, **options)
+    else:
+        widths = [width, dim - width]
+        parts = *q.split_with_sizes(widths, -1), *k_cache.split_with_sizes(widths, -1)
+        out, lse = call_renaming(_latent.decode, _NAMES, *parts, options)
     return out, _flash.empty_rows_positive(_flash.heads_first(lse))
+
+
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_qo: torch.Tensor,
+    cu_seqlens_kv: torch.Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention on packed `[tokens, heads, dim]`. Returns the output, and the LSE as `[tokens, heads]`.
+
+    With `is_varlen=False` the sequences share the tokens equally, and the offsets tell only how many they are.
+    """
+    refuse_dropout(dropout_p, "dropout_p")
+    options = {"scale": number(softmax_scale, "softmax_scale"), "causal": bool(causal), "return_lse": True}
+    if is_varlen:
+        options.update(call_renaming(_flash.packing, _PREFILL_NAMES, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo))
+    else:
+        batch = _flash.batch_size(q, cu_seqlens_qo)
+        if batch < 1 or q.shape[0] % batch != 0 or k.shape[0] % batch != 0 or v.shape[0] % batch != 0:
+            raise ValueError(f"is_varlen: got False, but {batch} sequences cannot share q, k and v's tokens equally")
+        q, k, v = (x.unflatten(0, (batch, x.shape[0] // batch)) for x in (q, k, v))
+    out, lse = call_renaming(api().attention, _PREFILL_NAMES, q, k, v, **options)
+    # The original's LSE is a transposed view.
+    return out.flatten(0, -3), _flash.heads_first(lse.flatten(0, -2)).T
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    cu_seqlens_qo: torch.Tensor,
+    cu_seqlens_kv: torch.Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`flash_attn_varlen_func` with each head's key and value side by side in `kv`."""
+    k, v = _side_by_side(kv, 1, head_dim_qk)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv,
+        dropout_p, softmax_scale, causal, deterministic, is_varlen,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    max_seqlen: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`flash_attn_varlen_func` with each head's query, key and value side by side in `qkv`."""
+    q, k, v = _side_by_side(qkv, 2, head_dim_qk)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, deterministic, is_varlen,
+    )  # fmt: skip
+
+
+def _side_by_side(joined: torch.Tensor, count: int, head_dim_qk: int) -> tuple[torch.Tensor, ...]:
+    """`count` parts of `head_dim_qk` channels, and then the values."""
+    dim, channels = _flash.integer(head_dim_qk, "head_dim_qk"), joined.shape[-1]
+    if not 0 < count * dim < channels:
+        raise ValueError(f"head_dim_qk: got {dim}; it must be positive, and leave some of {channels} channels for v")
+    return tuple(joined.split([dim] * count + [channels - count * dim], -1))

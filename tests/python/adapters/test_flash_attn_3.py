@@ -149,25 +149,29 @@ def test_qv_is_mla(backend, dtype):
 
 
 @pytest.mark.parametrize("used", [None, [33, 41]])
-def test_qv_on_packed_keys(backend, used):
+@pytest.mark.parametrize(("options", "rules"), [({}, {}), ({"window_size": (9, -1)}, {"window": (9, None)})])
+def test_qv_on_packed_keys(backend, used, options, rules):
     random = backend.random()
     q, kv = random.normal(3, 16, 576, dtype=backend.half), random.normal(90, 1, 576, dtype=backend.half)
     (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.split([512, 64], -1)
     lengths = offsets(backend, [1, 2]), offsets(backend, [40, 50]), 2, 50
-    out = fa.flash_attn_varlen_func(q_rope, k, v, *lengths, seqused_k=used and ints(backend, used), qv=qv)
+    out = fa.flash_attn_varlen_func(q_rope, k, v, *lengths, seqused_k=used and ints(backend, used), qv=qv, **options)
     keys = [row[:count] for row, count in zip(kv.split([40, 50]), used or [40, 50], strict=True)]
-    assert_attends(out, None, q.split([1, 2]), keys, [row[..., :512] for row in keys])
+    assert_attends(out, None, q.split([1, 2]), keys, [row[..., :512] for row in keys], **rules)
 
 
 @pytest.mark.parametrize(
     ("keys", "used", "name"),
     [([40, 50], [41, 9], "seqused_k"), ([40, 50], [9, -1], "seqused_k"), ([40, 51], None, "cu_seqlens_k")],
 )
-def test_qv_keeps_to_a_sequences_own_keys(cpu_backend, keys, used, name):
+@pytest.mark.parametrize("window_size", [(-1, -1), (3, 0)])
+def test_qv_keeps_to_a_sequences_own_keys(cpu_backend, keys, used, name, window_size):
     q, k = torch.zeros(3, 2, 64), torch.zeros(90, 1, 64)
     lengths = offsets(cpu_backend, [1, 2]), offsets(cpu_backend, keys), 2, 90
     with pytest.raises(ValueError, match=f"^{name}: sequence"):
-        fa.flash_attn_varlen_func(q, k, k, *lengths, seqused_k=used and ints(cpu_backend, used), qv=q)
+        fa.flash_attn_varlen_func(
+            q, k, k, *lengths, seqused_k=used and ints(cpu_backend, used), qv=q, window_size=window_size
+        )
 
 
 @pytest.mark.parametrize("option", [{"window_size": (3, None)}, {"window_size": None}, {"num_splits": None}], ids=str)
@@ -179,16 +183,123 @@ def test_none_is_refused_by_name(option):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: fa.flash_attn_func(x, x, x, qv=x), "v: .* one KV head"),
-        (lambda x: fa.flash_attn_func(x, x, x, qv=x, window_size=(3, 0)), "window_size: .* with qv"),
+        (lambda x: fa.flash_attn_func(x, x[:, :, :1], x, qv=x), "k: .* expected 2 KV heads"),
+        (lambda x: fa.flash_attn_func(x[:, :, :1], x, x, qv=x[:, :, :1]), "v: .* KV heads that divide"),
+        (lambda x: fa.flash_attn_func(x, x, x, qv=x, softcap=3.0), "softcap: .* with qv"),
         (lambda x: fa.flash_attn_func(x, x.to(E4M3), x, qv=x, k_descale=torch.ones(1, 2)), "k_descale: .* with qv"),
         (lambda x: fa.flash_attn_func(*[x.to(E4M3)] * 3, q_descale=torch.ones(5, 5)), "q_descale: "),
-        (lambda x: fa.flash_attn_func(x, x, x, attention_chunk=-1), "attention_chunk: "),
-        (lambda x: fa.flash_attn_func(x, x.clone().requires_grad_(), x), "k: it requires gradients"),
+        (lambda x: fa.flash_attn_with_kvcache(x, x + 1, x + 2, x, x, x, attention_chunk=2), "cache_seqlens: "),
         (lambda x: fa.flash_attn_qkvpacked_func(x), "num_heads_q: "),
-        (lambda x: fa.flash_attn_with_kvcache(x, x, x, rotary_seqlens=torch.ones(1)), "rotary_seqlens: "),
     ],
 )
 def test_refusals_name_the_callers_argument(call, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         call(torch.zeros(1, 4, 2, 8))
+
+
+def test_any_integer_like_is_an_int(backend, calls):
+    qkv = backend.random().normal(2, 40, 6, 64, dtype=backend.half)
+    numbers = {"window_size": [9, -1], "attention_chunk": 16, "num_heads_q": 4, "sm_margin": 2}
+    out = fa.flash_attn_qkvpacked_func(qkv, **{name: ints(backend, value) for name, value in numbers.items()})
+    assert_attends(out, None, *qkv.split([4, 1, 1], 2), window=(9, None), chunk=16)
+    assert calls[0]["sm_margin"] == 2
+
+
+def test_options_that_the_original_does_not_read(backend):
+    q, k, v = backend.random().normal(3, 2, 9, 2, 64, dtype=backend.half)
+    off = {"softcap": -2.0, "attention_chunk": -4, "sm_margin": -1}
+    out = fa.flash_attn_with_kvcache(q, k, v, rotary_seqlens=ints(backend, [3, 4]), max_seqlen_q=1, **off)
+    assert_attends(out, None, q, k, v)
+    out = fa.flash_attn_varlen_func(q, k, v, None, None, 1, 1, seqused_k=ints(backend, [5, 5]))
+    assert_attends(out, None, q, k[:, :5], v[:, :5])
+
+
+def test_keys_may_outnumber_both_bounds(backend):
+    (q, k, v), starts = backend.random().normal(3, 30, 2, 64, dtype=backend.half), offsets(backend, [30])
+    out = fa.flash_attn_varlen_func(q, k, v, starts, starts, 4, 4, seqused_q=ints(backend, [4]))
+    assert_attends(out[:4], None, [q[:4]], [k], [v])
+
+
+def test_an_fp8_step_with_fp8_rotary_tables(backend):
+    random, lengths = backend.random(), ints(backend, [5, 30])
+    (q, k, v), caches = random.normal(3, 2, 1, 2, 64, dtype=E4M3), random.normal(2, 2, 40, 2, 64, dtype=E4M3)
+    cos, sin = rotary_tables(40, 64, E4M3, backend.device)
+    k_scale, v_scale = random.uniform(0.5, 0.75, 2, 2, 2)
+    out = fa.flash_attn_with_kvcache(q, *caches, k, v, None, cos, sin, lengths, k_descale=k_scale, v_descale=v_scale)
+
+    keys, values = ([cache[0, :6], cache[1, :31]] for cache in caches)
+    stored_k, stored_v = (torch.stack([row[-1:] for row in rows]) for rows in (keys, values))
+    assert not accuracy.misrounded(stored_k, oracle.rotate(k, cos, sin, lengths[:, None], interleaved=True)).any()
+    assert torch.equal(stored_v.float(), v.float())  # New FP8 tokens are in the cache's units already.
+    queries = rotated(q, cos, sin, [[5], [30]], interleaved=True)
+    assert_attends(out, None, queries, keys, values, k_scale=k_scale, v_scale=v_scale)
+
+
+QV_RULES = [
+    ({}, {}),
+    ({"window_size": (9, 1)}, {"window": (9, 1)}),
+    ({"window_size": (2**40, 4), "causal": True}, {"causal": True}),
+    ({"attention_chunk": 8}, {"chunk": 8}),
+    ({"attention_chunk": 16, "window_size": (3, -1), "causal": True}, {"chunk": 16, "window": (3, 0)}),
+]
+
+
+@pytest.mark.parametrize(("options", "rules"), QV_RULES)
+@pytest.mark.parametrize("len_k", [7, 33])
+def test_qv_with_several_kv_heads_windows_and_chunks(backend, options, rules, len_k):
+    random = backend.random()
+    q, kv = random.normal(2, 12, 4, 576, dtype=backend.half), random.normal(2, len_k, 2, 576, dtype=backend.half)
+    (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.split([512, 64], -1)
+    out, lse = fa.flash_attn_func(q_rope, k, v, qv=qv, return_attn_probs=True, **options)
+    assert_attends(out, lse.mT, q, kv, v, **rules)
+
+
+@pytest.mark.parametrize(("options", "rules"), QV_RULES[1:])
+@pytest.mark.parametrize("own_positions", [False, True])
+def test_a_packed_qv_step_under_a_window_or_chunks(backend, options, rules, own_positions):
+    random, new, table, results = backend.random(), [3, 0, 2], shuffled_pages(backend, 4, 3), []
+    q, kv = random.normal(6, 4, 576, dtype=backend.half), random.normal(6, 2, 576, dtype=backend.half)
+    cache = random.normal(12, 16, 2, 576, dtype=backend.half)
+    (qv, q_rope), (v, k), (v_cache, k_cache) = (x.split([512, 64], -1) for x in (q, kv, cache))
+    cos, sin = rotary_tables(128, 64, backend.half, backend.device)
+    lengths, rows, leftpad = (ints(backend, values) for values in ([2, 0, 7], [3, 0, 1], [2, 0, 7]))
+    starts, packed = ints(backend, [100, 0, 7]) if own_positions else None, offsets(backend, new)
+
+    def step():
+        results[:] = fa.flash_attn_with_kvcache(
+            q_rope, k_cache, v_cache, k, v, qv, cos, sin, lengths, rows, leftpad, table, packed, packed, 3, starts,
+            return_softmax_lse=True, **options,
+        )  # fmt: skip
+
+    step()
+    replay = backend.capture(step)
+    lengths.copy_(ints(backend, [14, 9, 30]))
+    replay()
+
+    out, lse = results[:2]
+    keys = [row[pad:] for row, pad in zip(paged_rows(cache, table[[3, 0, 1]], [17, 9, 32]), [2, 0, 7], strict=True)]
+    positions = [100, 101, 102, 7, 8] if own_positions else [14, 15, 16, 30, 31]
+    stored_v, stored_k = torch.cat([keys[0][-3:], keys[2][-2:]]).split([512, 64], -1)
+    assert torch.equal(stored_v, v[:5])
+    assert not accuracy.misrounded(stored_k, oracle.rotate(k[:5], cos, sin, ints(backend, positions), True)).any()
+    queries = torch.cat([qv[:5], rotated(q_rope[:5], cos, sin, positions, interleaved=True)], -1)
+    assert_attends(out[:5], lse.T[:5], queries.split(new), keys, [row[..., :512] for row in keys], **rules)
+    assert not out[5:].any()
+
+
+def test_qv_appends_to_each_kv_head(backend):
+    random = backend.random()
+    q, new, cache = (random.normal(2, *shape, 576, dtype=backend.half) for shape in ((1, 4), (1, 2), (9, 2)))
+    (qv, q_rope), (v, k), (v_cache, k_cache) = (x.split([512, 64], -1) for x in (q, new, cache))
+    out = fa.flash_attn_with_kvcache(q_rope, k_cache, v_cache, k, v, qv, cache_seqlens=8)
+    assert torch.equal(cache[:, 8:], new)
+    assert_attends(out, None, q, cache, v_cache)
+
+
+def test_qv_on_strided_keys(backend):
+    random = backend.random()
+    q, kv = random.normal(1, 2, 4, 576, dtype=backend.half), random.normal(1, 576, 1, 9, dtype=backend.half)
+    (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.transpose(1, 3).split([512, 64], -1)
+    with pytest.warns(UserWarning, match="heedful copied"):
+        out = fa.flash_attn_func(q_rope, k, v, qv=qv)
+    assert_attends(out, None, q, kv.transpose(1, 3), v)

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from expectations import assert_attends, ints, paged_rows, shuffled_pages, spelled
+from expectations import assert_attends, ints, offsets, paged_rows, shuffled_pages, spelled
+from heedful.compat import flash_mla
 from heedful.compat.cutlass_mla import cutlass_mla_decode, cutlass_mla_get_workspace_size
 from heedful.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
@@ -20,6 +21,11 @@ def test_signatures():
         "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits=None softmax_scale=None"
         " causal=False is_fp8_kvcache=False indices=None "
     )
+    ragged = "cu_seqlens_qo cu_seqlens_kv max_seqlen_qo max_seqlen_kv"
+    tail = "dropout_p=0.0 softmax_scale=None causal=False deterministic=False is_varlen=True"
+    assert spelled(flash_mla.flash_attn_varlen_func) == f"q k v {ragged} {tail}"
+    assert spelled(flash_mla.flash_attn_varlen_kvpacked_func) == f"q kv {ragged} head_dim_qk {tail}"
+    assert spelled(flash_mla.flash_attn_varlen_qkvpacked_func) == f"qkv cu_seqlens max_seqlen head_dim_qk {tail}"
     assert spelled(cutlass_mla_decode) == (
         "q_nope q_pe kv_c_and_k_pe_cache seq_lens page_table workspace sm_scale num_kv_splits=1"
     )
@@ -41,12 +47,59 @@ def test_flash_mla(backend, dtype):
         assert_decodes(out, lse.mT, q, cache, table, lengths, **rules)
 
 
-@pytest.mark.parametrize("splits", [1, 3, -1])
+@pytest.mark.parametrize(("kv_heads", "dim"), [(2, 576), (1, 512), (4, 512)])
+def test_flash_mla_with_several_kv_heads_or_no_rope_part(backend, kv_heads, dim):
+    random, table, lengths = backend.random(), shuffled_pages(backend, 2, 2), [70, 5]
+    q, cache = (random.normal(*shape, dim, dtype=backend.half) for shape in ((2, 2, 16), (4, 64, kv_heads)))
+    where = table, ints(backend, lengths), torch.tensor(512), *get_mla_metadata()
+    out, lse = flash_mla_with_kvcache(q, cache, *where, causal=True, is_fp8_kvcache=True)
+    assert_decodes(out, lse.mT, q, cache, table, lengths, causal=True)
+
+
+def test_flash_mla_prefill(backend, dtype):
+    lens_q, lens_k, random = [5, 0, 70], [3, 9, 130], backend.random()
+    q, kv = random.normal(75, 4, 192, dtype=dtype), random.normal(142, 2, 320, dtype=dtype)
+    lengths = offsets(backend, lens_q), offsets(backend, lens_k), ints(backend, lens_q).max(), 130
+    out, lse = flash_mla.flash_attn_varlen_kvpacked_func(q, kv, *lengths, 192, 0.0, 0.05, True)
+    assert lse.T.is_contiguous()
+    assert (lse[:2] == -math.inf).all()
+    keys, values = (x.split(lens_k) for x in kv.split([192, 128], -1))
+    assert_attends(out, lse, q.split(lens_q), keys, values, scale=0.05, causal=True)
+
+
+@pytest.mark.parametrize(("is_varlen", "lengths"), [(True, [15, 25]), (False, [20, 20])])
+def test_flash_mla_prefill_of_joined_channels(backend, is_varlen, lengths):
+    qkv = backend.random().normal(40, 2, 512, dtype=backend.half)
+    out, lse = flash_mla.flash_attn_varlen_qkvpacked_func(qkv, offsets(backend, [15, 25]), 25, 192, is_varlen=is_varlen)
+    assert out.shape == (40, 2, 128)
+    assert_attends(out, lse, *(x.split(lengths) for x in qkv.split([192, 192, 128], -1)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dropout_p": 0.1}, "dropout_p: "),
+        ({"head_dim_qk": 16}, "head_dim_qk: "),
+        ({"is_varlen": False}, "is_varlen: "),
+        ({"max_seqlen_qo": 2}, "max_seqlen_qo: "),
+    ],
+)
+def test_flash_mla_prefill_refusals(cpu_backend, changes, message):
+    starts = offsets(cpu_backend, [2, 3])
+    arguments = {"max_seqlen_qo": 3, "max_seqlen_kv": 3, "head_dim_qk": 8} | changes
+    with pytest.raises(ValueError, match=f"^{message}"):
+        flash_mla.flash_attn_varlen_kvpacked_func(
+            torch.zeros(5, 2, 8), torch.zeros(5, 2, 16), starts, starts, **arguments
+        )
+
+
+@pytest.mark.parametrize("splits", [1, 3, 0, -1, -2, torch.tensor(2)], ids=repr)
 def test_cutlass_mla(backend, dtype, splits):
     random, table, lengths = backend.random(), shuffled_pages(backend, 2, 8), [1, 250]
     q, cache = random.normal(2, 16, 576, dtype=dtype), random.normal(16, 32, 576, dtype=dtype)
     workspace = q.new_empty(cutlass_mla_get_workspace_size(256, 2, num_kv_splits=splits), dtype=torch.uint8)
-    out = cutlass_mla_decode(*q.split([512, 64], -1), cache, ints(backend, lengths), table, workspace, 0.03, splits)
+    spare = ints(backend, [*lengths, -1])  # The original reads only as many lengths as there are queries.
+    out = cutlass_mla_decode(*q.split([512, 64], -1), cache, spare, table, workspace, 0.03, splits)
     assert out.shape == (2, 16, 512)
     assert_decodes(out, None, q[:, None], cache[:, :, None], table, lengths, scale=0.03)
 
@@ -55,10 +108,14 @@ def test_cutlass_mla(backend, dtype, splits):
     ("changes", "error", "message"),
     [
         ({"indices": torch.zeros(1, 1, 4)}, ValueError, "indices: .* sparse kernel"),
-        ({"is_fp8_kvcache": True}, ValueError, "is_fp8_kvcache: .* sparse kernel"),
+        (
+            {"is_fp8_kvcache": True, "k_cache": torch.zeros(1, 4, 1, 656, dtype=torch.uint8)},
+            ValueError,
+            "is_fp8_kvcache: .* sparse kernel",
+        ),
         ({"block_table": None}, ValueError, "block_table: "),
-        ({"head_dim_v": 576}, ValueError, "head_dim_v: "),
-        ({"k_cache": torch.zeros(1, 4, 2, 576)}, ValueError, "k_cache: "),
+        ({"head_dim_v": 577}, ValueError, "head_dim_v: "),
+        ({"k_cache": torch.zeros(1, 4, 3, 576)}, ValueError, "k_cache: "),
         ({"k_cache": torch.zeros(1, 4, 1, 560)}, ValueError, "k_cache: "),
         ({"cache_seqlens": torch.tensor([5])}, ValueError, "cache_seqlens: "),
         ({"tile_scheduler_metadata": None}, TypeError, "tile_scheduler_metadata: "),
