@@ -37,7 +37,7 @@ def window_bounds(value: Any, name: str) -> tuple[Any, Any]:
 
 
 def _is_array(value: Any) -> bool:
-    return not isinstance(value, (int, float)) and hasattr(value, "shape") and hasattr(value, "item")
+    return not isinstance(value, (int, float)) and hasattr(value, "ndim") and hasattr(value, "shape")
 
 
 def _element(value: Any) -> Any:
