@@ -10,7 +10,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 import heedful
-from heedful._frameworks.torch_gradients import has_tangent
+from heedful._frameworks.torch_gradients import has_tangent, needs_gradients
 from heedful._native import LARGEST_DIM, LARGEST_PACKED_DIM
 from heedful._torch import api, autocast, number, sdpa_op, warn_once
 
@@ -121,7 +121,10 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    training: bool | None = None,
 ) -> torch.Tensor:
+    """`training` is the mode of the calling layer, if known. In evaluation, the backward pass raises."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}; expected a PyTorch tensor")
@@ -130,9 +133,10 @@ def attend(
     query, key, value = autocast(query), autocast(key), autocast(value)
     if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > LARGEST_PACKED_DIM:
         accumulate = "fp32"  # the option allows narrow sums, and one model may have heads of both kinds
-    lack = _lack(query, key, value, attn_mask, dropout_p, enable_gqa, accumulate)
-    if lack is not None:
-        warn_once(f"heedful does not support {lack}, so PyTorch computes such calls of scaled_dot_product_attention")
+    masks = [] if attn_mask is None else [attn_mask]
+    lacking = lack(query, key, value, masks, dropout_p, enable_gqa, accumulate, training=bool(training))
+    if lacking is not None:
+        warn_once(f"heedful does not support {lacking}, so PyTorch computes such calls of scaled_dot_product_attention")
         if isinstance(attn_mask, CausalBias) and torch.nn.functional.scaled_dot_product_attention is not _PYTORCH_SDPA:
             _keep_causal_bias_working()
         return _PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
@@ -142,28 +146,32 @@ def attend(
     call = query, key, value, attn_mask, is_causal, scale, enable_gqa, accumulate, query.is_contiguous()
     trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in call[:4])
     # PyTorch has no gradient for the scale, so with one that needs it the backward pass raises.
-    if trains and not isinstance(scale, torch.Tensor):
+    if trains and training is None and not isinstance(scale, torch.Tensor):
         return sdpa_op.trainable(*call)
     return sdpa_op.compute(api(), *call)
 
 
-def _lack(
+def lack(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    mask: torch.Tensor | None,
+    others: list[torch.Tensor],
     dropout_p: float,
-    enable_gqa: bool,
-    accumulate: str,
+    enable_gqa: bool = False,
+    accumulate: str = "fp32",
+    *,
+    training: bool = False,
 ) -> str | None:
     """What this call needs that only PyTorch has."""
     if torch._C._are_functorch_transforms_active():
         return "vmap and the other transforms of torch.func"
-    for tensor in (query, key, value) if mask is None else (query, key, value, mask):
+    for tensor in (query, key, value, *others):
         if type(tensor) not in _PLAIN_TENSORS or tensor.is_nested:
             return "nested tensors or tensor subclasses"
         if has_tangent(tensor):
             return "gradients in forward mode"
+        if training and needs_gradients(tensor):
+            return "gradients for a layer in training mode"
     if dropout_p != 0:
         return "dropout"
     if not (query.is_cpu or (query.is_cuda and _has_gpu_backend())):

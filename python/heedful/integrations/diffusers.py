@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from heedful._torch import refuse_dropout, sdpa, warn_once
+from heedful._torch import sdpa, warn_once
 
 _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
@@ -67,7 +67,7 @@ class _Routed(torch.nn.Module):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._heedful_accumulate is None:
             return super().__call__(*args, **kwargs)
-        route = _LayerRoute(functools.partial(_attend, self._heedful_accumulate))
+        route = _LayerRoute(functools.partial(sdpa.attend, self._heedful_accumulate, training=self.training))
         with route:
             result = super().__call__(*args, **kwargs)
         if route.read_weights and not route.used:
@@ -100,17 +100,3 @@ class _LayerRoute(sdpa.Route):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.read_weights = self.read_weights or any(isinstance(each, torch.nn.Parameter) for each in args)
         return super().__torch_function__(function, types, args, kwargs)
-
-
-def _attend(
-    accumulate: str,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
-) -> torch.Tensor:
-    refuse_dropout(dropout_p, "dropout_p")
-    return sdpa.attend(accumulate, query, key, value, attn_mask, dropout_p, *args, **kwargs)

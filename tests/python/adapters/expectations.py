@@ -1,7 +1,9 @@
 """The FP64 oracle and the promised accuracy, for results that an adapter has laid out in its own way."""
 
+import contextlib
 import inspect
 import itertools
+import warnings
 
 import torch
 
@@ -33,6 +35,15 @@ def assert_as_close_as_the_default(ours, default, exact):
         return float((result.double() - exact.double()).norm() / exact.double().norm())
 
     assert error(ours) <= (accuracy.RELATIVE_L2[FP32] if ours.dtype == FP32 else 2 * error(default))
+
+
+@contextlib.contextmanager
+def goes_to_pytorch(calls, reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [reason in str(each.message) for each in caught if "heedful" in str(each.message)] == [True]
+    assert not calls
 
 
 def ints(backend, values):

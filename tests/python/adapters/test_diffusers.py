@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from expectations import assert_as_close_as_the_default
+from expectations import assert_as_close_as_the_default, goes_to_pytorch
 from heedful.integrations.diffusers import disable, enable
 
 diffusers = pytest.importorskip("diffusers")
@@ -140,12 +140,55 @@ def test_a_processor_that_bypasses_heedful_is_reported():
         model(torch.zeros(1, 3, 8, 8), 0)
 
 
-def test_refusals(cpu_backend):
+def test_with_gradients_left_on_only_the_backward_pass_raises(backend, calls):
+    model = flux().to(backend.device, backend.half)
+    enable(model)
+    expected = run_flux(backend, model)
+    with torch.enable_grad():
+        result = run_flux(backend, model)
+    assert torch.equal(result, expected)
+    assert len(calls) == 4
+    with pytest.raises(RuntimeError, match="heedful computes no gradients"):
+        result.backward(expected)
+
+
+def test_training_goes_to_pytorch(backend, calls):
+    def gradients():
+        with torch.enable_grad():
+            found = torch.autograd.grad(run_flux(backend, model).square().sum(), list(model.parameters()))
+        return torch.cat([each.flatten() for each in found])
+
+    model = flux().to(backend.device).train()
+    default = gradients()
+    enable(model)
+    with goes_to_pytorch(calls, "training mode"):
+        assert_as_close_as_the_default(gradients(), default, default)
+
+
+def test_dropout_goes_to_pytorch(cpu_backend, calls):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            torch.manual_seed(0)
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    layer, x = Layer(), cpu_backend.random().normal(2, 2, 9, 16)
+    default = layer(x)
+    enable(layer)
+    with goes_to_pytorch(calls, "dropout"):
+        assert torch.equal(layer(x), default)
+
+
+def test_fp32_on_a_gpu_goes_to_pytorch(gpu_backend, calls):
+    model = flux().to(gpu_backend.device)
+    default = run_flux(gpu_backend, model)
+    enable(model)
+    with goes_to_pytorch(calls, "FP32 on a GPU"):
+        assert torch.equal(run_flux(gpu_backend, model), default)
+
+
+def test_refusals():
     with pytest.raises(TypeError, match=r"^target: got a Linear"):
         enable(torch.nn.Linear(2, 2))
     model = flux()
     with pytest.raises(ValueError, match=r"^accumulate: got 'bf16'"):
         enable(model, accumulate="bf16")
-    enable(model)
-    with pytest.raises(ValueError, match="requires gradients"), torch.enable_grad():
-        run_flux(cpu_backend, model)

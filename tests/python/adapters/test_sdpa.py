@@ -160,7 +160,7 @@ def test_vmap_goes_to_pytorch(cpu_backend):
 def test_bf16_on_turing_needs_fp16_sums(monkeypatch):
     def lack(accumulate):
         x = torch.empty(1, 2, 9, 64, dtype=BF16, device="cuda:0")
-        return sdpa._lack(x, x, x, None, 0.0, False, accumulate)
+        return sdpa.lack(x, x, x, [], 0.0, False, accumulate)
 
     monkeypatch.setattr(sdpa, "_usable_devices", lambda: {"cuda"})
     monkeypatch.setattr(sdpa, "_turing_gpus", lambda: {0})

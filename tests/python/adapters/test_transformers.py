@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from expectations import assert_as_close_as_the_default, assert_attends
+import heedful
+from expectations import assert_as_close_as_the_default, assert_attends, goes_to_pytorch
 from harness import FP32
 
 transformers = pytest.importorskip("transformers")
@@ -28,6 +29,7 @@ DECODERS = {
     }
     | {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
 }
+CHUNKED = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "moe_layers": []}
 PADDINGS = {
     "none": [slice(0), slice(0)],
     "left": [slice(0), slice(6)],
@@ -147,8 +149,7 @@ def test_masks_that_rules_cannot_say(cpu_backend):
         assert_as_eager(
             cpu_backend, FP32, "llama", GROUPED, lambda model, inputs=inputs: model(tokens, **inputs).logits
         )
-    chunked = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "moe_layers": []}
-    assert_as_eager(cpu_backend, FP32, "llama4_text", chunked, lambda model: model(tokens).logits)
+    assert_as_eager(cpu_backend, FP32, "llama4_text", CHUNKED, lambda model: model(tokens).logits)
 
 
 @pytest.mark.parametrize("padding", ["none", "right"])
@@ -204,6 +205,39 @@ def test_models_that_know_only_the_mask_of_eager(cpu_backend, calls, kind, paddi
         cpu_backend, FP32, kind, settings, lambda model: model(**inputs)[0][real], auto=transformers.AutoModel
     )
     assert calls
+
+
+def test_cross_attention_with_no_mask_sees_every_key(backend, calls):
+    """Mllama's layer does not say that it is not causal."""
+    dtype, inputs = backend.sized(cpu=FP32, gpu=backend.half), batch(backend, "none")
+    settings = {"text_config": GROUPED | {"cross_attention_layers": [1], "head_dim": 16}}
+
+    def run(model):
+        model.model.layers[1].cross_attn_attn_gate.fill_(1)  # it starts closed
+        return model(**inputs, cross_attention_states=backend.random().normal(2, 30, 64, dtype=model.dtype)).logits
+
+    assert_as_eager(backend, dtype, "mllama", settings, run)
+    assert [call.get("causal", False) for call in calls] == [True, False]
+
+
+@pytest.mark.parametrize("stated_by", ["nobody", "layer", "call"])
+def test_only_the_mask_makes_a_layer_causal(cpu_backend, stated_by):
+    layer, (q, k, v) = torch.nn.Module(), cpu_backend.random().normal(3, 2, LENGTH, 2, 16)
+    if stated_by == "layer":
+        layer.is_causal = True
+    hints = {"is_causal": True} if stated_by == "call" else {}
+    out, _ = integration.attention_forward(layer, *(x.transpose(1, 2) for x in (q, k, v)), None, **hints)
+    assert_attends(out, None, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("bert-generation", SMALL | {"is_decoder": True}), ("llama4_text", CHUNKED | {"attention_chunk_size": 32})],
+    ids=["without-flash-attention", "in-one-chunk"],
+)
+def test_a_causal_mask_that_sdpa_would_leave_out(cpu_backend, kind, settings):
+    inputs = batch(cpu_backend, "none")
+    assert_as_eager(cpu_backend, FP32, kind, settings, lambda model: model(**inputs).logits)
 
 
 def test_a_tower_that_knows_only_one_kind_of_mask(cpu_backend):
@@ -299,23 +333,140 @@ def test_padded_keys_in_any_layout(backend, padding):
     q, v = random.normal(2, 2, 2, LENGTH, 20, dtype=backend.half)  # on a GPU, such rows are misaligned
     k = random.normal(2, 2, 20, LENGTH, dtype=backend.half).mT
     with pytest.warns(UserWarning, match="heedful copied"):
-        out, _ = integration.attention_forward(None, q, k, v, mask)
+        out, _ = integration.attention_forward(torch.nn.Module(), q, k, v, mask)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     assert_attends(out, None, q, k, v, mask=dense.expand(-1, 2, -1, -1))
 
 
+@pytest.mark.filterwarnings("error:heedful")
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_with_gradients_left_on_only_the_backward_pass_raises(backend, calls, kind):
+    inputs = batch(backend, "left")
+    model = build(backend, kind, DECODERS[kind], "heedful", backend.half)
+    expected = model(**inputs).logits
+    with torch.enable_grad():
+        result = model(**inputs, labels=inputs["input_ids"])
+    assert torch.equal(result.logits, expected)
+    assert len(calls) == 4
+    with pytest.raises(RuntimeError, match="heedful computes no gradients"):
+        result.loss.backward()
+
+
+T5 = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "dropout_rate": 0.0}
+TRAINED = DECODERS | {"t5": T5, "llama4_text": CHUNKED, "splinter": SMALL | {"attention_probs_dropout_prob": 0.0}}
+
+
+def states(model, inputs):
+    target = {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
+    torch.manual_seed(0)
+    return model(**inputs, **target)[0][inputs["attention_mask"].bool()]
+
+
+def states_and_gradients(backend, inputs, model):
+    with torch.enable_grad():
+        result = states(model.train(), inputs)
+        result.backward(backend.random().normal(*result.shape, dtype=result.dtype))
+    return result.detach(), {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def assert_trains_as_eager(backend, kind, settings, inputs, prepare=lambda model: None):
+    results = []
+    for attention in ("heedful", "eager"):
+        model = build(backend, kind, settings, attention, auto=transformers.AutoModel)
+        prepare(model)
+        results.append(states_and_gradients(backend, inputs, model))
+    (ours, our_gradients), (exact, gradients) = results
+    assert_as_close_as_the_default(ours, exact, exact)
+    assert our_gradients.keys() == gradients.keys()
+    ours, exact = (torch.cat([each.flatten() for each in named.values()]) for named in (our_gradients, gradients))
+    assert_as_close_as_the_default(ours, exact, exact)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize("kind", TRAINED)
+def test_training_goes_to_pytorch(backend, calls, kind, padding):
+    with goes_to_pytorch(calls, "training mode"):
+        assert_trains_as_eager(backend, kind, TRAINED[kind], batch(backend, padding))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_training_in_half_precision_with_rows_that_see_no_key(backend, kind):
+    def run(model):
+        _, gradients = states_and_gradients(backend, batch(backend, "left"), model)
+        return torch.cat([each.flatten() for each in gradients.values()])
+
+    with pytest.warns(UserWarning, match="training mode"):
+        assert_as_eager(backend, backend.half, kind, DECODERS[kind], run, auto=transformers.AutoModel)
+
+
+def test_training_only_the_sinks(cpu_backend, calls):
+    def freeze(model):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name.endswith("sinks"))
+
+    with goes_to_pytorch(calls, "training mode"):
+        assert_trains_as_eager(cpu_backend, "gpt_oss", DECODERS["gpt_oss"], batch(cpu_backend, "left"), freeze)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_training_with_checkpoints(cpu_backend, reentrant):
+    def checkpoint(model):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    with pytest.warns(UserWarning, match="training mode"):
+        assert_trains_as_eager(cpu_backend, "gemma2", DECODERS["gemma2"], batch(cpu_backend, "left"), checkpoint)
+
+
+def test_training_is_not_routed_back_to_heedful(cpu_backend, calls):
+    with goes_to_pytorch(calls, "training mode"), heedful.route_sdpa():
+        assert_trains_as_eager(cpu_backend, "llama", GROUPED, batch(cpu_backend, "none"))
+
+
+def test_training_compiles_to_one_graph(cpu_backend, calls):
+    def compile_ours(model):
+        if model.config._attn_implementation == "heedful":
+            model.compile(fullgraph=True, backend="eager")
+
+    settings = GROUPED | {"num_hidden_layers": 1, "use_cache": False}
+    with goes_to_pytorch(calls, "training mode"):
+        assert_trains_as_eager(cpu_backend, "llama", settings, batch(cpu_backend, "left"), compile_ours)
+
+
+@pytest.mark.filterwarnings("error:heedful")
+def test_training_mode_with_no_gradients_stays_on_heedful(cpu_backend, calls):
+    build(cpu_backend, "llama", GROUPED, "heedful").train()(**batch(cpu_backend, "none"))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_dropout_goes_to_pytorch(cpu_backend, calls, kind):
+    """On the CPU, SDPA draws the same random numbers as "eager"."""
+    inputs, settings = batch(cpu_backend, "right"), DECODERS[kind] | {"attention_dropout": 0.5}
+    with goes_to_pytorch(calls, "dropout"):
+        assert_as_eager(cpu_backend, FP32, kind, settings, lambda model: states(model.train(), inputs))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_type_that_heedful_lacks_goes_to_pytorch(backend, calls, kind, cache):
+    inputs, settings = batch(backend, "left"), {"cache_implementation": cache, "disable_compile": True}
+    dtype, reason = backend.sized(cpu=(torch.float64, "float64"), gpu=(FP32, "FP32 on a GPU"))
+
+    def run(model):
+        return generate(model, inputs, **settings).float()
+
+    with goes_to_pytorch(calls, reason):
+        assert_as_eager(backend, dtype, kind, DECODERS[kind], run)
+
+
 def test_refusals(cpu_backend):
     inputs = batch(cpu_backend, "none")
-    model = build(cpu_backend, "llama", GROUPED | {"attention_dropout": 0.1}, "heedful")
-    with pytest.raises(ValueError, match="requires gradients"), torch.enable_grad():
-        model(**inputs)
+    model = build(cpu_backend, "llama", GROUPED, "heedful")
     with pytest.raises(ValueError, match=r"^output_attentions: "):
         model(**inputs, output_attentions=True)
     for mask in (inputs["attention_mask"], torch.zeros(2, 1, LENGTH, LENGTH)):
         with pytest.raises(ValueError, match=r"^cu_seq_lens_q: "):
             model(inputs["input_ids"], mask, cu_seq_lens_q=torch.tensor([0, 9, LENGTH]))
-    with pytest.raises(ValueError, match=r"^dropout: "):
-        model.train()(**inputs)
 
 
 def test_a_model_with_its_own_attention_is_refused(cpu_backend):

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, autocast, readable, refuse_dropout
+from heedful._torch import api, autocast, readable, sdpa, warn_once
+from heedful.integrations.transformers import _fallback
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
@@ -24,14 +25,16 @@ def attention_forward(
     attention_mask: ImplicitMask | torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes `[batch, heads, len, dim]` and gives `[batch, len, heads, dim]`. As in "eager", the mask has the window."""
-    refuse_dropout(dropout, "dropout")
+    """Takes `[batch, heads, len, dim]` and gives `[batch, len, heads, dim]`.
+
+    As in "eager", only the mask hides keys. `is_causal` and `sliding_window` repeat it for other back ends, and many
+    layers leave them out or get them wrong.
+    """
     for name, what in _UNSUPPORTED.items():
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name}: heedful does not offer {what}; use attn_implementation="eager"')
@@ -43,21 +46,28 @@ def attention_forward(
 
     if isinstance(attention_mask, ImplicitMask) and attention_mask.tensor is not None:
         attention_mask = attention_mask.tensor
+    if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    dropout = dropout if module.training else 0.0  # as in "eager"
+    tensors = [each for each in (attention_mask, position_bias, s_aux) if isinstance(each, torch.Tensor)]
+    lack = sdpa.lack(query, key, value, tensors, dropout, training=module.training)
+    if lack is not None:
+        warn_once(f"heedful does not support {lack}, so PyTorch computes the attention of such layers")
+        out = _fallback.attention(query, key, value, attention_mask, position_bias, s_aux, scaling, softcap, dropout)
+        return out.transpose(1, 2).contiguous(), None
+
     options: dict[str, Any]
     if isinstance(attention_mask, ImplicitMask):
         options = dict(zip(Rules._fields, attention_mask.rules, strict=True))
     elif attention_mask is None:
-        # SDPA's conventions: one query sees every key, and several on a longer cache are its first tokens.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options = {"causal": bool(causal and query.shape[2] > 1), "align": "start"}
+        options = {}
     else:
         options = {"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask}
     if position_bias is not None:
         _add_bias(options, position_bias, key)
 
-    if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
-        query = query.expand(key.shape[0], -1, -1, -1)
-    q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if options.get("seqlens_k") is not None or options.get("leftpad_k") is not None:
         k, v = readable(k, "key"), readable(v, "value")
     return api().attention(q, k, v, scale=scaling, softcap=softcap, sink_logits=s_aux, **options).contiguous(), None

@@ -17,6 +17,9 @@ class Rules(NamedTuple):
     mask: torch.Tensor | None = None
     """`[batch, 1, 1, len_k]`, for padding that lengths cannot describe."""
 
+    def has_padding(self) -> bool:
+        return self.seqlens_k is not None or self.leftpad_k is not None or self.mask is not None
+
 
 class ImplicitMask:
     """Rules that stand for a mask of `shape`, and become that tensor if the model reads it."""
@@ -30,15 +33,21 @@ class ImplicitMask:
 
     def dense(self) -> torch.Tensor:
         if self.tensor is None:
-            mask = self._visible()
+            mask = self.visible()
             if self.dtype != torch.bool:
                 mask = torch.where(mask, mask.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
             self.tensor = mask.expand(self.shape)
         return self.tensor
 
-    def _visible(self) -> torch.Tensor:
+    def is_lower_triangle(self) -> bool:
+        """Whether the rules are those of SDPA's `is_causal`."""
+        rules = self.rules
+        return rules.causal and rules.window[0] is None and self.shape[2] == self.shape[3] and not rules.has_padding()
+
+    def visible(self) -> torch.Tensor:
+        """The rules as booleans that broadcast to `shape`."""
         rules, (len_q, len_k) = self.rules, self.shape[2:]
-        keys = torch.arange(len_k, device=self.device)
+        keys = torch.arange(len_k, device=self.device).view(1, 1, 1, -1)
         end = len_k if rules.seqlens_k is None else rules.seqlens_k[:, None, None, None]
         queries = torch.arange(len_q, device=self.device)[:, None] + (end - len_q if rules.align == "end" else 0)
         left, right = rules.window

@@ -14,18 +14,21 @@ from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 def make_mask(*, attention_mask: Any = None, config: Any = None, **request: Any) -> Any:
     if isinstance(attention_mask, ImplicitMask):  # for a static cache, generate() makes it ahead of the model
         return attention_mask
-    # Layers that can run FlashAttention do without a tensor, and those that can run SDPA take a boolean one or None.
+    # Layers that can run FlashAttention or SDPA can do without a tensor, and the latter take a boolean one.
     flash, sdpa = _declared_support(type(config))
-    rules = _rules(config, **request) if flash else None
+    rules = _rules(config, **request) if flash or sdpa else None
     if rules is not None:
+        rules = _with_lengths(rules, attention_mask, **request)
+        hides_keys = rules.causal or rules.window[0] is not None or rules.has_padding()
+        if not hides_keys and request.get("allow_is_bidirectional_skip"):
+            return None  # as in "eager"
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
         dtype = torch.bool if sdpa else request.get("dtype", torch.float32)
         device = torch.device(request.get("device", "cpu"))
-        return ImplicitMask(_with_lengths(rules, attention_mask, **request), shape, dtype, device)
-    if sdpa:
-        return masking_utils.sdpa_mask(attention_mask=attention_mask, config=config, **request)
-    request["allow_is_bidirectional_skip"] = False  # without a mask, the layer's `is_causal` would have to be right
-    return masking_utils.eager_mask(attention_mask=attention_mask, config=config, **request)
+        return ImplicitMask(rules, shape, dtype, device)
+    request["allow_is_causal_skip"] = False  # as in "eager", no mask means that every key is visible
+    dense = masking_utils.sdpa_mask if sdpa else masking_utils.eager_mask
+    return dense(attention_mask=attention_mask, config=config, **request)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
