@@ -26,6 +26,7 @@ Python_add_library(heedful_python MODULE
   binding/machine.cpp
   binding/mla_decode.cpp
   binding/module.cpp
+  binding/option_kinds.cpp
   binding/options.cpp
   binding/packed.cpp
   binding/parts.cpp

@@ -284,9 +284,13 @@ namespace detail {
 inline heedful_optional_int to_c(std::optional<int64_t> x) { return {x ? 1 : 0, x.value_or(0)}; }
 inline heedful_optional_real to_c(std::optional<double> x) { return {x ? 1 : 0, x.value_or(0.0)}; }
 
-// With no designators, the compiler warns here of any field that heedful.h gains.
+template <class Struct, class... Fields>
+concept HasMoreFields = requires(const Fields&... fields) { Struct{sizeof(Struct), fields..., {}}; };
+
 template <class Struct, class... Fields>
 Struct versioned(const Fields&... fields) {
+  static_assert(!HasMoreFields<Struct, Fields...>,
+                "this struct of heedful.h has a field that heedful.hpp does not fill");
   return {sizeof(Struct), fields...};
 }
 

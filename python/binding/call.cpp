@@ -19,7 +19,7 @@ int64_t padded_width(const heedful_tensor& tensor) {
   return (tensor.shape[tensor.rank - 1] + step - 1) / step * step;
 }
 
-// Rows of `width` elements, one after another.
+// Lays the tensor out as rows of `width` elements, one after another.
 void set_dense_strides(heedful_tensor& tensor, int64_t width) {
   int64_t stride = 1;
   for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
@@ -58,12 +58,12 @@ std::string without(std::string text, std::string_view part) {
 
 }  // namespace
 
-Call::Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend) : leader_(&slot) {
+Call::Call(Argument leader, Role role, heedful_tensor& slot, Argument backend) : leader_(&slot) {
   operands_.reserve(kUsualOperands);
   framework_ = &framework_of(leader, kArrays);
   framework_->refuse_tracing(leader.name);
   require(leader, role, slot);
-  execution_.backend = to_optional_text({"backend", backend});
+  execution_.backend = to_optional_text(backend);
 }
 
 const Framework& Call::framework_of(Argument array, std::string_view expected) const {
@@ -237,12 +237,12 @@ void Call::allocate_workspace(size_t bytes) {
 
 Object Call::allocate_bytes(size_t bytes) const { return framework_->empty_bytes(like(), bytes); }
 
-void Call::allow_interrupts(const heedful_tensor& queries, double keys) {
-  // A watch costs a few system calls, and fewer scores than this take milliseconds.
-  constexpr double kLeastWatchedScores = 1 << 18;
-  double scores = keys;
+void Call::allow_interrupts(const heedful_tensor& queries, double max_keys) {
+  // Watching for Ctrl-C costs a few system calls, and a call with fewer scores than this ends within milliseconds.
+  constexpr double kMinWatchedScores = 1 << 18;
+  double scores = max_keys;
   for (const int64_t extent : shape_of(queries, 1)) scores *= static_cast<double>(extent);
-  interruptible_ = scores >= kLeastWatchedScores;
+  interruptible_ = scores >= kMinWatchedScores;
 }
 
 bool Call::succeeded(heedful_status status) {
@@ -258,7 +258,7 @@ bool Call::succeeded(heedful_status status) {
   return false;
 }
 
-// Python remembers each text that it has shown, so this one holds no shape, stride or address.
+// Python shows each distinct warning once, so the text holds no shape, stride or address.
 void Call::warn_of_copy(const char* name, const char* reason) {
   if (std::exchange(warned_, true)) return;
   const std::string warning = core::concat(name, ": ", reason, " (heedful copied it, which costs time)");

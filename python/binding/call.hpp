@@ -26,19 +26,19 @@ enum class Role : uint8_t {
 class Call {
  public:
   // The leading array decides the device, the stream and the type of the results.
-  Call(Argument leader, Role role, heedful_tensor& slot, PyObject* backend);
+  Call(Argument leader, Role role, heedful_tensor& slot, Argument backend);
 
   // `types` is the advice for a type that the C ABI cannot name. The library judges the others.
   void add(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes) {
     if (given(array.value)) require(array, role, slot, types);
   }
   void require(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes);
-  // Also takes int64, lists, and one integer, which stands for an array of `shape` filled with it. True for that.
+  // Also takes int64, lists, and one integer, which fills an array of `shape`. Returns whether it was one integer.
   bool add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {});
   void add_factor(Argument factor, heedful_factor& slot);
-  // A number, or an array of one element, which is read at once.
+  // Takes a number, or an array of one element, which is read at once.
   heedful_optional_real read_real(Argument number);
-  // The caller's array or, for None, a contiguous one that has no memory until allocate_results.
+  // Takes the caller's array or, for None, describes a contiguous one that has no memory until allocate_results.
   void add_output(Argument array, heedful_dtype dtype, std::span<const int64_t> shape, heedful_tensor& slot);
   void allocate_results();
   // The array behind an output.
@@ -50,11 +50,11 @@ class Call {
   void allocate_workspace(size_t bytes);
   Object allocate_bytes(size_t bytes) const;
 
-  // For arguments that the C ABI's messages name with this prefix, and Python without it.
+  // Drops a prefix from the C ABI's messages, for arguments that Python names without it.
   void omit_prefix(std::string_view prefix) { omitted_prefix_ = prefix; }
 
-  // Lets Ctrl-C stop attention that may be long. Each row of `queries` meets at most `keys` keys.
-  void allow_interrupts(const heedful_tensor& queries, double keys);
+  // Lets Ctrl-C stop attention that may be long. Each row of `queries` meets at most `max_keys` keys.
+  void allow_interrupts(const heedful_tensor& queries, double max_keys);
 
   const heedful_execution* execution() const { return &execution_; }
 
@@ -65,7 +65,7 @@ class Call {
     }
   }
 
-  // The same for a function that computes.
+  // Does the same for a function that computes.
   template <class Function>
   void launch(const Function& function) {
     prepare_launch();
@@ -73,7 +73,7 @@ class Call {
     settle_launch();
   }
 
-  // The same for one that writes the call's outputs and caches, which autograd then knows to depend on its inputs.
+  // Launches a function that writes the call's outputs and caches, and tells autograd that they depend on its inputs.
   template <class Function>
   void run(const Function& function) {
     tell_autograd("check_targets");

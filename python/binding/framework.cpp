@@ -134,7 +134,7 @@ const Framework* Framework::of(PyObject* value) {
     Object type;
     Framework framework;
   };
-  // Never destroyed, since the interpreter is gone by then. The GIL guards it.
+  // The entries are never destroyed, since the interpreter is gone by then. The GIL guards them.
   static auto* const entries = new std::deque<Entry>();  // NOLINT(cppcoreguidelines-owning-memory)
 
   if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyList_CheckExact(value)) return nullptr;
@@ -169,7 +169,7 @@ void Framework::refuse_tracing(const char* name) const {
   }
 }
 
-// False for whatever the adapter must look at: it holds the rules and the messages for unusual arrays.
+// Returns false for an array that the adapter must look at, which holds the rules and the messages for unusual arrays.
 bool Framework::view_directly(Argument array, ArrayView& view) const {
   if (exchange_ == nullptr || may_have_tangents(forward_ad_)) return false;
   DLTensor source;  // NOLINT(cppcoreguidelines-pro-type-member-init): the library fills it

@@ -8,7 +8,7 @@
 namespace heedful::python {
 namespace {
 
-// By GPU. Records are never freed, since captured graphs point at them. The GIL guards the maps.
+// Each GPU has a record. Records are never freed, since captured graphs point at them. The GIL guards the maps.
 using Records = std::map<int32_t, heedful_error_record*>;
 
 Records& error_records() {

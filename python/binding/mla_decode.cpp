@@ -6,6 +6,7 @@ namespace {
 
 struct MlaAbi {
   using Args = heedful_mla_decode_args;
+  static constexpr Operations kOperation = kMla;
   static constexpr auto kKeys = &Args::kv_latent;
   static constexpr auto kRun = heedful_mla_decode;
   static constexpr auto kWorkspace = heedful_mla_decode_workspace;
@@ -15,22 +16,16 @@ struct MlaAbi {
 
 class MlaCall : public PlannedCall<MlaAbi> {
  public:
-  explicit MlaCall(const MlaArguments& in) : PlannedCall({"q_latent", in.q_latent}, &Args::q_latent, in.common) {
-    const bool appends = given(in.common.append);
+  explicit MlaCall(Arguments<kMla> in) : PlannedCall(in["q_latent"], &Args::q_latent, in) {
+    const bool appends = given(in["append"]);
     const Role cache = appends ? Role::kWritten : Role::kCache;
-    call_.require({"q_rope", in.q_rope}, Role::kInput, args_.q_rope);
-    call_.require({"kv_latent", in.kv_latent}, cache, args_.kv_latent);
-    call_.require({"k_rope", in.k_rope}, cache, args_.k_rope);
+    call_.require(in["q_rope"], Role::kInput, args_.q_rope);
+    call_.require(in["kv_latent"], cache, args_.kv_latent);
+    call_.require(in["k_rope"], cache, args_.k_rope);
     read_outputs(args_.q_latent);
-    read_batching(in.max_seqlen_k);
-    args_.scale = call_.read_real({"scale", in.scale});
-    args_.causal = to_flag({"causal", in.causal}) ? 1 : 0;
-    call_.add_factor({"q_scale", in.common.q_scale}, args_.q_scale);
-    call_.add_factor({"kv_scale", in.kv_scale}, args_.kv_scale);
-    call_.add_factor({"out_scale", in.common.out_scale}, args_.out_scale);
+    read_options();
     read_append("(latent, rope)", {"append.latent", append_.latent}, {"append.rope", append_.rope}, append_);
     read_rotation(shape_of(appends ? append_.rope : args_.k_rope, 1));
-    read_scheduling();
   }
 
  private:
@@ -39,8 +34,8 @@ class MlaCall : public PlannedCall<MlaAbi> {
 
 }  // namespace
 
-Object mla_decode(const MlaArguments& in) { return MlaCall(in).attend(); }
-Object explain_mla(const MlaArguments& in) { return MlaCall(in).explain(); }
-Object update_mla_plan(const MlaArguments& in) { return MlaCall(in).update_plan(); }
+Object mla_decode(Arguments<kMla> in) { return MlaCall(in).attend(); }
+Object explain_mla(Arguments<kMla> in) { return MlaCall(in).explain(); }
+Object update_mla_plan(Arguments<kMla> in) { return MlaCall(in).update_plan(); }
 
 }  // namespace heedful::python

@@ -1,6 +1,5 @@
 // heedful._native: the module's table of functions, and the boundary that no C++ exception crosses.
 #include <array>
-#include <cstring>
 #include <new>
 #include <utility>
 
@@ -25,13 +24,28 @@ Object invoke(Object (*function)(PyObject*), PyObject* const* values, Py_ssize_t
   return function(values[0]);
 }
 
-// `Arguments` is a struct of nothing but PyObject pointers.
-template <class Arguments>
-Object invoke(Object (*function)(const Arguments&), PyObject* const* values, Py_ssize_t count) {
-  require_count(count, sizeof(Arguments) / sizeof(void*));
-  Arguments arguments{};
-  std::memcpy(&arguments, static_cast<const void*>(values), sizeof(Arguments));
-  return function(arguments);
+template <Operations kOperation>
+Object invoke(Object (*function)(Arguments<kOperation>), PyObject* const* values, Py_ssize_t count) {
+  constexpr size_t kCount = Arguments<kOperation>::count();
+  require_count(count, kCount);
+  return function(Arguments<kOperation>(values));
+}
+
+// Returns the table's rows for one public function, as a dict from each name to its kind.
+Object parameters(PyObject* function) {
+  const auto operation = static_cast<Operations>(to_choice({"function", function}, {{"attention", kAttention},
+                                                                                    {"mla_decode", kMla},
+                                                                                    {"attention_packed", kPacked},
+                                                                                    {"pack_q", kPackQ},
+                                                                                    {"pack_kv", kPackKv},
+                                                                                    {"append_kv", kAppendKv},
+                                                                                    {"apply_rotary", kApplyRotary},
+                                                                                    {"merge_states", kMerge}}));
+  Object kinds = Object::adopt(PyDict_New());
+  for (const Parameter& row : kParameters) {
+    if ((row.operations & operation) != 0) call_method(kinds.get(), "setdefault", "ss", row.name, row.kind);
+  }
+  return kinds;
 }
 
 template <auto kFunction>
@@ -66,6 +80,7 @@ PyObject* create_module() {
       method<append_kv>("append_kv"),
       method<apply_rotary>("apply_rotary"),
       method<merge_states>("merge_states"),
+      method<parameters>("parameters"),
       method<check_errors>("check_errors"),
       method<wait_for_gpu>("wait_for_gpu"),
       method<version>("version"),

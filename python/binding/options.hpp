@@ -1,43 +1,40 @@
-// Options that several operations share.
+// Readers of the arguments that several operations share, and that fill more than a field.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "binding/call.hpp"
-#include "binding/operations.hpp"
 
 namespace heedful::python {
-
-// The sequences in a batched or packed tensor.
-int64_t batch_of(const heedful_tensor& tokens, const heedful_tensor& offsets);
-
-void read_cache_rows(Call& call, PyObject* rows, int64_t batch, bool appends, heedful_tensor& slot);
-heedful_masking& read_masking(Call& call, const ScoreArguments& in, heedful_masking& slot);
-heedful_scoring& read_scoring(Call& call, const ScoreArguments& in, heedful_scoring& slot);
 
 heedful_dtype to_dtype(Argument argument);
 heedful_dtype default_output_type(heedful_dtype queries);
 
 // `queries` and `keys` are the shapes of the tokens that the positions belong to.
-heedful_rotary& read_rotary(Call& call, PyObject* rotary, std::span<const int64_t> queries,
+heedful_rotary& read_rotary(Call& call, Argument rotary, std::span<const int64_t> queries,
                             std::span<const int64_t> keys, heedful_rotary& slot);
-
-struct OutputOptions {
-  PyObject* out;
-  PyObject* out_dtype;
-  PyObject* lse;
-  PyObject* return_lse;
-};
 
 // An output and its LSE, each the caller's or new.
 class Outputs {
  public:
   Outputs() = default;
-  Outputs(Call& call, const OutputOptions& options, heedful_dtype default_dtype, std::span<const int64_t> shape,
-          heedful_tensor& out, heedful_tensor& lse);
+  Outputs(Call& call, const auto& in, heedful_dtype default_dtype, std::span<const int64_t> shape, heedful_tensor& out,
+          heedful_tensor& lse)
+      : out_(&out), returned_lse_(to_flag(in["return_lse"]) ? &lse : nullptr) {
+    const bool typed = given(in["out_dtype"]);
+    const heedful_dtype dtype = typed ? to_dtype(in["out_dtype"]) : default_dtype;
+    call.add_output(in["out"], dtype, shape, out);
+    if (typed && out.dtype != dtype) {
+      raise(PyExc_TypeError, "out_dtype: got ", name_of(dtype), ", but out is ", name_of(out.dtype),
+            "; give one of them, or make them agree");
+    }
+    if (returned_lse_ != nullptr || given(in["lse"])) {
+      call.add_output(in["lse"], HEEDFUL_FLOAT32, shape.first(shape.empty() ? 0 : shape.size() - 1), lse);
+    }
+  }
 
-  // The output, or it and the LSE.
+  // Returns the output, or (output, LSE).
   Object result(const Call& call) const;
 
  private:

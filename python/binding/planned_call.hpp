@@ -21,8 +21,8 @@ inline const PlanFields& plan_fields() {
   return fields;
 }
 
-// The arguments of the C ABI, which point at one another. `Abi` names the operation's struct, its keys and its
-// functions.
+// Holds the structs of the C ABI, which point at one another. `Abi` names the operation, its struct of arguments, the
+// field for its keys, and its functions.
 template <class Abi>
 class PlannedCall {
  public:
@@ -35,8 +35,8 @@ class PlannedCall {
     size_t bytes = 0;
     call_.ask([&] { return Abi::kWorkspace(&args_, call_.execution(), &bytes); });
     call_.allocate_results();
-    if (!given(in_.workspace)) call_.allocate_workspace(bytes);
-    call_.allow_interrupts(queries_, most_keys(args_.*Abi::kKeys));
+    if (!given(in_["workspace"])) call_.allocate_workspace(bytes);
+    call_.allow_interrupts(queries_, max_keys(args_.*Abi::kKeys));
     call_.run([&] { return Abi::kRun(&args_, call_.execution()); });
     return outputs_.result(call_);
   }
@@ -51,13 +51,13 @@ class PlannedCall {
 
   Object update_plan() {
     const size_t bytes = ask_explanation().plan_bytes;
-    Object memory = Object::adopt(PyObject_GetAttr(in_.plan, plan_fields().memory));
+    Object memory = Object::adopt(PyObject_GetAttr(in_["plan"].value, plan_fields().memory));
     if (!given(memory.get())) memory = call_.allocate_bytes(bytes);
     locate_plan(memory);
     call_.launch([&] { return Abi::kUpdatePlan(&args_, call_.execution(), &plan_); });
     const Object state = Object::adopt(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&plan_), sizeof(plan_)));
-    if (PyObject_SetAttr(in_.plan, plan_fields().memory, memory.get()) != 0 ||
-        PyObject_SetAttr(in_.plan, plan_fields().state, state.get()) != 0) {
+    if (PyObject_SetAttr(in_["plan"].value, plan_fields().memory, memory.get()) != 0 ||
+        PyObject_SetAttr(in_["plan"].value, plan_fields().state, state.get()) != 0) {
       throw PythonError();
     }
     return none();
@@ -67,26 +67,22 @@ class PlannedCall {
   using Args = typename Abi::Args;
 
   // The queries go to `slot`.
-  PlannedCall(Argument queries, heedful_tensor Args::* slot, const CommonArguments& in)
-      : call_(queries, Role::kInput, args_.*slot, in.backend), in_(in), queries_(args_.*slot) {}
+  PlannedCall(Argument queries, heedful_tensor Args::* slot, Arguments<Abi::kOperation> in)
+      : call_(queries, Role::kInput, args_.*slot, in["backend"]), in_(in), queries_(args_.*slot) {}
 
   // `like` has the output's shape and the queries' type.
   void read_outputs(const heedful_tensor& like) {
     const heedful_dtype dtype = default_output_type(like.dtype);
-    outputs_ = {call_, {in_.out, in_.out_dtype, in_.lse, in_.return_lse}, dtype, shape_of(like), args_.out, args_.lse};
+    outputs_ = {call_, in_, dtype, shape_of(like), args_.out, args_.lse};
   }
 
-  void read_batching(PyObject* max_seqlen_k) {
-    call_.add_indices({"cu_seqlens_q", in_.cu_seqlens_q}, batching_.cu_seqlens_q);
-    batch_ = batch_of(queries_, batching_.cu_seqlens_q);
-    batching_.max_seqlen_q = to_optional_integer({"max_seqlen_q", in_.max_seqlen_q});
-    batching_.max_seqlen_k = to_optional_integer({"max_seqlen_k", max_seqlen_k});
-    call_.add_indices({"seqlens_q", in_.seqlens_q}, batching_.seqlens_q, one_per_sequence());
-    call_.add_indices({"seqlens_k", in_.seqlens_k}, batching_.seqlens_k, one_per_sequence());
-    call_.add_indices({"leftpad_k", in_.leftpad_k}, batching_.leftpad_k, one_per_sequence());
-    read_cache_rows(call_, in_.cache_rows, batch_, given(in_.append), batching_.cache_rows);
-    call_.add_indices({"page_table", in_.page_table}, batching_.page_table);
+  // `groups` are the structs of options that only this operation has.
+  void read_options(auto&... groups) {
+    const Reading reading{call_, queries_, batching_.cu_seqlens_q, given(in_["append"])};
+    in_.read_fields(reading, args_, batching_, scheduling_, groups...);
     args_.batching = &batching_;
+    args_.scheduling = &scheduling_;
+    if (given(in_["workspace"])) call_.use_workspace(call_.bytes_of(in_["workspace"], Role::kWritten));
   }
 
   // One of the two arrays of `append`.
@@ -98,52 +94,31 @@ class PlannedCall {
   // `form` spells the pair, for messages.
   template <class Append>
   void read_append(const char* form, NewTokens first, NewTokens second, Append& append) {
-    if (!given(in_.append)) {
-      if (!given(in_.cu_seqlens_new)) return;
+    if (!given(in_["append"])) {
+      if (!given(in_["cu_seqlens_new"])) return;
       raise(PyExc_ValueError, "cu_seqlens_new: it divides the appended keys, so it needs append=", form);
     }
-    const Pair appended = to_pair({"append", in_.append}, form);
+    const Pair appended = to_pair(in_["append"], form);
     call_.require({first.name, appended[0].get()}, Role::kInput, first.slot);
     call_.require({second.name, appended[1].get()}, Role::kInput, second.slot);
-    call_.add_indices({"cu_seqlens_new", in_.cu_seqlens_new}, append.cu_seqlens_new);
+    call_.add_indices(in_["cu_seqlens_new"], append.cu_seqlens_new);
     args_.append = &append;
   }
 
   // `keys` is the shape of the tokens that positions_k belongs to.
   void read_rotation(std::span<const int64_t> keys) {
-    if (given(in_.rotary)) args_.rotary = &read_rotary(call_, in_.rotary, shape_of(queries_, 2), keys, rotary_);
-  }
-
-  void read_scheduling() {
-    const Argument splits{"splits", in_.splits};
-    if (given(in_.splits) && has_axes(splits)) {
-      call_.add_indices(splits, scheduling_.splits_per_sequence, one_per_sequence());
-    } else {
-      scheduling_.splits = to_optional_integer(splits);
-    }
-    scheduling_.batch_invariant = to_flag({"batch_invariant", in_.batch_invariant}) ? 1 : 0;
-    scheduling_.sm_margin = to_int32({"sm_margin", in_.sm_margin});
-    args_.scheduling = &scheduling_;
-    if (given(in_.workspace)) call_.use_workspace(call_.bytes_of({"workspace", in_.workspace}, Role::kWritten));
+    if (given(in_["rotary"])) args_.rotary = &read_rotary(call_, in_["rotary"], shape_of(queries_, 2), keys, rotary_);
   }
 
   Args args_ = versioned<Args>();
-  heedful_batching batching_ = versioned<heedful_batching>();
   Call call_;
 
  private:
-  std::span<const int64_t> one_per_sequence() const { return {&batch_, 1}; }
-
-  // That the shapes allow one sequence.
-  double most_keys(const heedful_tensor& keys) const {
+  // Returns the most keys that the shapes allow one sequence.
+  double max_keys(const heedful_tensor& keys) const {
     if (batching_.cu_seqlens_k.dtype != 0) return static_cast<double>(keys.shape[0]);
     const int64_t pages = batching_.page_table.dtype != 0 ? batching_.page_table.shape[1] : 1;
     return static_cast<double>(pages) * static_cast<double>(keys.shape[1]);
-  }
-
-  static bool has_axes(Argument argument) {
-    const Framework* framework = Framework::of(argument.value);
-    return framework == nullptr ? PySequence_Check(argument.value) != 0 : framework->view(argument).tensor.rank > 0;
   }
 
   heedful_explanation ask_explanation() {
@@ -153,14 +128,14 @@ class PlannedCall {
   }
 
   void read_plan() {
-    if (!given(in_.plan)) return;
-    PyObject* state = PyObject_GetAttr(in_.plan, plan_fields().state);
+    if (!given(in_["plan"])) return;
+    PyObject* state = PyObject_GetAttr(in_["plan"].value, plan_fields().state);
     const Object owner = state == nullptr ? none() : Object::adopt(state);
     if (!PyBytes_Check(owner.get()) || PyBytes_Size(owner.get()) != sizeof(plan_)) {
-      raise_wrong_type({"plan", in_.plan}, "a heedful.Plan");
+      raise_wrong_type(in_["plan"], "a heedful.Plan");
     }
     std::memcpy(&plan_, PyBytes_AsString(owner.get()), sizeof(plan_));
-    locate_plan(Object::adopt(PyObject_GetAttr(in_.plan, plan_fields().memory)));
+    locate_plan(Object::adopt(PyObject_GetAttr(in_["plan"].value, plan_fields().memory)));
     scheduling_.plan = &plan_;
   }
 
@@ -170,12 +145,12 @@ class PlannedCall {
     plan_.bytes = bytes.size();
   }
 
-  const CommonArguments& in_;
+  Arguments<Abi::kOperation> in_;
   const heedful_tensor& queries_;
+  heedful_batching batching_ = versioned<heedful_batching>();
   heedful_rotary rotary_ = versioned<heedful_rotary>();
   heedful_scheduling scheduling_ = versioned<heedful_scheduling>();
   heedful_plan plan_ = versioned<heedful_plan>();
-  int64_t batch_ = 0;
   Outputs outputs_;
 };
 

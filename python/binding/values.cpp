@@ -5,14 +5,10 @@
 #include <string>
 
 namespace heedful::python {
-namespace {
 
-// `function` makes a plain value of whatever stands for one, or raises.
 Object converted(const char* function, Argument argument) {
   return call_function("heedful._frameworks.numbers", function, "Os", argument.value, argument.name);
 }
-
-}  // namespace
 
 void raise_wrong_type(Argument argument, std::string_view expected) {
   PyErr_Clear();
@@ -66,13 +62,6 @@ Pair to_pair(Argument argument, const char* expected) {
   const Py_ssize_t size = PySequence_Size(argument.value);
   if (size != 2) raise(PyExc_ValueError, argument.name, ": got ", size, " values; expected ", expected);
   return {Object::adopt(PySequence_GetItem(argument.value, 0)), Object::adopt(PySequence_GetItem(argument.value, 1))};
-}
-
-Pair to_window(Argument argument) {
-  if (!given(argument.value)) return {none(), none()};
-  const bool plain = PyTuple_CheckExact(argument.value) && PyTuple_Size(argument.value) == 2;
-  const Object bounds = plain ? Object::share(argument.value) : converted("window_bounds", argument);
-  return {Object::share(PyTuple_GetItem(bounds.get(), 0)), Object::share(PyTuple_GetItem(bounds.get(), 1))};
 }
 
 int32_t to_choice(Argument argument, std::initializer_list<Choice> choices) {

@@ -15,6 +15,10 @@ struct Argument {
   PyObject* value;
 };
 
+inline bool given(Argument argument) { return given(argument.value); }
+
+// `function`, in heedful._frameworks.numbers, makes a plain value of whatever stands for one, or raises.
+Object converted(const char* function, Argument argument);
 [[noreturn]] void raise_wrong_type(Argument argument, std::string_view expected);
 
 bool to_flag(Argument argument);
@@ -29,7 +33,6 @@ const char* to_optional_text(Argument argument);
 using Pair = std::array<Object, 2>;
 
 Pair to_pair(Argument argument, const char* expected);
-Pair to_window(Argument argument);
 
 struct Choice {
   std::string_view word;

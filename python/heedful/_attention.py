@@ -27,13 +27,11 @@ def attention(
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
     sink_logits: Array | None = None,
-    cu_seqlens_k: Indices | None = None,
-    max_seqlen_k: int | None = None,
-    k_scale: Factor | None = None,
-    v_scale: Factor | None = None,
     accumulate: Literal["fp32", "fp16"] = "fp32",
     cu_seqlens_q: Indices | None = None,
+    cu_seqlens_k: Indices | None = None,
     max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqlens_q: Indices | None = None,
     seqlens_k: Indices | None = None,
     leftpad_k: Indices | None = None,
@@ -43,6 +41,8 @@ def attention(
     cu_seqlens_new: Indices | None = None,
     rotary: Rotary | None = None,
     q_scale: Factor | None = None,
+    k_scale: Factor | None = None,
+    v_scale: Factor | None = None,
     out_scale: Factor | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -69,7 +69,7 @@ def attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]` or `[batch, heads]`.
         sink_logits: `[heads]`; each takes part in the softmax with a value of 0.
-        cu_seqlens_q, cu_seqlens_k, cu_seqlens_new: `[batch + 1]` offsets of packed queries, keys and appended keys.
+        cu_seqlens_q, cu_seqlens_k, cu_seqlens_new: `[batch + 1]` offsets of varlen queries, keys and appended keys.
         max_seqlen_q, max_seqlen_k: Upper bounds; by default what the shapes allow.
         seqlens_q, seqlens_k, leftpad_k, cache_rows: One per sequence: its queries, its cache slots in use (left
             padding included, appended keys not), its left padding, and its row of the cache or page table.
@@ -82,22 +82,22 @@ def attention(
         out, lse: Arrays to write the results to.
         out_dtype: By default q's type, or bfloat16 if that is FP8.
         return_lse: Return `(out, lse)`.
-        splits: Parts to cut each sequence's keys into: a number, or one per sequence.
+        splits: How many splits each sequence's keys are cut into (split-KV): a number, or one per sequence.
         batch_invariant: Make each sequence's bits independent of its neighbours.
         plan: A work list from `heedful.plan`.
         workspace: A contiguous array of at least `explain(...).workspace_bytes`; by default one is allocated.
-        sm_margin: Multiprocessors to leave free.
+        sm_margin: SMs to leave free.
         backend: Forces a back end, as HEEDFUL_BACKEND in the environment does.
 
     Returns:
         The output, in q's library and with q's shape but v's dim; or with `return_lse` that and the FP32 LSE.
     """
-    # By position, which is the cheapest way in; python/binding/operations.hpp has the same order.
+    # Positional arguments cost the least host time. A test holds their order to that of binding/option_table.hpp.
     return _native.attention(
         q, k, v, scale, causal, align, window, sink_tokens, chunk, mask, tree_mask,
-        softcap, alibi_slopes, bias, sink_logits, cu_seqlens_k, max_seqlen_k, k_scale, v_scale, accumulate,
-        cu_seqlens_q, max_seqlen_q, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
-        append, cu_seqlens_new, rotary, q_scale, out_scale, out, out_dtype, lse, return_lse,
+        softcap, alibi_slopes, bias, sink_logits, accumulate,
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
+        append, cu_seqlens_new, rotary, q_scale, k_scale, v_scale, out_scale, out, out_dtype, lse, return_lse,
         splits, batch_invariant, plan, workspace, sm_margin, backend,
     )  # fmt: skip
 

@@ -18,10 +18,9 @@ def mla_decode(
     *,
     scale: float,
     causal: bool = True,
-    kv_scale: Factor | None = None,
-    max_seqlen_k: int | None = None,
     cu_seqlens_q: Indices | None = None,
     max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqlens_q: Indices | None = None,
     seqlens_k: Indices | None = None,
     leftpad_k: Indices | None = None,
@@ -31,6 +30,7 @@ def mla_decode(
     cu_seqlens_new: Indices | None = None,
     rotary: Rotary | None = None,
     q_scale: Factor | None = None,
+    kv_scale: Factor | None = None,
     out_scale: Factor | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -56,7 +56,7 @@ def mla_decode(
         q_scale: Likewise for both queries; a number, or broadcast to `[batch, 1]`.
         append: `(latent, rope)`, each `[batch, len_new, dim]`, or `[tokens, dim]` with `cu_seqlens_new`; written into
             the caches at slot `seqlens_k` and attended to.
-        rotary: Rotates `q_rope`, and the rope parts of the keys that it names.
+        rotary: Rotates `q_rope`, and the RoPE parts of the keys that it names.
         plan: A work list from `heedful.plan_mla`.
         workspace: A contiguous array of at least `explain_mla(...).workspace_bytes`; by default one is allocated.
 
@@ -65,11 +65,11 @@ def mla_decode(
     Returns:
         The output, in q_latent's library and shape; or with `return_lse` that and the FP32 LSE.
     """
-    # By position, which is the cheapest way in; python/binding/operations.hpp has the same order.
+    # Positional arguments cost the least host time. A test holds their order to that of binding/option_table.hpp.
     return _native.mla_decode(
-        q_latent, q_rope, kv_latent, k_rope, scale, causal, kv_scale, max_seqlen_k,
-        cu_seqlens_q, max_seqlen_q, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
-        append, cu_seqlens_new, rotary, q_scale, out_scale, out, out_dtype, lse, return_lse,
+        q_latent, q_rope, kv_latent, k_rope, scale, causal,
+        cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
+        append, cu_seqlens_new, rotary, q_scale, kv_scale, out_scale, out, out_dtype, lse, return_lse,
         splits, batch_invariant, plan, workspace, sm_margin, backend,
     )  # fmt: skip
 

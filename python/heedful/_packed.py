@@ -46,7 +46,7 @@ def pack_q(
         capacity: Makes room for this many tokens in a new result.
         dim_v: The dim of the values that it will meet, if that is larger. All three are packed to one width.
     """
-    return _describe(_native.pack_q(q, out, dim_v, rotary, seqlens, offset, capacity, backend), q, offset)
+    return _describe(_native.pack_q(q, rotary, seqlens, out, offset, capacity, dim_v, backend), q, offset)
 
 
 def pack_kv(
@@ -60,10 +60,10 @@ def pack_kv(
     capacity: int | None = None,
     backend: str | None = None,
 ) -> tuple[Packed, Packed]:
-    """As `pack_q`, for keys and values. `rotary` turns the keys."""
+    """As `pack_q`, for keys and values. `rotary` rotates the keys."""
     if out is not None and not (isinstance(out, tuple | list) and [isinstance(x, Packed) for x in out] == [True] * 2):
         raise TypeError(f"out: got {type(out).__name__}; expected a pair of heedful.Packed")
-    packed_k, packed_v = _native.pack_kv(k, v, *(out or (None, None)), rotary, seqlens, offset, capacity, backend)
+    packed_k, packed_v = _native.pack_kv(k, v, rotary, seqlens, out, offset, capacity, backend)
     return _describe(packed_k, k, offset), _describe(packed_v, v, offset)
 
 

@@ -1,4 +1,4 @@
-"""The parts of a step, on their own: rotary embedding, appending to a cache, and merging."""
+"""The pieces of a step, on their own: RoPE, appending to a cache, and merging attention states."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ Factor: TypeAlias = Any
 
 
 class Rotary(NamedTuple):
-    """Rotary position embedding.
+    """Rotary position embedding (RoPE).
 
     Attributes:
         cos, sin: `[positions, width / 2]`, in FP32 or the data's type. Channels from `width` on pass through.
@@ -51,15 +51,15 @@ def append_kv(
     k: Array,
     v: Array,
     *,
-    seqlens_k: Indices | None = None,
-    cu_seqlens_new: Indices | None = None,
     cu_seqlens_k: Indices | None = None,
+    seqlens_k: Indices | None = None,
     cache_rows: Indices | None = None,
     page_table: Indices | None = None,
     slots: Indices | None = None,
+    cu_seqlens_new: Indices | None = None,
+    rotary: Rotary | None = None,
     k_scale: Factor | None = None,
     v_scale: Factor | None = None,
-    rotary: Rotary | None = None,
     backend: str | None = None,
 ) -> None:
     """Writes `k` and `v` into the caches, rotating the keys and quantising as `attention(append=...)` does.
@@ -68,8 +68,8 @@ def append_kv(
     counting through the caches' first two axes, where -1 skips the token.
     """
     _native.append_kv(
-        k_cache, v_cache, k, v, seqlens_k, cu_seqlens_new, cu_seqlens_k, cache_rows, page_table, slots,
-        k_scale, v_scale, rotary, backend,
+        k_cache, v_cache, k, v, cu_seqlens_k, seqlens_k, cache_rows, page_table, slots, cu_seqlens_new,
+        rotary, k_scale, v_scale, backend,
     )  # fmt: skip
 
 

@@ -76,7 +76,7 @@ TEST(CppApi, EveryFieldReachesItsNamesake) {
   expect_named("leftpad_k", call.batching.leftpad_k, bad);
   expect_named("cache_rows", call.batching.cache_rows, bad);
   expect_named("page_table", call.batching.page_table, bad);
-  expect_named("k", call.batching.cu_seqlens_k, bad);  // which is then not packed
+  expect_named("k", call.batching.cu_seqlens_k, bad);  // k then lacks the varlen shape
   expect_named("mask", call.masking.mask, bad);
   expect_named("tree_mask", call.masking.tree_mask, bad);
   expect_named("scale", call.scoring.scale, NAN);
@@ -145,12 +145,12 @@ TEST(CppApi, RotatesInPlace) {
   Floats pair{3, 4};
   const Floats cos{1, 0};
   const Floats sin{0, 1};
-  const int32_t quarter_turn = 1;
+  const int32_t right_angle = 1;
   const Tensor x(pair.data(), HEEDFUL_FLOAT32, {1, 1, 2});
   apply_rotary({.x = x,
                 .out = x,
                 .rotary = {.cos = {cos.data(), HEEDFUL_FLOAT32, {2, 1}}, .sin = {sin.data(), HEEDFUL_FLOAT32, {2, 1}}},
-                .positions = {&quarter_turn, HEEDFUL_INT32, {1}}});
+                .positions = {&right_angle, HEEDFUL_INT32, {1}}});
   EXPECT_EQ(pair, (Floats{-4, 3}));
 }
 

@@ -1,6 +1,7 @@
 """The custom ops `torch.ops.heedful.*`, with their fake kernels.
 
-An op's options are those of the function of its name, with tuples spread out. None leaves one at its default.
+An op's options are those that the binding's table gives the function of its name, with tuples spread out. None leaves
+an option at its default.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 import heedful
+from heedful import _native
 from heedful._frameworks.torch_gradients import bar_backward, check_targets, refuse_tangent
 
 Arguments: TypeAlias = dict[str, Any]
@@ -16,48 +18,40 @@ Arguments: TypeAlias = dict[str, Any]
 _LIBRARY = torch.library.Library("heedful", "FRAGMENT")
 _DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
-
-def _tensors(*names: str) -> dict[str, str]:
-    return dict.fromkeys(names, "Tensor")
-
-
-_ROTARY = {
-    **_tensors("rotary_cos", "rotary_sin", "rotary_positions_q", "rotary_positions_k"),
-    "rotary_interleaved": "bool",
-    "rotary_keys": "str",
+# What each kind of option becomes in a schema: one argument of a type, several arguments, or none.
+_TYPES = {"flag": "bool", "integer": "SymInt", "real": "float", "word": "str", "dtype": "ScalarType"}
+_TYPES |= dict.fromkeys(("tensor", "indices", "factor"), "Tensor")
+_SPREAD: dict[str, dict[str, str]] = {
+    "window": {"window_left": "SymInt", "window_right": "SymInt"},
+    "splits": {"splits": "SymInt", "splits_per_sequence": "Tensor"},
+    "rotary": {
+        f"rotary_{field}": {"interleaved": "bool", "keys": "str"}.get(field, "Tensor")
+        for field in heedful.Rotary._fields
+    },
+    **{kind: {} for kind in ("operand", "append", "output", "memory")},
 }
-_CACHE = _tensors("seqlens_k", "cu_seqlens_new", "cache_rows", "page_table")
-_RESULT = {"out_dtype": "ScalarType", "return_lse": "bool"}
-_STEP = {
-    "scale": "float",
-    "causal": "bool",
-    **_tensors("cu_seqlens_q", "seqlens_q", "leftpad_k", "q_scale", "out_scale", "splits_per_sequence"),
-    "max_seqlen_q": "SymInt",
-    "max_seqlen_k": "SymInt",
-    "splits": "SymInt",
-    "batch_invariant": "bool",
-    "sm_margin": "SymInt",
-    **_CACHE,
-    **_ROTARY,
-    **_RESULT,
-}
-_ATTENTION = {
-    **_STEP,
-    "align": "str",
-    "window_left": "SymInt",
-    "window_right": "SymInt",
-    "sink_tokens": "SymInt",
-    "chunk": "SymInt",
-    "softcap": "float",
-    **_tensors("mask", "tree_mask", "alibi_slopes", "bias", "sink_logits", "cu_seqlens_k", "k_scale", "v_scale"),
-    "accumulate": "str",
-}
-_MLA = {**_STEP, **_tensors("kv_scale")}
+# Exported graphs pass options by position, so released ones keep this order, and newer ones follow them.
+_RELEASED = (
+    "scale", "causal", "cu_seqlens_q", "seqlens_q", "leftpad_k", "q_scale", "out_scale", "splits_per_sequence",
+    "max_seqlen_q", "max_seqlen_k", "splits", "batch_invariant", "sm_margin", "seqlens_k", "cu_seqlens_new",
+    "cache_rows", "page_table", "rotary_cos", "rotary_sin", "rotary_positions_q", "rotary_positions_k",
+    "rotary_interleaved", "rotary_keys", "out_dtype", "return_lse", "align", "window_left", "window_right",
+    "sink_tokens", "chunk", "softcap", "mask", "tree_mask", "alibi_slopes", "bias", "sink_logits", "cu_seqlens_k",
+    "slots", "k_scale", "v_scale", "accumulate", "kv_scale", "positions", "backend",
+)  # fmt: skip
+
+
+def _options(function: str) -> dict[str, str]:
+    """The name and type of each option in the schemas of a function's ops."""
+    types: dict[str, str] = {}
+    for name, kind in _native.parameters(function).items():
+        types |= {name: _TYPES[kind]} if kind in _TYPES else _SPREAD[kind]
+    return {name: types[name] for name in (*_RELEASED, *types) if name in types}
 
 
 def _regroup(arguments: Arguments) -> Arguments:
     """An op's arguments as those of its function."""
-    rotary = {name.removeprefix("rotary_"): arguments.pop(name) for name in _ROTARY if name in arguments}
+    rotary = {name.removeprefix("rotary_"): arguments.pop(name) for name in _SPREAD["rotary"] if name in arguments}
     if rotary:
         arguments["rotary"] = heedful.Rotary(rotary.pop("cos", None), rotary.pop("sin", None), **rotary)
     if "window_left" in arguments or "window_right" in arguments:
@@ -79,12 +73,11 @@ def _tensors_in(arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
 def _define(
     name: str,
     operands: str,
-    options: dict[str, str],
     returns: str,
     kernel: Callable[[Arguments], Any],
     fake: Callable[[Arguments], Any],
 ) -> None:
-    options = {**options, "backend": "str"}
+    options = _options(name.removesuffix("_append"))
     names = [*(operand.split()[-1] for operand in operands.split(",")), *options]
     written = [operand.split()[-1] for operand in operands.split(",") if "!" in operand]
 
@@ -96,7 +89,7 @@ def _define(
         return kernel(_regroup(by_name(values)))
 
     def run_with_autograd(keys: Any, *values: Any) -> Any:
-        """`register_autograd` takes no op that writes to its operands."""
+        """Stands in for `register_autograd`, which takes no op that writes to its operands."""
         keys = keys & torch._C._after_autograd_keyset
         if keys.highestPriorityTypeId() in _DEVICE_KEYS:
             return run(*values)  # the function tells autograd itself, and a second dispatch would cost time
@@ -135,8 +128,8 @@ def _fake_state(arguments: Arguments, q: torch.Tensor, v: torch.Tensor) -> tuple
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype), q.new_empty(lse_shape, dtype=torch.float32)
 
 
-def _define_step(function: str, queries: list[str], caches: list[str], values: str, options: dict[str, str]) -> None:
-    """Two ops, since a schema cannot say that a tensor is written only in some calls."""
+def _define_step(function: str, queries: list[str], caches: list[str], values: str) -> None:
+    """Defines two ops, since a schema cannot say that a tensor is written only in some calls."""
     read = ", ".join(f"Tensor {name}" for name in queries)
     first, second = caches
     forms = {
@@ -147,19 +140,17 @@ def _define_step(function: str, queries: list[str], caches: list[str], values: s
         _define(
             name,
             operands,
-            options,
             "(Tensor, Tensor)",
             lambda arguments: _state(getattr(heedful, function)(**arguments)),
             lambda arguments: _fake_state(arguments, arguments[queries[0]], arguments[values]),
         )
 
 
-_define_step("attention", ["q"], ["k", "v"], "v", _ATTENTION)
-_define_step("mla_decode", ["q_latent", "q_rope"], ["kv_latent", "k_rope"], "kv_latent", _MLA)
+_define_step("attention", ["q"], ["k", "v"], "v")
+_define_step("mla_decode", ["q_latent", "q_rope"], ["kv_latent", "k_rope"], "kv_latent")
 _define(
     "merge_states",
     "Tensor[] outs, Tensor[] lses",
-    _RESULT,
     "(Tensor, Tensor)",
     lambda arguments: _state(heedful.merge_states(**arguments)),
     lambda arguments: _fake_state(arguments, arguments["outs"][0], arguments["outs"][0]),
@@ -167,7 +158,6 @@ _define(
 _define(
     "apply_rotary",
     "Tensor x",
-    {**_ROTARY, **_tensors("positions")},
     "Tensor",
     lambda arguments: heedful.apply_rotary(**arguments).contiguous(),
     lambda arguments: arguments["x"].new_empty(arguments["x"].shape),
@@ -175,7 +165,6 @@ _define(
 _define(
     "append_kv",
     "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v",
-    {**_CACHE, **_ROTARY, **_tensors("cu_seqlens_k", "slots", "k_scale", "v_scale")},
     "()",
     lambda arguments: heedful.append_kv(**arguments),
     lambda arguments: None,

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 
 import heedful._torch.ops  # noqa: F401
+from heedful import _native
 from heedful._frameworks.numbers import integer, real, window_bounds
 from heedful._frameworks.torch_gradients import needs_gradients
 from heedful._parts import Rotary
 
-_INTEGERS = ("sink_tokens", "chunk", "max_seqlen_q", "max_seqlen_k", "sm_margin", "splits")
-_INDICES = (
-    *("seqlens_q", "seqlens_k", "leftpad_k", "cache_rows", "page_table", "positions", "slots"),
-    *("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_new"),
-)
-_FACTORS = ("q_scale", "k_scale", "v_scale", "kv_scale", "out_scale")
+_KINDS = {
+    name: kind
+    for function in ("attention", "mla_decode", "merge_states", "apply_rotary", "append_kv")
+    for name, kind in _native.parameters(function).items()
+}
 _DIVISORS_OF_AN_APPEND = ("k_scale", "v_scale", "kv_scale")
-_LARGEST_FACTOR = torch.finfo(torch.float32).max
+_MAX_FACTOR = torch.finfo(torch.float32).max
 _ROUNDS_TO_ZERO = 2.0**-150  # half of the least float32
 
 
@@ -60,28 +60,29 @@ def _spread(options: dict[str, Any], like: torch.Tensor, *, appends: bool = Fals
     for name, value in options.items():
         if value is None:
             continue
-        if name in ("plan", "workspace"):
+        kind = _KINDS.get(name)
+        if kind == "memory":
             raise ValueError(f"{name}: a traced call makes its own; leave it out under torch.compile")
-        if name == "window":
+        if kind == "window":
             for side, bound in zip(("left", "right"), window_bounds(value, name), strict=True):
                 spread[f"window_{side}"] = None if bound is None else _integer(bound, name)
-        elif name == "rotary":
+        elif kind == "rotary":
             for field, part in zip(Rotary._fields, value, strict=True):
                 is_index = field.startswith("positions") and part is not None
                 spread[f"rotary_{field}"] = _indices(part, like, f"rotary.{field}") if is_index else part
-        elif name == "splits" and _has_axes(value):
+        elif kind == "splits" and _has_axes(value):
             spread["splits_per_sequence"] = _indices(value, like, name)
-        elif name in _INTEGERS:
+        elif kind in ("integer", "splits"):
             spread[name] = _integer(value, name)
-        elif name in _INDICES:
+        elif kind == "indices":
             spread[name] = _indices(value, like, name)
-        elif name in ("scale", "softcap") and isinstance(value, torch.Tensor):
+        elif kind == "real" and isinstance(value, torch.Tensor):
             if needs_gradients(value):
                 raise ValueError(f"{name}: it requires gradients, but a traced call takes it as a number; detach it")
             spread[name] = real(value, name)
-        elif name == "out_dtype" and isinstance(value, str):
+        elif kind == "dtype" and isinstance(value, str):
             spread[name] = getattr(torch, value)
-        elif name in _FACTORS and not isinstance(value, torch.Tensor):
+        elif kind == "factor" and not isinstance(value, torch.Tensor):
             spread[name] = _from_number(value, like, name, divides=appends and name in _DIVISORS_OF_AN_APPEND)
         else:
             spread[name] = value
@@ -89,8 +90,8 @@ def _spread(options: dict[str, Any], like: torch.Tensor, *, appends: bool = Fals
 
 
 def _from_number(value: float, like: torch.Tensor, name: str, *, divides: bool) -> torch.Tensor:
-    """The library checks a factor only while it is a number."""
-    if not abs(value) <= _LARGEST_FACTOR:
+    """The library cannot check a factor that has become a tensor, so its checks of a number are made here."""
+    if not abs(value) <= _MAX_FACTOR:
         raise ValueError(f"{name}: it must be finite as a float32")
     if divides and abs(value) <= _ROUNDS_TO_ZERO:
         raise ValueError(f"{name}: got 0; an append divides by it, so it must not be 0")

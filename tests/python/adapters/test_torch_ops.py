@@ -18,6 +18,33 @@ from heedful.compat import cutlass_mla, flash_attn, flash_attn_3, flash_mla
 
 ops = torch.ops.heedful
 
+ROTARY = (
+    "Tensor? rotary_cos, Tensor? rotary_sin, Tensor? rotary_positions_q, Tensor? rotary_positions_k, "
+    "bool? rotary_interleaved, str? rotary_keys"
+)
+CACHE = f"Tensor? seqlens_k, Tensor? cu_seqlens_new, Tensor? cache_rows, Tensor? page_table, {ROTARY}"
+STEP = (
+    "float? scale, bool? causal, Tensor? cu_seqlens_q, Tensor? seqlens_q, Tensor? leftpad_k, Tensor? q_scale, "
+    "Tensor? out_scale, Tensor? splits_per_sequence, SymInt? max_seqlen_q, SymInt? max_seqlen_k, SymInt? splits, "
+    f"bool? batch_invariant, SymInt? sm_margin, {CACHE}, ScalarType? out_dtype, bool? return_lse"
+)
+ATTENTION = (
+    f"{STEP}, str? align, SymInt? window_left, SymInt? window_right, SymInt? sink_tokens, SymInt? chunk, "
+    "float? softcap, Tensor? mask, Tensor? tree_mask, Tensor? alibi_slopes, Tensor? bias, Tensor? sink_logits, "
+    "Tensor? cu_seqlens_k, Tensor? k_scale, Tensor? v_scale, str? accumulate"
+)
+RELEASED_SCHEMAS = {
+    "attention": f"Tensor q, Tensor k, Tensor v, {ATTENTION}",
+    "attention_append": f"Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor append_0, Tensor append_1, {ATTENTION}",
+    "mla_decode": f"Tensor q_latent, Tensor q_rope, Tensor kv_latent, Tensor k_rope, {STEP}, Tensor? kv_scale",
+    "mla_decode_append": "Tensor q_latent, Tensor q_rope, Tensor(a!) kv_latent, Tensor(b!) k_rope, Tensor append_0, "
+    f"Tensor append_1, {STEP}, Tensor? kv_scale",
+    "merge_states": "Tensor[] outs, Tensor[] lses, ScalarType? out_dtype, bool? return_lse",
+    "apply_rotary": f"Tensor x, {ROTARY}, Tensor? positions",
+    "append_kv": f"Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, {CACHE}, Tensor? cu_seqlens_k, "
+    "Tensor? slots, Tensor? k_scale, Tensor? v_scale",
+}
+
 
 class Index:
     def __init__(self, value):
@@ -40,12 +67,28 @@ def assert_compiles(function, *tensors, **settings):
     return compiled
 
 
-@pytest.mark.parametrize("name", ["attention", "mla_decode", "merge_states", "apply_rotary", "append_kv"])
+def assert_refused_in_one_graph(function, *tensors, message):
+    """PyTorch 2.6 tells that the traced code raised an exception, but hides its message."""
+    with pytest.raises(Exception, match=message if torch.__version__ >= "2.7" else "^Observed exception"):
+        torch.compile(function, fullgraph=True, backend="eager")(*tensors)
+
+
+@pytest.mark.parametrize("name", RELEASED_SCHEMAS)
 def test_an_op_has_every_option_of_its_function(name):
     in_the_schema = {argument.name for argument in getattr(ops, name).default._schema.arguments}
-    spread = {"rotary": "rotary_cos", "window": "window_left"}
-    wanted = {spread.get(option, option) for option in inspect.signature(getattr(heedful, name)).parameters}
+    spread = {
+        "rotary": [f"rotary_{each}" for each in heedful.Rotary._fields],
+        "window": ["window_left", "window_right"],
+    }
+    options = inspect.signature(getattr(heedful, name.removesuffix("_append"))).parameters
+    wanted = {each for option in options for each in spread.get(option, [option])}
     assert wanted - in_the_schema <= {"out", "lse", "append", "plan", "workspace"}
+
+
+@pytest.mark.parametrize("name", RELEASED_SCHEMAS)
+def test_a_schema_grows_only_at_its_end(name):
+    schema = str(getattr(ops, name).default._schema).replace("=None", "")
+    assert schema.startswith(f"heedful::{name}({RELEASED_SCHEMAS[name]}, str? backend")
 
 
 def samples(backend):
@@ -69,10 +112,7 @@ def samples(backend):
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["attention", "attention_append", "mla_decode", "mla_decode_append", "merge_states", "apply_rotary", "append_kv"],
-)
+@pytest.mark.parametrize("name", RELEASED_SCHEMAS)
 def test_opcheck(backend, name):
     results = torch.library.opcheck(getattr(ops, name).default, *samples(backend)[name])
     assert set(results.values()) == {"SUCCESS"}
@@ -116,11 +156,11 @@ def test_mla_compiles_with_both_caches_in_one_buffer(backend):
 
 def test_the_drop_ins_compile(backend):
     def run(q, cache, cos, sin, lengths, starts, q_mla, latents, table):
-        packed, new = q.flatten(0, 1), q[:, :, :2]
+        varlen, new = q.flatten(0, 1), q[:, :, :2]
         metadata = flash_mla.get_mla_metadata()
         latent_q, rope_q = q_mla[..., :512], q_mla[..., 512:]
         return (
-            flash_attn.flash_attn_varlen_func(packed, packed, packed, starts, starts, 3, 3, return_attn_probs=True),
+            flash_attn.flash_attn_varlen_func(varlen, varlen, varlen, starts, starts, 3, 3, return_attn_probs=True),
             flash_attn.flash_attn_with_kvcache(q, *cache, new, new, cos, sin, lengths, window_size=(-1, -1)),
             flash_attn_3.flash_attn_func(q.to(E4M3), new.to(E4M3), new.to(E4M3), causal=True, return_attn_probs=True),
             flash_attn_3.flash_attn_func(rope_q, latents[..., 512:], latents[..., :512], qv=latent_q),
@@ -240,14 +280,15 @@ def test_a_bad_scale_is_refused_as_in_a_direct_call(scale, complaint):
     def step(k, v):
         return heedful.attention(new, k, v, seqlens_k=3, append=(new, new), k_scale=scale)
 
-    for function in (step, torch.compile(step, fullgraph=True, backend="eager")):
-        with pytest.raises(Exception, match=f"k_scale: {complaint}"):
-            function(*caches)
+    with pytest.raises(ValueError, match=f"^k_scale: {complaint}"):
+        step(*caches)
+    assert_refused_in_one_graph(step, *caches, message=f"k_scale: {complaint}")
     assert not caches.any()
 
 
 def test_a_plan_is_refused_in_one_graph():
     x = torch.randn(1, 9, 2, 16)
     plan = heedful.plan(x, x, x)
-    with pytest.raises(Exception, match="plan: a traced call makes its own"):
-        torch.compile(lambda x: heedful.attention(x, x, x, plan=plan), fullgraph=True, backend="eager")(x)
+    assert_refused_in_one_graph(
+        lambda x: heedful.attention(x, x, x, plan=plan), x, message="plan: a traced call makes its own"
+    )

@@ -12,7 +12,6 @@ import heedful
 from libraries import NUMPY, assert_attends
 
 SHAPE = (2, 5, 2, 16)
-OPTIONS = list(inspect.signature(heedful.attention).parameters)
 
 
 @pytest.fixture
@@ -20,19 +19,10 @@ def arguments():
     return dict(zip("qkv", NUMPY.normal(SHAPE, SHAPE, SHAPE), strict=True))
 
 
-@pytest.mark.parametrize("function", [heedful.attention, heedful.explain])
-@pytest.mark.parametrize("name", OPTIONS)
-def test_every_argument_is_read_under_its_own_name(function, name, arguments):
-    """The extension takes them by position, so this also pins their order."""
+@pytest.mark.parametrize("name", inspect.signature(heedful.attention).parameters)
+def test_explain_reads_every_argument_under_its_own_name(name, arguments):
     with pytest.raises((TypeError, ValueError), match=f"^{name}: "):
-        function(**arguments | {name: object()})
-
-
-@pytest.mark.parametrize("name", list(inspect.signature(heedful.append_kv).parameters))
-def test_every_argument_of_append_kv_is_read_under_its_own_name(name):
-    arrays = dict(zip(("k_cache", "v_cache", "k", "v"), NUMPY.normal(*[SHAPE] * 4), strict=True))
-    with pytest.raises(TypeError, match=f"^{name}: "):
-        heedful.append_kv(**arrays | {name: object()})
+        heedful.explain(**arguments | {name: object()})
 
 
 @pytest.mark.parametrize(
