@@ -34,7 +34,7 @@ def _send_rows(architecture: str, pipe: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     try:
         kinds = list(models.classes(architecture))
-    except ImportError as error:
+    except Exception as error:
         pipe.send((architecture, "", "not built", verdicts.describe(error)))
         return
     for kind in kinds:

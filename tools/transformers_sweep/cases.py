@@ -128,18 +128,13 @@ def variations(model: Any, inputs: Inputs) -> Iterator[tuple[str, Case]]:
 
 
 def _forward(inputs: Inputs, model: Any) -> list[torch.Tensor]:
-    """The results at real tokens. Those at padding that sees no key are not meant to agree."""
-    results = list(_tensors(model(**copy.deepcopy(inputs))))
-    if "attention_mask" not in inputs:
-        return results
-    real = inputs["attention_mask"].bool()
-    return [each[real] if each.shape[:2] == real.shape else each for each in results]
+    return list(_tensors(model(**copy.deepcopy(inputs))))  # some models write to their inputs
 
 
 def _finite_in_bf16(inputs: Inputs, model: Any) -> list[torch.Tensor]:
     """Models mix types in ways that FP32 cannot show. The rounding is too coarse to compare more than this."""
     inputs = {name: each.bfloat16() if each.is_floating_point() else each for name, each in inputs.items()}
-    return [each.isfinite().float() for each in _forward(inputs, model.bfloat16())]
+    return [torch.where(each.isfinite(), 1.0, torch.nan) for each in _forward(inputs, model.bfloat16())]
 
 
 def _generate(inputs: Inputs, cache: str, model: Any) -> list[torch.Tensor]:

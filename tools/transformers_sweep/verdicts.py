@@ -1,7 +1,6 @@
 """What becomes of one model class under "heedful"."""
 
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,7 +9,6 @@ import torch
 
 import heedful
 import heedful.integrations.transformers
-from heedful import attention
 
 from . import cases, models
 
@@ -27,15 +25,8 @@ def judge(kind: Any) -> tuple[str, str]:
         config, expected = _on_eager(kind)
     except Exception as error:
         return "not built", describe(error)
-    verdict, details = _compare(kind, config, expected, attention)
-    if verdict == "WRONG" and _compare(kind, config, expected, _with_eagers_empty_rows)[0] == "matches":
-        return "reads empty rows", details
-    return verdict, details
-
-
-def _compare(kind: Any, config: Any, expected: Expected, function: Callable[..., Any]) -> tuple[str, str]:
     errors, name = {}, "construction"
-    with mock.patch.object(heedful, "attention", wraps=function) as spy:
+    with mock.patch.object(heedful, "attention", wraps=heedful.attention) as spy:
         try:
             model = models.build(kind, config, "heedful")
             for name, (case, results) in expected.items():
@@ -44,15 +35,18 @@ def _compare(kind: Any, config: Any, expected: Expected, function: Callable[...,
             if all(each <= TOLERANCE for each in errors.values()):
                 return "refused" if _is_refusal(error) else "CRASHED", f"{name}: {describe(error)}"
     if wrong := [f"{name}: {error:.2g}" for name, error in errors.items() if not error <= TOLERANCE]:
+        if not spy.called and _equals_sdpa(kind, config, expected):
+            return "not called", 'it equals "sdpa", from which "eager" differs'
         return "WRONG", "; ".join(wrong)
     return "matches" if spy.called else "not called", f"{max(errors.values()):.0e} in {'; '.join(errors)}"
 
 
-def _with_eagers_empty_rows(q: Any, k: Any, v: Any, **options: Any) -> torch.Tensor:
-    """Where a query sees no key, "eager" takes the mean of all the values, and heedful gives 0."""
-    out, lse = attention(q, k, v, **options, return_lse=True)
-    mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
-    return torch.where(lse.isneginf()[..., None], mean, out)
+def _equals_sdpa(kind: Any, config: Any, expected: Expected) -> bool:
+    """A tower with its own attention may read only boolean masks, and then it is "eager" that errs."""
+    if not kind._supports_sdpa:
+        return False
+    ours, theirs = (models.build(kind, config, attention) for attention in ("heedful", "sdpa"))
+    return all(_error(_run(case, ours), _run(case, theirs)) <= TOLERANCE for case, _ in expected.values())
 
 
 def describe(error: Exception) -> str:
@@ -86,7 +80,7 @@ def _runnable(model: Any, named: dict[str, cases.Case], failures: list[Exception
     for name, case in named.items():
         try:
             results = _run(case, model)
-            if not results or any(each.isnan().any() for each in results):
+            if all(each.isnan().all() for each in results):
                 raise ValueError("its results are missing or NaN")
             expected[name] = case, results
         except Exception as error:
@@ -100,10 +94,10 @@ def _run(case: cases.Case, model: Any) -> list[torch.Tensor]:
 
 
 def _error(results: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """The largest relative L2 error. Models mark what they rule out with huge values, which would swamp the norm."""
+    """The largest relative L2 error, where "eager" gives a number. Huge values are marks, and would swamp the norm."""
     errors = []
     for ours, theirs in zip(results, expected, strict=True):
-        difference = torch.where(ours == theirs, 0, ours - theirs)
+        difference = torch.where((ours == theirs) | theirs.isnan(), 0, ours - theirs)
         errors.append(difference.norm() / theirs[theirs.abs() < 1e8].norm().clamp(min=1e-20))
     return float(torch.stack(errors).max())
 

@@ -30,6 +30,8 @@ DECODERS = {
     | {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
 }
 CHUNKED = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "moe_layers": []}
+T5 = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "dropout_rate": 0.0}
+MODELS = DECODERS | {"t5": T5, "llama4_text": CHUNKED, "splinter": SMALL | {"attention_probs_dropout_prob": 0.0}}
 PADDINGS = {
     "none": [slice(0), slice(0)],
     "left": [slice(0), slice(6)],
@@ -93,10 +95,30 @@ def test_prefill(backend, dtype, calls, kind, padding):
         assert_no_mask(calls)
 
 
-def test_states_at_right_padding_match_too(cpu_backend):
-    """Diffusion pipelines use them."""
+@pytest.mark.filterwarnings("ignore:heedful does not support")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "llama4_text"])
+def test_states_at_padding_match_too(backend, kind, padding, training):
+    """Diffusion pipelines use them, though some see no key."""
+    inputs, dtype = batch(backend, padding), backend.sized(cpu=FP32, gpu=backend.half)
+    with torch.set_grad_enabled(training):
+        assert_as_eager(backend, dtype, kind, MODELS[kind], lambda model: model.train(training)(**inputs)[0].detach())
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_sequence_that_is_all_padding(cpu_backend, kind):
     inputs = batch(cpu_backend, "right")
-    assert_as_eager(cpu_backend, FP32, "llama", GROUPED, lambda model: model(**inputs).logits)
+    inputs["attention_mask"][1] = 0
+    assert_as_eager(cpu_backend, FP32, kind, SMALL, lambda model: model(**inputs)[0], auto=transformers.AutoModel)
+
+
+def test_padding_that_reaches_real_tokens(cpu_backend):
+    """RecurrentGemma's convolutions carry it there."""
+    settings = SMALL | {"lru_width": 64, "block_types": ["attention", "recurrent"], "num_key_value_heads": 1}
+    inputs = batch(cpu_backend, "left") | {"use_cache": False}
+    real = inputs["attention_mask"].bool()
+    assert_as_eager(cpu_backend, FP32, "recurrent_gemma", settings, lambda model: model(**inputs).logits[real])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -335,7 +357,8 @@ def test_padded_keys_in_any_layout(backend, padding):
     with pytest.warns(UserWarning, match="heedful copied"):
         out, _ = integration.attention_forward(torch.nn.Module(), q, k, v, mask)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    assert_attends(out, None, q, k, v, mask=dense.expand(-1, 2, -1, -1))
+    empty = ~dense.any(-1).mT[..., None]  # such rows take the mean of the values, as in "eager"
+    assert_attends(out.masked_fill(empty, 0), None, q, k, v, mask=dense.expand(-1, 2, -1, -1))
 
 
 @pytest.mark.filterwarnings("error:heedful")
@@ -350,10 +373,6 @@ def test_with_gradients_left_on_only_the_backward_pass_raises(backend, calls, ki
     assert len(calls) == 4
     with pytest.raises(RuntimeError, match="heedful computes no gradients"):
         result.loss.backward()
-
-
-T5 = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "dropout_rate": 0.0}
-TRAINED = DECODERS | {"t5": T5, "llama4_text": CHUNKED, "splinter": SMALL | {"attention_probs_dropout_prob": 0.0}}
 
 
 def states(model, inputs):
@@ -383,10 +402,10 @@ def assert_trains_as_eager(backend, kind, settings, inputs, prepare=lambda model
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
-@pytest.mark.parametrize("kind", TRAINED)
+@pytest.mark.parametrize("kind", MODELS)
 def test_training_goes_to_pytorch(backend, calls, kind, padding):
     with goes_to_pytorch(calls, "training mode"):
-        assert_trains_as_eager(backend, kind, TRAINED[kind], batch(backend, padding))
+        assert_trains_as_eager(backend, kind, MODELS[kind], batch(backend, padding))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])

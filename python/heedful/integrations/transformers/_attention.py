@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from heedful._torch import api, autocast, readable, sdpa, warn_once
-from heedful.integrations.transformers import _fallback
+from heedful.integrations.transformers import _empty_rows, _fallback
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
@@ -55,7 +55,7 @@ def attention_forward(
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes the attention of such layers")
         out = _fallback.attention(query, key, value, attention_mask, position_bias, s_aux, scaling, softcap, dropout)
-        return out.transpose(1, 2).contiguous(), None
+        return out.contiguous(), None
 
     options: dict[str, Any]
     if isinstance(attention_mask, ImplicitMask):
@@ -70,7 +70,11 @@ def attention_forward(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if options.get("seqlens_k") is not None or options.get("leftpad_k") is not None:
         k, v = readable(k, "key"), readable(v, "value")
-    return api().attention(q, k, v, scale=scaling, softcap=softcap, sink_logits=s_aux, **options).contiguous(), None
+    options.update(scale=scaling, softcap=softcap, sink_logits=s_aux)
+    if s_aux is not None or not _empty_rows.may_occur(attention_mask, q.shape[1]):  # a sink leaves no row empty
+        return api().attention(q, k, v, **options).contiguous(), None
+    out, lse = api().attention(q, k, v, return_lse=True, **options)
+    return _empty_rows.fill(out, lse[..., None].isneginf(), v).contiguous(), None
 
 
 def _add_bias(options: dict[str, Any], bias: torch.Tensor, key: torch.Tensor) -> None:

@@ -1,9 +1,10 @@
-"""A layer's attention in PyTorch, with gradients and dropout. As in heedful, a row with no visible key gives 0."""
+"""A layer's attention in PyTorch, with gradients and dropout."""
 
 import math
 
 import torch
 
+from heedful.integrations.transformers import _empty_rows
 from heedful.integrations.transformers._implicit_mask import ImplicitMask
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention  # which route_sdpa and replace_sdpa leave alone
@@ -20,16 +21,16 @@ def attention(
     softcap: float | None,
     dropout: float,
 ) -> torch.Tensor:
-    """Takes and gives `[batch, heads, len, dim]`."""
+    """Takes `[batch, heads, len, dim]` and gives `[batch, len, heads, dim]`."""
     if (group := query.shape[1] // key.shape[1]) > 1:  # with enable_gqa, a masked call would get SDPA's slowest kernel
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     plain = not softcap and sinks is None
     if plain and bias is None and isinstance(mask, ImplicitMask) and mask.is_lower_triangle():
-        return _SDPA(query, key, value, None, dropout, True, scale=scale)
+        return _SDPA(query, key, value, None, dropout, True, scale=scale).transpose(1, 2)
 
     bias = _with_mask(bias, mask.visible() if isinstance(mask, ImplicitMask) else mask, query)
     empty = None
-    if bias is not None:
+    if bias is not None and sinks is None:
         bias = bias.to(query.dtype) if plain else bias
         # A softmax over nothing may be NaN, and so may its gradient.
         empty = bias.isneginf().all(-1, keepdim=True)
@@ -39,7 +40,10 @@ def attention(
     else:
         weights = _weights(query, key, bias, sinks, scale, softcap)
         out = torch.nn.functional.dropout(weights, dropout).to(value.dtype) @ value
-    return out if empty is None else out.masked_fill(empty, 0)
+    out = out.transpose(1, 2)
+    if empty is None:
+        return out
+    return _empty_rows.fill(out, empty.expand(*query.shape[:3], 1).transpose(1, 2), value.transpose(1, 2))
 
 
 def _weights(

@@ -120,9 +120,12 @@ def _with_lengths(
     counts = real.sum(1, keepdim=True)
     patterns = (live, live & (slots >= used - counts), slots < counts)
     # The one wait for the GPU, shared by all layers.
-    unpadded, on_the_left, on_the_right = torch.stack([(real == each).all() for each in patterns]).tolist()
+    facts = [*((real == each).all() for each in patterns), (counts == 0).any()]
+    unpadded, on_the_left, on_the_right, has_empty_sequence = torch.stack(facts).tolist()
     if unpadded:
         return rules
+    if has_empty_sequence:  # lengths would not tell the layers to look for empty rows
+        return by_mask
     if on_the_left:
         return rules._replace(leftpad_k=_int32(used - counts))
     # With the last keys cut off, queries can line up only at the start, which is right if none came before them.
