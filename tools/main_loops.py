@@ -12,14 +12,15 @@ _INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<guard>@\S+ )?(
 _TARGET = re.compile(r"0x(?P<address>[0-9a-f]+)\s*$")
 _INSTRUCTION_BYTES = 16
 _PRODUCTS = {"HMMA", "HGMMA", "QGMMA"}
-_SPILLS = {"LDL", "STL"}
+# R1 is the stack pointer. An array that is meant to be in local memory has its address in another register.
+_SPILL = re.compile(r"(LDL|STL)[^\[]*\[R1(\+0x[0-9a-f]+)?\]")
 
 
 def _control_flow(code: str) -> "nx.DiGraph[int]":
     flow: nx.DiGraph[int] = nx.DiGraph()
     for match in _INSTRUCTION.finditer(code):
         address, name, rest = int(match["address"], 16), match["name"], match["rest"]
-        flow.add_node(address, name=name)
+        flow.add_node(address, name=name, spills=bool(_SPILL.match(name + rest)))
         if name == "BRA" and (target := _TARGET.search(rest)):
             flow.add_edge(address, int(target["address"], 16))
         conditional = match["guard"] or "," in rest
@@ -47,4 +48,4 @@ def has_clean_main_loops(code: str) -> bool:
     flow = _control_flow(code)
     names = nx.get_node_attributes(flow, "name")
     loops = list(_main_loops(flow, {address for address in names if names[address] in _PRODUCTS}))
-    return bool(loops) and not any(names[address] in _SPILLS for loop in loops for address in loop)
+    return bool(loops) and not any(flow.nodes[address]["spills"] for loop in loops for address in loop)

@@ -134,8 +134,9 @@ SPILL = "LDL.LU R2, [R1+0x4]"
         (["NOP", PRODUCT, "@P1 BRA 0x50", "@P0 BRA 0x10", "EXIT", SPILL, "BRA 0x30"], 1),
         (["@P1 BRA 0x40", PRODUCT, "@P0 BRA 0x10", "EXIT", SPILL, "@P0 BRA 0x40", "EXIT"], 0),
         (["NOP", SPILL, "@P0 BRA 0x10", "EXIT"], 1),
+        (["NOP", PRODUCT, "STL.128 [R12+0x10], R24", "@P0 BRA 0x10", "EXIT"], 0),
     ],
-    ids=["before", "inside", "outer loop", "out of line", "another warp's loop", "no main loop"],
+    ids=["before", "inside", "outer loop", "out of line", "another warp's loop", "no main loop", "a local array"],
 )
 def test_only_a_spill_outside_the_main_loops_passes(check_build, instructions, status):
     result, _ = check_build(kernel("mla", stores=4), instructions=instructions)

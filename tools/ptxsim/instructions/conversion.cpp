@@ -36,8 +36,17 @@ Action join_or_split(Decoder& decoder, uint32_t whole_bits, bool joins) {
   };
 }
 
+// The only thing known of simulated time is that it passes.
+Action read_timer(Decoder& decoder) {
+  static uint64_t nanoseconds = 0;
+  const Operand to = decoder.operand();
+  decoder.skip_operand();
+  return [=](Warp& warp) { warp.write(to, lanes_of([now = ++nanoseconds](int) { return now; })); };
+}
+
 Action move(Decoder& decoder) {
   const std::string_view type = decoder.take_next();
+  if (decoder.has_name(1, "%globaltimer")) return read_timer(decoder);
   const uint32_t bits = type.ends_with("64") ? 64 : type.ends_with("16") ? 16 : 32;
   if (decoder.has_list(0) || decoder.has_list(1)) return join_or_split(decoder, bits, decoder.has_list(1));
   if (bits == 64) return lanewise<uint64_t, uint64_t>(decoder, std::identity{});

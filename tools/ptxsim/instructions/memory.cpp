@@ -31,17 +31,30 @@ std::vector<Operand> elements(Decoder& decoder, size_t element_bytes) {
   return list;
 }
 
+// nvcc names this space in each access that the kernels make, so no generic address needs to reach it.
+Space take_any_space(Decoder& decoder) { return decoder.take("local") ? Space::kLocal : take_space(decoder); }
+
+std::byte* locate_for_lane(Warp& warp, int lane, Space space, uint64_t address, uint32_t bytes, Access access) {
+  if (space != Space::kLocal) return locate(warp, space, address, bytes, access);
+  const size_t size = warp.local_memory.size() / kLanes;
+  if (address % bytes != 0) fail("misaligned: local address ", Hex{address}, " needs ", bytes);
+  if (address >= size || address + bytes > size)
+    fail("out of bounds: ", bytes, " bytes at ", address, " of the ", size, " of local memory");
+  return &warp.local_memory[(lane * size) + address];
+}
+
 Action load(Decoder& decoder) {
-  const Space space = take_space(decoder);
+  const Space space = take_any_space(decoder);
   return with_element_type(decoder, [&]<class Value>() -> Action {
     const std::vector<Operand> results = elements(decoder, sizeof(Value));
     const Address address = decoder.address();
     return [=](Warp& warp) {
       const Lanes<uint64_t> addresses = warp.read(address);
-      const bool is_broadcast = is_uniform(addresses, warp.active());
+      const bool is_broadcast = space != Space::kLocal && is_uniform(addresses, warp.active());
       std::array<Lanes<Value>, kMostElements> values{};
       each_lane(is_broadcast ? 1U << first_lane(warp.active()) : warp.active(), [&](int lane) {
-        const std::byte* data = locate(warp, space, addresses[lane], results.size() * sizeof(Value), Access::kRead);
+        const std::byte* data =
+            locate_for_lane(warp, lane, space, addresses[lane], results.size() * sizeof(Value), Access::kRead);
         for (size_t index = 0; index < results.size(); ++index)
           std::memcpy(&values[index][lane], data + (index * sizeof(Value)), sizeof(Value));
       });
@@ -54,7 +67,7 @@ Action load(Decoder& decoder) {
 }
 
 Action store(Decoder& decoder) {
-  const Space space = take_space(decoder);
+  const Space space = take_any_space(decoder);
   return with_element_type(decoder, [&]<class Value>() -> Action {
     const Address address = decoder.address();
     const std::vector<Operand> sources = elements(decoder, sizeof(Value));
@@ -63,7 +76,8 @@ Action store(Decoder& decoder) {
       std::array<Lanes<Value>, kMostElements> values;
       for (size_t index = 0; index < sources.size(); ++index) values[index] = warp.read<Value>(sources[index]);
       each_lane(warp.active(), [&](int lane) {
-        std::byte* data = locate(warp, space, addresses[lane], sources.size() * sizeof(Value), Access::kWrite);
+        std::byte* data =
+            locate_for_lane(warp, lane, space, addresses[lane], sources.size() * sizeof(Value), Access::kWrite);
         for (size_t index = 0; index < sources.size(); ++index)
           std::memcpy(data + (index * sizeof(Value)), &values[index][lane], sizeof(Value));
       });

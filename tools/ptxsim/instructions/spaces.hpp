@@ -7,7 +7,7 @@ namespace ptxsim {
 
 using Reach = SharedPlace::Reach;
 
-enum class Space : uint8_t { kGeneric, kGlobal, kParameter, kShared, kClusterShared };
+enum class Space : uint8_t { kGeneric, kGlobal, kParameter, kShared, kClusterShared, kLocal };
 
 inline Space take_space(Decoder& decoder) {
   if (decoder.take("global")) return Space::kGlobal;

@@ -88,6 +88,7 @@ struct Grid {
   Launch launch;
   Schedule& schedule;
   GlobalMemory& global;
+  uint32_t id;
   uint64_t started_clusters = 0;
   uint64_t blocks_that_let_next_start = 0;
   bool is_oldest = false;  // all earlier grids have finished

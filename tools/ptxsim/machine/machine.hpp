@@ -20,7 +20,7 @@ class Machine {
   static Machine& instance();
 
   void enqueue(std::shared_ptr<const Kernel> kernel, Launch launch) {
-    grids_.push_back({std::move(kernel), std::move(launch), schedule, global});
+    grids_.push_back({std::move(kernel), std::move(launch), schedule, global, ++launches_});
   }
   // Runs every grid. A fault ends them all.
   void run();
@@ -35,6 +35,7 @@ class Machine {
   std::string describe_warps() const;
 
   std::list<Grid> grids_;
+  uint32_t launches_ = 0;
 };
 
 }  // namespace ptxsim

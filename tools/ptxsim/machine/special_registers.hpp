@@ -30,6 +30,7 @@ std::map<std::string_view, SpecialRegister> special_registers_of_axis() {
 inline SpecialRegister special_register(std::string_view name) {
   if (name == "%laneid") return [](const Warp&, int lane) { return static_cast<uint32_t>(lane); };
   if (name == "%cluster_ctarank") return [](const Warp& warp, int) { return warp.block.rank; };
+  if (name == "%gridid") return [](const Warp& warp, int) { return warp.cluster().grid.id; };
   const auto of_axis = name.ends_with(".x")   ? special_registers_of_axis<0>()
                        : name.ends_with(".y") ? special_registers_of_axis<1>()
                                               : special_registers_of_axis<2>();

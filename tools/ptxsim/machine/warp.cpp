@@ -12,6 +12,7 @@ Warp::Warp(Block& own_block, uint32_t own_index, LaneMask lanes)
       index(own_index),
       registers(block.cluster.grid.kernel->slots, products),
       register_allowance(block.cluster.grid.registers_per_thread()),
+      local_memory(size_t{kLanes} * block.cluster.grid.kernel->local_bytes, kPoison),
       kernel_(*block.cluster.grid.kernel),
       paths_{{.lanes = lanes}},
       live_(lanes) {

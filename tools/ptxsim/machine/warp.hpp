@@ -62,6 +62,7 @@ class Warp final : public Actor {
   WorkQueue tensor_stores{*this};
   Registers registers;
   uint32_t register_allowance;
+  std::vector<std::byte> local_memory;  // each lane's in turn
 
  private:
   struct Path {

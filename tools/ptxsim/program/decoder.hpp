@@ -33,6 +33,10 @@ class Decoder {
   bool has_operand() const { return operands_left() != 0; }
   bool has_address() const { return has_operand() && statement_.arguments[next_].is_address; }
   bool has_list(size_t position) const { return statement_.arguments.at(position).terms.size() > 1; }
+  bool has_name(size_t position, std::string_view name) const {
+    return statement_.arguments.at(position).terms[0].text == name;
+  }
+  void skip_operand() { next_argument(false); }
   Operand operand() { return operands(1)[0]; }
   std::vector<Operand> operands();
   std::vector<Operand> operands(size_t count);

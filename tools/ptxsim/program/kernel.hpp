@@ -81,6 +81,7 @@ class Kernel {
   std::vector<Parameter> parameters;
   uint32_t dynamic_shared_start = kReservedSharedBytes;
   uint32_t static_shared_bytes = 0;
+  uint32_t local_bytes = 0;  // of each thread
   std::vector<Instruction> instructions;
   uint32_t slots = 0;
   std::vector<Preset> presets;

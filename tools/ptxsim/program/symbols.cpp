@@ -60,9 +60,10 @@ Symbols::Symbols(Kernel& kernel) : kernel_(kernel), entry_(kernel.entry_), sink_
 void Symbols::place_variables() {
   uint32_t end = 0;
   for (const Variable& parameter : entry_.parameters) {
-    parameter_offsets_[parameter.name] = place(parameter, end);
-    kernel_.parameters.push_back({parameter_offsets_[parameter.name], parameter.bytes});
+    fixed_offsets_[parameter.name] = place(parameter, end);
+    kernel_.parameters.push_back({fixed_offsets_[parameter.name], parameter.bytes});
   }
+  for (const Variable& variable : entry_.local) fixed_offsets_[variable.name] = place(variable, kernel_.local_bytes);
   Variable dynamic;
   for (const Variable& variable : entry_.shared) {
     if (variable.bytes != 0) shared_offsets_[variable.name] = place(variable, kernel_.dynamic_shared_start);
@@ -126,8 +127,8 @@ Operand Symbols::operand(const Term& term, uint64_t offset) {
   if (term.kind == Term::Kind::kRegister) return registers_[term.value];
   if (term.kind != Term::Kind::kName) return constant(term.value + offset);
   if (term.text == "_") return sink_;
-  const auto parameter = parameter_offsets_.find(term.text);
-  return parameter == parameter_offsets_.end() ? preset(term.text, offset) : constant(parameter->second + offset);
+  const auto variable = fixed_offsets_.find(term.text);
+  return variable == fixed_offsets_.end() ? preset(term.text, offset) : constant(variable->second + offset);
 }
 
 }  // namespace ptxsim

@@ -27,7 +27,7 @@ class Symbols {
   std::vector<Operand> registers_;
   std::map<uint64_t, Operand> constants_;
   std::map<std::pair<std::string_view, uint32_t>, Operand> presets_;
-  std::map<std::string_view, uint32_t> parameter_offsets_;
+  std::map<std::string_view, uint32_t> fixed_offsets_;  // of parameters and local variables
   std::map<std::string_view, uint32_t> shared_offsets_;
   Operand sink_;
 };

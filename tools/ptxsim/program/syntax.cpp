@@ -81,6 +81,8 @@ class EntryParser {
     if (tokens_.take(".loc")) return parse_source_line();
     if (tokens_.take(".shared")) {
       entry_.shared.push_back(parse_variable(tokens_));
+    } else if (tokens_.take(".local")) {
+      entry_.local.push_back(parse_variable(tokens_));
     } else if (tokens_.take(".pragma")) {
       tokens_.take();
     } else if (tokens_.peek().starts_with('.')) {

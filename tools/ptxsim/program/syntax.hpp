@@ -50,6 +50,7 @@ enum class RegisterType : uint8_t { kWord, kWide, kPredicate };
 struct Entry {
   std::vector<Variable> parameters;
   std::vector<Variable> shared;
+  std::vector<Variable> local;
   std::vector<RegisterType> registers;
   std::vector<Statement> statements;
   std::vector<SourceLine> sources;
