@@ -52,6 +52,9 @@ TEST(Plan, NamesTheOptionThatDiffers) {
       {"causal (a right window bound of 0) was not set", [](Step& s) { s.masking.causal = 1; }},
       {"left window bound was none, and here is 4", [](Step& s) { s.masking.window_left = {1, 4}; }},
       {"right window bound was none, and here is 1", [](Step& s) { s.masking.window_right = {1, 1}; }},
+      {"left window bound was none, and here is 0", [](Step& s) { s.masking.window_left = {1, 0}; }},
+      {"seqlens_q was not set", [](Step& s) { s.batching.seqlens_q = s.integers({3, 3}); }},
+      {"splits_per_sequence was not set", [](Step& s) { s.scheduling.splits_per_sequence = s.integers({1, 2}); }},
       {"chunk was none, and here is 8", [](Step& s) { s.masking.chunk = {1, 8}; }},
       {"align was end, and here is start", [](Step& s) { s.masking.align = HEEDFUL_ALIGN_START; }},
       {"splits was none, and here is 2", [](Step& s) { s.scheduling.splits = {1, 2}; }},
@@ -75,6 +78,14 @@ TEST(Plan, NamesTheOptionThatDiffers) {
     EXPECT_TRUE(succeeded(step.update_plan()));
     EXPECT_TRUE(succeeded(step.attend()));
   }
+}
+
+TEST(Plan, DependsOnTheSinkTokensOfAWindow) {
+  invalid("plan: was made for other options: sink_tokens was 0, and here is 2", [](Step& s) {
+    s.masking.window_left = {1, 4};
+    s.add_plan();
+    s.masking.sink_tokens = 2;
+  });
 }
 
 TEST(Plan, ForOtherLengthsIsBadIndexDataUntilUpdated) {
