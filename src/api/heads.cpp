@@ -25,12 +25,16 @@ void check_new_tokens(const CallMemory& memory, const NewTokens& tokens, const T
 
 }  // namespace
 
-void check_heads(const TensorArgument& tensor) {
+void check_head_axes(const TensorArgument& tensor) {
   tensor.require_type(kFloats);
   if (!tensor.is_batched() && !tensor.is_packed()) {
     tensor.refuse_shape("[batch, len, ", tensor.inner_axes(), "], or packed [tokens, ", tensor.inner_axes(), "]");
   }
   if (tensor.heads() == 0 || tensor.size(-1) == 0) tensor.refuse_shape("at least one head, and a dim of at least 1");
+}
+
+void check_heads(const TensorArgument& tensor) {
+  check_head_axes(tensor);
   if (tensor.size(-1) > kLargestDim) {
     tensor.refuse(HEEDFUL_UNSUPPORTED, "got a head dim of ", tensor.size(-1), "; the limit is ", kLargestDim);
   }

@@ -22,7 +22,7 @@ void merge_states(const heedful_merge_states_args& args, const heedful_execution
   required("lses", args.lses);
   const TensorArgument first({"outs", 0}, required("outs", args.outs));
   first.require_type(kWideFloats);
-  check_heads(first);
+  check_head_axes(first);
   check_token_count(first);
 
   CallMemory memory(first, Touches::kEverything);

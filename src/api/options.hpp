@@ -12,7 +12,9 @@ namespace heedful::api {
 
 // ---- heads.cpp ----
 
-// Of [..., heads, dim]: a float type, at least one head, and a dim that heedful serves.
+// Of [..., heads, dim]: a float type, at least one head, and at least one channel.
+void check_head_axes(const TensorArgument& tensor);
+// The same, and a dim that the attention kernels serve.
 void check_heads(const TensorArgument& tensor);
 // Of [batch, len, heads, dim] or [tokens, heads, dim].
 void check_token_count(const TensorArgument& tensor);

@@ -67,7 +67,7 @@ auto signature(const core::Problem& problem, const Target& target, const core::K
       on_or_off("batch_invariant", scheduling.batch_invariant),
       {"sm_margin", scheduling.sm_margin},
       // A work list suits one kernel's tiles, and any option may lead to another kernel.
-      hash_of("kernel", choice.planned),
+      {"kernel", choice.plan_shape, Form::kHash},
   });
 }
 

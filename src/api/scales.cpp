@@ -1,6 +1,7 @@
 // The factors between stored and real values.
 #include "api/numbers.hpp"
 #include "api/options.hpp"
+#include "core/append.hpp"
 
 namespace heedful::api {
 namespace {
@@ -49,7 +50,9 @@ core::Scales read_mla_scales(const CallMemory& memory, const heedful_mla_decode_
 }
 
 void check_divisor(const char* name, const core::Factor& factor) {
-  forbid(factor.number == 0.0F, name, "got 0; an append divides by it, so it must not be 0");
+  if (core::is_divisor(factor.number)) return;
+  core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", factor.number,
+             "; an append divides by it, so it must be neither 0 nor subnormal");
 }
 
 }  // namespace heedful::api

@@ -27,7 +27,7 @@ struct KernelChoice {
   std::string_view kernel;  // valid until this thread next calls the back end
   size_t workspace_bytes = 0;
   size_t plan_bytes = 0;
-  std::string_view planned = {};  // as much of `kernel` as a plan depends on
+  int64_t plan_shape = 0;  // A plan serves only calls whose kernels cut their work alike, and so agree on this.
 };
 
 class Backend {

@@ -1,5 +1,7 @@
 #include "core/fault.hpp"
 
+#include <bit>
+
 #include "core/error.hpp"
 
 namespace heedful::core {
@@ -16,6 +18,17 @@ std::string describe_range(const char* name, const char* what, const Fault& faul
   const std::string got = concat(name, ": sequence ", fault.sequence, " has ", what, " ", fault.value);
   if (fault.limit < 0) return got + ", but there are none at all";
   return concat(got, "; expected 0 to ", fault.limit, ", ", reason);
+}
+
+std::string describe_shared_slot(const char* name, const Fault& fault) {
+  const std::string who = fault.value == fault.sequence ? "twice" : concat("as does sequence ", fault.value);
+  return concat(name, ": sequence ", fault.sequence, " appends to a slot ", who,
+                "; each new token needs a slot of its own, and padding needs a seqlens_q of 0");
+}
+
+std::string describe_scale(const char* name, const Fault& fault) {
+  return concat(name, ": sequence ", fault.sequence, " has ", std::bit_cast<float>(fault.value), " for KV head ",
+                fault.limit, "; an append divides by it, so it must be finite, and neither 0 nor subnormal");
 }
 
 }  // namespace
@@ -49,6 +62,14 @@ std::string describe(const Fault& fault) {
     case FaultKind::kStalePlan:
       return concat("plan: sequence ", fault.sequence, " has length ", fault.value, ", but the plan was made for ",
                     fault.limit, "; update the plan when lengths change");
+    case FaultKind::kSharedRow: return describe_shared_slot("cache_rows", fault);
+    case FaultKind::kSharedPage: return describe_shared_slot("page_table", fault);
+    case FaultKind::kKeyScale: return describe_scale("k_scale", fault);
+    case FaultKind::kValueScale: return describe_scale("v_scale", fault);
+    case FaultKind::kLatentScale: return describe_scale("kv_scale", fault);
+    case FaultKind::kSharedWorkspace:
+      return "workspace: two calls used it at the same time, so results since the last check may be wrong; give each "
+             "stream its own";
   }
   return "errors: the record holds nothing that heedful wrote; zero it before its first use";
 }

@@ -27,6 +27,12 @@ enum class FaultKind : int32_t {  // NOLINT(performance-enum-size): a GPU claims
   kSlot,  // `sequence` is the token's index
   kSplits,
   kStalePlan,  // `value` is the length now, `limit` the length planned for
+  kSharedRow,  // for these two, `value` is the other sequence that appends to the slot
+  kSharedPage,
+  kKeyScale,  // for these three, `value` is the scale's bits, and `limit` the KV head
+  kValueScale,
+  kLatentScale,
+  kSharedWorkspace,
 };
 
 struct Fault {

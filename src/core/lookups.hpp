@@ -1,8 +1,10 @@
-// Checks of the index data that a sequence looks up token by token: its pages and its rotary positions.
+// Checks of the index data that a sequence looks up token by token: its pages, its rotary positions, and what its
+// append needs.
 #pragma once
 
 #include <cstdint>
 
+#include "core/append.hpp"
 #include "core/rotary.hpp"
 #include "core/visibility.hpp"
 
@@ -57,11 +59,30 @@ HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Seque
                          [&](int32_t slot) { return slot_rotary_position(problem.rotary, sequence.slots, slot); });
 }
 
+// The host has checked a scale that is a number.
+HEEDFUL_RULE bool appends_under_scale_tensors(const Problem& problem) {
+  return problem.batching.new_tokens != 0 && (problem.scales.k.table || problem.scales.v.table);
+}
+
+HEEDFUL_RULE Fault check_scales(const Problem& problem, int32_t index, Share share) {
+  if (!appends_under_scale_tensors(problem)) return {};
+  const bool is_mla = static_cast<bool>(problem.q_latent);
+  for (int32_t head = share.index; head < problem.shape.kv_heads; head += share.count) {
+    if (const Fault fault = check_divisors(problem.scales.k, problem.scales.v, is_mla, index, head)) return fault;
+  }
+  return {};
+}
+
 HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const Sequence& sequence, Share share) {
   const int32_t count = sequence.appended.count;
+  if (count == 0) return {};
   const int32_t first = sequence.used_slots;
   if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, first + count, share))
     return fault;
+  if (const Fault fault = check_scales(problem, index, share)) return fault;
+  if (const SlotClash* const clashes = problem.scheduling.clashes; clashes != nullptr && share.index == 0) {
+    if (const Fault fault = confirm_clash(problem.batching, index, sequence, clashes[index])) return fault;
+  }
   if (problem.rotary.keys != RotatedKeys::kNew) return {};
   return check_positions(problem.rotary, index, problem.rotary.positions_k, 0, count, share,
                          [&](int32_t token) { return new_key_rotary_position(problem.rotary, sequence, token); });
@@ -69,7 +90,8 @@ HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const S
 
 // Whether a call reads index data even where the host knows its lengths.
 HEEDFUL_RULE bool has_lookups(const Problem& problem) {
-  return problem.batching.page_size != 0 || problem.batching.cache_rows || problem.rotary;
+  return problem.batching.page_size != 0 || problem.batching.cache_rows || problem.rotary ||
+         appends_under_scale_tensors(problem);
 }
 
 // This thread's share of the checks on a sequence's queries, its appended keys, and `keys`.

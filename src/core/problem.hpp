@@ -94,12 +94,22 @@ struct Rotary {
   HEEDFUL_RULE explicit operator bool() const { return width != 0; }
 };
 
+// What a GPU's plan found of one sequence: that its new `token` goes to the slot that another one appends to.
+struct SlotClash {
+  static constexpr int32_t kNone = -1;
+
+  int32_t other = kNone;   // that sequence
+  int32_t other_slot = 0;  // in its row of the cache or page table
+  int32_t token = 0;
+};
+
 struct Scheduling {
   int32_t splits = 0;  // 0: the planner's choice
   Vector<int32_t> splits_per_sequence;
   int32_t sm_margin = 0;
   bool batch_invariant = false;
-  const void* plan = nullptr;  // filled by Backend::update_plan for the same options
+  const void* plan = nullptr;          // filled by Backend::update_plan for the same options
+  const SlotClash* clashes = nullptr;  // in that plan, one for each sequence; a GPU back end sets this
 
   // Whether the number of parts may follow from the whole batch.
   HEEDFUL_RULE bool leaves_splits_open() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
@@ -137,6 +147,7 @@ struct AppendProblem {
   Factor k_scale;
   Factor v_scale;
   Rotary rotary;
+  bool is_mla = false;  // whose one scale has a name of its own
 };
 
 inline AppendProblem append_of(const Problem& problem) {
@@ -149,7 +160,8 @@ inline AppendProblem append_of(const Problem& problem) {
           .slots = {},
           .k_scale = problem.scales.k,
           .v_scale = problem.scales.v,
-          .rotary = problem.rotary.keys == RotatedKeys::kNew ? problem.rotary : Rotary{}};
+          .rotary = problem.rotary.keys == RotatedKeys::kNew ? problem.rotary : Rotary{},
+          .is_mla = static_cast<bool>(problem.q_latent)};
 }
 
 // apply_rotary. Positions are `rotary.positions_q`, else the token index.

@@ -106,6 +106,8 @@ HEEDFUL_RULE TokenSpan trailing_rows(const Batching& batching) {
 struct CachePlace {
   int32_t outer = 0;
   int32_t token = 0;
+
+  HEEDFUL_RULE bool operator==(CachePlace other) const { return outer == other.outer && token == other.token; }
 };
 
 // A GPU takes 25 instructions to divide.

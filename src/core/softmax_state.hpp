@@ -7,11 +7,6 @@
 
 namespace heedful::core {
 
-// Whether a score is more than a scaled dot product.
-HEEDFUL_RULE bool changes_scores(const Scoring& scoring) {
-  return scoring.softcap != 0.0F || scoring.alibi_slopes || scoring.bias;
-}
-
 // Whether a softmax may take unscaled scores and apply this scale inside its exponential. That keeps their order and
 // keeps hidden ones at -inf only for a positive scale that stays a normal float.
 HEEDFUL_RULE bool can_be_softmax_unit(float scale) { return scale > 0x1p-100F && scale < 0x1p100F; }
@@ -26,6 +21,9 @@ struct SoftmaxState {
 HEEDFUL_RULE float relative_weight(float reference, float largest) {
   return reference == -kInfinity ? 0.0F : expf(reference - largest);
 }
+
+// The LSE of a state that is to be merged. FlashAttention-2 and FlashMLA mark an empty row with +inf.
+HEEDFUL_RULE float mergeable_lse(float lse) { return lse == kInfinity ? -kInfinity : lse; }
 
 // What puts two sums of weighted values against one reference.
 struct MergeWeights {

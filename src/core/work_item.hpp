@@ -109,6 +109,18 @@ HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t qu
   item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
 }
 
+// Narrows an item to some of its tiles, which then count from 0.
+HEEDFUL_RULE void keep_tiles(WorkItem& item, TileRange kept, int32_t tile_keys) {
+  TiledRange& sinks = item.tiles.sinks;
+  TiledRange& window = item.tiles.window;
+  const int32_t skipped_sinks = min(kept.first, sinks.tiles);
+  sinks.tiles = min(sinks.tiles - skipped_sinks, kept.count);
+  if (sinks.tiles != 0) sinks.origin += skipped_sinks * tile_keys;
+  window.origin += (kept.first - skipped_sinks) * tile_keys;
+  window.tiles = kept.count - sinks.tiles;
+  item.inner.first -= kept.first;
+}
+
 // For a part that is left without tiles of its own.
 HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
   item.tiles = {};

@@ -1,6 +1,9 @@
 // Writes new keys and values into a cache.
+#include "core/append.hpp"
+
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/rotary.hpp"
 #include "cpu/operations.hpp"
@@ -31,13 +34,21 @@ void write_row(const Kernels& kernels, const core::AppendProblem& problem, const
                         .divisor = scale.at(token.sequence, head)});
 }
 
+void check_scales(const core::AppendProblem& problem, int32_t sequence) {
+  for (int32_t head = 0; head < problem.shape.kv_heads; ++head) {
+    reject(core::check_divisors(problem.k_scale, problem.v_scale, problem.is_mla, sequence, head));
+  }
+}
+
 // `for_each_token` calls its argument with every NewToken. A task takes them in order for one head of K or V, so that
-// of two tokens for one slot the later stays, whole.
+// of two entries of `slots` for one slot the later stays, whole.
 template <class ForEachToken>
 void append(const Kernels& kernels, const core::AppendProblem& problem, const ForEachToken& for_each_token) {
   double tokens = 0;
+  int32_t sequence = -1;
   for_each_token([&](const NewToken& token) {
     if (problem.rotary) reject(core::check_position(problem.rotary, token.sequence, token.position));
+    if (std::exchange(sequence, token.sequence) != token.sequence) check_scales(problem, sequence);
     ++tokens;
   });
   const core::Shape& shape = problem.shape;
@@ -51,12 +62,12 @@ void append(const Kernels& kernels, const core::AppendProblem& problem, const Fo
 }  // namespace
 
 void append_to_sequences(const Kernels& kernels, const core::AppendProblem& problem, Sequences sequences) {
+  check_appended_slots(problem.batching, sequences);
   append(kernels, problem, [&](const auto& visit) {
     for (int32_t index = 0; index < problem.batching.batch; ++index) {
       const core::Sequence& sequence = sequences[index];
       for (int32_t token = 0; token < sequence.appended.count; ++token) {
         const core::CachePlace to = core::locate_slot(problem.batching, sequence.slots, sequence.used_slots + token);
-        reject(core::check_page(problem.batching, index, to.outer));
         visit({index,
                {sequence.appended.outer, sequence.appended.start + token},
                to,

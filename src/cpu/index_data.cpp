@@ -1,6 +1,7 @@
 #include "cpu/index_data.hpp"
 
 #include <algorithm>
+#include <compare>
 #include <cstring>
 
 #include "core/error.hpp"
@@ -50,6 +51,36 @@ void check_reads(const core::Problem& problem, Sequences sequences) {
     const core::VisibleKeys keys = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
     reject(core::check_lookups(problem, index, sequence, keys, {}));
   }
+}
+
+void check_appended_slots(const core::Batching& batching, Sequences sequences) {
+  if (!core::may_share_slots(batching)) return;
+  // A sequence's new tokens within one page or row.
+  struct Run {
+    int32_t outer;
+    int32_t first;
+    int32_t sequence;
+    int32_t count;
+
+    auto operator<=>(const Run&) const = default;
+  };
+  std::vector<Run> runs;
+  for (int32_t index = 0; index < batching.batch; ++index) {
+    const core::Sequence& sequence = sequences[index];
+    for (int32_t token = 0; token < sequence.appended.count; token += runs.back().count) {
+      const core::CachePlace place = core::locate_slot(batching, sequence.slots, sequence.used_slots + token);
+      reject(core::check_page(batching, index, place.outer));
+      const int32_t room = (batching.page_size != 0 ? batching.page_size : batching.k_slots) - place.token;
+      runs.push_back({place.outer, place.token, index, std::min(sequence.appended.count - token, room)});
+    }
+  }
+  std::ranges::sort(runs);
+  const auto clash = std::ranges::adjacent_find(runs, [](const Run& run, const Run& next) {
+    return run.outer == next.outer && next.first - run.first < run.count;
+  });
+  if (clash == runs.end()) return;
+  const auto [other, later] = std::minmax(clash[0].sequence, clash[1].sequence);
+  reject(core::shared_slot_fault(later, other, sequences[later].slots.outer == sequences[other].slots.outer));
 }
 
 size_t plan_bytes(const core::Batching& batching) { return std::max(batching.batch, 1) * sizeof(PlannedLengths); }

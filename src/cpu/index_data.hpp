@@ -19,6 +19,9 @@ std::vector<core::Sequence> resolve_sequences(const core::Batching& batching);
 // The pages, rotary positions and split counts that attention will read, and the plan if there is one.
 void check_reads(const core::Problem& problem, Sequences sequences);
 
+// Each new token needs a slot that exists, and that no other token of the call takes.
+void check_appended_slots(const core::Batching& batching, Sequences sequences);
+
 // A CPU call divides its work afresh, which costs little, so a plan only records the lengths that it was made for.
 size_t plan_bytes(const core::Batching& batching);
 void write_plan(Sequences sequences, void* plan);

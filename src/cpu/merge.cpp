@@ -16,7 +16,7 @@ void merge_row(const Kernels& kernels, const core::MergeProblem& problem, int32_
   const auto lse_of = [&](const core::AttentionState& part) {
     float lse = 0;
     std::memcpy(&lse, part.lse.row(outer, token, head), sizeof lse);
-    return lse;
+    return core::mergeable_lse(lse);
   };
   const auto channels_of = [&](const core::HeadTensor& out, int64_t first) {
     return static_cast<std::byte*>(out.row(outer, token, head)) + (first * core::element_bytes(out.dtype));

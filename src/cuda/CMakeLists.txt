@@ -38,7 +38,13 @@ set(sm100_host common/mla_layout.cpp pipeline/row_map.cpp sm100/backend.cpp)
 set(sm100_targets -gencode=arch=compute_100a,code=sm_100a)
 
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
-set(exact_kernels common/append.cu common/make_plan.cu common/merge_states.cu common/rotary.cu packed/pack.cu)
+set(exact_kernels
+  common/append.cu
+  common/make_plan.cu
+  common/merge_states.cu
+  common/rotary.cu
+  common/slot_clashes.cu
+  packed/pack.cu)
 set(fast_kernels common/merge_parts.cu packed/attention.cu)
 
 add_library(heedful_cuda OBJECT

@@ -49,17 +49,15 @@ struct PrefillPart {
 // Narrows an item to its part of the window; the first part has the sink tokens too. An item that sees few of its
 // sequence's keys makes fewer parts. Returns false if that leaves this one over.
 HEEDFUL_RULE bool keep_part(core::WorkItem& item, PrefillPart& part, int32_t tile_keys) {
-  core::TiledRange& window = item.tiles.window;
+  const core::TiledRange& window = item.tiles.window;
   part.count = core::clamp(window.tiles / core::ceil_div(kLeastPartKeys, tile_keys), 1, part.count);
   if (part.own >= part.count) return false;
   const int32_t each = window.tiles / part.count;
   const int32_t longer = window.tiles % part.count;
   const int32_t skipped = (part.own * each) + core::min(part.own, longer);
-  window.origin += skipped * tile_keys;
-  window.tiles = part.own < longer ? each + 1 : each;
-  if (part.own == 0) return true;
-  item.inner.first -= skipped + item.tiles.sinks.tiles;
-  item.tiles.sinks.tiles = 0;
+  const int32_t first = part.own == 0 ? 0 : item.tiles.sinks.tiles + skipped;
+  const int32_t end = item.tiles.sinks.tiles + skipped + (part.own < longer ? each + 1 : each);
+  core::keep_tiles(item, {first, end - first}, tile_keys);
   return true;
 }
 

@@ -27,6 +27,23 @@ HEEDFUL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0);
 // The opposite: the value as it is, but the compiler no longer knows anything of it.
 HEEDFUL_DEVICE uint32_t per_lane(uint32_t value) { return __shfl_sync(kAllLanes, value, lane()); }
 
+// Kernels are launched with a gridDim.z of 1, which the compiler does not know.
+HEEDFUL_DEVICE uint32_t opaque_zero() { return gridDim.z - 1; }
+
+// Each launch of a context has its own, from 1 on. The replays of a graph's node share one.
+HEEDFUL_DEVICE uint64_t grid_id() {
+  uint64_t id;
+  asm("mov.u64 %0, %%gridid;" : "=l"(id));
+  return id;
+}
+
+// One clock serves the whole GPU.
+HEEDFUL_DEVICE uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 HEEDFUL_DEVICE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
 
 // The sum over this lane and those before it.

@@ -23,17 +23,14 @@ HEEDFUL_DEVICE TokenMove by_slot(const core::AppendProblem& problem, core::Cache
 
 HEEDFUL_DEVICE TokenMove by_length(const core::AppendProblem& problem, core::CachePlace source, core::Fault& fault) {
   const core::Batching& batching = problem.batching;
-  const int32_t index = find_sequence(batching.cu_seqlens_new, batching.batch, source);
-  if (index == batching.batch) return {};
-  const core::Sequence sequence = core::resolve_sequence(batching, index);
-  fault = sequence.fault;
-  if (sequence.appended.count == 0) return {};
-  const int32_t token = source.token - sequence.appended.start;
-  const int32_t position = core::new_key_rotary_position(problem.rotary, sequence, token);
+  const NewToken own = NewToken::of(batching, source);
+  fault = own.sequence.fault;
+  if (!own.exists()) return {};
+  const int32_t position = core::new_key_rotary_position(problem.rotary, own.sequence, own.token);
   tile::prefetch_tables(problem.rotary, position);
-  const core::CachePlace destination = core::locate_slot(batching, sequence.slots, sequence.used_slots + token);
-  fault = core::check_page(batching, index, destination.outer);
-  return {true, index, source, destination, position};
+  const core::CachePlace destination = own.destination(batching);
+  fault = core::check_page(batching, own.index, destination.outer);
+  return {true, own.index, source, destination, position};
 }
 
 // In a decode step, where a block has one token, its heads arrive while its slot is looked up. The first warp does
@@ -81,7 +78,10 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
                          .rotary = problem.rotary,
                          .turns = keys,
                          .in_runs = parameters.in_runs};
-    append_heads(heads, token, scale, {keys ? share.index : share.index - half, half});
+    append_heads(heads, token, scale, {keys ? share.index : share.index - half, half}, [&](int32_t head) {
+      record_fault(parameters.errors,
+                   core::check_divisors(problem.k_scale, problem.v_scale, problem.is_mla, token.sequence, head));
+    });
   });
 }
 

@@ -3,6 +3,7 @@
 #include "core/error.hpp"
 #include "cuda/common/make_plan.hpp"
 #include "cuda/common/operations.hpp"
+#include "cuda/common/slot_clashes.hpp"
 #include "cuda/devices.hpp"
 #include "cuda/packed/launch.hpp"
 #include "plan/key_copy.hpp"
@@ -88,9 +89,30 @@ std::string GpuBackend::detail(int32_t device) const {
                       gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
 }
 
+core::KernelChoice GpuBackend::choose(const core::Problem& problem, int32_t device) const {
+  core::KernelChoice choice = choose_kernels(problem, device);
+  choice.plan_bytes += slot_clashes_bytes(problem);
+  return choice;
+}
+
+void GpuBackend::attend(const core::Problem& problem, const core::Execution& execution) const {
+  const DeviceScope scope(execution.device);
+  const void* const plan = problem.scheduling.plan;
+  if (plan == nullptr || !problem.k_new) return launch_kernels(problem, execution);
+  core::Problem planned = problem;
+  planned.scheduling.clashes = static_cast<const core::SlotClash*>(plan);
+  planned.scheduling.plan = static_cast<const std::byte*>(plan) + slot_clashes_bytes(problem);
+  launch_kernels(planned, execution);
+}
+
 void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const {
   if (problem.batching.uniform()) return;
   const DeviceScope scope(execution.device);
+  find_slot_clashes(problem, plan, execution);
+  plan_kernels(problem, execution, static_cast<std::byte*>(plan) + slot_clashes_bytes(problem));
+}
+
+void GpuBackend::plan_kernels(const core::Problem& problem, const core::Execution& execution, void* plan) const {
   PlanRequest request;
   request.sequences = static_cast<plan::PlannedSequence*>(plan);
   make_plan(problem, request, execution);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/backend.hpp"
+#include "core/score_options.hpp"
 #include "core/softmax_state.hpp"
 #include "cuda/common/decode_call.hpp"
 
@@ -20,13 +21,6 @@ inline bool must_split(const core::Scheduling& scheduling) {
   return scheduling.splits > 1 || scheduling.splits_per_sequence;
 }
 
-// Whether a score is more than a scaled dot product inside one sliding window.
-inline bool needs_general_scores(const core::Problem& problem) {
-  const core::Scoring& scoring = problem.scoring;
-  return core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || problem.rules.sink_tokens != 0 ||
-         problem.rules.chunk != 0;
-}
-
 // A workspace's regions count from here.
 std::byte* first_line(void* workspace);
 
@@ -34,7 +28,8 @@ inline size_t whole_lines(size_t bytes) { return core::round_up(bytes, kLineAlig
 
 size_t key_copy_bytes(const core::Problem& problem);
 
-// Of those optional choices that are made. Valid until this thread's next call.
+// Joins the names of those optional choices that are made. A choice's `describe` adds what its launch decides.
+// The result is valid until this thread's next call.
 template <class... Choices>
 std::string_view kernel_names(const Choices&... choices) {
   thread_local std::string names;
@@ -42,7 +37,7 @@ std::string_view kernel_names(const Choices&... choices) {
   const auto add = [](const auto& choice) {
     if (!choice) return;
     names.append(names.empty() ? "" : " + ").append(choice->instance->name);
-    if constexpr (requires { choice->variant(); }) names.append(choice->variant());
+    if constexpr (requires { choice->describe(names); }) choice->describe(names);
   };
   (add(choices), ...);
   return names;
@@ -60,8 +55,9 @@ std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appe
 class GpuBackend : public core::Backend {
  public:
   std::string detail(int32_t device) const final;
-  // A plan of the sequences alone.
-  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const override;
+  core::KernelChoice choose(const core::Problem& problem, int32_t device) const final;
+  void attend(const core::Problem& problem, const core::Execution& execution) const final;
+  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const final;
   void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const override;
   void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
                      const core::Execution& execution) const override;
@@ -72,6 +68,12 @@ class GpuBackend : public core::Backend {
  private:
   // The compute capabilities that it runs on, in words.
   virtual std::string capabilities() const = 0;
+
+  // A family's side of the three functions above. It sees only its own share of a plan, and the device is current.
+  virtual core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const = 0;
+  virtual void launch_kernels(const core::Problem& problem, const core::Execution& execution) const = 0;
+  // By default, a plan of the sequences alone. The host does not know their lengths.
+  virtual void plan_kernels(const core::Problem& problem, const core::Execution& execution, void* plan) const;
 };
 
 }  // namespace heedful::gpu

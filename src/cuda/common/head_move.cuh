@@ -24,7 +24,7 @@ struct HeadMove {
   bool in_runs;
   int32_t first_head = 0;
 
-  // adjust(piece, head) sees each piece after its turn.
+  // adjust(piece, head) sees each piece after its turn, and returns whether to store it.
   template <class Adjust>
   HEEDFUL_DEVICE void run(const TokenMove& token, core::Share share, Adjust adjust) const {
     tile::with_run_length(in_runs, [&]<int kRun>() {
@@ -33,18 +33,22 @@ struct HeadMove {
         const int32_t head = first_head + (index / pieces);
         tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
         piece.load_turned(tile::RowChannels(from, token.source, head), from.dtype, token.position);
-        adjust(piece, head);
-        piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
+        if (adjust(piece, head)) piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
       }
     });
   }
 };
 
-// Into a cache, which stores its values over `scale`.
+// Into a cache, which stores its values over `scale`. A head whose scale is no divisor is left as it was, with a call
+// of refuse(head).
+template <class Refuse>
 HEEDFUL_DEVICE void append_heads(const HeadMove& heads, const TokenMove& token, const core::Factor& scale,
-                                 core::Share share) {
+                                 core::Share share, Refuse refuse) {
   heads.run(token, share, [&](auto& piece, int32_t head) {
-    if (!scale.is_one()) piece.divide(scale.at(token.sequence, head));
+    if (scale.is_one()) return true;
+    const float divisor = scale.at(token.sequence, head);
+    core::is_divisor(divisor) ? piece.divide(divisor) : refuse(head);
+    return core::is_divisor(divisor);
   });
 }
 

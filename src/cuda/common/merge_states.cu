@@ -36,7 +36,7 @@ HEEDFUL_DEVICE void merge_row(const Parameters<kCapacity>& parameters, core::Cac
       const core::AttentionState& state = parameters.states[index];
       float values[kRun];
       tile::load_run<kRun>(values, tile::RowChannels(state.out, place, head)(channel), state.out.dtype);
-      const float state_lse = *lse_of(state);
+      const float state_lse = core::mergeable_lse(*lse_of(state));
       if (state_lse != -core::kInfinity) merged.add({state_lse, 1.0F}, values);
     }
     const core::RowResult result = core::finish_row(merged.state, -core::kInfinity);

@@ -20,15 +20,18 @@ class MeetingCounter {
   HEEDFUL_DEVICE MeetingCounter(SharedCounter& counter, int32_t parts, int32_t mergers)
       : counter_(counter), parts_(parts), mergers_(mergers) {}
 
-  HEEDFUL_DEVICE void join() const {
-    counter_.zero_unless([&](uint64_t count) {
-      return arrivals(count) <= parts_ && departures(count) <= arrivals(count) && departures(count) < mergers_;
-    });
+  HEEDFUL_DEVICE void join(uint64_t start_time) const {
+    counter_.open_unless([&](uint64_t count) { return awaits_a_part(count); }, start_time);
   }
 
   // Returns this worker's share of the merge, with a negative index if it is no merger.
-  HEEDFUL_DEVICE core::Share arrive() const {
+  HEEDFUL_DEVICE core::Share arrive(core::Fault* errors) const {
     const uint64_t own = arch::lane() == 0 ? counter_.add(1) : 0;
+    if (__any_sync(arch::kAllLanes, !awaits_a_part(own))) {
+      if (arch::lane() == 0) counter_.close_with_fault(errors);
+      __syncwarp();
+      return {-1, mergers_};
+    }
     const int32_t earlier = arch::uniform(arrivals(own));
     if (earlier == parts_ - 1 && arch::uniform(departures(own)) != 0) return {};
     return {earlier + mergers_ - parts_, mergers_};
@@ -39,13 +42,13 @@ class MeetingCounter {
   }
 
   HEEDFUL_DEVICE void leave() const {
-    if (arch::lane() == 0) zero_if_last(counter_.add_unordered(kDeparture));
+    if (arch::lane() == 0) close_if_last(counter_.add_unordered(kDeparture));
     __syncwarp();
   }
 
   // Leaves too. Returns whether some had still not arrived.
   HEEDFUL_DEVICE bool give_up() const {
-    const uint64_t before = arch::lane() == 0 ? zero_if_last(counter_.add(kDeparture)) : 0;
+    const uint64_t before = arch::lane() == 0 ? close_if_last(counter_.add(kDeparture)) : 0;
     return arch::uniform(arrivals(before)) != parts_;
   }
 
@@ -55,8 +58,12 @@ class MeetingCounter {
   static HEEDFUL_DEVICE uint32_t arrivals(uint64_t count) { return static_cast<uint32_t>(count); }
   static HEEDFUL_DEVICE uint32_t departures(uint64_t count) { return static_cast<uint32_t>(count / kDeparture); }
 
-  HEEDFUL_DEVICE uint64_t zero_if_last(uint64_t before) const {
-    if (departures(before) == mergers_ - 1) counter_.zero();
+  HEEDFUL_DEVICE bool awaits_a_part(uint64_t count) const {
+    return arrivals(count) < parts_ && departures(count) <= arrivals(count) && departures(count) < mergers_;
+  }
+
+  HEEDFUL_DEVICE uint64_t close_if_last(uint64_t before) const {
+    if (departures(before) == mergers_ - 1) counter_.close();
     return before;
   }
 
@@ -74,14 +81,15 @@ class OwnParts {
     count_ = 0;
     for (arch::Barrier& decided : decided_) decided.init(1);
   }
-  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPart& part) {
+  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPart& part,
+                          uint64_t start_time) {
     // With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
     constexpr int kMergerSpans = 4;
     const int32_t spans =
         count_live_rows(part.work, call.cut.packing) * most_row_spans<kChannels, kNarrow>(part.meeting.parts);
     mergers_[count_] = core::clamp(spans / kMergerSpans, 1, part.meeting.parts);
     parts_[count_] = part;
-    counter_of(counters, count_++).join();
+    counter_of(counters, count_++).join(start_time);
   }
 
   // For kWarps from `first_warp` on, once they have written them and met.
@@ -90,7 +98,7 @@ class OwnParts {
     const int count = arch::uniform(count_);
     const int warp = arch::warp() - first_warp;
     const int own = kWarps - 1 - warp;  // the last warps are the likeliest to have no span
-    if (own < count) meet(counter_of(counters, own), own);
+    if (own < count) meet(counter_of(counters, own), own, call.errors);
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       decided_[index].wait(0);
@@ -104,9 +112,9 @@ class OwnParts {
     return {counters[parts_[index].meeting.counter], parts_[index].meeting.parts, mergers_[index]};
   }
 
-  HEEDFUL_DEVICE void meet(const MeetingCounter& counter, int index) {
+  HEEDFUL_DEVICE void meet(const MeetingCounter& counter, int index, core::Fault* errors) {
     constexpr int kPolls = 128;  // about 60 us, which is more than workers that started together end apart
-    core::Share duty = counter.arrive();
+    core::Share duty = counter.arrive(errors);
     const bool merges = duty.index >= 0;
     bool waits = merges && duty.index != duty.count - 1;  // the last to arrive need not
 #pragma unroll 1

@@ -36,6 +36,7 @@ HEEDFUL_RULE void each_plain_fact(Call& call, StepTypes types, Fact fact) {
   each(1, batching.q_tokens, batching.max_len_q);
   each(core::kUnbounded, rules.left, rules.right);
   fact(scoring.softcap, 0.0F);
+  fact(problem.scheduling.clashes, nullptr);
   fact(problem.rotary.keys, core::RotatedKeys::kNone);
   fact(problem.shape.dim, types.dim);
   fact(problem.shape.dim_v, types.dim_v);
@@ -52,6 +53,11 @@ inline bool is_plain_step(const DecodeCall& call, StepTypes types) {
   bool plain = true;
   each_plain_fact(call, types, [&](const auto& field, auto value) { plain &= field == value; });
   return plain;
+}
+
+// The same before a launch. A step with no append and no prefill has no predecessor of its own.
+inline bool is_plain_step(const core::Problem& problem, const plan::DecodeCut& cut, StepTypes types) {
+  return is_plain_step(DecodeCall::of(problem, cut, nullptr, nullptr, Predecessor::kUnknown, {}), types);
 }
 
 // That copy, or else the original, of a DecodeCall or of parameters that have one as `call`.

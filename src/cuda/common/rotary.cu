@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kTokenThreads, 4)
   move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Share share) {
     heads.run(token, share, [&](auto& piece, int32_t) {
       if (core::check_position(rotary, token.sequence, token.position)) piece.divide(core::kNaN);
+      return true;
     });
   });
 }
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kTokenThreads, 4)
                        true,      parameters.in_runs};
   move_tokens(
       parameters.sharing, [&](core::CachePlace destination) { return locate_source(problem, destination); },
-      [&](const TokenMove& token, core::Share share) { heads.run(token, share, [](auto&, int32_t) {}); });
+      [&](const TokenMove& token, core::Share share) { heads.run(token, share, [](auto&, int32_t) { return true; }); });
 }
 
 const Kernel kApplyRotary{reinterpret_cast<const void*>(apply_rotary_kernel), kTokenThreads, 0};

@@ -1,14 +1,20 @@
 // A counter in the workspace that all blocks of a launch draw from.
 //
-// The workspace comes uninitialised, and zeroing it first would cost a launch. So the count is kept in a code that
-// stray bytes do not have: the word is kZero + count x kStep, which for n draws is a random word's form with odds of n
-// / 2^64. The first block to find no count there writes kZero, as does whoever draws last, which saves the next launch
-// that step.
+// The workspace comes uninitialised, and zeroing it first would cost a launch. So the word holds the count plus a hash
+// of the launch's %gridid. Stray bytes, and whatever another launch left, pass for one of n counts with odds of
+// n / 2^64. The first block to find no count there writes 0, and whoever draws last closes the counter.
+//
+// A CUDA graph replays a launch with the same %gridid. If two streams shared the workspace, a replay may therefore find
+// a count of its own that was left midway. It then closes the counter too early, and the draws that come late record a
+// fault and leave it closed, so the next replay is right. A closed counter holds the time, by which a block can tell
+// that from the closing in the replay before.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/arch/memory.cuh"
+#include "cuda/arch/numbers.cuh"
+#include "cuda/common/record_fault.cuh"
 #include "cuda/layout.hpp"
 
 namespace heedful::gpu {
@@ -16,40 +22,50 @@ namespace heedful::gpu {
 class alignas(kCounterBytes) SharedCounter {
  public:
   // Each drawing thread calls this before its first draw. The launch must draw exactly `draws` times in all.
-  HEEDFUL_DEVICE void join(int32_t draws) {
-    zero_unless([&](uint64_t count) { return count < static_cast<uint64_t>(draws); });
+  // `start_time` is an early arch::nanoseconds() of this block, from after its wait for earlier kernels.
+  HEEDFUL_DEVICE void join(int32_t draws, uint64_t start_time) {
+    open_unless([&](uint64_t count) { return count < static_cast<uint64_t>(draws); }, start_time);
   }
 
-  // Returns 0, 1, 2 and so on. A thread then sees what was written before each earlier draw.
-  HEEDFUL_DEVICE int32_t draw(int32_t draws) { return zero_after_last(add(1), draws); }
+  // Returns 0, 1, 2 and so on, or `draws` after a fault. A thread then sees what was written before each earlier draw.
+  HEEDFUL_DEVICE int32_t draw(int32_t draws, core::Fault* errors) { return close_after_last(add(1), draws, errors); }
 
   // The same without that promise, in a third of the time.
-  HEEDFUL_DEVICE int32_t draw_number(int32_t draws) { return zero_after_last(add_unordered(1), draws); }
+  HEEDFUL_DEVICE int32_t draw_number(int32_t draws, core::Fault* errors) {
+    return close_after_last(add_unordered(1), draws, errors);
+  }
 
   // These are also for merge_together.cuh, which counts in another way.
   template <class IsPossible>
-  HEEDFUL_DEVICE void zero_unless(IsPossible is_possible) {
+  HEEDFUL_DEVICE void open_unless(IsPossible is_possible, uint64_t start_time) {
     const uint64_t seen = arch::load_relaxed(&word_);
-    if (!is_possible(count_in(seen))) atomicCAS(reinterpret_cast<unsigned long long*>(&word_), seen, kZero);
+    const uint64_t closing_time = seen - zero() - kClosed;
+    if (is_possible(seen - zero()) || (closing_time > start_time && closing_time <= arch::nanoseconds())) return;
+    atomicCAS(reinterpret_cast<unsigned long long*>(&word_), seen, zero());
   }
-  HEEDFUL_DEVICE uint64_t add(uint64_t amount) { return count_in(arch::add_in_order(&word_, amount * kStep)); }
+  HEEDFUL_DEVICE uint64_t add(uint64_t amount) { return arch::add_in_order(&word_, amount) - zero(); }
   HEEDFUL_DEVICE uint64_t add_unordered(uint64_t amount) {
-    return count_in(atomicAdd(reinterpret_cast<unsigned long long*>(&word_), amount * kStep));
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&word_), amount) - zero();
   }
-  HEEDFUL_DEVICE uint64_t read() const { return count_in(arch::load_acquiring(&word_)); }
-  HEEDFUL_DEVICE void zero() { word_ = kZero; }
+  HEEDFUL_DEVICE uint64_t read() const { return arch::load_acquiring(&word_) - zero(); }
+  HEEDFUL_DEVICE void close() { word_ = zero() + kClosed + arch::nanoseconds(); }
+  HEEDFUL_DEVICE void close_with_fault(core::Fault* errors) {
+    record_fault(errors, {core::FaultKind::kSharedWorkspace});
+    close();
+  }
 
  private:
-  static constexpr uint64_t kZero = 0x7FF9FFD1'FFB57F9D;
-  static constexpr uint64_t kStep = 0x9E3779B9'7F4A7C15;  // 2^64 over the golden ratio, which spreads the counts evenly
-  static constexpr uint64_t kInverseStep = 0xF1DE83E1'9937733D;
-  static_assert(kStep * kInverseStep == 1);
+  static constexpr uint64_t kClosed = uint64_t{1} << 63U;
 
-  static HEEDFUL_DEVICE constexpr uint64_t count_in(uint64_t word) { return (word - kZero) * kInverseStep; }
+  static HEEDFUL_DEVICE uint64_t zero() { return arch::grid_id() * arch::kGoldenRatio; }
 
-  HEEDFUL_DEVICE int32_t zero_after_last(uint64_t count, int32_t draws) {
+  HEEDFUL_DEVICE int32_t close_after_last(uint64_t count, int32_t draws, core::Fault* errors) {
+    if (count >= static_cast<uint64_t>(draws)) {
+      close_with_fault(errors);
+      return draws;
+    }
     const auto drawn = static_cast<int32_t>(count);
-    if (drawn == draws - 1) zero();
+    if (drawn == draws - 1) close();
     return drawn;
   }
 

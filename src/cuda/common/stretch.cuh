@@ -42,6 +42,7 @@ struct Stretch {
   int32_t end;
   StretchCursor start;
   bool bad_offsets;
+  uint64_t start_time;  // for SharedCounter::join, which the thread that calls that sets
 
   // For the block's first kWarps. `scratch` is shared memory that is not yet in use. Returns the first of the sequences
   // that this thread has read, if any.
@@ -72,11 +73,11 @@ struct Stretch {
       return static_cast<int32_t>(min(stretch * call.cut.known_length, int64_t{all}));
     };
     const int32_t sequence = position_of(index) / each;
-    *this = {all,
-             call.cut.known_length,
-             position_of(index + 1),
-             {position_of(index), sequence * each, sequence - 1, {}},
-             false};
+    total = all;
+    length = call.cut.known_length;
+    end = position_of(index + 1);
+    start = {position_of(index), sequence * each, sequence - 1, {}};
+    bad_offsets = false;
   }
 
   // Each thread takes a run of sequences.

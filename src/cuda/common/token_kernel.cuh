@@ -58,4 +58,24 @@ HEEDFUL_DEVICE int32_t find_sequence(core::Vector<int32_t> offsets, int32_t batc
   return offsets ? core::last_at_most(batch, place.token, [&](int32_t index) { return offsets[index]; }) : place.outer;
 }
 
+// A token of an append by lengths. The offsets must be good.
+struct NewToken {
+  int32_t index;  // of its sequence
+  core::Sequence sequence;
+  int32_t token;  // among the sequence's new ones
+
+  static HEEDFUL_DEVICE NewToken of(const core::Batching& batching, core::CachePlace source) {
+    const int32_t index = find_sequence(batching.cu_seqlens_new, batching.batch, source);
+    const core::Sequence sequence =
+        index == batching.batch ? core::Sequence{} : core::resolve_sequence(batching, index);
+    return {index, sequence, source.token - sequence.appended.start};
+  }
+
+  HEEDFUL_DEVICE bool exists() const { return sequence.appended.count != 0; }
+  HEEDFUL_DEVICE int32_t slot() const { return sequence.used_slots + token; }
+  HEEDFUL_DEVICE core::CachePlace destination(const core::Batching& batching) const {
+    return core::locate_slot(batching, sequence.slots, slot());
+  }
+};
+
 }  // namespace heedful::gpu

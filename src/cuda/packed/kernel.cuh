@@ -6,6 +6,7 @@
 #include "cuda/packed/epilogues.cuh"
 #include "cuda/packed/products.cuh"
 #include "cuda/packed/weights.cuh"
+#include "cuda/tile/segment_totals.cuh"
 
 namespace heedful::packed {
 
@@ -32,8 +33,7 @@ class Attention {
     };
     Products<kConfig> products(store, source(operands.q, item_.query_block, 0), source(operands.k, tile_at(first)),
                                warp_);
-#pragma unroll 1
-    for (int index = first; index <= item_.last_tile; index += item_.key_warps) {
+    const auto add_tile = [&](int index) {
       const core::KeyTile keys = tile_at(index);
       const int32_t key_exponent = __ldg(operands.k.exponents + block_of(keys));
       const int32_t value_exponent = __ldg(operands.v.exponents + block_of(keys));
@@ -51,7 +51,25 @@ class Attention {
       weights_.make(scores, out_, score_factor, keys, work.inner.contains(index));
       products.multiply_values(out_, scores, value_factor, source(operands.v, keys),
                                source(operands.k, tile_at(min(index + item_.key_warps, item_.last_tile))));
-    }
+    };
+    tile::SegmentTotals<kConfig.width / 2> totals[kSlabs];
+    int index = first;
+    do {
+      weights_.reset();
+#pragma unroll
+      for (auto& slab : out_) slab.clear();
+#pragma unroll 1
+      do {
+        add_tile(index);
+        index += item_.key_warps;
+      } while (index <= item_.last_tile && (index & (kSegmentTiles - 1)) >= item_.key_warps);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        weights_.finish(slab, states_[slab]);
+        if (item_.last_tile < kSegmentTiles) continue;
+        totals[slab].add(states_[slab], out_[slab].values, index - item_.key_warps < kSegmentTiles);
+      }
+    } while (index <= item_.last_tile);
   }
 
   template <class Epilogue>
@@ -59,7 +77,7 @@ class Attention {
     const core::WorkItem& work = item_.work;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      core::SoftmaxState states[] = {weights_.finish(slab, 0), weights_.finish(slab, 1)};
+      auto& states = states_[slab];
 #pragma unroll 1
       for (int takers = kWarps / 2; takers >= item_.row_warps; takers /= 2) {
         add_later_keys(store, takers * arch::kWarpThreads, states, out_[slab]);
@@ -90,6 +108,7 @@ class Attention {
 
  private:
   static constexpr int kKeys = kTileKeys<kConfig>;
+  static constexpr int kSegmentTiles = plan::kSegmentKeys / kKeys;
 
   HEEDFUL_DEVICE bool has_later_keys() const { return threadIdx.x >= item_.row_warps * arch::kWarpThreads; }
 
@@ -154,6 +173,7 @@ class Attention {
   const Item& item_;
   const int warp_;  // whose rows these would be in a whole item
   std::conditional_t<kConfig.general, GeneralWeights<kConfig>, PlainWeights<kConfig>> weights_;
+  core::SoftmaxState states_[kSlabs][tile::kLaneRows];  // once the tiles have been added
   tile::Fragment<kConfig.width> out_[kSlabs];
 };
 

@@ -10,7 +10,7 @@ namespace {
 size_t choose_config(const core::Problem& problem, int32_t width) {
   core::Problem unmasked = problem;
   if (problem.scoring.mask.query_stride == 0) unmasked.scoring.mask = {};
-  const bool general = gpu::needs_general_scores(unmasked) || !core::can_be_softmax_unit(problem.scoring.scale) ||
+  const bool general = core::needs_general_kernel(unmasked) || !core::can_be_softmax_unit(problem.scoring.scale) ||
                        !problem.scales.q.is_one() || !problem.scales.k.is_one();
   return config_index(width, general);
 }

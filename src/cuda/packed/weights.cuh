@@ -22,7 +22,9 @@ class GeneralWeights {
   static_assert(kKeys * tile::OnlineSoftmax::kMostWeight * core::kMostPackedSize <= kMostHalfSum);
 
   HEEDFUL_DEVICE GeneralWeights(const core::Problem& problem, const Item& item, int warp)
-      : problem_(problem), item_(item), warp_(warp), scale_(tile::ScoreScale::of(problem, item.work)) {
+      : problem_(problem), item_(item), warp_(warp), scale_(tile::ScoreScale::of(problem, item.work)) {}
+
+  HEEDFUL_DEVICE void reset() {
 #pragma unroll
     for (tile::OnlineSoftmax& softmax : softmax_) softmax.reset();
   }
@@ -49,9 +51,8 @@ class GeneralWeights {
   }
 
   // For all lanes together.
-  HEEDFUL_DEVICE core::SoftmaxState finish(int slab, int row) {
-    if (row == 0) softmax_[slab].finish();
-    return softmax_[slab].state(row, scale_.unit);
+  HEEDFUL_DEVICE void finish(int slab, core::SoftmaxState (&states)[tile::kLaneRows]) const {
+    softmax_[slab].finish(states, scale_.unit);
   }
 
  private:
@@ -71,6 +72,10 @@ class PlainWeights {
 
   HEEDFUL_DEVICE PlainWeights(const core::Problem& problem, const Item& item, int warp)
       : problem_(problem), item_(item), warp_(warp) {}
+
+  HEEDFUL_DEVICE void reset() {
+    each_row([&](int slab, int row) { rows_[slab][row] = {}; });
+  }
 
   HEEDFUL_DEVICE void make(Halves (&halves)[kSlabs], tile::Fragment<kConfig.width> (&out)[kSlabs], float range,
                            const core::KeyTile& keys, bool is_inner) {
@@ -104,9 +109,12 @@ class PlainWeights {
   }
 
   // For all lanes together.
-  HEEDFUL_DEVICE core::SoftmaxState finish(int slab, int row) const {
-    const RowState& state = rows_[slab][row];
-    return {state.reference * (problem_.scoring.scale / short_scale()), tile::quad_sum(state.sum)};
+  HEEDFUL_DEVICE void finish(int slab, core::SoftmaxState (&states)[tile::kLaneRows]) const {
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const RowState& state = rows_[slab][row];
+      states[row] = {state.reference * (problem_.scoring.scale / short_scale()), tile::quad_sum(state.sum)};
+    }
   }
 
  private:

@@ -84,7 +84,14 @@ class BlackwellBackend final : public gpu::GpuBackend {
     return gpu::devices().list[device].compute_capability == kComputeCapability;
   }
 
-  core::KernelChoice choose(const core::Problem& problem, int32_t device) const override {
+  void pack(std::span<const core::PackProblem>, const core::Execution&) const override { refuse("packing"); }
+
+  void attend_packed(const core::Problem&, const core::PackedOperands&, const core::Execution&) const override {
+    refuse("attention_packed");
+  }
+
+ private:
+  core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const override {
     const Choice choice = route(problem, device);
     thread_local std::string name;
     name = choice.instance.name;
@@ -93,22 +100,14 @@ class BlackwellBackend final : public gpu::GpuBackend {
             plan::planned_sequences_bytes(problem.batching.batch)};
   }
 
-  void attend(const core::Problem& problem, const core::Execution& execution) const override {
+  void launch_kernels(const core::Problem& problem, const core::Execution& execution) const override {
     const Choice choice = route(problem, execution.device);
-    const gpu::DeviceScope scope(execution.device);
     std::byte* const workspace = gpu::first_line(execution.workspace);
     if (const auto prepared = gpu::prepare_keys(problem, true, workspace, execution)) {
       launch(*prepared, choice, workspace + gpu::key_copy_bytes(problem), execution);
     }
   }
 
-  void pack(std::span<const core::PackProblem>, const core::Execution&) const override { refuse("packing"); }
-
-  void attend_packed(const core::Problem&, const core::PackedOperands&, const core::Execution&) const override {
-    refuse("attention_packed");
-  }
-
- private:
   std::string capabilities() const override { return "10.0"; }
 };
 

@@ -7,6 +7,7 @@
 #include "cuda/common/merge_parts.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/row_map.hpp"
+#include "plan/segments.hpp"
 
 namespace heedful::sm100 {
 
@@ -18,6 +19,7 @@ inline constexpr int kLatent = gpu::kMostLatentChannels;  // narrower ones are p
 inline constexpr int kBlockRows = kRows / kBlocks;
 inline constexpr int kHalfKeys = kTileKeys / kBlocks;
 inline constexpr int kHalfChannels = kLatent / kBlocks;
+inline constexpr int kSegmentTiles = plan::kSegmentKeys / kTileKeys;
 
 enum class Loading : uint8_t {
   kBoxes,     // by the copy engine

@@ -59,7 +59,7 @@ std::span<const Instance> instances() {
         // Through the index, or a sample build would refer to it too.
         constexpr DType kBuilt = std::array{kType}[kIndex];
         return Instance{kType,
-                        core::concat("mla pair ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
+                        core::concat("mla 2-CTA ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
                         {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared<kType>)}};
       });
   return list;

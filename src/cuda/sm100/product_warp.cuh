@@ -26,7 +26,7 @@ class ProductWarp {
 #pragma unroll 1
       for (int turn = 0; turn <= tiles; ++turn) {
         if (turn < tiles) score(turn == tiles - 1);
-        if (turn > 0) sum(turn == 1);
+        if (turn > 0) sum((turn - 1) % kSegmentTiles == 0);
       }
     });
   }
@@ -84,7 +84,7 @@ class ProductWarp {
     scores_.advance();
   }
 
-  // An item's first PV overwrites the sums. They have been stored, or its weights would not be there.
+  // A segment's first PV overwrites the sums. They have been stored, or its weights would not be there.
   HEEDFUL_DEVICE void sum(bool is_first) {
     if (leads_) shared_.weighted.wait(weights_.parity());
 #pragma unroll

@@ -6,6 +6,7 @@
 #include "cuda/common/parts.cuh"
 #include "cuda/sm100/shared.cuh"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace heedful::sm100 {
@@ -96,24 +97,42 @@ class SoftmaxWarp {
   }
 
   HEEDFUL_DEVICE core::SoftmaxState weigh_tiles(const gpu::DecodeItem& item) {
+    const int tiles = arch::uniform(item.tiles.count);
+    tile::SegmentTotals<kHalfChannels, 1> totals;
+    core::SoftmaxState states[1];
+    for (int done = 0; done < tiles; done += kSegmentTiles) {
+      weigh_segment(item, {done, min(tiles - done, kSegmentTiles)}, states);
+      if (tiles <= kSegmentTiles) break;
+      const auto weights = totals.add_states(states, done == 0);
+      wait_for_sums();
+      each_run_of_sums(1.0F, [&](int column, float (&sums)[kRunColumns]) {
+        totals.add_values(sums, weights, column);
+        run_at(kOutputColumn + column).store(sums);
+      });
+      arch::wait_for_tensor_stores();
+    }
+    return states[0];
+  }
+
+  // `turns` count from the item's first tile.
+  HEEDFUL_DEVICE void weigh_segment(const gpu::DecodeItem& item, core::TileRange turns,
+                                    core::SoftmaxState (&states)[1]) {
     const tile::ScoreScale scale = tile::ScoreScale::of(problem_, item.work);
     tile::SoftmaxOver<RowOfTwoWarps<kType>> softmax;
     softmax.reset();
-    const int tiles = arch::uniform(item.tiles.count);
 #pragma unroll 1
-    for (int turn = 0; turn < tiles; ++turn, scores_.advance(), weights_.advance()) {
+    for (int turn = turns.first; turn < turns.first + turns.count; ++turn, scores_.advance(), weights_.advance()) {
       HalfRow scores = take_scores();
       if (scale.factor != 1.0F) scores.each([&](float& score, int) { score *= scale.factor; });
       if (!item.work.inner.contains(item.tiles.first + turn)) hide_invisible(scores, item, turn);
       const bool corrected = softmax.update(scores, scale.unit);
       wait_for_sums();
       store_weights(scores);
-      if (corrected && turn > 0) rescale_sums(softmax.correction[0]);
+      if (corrected && turn > turns.first) rescale_sums(softmax.correction[0]);
       arch::fence_tensor_work_before_sync();
       tell_leader(shared_.weighted);
     }
-    softmax.finish();
-    return softmax.state(0, scale.unit);
+    softmax.finish(states, scale.unit);
   }
 
   HEEDFUL_DEVICE HalfRow take_scores() const {

@@ -5,6 +5,7 @@
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/left_operand.cuh"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_products.cuh"
 
@@ -25,12 +26,29 @@ class Attention {
         warp_(warp),
         corner_{warp % kConfig.row_warps() * kSlabs * kSlabRows,
                 warp / kConfig.channel_warps() % kConfig.key_warps() * kConfig.warp_keys,
-                warp % kConfig.channel_warps() * kConfig.warp_channels()} {
+                warp % kConfig.channel_warps() * kConfig.warp_channels()} {}
+
+  // Calls round(index) for each of the item's tiles, after `lead` rounds that only load. It ends each segment.
+  template <class Round>
+  HEEDFUL_DEVICE void run_rounds(core::TileRange tiles, int lead, Round round) {
+    constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.warp_keys;
+    tile::SegmentTotals<kConfig.warp_channels() / 2> totals[kSlabs];
+    const int end = tiles.first + tiles.count;
+    int index = tiles.first - lead;
+    do {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      softmax_[slab].reset();
-      sums_[slab].clear();
-    }
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        softmax_[slab].reset();
+        sums_[slab].clear();
+      }
+      for (const int stop = min(end, max(index, tiles.first) + kSegmentTiles); index < stop; ++index) round(index);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        softmax_[slab].finish(states_[slab], shared_.scale.unit);
+        if (end - tiles.first <= kSegmentTiles) continue;
+        totals[slab].add(states_[slab], sums_[slab].values, index - tiles.first == kSegmentTiles);
+      }
+    } while (index < end);
   }
 
   HEEDFUL_DEVICE void hold_queries() {
@@ -88,15 +106,12 @@ class Attention {
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
     }
-    with_cache_type([&]<DType kCache>() {
-      tile::multiply_values<kCache, kConfig.sums_from_zero()>(sums_, scores, shared_.values(stage), corner_);
-    });
+    with_cache_type(
+        [&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
   }
 
   // Writes the output, or the item's part. For all warps, once none uses the tiles.
   HEEDFUL_DEVICE void finish() {
-#pragma unroll
-    for (tile::OnlineSoftmax& softmax : softmax_) softmax.finish();
     if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
       if (parameters_.output_in_chunks) return item_.part.is_whole() ? store_from_registers() : store_part();
     }
@@ -145,7 +160,7 @@ class Attention {
       const int slab = round / tile::kLaneRows;
       const int lane_row = round % tile::kLaneRows;
       auto& result = shared_.results[warp_][tile::row_in_warp(0)];
-      result.state = softmax_[slab].state(lane_row, shared_.scale.unit);
+      result.state = states_[slab][lane_row];
       tile::store_sums<kConfig.fp8_cache>(result.sums, sums_[slab], lane_row);
       __syncthreads();
       store_results(round * kResultRows);
@@ -182,8 +197,7 @@ class Attention {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         const tile::Row at = rows_of(slab).of_lane(live, row);
-        const core::RowResult result =
-            tile::finish_row(softmax_[slab].state(row, shared_.scale.unit), problem_, live, at);
+        const core::RowResult result = tile::finish_row(states_[slab][row], problem_, live, at);
         if (problem_.lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, live, at);
         factors[row] = result.factor * tile::output_scale(problem_.scales, live);
       }
@@ -199,7 +213,7 @@ class Attention {
       const int row = rows_of(slab).first_row + tile::row_in_warp(lane_row);
       if (row >= gpu::count_live_rows(item_.work, call_.cut.packing)) return;
       float* const part_row = call_.part_row(shared_.meeting.slot(shared_.meeting.own), row);
-      core::SoftmaxState state = softmax_[slab].state(lane_row, shared_.scale.unit);
+      core::SoftmaxState state = states_[slab][lane_row];
       if (item_.work.spoiled != 0) state.sum = core::kNaN;
       if (tile::quad_lane() == 0) gpu::store_part_state(part_row, state);
       tile::store_sums<false>(part_row + plan::kLineFloats, sums_[slab], lane_row);
@@ -215,6 +229,7 @@ class Attention {
   const tile::WarpCorner corner_;
   HeldQueries queries_[kSlabs];
   tile::OnlineSoftmax softmax_[kSlabs];
+  core::SoftmaxState states_[kSlabs][tile::kLaneRows];  // once the rounds have run
   tile::Fragment<kConfig.warp_channels()> sums_[kSlabs];
 };
 

@@ -27,9 +27,7 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
                                   gpu::Predecessor::kUnknown, execution)};
   gpu::Grid grid = parameters.call.grid();
   grid.shared_bytes = choice.shared_bytes();
-  const Instance* const plain = choice.plain_step;
-  const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());
-  gpu::launch((is_plain ? plain : choice.instance)->kernel, grid, execution, parameters);
+  gpu::launch(choice.instance->kernel, grid, execution, parameters);
   gpu::merge_parts(parameters.call, parameters.parts, parts.slots, execution);
 }
 
@@ -40,7 +38,8 @@ class MmaBackend : public gpu::GpuBackend {
     return kOnlyCapability != 0 ? capability == kOnlyCapability : serves(capability);
   }
 
-  core::KernelChoice choose(const core::Problem& problem, int32_t device) const final {
+ private:
+  core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const final {
     const size_t plan_bytes = plan::planned_sequences_bytes(problem.batching.batch);
     if (problem.scoring.sums_in_fp16) {
       const packed::Route chosen = packed::route(problem, device);
@@ -50,8 +49,7 @@ class MmaBackend : public gpu::GpuBackend {
     return {gpu::kernel_names(chosen.prompts, chosen.steps), chosen.workspace_bytes, plan_bytes};
   }
 
-  void attend(const core::Problem& problem, const core::Execution& execution) const final {
-    const gpu::DeviceScope scope(execution.device);
+  void launch_kernels(const core::Problem& problem, const core::Execution& execution) const final {
     if (problem.scoring.sums_in_fp16) return packed::pack_and_attend(problem, execution);
     const Route chosen = route(problem, instances(problem), execution.device);
     std::byte* const workspace = gpu::first_line(execution.workspace);
@@ -62,7 +60,6 @@ class MmaBackend : public gpu::GpuBackend {
     }
   }
 
- private:
   std::string capabilities() const final {
     return kOnlyCapability != 0 ? core::concat(kOnlyCapability / 10, ".", kOnlyCapability % 10) : usual_capabilities();
   }

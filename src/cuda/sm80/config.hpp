@@ -53,15 +53,6 @@ struct Config {
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
   }
-  // Turing truncates twice as many additions, which breaks FP16's bound on long sums. The fullest prefill kernels have
-  // no registers for the cure, so they take only so many keys.
-  HEEDFUL_RULE constexpr bool sums_from_zero() const {
-    const bool is_full = !general() || (role == Role::kPrefill && fp8_cache && dim == 256);
-    return generation == Generation::kTuring && !is_full;
-  }
-  constexpr int32_t most_keys() const {
-    return generation == Generation::kTuring && !sums_from_zero() ? 1 << 17 : core::kMaxTokens;
-  }
   HEEDFUL_RULE constexpr int most_stages() const {
     return generation == Generation::kTuring || role == Role::kPrefill ? 1 : kMostStages;
   }

@@ -12,12 +12,11 @@ template <Config kConfig>
 HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shared) {
   const gpu::DecodeCall& call = parameters.call;
   const core::Problem& problem = call.problem;
-  const core::Scoring& scoring = problem.scoring;
   const core::WorkItem& work = shared.item.work;
   shared.walk.template cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, shared.item);
   if (work.sequence == gpu::DecodeItem::kNoMore) return;
   shared.scale = tile::ScoreScale::of(problem, work);
-  shared.has_terms = core::changes_scores(scoring) || scoring.mask || scoring.tree_mask || shared.scale.factor != 1.0F;
+  shared.has_terms = core::needs_general_kernel(problem) || shared.scale.factor != 1.0F;
   if constexpr (kConfig.role == Role::kPrefill) {
     shared.first_window = core::first_window_of(work, problem.rules);
     const core::TiledRange& window = work.tiles.window;
@@ -59,7 +58,8 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
 template <Config kConfig>
 HEEDFUL_DEVICE void merge_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
   const plan::Meeting& meeting = shared.meeting;
-  const bool is_last = keeps_count() && parameters.counters[meeting.counter].draw(meeting.parts) == meeting.parts - 1;
+  const bool is_last = keeps_count() && parameters.counters[meeting.counter].draw(
+                                            meeting.parts, parameters.call.errors) == meeting.parts - 1;
   if (__syncthreads_or(is_last) == 0) return;
   gpu::PartMerger<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, meeting).run({warp, kWarps});
 }
@@ -79,6 +79,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
       gpu::start_part_list(*parameters.parts, call, shared.stretch, place.column, place.block);
     }
   }
+  if (!lists_parts(kConfig.role) && keeps_count()) shared.stretch.start_time = arch::nanoseconds();
   const int warp = arch::warp();
   while (true) {
     if (threadIdx.x == 0) cut_item(parameters, shared);

@@ -13,8 +13,9 @@ HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Paramet
                                     Shared<kConfig>& shared, int warp) {
   const core::TileRange tiles = shared.item.tiles;
   PromptLoader<kConfig> loader(parameters, shared, warp);
+  const int end = tiles.first + tiles.count;
   // Each round starts the next K, so there is a round before the first tile.
-  for (int index = tiles.first - 1, end = tiles.first + tiles.count; index < end; ++index) {
+  attention.run_rounds(tiles, 1, [&](int index) {
     const bool computes = index >= tiles.first;
     typename Attention<kConfig>::SlabScores scores;
     if (computes) {
@@ -31,7 +32,7 @@ HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Paramet
       __syncthreads();
       attention.hold_queries();
     }
-  }
+  });
 }
 
 // For decode and MLA, which wait for memory: a ring of stages, each loaded again as soon as it has been used.
@@ -47,7 +48,8 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
   const int end = tiles.first + tiles.count;
   // A warp that has all of its keys' channels uses only what it loads itself.
   const auto meet = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
-  for (int index = tiles.first - stages, stage = 0; index < end; ++index, stage = stage + 1 == stages ? 0 : stage + 1) {
+  int stage = 0;
+  attention.run_rounds(tiles, stages, [&](int index) {
     if (index >= tiles.first) {
       stages == 1 ? arch::wait_for_groups_of_copies<0>() : arch::wait_for_groups_of_copies<kMostStages - 1>();
       index == tiles.first ? __syncthreads() : meet();  // the first also brings the queries
@@ -68,9 +70,10 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
     arch::end_group_of_copies();
     // While the first tiles are on their way.
     if (!lists_parts(kConfig.role) && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
-      parameters.counters[shared.meeting.counter].join(shared.meeting.parts);
+      parameters.counters[shared.meeting.counter].join(shared.meeting.parts, shared.stretch.start_time);
     }
-  }
+    stage = stage + 1 == stages ? 0 : stage + 1;
+  });
 }
 
 }  // namespace heedful::sm80

@@ -73,7 +73,10 @@ Choice cut_keys(const core::Problem& problem, const Fit& fit, plan::DecodedLengt
   const int32_t workers = multiprocessors * decode_blocks(problem, fit, multiprocessors);
   const plan::DecodeLayout layout =
       plan::lay_out_decode(problem, describe(problem, fit.instance->config), lengths, workers);
-  return {fit, layout, {layout.cut.columns_per_kv_head, 1}};
+  Choice choice{fit, layout, {layout.cut.columns_per_kv_head, 1}};
+  const Instance* const plain = fit.plain_step;
+  if (plain != nullptr && gpu::is_plain_step(problem, layout.cut, plain->config.step_types())) choice.instance = plain;
+  return choice;
 }
 
 // Whether the kernel of a call's steps may depend on how many queries they have.

@@ -12,7 +12,10 @@ struct Choice : Fit {
   plan::DecodeLayout layout;
   plan::BlockOrder order;
 
-  const char* variant() const { return role() == Role::kPrefill && layout.parts.slots != 0 ? " in parts" : ""; }
+  void describe(std::string& name) const {
+    if (role() == Role::kPrefill && layout.parts.slots != 0) name += " split-KV";
+    if (lists_parts(role()) && layout.parts.slots != 0) name += " + combine";
+  }
 };
 
 struct Route {

@@ -35,7 +35,8 @@ std::string name_of(const Config& config) {
   constexpr std::array kRoles{"prefill", "decode", "mla"};
   return core::concat(kRoles.at(static_cast<size_t>(config.role)), " ", core::name_of(config.type), " dim ", config.dim,
                       " tile ", config.rows(), "x", config.tile_keys(), config.fp8_cache ? " fp8 cache" : "",
-                      config.role == Role::kPrefill && config.general() ? " general" : "");
+                      config.role == Role::kPrefill && config.general() ? " general" : "",
+                      config.is_plain_step() ? " plain step" : "");
 }
 
 bool stores_in_chunks(const core::Problem& problem) {
@@ -71,8 +72,7 @@ Fit Selector::fit(const Instance& instance) const {
 }
 
 std::optional<Fit> Selector::find(Role role, int32_t most_slabs) const {
-  const bool general = gpu::needs_general_scores(problem_) || !stores_in_chunks(problem_);
-  const int32_t keys = problem_.scheduling.batch_invariant ? core::kMaxTokens : problem_.batching.max_len_k;
+  const bool general = core::needs_general_kernel(problem_) || !stores_in_chunks(problem_);
   std::optional<Fit> best;
   for (const Instance& instance : narrowest(role)) {
     const Config& config = instance.config;
@@ -84,8 +84,7 @@ std::optional<Fit> Selector::find(Role role, int32_t most_slabs) const {
     if (best && role != Role::kPrefill) break;
     // A prefill instance is passed over for its slabs only where one with fewer can stand in.
     const bool has_rival = role != Role::kPrefill || (!config.general() && config.generation == Generation::kAmpere);
-    if ((general && !config.general()) || keys > config.most_keys() || (has_rival && config.slabs > most_slabs))
-      continue;
+    if ((general && !config.general()) || (has_rival && config.slabs > most_slabs)) continue;
     const Fit candidate = fit(instance);
     if (candidate.blocks > (best ? best->blocks : 0)) best = candidate;
   }

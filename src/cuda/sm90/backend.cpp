@@ -44,17 +44,16 @@ class HopperBackend final : public gpu::GpuBackend {
     return gpu::devices().list[device].compute_capability == kComputeCapability;
   }
 
-  core::KernelChoice choose(const core::Problem& problem, int32_t device) const override {
+ private:
+  core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const override {
     const Route chosen = route(problem, device);
     const std::string_view names = gpu::kernel_names(chosen.prefill, chosen.mla, chosen.slim_mla, chosen.decode);
-    const std::string_view unplanned = chosen.decode ? chosen.decode->variant() : "";
     return {names, chosen.regions.workspace_end, chosen.regions.plan_end,
-            names.substr(0, names.size() - unplanned.size())};
+            chosen.prefill ? chosen.prefill->plan_shape() : 0};
   }
 
-  void attend(const core::Problem& given, const core::Execution& execution) const override {
+  void launch_kernels(const core::Problem& given, const core::Execution& execution) const override {
     const Route chosen = route(given, execution.device);
-    const gpu::DeviceScope scope(execution.device);
     auto* const workspace = gpu::first_line(execution.workspace);
     auto prepared = gpu::prepare_keys(given, !chosen.decode || !chosen.decode->instance->config.appends(),
                                       workspace + chosen.regions.key_copy, execution);
@@ -82,13 +81,10 @@ class HopperBackend final : public gpu::GpuBackend {
     }
   }
 
-  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const override {
-    if (problem.batching.uniform()) return;
-    const gpu::DeviceScope scope(execution.device);
+  void plan_kernels(const core::Problem& problem, const core::Execution& execution, void* plan) const override {
     gpu::make_plan(problem, plan_at(plan, problem, route(problem, execution.device)), execution);
   }
 
- private:
   std::string capabilities() const override { return "9.0"; }
 };
 

@@ -60,12 +60,11 @@ struct LeftOperand {
 
   uint32_t steps[kSteps][4];
 
-  // ptxas would remove a plain copy by merging the two sets of registers, then serialise the wgmma that reads them. It
-  // does not know that gridDim.z is 1.
+  // ptxas would remove a plain copy by merging the two sets of registers, then serialise the wgmma that reads them.
   HEEDFUL_DEVICE void copy_from(const LeftOperand& source) {
 #pragma unroll
     for (int word = 0; word < 4 * kSteps; ++word)
-      steps[word / 4][word % 4] = source.steps[word / 4][word % 4] + gridDim.z - 1;
+      steps[word / 4][word % 4] = source.steps[word / 4][word % 4] + arch::opaque_zero();
   }
 
   // Sums and left operands have the same layout, so one product's result feeds the next with no shuffle.

@@ -2,6 +2,7 @@
 // Each is one branch per tile, taken by all lanes or none.
 #pragma once
 
+#include "core/score_options.hpp"
 #include "cuda/tile/score_tensors.cuh"
 
 namespace heedful::tile {
@@ -40,7 +41,8 @@ struct ScoreScale {
     const float scale =
         scoring.scale * problem.scales.q.at(item.sequence, kv_head) * problem.scales.k.at(item.sequence, kv_head);
     const float last = scoring.softcap != 0.0F ? scoring.softcap : scale;
-    if (core::can_be_softmax_unit(last) && !scoring.alibi_slopes && !scoring.bias) return {last, 1.0F, scale / last};
+    if (core::can_be_softmax_unit(last) && !core::ScoreOptions::of(problem).adds_terms)
+      return {last, 1.0F, scale / last};
     return {1.0F, last, scale / last};
   }
 };

@@ -98,12 +98,10 @@ class SoftmaxOver {
   }
 
   // After the last tile, in all lanes together.
-  HEEDFUL_DEVICE void finish() {
+  HEEDFUL_DEVICE void finish(core::SoftmaxState (&states)[Rows::kRows], float unit) const {
 #pragma unroll
-    for (float& sum : sum_) sum = Rows::sum(sum);
+    for (int row = 0; row < Rows::kRows; ++row) states[row] = {reference_[row] * unit, Rows::sum(sum_[row])};
   }
-
-  HEEDFUL_DEVICE core::SoftmaxState state(int row, float unit) const { return {reference_[row] * unit, sum_[row]}; }
 
  private:
   static constexpr float kMostTileSum = 0x1p15F;  // so that each weight fits FP16
@@ -161,7 +159,7 @@ class SoftmaxOver {
   }
 
   float reference_[Rows::kRows];
-  float sum_[Rows::kRows];  // of this lane's columns alone, until finish
+  float sum_[Rows::kRows];  // of this lane's columns alone
 };
 
 using OnlineSoftmax = SoftmaxOver<RowsOfQuads>;

@@ -76,9 +76,8 @@ HEEDFUL_DEVICE void multiply_keys(Fragment<kKeys> (&scores)[kSlabs], Queries& qu
   }
 }
 
-// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is. Tensor cores truncate each addition,
-// which shrinks a very long sum; with kFromZero they sum only the tile, and that is added with proper rounding.
-template <DType kCache, bool kFromZero = false, int kSlabs, int kKeys, int kChannels, class Values>
+// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is.
+template <DType kCache, int kSlabs, int kKeys, int kChannels, class Values>
 HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fragment<kKeys> (&scores)[kSlabs],
                                     const Values& values, WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
@@ -89,19 +88,19 @@ HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fr
   LeftOperand<kKeys> weights[kSlabs];
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) weights[slab].template round_from<kType>(scores[slab]);
-  // Of 16 keys and two chunks. sums_of(slab) points to their first channel's sum.
-  const auto multiply = [&](int step, int chunk, auto sums_of) {
+  // Of 16 keys and two chunks.
+  const auto multiply = [&](int step, int chunk) {
     const auto add = [&](int channel, uint2 right) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        arch::mma<kType>(sums_of(slab) + (channel / 2), weights[slab].steps[step], right.x, right.y);
+        arch::mma<kType>(out[slab].values + (channel / 2), weights[slab].steps[step], right.x, right.y);
       }
     };
     uint32_t words[4];
     arch::load_matrices_transposed(words, Values::moved_along(own, chunk) + Values::offset(16 * step, 0));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int channel = half * kChunkChannels;
+      const int channel = (chunk + half) * kChunkChannels;
       const uint2 both{words[2 * half], words[(2 * half) + 1]};
       if constexpr (kFp8) {  // the even channels, then the odd
         add(channel, arch::widen_fp8<kCache, kType>(__byte_perm(both.x, both.y, 0x6420)));
@@ -111,27 +110,10 @@ HEEDFUL_DEVICE void multiply_values(Fragment<kChannels> (&out)[kSlabs], const Fr
       }
     }
   };
-  constexpr int kChunks = kChannels / kChunkChannels;
-  if constexpr (kFromZero) {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      float sums[kSlabs][kChunkChannels] = {};
+  for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
-      for (int step = 0; step < kKeys / 16; ++step) multiply(step, chunk, [&](int slab) { return sums[slab]; });
-#pragma unroll
-      for (int index = 0; index < kSlabs * kChunkChannels; ++index) {
-        const int slab = index / kChunkChannels;
-        out[slab].values[(chunk * kChunkChannels / 2) + (index % kChunkChannels)] += sums[slab][index % kChunkChannels];
-      }
-    }
-  } else {
-#pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 2) {
-        multiply(step, chunk, [&](int slab) { return out[slab].values + (chunk * kChunkChannels / 2); });
-      }
-    }
+    for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) multiply(step, chunk);
   }
 }
 

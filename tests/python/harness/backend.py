@@ -94,6 +94,18 @@ class Backend:
         call.launch()
         return call.verify()
 
+    def check_variant(self, case, **variants):
+        """The same, for a case that aims at a variant. A keyword gives the words that a back end must name it by."""
+        call = self.prepare(case)
+        assert variants.get(self.name, "") in call.kernel
+        return call.check()
+
+    def check_with_mean(self, case):
+        """The same with V drawn around 1, so that a sum's errors do not cancel."""
+        values = self.draw(case)
+        values.assign(v=values.v.float() + 1)
+        return self.check(case, values)
+
     def check_each_sequence_alone(self, case):
         """Fails unless each sequence gives the same bits on its own as in the batch."""
         values = self.draw(case)

@@ -48,11 +48,11 @@ def test_it_needs_two_multiprocessors():
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
-        ({}, "mla pair bfloat16"),
-        ({"k_form": "paged", "page_size": 24}, "mla pair bfloat16"),
-        ({"k_form": "paged", "page_size": 4}, "mla pair bfloat16 gathered"),
-        ({"kv_dtype": E4M3}, "mla pair bfloat16 fp8 cache"),
-        ({"dtype": E4M3}, "mla pair fp8"),
+        ({}, "mla 2-CTA bfloat16"),
+        ({"k_form": "paged", "page_size": 24}, "mla 2-CTA bfloat16"),
+        ({"k_form": "paged", "page_size": 4}, "mla 2-CTA bfloat16 gathered"),
+        ({"kv_dtype": E4M3}, "mla 2-CTA bfloat16 fp8 cache"),
+        ({"dtype": E4M3}, "mla 2-CTA fp8"),
     ],
 )
 def test_explain_names_the_way_of_loading(options, kernel):
@@ -66,4 +66,4 @@ def test_heedful_check_runs_every_way_of_loading(monkeypatch, capsys):
     assert main(["check", "--backend", "sm100"]) == 0
     report = capsys.readouterr().out
     for kernel in ("bfloat16", "bfloat16 gathered", "bfloat16 fp8 cache", "fp8"):
-        assert f"mla pair {kernel}\n" in report
+        assert f"mla 2-CTA {kernel}\n" in report

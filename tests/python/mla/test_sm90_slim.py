@@ -25,16 +25,18 @@ def check_slim(case, **values):
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
-        ({"heads": 16}, "slim mla float16"),
+        ({"heads": 16}, "slim mla float16 plain step"),
         ({"heads": 8, "lengths": [(2, 300)]}, "slim mla float16"),
-        ({"heads": 17}, "mla float16 latent 512"),
+        ({"heads": 17}, "mla float16 latent 512 plain step"),
+        ({"heads": 128}, "mla float16 latent 512 plain step multicast"),
         ({"heads": 8, "lengths": [(3, 300)]}, "mla float16 latent 512"),
         ({"dim_v": 256}, "mla float16 latent 256"),
         ({"dim_v": 496}, "mla float16 latent 512"),
-        ({"page_size": 8}, "mla float16 latent 512"),
-        ({"kv_dtype": E4M3}, "mla float16 latent 512 fp8 cache"),
+        ({"page_size": 8}, "mla float16 latent 512 plain step"),
+        ({"page_size": 4}, "mla float16 latent 512 plain step gathered"),
+        ({"kv_dtype": E4M3}, "mla float16 latent 512 fp8 cache gathered + combine"),
         ({"splits": 1}, "mla float16 latent 512"),
-        ({"splits": [2, 1]}, "mla float16 latent 512"),
+        ({"splits": [2, 1]}, "mla float16 latent 512 + combine"),
         ({"batch_invariant": True}, "mla float16 latent 512"),
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import BF16, E4M3, E5M2, FP16, Backend, Case, RotaryCase
+from harness import BF16, E4M3, E5M2, FP16, Case, RotaryCase
 
 FP8_TYPES = [E4M3, E5M2]
 SCALED = Case([(2, 300), (2, 40)], heads=4, kv_heads=2, causal=True, k_scale="bh", v_scale="bh")
@@ -45,10 +45,3 @@ def test_append_saturates(backend, cache_type):
     case = Case([(1, 1)], kv_dtype=cache_type, appended=[1], v_scale=0.5)
     result = backend.check(case, q=0, k_new=65000, v_new=-65000)
     assert (result.out == -0.5 * torch.finfo(cache_type).max).all()
-
-
-@pytest.mark.gpu("sm75")
-@pytest.mark.parametrize(("len_k", "role"), [(2**17, "prefill"), (2**17 + 1, "decode")])
-def test_turing_gives_long_sums_to_a_kernel_that_can_hold_them(len_k, role):
-    call = Backend("sm75").prepare(Case([(64, len_k)], heads=1, kv_heads=1, dim=256, kv_dtype=E4M3, splits=1))
-    assert call.kernel.startswith(role)

@@ -43,7 +43,7 @@ def test_options(backend, k_form, options):
     call = backend.prepare(TURN.but(k_form=k_form, **options))
     would_idle = TURN.lengths[0][0] + call.case.spare_rows <= 64 * backend.multiprocessors
     older_gpus_cut = would_idle and call.case.dim <= 256 and not {"window", "chunk"} & set(options)
-    assert ("in parts" in call.kernel) == (backend.name == "sm90" or (backend.is_gpu and older_gpus_cut))
+    assert ("split-KV" in call.kernel) == (backend.name == "sm90" or (backend.is_gpu and older_gpus_cut))
     call.check()
 
 

@@ -11,13 +11,10 @@ from harness.values import per_token
 
 PRIME = 47  # heads that no kernel can divide into packs
 STEP = Case([(1, 700), (1, 1300)], heads=PRIME, kv_heads=1, dtype=FP16, causal=True, k_form="paged")
-SHARED_MERGE = {"sm90": " merged together", "sm80": " in parts", "sm75": " in parts"}
 
 
 def check_shared_merge(backend, case):
-    call = backend.prepare(case)
-    assert call.kernel.endswith(SHARED_MERGE.get(backend.name, ""))
-    return call.check()
+    return backend.check_variant(case, sm90="cooperative combine", sm80="split-KV", sm75="split-KV")
 
 
 @pytest.mark.parametrize("kv_dtype", [None, E4M3])
@@ -57,7 +54,8 @@ def test_each_option(backend, options):
 @pytest.mark.parametrize(("len_q", "group", "dim"), [(1, 16, 128), (1, 48, 64), (4, 8, 128), (8, 8, 128), (3, 6, 256)])
 def test_a_short_step_in_packs_of_heads(backend, len_q, group, dim, len_k, appends):
     case = STEP.but(lengths=[(len_q, len_k)], heads=2 * group, kv_heads=2, dim=dim)
-    backend.check(case.but(appended=[len_q], rotary=RotaryCase()) if appends else case)
+    divided = "divided heads" if len_k == 70 else ""  # longer steps divide them only where SMs are to spare
+    backend.check_variant(case.but(appended=[len_q], rotary=RotaryCase()) if appends else case, sm90=divided)
 
 
 @pytest.mark.parametrize("appended", [None, [1]])

@@ -29,7 +29,7 @@ def assert_merged(out, lse, expected, data_type):
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 256])
-@pytest.mark.parametrize("shape", [(2, 9, 3, 128), (33, 2, 512), (5, 4, 7)])
+@pytest.mark.parametrize("shape", [(2, 9, 3, 128), (33, 2, 512), (5, 4, 7), (2, 1, 1100)])
 def test_merge(backend, dtype, shape, count):
     outs, lses = random_states(backend, count, shape, dtype)
     out, lse = merge(backend, outs, lses)
@@ -98,3 +98,11 @@ def test_two_halves_make_the_whole(backend):
     halves = attend(slice(200), sink_logits=values.sink_logits), attend(slice(200, None))
     out, lse = merge(backend, *zip(*halves, strict=True), out_dtype=BF16)
     assert_merged(out[0], lse[0], oracle.attention(case, values), BF16)
+
+
+def test_an_lse_of_plus_infinity_is_an_empty_state(backend):
+    """FlashAttention-2 and FlashMLA mark an empty row so."""
+    outs, lses = random_states(backend, 3, (40, 2, 64), FP16)
+    marked = [lse.nan_to_num(neginf=math.inf) for lse in lses]
+    assert torch.stack(marked).isinf().all(0).any()
+    assert_merged(*merge(backend, outs, marked), oracle.merge(outs, lses), FP16)

@@ -66,6 +66,8 @@ def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend
     """The workers of the long sequence then do not all run at once."""
     gpu_backend.require_hardware()
     call = gpu_backend.prepare(STEPS[name].but(lengths=[(1, 60_000)] + [(1, 300)] * others, k_tokens=None))
+    variant = {"many_heads": "cooperative combine", "mla": "slim mla", "mla_pairs": "multicast"}.get(name, "mla")
+    assert gpu_backend.name != "sm90" or (variant in call.kernel and "+ combine" not in call.kernel)
     alone = call.check()
     prompt = torch.zeros(1, 2**15, 8, 128, dtype=FP16, device=gpu_backend.device)
     margin = gpu_backend.multiprocessors // 3

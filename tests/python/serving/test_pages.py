@@ -27,7 +27,8 @@ def test_many_heads_on_one_paged_kv_head(backend, heads):
 def test_paged_prefill_in_every_tile(backend, dims, page_size):
     repeats, heads = backend.sized(cpu=(1, 2), gpu=(3, 16))
     case = paged([(300, 1111), (129, 129), (190, 500)] * repeats, heads=heads, kv_heads=heads // 2, q_form="packed")
-    backend.check(case.but(dim=dims[0], dim_v=dims[1], page_size=page_size, causal=True))
+    case = case.but(dim=dims[0], dim_v=dims[1], page_size=page_size, causal=True)
+    backend.check_variant(case, sm90="gathered" if page_size == 5 else "prefill")
 
 
 @pytest.mark.parametrize("len_q", [1, 150])

@@ -5,19 +5,32 @@ import pytest
 from harness import E4M3, Case, MlaCase
 
 STEP = Case([(1, 1500), (1, 0), (1, 700)], heads=8, kv_heads=2, causal=True, k_form="paged")
+PLAIN = dict.fromkeys(("sm75", "sm80", "sm90"), "plain step")
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
 @pytest.mark.parametrize("batch", [1, 2, 3, 8, 31])
 @pytest.mark.parametrize("len_k", [300, 2049])
 def test_equal_sequences(backend, len_k, batch, k_form):
-    backend.check(STEP.but(lengths=[(1, len_k)] * batch, k_form=k_form))
+    backend.check_variant(STEP.but(lengths=[(1, len_k)] * batch, k_form=k_form), **PLAIN)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": E4M3, "k_scale": "bh", "v_scale": 0.5}, {"planned": True}])
 def test_unequal_sequences(backend, dim, options):
-    backend.check(STEP.but(dim=dim, **options))
+    has_instance = backend.name == "sm90" or ("kv_dtype" not in options and (backend.name, dim) != ("sm75", 64))
+    backend.check_variant(STEP.but(dim=dim, **options), **(PLAIN if has_instance else {}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 3.0}, {"alibi_slopes": "h"}, {"bias": "bhk"}, {"mask": "hk"}, {"window": (40, 0)}, {"chunk": 64}],
+    ids=",".join,
+)
+def test_an_option_takes_another_instance(gpu_backend, options):
+    call = gpu_backend.prepare(STEP.but(**options))
+    assert "plain step" not in call.kernel
+    call.check()
 
 
 @pytest.mark.parametrize("options", [{"align": "start"}, {"scale": 0.0}, {"scale": -0.1}, {"window": (None, 3)}])
@@ -29,6 +42,7 @@ def test_options_next_to_it(backend, options):
 @pytest.mark.parametrize(("name", "place"), [("seqlens_k", 2), ("page_table", (2, 40))])
 def test_bad_index_data_is_still_found(backend, case, name, place):
     call = backend.prepare(case)
+    assert backend.name != "sm90" or "plain step" in call.kernel
     call.options[name][place] = 2**30
     call.expect_bad_sequence(2, name)
 

@@ -44,7 +44,7 @@ def test_a_plan_for_other_options_is_an_error(backend, other):
 def test_a_plan_for_other_pages_is_right_or_an_error(backend, page_sizes):
     planned, call = (backend.prepare(STEP.but(page_size=size, q_scale="b")) for size in page_sizes)
     call.plan = planned.invoke(heedful.plan)
-    if call.kernel == planned.kernel:
+    if ("multicast" in call.kernel) == ("multicast" in planned.kernel):  # a cluster's items have twice the rows
         call.check()
     else:
         with pytest.raises(ValueError, match="plan"):

@@ -6,6 +6,7 @@
 #include "cuda/sm90/decode/new_keys.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_products.cuh"
 
@@ -22,6 +23,7 @@ class Consumer {
   HEEDFUL_DEVICE void run() {
     const gpu::DecodeCall& call = parameters_.call;
     const core::Share threads{consumer_thread(), kConsumerThreads};
+    if (counts()) shared_.stretch.start_time = arch::nanoseconds();
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
@@ -74,11 +76,9 @@ class Consumer {
     tile::OnlineSoftmax softmax;
     tile::Fragment<kConfig.warp_channels()> sums[1];
     auto& [out] = sums;
-    softmax.reset();
-    out.clear();
 
     // The teams' count divides the stages', so a warp never waits on a stage whose last lap is another warp's.
-    for (int step = teams.team_of(warp_); step < steps; step += teams.count()) {
+    const auto add_tile = [&](int step) {
       const auto cursor = first_stage_.advanced(step);
       const int index = first_tile + (step >> teams.log_kv_heads);
       const core::KeyTile keys = work.tiles.at(index, kTileKeys);
@@ -103,16 +103,27 @@ class Consumer {
       }
       __syncwarp();
       if (arrives_for_warp()) handover.consumed.arrive(teams.count());
-    }
+    };
+    const int segment_steps = tile::kSegmentKeys / kTileKeys * teams.count();
+    tile::SegmentTotals<kConfig.warp_channels() / 2> totals;
+    core::SoftmaxState states[tile::kLaneRows];
+    int step = teams.team_of(warp_);
+    do {
+      const bool is_first = step < segment_steps;
+      softmax.reset();
+      out.clear();
+      for (const int end = min(steps, step + segment_steps); step < end; step += teams.count()) add_tile(step);
+      softmax.finish(states, scale.unit);
+      if (steps > segment_steps) totals.add(states, out.values, is_first);
+    } while (step < steps);
     first_stage_ = first_stage_.advanced(steps);
 
-    softmax.finish();
     if constexpr (kConfig.channel_warps() > 1) sync_channel_warps();  // the last shares have been read
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       if (first_row + tile::row_in_warp(row) >= teams.head_rows) continue;
       auto& result = shared_.results[warp_][tile::row_in_warp(row)];
-      if (tile::quad_lane() == 0) result.state = softmax.state(row, scale.unit);
+      if (tile::quad_lane() == 0) result.state = states[row];
       tile::store_sums<kConfig.fp8_cache>(result.sums, out, row);
     }
   }

@@ -8,6 +8,9 @@
 
 namespace heedful::sm90::decode {
 
+// Whether this thread draws from the meetings' counters. The last warp is the likeliest to have no tiles.
+HEEDFUL_DEVICE bool counts() { return consumer_thread() == kConsumerThreads - 1; }
+
 // For all consumer warps together.
 template <Config kConfig>
 class Finisher {
@@ -20,9 +23,9 @@ class Finisher {
     // Now, while the first tiles are still on their way.
     if (!counts()) return;
     if constexpr (kConfig.merges_together) {
-      shared.own_parts.add(parameters.counters, call_, {meeting_, item.work});
+      shared.own_parts.add(parameters.counters, call_, {meeting_, item.work}, shared.stretch.start_time);
     } else {
-      parameters.counters[meeting_.counter].join(meeting_.parts);
+      parameters.counters[meeting_.counter].join(meeting_.parts, shared.stretch.start_time);
     }
   }
 
@@ -38,9 +41,6 @@ class Finisher {
 
  private:
   static constexpr int kGroups = kConfig.dim / tile::kGroupChannels;
-
-  // The last warp is the likeliest to have no tiles.
-  static HEEDFUL_DEVICE bool counts() { return consumer_thread() == kConsumerThreads - 1; }
 
   HEEDFUL_DEVICE void merge_teams(bool spoiled) const {
     const int busy_teams = min(item_.tiles.count, teams_.count() >> teams_.log_kv_heads);  // of each KV head
@@ -62,8 +62,8 @@ class Finisher {
 
   HEEDFUL_DEVICE bool wrote_last_part() const {
     sync_consumers();
-    return sync_consumers(counts() &&
-                          parameters_.counters[meeting_.counter].draw(meeting_.parts) == meeting_.parts - 1);
+    return sync_consumers(counts() && parameters_.counters[meeting_.counter].draw(meeting_.parts, call_.errors) ==
+                                          meeting_.parts - 1);
   }
 
   const Parameters& parameters_;

@@ -106,15 +106,7 @@ plan::DecodeKernel describe(const core::Problem& problem, const Config& config, 
           .part_tiles = config.merges_together ? kSharedPartTiles : 0.0F};
 }
 
-}  // namespace
-
-std::string name_of(const Config& config) {
-  return core::concat("decode ", core::name_of(config.type), " dim ", config.dim, config.fp8_cache ? " fp8 cache" : "");
-}
-
-int32_t most_rows(const core::Problem& problem) { return instance_for(problem).config.most_rows(); }
-
-Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors) {
+Choice choose_layout(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors) {
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
   plan::DecodeKernel kernel = describe(problem, config, problem.shape.group());
@@ -148,13 +140,30 @@ Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_
   return choice;
 }
 
+}  // namespace
+
+std::string name_of(const Config& config) {
+  constexpr std::array kVariants{"", " appending", " plain step"};
+  return core::concat("decode ", core::name_of(config.type), " dim ", config.dim, config.fp8_cache ? " fp8 cache" : "",
+                      kVariants.at(static_cast<size_t>(config.variant)),
+                      config.merges_together ? " cooperative combine" : "");
+}
+
+int32_t most_rows(const core::Problem& problem) { return instance_for(problem).config.most_rows(); }
+
+Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors) {
+  Choice choice = choose_layout(problem, decoded, multiprocessors);
+  const Instance* const plain = find_instance(problem, Variant::kPlainStep, choice.instance->config.merges_together);
+  if (plain != nullptr && gpu::is_plain_step(problem, choice.layout.cut, plain->config.step_types()))
+    choice.instance = plain;
+  return choice;
+}
+
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const Parameters parameters{gpu::counters_after(choice.layout.parts, workspace),
                               gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution)};
-  const Instance* const plain = find_instance(problem, Variant::kPlainStep, choice.instance->config.merges_together);
-  const bool is_plain = plain != nullptr && gpu::is_plain_step(parameters.call, plain->config.step_types());
-  gpu::launch((is_plain ? plain : choice.instance)->kernel, parameters.call.grid(), execution, parameters);
+  gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
 }
 
 }  // namespace heedful::sm90::decode

@@ -13,9 +13,9 @@ struct Choice {
   plan::DecodeLayout layout;
   size_t workspace_bytes;
 
-  const char* variant() const {
-    if (instance->config.merges_together) return " merged together";
-    return layout.cut.log_kv_heads != 0 ? " joined heads" : "";
+  void describe(std::string& name) const {
+    if (layout.cut.log_kv_heads != 0) name += " joined heads";
+    if (layout.cut.columns_per_kv_head > 1 && layout.cut.decoded.contains(0)) name += " divided heads";
   }
 };
 

@@ -37,7 +37,8 @@ HEEDFUL_DEVICE void append_own_keys(const core::Problem& problem, const gpu::Dec
                               turned ? core::new_key_rotary_position(problem.rotary, sequence, token) : 0};
     if (core::check_page(problem.batching, move.sequence, move.destination.outer)) continue;
     if (turned && core::check_position(problem.rotary, move.sequence, move.position)) continue;
-    gpu::append_heads(head, move, keys ? problem.scales.k : problem.scales.v, {thread % kTokenThreads, kTokenThreads});
+    gpu::append_heads(head, move, keys ? problem.scales.k : problem.scales.v, {thread % kTokenThreads, kTokenThreads},
+                      [](int32_t) {});
   }
 }
 

@@ -44,7 +44,7 @@ int32_t most_guess_bytes(const core::Problem& problem, const plan::DecodeCut& cu
 
 std::string name_of(const Config& config) {
   return core::concat("mla ", core::name_of(config.type), " latent ", config.latent,
-                      config.fp8_cache ? " fp8 cache" : "");
+                      config.fp8_cache ? " fp8 cache" : "", config.plain_step ? " plain step" : "");
 }
 
 Choice choose(const core::Problem& problem, int32_t multiprocessors) {
@@ -55,7 +55,9 @@ Choice choose(const core::Problem& problem, int32_t multiprocessors) {
   const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
   // From 128 rows, L2 could not feed the blocks one by one.
   const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
-  return {&instance, layout, pairs ? 2 : 1, gathers, workspace_bytes};
+  const Instance& plain = instances_for(problem).back();
+  return {gpu::is_plain_step(problem, cut, plain.config.step_types()) ? &plain : &instance, layout, pairs ? 2 : 1,
+          gathers, workspace_bytes};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
@@ -65,7 +67,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   const core::RowPacking& packing = choice.layout.cut.packing;
   // The copy engine takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const bool together = choice.instance->config.can_merge() && choice.layout.cut.has_two_parts_at_most();
+  const bool together = choice.merges_together();
   Parameters parameters{
       .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
       .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),
@@ -82,10 +84,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
   // A second launch keeps the next call's blocks from starting early.
   parameters.call.guess_bytes =
       core::min(parameters.call.guess_bytes, together ? most_guess_bytes(problem, choice.layout.cut) : 0);
-  const Instance& plain = instances_for(problem).back();
-  const bool is_plain = gpu::is_plain_step(parameters.call, plain.config.step_types());
-  gpu::launch((is_plain ? plain : *choice.instance).kernel, parameters.call.grid(choice.cluster), execution,
-              parameters);
+  gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
   gpu::merge_parts<true>(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
 }
 

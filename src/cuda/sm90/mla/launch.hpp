@@ -14,6 +14,15 @@ struct Choice {
   int32_t cluster;
   bool gathers;
   size_t workspace_bytes;
+
+  // Otherwise a second launch merges any parts.
+  bool merges_together() const { return instance->config.can_merge() && layout.cut.has_two_parts_at_most(); }
+
+  void describe(std::string& name) const {
+    if (cluster > 1) name += " multicast";
+    if (gathers) name += " gathered";
+    if (!merges_together() && layout.parts.slots != 0) name += " + combine";
+  }
 };
 
 // `multiprocessors` are those that it may use.

@@ -20,6 +20,7 @@ class Scorer {
 
   HEEDFUL_DEVICE void run() {
     if (takes_notes() && parameters_.parts != nullptr) gpu::start_part_list(*parameters_.parts, call_, shared_.stretch);
+    if (takes_notes()) shared_.stretch.start_time = arch::nanoseconds();
     __syncwarp();
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       gpu::DecodeItem* const item = shared_.items.open(cursor);
@@ -61,7 +62,7 @@ class Scorer {
     } else if (!item.part.is_whole()) {
       const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
       notes.slot = meeting.slot(meeting.own);
-      shared_.own_parts.add(parameters_.counters, call_, {meeting, work});
+      shared_.own_parts.add(parameters_.counters, call_, {meeting, work}, shared_.stretch.start_time);
     }
   }
 
@@ -143,12 +144,30 @@ class Scorer {
   }
 
   HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, ItemNotes& notes, const Queries& queries) {
+    tile::SegmentTotals<0> totals;
+    core::SoftmaxState states[tile::kLaneRows];
+    for (int left = arch::uniform(item.tiles.count);; hand_over(kSummers)) {
+      const int tiles = ((left - 1) % kSegmentTiles) + 1;
+      score_segment(item, notes, queries, {arch::uniform(item.tiles.first + item.tiles.count) - left, tiles}, states);
+      publish_states(item.work, notes, states);
+      const int all_tiles = arch::uniform(item.tiles.count);
+      if (all_tiles > kSegmentTiles) totals.add_states(states, left == all_tiles);
+      left -= tiles;
+      if (left == 0) break;
+    }
+    if (item.part.is_whole()) finish_rows(item.work, notes, states);
+    hand_over(kSummers);
+  }
+
+  // The last tile's weights are yet to be handed over.
+  HEEDFUL_DEVICE void score_segment(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries,
+                                    core::TileRange tiles, core::SoftmaxState (&states)[tile::kLaneRows]) {
     tile::OnlineSoftmax softmax;
     softmax.reset();
     const float unit = __int_as_float(arch::uniform(__float_as_int(notes.scale.unit)));
-    const int last = arch::uniform(item.tiles.first + item.tiles.count - 1);
+    const int last = tiles.first + tiles.count - 1;
     bool deferred = false;
-    for (int index = arch::uniform(item.tiles.first);; ++index) {
+    for (int index = tiles.first;; ++index) {
       tile::Fragment<kTileKeys> scores;
       start_scores(scores, queries, deferred);
       // Read now, since shared memory answers slowly while the tensor cores use it.
@@ -179,9 +198,7 @@ class Scorer {
       if (!deferred) hand_over(kSummers);
     }
     tile_.advance();
-    softmax.finish();
-    finish_rows(item, notes, softmax, unit);
-    hand_over(kSummers);
+    softmax.finish(states, unit);
   }
 
   HEEDFUL_DEVICE void start_scores(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
@@ -230,25 +247,28 @@ class Scorer {
     for (int summer = 0; summer < summers; ++summer) shared_.scored[tile_.stage.previous_slot()][summer].arrive();
   }
 
-  // The LSE and the output's factor, or a part's state.
-  HEEDFUL_DEVICE void finish_rows(const gpu::DecodeItem& item, ItemNotes& notes, const tile::OnlineSoftmax& softmax,
-                                  float unit) const {
-    const core::WorkItem& work = item.work;
+  HEEDFUL_DEVICE void publish_states(const core::WorkItem& work, ItemNotes& notes,
+                                     const core::SoftmaxState (&states)[tile::kLaneRows]) const {
+    core::SoftmaxState* const own = notes.states + rows().first_row;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      if (tile::quad_lane() != 0) continue;
+      own[tile::row_in_warp(row)] = {states[row].reference, work.spoiled != 0 ? core::kNaN : states[row].sum};
+    }
+  }
+
+  // The LSE and the output's factor.
+  HEEDFUL_DEVICE void finish_rows(const core::WorkItem& work, ItemNotes& notes,
+                                  const core::SoftmaxState (&states)[tile::kLaneRows]) const {
     const tile::WarpRows own = rows();
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       const tile::Row at = own.of_lane(work, row);
-      core::SoftmaxState state = softmax.state(row, unit);
       if (!at.live || tile::quad_lane() != 0) continue;
-      if (item.part.is_whole()) {
-        const core::RowResult result = tile::finish_row(state, problem_, work, at);
-        if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
-        notes.row_factors[own.first_row + tile::row_in_warp(row)] =
-            result.factor * tile::output_scale(problem_.scales, work);
-      } else {
-        if (work.spoiled != 0) state.sum = core::kNaN;
-        notes.part_states[own.first_row + tile::row_in_warp(row)] = state;
-      }
+      const core::RowResult result = tile::finish_row(states[row], problem_, work, at);
+      if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
+      notes.row_factors[own.first_row + tile::row_in_warp(row)] =
+          result.factor * tile::output_scale(problem_.scales, work);
     }
   }
 

@@ -5,6 +5,7 @@
 #include "cuda/pipeline/item_ring.cuh"
 #include "cuda/sm90/mla/config.hpp"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 
 namespace heedful::sm90::mla {
 
@@ -17,6 +18,8 @@ inline constexpr int kWarps = (2 + kSummers) * kWarpgroupWarps;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 inline constexpr int kBoxWarps = 3;  // that feed the copy engine: one for each half, and one for the rotary parts
 inline constexpr int kMostHeldChannels = 384;  // of Q, in the scorer's registers
+// An item's segments count back from its last tile, so that the tiles that are left tell where one ends.
+inline constexpr int kSegmentTiles = tile::kSegmentKeys / kTileKeys;
 
 template <int kLatent>
 struct NarrowStage {
@@ -64,7 +67,7 @@ struct ItemNotes {
   int32_t slot;  // of a part
   // Until the last tile is scored, what undoes the scaling of BF16 queries into FP16's range. Then the output's factor.
   float row_factors[kRows];
-  core::SoftmaxState part_states[kRows];
+  core::SoftmaxState states[kRows];  // of the segment that has ended last
 };
 
 // An item's queries come through the rings too, as a tile before its first, which the scorer alone reads. It then

@@ -39,25 +39,44 @@ class Summer {
   }
 
   HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {
-#pragma unroll
-    for (Sums& sums : sums_) sums.clear();
     if constexpr (kConfig.fp8_cache) widen_next();
     skipped_ ^= 1U << tile_.stage.slot();
     tile_.advance();  // past the queries
-    for (int left = arch::warp_max(item.tiles.count); left > 0; --left, tile_.advance()) {
-      if constexpr (kConfig.fp8_cache) {
-        if (left > 1) widen_next();
+    tile::SegmentTotals<kChannels / 2> totals;
+    core::SoftmaxState states[tile::kLaneRows];
+    int left = arch::warp_max(item.tiles.count);
+    do {
+#pragma unroll
+      for (Sums& sums : sums_) sums.clear();
+      do {
+        add_tile(left == 1);
+      } while (--left % kSegmentTiles != 0);
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row) states[row] = notes.states[first_row_ + tile::row_in_warp(row)];
+      const int all_tiles = arch::warp_max(item.tiles.count);
+      if (all_tiles <= kSegmentTiles) break;
+      const auto weights = totals.add_states(states, all_tiles - left <= kSegmentTiles);
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+        totals.add_values(sums_[product].values, weights, product * kProductChannels / 2);
       }
-      shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity() ^ ((skipped_ >> tile_.stage.slot()) & 1U));
-      correct();
-      multiply();
-      release(shared_.consumed[tile_.stage.slot()][summer_], parameters_.cluster);
-    }
+    } while (left > 0);
     if (item.part.is_whole()) {
       store_output(item.work, notes);
     } else {
-      store_part(item, notes);
+      store_part(item, notes.slot, states);
     }
+  }
+
+  HEEDFUL_DEVICE void add_tile(bool is_last) {
+    if constexpr (kConfig.fp8_cache) {
+      if (!is_last) widen_next();
+    }
+    shared_.scored[tile_.stage.slot()][summer_].wait(tile_.stage.parity() ^ ((skipped_ >> tile_.stage.slot()) & 1U));
+    correct();
+    multiply();
+    release(shared_.consumed[tile_.stage.slot()][summer_], parameters_.cluster);
+    tile_.advance();
   }
 
   HEEDFUL_DEVICE void widen_next() {
@@ -124,13 +143,13 @@ class Summer {
     tile::store_live_rows(sums_, factors, call_.problem, item, rows, summer_ * kChannels, parameters_.output_in_chunks);
   }
 
-  HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, const ItemNotes& notes) {
+  HEEDFUL_DEVICE void store_part(const gpu::DecodeItem& item, int32_t slot,
+                                 const core::SoftmaxState (&states)[tile::kLaneRows]) {
     const int live_rows = gpu::count_live_rows(item.work, call_.cut.packing);
     if (first_row_ >= live_rows) return;
     gpu::store_narrow_part(
         sums_, shared_.largest_sums, summer_, {first_row_, live_rows},
-        [&](int index) { return call_.part_row(notes.slot, index); },
-        [&](int row) { return notes.part_states[first_row_ + tile::row_in_warp(row)]; },
+        [&](int index) { return call_.part_row(slot, index); }, [&](int row) { return states[row]; },
         [&] { sync_with_other_summer(); });
   }
 

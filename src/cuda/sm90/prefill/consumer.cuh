@@ -13,6 +13,7 @@
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/output.cuh"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace heedful::sm90::prefill {
@@ -29,12 +30,15 @@ class Consumer {
         first_row_(warp_in_group * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
+    Totals totals;
     arch::wait_for_earlier_kernels();
+    if (kConfig.cuts_keys && Meeting<kConfig>::counts()) shared_.start_times[consumer_] = arch::nanoseconds();
     wait_for_item();
     if (consumer_ == kConfig.consumers - 1) pass_turn();
     while (open_item()) {
       if (kConfig.cuts_keys) consumer_ = arch::uniform(consumer_);  // or ptxas spills it in the general kernels
-      run_pipeline();
+      run_pipeline(totals);
+      add_earlier_segments(totals);
       const bool is_part = is_a_part(item(1));
       if (!is_part || merge_parts()) store_rows();
       announce_rows();
@@ -44,6 +48,7 @@ class Consumer {
 
  private:
   using Buffers = Shared<kConfig>;
+  using Totals = tile::SegmentTotals<kConfig.dim_v / 2>;
   using Weights = tile::LeftOperand<kConfig.tile_keys>;
   static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
   static constexpr bool kHasShortRing = kConfig.key_stages == 2;
@@ -66,7 +71,7 @@ class Consumer {
 
   // From the open item to the last, or to the next that is a part: a merge needs the pipeline's registers. It leaves
   // that item closed, and its sums unstored.
-  HEEDFUL_DEVICE void run_pipeline() {
+  HEEDFUL_DEVICE void run_pipeline(Totals& totals) {
     has_output_ = has_used_values_ = output_continues_ = false;
     out_.clear();
     weights_ = spare_ = {};
@@ -86,7 +91,7 @@ class Consumer {
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
       if (!output_continues_ && has_output_) {
-        store_rows();
+        if (add_earlier_segments(totals)) store_rows();
         announce_rows();
       }
       ++tile_;
@@ -277,10 +282,11 @@ class Consumer {
 
   // The item's weights are all known, though its last PV has yet to start.
   HEEDFUL_DEVICE void close_item() {
-    softmax_.finish();
+    core::SoftmaxState states[tile::kLaneRows];
+    softmax_.finish(states, unit_);
     ++number_;
     wait_for_item();  // by which the row warp has read the states that these replace
-    publish_states({softmax_.state(0, unit_), softmax_.state(1, unit_)});
+    publish_states(states);
   }
 
   HEEDFUL_DEVICE void publish_states(const core::SoftmaxState (&states)[tile::kLaneRows]) {
@@ -289,6 +295,17 @@ class Consumer {
       if (tile::quad_lane() == 0) closed_state(row) = states[row];
     }
     __syncwarp();
+  }
+
+  // For the item that has closed. Returns whether it was the last segment of its rows.
+  HEEDFUL_DEVICE bool add_earlier_segments(Totals& totals) {
+    const plan::Segment segment = item(1).segment;
+    if (__all_sync(arch::kAllLanes, segment.is_only())) return true;
+    core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
+    totals.add(states, out_.values, segment.index == 0);
+    __syncwarp();
+    publish_states(states);
+    return __all_sync(arch::kAllLanes, segment.is_last);
   }
 
   static HEEDFUL_DEVICE bool is_a_part(const Item& item) {
@@ -304,7 +321,7 @@ class Consumer {
   HEEDFUL_DEVICE bool merge_parts() {
     const Meeting<kConfig> meeting(parameters_, item(1).part, consumer_);
     core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
-    if (!meeting.write(out_, states)) {
+    if (!meeting.write(out_, states, shared_.start_times[consumer_])) {
       if (first_row_ == 0 && arch::lane() == 0) item(1).is_stored[consumer_] = false;
       return false;
     }

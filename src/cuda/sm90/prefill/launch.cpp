@@ -9,6 +9,7 @@
 #include "cuda/layout.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
 #include "plan/prefill_parts.hpp"
+#include "plan/segments.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
@@ -89,7 +90,7 @@ Choice cut_items(const Instance& instance, const core::Problem& problem, int32_t
   const int32_t cluster = pays_to_pair(problem, config, packing, multiprocessors) ? 2 : 1;
   const plan::PrefillCut cut{problem.shape.heads / packing.heads * value_parts,
                              cluster * config.consumers * packing.queries};
-  return {&instance, packing, cut, cluster, value_parts};
+  return {&instance, packing, cut, cluster, value_parts, must_gather(problem, config)};
 }
 
 // Exact for a uniform batch.
@@ -145,14 +146,15 @@ PartSpace lay_out_parts(std::byte* memory, const Config& config, int32_t multipr
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat("prefill ", core::name_of(config.score_type()), " dim ", config.dim, "/", config.dim_v, " tile ",
+  return core::concat("prefill ", core::name_of(config.score_type()), " dim ", config.dim,
+                      config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
                       config.consumers * kSlabRows, "x", config.tile_keys, config.widens_keys() ? " fp8 cache" : "",
                       config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
 }
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   if (!has_row_map(problem.q)) return {};
-  const bool general = gpu::needs_general_scores(problem) || !stores_in_chunks(problem);
+  const bool general = core::needs_general_kernel(problem) || !stores_in_chunks(problem);
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
@@ -189,8 +191,10 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t multipro
   // Items of a tile or two differ too little to be worth a draw each.
   const bool all_short = problem.batching.uniform() && problem.batching.max_len_k <= 2 * config.tile_keys;
   const bool draws = !has_equal_items(problem) && !all_short && items > workers;
-  const bool knows_all_items = !draws && plan == nullptr && !core::has_lookups(problem);
-  const bool gathers = must_gather(problem, config);
+  // Sink tokens can add a tile, so half of a segment is safely one.
+  const bool has_one_segment = problem.batching.max_len_k <= plan::kSegmentKeys / 2;
+  const bool knows_all_items = !draws && plan == nullptr && !core::has_lookups(problem) && has_one_segment;
+  const bool gathers = choice.gathers;
   const bool in_chunks = stores_in_chunks(problem);
   const BoxShape row_box{choice.packing.heads, choice.packing.queries};
   const BoxShape key_box{1, box_keys(problem.batching, config, choice.cluster)};

@@ -13,13 +13,19 @@ struct Choice {
   plan::PrefillCut cut;
   int32_t cluster;
   int32_t value_parts;
+  bool gathers;
   int32_t parts = 1;       // of each item's keys, in a uniform batch
   int32_t most_slots = 0;  // for parts; 0 if there are none, whatever the lengths
 
-  // Part of the kernel's name, and so of what a plan is made for: a pair's items are twice as large.
-  const char* variant() const {
-    if (most_slots != 0) return cluster > 1 ? " paired in parts" : " in parts";
-    return cluster > 1 ? " paired" : "";
+  void describe(std::string& name) const {
+    if (cluster > 1) name += " multicast";
+    if (most_slots != 0) name += " split-KV";
+    if (gathers) name += " gathered";
+  }
+
+  // A plan's work list depends on these, beyond the call's options.
+  int64_t plan_shape() const {
+    return (int64_t{cut.columns} << 32U) | (cut.queries << 2U) | ((cluster - 1) << 1U) | (most_slots != 0 ? 1 : 0);
   }
 };
 

@@ -17,13 +17,16 @@ class Meeting {
 
   HEEDFUL_DEVICE Meeting(const Parameters& parameters, const plan::PrefillPart& part, int consumer)
       : space_(parameters.part_space),
+        errors_(parameters.errors),
         part_{arch::uniform(part.own), arch::uniform(part.count), arch::uniform(part.first_slot)},
         consumer_(consumer),
         first_slab_((part_.first_slot * parameters.cluster * kConfig.consumers) +
                     (slab_of<kConfig>(consumer) * part_.count)) {}
 
+  static HEEDFUL_DEVICE bool counts() { return thread() == 0; }
+
   // Returns whether this part was the last.
-  HEEDFUL_DEVICE bool write(const Sums& sums, const States& states) const {
+  HEEDFUL_DEVICE bool write(const Sums& sums, const States& states, const uint64_t& start_time) const {
     float4* const words = words_of(part_.own);
     words[0] = {states[0].reference, states[0].sum, states[1].reference, states[1].sum};
 #pragma unroll
@@ -32,10 +35,10 @@ class Meeting {
       words[(1 + word) * arch::kWarpgroupThreads] = {four[0], four[1], four[2], four[3]};
     }
     gpu::SharedCounter& counter = space_.counters[first_slab_];
-    if (thread() == 0) counter.join(part_.count);
+    if (counts()) counter.join(part_.count, start_time);
     arch::named_barrier_sync(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads);
     const bool is_last = arch::named_barrier_any(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads,
-                                                 thread() == 0 && counter.draw(part_.count) == part_.count - 1);
+                                                 counts() && counter.draw(part_.count, errors_) == part_.count - 1);
     // Unless ptxas can see that a warp branches as one, the whole consumer loses its uniform registers.
     return __all_sync(arch::kAllLanes, is_last) != 0;
   }
@@ -72,6 +75,7 @@ class Meeting {
   }
 
   const PartSpace& space_;
+  core::Fault* const errors_;
   const plan::PrefillPart part_;
   const int consumer_;
   const int32_t first_slab_;

@@ -100,7 +100,7 @@ class RowWarp {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       shared_.rows_finished[finished_.slot()][consumer].wait(finished_.parity());
-      if (kConfig.cuts_keys && !finished.is_stored[consumer]) continue;
+      if (!finished.segment.is_last || (kConfig.cuts_keys && !finished.is_stored[consumer])) continue;
       if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
       if (!problem_.lse || item.first_channel != 0) continue;
 #pragma unroll 1

@@ -79,7 +79,7 @@ HEEDFUL_DEVICE bool has_bad_lookups(const Parameters& parameters, int32_t index,
 
 // Fills in the rest. For one lane.
 template <Config kConfig>
-HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
+HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters, int32_t segment) {
   const core::Problem& problem = parameters.problem;
   core::WorkItem& work = item.work;
   core::assign_keys(work, problem.rules, parameters.cut.queries, parameters.key_grid, kConfig.tile_keys);
@@ -91,6 +91,8 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters) {
     }
     for (bool& is_stored : item.is_stored) is_stored = true;
   }
+  item.segment = plan::keep_segment(work, segment, kConfig.tile_keys);
+  if (kConfig.cuts_keys && !item.segment.is_last) item.part = {};
   item.tiles = work.tiles.count();
   item.scale = tile::ScoreScale::of(problem, work);
   item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
@@ -104,12 +106,13 @@ HEEDFUL_DEVICE int32_t count_workers(const Parameters& parameters) {
   return parameters.plan != nullptr ? min(launched, parameters.plan->workers) : launched;
 }
 
-// The item after `index` for this worker. For one lane.
+// The item after `index` for this worker, or `index` again while it has segments left. For one lane.
 template <Config kConfig>
 HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, ItemCursor<kConfig> cursor,
                                   int32_t index, int32_t items) {
   const int32_t workers = count_workers(parameters);
-  if (parameters.counter == nullptr) return index + workers;
+  const bool has_ended = shared.items[cursor.slot()].segment.is_last;
+  if (parameters.counter == nullptr) return has_ended ? index + workers : index;
   Barrier& received = shared.index_received[cursor.slot()];
   int32_t& mailbox = shared.drawn_index[cursor.slot()];
   if (arch::cluster_rank() != 0) {
@@ -118,7 +121,7 @@ HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>&
     return mailbox;
   }
   // Each item is followed by one draw.
-  const int32_t drawn = workers + parameters.counter->draw_number(items);
+  const int32_t drawn = has_ended ? workers + parameters.counter->draw_number(items, parameters.errors) : index;
   if (parameters.cluster > 1) received.send(&mailbox, drawn, 1);
   return drawn;
 }
@@ -135,7 +138,7 @@ HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemCursor<kConfi
 }
 
 // An item takes a lane longer than a tile or two take the consumers. So where a worker's items are known beforehand,
-// and have no index data to check, several lanes work out one each.
+// are short and have no index data to check, several lanes work out one each.
 template <Config kConfig>
 HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>& shared) {
   const core::Problem& problem = parameters.problem;
@@ -170,15 +173,15 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
       resolve_item(item.work, shared.sequences[own], parameters, entry, shared.bad_offsets);
     }
     __syncwarp();
-    const core::WorkItem& previous = shared.items[cursor.previous_slot()].work;
+    const Item& previous = shared.items[cursor.previous_slot()];
     const int32_t sequence = shared.items[cursor.slot()].work.sequence;
-    const bool spoiled = !first && previous.sequence == sequence
-                             ? previous.spoiled != 0
+    const bool spoiled = !first && previous.work.sequence == sequence
+                             ? previous.work.spoiled != 0
                              : has_bad_lookups(parameters, sequence, shared.sequences[0]);
     __syncwarp();
     if (fills) {
       item.work.spoiled = spoiled ? 1 : 0;  // never where several lanes fill
-      complete_item<kConfig>(item, parameters);
+      complete_item<kConfig>(item, parameters, first || previous.segment.is_last ? 0 : previous.segment.index + 1);
       shared.item_ready[slot].arrive();
     }
     if constexpr (kAtOnce > 1) {
@@ -190,7 +193,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
     if (leads) {
       if (first && parameters.counter != nullptr && arch::cluster_rank() == 0) {
         arch::wait_for_earlier_kernels();
-        parameters.counter->join(items);
+        parameters.counter->join(items, arch::nanoseconds());
       }
       wait_until_wanted(shared, cursor);
       index = draw_index(parameters, shared, cursor, index, items);

@@ -7,6 +7,7 @@
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/tile/score_terms.cuh"
 #include "plan/prefill_parts.hpp"
+#include "plan/segments.hpp"
 
 namespace heedful::sm90::prefill {
 
@@ -23,8 +24,9 @@ struct alignas(16) Item {
   core::KeyRange first_window;
   tile::ScoreScale scale;
   float out_factor;
-  plan::PrefillPart part;
-  bool is_stored[4];  // by consumer: false once it has left its rows to another part
+  plan::Segment segment;   // the others come just before and after it, in this block
+  plan::PrefillPart part;  // only a last segment is one
+  bool is_stored[4];       // by consumer: false once it has left its rows to another part
   core::WorkItem work;
 };
 
@@ -76,6 +78,7 @@ struct Shared {
   Item items[kItemSlots];
   core::Sequence sequences[kConfig.most_items_at_once()];  // these two are the scheduler's own, for want of registers
   bool bad_offsets;
+  uint64_t start_times[kConfig.consumers];  // for gpu::SharedCounter::join
   int32_t drawn_index[kItemSlots];
   Barrier item_wanted[kItemSlots];     // K loader -> scheduler
   Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second, with drawn_index's bytes

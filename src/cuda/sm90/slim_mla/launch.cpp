@@ -19,7 +19,9 @@ std::span<const Instance> instances_for(const core::Problem& problem) {
 
 }  // namespace
 
-std::string name_of(const Config& config) { return core::concat("slim mla ", core::name_of(config.type)); }
+std::string name_of(const Config& config) {
+  return core::concat("slim mla ", core::name_of(config.type), config.plain_step ? " plain step" : "");
+}
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors) {
   const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
@@ -27,8 +29,11 @@ std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocesso
   if (!problem.scheduling.leaves_splits_open()) return std::nullopt;
   // All heads are then one column, as merge_together.cuh needs.
   if (rows > kRows || !suits_cache(problem)) return std::nullopt;
-  return Choice{&instances_for(problem).front(),
-                gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, multiprocessors).layout};
+  const plan::DecodeLayout layout =
+      gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, multiprocessors).layout;
+  const std::span<const Instance> instances = instances_for(problem);
+  const bool is_plain = gpu::is_plain_step(problem, layout.cut, instances.back().config.step_types());
+  return Choice{is_plain ? &instances.back() : &instances.front(), layout};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
@@ -42,9 +47,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .counters = gpu::counters_after(choice.layout.parts, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
   };
-  const bool is_plain = gpu::is_plain_step(parameters.call, choice.instance->config.step_types());
-  gpu::launch((is_plain ? instances_for(problem).back() : *choice.instance).kernel, parameters.call.grid(), execution,
-              parameters);
+  gpu::launch(choice.instance->kernel, parameters.call.grid(), execution, parameters);
 }
 
 }  // namespace heedful::sm90::slim_mla

@@ -4,6 +4,7 @@
 #include "cuda/sm90/slim_mla/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
+#include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_products.cuh"
 
@@ -16,6 +17,7 @@ class Summer {
       : parameters_(parameters), call_(call), problem_(call.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
+    if (counts()) shared_.stretch.start_time = arch::nanoseconds();
     for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
       gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
@@ -26,7 +28,7 @@ class Summer {
       const bool spoiled =
           arch::named_barrier_any(kSummersBarrier, kAllThreads, gpu::has_bad_lookups(call_, *item, threads));
       attend(*item, scale);
-      finish(*item, slot, scale.unit, spoiled || item->work.spoiled != 0);
+      finish(*item, slot, spoiled || item->work.spoiled != 0);
     }
   }
 
@@ -35,23 +37,34 @@ class Summer {
   static constexpr int kChannels = kLatent / kSummerWarps;
 
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kSummersBarrier, kAllThreads); }
+  static HEEDFUL_DEVICE bool counts() { return threadIdx.x == kAllThreads - 1; }
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, 0); }
 
   // Returns the part's slot.
   HEEDFUL_DEVICE int32_t join_meeting(const gpu::DecodeItem& item) const {
     const plan::Meeting meeting = shared_.stretch.meeting_of(call_, item);
-    if (threadIdx.x == kAllThreads - 1) {
-      shared_.own_parts.add(parameters_.counters, call_, {meeting, item.work});
-    }
+    if (counts()) shared_.own_parts.add(parameters_.counters, call_, {meeting, item.work}, shared_.stretch.start_time);
     __syncwarp();
     return meeting.slot(meeting.own);
   }
 
   HEEDFUL_DEVICE void attend(const gpu::DecodeItem& item, const tile::ScoreScale& scale) {
-    const core::WorkItem& work = item.work;
+    constexpr int kSegmentTiles = tile::kSegmentKeys / kTileKeys;
     const core::TileRange tiles{arch::uniform(item.tiles.first), arch::uniform(item.tiles.count)};
+    tile::SegmentTotals<kChannels / 2> totals;
+    int done = 0;
+    do {
+      attend_to_segment(item.work, scale, {tiles.first + done, min(tiles.count - done, kSegmentTiles)});
+      if (tiles.count > kSegmentTiles) totals.add(states_, sums_[0].values, done == 0);
+      done += kSegmentTiles;
+    } while (done < tiles.count);
+  }
+
+  HEEDFUL_DEVICE void attend_to_segment(const core::WorkItem& work, const tile::ScoreScale& scale,
+                                        core::TileRange tiles) {
     const core::TileRange inner = scale.factor == 1.0F ? work.inner : core::TileRange{};  // edge tiles apply it
-    softmax_.reset();
+    tile::OnlineSoftmax softmax;
+    softmax.reset();
     sums_[0].clear();
 #pragma unroll 1
     for (int index = tiles.first; index < tiles.first + tiles.count; ++index) {
@@ -63,20 +76,19 @@ class Summer {
         tile::hide_outside_window(scores[0], rows(), core::first_window_of(work, problem_.rules),
                                   work.tiles.window.at(index, kTileKeys));
       }
-      if (softmax_.update(scores[0], scale.unit)) sums_[0].scale_rows(softmax_.correction);
+      if (softmax.update(scores[0], scale.unit)) sums_[0].scale_rows(softmax.correction);
       tile::multiply_values<kType>(sums_, scores, shared_.tiles[stage_.slot()], {0, 0, warp_ * kChannels});
       __syncwarp();
       if (arch::lane() == 0) shared_.handovers[stage_.slot()].consumed.arrive();
       stage_.advance();
     }
-    softmax_.finish();
+    softmax.finish(states_, scale.unit);
   }
 
-  HEEDFUL_DEVICE void finish(const gpu::DecodeItem& item, int32_t slot, float unit, bool spoiled) {
+  HEEDFUL_DEVICE void finish(const gpu::DecodeItem& item, int32_t slot, bool spoiled) {
     const core::WorkItem& work = item.work;
     const auto state_of = [&](int row) {
-      const core::SoftmaxState state = softmax_.state(row, unit);
-      return core::SoftmaxState{state.reference, spoiled ? core::kNaN : state.sum};
+      return core::SoftmaxState{states_[row].reference, spoiled ? core::kNaN : states_[row].sum};
     };
     if (!item.part.is_whole()) {
       return gpu::store_narrow_part(
@@ -102,7 +114,7 @@ class Summer {
   Shared& shared_;
   const int warp_;
   RingCursor<kStages> stage_;
-  tile::OnlineSoftmax softmax_;
+  core::SoftmaxState states_[tile::kLaneRows];
   tile::Fragment<kChannels> sums_[1];
 };
 

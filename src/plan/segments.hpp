@@ -1,0 +1,33 @@
+// Segments: the runs of keys that one accumulator may sum.
+//
+// Tensor cores truncate as they add, so a sum of values with a mean shrinks: on an H100 by 1.5e-4 over 2^15 keys, and
+// by 5e-3 over 2^20. Beside one large score, the other keys' probabilities also underflow FP16. So every kernel starts
+// a fresh softmax for each segment, and adds the segments up in ordinary FP32 (tile/segment_totals.cuh).
+#pragma once
+
+#include <cstdint>
+
+#include "core/work_item.hpp"
+
+namespace heedful::plan {
+
+inline constexpr int32_t kSegmentKeys = 1 << 15;
+
+// For a kernel that takes each segment as an item of its own.
+struct Segment {
+  int32_t index = 0;
+  bool is_last = true;
+
+  HEEDFUL_RULE bool is_only() const { return index == 0 && is_last; }
+};
+
+// Narrows an item to one of its segments.
+HEEDFUL_RULE Segment keep_segment(core::WorkItem& item, int32_t index, int32_t tile_keys) {
+  const int32_t most_tiles = core::ceil_div(kSegmentKeys, tile_keys);
+  if (item.tiles.count() <= most_tiles) return {};
+  const int32_t left = item.tiles.count() - (index * most_tiles);
+  core::keep_tiles(item, {index * most_tiles, core::min(left, most_tiles)}, tile_keys);
+  return {index, left <= most_tiles};
+}
+
+}  // namespace heedful::plan
