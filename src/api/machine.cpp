@@ -63,7 +63,7 @@ heedful_device_info describe_device(int32_t index) {
   const gpu::Device& gpu = gpus().list[index - 1];
   info.device = {HEEDFUL_DEVICE_CUDA, index - 1};
   copy_text(info.name, gpu.name);
-  info.processors = gpu.multiprocessors;
+  info.processors = gpu.sms;
   info.compute_capability = gpu.compute_capability;
   info.memory_bytes = gpu.memory_bytes;
   return info;

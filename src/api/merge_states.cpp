@@ -40,20 +40,20 @@ void merge_states(const heedful_merge_states_args& args, const heedful_execution
 
   alignas(core::AttentionState) std::array<std::byte, kPartsOnStack * sizeof(core::AttentionState)> stack;
   std::pmr::monotonic_buffer_resource storage(stack.data(), stack.size());
-  std::pmr::vector<core::AttentionState> parts(&storage);
-  parts.reserve(args.count);
+  std::pmr::vector<core::AttentionState> states(&storage);
+  states.reserve(args.count);
   for (int64_t index = 0; index < args.count; ++index) {
     const TensorArgument part_out({"outs", index}, args.outs[index]);
     const TensorArgument part_lse({"lses", index}, args.lses[index]);
     part_out.require_type_of(first);
     part_out.require_shape(first.shape(), "the shape of outs[0]");
-    parts.push_back({part_out.head_tensor(), read_lse(part_lse, part_out)});
+    states.push_back({part_out.head_tensor(), read_lse(part_lse, part_out)});
     memory.read(part_out, &out);
     memory.read(part_lse, lse ? &*lse : nullptr);
   }
 
   const Target target = choose_target(execution, memory.device());
-  target.backend.merge_states({.heads = first.size(-2), .dim = first.size(-1), .parts = parts, .result = result},
+  target.backend.merge_states({.heads = first.size(-2), .dim = first.size(-1), .states = states, .result = result},
                               backend_execution(execution, target));
 }
 

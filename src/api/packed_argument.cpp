@@ -21,7 +21,7 @@ PackedArgument::PackedArgument(const PackedNames& names, const heedful_packed& p
   data_.require_type({core::DType::kFloat16});
   if (data_.rank() != 4 || data_.size(-1) != core::packed_width(width()) * core::kBlockTokens) {
     data_.refuse_shape("[batch, heads, blocks, ", core::kBlockTokens, " * width], for a width of ",
-                       core::packed_width(1), " or ", core::kMostPackedDim);
+                       core::packed_width(1), " or ", core::kMaxPackedDim);
   }
   exponents_.require_type({core::DType::kInt32});
   exponents_.require_shape(data_.shape().less_last(1), "one for each block");

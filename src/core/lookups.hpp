@@ -11,22 +11,22 @@
 namespace heedful::core {
 
 // One of `count` threads that take steps in turn.
-struct Share {
+struct Slice {
   int32_t index = 0;
   int32_t count = 1;
 };
 
 // Of value_at(first) .. value_at(end - 1), a negative one if there is any, else the largest; 0 if there are none.
 template <class ValueAt>
-HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Share share, ValueAt value_at) {
+HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Slice slice, ValueAt value_at) {
   // A GPU overlaps loads only if no branch lies between them, so those past the end repeat the last.
   constexpr uint32_t kAtOnce = 8;
   const auto last = static_cast<uint32_t>(end) - 1;
   uint32_t worst = 0;
-  for (uint32_t at = static_cast<uint32_t>(first) + share.index; at < static_cast<uint32_t>(end);
-       at += kAtOnce * share.count) {
+  for (uint32_t at = static_cast<uint32_t>(first) + slice.index; at < static_cast<uint32_t>(end);
+       at += kAtOnce * slice.count) {
     for (uint32_t step = 0; step < kAtOnce; ++step) {
-      worst = max(worst, static_cast<uint32_t>(value_at(static_cast<int32_t>(min(at + (step * share.count), last)))));
+      worst = max(worst, static_cast<uint32_t>(value_at(static_cast<int32_t>(min(at + (step * slice.count), last)))));
     }
   }
   return static_cast<int32_t>(worst);
@@ -34,28 +34,28 @@ HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Share share, ValueA
 
 // The pages of slots first .. end - 1.
 HEEDFUL_RULE Fault check_pages(const Batching& batching, int32_t index, const TokenSpan& slots, int32_t first,
-                               int32_t end, Share share) {
+                               int32_t end, Slice slice) {
   if (batching.page_size == 0 || first >= end) return {};
   const auto page_at = [&](int32_t column) { return batching.page_table.at(slots.outer, column); };
   return check_page(batching, index,
-                    worst_index(first / batching.page_size, ceil_div(end, batching.page_size), share, page_at));
+                    worst_index(first / batching.page_size, ceil_div(end, batching.page_size), slice, page_at));
 }
 
 // Unless the caller has `given` them, positions never fall, and only the last needs checking.
 template <class PositionAt>
 HEEDFUL_RULE Fault check_positions(const Rotary& rotary, int32_t index, const Matrix<int32_t>& given, int32_t first,
-                                   int32_t end, Share share, PositionAt position_at) {
+                                   int32_t end, Slice slice, PositionAt position_at) {
   if (first >= end) return {};
-  return check_position(rotary, index, given ? worst_index(first, end, share, position_at) : position_at(end - 1));
+  return check_position(rotary, index, given ? worst_index(first, end, slice, position_at) : position_at(end - 1));
 }
 
 HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Sequence& sequence, KeyRange keys,
-                              Share share) {
+                              Slice slice) {
   const int32_t first = sequence.leftpad + keys.begin;
   const int32_t end = sequence.leftpad + keys.end;
-  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, end, share)) return fault;
+  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, end, slice)) return fault;
   if (problem.rotary.keys != RotatedKeys::kAll) return {};
-  return check_positions(problem.rotary, index, problem.rotary.positions_k, first, end, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_k, first, end, slice,
                          [&](int32_t slot) { return slot_rotary_position(problem.rotary, sequence.slots, slot); });
 }
 
@@ -64,27 +64,27 @@ HEEDFUL_RULE bool appends_under_scale_tensors(const Problem& problem) {
   return problem.batching.new_tokens != 0 && (problem.scales.k.table || problem.scales.v.table);
 }
 
-HEEDFUL_RULE Fault check_scales(const Problem& problem, int32_t index, Share share) {
+HEEDFUL_RULE Fault check_scales(const Problem& problem, int32_t index, Slice slice) {
   if (!appends_under_scale_tensors(problem)) return {};
   const bool is_mla = static_cast<bool>(problem.q_latent);
-  for (int32_t head = share.index; head < problem.shape.kv_heads; head += share.count) {
+  for (int32_t head = slice.index; head < problem.shape.kv_heads; head += slice.count) {
     if (const Fault fault = check_divisors(problem.scales.k, problem.scales.v, is_mla, index, head)) return fault;
   }
   return {};
 }
 
-HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const Sequence& sequence, Share share) {
+HEEDFUL_RULE Fault check_appended(const Problem& problem, int32_t index, const Sequence& sequence, Slice slice) {
   const int32_t count = sequence.appended.count;
   if (count == 0) return {};
   const int32_t first = sequence.used_slots;
-  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, first + count, share))
+  if (const Fault fault = check_pages(problem.batching, index, sequence.slots, first, first + count, slice))
     return fault;
-  if (const Fault fault = check_scales(problem, index, share)) return fault;
-  if (const SlotClash* const clashes = problem.scheduling.clashes; clashes != nullptr && share.index == 0) {
+  if (const Fault fault = check_scales(problem, index, slice)) return fault;
+  if (const SlotClash* const clashes = problem.scheduling.clashes; clashes != nullptr && slice.index == 0) {
     if (const Fault fault = confirm_clash(problem.batching, index, sequence, clashes[index])) return fault;
   }
   if (problem.rotary.keys != RotatedKeys::kNew) return {};
-  return check_positions(problem.rotary, index, problem.rotary.positions_k, 0, count, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_k, 0, count, slice,
                          [&](int32_t token) { return new_key_rotary_position(problem.rotary, sequence, token); });
 }
 
@@ -96,13 +96,13 @@ HEEDFUL_RULE bool has_lookups(const Problem& problem) {
 
 // This thread's share of the checks on a sequence's queries, its appended keys, and `keys`.
 HEEDFUL_RULE Fault check_lookups(const Problem& problem, int32_t index, const Sequence& sequence,
-                                 const VisibleKeys& keys, Share share) {
+                                 const VisibleKeys& keys, Slice slice) {
   if (!has_lookups(problem)) return {};
-  if (const Fault fault = check_keys(problem, index, sequence, keys.sinks, share)) return fault;
-  if (const Fault fault = check_keys(problem, index, sequence, keys.window, share)) return fault;
-  if (const Fault fault = check_appended(problem, index, sequence, share)) return fault;
+  if (const Fault fault = check_keys(problem, index, sequence, keys.sinks, slice)) return fault;
+  if (const Fault fault = check_keys(problem, index, sequence, keys.window, slice)) return fault;
+  if (const Fault fault = check_appended(problem, index, sequence, slice)) return fault;
   if (!problem.rotary) return {};
-  return check_positions(problem.rotary, index, problem.rotary.positions_q, 0, sequence.len_q, share,
+  return check_positions(problem.rotary, index, problem.rotary.positions_q, 0, sequence.len_q, slice,
                          [&](int32_t query) { return query_rotary_position(problem.rotary, sequence, query); });
 }
 

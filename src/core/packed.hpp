@@ -12,9 +12,9 @@ namespace heedful::core {
 inline constexpr int32_t kBlockTokens = 128;  // which share an exponent
 inline constexpr int32_t kFragmentSide = 16;
 inline constexpr int32_t kBlockFragments = kBlockTokens / kFragmentSide;  // of each 16 channels
-inline constexpr int32_t kMostPackedDim = 128;
+inline constexpr int32_t kMaxPackedDim = 128;
 
-HEEDFUL_RULE constexpr int32_t packed_width(int32_t dim) { return dim <= 64 ? 64 : kMostPackedDim; }
+HEEDFUL_RULE constexpr int32_t packed_width(int32_t dim) { return dim <= 64 ? 64 : kMaxPackedDim; }
 
 enum class Operand : uint8_t { kQueries, kKeys, kValues };
 
@@ -30,21 +30,21 @@ HEEDFUL_RULE constexpr int32_t packed_index(Operand operand, int32_t token, int3
 }
 
 // Exponents outside this count as its ends, so that 2^exponent and its inverse are normal floats.
-inline constexpr int32_t kMostExponent = 126;
+inline constexpr int32_t kMaxExponent = 126;
 
 HEEDFUL_RULE float power_of_two(int32_t exponent) {
-  return __builtin_bit_cast(float, (clamp(exponent, -kMostExponent, kMostExponent) + 127) << 23);
+  return __builtin_bit_cast(float, (clamp(exponent, -kMaxExponent, kMaxExponent) + 127) << 23);
 }
 
 // What a value adds to its block's range. NaN and infinities are stored as they are, and leave the others their bits.
 HEEDFUL_RULE float finite_size(float value) { return fabsf(value) <= kLargestFloat ? fabsf(value) : 0.0F; }
 
 // No stored size is above this. Then 128 products of two fit FP16, as do 128 values under weights of up to 2^6.
-inline constexpr float kMostPackedSize = 4.0F;
+inline constexpr float kMaxPackedSize = 4.0F;
 
 // The exponent that brings a block's largest size to between half of that and all of it.
 HEEDFUL_RULE int32_t range_exponent(float largest) {
-  return max((__builtin_bit_cast(int32_t, largest) >> 23) - 128, -kMostExponent);
+  return max((__builtin_bit_cast(int32_t, largest) >> 23) - 128, -kMaxExponent);
 }
 
 // [outer, head, block] of blocks and of their exponents, both contiguous. Real value = stored value x 2^exponent.

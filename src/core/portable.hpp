@@ -45,13 +45,13 @@ HEEDFUL_RULE int count_ones(uint32_t bits) {
 
 // For count >= 0. Safe up to the type's limit.
 template <class T>
-HEEDFUL_RULE constexpr T ceil_div(T count, T unit) {
-  return count > 0 ? ((count - 1) / unit) + 1 : 0;
+HEEDFUL_RULE constexpr T ceil_div(T count, T divisor) {
+  return count > 0 ? ((count - 1) / divisor) + 1 : 0;
 }
 
 template <class T>
-HEEDFUL_RULE constexpr T round_up(T count, T unit) {
-  return ceil_div(count, unit) * unit;
+HEEDFUL_RULE constexpr T round_up(T count, T divisor) {
+  return ceil_div(count, divisor) * divisor;
 }
 
 // The last index from 0 to `last` whose value is at most `limit`. Values never fall, and the first passes.

@@ -16,7 +16,7 @@ struct Shape {
   int32_t dim_v = 0;
 
   // Query heads per KV head.
-  HEEDFUL_RULE int32_t group() const { return heads / kv_heads; }
+  HEEDFUL_RULE int32_t gqa_ratio() const { return heads / kv_heads; }
 };
 
 // Where sequences lie in the tensors.
@@ -112,7 +112,7 @@ struct Scheduling {
   const SlotClash* clashes = nullptr;  // in that plan, one for each sequence; a GPU back end sets this
 
   // Whether the number of parts may follow from the whole batch.
-  HEEDFUL_RULE bool leaves_splits_open() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
+  HEEDFUL_RULE bool planner_chooses_splits() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
 };
 
 struct Problem {
@@ -182,7 +182,7 @@ struct AttentionState {
 struct MergeProblem {
   int32_t heads = 0;
   int32_t dim = 0;
-  std::span<const AttentionState> parts;
+  std::span<const AttentionState> states;
   AttentionState result;
 };
 

@@ -6,10 +6,10 @@
 namespace heedful::core {
 
 struct ScoreOptions {
-  bool caps;         // A softcap bends the scores.
-  bool adds_terms;   // ALiBi or a bias is added to them.
-  bool reads_masks;  // A tensor hides some of them.
-  bool cuts_window;  // Sink tokens or chunks make the visible keys more than a window that slides.
+  bool caps;           // A softcap bends the scores.
+  bool adds_terms;     // ALiBi or a bias is added to them.
+  bool reads_masks;    // A tensor hides some of them.
+  bool breaks_window;  // Sink tokens or chunks make the visible keys more than a window that slides.
 
   // The bindings name every field, so a new option does not compile until it is sorted in here. Every kernel honours
   // those that are left unused.
@@ -28,8 +28,8 @@ HEEDFUL_RULE bool changes_scores(const Problem& problem) {
 
 // A GPU's plain kernels carry no code for any of these options. Its general kernels have it all.
 HEEDFUL_RULE bool needs_general_kernel(const Problem& problem) {
-  const auto [caps, adds_terms, reads_masks, cuts_window] = ScoreOptions::of(problem);
-  return caps || adds_terms || reads_masks || cuts_window;
+  const auto [caps, adds_terms, reads_masks, breaks_window] = ScoreOptions::of(problem);
+  return caps || adds_terms || reads_masks || breaks_window;
 }
 
 }  // namespace heedful::core

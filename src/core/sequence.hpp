@@ -12,9 +12,9 @@ namespace heedful::core {
 HEEDFUL_RULE Fault check_offset(Vector<int32_t> offsets, int32_t index, int32_t tokens, FaultKind kind) {
   if (!offsets) return {};
   const int32_t value = offsets[index];
-  const int32_t least = index == 0 ? 0 : offsets[index - 1];
-  const int32_t most = index == 0 ? 0 : tokens;
-  return value < least || value > most ? Fault{kind, index, value, most} : Fault{};
+  const int32_t lower = index == 0 ? 0 : offsets[index - 1];
+  const int32_t upper = index == 0 ? 0 : tokens;
+  return value < lower || value > upper ? Fault{kind, index, value, upper} : Fault{};
 }
 
 // A fault at any index spoils the whole call. The functions below need all indices to have passed.

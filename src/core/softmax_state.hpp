@@ -9,17 +9,17 @@ namespace heedful::core {
 
 // Whether a softmax may take unscaled scores and apply this scale inside its exponential. That keeps their order and
 // keeps hidden ones at -inf only for a positive scale that stays a normal float.
-HEEDFUL_RULE bool can_be_softmax_unit(float scale) { return scale > 0x1p-100F && scale < 0x1p100F; }
+HEEDFUL_RULE bool can_be_softmax_scale(float scale) { return scale > 0x1p-100F && scale < 0x1p100F; }
 
-// The sum of exp(score) over some keys, as `sum` x exp(`reference`). With no keys, `sum` is 0.
+// The sum of exp(score) over some keys, as `sum` x exp(`row_max`). With no keys, `sum` is 0.
 struct SoftmaxState {
-  float reference = -kInfinity;
-  float sum = 0.0F;
+  float row_max = -kInfinity;
+  float row_sum = 0.0F;
 };
 
 // exp(reference - largest), where -inf minus -inf gives 0.
-HEEDFUL_RULE float relative_weight(float reference, float largest) {
-  return reference == -kInfinity ? 0.0F : expf(reference - largest);
+HEEDFUL_RULE float relative_weight(float row_max, float largest) {
+  return row_max == -kInfinity ? 0.0F : expf(row_max - largest);
 }
 
 // The LSE of a state that is to be merged. FlashAttention-2 and FlashMLA mark an empty row with +inf.
@@ -30,13 +30,13 @@ struct MergeWeights {
   float own;
   float other;
 
-  HEEDFUL_RULE float add(float own_sum, float other_sum) const { return (own_sum * own) + (other_sum * other); }
+  HEEDFUL_RULE float add(float own_acc, float other_acc) const { return (own_acc * own) + (other_acc * other); }
 };
 
 HEEDFUL_RULE MergeWeights merge_into(SoftmaxState& state, SoftmaxState other) {
-  const float largest = fmaxf(state.reference, other.reference);
-  const MergeWeights weights{relative_weight(state.reference, largest), relative_weight(other.reference, largest)};
-  state = {largest, weights.add(state.sum, other.sum)};
+  const float largest = fmaxf(state.row_max, other.row_max);
+  const MergeWeights weights{relative_weight(state.row_max, largest), relative_weight(other.row_max, largest)};
+  state = {largest, weights.add(state.row_sum, other.row_sum)};
   return weights;
 }
 
@@ -47,11 +47,11 @@ struct RowResult {
 
 // `sink_logit` is -inf where there is none. A NaN sum gives a NaN result.
 HEEDFUL_RULE RowResult finish_row(SoftmaxState state, float sink_logit) {
-  if (state.sum == 0.0F) return {0.0F, sink_logit};
-  if (sink_logit == -kInfinity) return {1.0F / state.sum, state.reference + logf(state.sum)};
-  const float largest = fmaxf(state.reference, sink_logit);
-  const float keys_weight = relative_weight(state.reference, largest);
-  const float total = (state.sum * keys_weight) + relative_weight(sink_logit, largest);
+  if (state.row_sum == 0.0F) return {0.0F, sink_logit};
+  if (sink_logit == -kInfinity) return {1.0F / state.row_sum, state.row_max + logf(state.row_sum)};
+  const float largest = fmaxf(state.row_max, sink_logit);
+  const float keys_weight = relative_weight(state.row_max, largest);
+  const float total = (state.row_sum * keys_weight) + relative_weight(sink_logit, largest);
   return {keys_weight / total, largest + logf(total)};
 }
 

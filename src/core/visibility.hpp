@@ -53,12 +53,12 @@ HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, 
 }
 
 // Without chunks, a window slides one key per query. These are its ends before they are cut to the keys that exist,
-// good for the next kMostSlide queries.
-inline constexpr int32_t kMostSlide = 1024;
+// good for the next kMaxSlide queries.
+inline constexpr int32_t kMaxSlide = 1024;
 
 HEEDFUL_RULE KeyRange sliding_window(const MaskRules& rules, int32_t position, int32_t len_k) {
-  return {static_cast<int32_t>(clamp<int64_t>(position - rules.left, -kMostSlide, len_k)),
-          static_cast<int32_t>(clamp<int64_t>(position + rules.right + 1, -kMostSlide, len_k))};
+  return {static_cast<int32_t>(clamp<int64_t>(position - rules.left, -kMaxSlide, len_k)),
+          static_cast<int32_t>(clamp<int64_t>(position + rules.right + 1, -kMaxSlide, len_k))};
 }
 
 // Exactly the keys that some query at positions first .. last sees. Others may hold anything, and are never read.

@@ -44,7 +44,7 @@ struct TiledRange {
 
 // Loads come in boxes of `box_keys` slots that must not cross a page, so tiles start on that grid. A range inside one
 // box starts at its own first key instead: no box is then cut at both ends.
-HEEDFUL_RULE TiledRange cut_into_tiles(KeyRange keys, int32_t leftpad, int32_t box_keys, int32_t tile_keys) {
+HEEDFUL_RULE TiledRange tile_range_of(KeyRange keys, int32_t leftpad, int32_t box_keys, int32_t tile_keys) {
   const int32_t lead = (leftpad + keys.begin) % box_keys;
   const int32_t origin = keys.size() <= box_keys - lead ? keys.begin : keys.begin - lead;
   return {keys, origin, ceil_div(keys.end - origin, tile_keys)};
@@ -73,7 +73,7 @@ struct WorkItem {
   int32_t len_q;
   int32_t len_k;  // 0 if none of the item's queries is live
   int32_t leftpad;
-  int32_t spoiled;  // by bad index data: the output is NaN
+  int32_t poisoned;  // by bad index data: the output is NaN
   KeyTiles tiles;
   TileRange inner;  // every query sees all of these, by the interval rules
 };
@@ -84,7 +84,7 @@ HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
   item.len_q = sequence.len_q;
   item.len_k = sequence.len_k;
   item.leftpad = sequence.leftpad;
-  item.spoiled = sequence.fault ? 1 : 0;
+  item.poisoned = sequence.fault ? 1 : 0;
 }
 
 // That of the item's first query. The others' are this one, slid along.
@@ -96,13 +96,13 @@ HEEDFUL_RULE KeyRange first_window_of(const WorkItem& item, const MaskRules& rul
 // that a kernel's pipeline never has a special case for it.
 HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t queries, int32_t box_keys,
                               int32_t tile_keys) {
-  const int32_t live = item.spoiled != 0 ? 0 : min(queries, item.len_q - item.first_query);
+  const int32_t live = item.poisoned != 0 ? 0 : min(queries, item.len_q - item.first_query);
   if (live <= 0) item.len_k = 0;
   const int32_t first = query_position(rules, item.first_query, item.len_q, item.len_k);
   const int32_t last = first + max(live - 1, 0);
   const VisibleKeys keys = reachable_keys(rules, first, last, item.len_k);
-  item.tiles.sinks = cut_into_tiles(keys.sinks, item.leftpad, box_keys, tile_keys);
-  item.tiles.window = cut_into_tiles(keys.window, item.leftpad, box_keys, tile_keys);
+  item.tiles.sinks = tile_range_of(keys.sinks, item.leftpad, box_keys, tile_keys);
+  item.tiles.window = tile_range_of(keys.window, item.leftpad, box_keys, tile_keys);
   if (item.tiles.count() == 0) item.tiles.window.tiles = 1;
 
   const KeyRange common = common_keys(rules, first, last, item.len_k);
@@ -129,12 +129,12 @@ HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
 }
 
 // How (query, head) pairs are laid into a kernel's rows: row = query x heads + head, for `heads` heads of one KV head.
-struct RowPacking {
+struct GqaPacking {
   int32_t heads = 1;
   int32_t queries = 0;      // whole queries that fit; any rows after them are unused
   uint32_t reciprocal = 0;  // 2^16 / heads, rounded up: exact for rows below 256
 
-  static constexpr RowPacking of(int32_t heads, int32_t rows) {
+  static constexpr GqaPacking of(int32_t heads, int32_t rows) {
     return {heads, rows / heads, static_cast<uint32_t>(ceil_div(1 << 16, heads))};
   }
   HEEDFUL_RULE int32_t query(int32_t row) const {

@@ -59,18 +59,18 @@ class PartMerger {
         dim_(dim),
         totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
     std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
-    for (int row = 0; row < rows_; ++row) totals_.reference(row) = -std::numeric_limits<double>::infinity();
+    for (int row = 0; row < rows_; ++row) totals_.row_max(row) = -std::numeric_limits<double>::infinity();
   }
 
   void add(RowStates<float> part) const {
     for (int row = 0; row < rows_; ++row) {
-      const auto before = static_cast<float>(totals_.reference(row));
-      const float largest = std::max(before, part.reference(row));
+      const auto before = static_cast<float>(totals_.row_max(row));
+      const float largest = std::max(before, part.row_max(row));
       const double old_weight = core::relative_weight(before, largest);
-      const double new_weight = core::relative_weight(part.reference(row), largest);
+      const double new_weight = core::relative_weight(part.row_max(row), largest);
       kernels_.merge_row(totals_.values(row), old_weight, part.values(row), new_weight, dim_);
       totals_.sum(row) = (totals_.sum(row) * old_weight) + (part.sum(row) * new_weight);
-      totals_.reference(row) = largest;
+      totals_.row_max(row) = largest;
     }
   }
 
@@ -200,7 +200,7 @@ class Attention {
         prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
       }
       const auto [query, head] = block.place(kv_head, row);
-      const core::RowResult result = core::finish_row({states.reference(index), states.sum(index)}, sink_logit(head));
+      const core::RowResult result = core::finish_row({states.row_max(index), states.sum(index)}, sink_logit(head));
       void* out = problem_.out.row(span.outer, span.start + query, head);
       if (states.sum(index) == 0.0F) {
         clear(out);

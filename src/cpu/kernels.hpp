@@ -56,7 +56,7 @@ struct Block {
   HEEDFUL_RULE int32_t all_rows() const { return kv_heads * rows; }
 
   HEEDFUL_RULE RowPlace place(int32_t kv_head, int32_t row) const {
-    const int32_t group = problem->shape.group();
+    const int32_t group = problem->shape.gqa_ratio();
     const int64_t index = first_row + row;
     return {static_cast<int32_t>(index / group), (kv_head * group) + static_cast<int32_t>(index % group)};
   }
@@ -96,7 +96,7 @@ struct RowStates {
   HEEDFUL_RULE int64_t stride() const { return padded_dim + kLineFloats; }
   HEEDFUL_RULE Real* values(int64_t row) const { return data + (row * stride()); }
   HEEDFUL_RULE RowStates from(int64_t row) const { return {values(row), static_cast<int>(padded_dim)}; }
-  HEEDFUL_RULE Real& reference(int64_t row) const { return values(row)[padded_dim]; }
+  HEEDFUL_RULE Real& row_max(int64_t row) const { return values(row)[padded_dim]; }
   HEEDFUL_RULE Real& sum(int64_t row) const { return values(row)[padded_dim + 1]; }
 };
 

@@ -22,9 +22,9 @@ void merge_row(const Kernels& kernels, const core::MergeProblem& problem, int32_
     return static_cast<std::byte*>(out.row(outer, token, head)) + (first * core::element_bytes(out.dtype));
   };
   core::SoftmaxState state;
-  for (const core::AttentionState& part : problem.parts) state.reference = std::max(state.reference, lse_of(part));
-  for (const core::AttentionState& part : problem.parts) {
-    state.sum += core::relative_weight(lse_of(part), state.reference);
+  for (const core::AttentionState& part : problem.states) state.row_max = std::max(state.row_max, lse_of(part));
+  for (const core::AttentionState& part : problem.states) {
+    state.row_sum += core::relative_weight(lse_of(part), state.row_max);
   }
   const core::RowResult result = core::finish_row(state, -core::kInfinity);
 
@@ -33,9 +33,9 @@ void merge_row(const Kernels& kernels, const core::MergeProblem& problem, int32_
   for (int64_t first = 0; first < problem.dim; first += kMaxDim) {
     const auto count = static_cast<int>(std::min<int64_t>(kMaxDim, problem.dim - first));
     std::fill_n(sums.begin(), core::round_up(count, kLineFloats), 0.0F);
-    for (const core::AttentionState& part : problem.parts) {
+    for (const core::AttentionState& part : problem.states) {
       if (lse_of(part) == -core::kInfinity) continue;
-      const float weight = core::relative_weight(lse_of(part), state.reference) * result.factor;
+      const float weight = core::relative_weight(lse_of(part), state.row_max) * result.factor;
       kernels.load_floats(channels_of(part.out, first), part.out.dtype, 1, count, values.data());
 #pragma omp simd
       for (int channel = 0; channel < count; ++channel) sums[channel] += values[channel] * weight;
@@ -48,7 +48,7 @@ void merge_row(const Kernels& kernels, const core::MergeProblem& problem, int32_
 }  // namespace
 
 void merge_states(const Kernels& kernels, const core::MergeProblem& problem) {
-  const double token_cost = kElementCost * problem.heads * problem.dim * static_cast<double>(problem.parts.size());
+  const double token_cost = kElementCost * problem.heads * problem.dim * static_cast<double>(problem.states.size());
   run_tokens(problem.result.out, token_cost, [&](int32_t outer, int32_t token) {
     for (int32_t head = 0; head < problem.heads; ++head) merge_row(kernels, problem, outer, token, head);
   });

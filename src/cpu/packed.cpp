@@ -83,8 +83,8 @@ void pack_block(const Kernels& kernels, const core::PackProblem& problem, int32_
   const int32_t first_token = (index * kBlockTokens) - problem.offset;  // of the source
   block.load(-first_token);
   const DType type = problem.source.dtype;
-  std::array<float, core::kMostPackedDim> turned{};  // in the source's type
-  std::array<float, core::kMostPackedDim> row{};
+  std::array<float, core::kMaxPackedDim> turned{};  // in the source's type
+  std::array<float, core::kMaxPackedDim> row{};
   for (int32_t token = core::max(first_token, 0); token < problem.length(outer) && token - first_token < kBlockTokens;
        ++token) {
     kernels.transfer_row({.from = problem.source.row(outer, token, head),

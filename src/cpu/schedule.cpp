@@ -29,7 +29,7 @@ constexpr size_t kMergeFloats = 8192;
 // Of K and V, over all the heads of a block. Two tiles must fit in L2.
 constexpr int kMostTileBytes = 512 << 10;
 
-int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.group(); }
+int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.gqa_ratio(); }
 
 // Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
 double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {

@@ -16,7 +16,7 @@ set(sm90_kernels
   sm90/decode/float16.cu
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
-  sm90/mla/merge_parts.cu
+  sm90/mla/combine_kernel.cu
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu
   sm90/prefill/value_copy.cu
@@ -24,7 +24,7 @@ set(sm90_kernels
   sm90/slim_mla/float16.cu)
 set(sm90_host
   common/mla_layout.cpp
-  pipeline/row_map.cpp
+  pipeline/ragged_tensor_map.cpp
   sm90/backend.cpp
   sm90/decode/launch.cpp
   sm90/mla/launch.cpp
@@ -34,7 +34,7 @@ set(sm90_host
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
 set(sm100_kernels sm100/bfloat16.cu sm100/float16.cu sm100/fp8.cu)
-set(sm100_host common/mla_layout.cpp pipeline/row_map.cpp sm100/backend.cpp)
+set(sm100_host common/mla_layout.cpp pipeline/ragged_tensor_map.cpp sm100/backend.cpp)
 set(sm100_targets -gencode=arch=compute_100a,code=sm_100a)
 
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
@@ -45,12 +45,12 @@ set(exact_kernels
   common/rotary.cu
   common/slot_clashes.cu
   packed/pack.cu)
-set(fast_kernels common/merge_parts.cu packed/attention.cu)
+set(fast_kernels common/combine_kernel.cu packed/attention.cu)
 
 add_library(heedful_cuda OBJECT
   ${exact_kernels}
   ${fast_kernels}
-  ../plan/decode_cut.cpp
+  ../plan/decode_schedule.cpp
   common/gpu_backend.cpp
   packed/launch.cpp
   runtime.cpp)

@@ -13,13 +13,13 @@ namespace heedful::gpu {
 struct Device {
   std::string name;
   int32_t compute_capability = 0;  // 90 for 9.0
-  int32_t multiprocessors = 0;
+  int32_t sms = 0;
   size_t memory_bytes = 0;
-  size_t shared_bytes = 0;  // of a multiprocessor
+  size_t shared_bytes = 0;  // of an SM
 
   // What the driver keeps of it for each block.
   size_t reserved_bytes() const { return compute_capability < 80 ? 0 : 1024; }
-  size_t most_block_bytes() const { return shared_bytes - reserved_bytes(); }
+  size_t max_cta_bytes() const { return shared_bytes - reserved_bytes(); }
 };
 
 struct Devices {

@@ -9,11 +9,11 @@
 namespace heedful::gpu {
 
 inline constexpr int kAlignment = core::kGpuRowAlignment;
-inline constexpr int kRunChannels = 8;
-inline constexpr int kMostLatentChannels = 512;  // these two in MLA
-inline constexpr int kMostRopeChannels = 64;
+inline constexpr int kVecChannels = 8;
+inline constexpr int kMaxLatentChannels = 512;  // these two in MLA
+inline constexpr int kMaxRopeChannels = 64;
 
-// The workspace's regions start on lines of L2: rows that straddle them cost the copy engine 7% of a prefill.
+// The workspace's regions start on lines of L2: rows that straddle them cost TMA 7% of a prefill.
 inline constexpr size_t kLineAlignment = 128;
 
 class SharedCounter;
@@ -26,8 +26,8 @@ inline bool has_aligned_rows(const core::HeadTensor& tensor) {
 }
 
 // Threads move two runs of channels at a time, so that they hold whole rotary pairs.
-inline bool moves_in_runs(const core::HeadTensor& tensor, int32_t dim) {
-  return has_aligned_rows(tensor) && dim % (2 * kRunChannels) == 0;
+inline bool can_vectorize(const core::HeadTensor& tensor, int32_t dim) {
+  return has_aligned_rows(tensor) && dim % (2 * kVecChannels) == 0;
 }
 
 // Whether rows of the output are whole, aligned chunks.
@@ -39,20 +39,20 @@ inline bool has_16_bit_output_in_chunks(const core::Problem& problem) {
   return core::is_16_bit(problem.out.dtype) && has_output_in_chunks(problem);
 }
 
-inline bool turns_in_runs(const core::Rotary& rotary) {
+inline bool can_vectorize_rotary(const core::Rotary& rotary) {
   const auto is_aligned = [](const core::FloatMatrix& table) {
     return table.column_stride == 1 &&
            has_aligned_rows(
                {.data = const_cast<void*>(table.data), .token_stride = table.row_stride, .dtype = table.dtype});
   };
-  return !rotary || (rotary.width % (2 * kRunChannels) == 0 && is_aligned(rotary.cos) && is_aligned(rotary.sin));
+  return !rotary || (rotary.width % (2 * kVecChannels) == 0 && is_aligned(rotary.cos) && is_aligned(rotary.sin));
 }
 
-inline bool appends_in_runs(const core::AppendProblem& problem) {
+inline bool can_vectorize_append(const core::AppendProblem& problem) {
   const core::Shape& shape = problem.shape;
-  return moves_in_runs(problem.k, shape.dim) && moves_in_runs(problem.k_new, shape.dim) &&
-         moves_in_runs(problem.v, shape.dim_v) && moves_in_runs(problem.v_new, shape.dim_v) &&
-         turns_in_runs(problem.rotary);
+  return can_vectorize(problem.k, shape.dim) && can_vectorize(problem.k_new, shape.dim) &&
+         can_vectorize(problem.v, shape.dim_v) && can_vectorize(problem.v_new, shape.dim_v) &&
+         can_vectorize_rotary(problem.rotary);
 }
 
 }  // namespace heedful::gpu

@@ -51,7 +51,7 @@ Devices query_devices() {
     status = cudaGetDeviceProperties(&properties, index);
     found.list.push_back({.name = properties.name,
                           .compute_capability = (properties.major * 10) + properties.minor,
-                          .multiprocessors = properties.multiProcessorCount,
+                          .sms = properties.multiProcessorCount,
                           .memory_bytes = properties.totalGlobalMem,
                           .shared_bytes = properties.sharedMemPerMultiprocessor});
   }
@@ -76,17 +76,17 @@ class RelaxedCapture {
 
 // Returns whether the kernel's code for this device can wait for the one before it.
 bool prepare(const Kernel& kernel, int32_t device) {
-  constexpr int kFirstWaitingVersion = 90;
+  constexpr int kFirstPdlVersion = 90;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0)
-    return (kernel.waiting_devices.load() & bit) != 0;
-  const size_t shared_bytes = std::min<size_t>(kernel.shared_bytes, devices().list[device].most_block_bytes());
+    return (kernel.pdl_devices.load() & bit) != 0;
+  const size_t shared_bytes = std::min<size_t>(kernel.shared_bytes, devices().list[device].max_cta_bytes());
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
         "load a kernel");
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel.entry), "load a kernel");
-  const bool waits = attributes.ptxVersion >= kFirstWaitingVersion;
-  if (waits) kernel.waiting_devices.fetch_or(bit);
+  const bool waits = attributes.ptxVersion >= kFirstPdlVersion;
+  if (waits) kernel.pdl_devices.fetch_or(bit);
   kernel.prepared_devices.fetch_or(bit, std::memory_order_release);
   return waits;
 }
@@ -116,10 +116,10 @@ void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& exec
   const bool is_hopper_code = prepare(kernel, execution.device);
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early ? 1 : 0;
+  attributes[0].val.programmaticStreamSerializationAllowed = grid.uses_pdl ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = {grid.blocks, grid.rows},
+  const cudaLaunchConfig_t config{.gridDim = {grid.ctas, grid.rows},
                                   .blockDim = kernel.threads,
                                   .dynamicSmemBytes = grid.shared_bytes != 0 ? grid.shared_bytes : kernel.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(execution.stream),

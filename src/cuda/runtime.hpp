@@ -23,21 +23,21 @@ class DeviceScope {
 };
 
 // A __global__ function of one parameter. It may start while the stream's previous kernel is still running, so it
-// calls arch::wait_for_earlier_kernels before it touches memory that an earlier one may use.
+// calls arch::pdl_wait before it touches memory that an earlier one may use.
 struct Kernel {
   const void* entry;
   uint32_t threads;
   uint32_t shared_bytes;
   mutable std::atomic<uint64_t> prepared_devices{0};  // a bit each, once its shared memory limit is raised
-  mutable std::atomic<uint64_t> waiting_devices{0};   // where it was compiled for Hopper; older code never starts early
+  mutable std::atomic<uint64_t> pdl_devices{0};       // where it was compiled for Hopper; older code never starts early
 };
 
 struct Grid {
-  uint32_t blocks = 1;
+  uint32_t ctas = 1;
   uint32_t cluster = 1;
-  uint32_t rows = 1;          // of `blocks` each
+  uint32_t rows = 1;          // of `ctas` each
   uint32_t shared_bytes = 0;  // if fewer than the kernel's
-  bool starts_early = true;   // else its blocks never wait on multiprocessors that the previous kernel left free
+  bool uses_pdl = true;       // else its blocks never wait on SMs that the previous kernel left free
 };
 
 void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& execution, const void* parameter);
@@ -50,7 +50,7 @@ void launch(const Kernel& kernel, Grid grid, const core::Execution& execution, c
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
 
-  // For Blackwell. Where a map's sizes span 128 KB, its copy engine takes that much from the base on to be readable,
+  // For Blackwell. Where a map's sizes span 128 KB, its TMA takes that much from the base on to be readable,
   // and faults if it is not. Clearing bit 85 is the remedy in NVIDIA's notes on driver 595.71.05.
   void allow_small_memory() { opaque[1] &= ~(uint64_t{1} << 21U); }
 };

@@ -15,11 +15,11 @@ HEEDFUL_RULE bool reads_key_copy(const core::Problem& problem) {
 // Its rows are padded to 16 channels, and so aligned in every type.
 inline core::HeadTensor key_copy(const core::Problem& problem, void* data) {
   const core::Batching& batching = problem.batching;
-  const bool packed = static_cast<bool>(batching.cu_seqlens_k);
-  const int32_t tokens = packed ? batching.k_slots : batching.max_len_k;
+  const bool varlen = static_cast<bool>(batching.cu_seqlens_k);
+  const int32_t tokens = varlen ? batching.k_slots : batching.max_len_k;
   const int64_t head_stride = core::round_up(problem.shape.dim, 16);
   const int64_t token_stride = head_stride * problem.shape.kv_heads;
-  return {data, token_stride * tokens, token_stride, head_stride, packed ? 1 : batching.batch, tokens, problem.k.dtype};
+  return {data, token_stride * tokens, token_stride, head_stride, varlen ? 1 : batching.batch, tokens, problem.k.dtype};
 }
 
 HEEDFUL_RULE core::CachePlace locate_in_copy(const core::Batching& batching, int32_t sequence,

@@ -36,8 +36,8 @@ HEEDFUL_RULE core::Sequence resolve_any(const core::Batching& batching, int32_t 
     return sequence;
   }
   // Packed rows cannot be told apart, so the last entry takes them all.
-  const bool packed = static_cast<bool>(batching.cu_seqlens_q);
-  sequence.rows = {packed ? 0 : index, 0, packed == (index == batching.batch) ? batching.q_tokens : 0};
+  const bool varlen = static_cast<bool>(batching.cu_seqlens_q);
+  sequence.rows = {varlen ? 0 : index, 0, varlen == (index == batching.batch) ? batching.q_tokens : 0};
   sequence.fault = {core::FaultKind::kStalePlan, index, 0, 0};
   return sequence;
 }
@@ -79,10 +79,10 @@ HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, cons
 
 // The numbers of queries that send a sequence to the decode kernel. The prefill kernel takes the others.
 struct DecodedLengths {
-  int32_t least = 1;
-  int32_t most = 0;
+  int32_t min_len_q = 1;
+  int32_t max_len_q = 0;
 
-  HEEDFUL_RULE bool contains(int32_t len_q) const { return len_q >= least && len_q <= most; }
+  HEEDFUL_RULE bool contains(int32_t len_q) const { return len_q >= min_len_q && len_q <= max_len_q; }
 };
 
 }  // namespace heedful::plan

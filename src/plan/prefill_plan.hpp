@@ -10,8 +10,8 @@ namespace heedful::plan {
 
 struct PrefillEntry {
   int32_t first_item;
-  int32_t parts;       // of each block of rows, and each an item; see prefill_parts.hpp
-  int32_t first_slot;  // of those parts, if there are several
+  int32_t splits;         // of each block of rows, and each an item; see prefill_splits.hpp
+  int32_t first_partial;  // of those parts, if there are several
   PlannedSequence sequence;
 };
 
@@ -19,7 +19,7 @@ struct PrefillEntry {
 struct PrefillPlan {
   int32_t entries;
   int32_t items;
-  int32_t workers;  // the others leave at once, to make room for the decode kernel
+  int32_t clusters;  // the others leave at once, to make room for the decode kernel
 
   static constexpr size_t bytes(int32_t batch) {
     return sizeof(PrefillPlan) + ((static_cast<size_t>(batch) + 1) * sizeof(PrefillEntry));
@@ -31,9 +31,9 @@ struct PrefillPlan {
 };
 
 // How a sequence is cut into items.
-struct PrefillCut {
-  int32_t columns = 0;  // packs of heads, times the parts of a wide V
-  int32_t queries = 0;  // in one item
+struct PrefillTiling {
+  int32_t head_groups = 0;  // packs of heads, times the parts of a wide V
+  int32_t queries = 0;      // in one item
 
   HEEDFUL_RULE int32_t blocks(int32_t rows) const { return core::ceil_div(rows, queries); }
 };
@@ -45,13 +45,13 @@ struct BatchLoad {
   unsigned long long item_keys;       // that each uncut prefill item sees
 };
 
-// Decode is bound by memory, and nearly fills it from half of the multiprocessors; prefill is bound by the tensor
+// Decode is bound by memory, and nearly fills it from half of the SMs; prefill is bound by the tensor
 // cores. So side by side is quicker, as long as prefill is the shorter.
-HEEDFUL_RULE int32_t prefill_workers(BatchLoad load, const core::Shape& shape, int32_t cache_bytes, int32_t workers) {
+HEEDFUL_RULE int32_t prefill_clusters(BatchLoad load, const core::Shape& shape, int32_t cache_bytes, int32_t clusters) {
   constexpr float kFlopsPerByte = 230.0F;  // at which an H100's tensor cores and memory take equally long
-  const float prefill_flops = 2.0F * static_cast<float>(load.prefill_scores) * static_cast<float>(shape.group());
+  const float prefill_flops = 2.0F * static_cast<float>(load.prefill_scores) * static_cast<float>(shape.gqa_ratio());
   const float decoded_bytes = static_cast<float>(load.decoded_keys) * static_cast<float>(cache_bytes);
-  return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(workers, 2) : workers;
+  return prefill_flops < kFlopsPerByte * decoded_bytes ? core::ceil_div(clusters, 2) : clusters;
 }
 
 }  // namespace heedful::plan

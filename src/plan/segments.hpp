@@ -23,11 +23,11 @@ struct Segment {
 
 // Narrows an item to one of its segments.
 HEEDFUL_RULE Segment keep_segment(core::WorkItem& item, int32_t index, int32_t tile_keys) {
-  const int32_t most_tiles = core::ceil_div(kSegmentKeys, tile_keys);
-  if (item.tiles.count() <= most_tiles) return {};
-  const int32_t left = item.tiles.count() - (index * most_tiles);
-  core::keep_tiles(item, {index * most_tiles, core::min(left, most_tiles)}, tile_keys);
-  return {index, left <= most_tiles};
+  const int32_t max_tiles = core::ceil_div(kSegmentKeys, tile_keys);
+  if (item.tiles.count() <= max_tiles) return {};
+  const int32_t left = item.tiles.count() - (index * max_tiles);
+  core::keep_tiles(item, {index * max_tiles, core::min(left, max_tiles)}, tile_keys);
+  return {index, left <= max_tiles};
 }
 
 }  // namespace heedful::plan

@@ -30,7 +30,7 @@ inline void require_own_version() {
 template <int kWidth, bool kGeneral, class Epilogue>
 void launch(const packed::Launch& launch, const Epilogue& epilogue, void* stream) {
   packed::kernel<packed::config_index(kWidth, kGeneral), Epilogue>
-      <<<launch.blocks, packed::kThreads, 0, static_cast<cudaStream_t>(stream)>>>({launch.parameters, epilogue});
+      <<<launch.ctas, packed::kThreads, 0, static_cast<cudaStream_t>(stream)>>>({launch.parameters, epilogue});
   if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
     throw Error(HEEDFUL_RUNTIME_ERROR, std::string("CUDA could not launch a kernel: ") + cudaGetErrorString(status));
   }
@@ -49,7 +49,7 @@ void attention_packed(const AttentionPacked& args, const Epilogue& epilogue, con
     throw Error(HEEDFUL_INVALID_ARGUMENT, "q: got a width of " + std::to_string(config.width) +
                                               ", but this kernel was compiled for " + std::to_string(kWidth));
   }
-  if (launch.blocks == 0) return;
+  if (launch.ctas == 0) return;
   config.general ? detail::launch<kWidth, true>(launch, epilogue, execution.stream)
                  : detail::launch<kWidth, false>(launch, epilogue, execution.stream);
 }

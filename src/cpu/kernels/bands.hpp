@@ -72,7 +72,7 @@ class BandSoftmax {
 
   HEEDFUL_RULE void write(int band_row, RowStates<float> states, int row) const {
     const int lane = band_row * kQuad;
-    states.reference(row) = largest_[lane];
+    states.row_max(row) = largest_[lane];
     states.sum(row) = across_lanes<kQuad / 2>(total_, [](Floats a, Floats b) { return a + b; })[lane];
   }
 

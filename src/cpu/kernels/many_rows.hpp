@@ -106,7 +106,7 @@ class ManyRows {
       }
     }
     for (int lane = 0; lane < count; ++lane) {
-      states.reference(first_state + lane) = largest_[first + lane] * products_.unit();
+      states.row_max(first_state + lane) = largest_[first + lane] * products_.unit();
       states.sum(first_state + lane) = total_[first + lane];
     }
   }

@@ -19,13 +19,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // Arrives once all of this thread's copy_chunk calls so far have landed.
-  HEEDFUL_DEVICE void arrive_after_copies() {
+  // Arrives once all of this thread's cp_async calls so far have landed.
+  HEEDFUL_DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  HEEDFUL_DEVICE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank)) : "memory");
+  HEEDFUL_DEVICE void arrive_in_cta(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(address(), rank)) : "memory");
   }
 
   HEEDFUL_DEVICE void arrive_expecting(uint32_t bytes) {
@@ -33,25 +33,25 @@ class Barrier {
   }
 
   // Returns once the phase of this parity has completed. On a new barrier, parity 1 counts as completed.
-  HEEDFUL_DEVICE void wait(uint32_t parity) {
+  HEEDFUL_DEVICE void wait(uint32_t phase) {
 #ifdef HEEDFUL_TRAP_ON_HANG
     constexpr long long kPatienceCycles = 1LL << 31;
     const long long start = clock64();
-    while (!try_wait(parity)) {
+    while (!try_wait(phase)) {
       if (clock64() - start > kPatienceCycles) __trap();
     }
 #else
-    while (!try_wait(parity)) {
+    while (!try_wait(phase)) {
     }
 #endif
   }
 
   // Never waits.
-  HEEDFUL_DEVICE bool has_completed(uint32_t parity) {
+  HEEDFUL_DEVICE bool has_completed(uint32_t phase) {
     uint32_t done;
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done)
-                 : "r"(address()), "r"(parity)
+                 : "r"(address()), "r"(phase)
                  : "memory");
     return done != 0;
   }
@@ -59,19 +59,19 @@ class Barrier {
   // Writes one word in another block, and counts its four bytes on this barrier there.
   HEEDFUL_DEVICE void send(int32_t* word, int32_t value, int rank) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                     address_in_block(shared_address(word), rank)),
-                 "r"(value), "r"(address_in_block(address(), rank))
+                     address_in_cta(shared_address(word), rank)),
+                 "r"(value), "r"(address_in_cta(address(), rank))
                  : "memory");
   }
 
   HEEDFUL_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
-  HEEDFUL_DEVICE bool try_wait(uint32_t parity) {
+  HEEDFUL_DEVICE bool try_wait(uint32_t phase) {
     uint32_t done;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done)
-                 : "r"(address()), "r"(parity)
+                 : "r"(address()), "r"(phase)
                  : "memory");
     return done != 0;
   }
@@ -79,7 +79,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// Between the last Barrier::init and the sync that lets other threads, blocks and the copy engine use them.
+// Between the last Barrier::init and the sync that lets other threads, blocks and TMA use them.
 HEEDFUL_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace heedful::arch

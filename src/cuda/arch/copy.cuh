@@ -15,21 +15,21 @@ HEEDFUL_DEVICE uint4 fetch_chunk(const void* source, bool exists) {
 
 #if HEEDFUL_FOR_TURING
 
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists, Reuse /*reuse*/ = {}) {
+HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exists, Reuse /*reuse*/ = {}) {
   store_chunk(destination, fetch_chunk(source, exists));
 }
 
-HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
-  copy_chunk(destination, source, bytes == kChunkBytes);
+HEEDFUL_DEVICE void cp_async_bytes(uint32_t destination, const void* source, int bytes) {
+  cp_async(destination, source, bytes == kChunkBytes);
   auto* const target = static_cast<uint8_t*>(__cvta_shared_to_generic(destination));
 #pragma unroll 1
   for (int byte = 0; byte < bytes % kChunkBytes; ++byte) target[byte] = static_cast<const uint8_t*>(source)[byte];
 }
 
-HEEDFUL_DEVICE void end_group_of_copies() {}
+HEEDFUL_DEVICE void cp_async_commit() {}
 template <int kPending>
-HEEDFUL_DEVICE void wait_for_groups_of_copies() {}
-HEEDFUL_DEVICE void wait_for_copies() {}
+HEEDFUL_DEVICE void cp_async_wait() {}
+HEEDFUL_DEVICE void cp_async_wait_all() {}
 
 #else
 
@@ -46,8 +46,7 @@ HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
 // Where ptxas 13.0 keeps part of `destination` in a uniform register, it gives a cache policy an illegal one. On Hopper
 // `per_lane` prevents that, and tools/check_kernels.py shows it. On Blackwell it does not, and there the driver
 // compiles the sm80 kernels, so all other code does without a policy.
-HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool exists,
-                               [[maybe_unused]] Reuse reuse = {}) {
+HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exists, [[maybe_unused]] Reuse reuse = {}) {
 #if __CUDA_ARCH__ == 900
   asm volatile(
       "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
@@ -63,19 +62,19 @@ HEEDFUL_DEVICE void copy_chunk(uint32_t destination, const void* source, bool ex
 }
 
 // The same for its first `bytes`, with zeros after them. This takes several instructions more.
-HEEDFUL_DEVICE void copy_part_of_chunk(uint32_t destination, const void* source, int bytes) {
+HEEDFUL_DEVICE void cp_async_bytes(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                : "memory");
 }
 
-HEEDFUL_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+HEEDFUL_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
-HEEDFUL_DEVICE void wait_for_groups_of_copies() {
+HEEDFUL_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-HEEDFUL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+HEEDFUL_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #endif
 

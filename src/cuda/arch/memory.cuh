@@ -12,7 +12,7 @@ HEEDFUL_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 // The same place in another block of the cluster.
-HEEDFUL_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
+HEEDFUL_DEVICE uint32_t address_in_cta(uint32_t address, int rank) {
   uint32_t remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
@@ -84,21 +84,21 @@ HEEDFUL_DEVICE void store_chunk(uint32_t address, uint4 chunk) {
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
-HEEDFUL_DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t address) {
+HEEDFUL_DEVICE void ldmatrix(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(address)
                : "memory");
 }
 
-HEEDFUL_DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t address) {
+HEEDFUL_DEVICE void ldmatrix_transposed(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(address)
                : "memory");
 }
 
-HEEDFUL_DEVICE void store_matrices(uint32_t address, const uint32_t (&fragment)[4]) {
+HEEDFUL_DEVICE void stmatrix(uint32_t address, const uint32_t (&fragment)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(fragment[0]),
                "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                : "memory");
@@ -126,7 +126,7 @@ HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }
 
-// Between ordinary access to shared memory and the tensor cores' or the copy engine's.
+// Between ordinary access to shared memory and the tensor cores' or TMA's.
 HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ptxas keeps these in their order, where it would move an ordinary load down to its use.

@@ -14,40 +14,40 @@ struct MmaText<DType::kBFloat16> {
   static constexpr char kTypes[] = "bf16.bf16";
 };
 
-// With `float` sums, `sums` points to four registers. With `uint32_t` it points to two, each a pair of FP16 sums, which
+// With `float` sums, `acc` points to four registers. With `uint32_t` it points to two, each a pair of FP16 sums, which
 // GeForce cards add up twice as fast.
 #if HEEDFUL_FOR_TURING
-HEEDFUL_DEVICE void half_mma(float* sums, uint32_t a_low, uint32_t a_high, uint32_t b) {
+HEEDFUL_DEVICE void half_mma(float* acc, uint32_t a_low, uint32_t a_high, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a_low), "r"(a_high), "r"(b));
 }
 
-HEEDFUL_DEVICE void half_mma(uint32_t* sums, uint32_t a_low, uint32_t a_high, uint32_t b) {
+HEEDFUL_DEVICE void half_mma(uint32_t* acc, uint32_t a_low, uint32_t a_high, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
-      : "+r"(sums[0]), "+r"(sums[1])
+      : "+r"(acc[0]), "+r"(acc[1])
       : "r"(a_low), "r"(a_high), "r"(b));
 }
 
 template <DType kType, class Sum>
-HEEDFUL_DEVICE void mma(Sum* sums, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+HEEDFUL_DEVICE void mma(Sum* acc, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
   static_assert(kType == DType::kFloat16);
-  half_mma(sums, a[0], a[1], b_low);
-  half_mma(sums, a[2], a[3], b_high);
+  half_mma(acc, a[0], a[1], b_low);
+  half_mma(acc, a[2], a[3], b_high);
 }
 #else
 template <DType kType>
-HEEDFUL_DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+HEEDFUL_DEVICE void mma(float* acc, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high), "C"(MmaText<kType>::kTypes));
 }
 
 template <DType kType>
-HEEDFUL_DEVICE void mma(uint32_t* sums, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+HEEDFUL_DEVICE void mma(uint32_t* acc, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
   static_assert(kType == DType::kFloat16);
   asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
-      : "+r"(sums[0]), "+r"(sums[1])
+      : "+r"(acc[0]), "+r"(acc[1])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 #endif

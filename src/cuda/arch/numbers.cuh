@@ -194,7 +194,7 @@ HEEDFUL_DEVICE uint32_t spread_top_bits(uint32_t low, uint32_t high, uint32_t by
 
 // Four FP8 numbers as two pairs of FP16 or BF16.
 template <DType kFrom, DType kTo>
-HEEDFUL_DEVICE uint2 widen_fp8(uint32_t word) {
+HEEDFUL_DEVICE uint2 convert_fp8(uint32_t word) {
   const uint2 pairs = fp8_to_fp16<kFrom>(word);
   if constexpr (kTo == DType::kFloat16) return pairs;
   const auto to_bf16 = [](uint32_t halves) {
@@ -205,15 +205,15 @@ HEEDFUL_DEVICE uint2 widen_fp8(uint32_t word) {
 }
 
 template <DType kFrom, DType kTo>
-HEEDFUL_DEVICE uint4 widen_fp8(uint32_t first, uint32_t second) {
-  const uint2 low = widen_fp8<kFrom, kTo>(first);
-  const uint2 high = widen_fp8<kFrom, kTo>(second);
+HEEDFUL_DEVICE uint4 convert_fp8(uint32_t first, uint32_t second) {
+  const uint2 low = convert_fp8<kFrom, kTo>(first);
+  const uint2 high = convert_fp8<kFrom, kTo>(second);
   return {low.x, low.y, high.x, high.y};
 }
 
 // These call body<type>(), so that a loop inside it has no branch on the type.
 template <class Body>
-HEEDFUL_DEVICE void with_wide_type(DType type, Body body) {
+HEEDFUL_DEVICE void with_16_or_32_bit_type(DType type, Body body) {
   if (type == DType::kFloat32) return body.template operator()<DType::kFloat32>();
   if (type == DType::kFloat16) return body.template operator()<DType::kFloat16>();
   return body.template operator()<DType::kBFloat16>();
@@ -228,7 +228,7 @@ HEEDFUL_DEVICE void with_fp8_type(DType type, Body body) {
 template <class Body>
 HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
   if (core::is_fp8(type)) return with_fp8_type(type, body);
-  return with_wide_type(type, body);
+  return with_16_or_32_bit_type(type, body);
 }
 
 // One element of a type known only at run time.

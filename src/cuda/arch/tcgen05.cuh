@@ -13,7 +13,7 @@
 
 namespace heedful::arch {
 
-inline constexpr int kPairBlocks = 2;
+inline constexpr int kPairCtas = 2;
 inline constexpr int kPairRows = 128;
 inline constexpr int kTensorColumns = 512;  // each is a word in every lane
 
@@ -35,11 +35,11 @@ HEEDFUL_DEVICE void fence_tensor_work_before_sync() { asm volatile("tcgen05.fenc
 HEEDFUL_DEVICE void fence_tensor_work_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
 // Adjacent columns of tensor memory, for a whole warp: each thread moves its own lane's.
-class TensorRun {
+class TensorMemoryVec {
  public:
   static constexpr int kColumns = 32;
 
-  HEEDFUL_DEVICE TensorRun(uint32_t column, int warp) : address_(column + (warp * kWarpThreads << 16U)) {}
+  HEEDFUL_DEVICE TensorMemoryVec(uint32_t column, int warp) : address_(column + (warp * kWarpThreads << 16U)) {}
 
   // Returns when they have arrived.
   HEEDFUL_DEVICE void load(float* to) const {
@@ -76,24 +76,24 @@ class TensorRun {
 HEEDFUL_DEVICE void wait_for_tensor_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
 // The instruction descriptor. A runs along K, and the sums are FP32.
-struct PairProduct {
+struct PairMma {
   uint32_t bits;
 
   // The two types have the same size, and only FP8 ones may differ.
-  static HEEDFUL_DEVICE PairProduct of(DType a, DType b, Along b_along, uint32_t columns) {
-    constexpr uint32_t kFloat32Sums = 1U << 4U;
+  static HEEDFUL_DEVICE PairMma of(DType a, DType b, Along b_along, uint32_t columns) {
+    constexpr uint32_t kFloat32Acc = 1U << 4U;
     const auto format = [](DType type) { return type == DType::kBFloat16 || type == DType::kE5M2 ? 1U : 0U; };
-    return {kFloat32Sums | (format(a) << 7U) | (format(b) << 10U) | ((b_along == Along::kN ? 1U : 0U) << 16U) |
+    return {kFloat32Acc | (format(a) << 7U) | (format(b) << 10U) | ((b_along == Along::kN ? 1U : 0U) << 16U) |
             (columns / 8 << 17U) | (uint32_t{kPairRows} / 16 << 24U)};
   }
 
   // Starts one step of kStepBytes, from one thread of the pair's first block. Its steps on one sum run in order.
   template <int kElementBytes>
-  HEEDFUL_DEVICE void start(uint32_t sums, SharedOperand a, SharedOperand b, bool accumulates) const {
+  HEEDFUL_DEVICE void start(uint32_t acc, SharedOperand a, SharedOperand b, bool accumulates) const {
     constexpr uint64_t kVersion = uint64_t{1} << 46U;  // all else is as on Hopper
     asm volatile(
         "{.reg .pred p; setp.ne.u32 p, %4, 0;"
-        "tcgen05.mma.cta_group::2.kind::%6 [%0], %1, %2, %3, {%5, %5, %5, %5, %5, %5, %5, %5}, p;}" ::"r"(sums),
+        "tcgen05.mma.cta_group::2.kind::%6 [%0], %1, %2, %3, {%5, %5, %5, %5, %5, %5, %5, %5}, p;}" ::"r"(acc),
         "l"(a.descriptor() | kVersion), "l"(b.descriptor() | kVersion), "r"(bits), "r"(uint32_t{accumulates}), "r"(0),
         "C"(kElementBytes == 1 ? kKindOfFp8 : kKindOf16Bits)
         : "memory");
@@ -105,7 +105,7 @@ struct PairProduct {
 };
 
 // Arrives on this barrier in both blocks, once all of this thread's products so far have ended.
-HEEDFUL_DEVICE void arrive_after_products(Barrier& barrier) {
+HEEDFUL_DEVICE void arrive_after_mmas(Barrier& barrier) {
   asm volatile(
       "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(
           barrier.address()),

@@ -160,13 +160,13 @@ HEEDFUL_DEVICE void claim_registers_up_to() {
 }
 
 // Programmatic dependent launch. Before Hopper, stream order does both jobs.
-HEEDFUL_DEVICE void let_next_kernel_start() {
+HEEDFUL_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-HEEDFUL_DEVICE void wait_for_earlier_kernels() {
+HEEDFUL_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -1,4 +1,4 @@
-// The copy engine: boxes of a five-axis tensor to and from shared memory.
+// TMA: boxes of a five-axis tensor to and from shared memory.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace heedful::arch {
 
 // A box's first element, innermost axis first.
-struct BoxCorner {
+struct BoxCoordinates {
   int32_t at[5];
 };
 
@@ -18,7 +18,7 @@ HEEDFUL_DEVICE void prefetch_tensor_map(const gpu::TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-HEEDFUL_DEVICE void load_box(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner, Barrier& arrived,
+HEEDFUL_DEVICE void tma_load(uint32_t destination, const gpu::TensorMap& map, BoxCoordinates corner, Barrier& arrived,
                              Reuse reuse = Reuse::kLikely) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -29,7 +29,7 @@ HEEDFUL_DEVICE void load_box(uint32_t destination, const gpu::TensorMap& map, Bo
 }
 
 // One read of L2 fills `destination`, and counts on `arrived`, in both blocks of a cluster of two.
-HEEDFUL_DEVICE void load_box_into_pair(uint32_t destination, const gpu::TensorMap& map, BoxCorner corner,
+HEEDFUL_DEVICE void tma_load_multicast(uint32_t destination, const gpu::TensorMap& map, BoxCoordinates corner,
                                        Barrier& arrived, Reuse reuse) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
@@ -40,7 +40,7 @@ HEEDFUL_DEVICE void load_box_into_pair(uint32_t destination, const gpu::TensorMa
 }
 
 // What lies out of bounds is not written.
-HEEDFUL_DEVICE void store_box(const gpu::TensorMap& map, BoxCorner corner, uint32_t source) {
+HEEDFUL_DEVICE void tma_store(const gpu::TensorMap& map, BoxCoordinates corner, uint32_t source) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
                "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
                "r"(source)
@@ -48,11 +48,11 @@ HEEDFUL_DEVICE void store_box(const gpu::TensorMap& map, BoxCorner corner, uint3
 }
 
 // Until this thread's stores have left shared memory.
-HEEDFUL_DEVICE void wait_until_boxes_are_read() {
+HEEDFUL_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-HEEDFUL_DEVICE void prefetch_box_to_l2(const gpu::TensorMap& map, BoxCorner corner, Reuse reuse = Reuse::kLikely) {
+HEEDFUL_DEVICE void tma_prefetch(const gpu::TensorMap& map, BoxCoordinates corner, Reuse reuse = Reuse::kLikely) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::"l"(&map),
                "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
                "l"(cache_policy(reuse))

@@ -12,13 +12,13 @@ namespace heedful::arch {
 HEEDFUL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HEEDFUL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most `kPending` batches run. `sums` are those that become readable: naming them keeps the compiler
+// Waits until at most `kPending` batches run. `acc` are those that become readable: naming them keeps the compiler
 // from moving their uses above the wait.
 template <int kPending, int kCount>
-HEEDFUL_DEVICE void wgmma_wait(float (&sums)[kCount]) {
+HEEDFUL_DEVICE void wgmma_wait(float (&acc)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 #pragma unroll
-  for (int index = 0; index < kCount; ++index) pin(sums[index]);
+  for (int index = 0; index < kCount; ++index) pin(acc[index]);
 }
 
 // The parts of the instruction's text that depend on the operands.
@@ -50,8 +50,8 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
 
 // Inline PTX names each register, so each N needs its own operand list.
 // clang-format off
-#define HEEDFUL_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                         "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define HEEDFUL_EIGHT(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3]), \
+                         "+f"(acc[i + 4]), "+f"(acc[i + 5]), "+f"(acc[i + 6]), "+f"(acc[i + 7])
 #define HEEDFUL_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define HEEDFUL_NAMES_64 HEEDFUL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define HEEDFUL_NAMES_80 HEEDFUL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
@@ -73,7 +73,7 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
 // they overwrite the sums.
 #define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6, x7)                                                       \
   template <DType kType, Along kB>                                                                                    \
-  HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                \
+  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x2 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x3                   \
                  " {" HEEDFUL_NAMES_##N "}, " x0 ", " x1 ", p, 1, 1" x4 ";}"                                          \
                  : HEEDFUL_SUMS_##N                                                                                   \
@@ -81,7 +81,7 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
                    "C"(WgmmaLayouts<kType, kB>::kText));                                                              \
   }                                                                                                                   \
   template <DType kType, Along kB>                                                                                    \
-  HEEDFUL_DEVICE void wgmma(float (&sums)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {         \
+  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {         \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x5 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x6                   \
                  " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1, " x7 ";}"              \
                  : HEEDFUL_SUMS_##N                                                                                   \

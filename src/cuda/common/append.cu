@@ -7,7 +7,7 @@ namespace {
 
 struct Parameters {
   TokenSharing sharing;
-  bool in_runs;
+  bool vectorized;
   core::Fault* errors;
   core::AppendProblem problem;
 };
@@ -39,7 +39,7 @@ HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t
   constexpr int kHeadLines = 4;
   const int index = kTokenThreads - 1 - static_cast<int>(threadIdx.x);
   const int byte = index % kHeadLines * arch::kLineBytes;
-  if (parameters.sharing.block_tokens > 1 || index / kHeadLines >= parameters.problem.shape.kv_heads ||
+  if (parameters.sharing.cta_tokens > 1 || index / kHeadLines >= parameters.problem.shape.kv_heads ||
       byte >= dim * core::element_bytes(tensor.dtype)) {
     return;
   }
@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
   const core::AppendProblem& problem = parameters.problem;
   arch::prefetch_parameters<kTokenThreads>(parameters);
   // In this order, the next kernel may read anything but the cache without waiting.
-  arch::wait_for_earlier_kernels();
-  arch::let_next_kernel_start();
+  arch::pdl_wait();
+  arch::pdl_launch_dependents();
   prefetch_first_token(problem.k_new, problem.shape.dim, parameters);
   prefetch_first_token(problem.v_new, problem.shape.dim_v, parameters);
   if (!problem.slots && has_bad_offsets(problem.batching, parameters.errors)) return;
@@ -67,18 +67,18 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
     return move;
   };
   // Half of a token's threads take K, and half V.
-  move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Share share) {
-    const int32_t half = share.count / 2;
-    const bool keys = share.index < half;
+  move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Slice slice) {
+    const int32_t half = slice.count / 2;
+    const bool keys = slice.index < half;
     const core::Factor& scale = keys ? problem.k_scale : problem.v_scale;
     const HeadMove heads{.from = keys ? problem.k_new : problem.v_new,
                          .to = keys ? problem.k : problem.v,
                          .heads = problem.shape.kv_heads,
                          .dim = keys ? problem.shape.dim : problem.shape.dim_v,
                          .rotary = problem.rotary,
-                         .turns = keys,
-                         .in_runs = parameters.in_runs};
-    append_heads(heads, token, scale, {keys ? share.index : share.index - half, half}, [&](int32_t head) {
+                         .rotates = keys,
+                         .vectorized = parameters.vectorized};
+    append_heads(heads, token, scale, {keys ? slice.index : slice.index - half, half}, [&](int32_t head) {
       record_fault(parameters.errors,
                    core::check_divisors(problem.k_scale, problem.v_scale, problem.is_mla, token.sequence, head));
     });
@@ -92,7 +92,8 @@ const Kernel kKernel{reinterpret_cast<const void*>(append_kernel), kTokenThreads
 bool append_kv(const core::AppendProblem& problem, const core::Execution& execution) {
   const auto sharing = TokenSharing::of(problem.k_new);
   if (sharing.tokens == 0) return false;
-  launch(kKernel, sharing.grid(), execution, Parameters{sharing, appends_in_runs(problem), execution.errors, problem});
+  launch(kKernel, sharing.grid(), execution,
+         Parameters{sharing, can_vectorize_append(problem), execution.errors, problem});
   return true;
 }
 

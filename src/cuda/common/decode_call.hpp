@@ -1,9 +1,9 @@
-// What every kernel that shares out its work by plan/decode_work.hpp is given.
+// What every kernel that shares out its work by plan/stream_k.hpp is given.
 #pragma once
 
 #include "cuda/layout.hpp"
 #include "cuda/runtime.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 #include "plan/key_copy.hpp"
 
 namespace heedful::gpu {
@@ -16,11 +16,11 @@ enum class Predecessor : uint8_t {
 };
 
 // Where the last block at a meeting merges its parts, each meeting's counter follows the parts.
-inline size_t bytes_with_counters(const plan::PartSpace& parts) {
-  return parts.bytes() + (parts.meetings * kCounterBytes);
+inline size_t bytes_with_counters(const plan::PartialSpace& partials) {
+  return partials.bytes() + (partials.split_groups * kCounterBytes);
 }
-inline SharedCounter* counters_after(const plan::PartSpace& parts, std::byte* workspace) {
-  return reinterpret_cast<SharedCounter*>(workspace + parts.bytes());
+inline SharedCounter* counters_after(const plan::PartialSpace& partials, std::byte* workspace) {
+  return reinterpret_cast<SharedCounter*>(workspace + partials.bytes());
 }
 
 // Whether nothing else on the device decides what a worker's items are, or where their keys lie but a page table.
@@ -32,24 +32,26 @@ inline bool has_only_key_lengths(const core::Problem& problem) {
 }
 
 struct DecodeCall {
-  static constexpr int32_t kMostGuessBytes = 192 * 1024;  // those of all multiprocessors fill half of L2
+  static constexpr int32_t kMaxSpeculativeBytes = 192 * 1024;  // those of all SMs fill half of L2
 
-  plan::DecodeCut cut;
-  bool queries_in_runs;
+  plan::DecodeSchedule schedule;
+  bool queries_vectorized;
   Predecessor predecessor;
-  int32_t guess_bytes;                // for each worker to prefetch, or 0 for no guess; see pipeline/first_item.cuh
+  int32_t speculative_bytes;          // for each worker to prefetch, or 0 for no guess; see pipeline/first_item.cuh
   const plan::PlannedSequence* plan;  // may be null
-  float* slots;                       // numbered by plan::Meeting
+  float* partials;                    // numbered by plan::Meeting
   core::Fault* errors;
   core::Problem problem;
 
-  static DecodeCall of(const core::Problem& problem, const plan::DecodeCut& cut, const plan::PlannedSequence* plan,
-                       void* slots, Predecessor predecessor, const core::Execution& execution) {
-    const bool in_runs = moves_in_runs(problem.q, problem.shape.dim) && turns_in_runs(problem.rotary) &&
-                         (!problem.q_latent || moves_in_runs(problem.q_latent, problem.shape.dim_v));
-    const bool may_guess = predecessor == Predecessor::kUnknown && plan == nullptr && has_only_key_lengths(problem);
-    const int32_t guessed = may_guess ? kMostGuessBytes : 0;
-    DecodeCall call{cut, in_runs, predecessor, guessed, plan, static_cast<float*>(slots), execution.errors, problem};
+  static DecodeCall of(const core::Problem& problem, const plan::DecodeSchedule& schedule,
+                       const plan::PlannedSequence* plan, void* partials, Predecessor predecessor,
+                       const core::Execution& execution) {
+    const bool vectorized = can_vectorize(problem.q, problem.shape.dim) && can_vectorize_rotary(problem.rotary) &&
+                            (!problem.q_latent || can_vectorize(problem.q_latent, problem.shape.dim_v));
+    const bool may_speculate = predecessor == Predecessor::kUnknown && plan == nullptr && has_only_key_lengths(problem);
+    const int32_t speculative_bytes = may_speculate ? kMaxSpeculativeBytes : 0;
+    DecodeCall call{schedule,         vectorized, predecessor, speculative_bytes, plan, static_cast<float*>(partials),
+                    execution.errors, problem};
     // A lone query stands at the last key, so nothing lies to its right.
     core::MaskRules& rules = call.problem.rules;
     if (problem.batching.q_tokens == 1 && !rules.align_start) rules.right = core::kUnbounded;
@@ -57,15 +59,15 @@ struct DecodeCall {
   }
 
   Grid grid(uint32_t cluster = 1) const {
-    return {.blocks = static_cast<uint32_t>(cut.column_workers),
+    return {.ctas = static_cast<uint32_t>(schedule.head_group_ctas),
             .cluster = cluster,
-            .rows = static_cast<uint32_t>(cut.stretches),
-            .starts_early = problem.scheduling.sm_margin == 0};
+            .rows = static_cast<uint32_t>(schedule.ranges),
+            .uses_pdl = problem.scheduling.sm_margin == 0};
   }
 
-  HEEDFUL_RULE int32_t slot_floats() const { return cut.slot_rows * cut.row_floats; }
-  HEEDFUL_RULE float* part_row(int32_t slot, int row) const {
-    return slots + (int64_t{row} * cut.row_floats) + (int64_t{slot} * slot_floats());
+  HEEDFUL_RULE int32_t partial_floats() const { return schedule.partial_rows * schedule.row_floats; }
+  HEEDFUL_RULE float* partial_row(int32_t partial, int row) const {
+    return partials + (int64_t{row} * schedule.row_floats) + (int64_t{partial} * partial_floats());
   }
 };
 

@@ -12,11 +12,11 @@ namespace heedful::gpu {
 struct DecodeItem {
   static constexpr int32_t kNoMore = -1;  // as work.sequence
 
-  plan::Part part;
+  plan::Split split;
   core::WorkItem work;  // the whole block
   core::Sequence sequence;
   core::TileRange tiles;  // the part's
-  int32_t column;
+  int32_t head_group;
 };
 
 // Gives a part with no tiles one that is all hidden, so that a pipeline has no special case for it.
@@ -28,10 +28,10 @@ HEEDFUL_DEVICE void ensure_a_tile(DecodeItem& item) {
 
 // Only a sequence of several blocks comes back to a tile later. Columns read it at about the same time.
 HEEDFUL_DEVICE arch::Reuse reuse_of(const DecodeCall& call, const core::WorkItem& item) {
-  return item.len_q > call.cut.packing.queries ? arch::Reuse::kLikely : arch::Reuse::kNever;
+  return item.len_q > call.schedule.packing.queries ? arch::Reuse::kLikely : arch::Reuse::kNever;
 }
 
-HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::RowPacking& packing) {
+HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::GqaPacking& packing) {
   return min(item.len_q - item.first_query, packing.queries) * packing.heads;
 }
 
@@ -40,14 +40,14 @@ struct Step {
   int index;
   int32_t kv_head;
 
-  static HEEDFUL_DEVICE Step of(const plan::DecodeCut& cut, const core::WorkItem& item, int step) {
-    const int index = step >> cut.log_kv_heads;
-    return {index, item.kv_head + step - (index << cut.log_kv_heads)};
+  static HEEDFUL_DEVICE Step of(const plan::DecodeSchedule& schedule, const core::WorkItem& item, int step) {
+    const int index = step >> schedule.log_kv_heads;
+    return {index, item.kv_head + step - (index << schedule.log_kv_heads)};
   }
 };
 
 HEEDFUL_DEVICE tile::WarpRows rows_from(const DecodeCall& call, int first_row) {
-  return {call.cut.packing, call.problem.rules, 0, first_row};
+  return {call.schedule.packing, call.problem.rules, 0, first_row};
 }
 
 // While memory is saturated, each dependent read takes microseconds. So a warp asks well ahead for what an item needs
@@ -58,7 +58,7 @@ HEEDFUL_DEVICE void prefetch_start(const DecodeCall& call, const DecodeItem& ite
   const core::HeadTensor& q = call.problem.q;
   const int row_bytes = call.problem.shape.dim * core::element_bytes(q.dtype);
 #pragma unroll 1
-  for (int index = arch::lane(); index < count_live_rows(work, call.cut.packing); index += arch::kWarpThreads) {
+  for (int index = arch::lane(); index < count_live_rows(work, call.schedule.packing); index += arch::kWarpThreads) {
     const tile::Row row = rows_from(call, 0).at(work, index);
     const auto* const channels = static_cast<const char*>(q.row(work.rows.outer, row.out_token, row.head));
 #pragma unroll 1
@@ -70,43 +70,43 @@ HEEDFUL_DEVICE void prefetch_start(const DecodeCall& call, const DecodeItem& ite
 
 // A thread's share of the checks on an item's index data. The loaders check the pages that they read, and a NaN part
 // spoils its whole block in the merge; that is enough where the block is the whole sequence.
-HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& item, core::Share share) {
+HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& item, core::Slice slice) {
   const core::Problem& problem = call.problem;
   const core::Sequence& sequence = item.sequence;
   core::Fault fault = sequence.fault;
   if (!fault && core::has_lookups(problem)) {
-    const bool loaders_see_all = sequence.len_q <= call.cut.packing.queries && !plan::reads_key_copy(problem);
+    const bool producers_see_all = sequence.len_q <= call.schedule.packing.queries && !plan::reads_key_copy(problem);
     const core::VisibleKeys keys =
-        loaders_see_all ? core::VisibleKeys{} : core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
-    fault = core::check_lookups(problem, item.work.sequence, sequence, keys, share);
+        producers_see_all ? core::VisibleKeys{} : core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
+    fault = core::check_lookups(problem, item.work.sequence, sequence, keys, slice);
   }
   record_fault(call.errors, fault);
   return static_cast<bool>(fault);
 }
 
 // For a loader that has met a bad page, before it hands the tile over.
-HEEDFUL_DEVICE void spoil(const DecodeCall& call, DecodeItem& item, const core::Fault& fault) {
+HEEDFUL_DEVICE void poison(const DecodeCall& call, DecodeItem& item, const core::Fault& fault) {
   if (!fault) return;
   record_fault(call.errors, fault);
-  item.work.spoiled = 1;
+  item.work.poisoned = 1;
   __threadfence_block();
 }
 
 // The rows after a sequence's queries fall to its first item. `warps` share them.
-HEEDFUL_DEVICE void fill_empty_rows(const DecodeCall& call, const DecodeItem& item, core::Share warps) {
-  if (item.work.len_q == item.work.rows.count || item.work.first_query != 0 || item.part.first != 0) return;
+HEEDFUL_DEVICE void fill_empty_rows(const DecodeCall& call, const DecodeItem& item, core::Slice warps) {
+  if (item.work.len_q == item.work.rows.count || item.work.first_query != 0 || item.split.first != 0) return;
   core::WorkItem work = item.work;
-  work.spoiled = item.sequence.fault ? 1 : 0;
-  const int groups = core::ceil_div(call.problem.shape.dim_v, tile::kGroupChannels);
+  work.poisoned = item.sequence.fault ? 1 : 0;
+  const int vecs = core::ceil_div(call.problem.shape.dim_v, tile::kAccVecChannels);
 #pragma unroll 1
   for (uint32_t query = work.len_q + warps.index; query < work.rows.count; query += warps.count) {
 #pragma unroll 1
-    for (int index = arch::lane(); index < call.cut.packing.heads * groups; index += arch::kWarpThreads) {
-      const tile::Row row{.head = work.first_head + (index / groups),
+    for (int index = arch::lane(); index < call.schedule.packing.heads * vecs; index += arch::kWarpThreads) {
+      const tile::Row row{.head = work.first_head + (index / vecs),
                           .out_token = work.rows.start + static_cast<int32_t>(query),
                           .live = false,
                           .stored = true};
-      tile::RowOutput(call.problem, work, row, {}).store({}, index % groups);
+      tile::RowOutput(call.problem, work, row, {}).store({}, index % vecs);
     }
   }
 }

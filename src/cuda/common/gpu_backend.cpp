@@ -29,10 +29,10 @@ void check_layout(const char* name, const core::HeadTensor& tensor) {
   }
 }
 
-void check_width(const char* name, int32_t width, int32_t most) {
-  if (width <= most && width % kRunChannels == 0) return;
-  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", kRunChannels,
-             " up to ", most);
+void check_width(const char* name, int32_t width, int32_t upper) {
+  if (width <= upper && width % kVecChannels == 0) return;
+  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", kVecChannels,
+             " up to ", upper);
 }
 
 }  // namespace
@@ -41,23 +41,23 @@ int32_t check_support(const core::Problem& problem, int32_t device) {
   const bool mla = static_cast<bool>(problem.q_latent);
   check_type(mla ? "q_latent" : "q", problem.q);
   if (mla) {
-    check_width("q_latent", problem.shape.dim_v, kMostLatentChannels);
-    check_width("q_rope", problem.shape.dim, kMostRopeChannels);
+    check_width("q_latent", problem.shape.dim_v, kMaxLatentChannels);
+    check_width("q_rope", problem.shape.dim, kMaxRopeChannels);
     check_layout("q_latent", problem.q_latent);
   }
   check_layout(mla ? "q_rope" : "q", problem.q);
   check_layout(mla ? "k_rope" : "k", problem.k);
   check_layout(mla ? "kv_latent" : "v", problem.v);
-  return usable_multiprocessors(problem.scheduling, device);
+  return usable_sms(problem.scheduling, device);
 }
 
-int32_t usable_multiprocessors(const core::Scheduling& scheduling, int32_t device) {
-  const int32_t multiprocessors = devices().list[device].multiprocessors;
-  if (scheduling.sm_margin >= multiprocessors) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ", multiprocessors,
+int32_t usable_sms(const core::Scheduling& scheduling, int32_t device) {
+  const int32_t sms = devices().list[device].sms;
+  if (scheduling.sm_margin >= sms) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ", sms,
                " multiprocessors, and the call needs one");
   }
-  return multiprocessors - scheduling.sm_margin;
+  return sms - scheduling.sm_margin;
 }
 
 std::byte* first_line(void* workspace) {
@@ -78,7 +78,7 @@ std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appe
     return PreparedCall{problem, appended ? Predecessor::kAppend : Predecessor::kUnknown};
   PreparedCall call{problem, Predecessor::kUnknown};
   call.problem.k = plan::key_copy(problem, key_copy);
-  copy_turned_keys(problem, call.problem.k, execution);
+  copy_rotated_keys(problem, call.problem.k, execution);
   return call;
 }
 

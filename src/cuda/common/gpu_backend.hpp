@@ -11,11 +11,11 @@
 
 namespace heedful::gpu {
 
-// Refuses, by name, what no GPU's kernels can take. Returns the multiprocessors that the call may use.
+// Refuses, by name, what no GPU's kernels can take. Returns the SMs that the call may use.
 int32_t check_support(const core::Problem& problem, int32_t device);
 
 // That last part alone.
-int32_t usable_multiprocessors(const core::Scheduling& scheduling, int32_t device);
+int32_t usable_sms(const core::Scheduling& scheduling, int32_t device);
 
 inline bool must_split(const core::Scheduling& scheduling) {
   return scheduling.splits > 1 || scheduling.splits_per_sequence;

@@ -20,19 +20,19 @@ struct HeadMove {
   int32_t heads;
   int32_t dim;
   const core::Rotary& rotary;
-  bool turns;
-  bool in_runs;
+  bool rotates;
+  bool vectorized;
   int32_t first_head = 0;
 
   // adjust(piece, head) sees each piece after its turn, and returns whether to store it.
   template <class Adjust>
-  HEEDFUL_DEVICE void run(const TokenMove& token, core::Share share, Adjust adjust) const {
-    tile::with_run_length(in_runs, [&]<int kRun>() {
-      const int pieces = tile::HeadPiece<kRun>::count(dim);
-      for (int index = share.index; index < heads * pieces; index += share.count) {
+  HEEDFUL_DEVICE void run(const TokenMove& token, core::Slice slice, Adjust adjust) const {
+    tile::with_vec_length(vectorized, [&]<int kVec>() {
+      const int pieces = tile::HeadPiece<kVec>::count(dim);
+      for (int index = slice.index; index < heads * pieces; index += slice.count) {
         const int32_t head = first_head + (index / pieces);
-        tile::HeadPiece<kRun> piece(index % pieces, dim, rotary, turns);
-        piece.load_turned(tile::RowChannels(from, token.source, head), from.dtype, token.position);
+        tile::HeadPiece<kVec> piece(index % pieces, dim, rotary, rotates);
+        piece.load_rotated(tile::RowChannels(from, token.source, head), from.dtype, token.position);
         if (adjust(piece, head)) piece.store(tile::RowChannels(to, token.destination, head), to.dtype);
       }
     });
@@ -43,8 +43,8 @@ struct HeadMove {
 // of refuse(head).
 template <class Refuse>
 HEEDFUL_DEVICE void append_heads(const HeadMove& heads, const TokenMove& token, const core::Factor& scale,
-                                 core::Share share, Refuse refuse) {
-  heads.run(token, share, [&](auto& piece, int32_t head) {
+                                 core::Slice slice, Refuse refuse) {
+  heads.run(token, slice, [&](auto& piece, int32_t head) {
     if (scale.is_one()) return true;
     const float divisor = scale.at(token.sequence, head);
     core::is_divisor(divisor) ? piece.divide(divisor) : refuse(head);

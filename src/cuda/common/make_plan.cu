@@ -4,7 +4,7 @@
 #include "cuda/common/make_plan.hpp"
 #include "cuda/common/record_fault.cuh"
 #include "cuda/runtime.hpp"
-#include "plan/prefill_parts.hpp"
+#include "plan/prefill_splits.hpp"
 
 namespace heedful::gpu {
 namespace {
@@ -65,17 +65,17 @@ HEEDFUL_DEVICE Tally sum_earlier_buckets(Tally (&buckets)[kBuckets]) {
 __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ Tally buckets[kBuckets];
   __shared__ plan::BatchLoad load;
-  __shared__ int32_t slots;
+  __shared__ int32_t partials;
   const core::Batching& batching = parameters.batching;
   const PlanRequest& request = parameters.request;
   if (threadIdx.x == 0) {
     load = {};
-    slots = 0;
+    partials = 0;
   }
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
-  arch::let_next_kernel_start();
+  arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
-  arch::wait_for_earlier_kernels();
+  arch::pdl_wait();
 
   const bool bad_offsets = has_bad_offsets(batching, parameters.errors);
   if (request.sequences != nullptr) {
@@ -88,29 +88,30 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
   __syncthreads();
 
   // Parts follow from the whole batch's load, so a call that may have them counts its items a second time.
-  const int last_pass = request.cuts_into_parts ? 2 : 1;
-  int32_t workers = request.workers;
+  const int last_pass = request.splits_keys ? 2 : 1;
+  int32_t clusters = request.clusters;
 #pragma unroll 1
   for (int pass = 0;; ++pass) {
     const bool places = pass == last_pass;
     plan::BatchLoad own{};
     for (int64_t index = threadIdx.x; index <= batching.batch; index += kThreads) {
       const plan::PlannedSequence sequence = plan::plan_sequence(batching, static_cast<int32_t>(index), bad_offsets);
-      const int32_t uncut_items = request.cut.columns * request.cut.blocks(sequence.rows.count);
+      const int32_t unsplit_items = request.tiling.head_groups * request.tiling.blocks(sequence.rows.count);
       const int32_t keys = keys_of(parameters.rules, sequence);
       if (request.decoded.contains(sequence.len_q)) {
         own.decoded_keys += keys;
-      } else if (uncut_items > 0) {
+      } else if (unsplit_items > 0) {
         own.prefill_scores += int64_t{keys} * sequence.len_q;
-        own.item_keys += int64_t{keys} * uncut_items;
-        const bool cuts = request.cuts_into_parts && pass > 0;
-        const int32_t parts = cuts ? plan::count_parts(keys, static_cast<int64_t>(load.item_keys), workers) : 1;
-        const int32_t items = uncut_items * parts;
+        own.item_keys += int64_t{keys} * unsplit_items;
+        const bool splits_now = request.splits_keys && pass > 0;
+        const int32_t splits =
+            splits_now ? plan::count_splits(keys, static_cast<int64_t>(load.item_keys), clusters) : 1;
+        const int32_t items = unsplit_items * splits;
         const Tally place = atomicAdd(&buckets[bucket_of(keys)], (Tally{1} << 32U) + items);
         if (!places) continue;
-        const int32_t first_slot = parts > 1 ? atomicAdd(&slots, items) : 0;
-        request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), parts, first_slot,
-                                                                      sequence};
+        const int32_t first_partial = splits > 1 ? atomicAdd(&partials, items) : 0;
+        request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), splits,
+                                                                      first_partial, sequence};
       }
     }
     if (places) return;
@@ -118,13 +119,13 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
     if (pass == 0) add_to(load, own);
     __syncthreads();
     if (parameters.shares_gpu)
-      workers = plan::prefill_workers(load, parameters.shape, parameters.cache_bytes, request.workers);
+      clusters = plan::prefill_clusters(load, parameters.shape, parameters.cache_bytes, request.clusters);
     if (pass + 1 < last_pass) {
       if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
     } else if (threadIdx.x < arch::kWarpThreads) {
       const Tally total = sum_earlier_buckets(buckets);
       if (threadIdx.x == 0)
-        *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total), workers};
+        *request.prefill = {static_cast<int32_t>(total >> 32U), static_cast<int32_t>(total), clusters};
     }
     __syncthreads();
   }

@@ -10,10 +10,10 @@ namespace heedful::gpu {
 struct PlanRequest {
   plan::PlannedSequence* sequences = nullptr;  // batch + 1, in order: for the decode kernel
   plan::PrefillPlan* prefill = nullptr;
-  plan::PrefillCut cut;
+  plan::PrefillTiling tiling;
   plan::DecodedLengths decoded;
-  int32_t workers = 0;
-  bool cuts_into_parts = false;
+  int32_t clusters = 0;
+  bool splits_keys = false;
 };
 
 void make_plan(const core::Problem& problem, const PlanRequest& request, const core::Execution& execution);

@@ -12,7 +12,7 @@ namespace {
 constexpr int kWarps = 8;
 // The states travel as kernel parameters, which hold 32 KB; a small launch is quicker.
 constexpr size_t kFewStates = 8;
-constexpr size_t kMostStates = 256;
+constexpr size_t kMaxStates = 256;
 
 template <size_t kCapacity>
 struct Parameters {
@@ -20,30 +20,30 @@ struct Parameters {
   int32_t heads;
   int32_t dim;
   int32_t count;
-  bool in_runs;
+  bool vectorized;
   core::AttentionState states[kCapacity];
 };
 
-template <int kRun, size_t kCapacity>
+template <int kVec, size_t kCapacity>
 HEEDFUL_DEVICE void merge_row(const Parameters<kCapacity>& parameters, core::CachePlace place, int32_t head) {
   const auto lse_of = [&](const core::AttentionState& state) {
     return static_cast<float*>(state.lse.row(place.outer, place.token, head));
   };
   float lse = 0.0F;
-  for (int channel = arch::lane() * kRun; channel < parameters.dim; channel += arch::kWarpThreads * kRun) {
-    tile::MergedRun<kRun> merged;
+  for (int channel = arch::lane() * kVec; channel < parameters.dim; channel += arch::kWarpThreads * kVec) {
+    tile::MergedVec<kVec> merged;
     for (int index = 0; index < parameters.count; ++index) {
       const core::AttentionState& state = parameters.states[index];
-      float values[kRun];
-      tile::load_run<kRun>(values, tile::RowChannels(state.out, place, head)(channel), state.out.dtype);
+      float values[kVec];
+      tile::load_vec<kVec>(values, tile::RowChannels(state.out, place, head)(channel), state.out.dtype);
       const float state_lse = core::mergeable_lse(*lse_of(state));
       if (state_lse != -core::kInfinity) merged.add({state_lse, 1.0F}, values);
     }
     const core::RowResult result = core::finish_row(merged.state, -core::kInfinity);
 #pragma unroll
-    for (int index = 0; index < kRun; ++index) merged.sums[index] *= result.factor;
+    for (int index = 0; index < kVec; ++index) merged.acc[index] *= result.factor;
     const core::HeadTensor& out = parameters.result.out;
-    tile::store_run<kRun>(tile::RowChannels(out, place, head)(channel), out.dtype, merged.sums);
+    tile::store_vec<kVec>(tile::RowChannels(out, place, head)(channel), out.dtype, merged.acc);
     lse = result.lse;
   }
   __syncwarp();
@@ -54,15 +54,15 @@ template <size_t kCapacity>
 __global__ void __launch_bounds__(kWarps* arch::kWarpThreads)
     merge_states_kernel(const __grid_constant__ Parameters<kCapacity> parameters) {
   const core::HeadTensor& out = parameters.result.out;
-  arch::let_next_kernel_start();
-  arch::wait_for_earlier_kernels();
+  arch::pdl_launch_dependents();
+  arch::pdl_wait();
   const int64_t rows = int64_t{out.outers} * out.tokens * parameters.heads;
   for (int64_t row = (int64_t{blockIdx.x} * kWarps) + arch::warp(); row < rows; row += int64_t{gridDim.x} * kWarps) {
     const auto token = static_cast<int32_t>(row / parameters.heads);
     const core::CachePlace place{token / out.tokens, token % out.tokens};
     const auto head = static_cast<int32_t>(row % parameters.heads);
-    if (parameters.in_runs) {
-      merge_row<tile::kGroupChannels>(parameters, place, head);
+    if (parameters.vectorized) {
+      merge_row<tile::kAccVecChannels>(parameters, place, head);
     } else {
       merge_row<1>(parameters, place, head);
     }
@@ -73,30 +73,30 @@ template <size_t kCapacity>
 void launch_merge(const core::MergeProblem& problem, const core::Execution& execution) {
   static const Kernel kernel{reinterpret_cast<const void*>(merge_states_kernel<kCapacity>), kWarps * arch::kWarpThreads,
                              0};
-  constexpr int64_t kMostBlocks = 1 << 16;
+  constexpr int64_t kMaxCtas = 1 << 16;
   const core::HeadTensor& out = problem.result.out;
   const int64_t rows = int64_t{out.outers} * out.tokens * problem.heads;
   if (rows == 0) return;
 
   const auto is_aligned = [](const core::AttentionState& state) { return has_aligned_rows(state.out); };
-  const bool in_runs = problem.dim % tile::kGroupChannels == 0 && is_aligned(problem.result) &&
-                       std::ranges::all_of(problem.parts, is_aligned);
+  const bool vectorized = problem.dim % tile::kAccVecChannels == 0 && is_aligned(problem.result) &&
+                          std::ranges::all_of(problem.states, is_aligned);
   Parameters<kCapacity> parameters{
-      problem.result, problem.heads, problem.dim, static_cast<int32_t>(problem.parts.size()), in_runs, {}};
-  std::ranges::copy(problem.parts, parameters.states);
-  launch(kernel, {static_cast<uint32_t>(std::min(core::ceil_div<int64_t>(rows, kWarps), kMostBlocks))}, execution,
+      problem.result, problem.heads, problem.dim, static_cast<int32_t>(problem.states.size()), vectorized, {}};
+  std::ranges::copy(problem.states, parameters.states);
+  launch(kernel, {static_cast<uint32_t>(std::min(core::ceil_div<int64_t>(rows, kWarps), kMaxCtas))}, execution,
          parameters);
 }
 
 }  // namespace
 
 void merge_states(const core::MergeProblem& problem, const core::Execution& execution) {
-  if (problem.parts.size() > kMostStates) {
-    core::fail(HEEDFUL_UNSUPPORTED, "outs: got ", problem.parts.size(), " states; a GPU merges at most ", kMostStates,
+  if (problem.states.size() > kMaxStates) {
+    core::fail(HEEDFUL_UNSUPPORTED, "outs: got ", problem.states.size(), " states; a GPU merges at most ", kMaxStates,
                " in one call");
   }
-  if (problem.parts.size() <= kFewStates) return launch_merge<kFewStates>(problem, execution);
-  launch_merge<kMostStates>(problem, execution);
+  if (problem.states.size() <= kFewStates) return launch_merge<kFewStates>(problem, execution);
+  launch_merge<kMaxStates>(problem, execution);
 }
 
 }  // namespace heedful::gpu

@@ -1,44 +1,44 @@
 #include "cuda/common/mla_layout.hpp"
 
-#include "cuda/common/merge_parts.hpp"
+#include "cuda/common/combine_kernel.hpp"
 
 namespace heedful::gpu {
 namespace {
 
 // A sequence's queries should be one block, so that its cache is read from DRAM once, by all columns at the same time.
-int32_t most_packed_queries(const core::Problem& problem) {
-  constexpr int32_t kMost = 8;
-  return problem.scheduling.batch_invariant ? 1 : core::clamp(problem.batching.max_len_q, 1, kMost);
+int32_t max_block_queries(const core::Problem& problem) {
+  constexpr int32_t kMaxQueries = 8;
+  return problem.scheduling.batch_invariant ? 1 : core::clamp(problem.batching.max_len_q, 1, kMaxQueries);
 }
 
-int32_t packed_queries(const core::Problem& problem) {
+int32_t block_queries(const core::Problem& problem) {
   const core::Batching& batching = problem.batching;
-  if (!batching.cu_seqlens_q || batching.batch == 0) return most_packed_queries(problem);
+  if (!batching.cu_seqlens_q || batching.batch == 0) return max_block_queries(problem);
   const int64_t mean = (int64_t{batching.q_tokens} + (batching.batch / 2)) / batching.batch;
-  return static_cast<int32_t>(core::clamp<int64_t>(mean, 1, most_packed_queries(problem)));
+  return static_cast<int32_t>(core::clamp<int64_t>(mean, 1, max_block_queries(problem)));
 }
 
-plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t queries, int32_t workers) {
+plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t queries, int32_t ctas) {
   constexpr int32_t kUnsplitKeys = 128;
   const plan::DecodeKernel kernel{.rows = tile.rows,
-                                  .most_heads = tile.rows / queries,
+                                  .max_heads = tile.rows / queries,
                                   .tile_keys = tile.keys,
                                   .tile_bytes = tile.bytes(core::element_bytes(problem.v.dtype)),
                                   .unsplit_tiles = core::max(kUnsplitKeys / tile.keys, 2),
-                                  .part_channels = tile.latent,
-                                  .limits_parts = false,
-                                  .narrow_parts = tile.narrow_parts};
-  return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, workers);
+                                  .partial_channels = tile.latent,
+                                  .limits_splits = false,
+                                  .fp16_partials = tile.fp16_partials};
+  return plan::lay_out_decode(problem, kernel, {0, core::kMaxTokens}, ctas);
 }
 
 }  // namespace
 
-MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t workers) {
-  MlaLayout result{lay_out(problem, tile, packed_queries(problem), workers), 0};
+MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t ctas) {
+  MlaLayout result{lay_out(problem, tile, block_queries(problem), ctas), 0};
   // A call with other lengths packs its rows otherwise.
-  for (int32_t queries = 1; queries <= most_packed_queries(problem); ++queries) {
-    const plan::PartSpace parts = lay_out(problem, tile, queries, workers).parts;
-    result.parts_bytes = core::max(result.parts_bytes, PartList::bytes_with(parts));
+  for (int32_t queries = 1; queries <= max_block_queries(problem); ++queries) {
+    const plan::PartialSpace partials = lay_out(problem, tile, queries, ctas).partials;
+    result.partials_bytes = core::max(result.partials_bytes, PartialList::bytes_with(partials));
   }
   return result;
 }

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "cuda/layout.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace heedful::gpu {
 
@@ -12,16 +12,16 @@ struct MlaTile {
   int32_t rows;
   int32_t keys;
   int32_t latent;  // channels
-  bool narrow_parts = false;
+  bool fp16_partials = false;
 
-  constexpr int32_t bytes(int32_t element_bytes) const { return keys * (latent + kMostRopeChannels) * element_bytes; }
+  constexpr int32_t bytes(int32_t element_bytes) const { return keys * (latent + kMaxRopeChannels) * element_bytes; }
 };
 
 struct MlaLayout {
   plan::DecodeLayout layout;
-  size_t parts_bytes;  // with their list; also enough for fewer or shorter sequences
+  size_t partials_bytes;  // with their list; also enough for fewer or shorter sequences
 };
 
-MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t workers);
+MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t ctas);
 
 }  // namespace heedful::gpu

@@ -11,6 +11,6 @@ void apply_rotary(const core::RotaryProblem& problem, const core::Execution& exe
 void merge_states(const core::MergeProblem& problem, const core::Execution& execution);
 
 // Fills `copy` (plan/key_copy.hpp) with the turned keys that some query can reach.
-void copy_turned_keys(const core::Problem& problem, const core::HeadTensor& copy, const core::Execution& execution);
+void copy_rotated_keys(const core::Problem& problem, const core::HeadTensor& copy, const core::Execution& execution);
 
 }  // namespace heedful::gpu

@@ -31,8 +31,8 @@ HEEDFUL_RULE void each_plain_fact(Call& call, StepTypes types, Fact fact) {
   absent(batching.cu_seqlens_q, batching.cu_seqlens_k, batching.cu_seqlens_new, batching.seqlens_q, batching.leftpad_k,
          batching.cache_rows, scoring.alibi_slopes);
   untyped(scoring.bias, scoring.mask, scoring.tree_mask, scoring.sink_logits);
-  each(0, batching.new_tokens, rules.sink_tokens, rules.chunk, problem.rotary.width, call.cut.quantum_shift,
-       call.cut.decoded.least);
+  each(0, batching.new_tokens, rules.sink_tokens, rules.chunk, problem.rotary.width, call.schedule.unit_shift,
+       call.schedule.decoded.min_len_q);
   each(1, batching.q_tokens, batching.max_len_q);
   each(core::kUnbounded, rules.left, rules.right);
   fact(scoring.softcap, 0.0F);
@@ -40,9 +40,9 @@ HEEDFUL_RULE void each_plain_fact(Call& call, StepTypes types, Fact fact) {
   fact(problem.rotary.keys, core::RotatedKeys::kNone);
   fact(problem.shape.dim, types.dim);
   fact(problem.shape.dim_v, types.dim_v);
-  fact(call.cut.splitting, plan::Splitting::kBalanced);
-  fact(call.cut.decoded.most, core::kMaxTokens);
-  fact(call.queries_in_runs, true);
+  fact(call.schedule.split_mode, plan::SplitMode::kStreamK);
+  fact(call.schedule.decoded.max_len_q, core::kMaxTokens);
+  fact(call.queries_vectorized, true);
   fact(call.predecessor, Predecessor::kUnknown);
   if (types.fp8_cache) return;
   each(types.type, problem.q.dtype, problem.k.dtype, problem.v.dtype, problem.out.dtype);
@@ -56,8 +56,8 @@ inline bool is_plain_step(const DecodeCall& call, StepTypes types) {
 }
 
 // The same before a launch. A step with no append and no prefill has no predecessor of its own.
-inline bool is_plain_step(const core::Problem& problem, const plan::DecodeCut& cut, StepTypes types) {
-  return is_plain_step(DecodeCall::of(problem, cut, nullptr, nullptr, Predecessor::kUnknown, {}), types);
+inline bool is_plain_step(const core::Problem& problem, const plan::DecodeSchedule& schedule, StepTypes types) {
+  return is_plain_step(DecodeCall::of(problem, schedule, nullptr, nullptr, Predecessor::kUnknown, {}), types);
 }
 
 // That copy, or else the original, of a DecodeCall or of parameters that have one as `call`.

@@ -35,7 +35,7 @@ class alignas(kCounterBytes) SharedCounter {
     return close_after_last(add_unordered(1), draws, errors);
   }
 
-  // These are also for merge_together.cuh, which counts in another way.
+  // These are also for cooperative_combine.cuh, which counts in another way.
   template <class IsPossible>
   HEEDFUL_DEVICE void open_unless(IsPossible is_possible, uint64_t start_time) {
     const uint64_t seen = arch::load_relaxed(&word_);

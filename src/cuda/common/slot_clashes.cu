@@ -51,8 +51,8 @@ HEEDFUL_DEVICE void insert(const Parameters& parameters, int32_t number) {
 // The attention kernels report any other bad index data.
 __global__ void __launch_bounds__(kThreads, 1) slot_clashes_kernel(const __grid_constant__ Parameters parameters) {
   const core::Batching& batching = parameters.batching;
-  arch::let_next_kernel_start();
-  arch::wait_for_earlier_kernels();
+  arch::pdl_launch_dependents();
+  arch::pdl_wait();
   for (int64_t index = threadIdx.x; index < batching.batch; index += kThreads) parameters.clashes[index] = {};
   if (!core::may_share_slots(batching) || has_bad_offsets(batching, nullptr)) return;
   for (int64_t entry = threadIdx.x; entry >> parameters.log_entries == 0; entry += kThreads) {

@@ -9,46 +9,46 @@
 namespace heedful::gpu {
 
 inline constexpr int kTokenThreads = 256;
-inline constexpr int kMostBlockTokens = 32;
+inline constexpr int kMaxCtaTokens = 32;
 
 struct TokenSharing {
   int64_t tokens;
-  int32_t row_tokens;    // of the tensor that they are counted in
-  int32_t block_tokens;  // a power of two
+  int32_t row_tokens;  // of the tensor that they are counted in
+  int32_t cta_tokens;  // a power of two
 
   // Few tokens are spread out, to be done soon; many share the cost of a block.
   static TokenSharing of(const core::HeadTensor& tensor) {
-    constexpr int64_t kResidentBlocks = 512;
+    constexpr int64_t kResidentCtas = 512;
     const int64_t tokens = int64_t{tensor.outers} * tensor.tokens;
     const auto each =
-        static_cast<uint32_t>(core::clamp<int64_t>(core::ceil_div(tokens, kResidentBlocks), 1, kMostBlockTokens));
+        static_cast<uint32_t>(core::clamp<int64_t>(core::ceil_div(tokens, kResidentCtas), 1, kMaxCtaTokens));
     return {tokens, tensor.tokens, static_cast<int32_t>(std::bit_ceil(each))};
   }
 
   Grid grid() const {
-    constexpr int64_t kMostBlocks = 1 << 16;
-    return {static_cast<uint32_t>(core::min(core::ceil_div<int64_t>(tokens, block_tokens), kMostBlocks))};
+    constexpr int64_t kMaxCtas = 1 << 16;
+    return {static_cast<uint32_t>(core::min(core::ceil_div<int64_t>(tokens, cta_tokens), kMaxCtas))};
   }
 };
 
 // locate(place) gives a token's TokenMove. Then a share of the block's threads calls move(token's move, share).
 template <class Locate, class Move>
 HEEDFUL_DEVICE void move_tokens(const TokenSharing& sharing, Locate locate, Move move) {
-  __shared__ alignas(TokenMove) uint8_t storage[kMostBlockTokens * sizeof(TokenMove)];
+  __shared__ alignas(TokenMove) uint8_t storage[kMaxCtaTokens * sizeof(TokenMove)];
   auto* const moves = reinterpret_cast<TokenMove*>(storage);
   const auto thread = static_cast<int32_t>(threadIdx.x);
-  const int32_t token_threads = kTokenThreads / sharing.block_tokens;
-  const int64_t step = int64_t{gridDim.x} * sharing.block_tokens;
-  for (int64_t first = int64_t{blockIdx.x} * sharing.block_tokens; first < sharing.tokens; first += step) {
+  const int32_t token_threads = kTokenThreads / sharing.cta_tokens;
+  const int64_t step = int64_t{gridDim.x} * sharing.cta_tokens;
+  for (int64_t first = int64_t{blockIdx.x} * sharing.cta_tokens; first < sharing.tokens; first += step) {
     const int64_t index = first + thread;
-    if (thread < sharing.block_tokens) {
+    if (thread < sharing.cta_tokens) {
       const auto outer = static_cast<int32_t>(sharing.row_tokens == 1 ? index : index / sharing.row_tokens);
       const core::CachePlace place{outer, static_cast<int32_t>(index - (int64_t{outer} * sharing.row_tokens))};
       moves[thread] = index < sharing.tokens ? locate(place) : TokenMove{};
     }
     __syncthreads();
     const TokenMove own = moves[thread / token_threads];
-    if (own.exists) move(own, core::Share{thread % token_threads, token_threads});
+    if (own.exists) move(own, core::Slice{thread % token_threads, token_threads});
     __syncthreads();
   }
 }

@@ -25,7 +25,7 @@ const Instance& instance(size_t config) {
 std::string_view kernel_name(size_t config) { return instance(config).name; }
 
 void run(const Launch& launch, const core::Execution& execution) {
-  gpu::launch(instance(launch.config).kernel, {.blocks = launch.blocks, .starts_early = false}, execution,
+  gpu::launch(instance(launch.config).kernel, {.ctas = launch.ctas, .uses_pdl = false}, execution,
               KernelParameters<ScaledFp8Store>{launch.parameters, {}});
 }
 

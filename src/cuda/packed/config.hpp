@@ -13,8 +13,8 @@ namespace heedful::packed {
 // A block of threads takes a block of one head's queries.
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kSlabs = core::kBlockFragments / kWarps;  // of 16 rows, which share each load of K and V
-inline constexpr int kResidentBlocks = 2;
+inline constexpr int kMTiles = core::kBlockFragments / kWarps;  // of 16 rows, which share each load of K and V
+inline constexpr int kResidentCtas = 2;
 
 struct Config {
   int width;
@@ -76,7 +76,7 @@ struct Parameters {
 
 struct Launch {
   size_t config;  // in kConfigs
-  uint32_t blocks;
+  uint32_t ctas;
   Parameters parameters;
 };
 

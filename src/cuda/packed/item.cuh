@@ -16,7 +16,7 @@ inline constexpr int kTileKeys = kConfig.general ? 32 : (HEEDFUL_FOR_TURING ? 40
 struct Item {
   core::WorkItem work;  // its keys count from the first packed one, and its tiles never straddle a block
   core::Sequence sequence;
-  core::RowPacking packing;
+  core::GqaPacking packing;
   core::KeyRange first_window;
   int64_t query_block;  // these two are indices in the packed tensors
   int64_t first_key_block;
@@ -27,7 +27,7 @@ struct Item {
   int32_t first_row_warp;
 
   HEEDFUL_DEVICE bool has_rows() const {
-    return first_row_warp * kSlabs * tile::kWarpRows < work.rows.count - work.first_query;
+    return first_row_warp * kMTiles * tile::kWarpRows < work.rows.count - work.first_query;
   }
   HEEDFUL_DEVICE bool has_keys() const { return work.tiles.sinks.keys.size() + work.tiles.window.keys.size() > 0; }
 
@@ -43,9 +43,9 @@ struct Item {
     key_warps = kWarps / row_warps;
     const core::Problem& problem = parameters.problem;
     const core::Batching& batching = problem.batching;
-    const int32_t columns = parameters.items / parameters.query_blocks;
-    const plan::BlockPlace place = parameters.order.place(index, columns, parameters.query_blocks);
-    const int32_t outer = place.column / problem.shape.heads;
+    const int32_t head_groups = parameters.items / parameters.query_blocks;
+    const plan::BlockPlace place = parameters.order.place(index, head_groups, parameters.query_blocks);
+    const int32_t outer = place.head_group / problem.shape.heads;
     // With bad offsets, the entry after the last sequence takes all packed rows.
     const BlockMap queries{bad_offsets ? core::Vector<int32_t>{} : batching.cu_seqlens_q};
     core::WorkItem found{};
@@ -53,8 +53,8 @@ struct Item {
         bad_offsets && batching.cu_seqlens_q ? batching.batch : queries.sequence_of(batching.batch, outer, place.block);
     found.first_query = static_cast<int32_t>(core::min<int64_t>(
         int64_t{place.block - queries.first_block(found.sequence)} * core::kBlockTokens, core::kMaxTokens));
-    found.first_head = place.column % problem.shape.heads;
-    found.kv_head = found.first_head / problem.shape.group();
+    found.first_head = place.head_group % problem.shape.heads;
+    found.kv_head = found.first_head / problem.shape.gqa_ratio();
     sequence = plan::resolve_any(batching, found.sequence, bad_offsets);
     if (parameters.plan != nullptr && !bad_offsets) {
       sequence.fault = plan::resolve_planned(batching, parameters.plan[found.sequence], false).fault;
@@ -66,14 +66,14 @@ struct Item {
       range->origin -= range->origin % tile_keys;
     work = found;
     last_tile = found.tiles.count() - 1;
-    packing = core::RowPacking::of(1, core::kBlockTokens);
+    packing = core::GqaPacking::of(1, core::kBlockTokens);
     if (!has_keys()) return;
 
     const BlockMap keys{batching.cu_seqlens_k};
     const core::PackedOperands& operands = parameters.operands;
     query_block = operands.q.index(outer, found.first_head, place.block);
     first_key_block = operands.k.index(keys.outer(found.sequence), found.kv_head, keys.first_block(found.sequence));
-    query_exponent = core::clamp(operands.q.exponents[query_block], -core::kMostExponent, core::kMostExponent);
+    query_exponent = core::clamp(operands.q.exponents[query_block], -core::kMaxExponent, core::kMaxExponent);
     first_window = core::first_window_of(found, problem.rules);
   }
 
@@ -87,11 +87,11 @@ struct Item {
                                   {static_cast<int32_t>(threadIdx.x), kThreads});
     }
     gpu::record_fault(parameters.errors, fault);
-    if (fault) work.spoiled = 1;
+    if (fault) work.poisoned = 1;
   }
 
-  HEEDFUL_DEVICE tile::WarpRows rows_of(const core::MaskRules& rules, int warp, int slab) const {
-    return {packing, rules, 0, ((warp * kSlabs) + slab) * tile::kWarpRows};
+  HEEDFUL_DEVICE tile::WarpRows rows_of(const core::MaskRules& rules, int warp, int m_tile) const {
+    return {packing, rules, 0, ((warp * kMTiles) + m_tile) * tile::kWarpRows};
   }
 };
 

@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "cuda/packed/epilogues.cuh"
-#include "cuda/packed/products.cuh"
-#include "cuda/packed/weights.cuh"
+#include "cuda/packed/gemms.cuh"
+#include "cuda/packed/softmax.cuh"
 #include "cuda/tile/segment_totals.cuh"
 
 namespace heedful::packed {
@@ -18,9 +18,9 @@ class Attention {
         problem_(parameters.problem),
         item_(item),
         warp_(item.first_row_warp + (warp & (item.row_warps - 1))),
-        weights_(problem_, item, warp_) {
+        softmax_(problem_, item, warp_) {
 #pragma unroll
-    for (auto& slab : out_) slab.clear();
+    for (auto& m_tile : out_) m_tile.clear();
   }
 
   HEEDFUL_DEVICE void add_tiles(QueryStore<kConfig>& store) {
@@ -31,43 +31,42 @@ class Attention {
     const auto tile_at = [&](int index) {
       return kConfig.general ? work.tiles.at(index, kKeys) : work.tiles.window.at(index, kKeys);
     };
-    Products<kConfig> products(store, source(operands.q, item_.query_block, 0), source(operands.k, tile_at(first)),
-                               warp_);
+    Gemms<kConfig> gemms(store, source(operands.q, item_.query_block, 0), source(operands.k, tile_at(first)), warp_);
     const auto add_tile = [&](int index) {
       const core::KeyTile keys = tile_at(index);
       const int32_t key_exponent = __ldg(operands.k.exponents + block_of(keys));
       const int32_t value_exponent = __ldg(operands.v.exponents + block_of(keys));
       float score_factor;
       float value_factor;
-      typename Products<kConfig>::Scores scores[kSlabs];
+      typename Gemms<kConfig>::Scores scores[kMTiles];
       // A later use would also wait for V, whose loads share a counter with these.
-      products.multiply_keys(scores, source(operands.k, keys), source(operands.v, keys), [&] {
+      gemms.gemm_qk(scores, source(operands.k, keys), source(operands.v, keys), [&] {
         score_factor = core::power_of_two(item_.query_exponent +
-                                          core::clamp(key_exponent, -core::kMostExponent, core::kMostExponent));
+                                          core::clamp(key_exponent, -core::kMaxExponent, core::kMaxExponent));
         value_factor = core::power_of_two(value_exponent);
         arch::pin(score_factor);
         arch::pin(value_factor);
       });
-      weights_.make(scores, out_, score_factor, keys, work.inner.contains(index));
-      products.multiply_values(out_, scores, value_factor, source(operands.v, keys),
-                               source(operands.k, tile_at(min(index + item_.key_warps, item_.last_tile))));
+      softmax_.make(scores, out_, score_factor, keys, work.inner.contains(index));
+      gemms.gemm_pv(out_, scores, value_factor, source(operands.v, keys),
+                    source(operands.k, tile_at(min(index + item_.key_warps, item_.last_tile))));
     };
-    tile::SegmentTotals<kConfig.width / 2> totals[kSlabs];
+    tile::SegmentTotals<kConfig.width / 2> totals[kMTiles];
     int index = first;
     do {
-      weights_.reset();
+      softmax_.reset();
 #pragma unroll
-      for (auto& slab : out_) slab.clear();
+      for (auto& m_tile : out_) m_tile.clear();
 #pragma unroll 1
       do {
         add_tile(index);
         index += item_.key_warps;
       } while (index <= item_.last_tile && (index & (kSegmentTiles - 1)) >= item_.key_warps);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        weights_.finish(slab, states_[slab]);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        softmax_.finish(m_tile, states_[m_tile]);
         if (item_.last_tile < kSegmentTiles) continue;
-        totals[slab].add(states_[slab], out_[slab].values, index - item_.key_warps < kSegmentTiles);
+        totals[m_tile].add(states_[m_tile], out_[m_tile].values, index - item_.key_warps < kSegmentTiles);
       }
     } while (index <= item_.last_tile);
   }
@@ -76,31 +75,31 @@ class Attention {
   HEEDFUL_DEVICE void finish(QueryStore<kConfig>& store, const Epilogue& epilogue) {
     const core::WorkItem& work = item_.work;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      auto& states = states_[slab];
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      auto& states = states_[m_tile];
 #pragma unroll 1
       for (int takers = kWarps / 2; takers >= item_.row_warps; takers /= 2) {
-        add_later_keys(store, takers * arch::kWarpThreads, states, out_[slab]);
+        add_later_keys(store, takers * arch::kWarpThreads, states, out_[m_tile]);
       }
       if (has_later_keys()) continue;
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
-        const tile::Row at = item_.rows_of(problem_.rules, warp_, slab).of_lane(work, row);
+        const tile::Row at = item_.rows_of(problem_.rules, warp_, m_tile).of_lane(work, row);
         const core::RowResult result = tile::finish_row(states[row], problem_, work, at);
         if (problem_.lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, work, at);
         // A row with no query is empty even beside a NaN value.
         const float factor = result.factor * tile::output_scale(problem_.scales, work);
-        out_[slab].each_in_row(row, [&](float& sum, int) { sum = (at.live ? sum : 0.0F) * factor; });
+        out_[m_tile].each_in_row(row, [&](float& sum, int) { sum = (at.live ? sum : 0.0F) * factor; });
       }
     }
     if (has_later_keys()) return;
     // An epilogue for every output type is most of the kernel's code, so there is one copy of it.
-    static_assert(kSlabs == 2);
+    static_assert(kMTiles == 2);
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab, out_[0] = out_[1]) {
-      Products<kConfig>::put_in_order(out_[0], warp_);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile, out_[0] = out_[1]) {
+      Gemms<kConfig>::put_in_order(out_[0], warp_);
       if (problem_.out.dtype == DType::kFloat16) out_[0].each([](float& value, int) { keep_in_fp16(value); });
-      OutputTile<kConfig.width> output{out_[0], problem_, work, item_.rows_of(problem_.rules, warp_, slab),
+      OutputTile<kConfig.width> output{out_[0], problem_, work, item_.rows_of(problem_.rules, warp_, m_tile),
                                        parameters_.output_in_chunks};
       epilogue(output);
     }
@@ -115,12 +114,12 @@ class Attention {
   // The first `takers` threads add what the next as many have summed. For all warps together.
   HEEDFUL_DEVICE void add_later_keys(QueryStore<kConfig>& store, uint32_t takers,
                                      core::SoftmaxState (&states)[tile::kLaneRows],
-                                     tile::Fragment<kConfig.width>& sums) const {
-    constexpr int kSums = sizeof(sums) / sizeof(float);
+                                     tile::Fragment<kConfig.width>& acc) const {
+    constexpr int kValues = sizeof(acc) / sizeof(float);
     constexpr int kPairs = kThreads / 2;
     struct Exchange {
       core::SoftmaxState states[tile::kLaneRows][kPairs];
-      float sums[kSums][kPairs];
+      float acc[kValues][kPairs];
     };
     static_assert(sizeof(Exchange) <= sizeof(store));
     auto& exchange = reinterpret_cast<Exchange&>(store);
@@ -130,19 +129,19 @@ class Attention {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) exchange.states[row][pair] = states[row];
 #pragma unroll
-      for (int index = 0; index < kSums; ++index) exchange.sums[index][pair] = sums.values[index];
+      for (int index = 0; index < kValues; ++index) exchange.acc[index][pair] = acc.values[index];
     }
     __syncthreads();
     if (threadIdx.x >= takers) return;
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       const core::SoftmaxState later = exchange.states[row][pair];
-      const float reference = fmaxf(states[row].reference, later.reference);
-      const float own_weight = core::relative_weight(states[row].reference, reference);
-      const float later_weight = core::relative_weight(later.reference, reference);
-      states[row] = {reference, (states[row].sum * own_weight) + (later.sum * later_weight)};
-      sums.each_in_row(row, [&](float& sum, int) {
-        sum = (sum * own_weight) + (exchange.sums[&sum - sums.values][pair] * later_weight);
+      const float row_max = fmaxf(states[row].row_max, later.row_max);
+      const float own_weight = core::relative_weight(states[row].row_max, row_max);
+      const float later_weight = core::relative_weight(later.row_max, row_max);
+      states[row] = {row_max, (states[row].row_sum * own_weight) + (later.row_sum * later_weight)};
+      acc.each_in_row(row, [&](float& sum, int) {
+        sum = (sum * own_weight) + (exchange.acc[&sum - acc.values][pair] * later_weight);
       });
     }
   }
@@ -172,18 +171,18 @@ class Attention {
   const core::Problem& problem_;
   const Item& item_;
   const int warp_;  // whose rows these would be in a whole item
-  std::conditional_t<kConfig.general, GeneralWeights<kConfig>, PlainWeights<kConfig>> weights_;
-  core::SoftmaxState states_[kSlabs][tile::kLaneRows];  // once the tiles have been added
-  tile::Fragment<kConfig.width> out_[kSlabs];
+  std::conditional_t<kConfig.general, GeneralSoftmax<kConfig>, PlainSoftmax<kConfig>> softmax_;
+  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // once the tiles have been added
+  tile::Fragment<kConfig.width> out_[kMTiles];
 };
 
 template <Config kConfig, class Epilogue>
-HEEDFUL_DEVICE void run_block(const Parameters& parameters, const Epilogue& epilogue) {
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters, const Epilogue& epilogue) {
   __shared__ QueryStore<kConfig> store;
   __shared__ alignas(Item) uint8_t item_bytes[sizeof(Item)];
   Item& item = *reinterpret_cast<Item*>(item_bytes);
   arch::prefetch_parameters<kThreads>(parameters);
-  arch::wait_for_earlier_kernels();
+  arch::pdl_wait();
   const bool bad_offsets = gpu::has_bad_offsets(parameters.problem.batching, parameters.errors);
 #pragma unroll 1
   for (uint32_t piece = blockIdx.x; piece < parameters.pieces.count(); piece += gridDim.x) {
@@ -207,9 +206,9 @@ struct KernelParameters {
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <size_t kIndex, class Epilogue>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentCtas)
     kernel(const __grid_constant__ KernelParameters<Epilogue> parameters) {
-  run_block<kConfigs[kIndex]>(parameters.call, parameters.epilogue);
+  run_cta<kConfigs[kIndex]>(parameters.call, parameters.epilogue);
 }
 
 }  // namespace heedful::packed

@@ -10,15 +10,15 @@ namespace {
 size_t choose_config(const core::Problem& problem, int32_t width) {
   core::Problem unmasked = problem;
   if (problem.scoring.mask.query_stride == 0) unmasked.scoring.mask = {};
-  const bool general = core::needs_general_kernel(unmasked) || !core::can_be_softmax_unit(problem.scoring.scale) ||
+  const bool general = core::needs_general_kernel(unmasked) || !core::can_be_softmax_scale(problem.scoring.scale) ||
                        !problem.scales.q.is_one() || !problem.scales.k.is_one();
   return config_index(width, general);
 }
 
 // Kernels count blocks in 32 bits.
-int32_t checked_blocks(const char* name, int64_t blocks, int64_t columns) {
-  if (blocks <= core::kMaxTokens / core::max<int64_t>(columns, 1)) return static_cast<int32_t>(blocks);
-  core::fail(HEEDFUL_UNSUPPORTED, name, ": got ", columns, " heads in all with ", blocks,
+int32_t checked_blocks(const char* name, int64_t blocks, int64_t head_groups) {
+  if (blocks <= core::kMaxTokens / core::max<int64_t>(head_groups, 1)) return static_cast<int32_t>(blocks);
+  core::fail(HEEDFUL_UNSUPPORTED, name, ": got ", head_groups, " heads in all with ", blocks,
              " blocks of tokens each, too many for one call with FP16 sums; give fewer");
 }
 
@@ -28,14 +28,14 @@ int32_t query_blocks(const core::Problem& problem) {
                         int64_t{problem.q.outers} * problem.shape.heads);
 }
 
-// A block alone on a multiprocessor is hardly quicker than one of two, so a last wave that is at most half full is
-// halved. The multiprocessors' first free places come together, so if few halves miss those, they are halved again.
-Pieces cut_last_wave(const core::Scheduling& scheduling, int32_t items, int32_t multiprocessors) {
-  const int32_t left = items % (kResidentBlocks * multiprocessors);
-  const bool may_cut = !scheduling.batch_invariant && scheduling.splits == 0 && scheduling.sm_margin == 0;
-  if (!may_cut || 2 * left > kResidentBlocks * multiprocessors) return {items};
-  const int32_t late = 2 * left % multiprocessors;
-  const int32_t halved_again = 2 * late <= multiprocessors ? late : 0;
+// A block alone on an SM is hardly quicker than one of two, so a last wave that is at most half full is
+// halved. The SMs' first free places come together, so if few halves miss those, they are halved again.
+Pieces divide_last_wave(const core::Scheduling& scheduling, int32_t items, int32_t sms) {
+  const int32_t left = items % (kResidentCtas * sms);
+  const bool may_divide = !scheduling.batch_invariant && scheduling.splits == 0 && scheduling.sm_margin == 0;
+  if (!may_divide || 2 * left > kResidentCtas * sms) return {items};
+  const int32_t late = 2 * left % sms;
+  const int32_t halved_again = 2 * late <= sms ? late : 0;
   return {items - left, (2 * left) - halved_again, 2 * halved_again};
 }
 
@@ -57,8 +57,8 @@ struct Workspace {
                                 blocks, width};
     };
     const int64_t key_outers = batching.cu_seqlens_k ? 1 : batching.batch;
-    const int32_t most_keys = batching.cu_seqlens_k ? batching.k_slots : batching.max_len_k;
-    const int32_t key_blocks = checked_blocks("k", BlockMap{batching.cu_seqlens_k}.blocks(batching.batch, most_keys),
+    const int32_t max_keys = batching.cu_seqlens_k ? batching.k_slots : batching.max_len_k;
+    const int32_t key_blocks = checked_blocks("k", BlockMap{batching.cu_seqlens_k}.blocks(batching.batch, max_keys),
                                               key_outers * shape.kv_heads);
     operands.q = place(problem.q.outers, shape.heads, query_blocks(problem));
     operands.k = place(key_outers, shape.kv_heads, key_blocks);
@@ -70,9 +70,9 @@ struct Workspace {
 
 Route route(const core::Problem& problem, int32_t device) {
   gpu::check_support(problem, device);
-  if (const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v); dim > core::kMostPackedDim) {
+  if (const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v); dim > core::kMaxPackedDim) {
     core::fail(HEEDFUL_UNSUPPORTED, "accumulate: got fp16 with a head dim of ", dim, "; it takes up to ",
-               core::kMostPackedDim, ", so use fp32");
+               core::kMaxPackedDim, ", so use fp32");
   }
   if (gpu::must_split(problem.scheduling)) {
     core::fail(HEEDFUL_UNSUPPORTED,
@@ -86,25 +86,25 @@ void pack_and_attend(const core::Problem& problem, const core::Execution& execut
   if (problem.k_new) gpu::append_kv(core::append_of(problem), execution);
   const Workspace workspace(problem, std::bit_cast<uintptr_t>(gpu::first_line(execution.workspace)));
   const Launch launch = prepare(problem, workspace.operands, execution);
-  if (launch.blocks == 0) return;
+  if (launch.ctas == 0) return;
   pack_call(problem, workspace.operands, execution);
   run(launch, execution);
 }
 
 Launch prepare(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
-  const int32_t multiprocessors = gpu::usable_multiprocessors(problem.scheduling, execution.device);
+  const int32_t sms = gpu::usable_sms(problem.scheduling, execution.device);
   const int32_t blocks = query_blocks(problem);
   const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
   const bool level = problem.rules.right == core::kUnbounded;
-  const Pieces pieces = level ? cut_last_wave(problem.scheduling, items, multiprocessors) : Pieces{items};
+  const Pieces pieces = level ? divide_last_wave(problem.scheduling, items, sms) : Pieces{items};
   return {.config = choose_config(problem, operands.q.width),
-          // Blocks spread over all multiprocessors, so only having fewer of them leaves some free.
-          .blocks = problem.scheduling.sm_margin != 0 ? core::min(items, multiprocessors) : pieces.count(),
+          // Blocks spread over all SMs, so only having fewer of them leaves some free.
+          .ctas = problem.scheduling.sm_margin != 0 ? core::min(items, sms) : pieces.count(),
           .parameters = {.operands = operands,
                          .query_blocks = blocks,
                          .items = items,
                          .pieces = pieces,
-                         .order = {problem.shape.group(), level ? 1 : 2 * kResidentBlocks * multiprocessors},
+                         .order = {problem.shape.gqa_ratio(), level ? 1 : 2 * kResidentCtas * sms},
                          .output_in_chunks = gpu::has_output_in_chunks(problem),
                          .plan = plan::planned_sequences(problem),
                          .errors = execution.errors,
@@ -112,7 +112,7 @@ Launch prepare(const core::Problem& problem, const core::PackedOperands& operand
 }
 
 void attend(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
-  if (const Launch launch = prepare(problem, operands, execution); launch.blocks != 0) run(launch, execution);
+  if (const Launch launch = prepare(problem, operands, execution); launch.ctas != 0) run(launch, execution);
 }
 
 }  // namespace heedful::packed

@@ -10,7 +10,7 @@ namespace {
 
 using Kind = TokenSource::Kind;
 
-constexpr int kPackingBlocks = 3;  // on a multiprocessor
+constexpr int kPackingCtas = 3;  // on an SM
 
 // Heads come first, since the heads of a token are usually neighbours in memory.
 struct BlockPlace {
@@ -26,7 +26,7 @@ struct BlockPlace {
 
 struct TensorJob {
   core::PackProblem problem;
-  bool in_runs;
+  bool vectorized;
   uint32_t blocks;
 };
 
@@ -35,19 +35,19 @@ struct TensorParameters {
   core::Fault* errors;
 };
 
-__global__ void __launch_bounds__(kPackThreads, kPackingBlocks)
+__global__ void __launch_bounds__(kPackThreads, kPackingCtas)
     pack_tensors_kernel(const __grid_constant__ TensorParameters parameters) {
   const TensorJob& job = parameters.jobs[blockIdx.y];
   const core::PackProblem& problem = job.problem;
   if (blockIdx.x >= job.blocks) return;
-  arch::wait_for_earlier_kernels();
+  arch::pdl_wait();
   BlockPlace place = BlockPlace::of(blockIdx.x, problem.packed.heads, problem.end_block() - problem.first_block());
   place.block += problem.first_block();
   const int32_t first_token = (place.block * core::kBlockTokens) - problem.offset;  // of the source
   const BlockToPack block{
       problem.operand,     problem.source, place.head,
       problem.dim,         problem.rotary, static_cast<bool>(problem.rotary),
-      job.in_runs,         problem.packed, problem.packed.index(place.outer, place.head, place.block),
+      job.vectorized,      problem.packed, problem.packed.index(place.outer, place.head, place.block),
       max(-first_token, 0)};
   BlockPacker::run(block, [&](int32_t row) -> TokenSource {
     const int32_t token = first_token + row;
@@ -64,8 +64,8 @@ struct CallJob {
   core::Operand operand;
   core::HeadTensor source;
   int32_t dim;
-  bool turns;
-  bool in_runs;
+  bool rotates;
+  bool vectorized;
   BlockMap map;
   core::PackedTensor packed;
   uint32_t blocks;
@@ -84,22 +84,22 @@ HEEDFUL_DEVICE TokenSource locate_query(const core::Problem& problem, const core
 }
 
 HEEDFUL_DEVICE TokenSource locate_key(const core::Problem& problem, const core::Sequence& sequence, int32_t key,
-                                      bool turns) {
+                                      bool rotates) {
   if (!core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k).contains(key)) return {};
   const int32_t slot = sequence.leftpad + key;
   const core::CachePlace place = core::locate_slot(problem.batching, sequence.slots, slot);
   if (core::check_page(problem.batching, 0, place.outer)) return {};
-  return {Kind::kRow, place, turns ? core::slot_rotary_position(problem.rotary, sequence.slots, slot) : 0};
+  return {Kind::kRow, place, rotates ? core::slot_rotary_position(problem.rotary, sequence.slots, slot) : 0};
 }
 
 // The attention kernel that follows reports any bad index data.
-__global__ void __launch_bounds__(kPackThreads, kPackingBlocks)
+__global__ void __launch_bounds__(kPackThreads, kPackingCtas)
     pack_call_kernel(const __grid_constant__ CallParameters parameters) {
   const CallJob& job = parameters.jobs[blockIdx.y];
   const core::Problem& problem = parameters.problem;
   const core::Batching& batching = problem.batching;
   if (blockIdx.x >= job.blocks) return;
-  arch::wait_for_earlier_kernels();
+  arch::pdl_wait();
   if (gpu::has_bad_offsets(batching, nullptr)) return;
   const BlockPlace place = BlockPlace::of(blockIdx.x, job.packed.heads, job.packed.blocks);
   const int32_t index = job.map.sequence_of(batching.batch, place.outer, place.block);
@@ -113,14 +113,14 @@ __global__ void __launch_bounds__(kPackThreads, kPackingBlocks)
                           place.head,
                           job.dim,
                           problem.rotary,
-                          job.turns,
-                          job.in_runs,
+                          job.rotates,
+                          job.vectorized,
                           job.packed,
                           job.packed.index(place.outer, place.head, place.block),
                           0};
   BlockPacker::run(block, [&](int32_t row) {
     const int32_t token = (own_block * core::kBlockTokens) + row;
-    return is_queries ? locate_query(problem, sequence, token) : locate_key(problem, sequence, token, job.turns);
+    return is_queries ? locate_query(problem, sequence, token) : locate_key(problem, sequence, token, job.rotates);
   });
 }
 
@@ -131,27 +131,27 @@ const gpu::Kernel kPackCall{reinterpret_cast<const void*>(pack_call_kernel), kPa
 
 void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) {
   TensorParameters parameters{.errors = execution.errors};
-  gpu::Grid grid{.blocks = 0, .rows = 0};
+  gpu::Grid grid{.ctas = 0, .rows = 0};
   for (const core::PackProblem& problem : problems) {
     const auto blocks = static_cast<uint32_t>(int64_t{problem.end_block() - problem.first_block()} *
                                               problem.source.outers * problem.packed.heads);
     parameters.jobs[grid.rows++] = {
-        problem, gpu::moves_in_runs(problem.source, problem.dim) && gpu::turns_in_runs(problem.rotary), blocks};
-    grid.blocks = core::max(grid.blocks, blocks);
+        problem, gpu::can_vectorize(problem.source, problem.dim) && gpu::can_vectorize_rotary(problem.rotary), blocks};
+    grid.ctas = core::max(grid.ctas, blocks);
   }
-  if (grid.blocks != 0) gpu::launch(kPackTensors, grid, execution, parameters);
+  if (grid.ctas != 0) gpu::launch(kPackTensors, grid, execution, parameters);
 }
 
 void pack_call(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
   const core::Batching& batching = problem.batching;
-  gpu::Grid grid{.blocks = 0, .rows = 3};
-  const auto job = [&](core::Operand operand, const core::HeadTensor& source, int32_t dim, bool turns,
+  gpu::Grid grid{.ctas = 0, .rows = 3};
+  const auto job = [&](core::Operand operand, const core::HeadTensor& source, int32_t dim, bool rotates,
                        const core::PackedTensor& packed) {
     const BlockMap map{operand == core::Operand::kQueries ? batching.cu_seqlens_q : batching.cu_seqlens_k};
-    const bool in_runs = gpu::moves_in_runs(source, dim) && (!turns || gpu::turns_in_runs(problem.rotary));
+    const bool vectorized = gpu::can_vectorize(source, dim) && (!rotates || gpu::can_vectorize_rotary(problem.rotary));
     const auto blocks = static_cast<uint32_t>(packed.index(map.offsets ? 1 : batching.batch, 0, 0));
-    grid.blocks = core::max(grid.blocks, blocks);
-    return CallJob{operand, source, dim, turns, in_runs, map, packed, blocks};
+    grid.ctas = core::max(grid.ctas, blocks);
+    return CallJob{operand, source, dim, rotates, vectorized, map, packed, blocks};
   };
   const CallParameters parameters{
       {job(core::Operand::kQueries, problem.q, problem.shape.dim, static_cast<bool>(problem.rotary), operands.q),

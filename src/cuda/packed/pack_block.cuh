@@ -27,8 +27,8 @@ struct BlockToPack {
   int32_t head;
   int32_t dim;
   const core::Rotary& rotary;
-  bool turns;
-  bool in_runs;
+  bool rotates;
+  bool vectorized;
   const core::PackedTensor& packed;
   int64_t index;        // in `packed`
   int32_t kept_tokens;  // that the block already holds
@@ -46,7 +46,8 @@ class BlockPacker {
     __syncthreads();
     if (threadIdx.x < core::kBlockTokens) shared.tokens[threadIdx.x] = locate(static_cast<int32_t>(threadIdx.x));
     __syncthreads();
-    block.in_runs && !block.turns && core::is_16_bit(block.source.dtype) ? packer.copy_rows() : packer.convert_rows();
+    block.vectorized && !block.rotates && core::is_16_bit(block.source.dtype) ? packer.copy_rows()
+                                                                              : packer.convert_rows();
     __syncthreads();
     // FP16 holds FP8 exactly.
     block.source.dtype == DType::kBFloat16 ? packer.store<DType::kBFloat16>() : packer.store<DType::kFloat16>();
@@ -56,7 +57,7 @@ class BlockPacker {
   static constexpr int kChunkValues = 8;
 
   struct Shared {
-    arch::SwizzledTile<core::kBlockTokens, 2 * core::kMostPackedDim> rows;
+    arch::SwizzledTile<core::kBlockTokens, 2 * core::kMaxPackedDim> rows;
     TokenSource tokens[core::kBlockTokens];
     float largest[kPackWarps];
   };
@@ -72,7 +73,7 @@ class BlockPacker {
   // Calls visit(row, chunk), with a row's chunks in neighbouring lanes.
   template <class Visit>
   HEEDFUL_DEVICE void each_chunk(Visit visit) const {
-    constexpr int kRowThreads = core::kMostPackedDim / kChunkValues;
+    constexpr int kRowThreads = core::kMaxPackedDim / kChunkValues;
     const int chunk = static_cast<int>(threadIdx.x % kRowThreads);
     if (chunk * kChunkValues >= block_.packed.width) return;
 #pragma unroll
@@ -88,11 +89,11 @@ class BlockPacker {
           static_cast<const uint4*>(block_.source.row(token.place.outer, token.place.token, block_.head));
       if (token.kind == TokenSource::Kind::kNaN)
         return arch::store_chunk(shared_.rows.address(row, chunk), filling(token));
-      arch::copy_part_of_chunk(
+      arch::cp_async_bytes(
           shared_.rows.address(row, chunk), source + chunk,
           token.kind == TokenSource::Kind::kRow && chunk * kChunkValues < block_.dim ? arch::kChunkBytes : 0);
     });
-    arch::wait_for_copies();
+    arch::cp_async_wait_all();
   }
 
   HEEDFUL_DEVICE void convert_rows() const {
@@ -100,16 +101,16 @@ class BlockPacker {
         [&](int row, int chunk) { arch::store_chunk(shared_.rows.address(row, chunk), filling(shared_.tokens[row])); });
     __syncthreads();
     const DType stored = block_.source.dtype;
-    tile::with_run_length(block_.in_runs, [&]<int kRun>() {
-      const int pieces = tile::HeadPiece<kRun>::count(block_.dim);
+    tile::with_vec_length(block_.vectorized, [&]<int kVec>() {
+      const int pieces = tile::HeadPiece<kVec>::count(block_.dim);
 #pragma unroll 1
       for (int index = threadIdx.x; index < core::kBlockTokens * pieces; index += kPackThreads) {
         const int row = index / pieces;
         const TokenSource token = shared_.tokens[row];
         if (token.kind != TokenSource::Kind::kRow) continue;
-        tile::HeadPiece<kRun> piece(index % pieces, block_.dim, block_.rotary, block_.turns);
-        piece.load_turned(tile::RowChannels(block_.source, token.place, block_.head), stored, token.position);
-        if (block_.turns) piece.round_if_fp8(stored);
+        tile::HeadPiece<kVec> piece(index % pieces, block_.dim, block_.rotary, block_.rotates);
+        piece.load_rotated(tile::RowChannels(block_.source, token.place, block_.head), stored, token.position);
+        if (block_.rotates) piece.round_if_fp8(stored);
         piece.store([&](int channel) { return shared_.rows.at(row, 2 * channel); },
                     stored == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16);
       }
@@ -131,14 +132,14 @@ class BlockPacker {
     const uint32_t address =
         shared_.rows.address(first_token + (arch::lane() % 8) + (8 * (is_keys ? matrix / 2 : matrix % 2)),
                              (2 * step) + (is_keys ? matrix % 2 : matrix / 2));
-    tile::StoredRun<kType, kChunkValues> run;
+    tile::StoredVec<kType, kChunkValues> run;
     const bool is_values = block_.operand == core::Operand::kValues;
-    is_values ? arch::load_matrices_transposed(run.words, address) : arch::load_matrices(run.words, address);
+    is_values ? arch::ldmatrix_transposed(run.words, address) : arch::ldmatrix(run.words, address);
     run.read(values);
     if (first_token >= block_.kept_tokens) return;
 
     float kept[kChunkValues];
-    tile::load_run<kChunkValues>(kept, &own_chunk(step), DType::kFloat16);
+    tile::load_vec<kChunkValues>(kept, &own_chunk(step), DType::kFloat16);
 #pragma unroll
     for (int index = 0; index < kChunkValues; ++index) {
       const int half = is_keys ? index / 4 : index / 2 % 2;
@@ -171,7 +172,7 @@ class BlockPacker {
       read<kType>(values, step, kept_factor);
 #pragma unroll
       for (float& value : values) value *= core::power_of_two(-range);
-      tile::store_run<kChunkValues>(&own_chunk(step), DType::kFloat16, values);
+      tile::store_vec<kChunkValues>(&own_chunk(step), DType::kFloat16, values);
     }
   }
 

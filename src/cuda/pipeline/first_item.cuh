@@ -5,7 +5,7 @@
 // busy between the two kernels. After the wait it reads the lengths again, and starts over if one has changed.
 #pragma once
 
-#include "cuda/pipeline/item_ring.cuh"
+#include "cuda/pipeline/item_queue.cuh"
 
 namespace heedful::inline pipeline {
 
@@ -16,7 +16,7 @@ HEEDFUL_DEVICE void prefetch_channels(const core::HeadTensor& tensor, core::Cach
 
 // That of the item's row `index`, if it has one, into L2.
 HEEDFUL_DEVICE void prefetch_query(const gpu::DecodeCall& call, const core::WorkItem& work, int index) {
-  if (index >= gpu::count_live_rows(work, call.cut.packing)) return;
+  if (index >= gpu::count_live_rows(work, call.schedule.packing)) return;
   const core::Problem& problem = call.problem;
   const tile::Row row = gpu::rows_from(call, 0).at(work, index);
   const core::CachePlace place{work.rows.outer, row.out_token};
@@ -35,10 +35,12 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   const int index = (arch::lane() * kWarps) + static_cast<int>(threadIdx.x / arch::kWarpThreads);
   prefetch_query(call, work, index);
   const core::KeyTile keys = work.tiles.at(item.tiles.first, kTileKeys);
-  const auto [key, kv_head] = gpu::Step::of(call.cut, work, index);
-  const bool is_wanted = index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.guess_bytes &&
-                         key / kTileKeys < item.tiles.count && keys.holds(key);
-  if (!is_wanted || item.column > work.kv_head * call.cut.columns_per_kv_head) return;  // the first column asks
+  const auto [key, kv_head] = gpu::Step::of(call.schedule, work, index);
+  const bool is_wanted =
+      index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.speculative_bytes &&
+      key / kTileKeys < item.tiles.count && keys.holds(key);
+  if (!is_wanted || item.head_group > work.kv_head * call.schedule.head_groups_per_kv_head)
+    return;  // the first column asks
   const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + key, false);
   if (core::check_page(problem.batching, work.sequence, place.outer)) return;
   prefetch_channels(problem.v, place, kv_head, shape.dim_v);
@@ -47,43 +49,44 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
 
 // With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
 template <int kWarps>
-HEEDFUL_DEVICE bool guesses_first_item(const gpu::DecodeCall& call) {
-  return call.guess_bytes != 0 && call.problem.batching.batch < kWarps * arch::kWarpThreads;
+HEEDFUL_DEVICE bool speculates_first_item(const gpu::DecodeCall& call) {
+  return call.speculative_bytes != 0 && call.problem.batching.batch < kWarps * arch::kWarpThreads;
 }
 
 // For the block's first kWarps. It sets `shared`'s stretch and walk, and one thread calls cut(item) to take the next
 // from those. All call prefetch(item) with a guess.
-template <int kWarps, int kTileKeys, class Shared, class Cut, class Prefetch>
-HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut,
+template <int kWarps, int kTileKeys, class Shared, class MakeItem, class Prefetch>
+HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, MakeItem make_item,
                                        Prefetch prefetch) {
   const core::Batching& batching = call.problem.batching;
   gpu::DecodeItem& item = shared.items.items[0];
-  const bool cuts = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
-  bool guesses = guesses_first_item<kWarps>(call);
-  if (!guesses && call.predecessor == gpu::Predecessor::kUnknown) arch::wait_for_earlier_kernels();
+  const bool makes_item = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
+  bool speculates = speculates_first_item<kWarps>(call);
+  if (!speculates && call.predecessor == gpu::Predecessor::kUnknown) arch::pdl_wait();
 #pragma unroll 1
-  for (;; guesses = false) {
-    const core::Sequence own = shared.stretch.template find<kWarps, kTileKeys>(call, scratch);
-    if (cuts) {
-      shared.walk = gpu::StretchWalk::along(shared.stretch);
-      cut(item);
+  for (;; speculates = false) {
+    const core::Sequence own = shared.range.template find<kWarps, kTileKeys>(call, scratch);
+    if (makes_item) {
+      shared.walk = gpu::RangeWalk::along(shared.range);
+      make_item(item);
     }
-    if (!guesses) break;
+    if (!speculates) break;
     arch::sync_first_warps<kWarps>();
     prefetch(item);
-    arch::wait_for_earlier_kernels();
+    arch::pdl_wait();
     const bool is_stale = batching.seqlens_k && threadIdx.x < batching.batch &&
                           (own.fault || batching.seqlens_k[threadIdx.x] != own.used_slots);
     if (!arch::named_barrier_any(0, kWarps * arch::kWarpThreads, is_stale)) break;
   }
-  if (cuts) shared.items.handovers[0].loaded.arrive();
+  if (makes_item) shared.items.barriers[0].full.arrive();
   __syncwarp();
 }
 
-template <int kWarps, int kTileKeys, class Shared, class Cut>
-HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, Cut cut) {
-  publish_first_item<kWarps, kTileKeys>(
-      call, shared, scratch, cut, [&](const gpu::DecodeItem& item) { prefetch_item<kWarps, kTileKeys>(call, item); });
+template <int kWarps, int kTileKeys, class Shared, class MakeItem>
+HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, MakeItem make_item) {
+  publish_first_item<kWarps, kTileKeys>(call, shared, scratch, make_item, [&](const gpu::DecodeItem& item) {
+    prefetch_item<kWarps, kTileKeys>(call, item);
+  });
 }
 
 }  // namespace heedful::inline pipeline

@@ -31,8 +31,8 @@ const Instance& instance_for(core::DType queries) {
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kHalfKeys, batching.page_size); }
 
 Loading loading_for(const core::Problem& problem) {
-  if (problem.v.dtype != problem.q.dtype) return Loading::kWidened;
-  return loads_in_boxes(problem, box_keys(problem.batching)) ? Loading::kBoxes : Loading::kGathered;
+  if (problem.v.dtype != problem.q.dtype) return Loading::kConverted;
+  return loads_by_tma(problem, box_keys(problem.batching)) ? Loading::kTma : Loading::kGathered;
 }
 
 [[noreturn]] void refuse(const char* operation) {
@@ -42,7 +42,7 @@ Loading loading_for(const core::Problem& problem) {
 
 Choice route(const core::Problem& problem, int32_t device) {
   if (!problem.q_latent) refuse("attention");
-  const int32_t pairs = gpu::check_support(problem, device) / kBlocks;
+  const int32_t pairs = gpu::check_support(problem, device) / kCtas;
   if (pairs == 0) {
     core::fail(HEEDFUL_UNSUPPORTED, "sm_margin: got ", problem.scheduling.sm_margin,
                ", which leaves one multiprocessor; sm100 needs two");
@@ -51,15 +51,15 @@ Choice route(const core::Problem& problem, int32_t device) {
           loading_for(problem)};
 }
 
-void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* parts,
+void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* partials,
             const core::Execution& execution) {
   const core::Problem& problem = prepared.problem;
   const plan::DecodeLayout& layout = choice.mla.layout;
-  const bool in_boxes = choice.loading == Loading::kBoxes;
+  const bool by_tma = choice.loading == Loading::kTma;
   const BoxShape box{1, box_keys(problem.batching)};
   const auto map_of = [&](const core::HeadTensor& cache, int32_t dim) {
-    if (!in_boxes) return RowMap{};
-    RowMap rows = make_row_map(cache, 1, dim, box, parts);
+    if (!by_tma) return RaggedTensorMap{};
+    RaggedTensorMap rows = make_tensor_map(cache, 1, dim, box, partials);
     rows.map.allow_small_memory();  // its sizes say nothing of the tensor's
     return rows;
   };
@@ -67,15 +67,15 @@ void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* 
       .latent_map = map_of(problem.v, problem.shape.dim_v),
       .rope_map = map_of(problem.k, problem.shape.dim),
       .loading = choice.loading,
-      .key_grid = key_grid(problem.batching, box, in_boxes),
-      .parts = gpu::PartList::after(layout.parts, parts),
-      .call = gpu::DecodeCall::of(problem, layout.cut, plan::planned_sequences(problem), parts, prepared.predecessor,
-                                  execution),
+      .key_grid = key_grid(problem.batching, box, by_tma),
+      .partials = gpu::PartialList::after(layout.partials, partials),
+      .call = gpu::DecodeCall::of(problem, layout.schedule, plan::planned_sequences(problem), partials,
+                                  prepared.predecessor, execution),
   };
-  gpu::Grid grid = parameters.call.grid(kBlocks);
-  grid.blocks *= kBlocks;
+  gpu::Grid grid = parameters.call.grid(kCtas);
+  grid.ctas *= kCtas;
   gpu::launch(choice.instance.kernel, grid, execution, parameters);
-  gpu::merge_parts(parameters.call, parameters.parts, layout.parts.slots, execution);
+  gpu::combine_partials(parameters.call, parameters.partials, layout.partials.count, execution);
 }
 
 class BlackwellBackend final : public gpu::GpuBackend {
@@ -95,8 +95,8 @@ class BlackwellBackend final : public gpu::GpuBackend {
     const Choice choice = route(problem, device);
     thread_local std::string name;
     name = choice.instance.name;
-    if (choice.loading != Loading::kBoxes) name += choice.loading == Loading::kGathered ? " gathered" : " fp8 cache";
-    return {name, gpu::kLineAlignment + gpu::key_copy_bytes(problem) + choice.mla.parts_bytes,
+    if (choice.loading != Loading::kTma) name += choice.loading == Loading::kGathered ? " gathered" : " fp8 cache";
+    return {name, gpu::kLineAlignment + gpu::key_copy_bytes(problem) + choice.mla.partials_bytes,
             plan::planned_sequences_bytes(problem.batching.batch)};
   }
 

@@ -3,36 +3,36 @@
 
 #include <span>
 
+#include "cuda/common/combine_kernel.hpp"
 #include "cuda/common/decode_call.hpp"
-#include "cuda/common/merge_parts.hpp"
 #include "cuda/instances.hpp"
-#include "cuda/pipeline/row_map.hpp"
+#include "cuda/pipeline/ragged_tensor_map.hpp"
 #include "plan/segments.hpp"
 
 namespace heedful::sm100 {
 
 // A worker is a pair of blocks. Each has half of an item's rows, and loads half of each product's right operand.
-inline constexpr int kBlocks = 2;
+inline constexpr int kCtas = 2;
 inline constexpr int kRows = 128;
 inline constexpr int kTileKeys = 128;
-inline constexpr int kLatent = gpu::kMostLatentChannels;  // narrower ones are padded with zeros
-inline constexpr int kBlockRows = kRows / kBlocks;
-inline constexpr int kHalfKeys = kTileKeys / kBlocks;
-inline constexpr int kHalfChannels = kLatent / kBlocks;
+inline constexpr int kLatent = gpu::kMaxLatentChannels;  // narrower ones are padded with zeros
+inline constexpr int kCtaRows = kRows / kCtas;
+inline constexpr int kHalfKeys = kTileKeys / kCtas;
+inline constexpr int kHalfChannels = kLatent / kCtas;
 inline constexpr int kSegmentTiles = plan::kSegmentKeys / kTileKeys;
 
 enum class Loading : uint8_t {
-  kBoxes,     // by the copy engine
-  kGathered,  // row by row
-  kWidened,   // gathered, from an FP8 cache under 16-bit queries
+  kTma,        // by TMA
+  kGathered,   // row by row
+  kConverted,  // gathered, from an FP8 cache under 16-bit queries
 };
 
 struct Parameters {
-  RowMap latent_map;  // these two are set for kBoxes
-  RowMap rope_map;
+  RaggedTensorMap latent_map;  // these two are set for kTma
+  RaggedTensorMap rope_map;
   Loading loading;
   int32_t key_grid;
-  gpu::PartList* parts;  // null when nothing is ever split
+  gpu::PartialList* partials;  // null when nothing is ever split
   gpu::DecodeCall call;
 };
 

@@ -1,12 +1,12 @@
-// Blackwell's MLA kernel: one persistent pair of blocks for every two multiprocessors. See docs/blackwell.md.
+// Blackwell's MLA kernel: one persistent pair of blocks for every two SMs. See docs/blackwell.md.
 //
 //   tensor cores    QK(n+1) ....  PV(n) ......  QK(n+2) ....  PV(n+1) ....
 //   softmax warps                 exp(n+1) ...  weights, and any rescaling
 #pragma once
 
-#include "cuda/sm100/item_warp.cuh"
-#include "cuda/sm100/loader.cuh"
-#include "cuda/sm100/product_warp.cuh"
+#include "cuda/sm100/mma_warp.cuh"
+#include "cuda/sm100/producer.cuh"
+#include "cuda/sm100/scheduler_warp.cuh"
 #include "cuda/sm100/softmax_warp.cuh"
 
 namespace heedful::sm100 {
@@ -17,29 +17,29 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
   const int warp = arch::warp();
   arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == 0) shared.init(parameters.loading);
-  if (threadIdx.x == kThreads - 1 && parameters.loading == Loading::kBoxes) {
+  if (threadIdx.x == kThreads - 1 && parameters.loading == Loading::kTma) {
     arch::prefetch_tensor_map(parameters.latent_map.map);
     arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   arch::cluster_sync();
-  arch::wait_for_earlier_kernels();  // which may still need the tensor memory
+  arch::pdl_wait();  // which may still need the tensor memory
   __syncwarp();
-  if (warp == kProductWarp) arch::allocate_tensor_memory(shared.tensor_memory);
+  if (warp == kMmaWarp) arch::allocate_tensor_memory(shared.tensor_memory);
   arch::fence_tensor_work_before_sync();
-  shared.stretch.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
+  shared.range.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
   arch::fence_tensor_work_after_sync();
-  arch::let_next_kernel_start();  // any sooner, and it could take the tensor memory and then wait for this one
+  arch::pdl_launch_dependents();  // any sooner, and it could take the tensor memory and then wait for this one
 
   if (warp < kSoftmaxWarps) {
     SoftmaxWarp<kType>(parameters, shared, warp).run();
-  } else if (warp == kProductWarp) {
-    ProductWarp<kType>(parameters, shared).run();
+  } else if (warp == kMmaWarp) {
+    MmaWarp<kType>(parameters, shared).run();
   } else if (warp == kRopeWarp) {
-    Loader<kType, Ropes>(parameters, shared, 0).run();
-  } else if (warp < kItemWarp) {
-    Loader<kType, Slab>(parameters, shared, warp - kFirstQuarterWarp).run();
+    Producer<kType, Ropes>(parameters, shared, 0).run();
+  } else if (warp < kSchedulerWarp) {
+    Producer<kType, Subtile>(parameters, shared, warp - kFirstQuarterWarp).run();
   } else {
-    ItemWarp<kType>(parameters, shared).run();
+    SchedulerWarp<kType>(parameters, shared).run();
   }
 
   // Each block's memory must outlive the other's use of it.
@@ -47,12 +47,12 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
   arch::cluster_sync();
   arch::fence_tensor_work_after_sync();
   __syncwarp();
-  if (warp == kProductWarp) arch::free_tensor_memory(shared.tensor_memory);
+  if (warp == kMmaWarp) arch::free_tensor_memory(shared.tensor_memory);
 }
 
 template <DType kType>
 std::span<const Instance> instances() {
-  static_assert(sizeof(Shared<kType>) <= kMostSharedBytes);
+  static_assert(sizeof(Shared<kType>) <= kMaxSharedBytes);
   // FP16 has the same body as BF16.
   static const auto list =
       gpu::list_instances<Instance, kType != DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {

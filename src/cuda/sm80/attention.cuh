@@ -3,11 +3,11 @@
 
 #include "cuda/sm80/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
-#include "cuda/tile/left_operand.cuh"
+#include "cuda/tile/operand_a.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
-#include "cuda/tile/warp_products.cuh"
+#include "cuda/tile/warp_gemms.cuh"
 
 namespace heedful::sm80 {
 
@@ -15,7 +15,7 @@ template <Config kConfig>
 class Attention {
  public:
   using TileScores = tile::Fragment<kConfig.warp_keys>;
-  using SlabScores = TileScores[kConfig.slabs];
+  using MTileScores = TileScores[kConfig.m_tiles];
 
   HEEDFUL_DEVICE Attention(const Parameters& parameters, Shared<kConfig>& shared, int warp)
       : parameters_(parameters),
@@ -24,7 +24,7 @@ class Attention {
         shared_(shared),
         item_(shared.item),
         warp_(warp),
-        corner_{warp % kConfig.row_warps() * kSlabs * kSlabRows,
+        corner_{warp % kConfig.row_warps() * kMTiles * kMTileRows,
                 warp / kConfig.channel_warps() % kConfig.key_warps() * kConfig.warp_keys,
                 warp % kConfig.channel_warps() * kConfig.warp_channels()} {}
 
@@ -32,103 +32,103 @@ class Attention {
   template <class Round>
   HEEDFUL_DEVICE void run_rounds(core::TileRange tiles, int lead, Round round) {
     constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.warp_keys;
-    tile::SegmentTotals<kConfig.warp_channels() / 2> totals[kSlabs];
+    tile::SegmentTotals<kConfig.warp_channels() / 2> totals[kMTiles];
     const int end = tiles.first + tiles.count;
     int index = tiles.first - lead;
     do {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        softmax_[slab].reset();
-        sums_[slab].clear();
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        softmax_[m_tile].reset();
+        acc_[m_tile].clear();
       }
       for (const int stop = min(end, max(index, tiles.first) + kSegmentTiles); index < stop; ++index) round(index);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        softmax_[slab].finish(states_[slab], shared_.scale.unit);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        softmax_[m_tile].finish(states_[m_tile], shared_.scale.softmax_scale);
         if (end - tiles.first <= kSegmentTiles) continue;
-        totals[slab].add(states_[slab], sums_[slab].values, index - tiles.first == kSegmentTiles);
+        totals[m_tile].add(states_[m_tile], acc_[m_tile].values, index - tiles.first == kSegmentTiles);
       }
     } while (index < end);
   }
 
   HEEDFUL_DEVICE void hold_queries() {
 #pragma unroll
-    for (int index = 0; index < kSlabs * HeldQueries::kSteps; ++index) {
-      const int slab = index / HeldQueries::kSteps;
+    for (int index = 0; index < kMTiles * HeldQueries::kSteps; ++index) {
+      const int m_tile = index / HeldQueries::kSteps;
       const int step = index % HeldQueries::kSteps;
-      tile::load_left_step<kConfig.type, kConfig.type>(queries_[slab].steps[step], shared_.queries(),
-                                                       corner_.row + (slab * kSlabRows), step);
+      tile::load_operand_a<kConfig.type, kConfig.type>(queries_[m_tile].steps[step], shared_.queries(),
+                                                       corner_.row + (m_tile * kMTileRows), step);
     }
   }
 
-  HEEDFUL_DEVICE void multiply_keys(SlabScores& scores, int stage) {
+  HEEDFUL_DEVICE void gemm_qk(MTileScores& scores, int stage) {
     constexpr int kChannels = kConfig.warp_channels();
     constexpr int kUnroll = kConfig.fp8_cache ? 1 : 16;
 #pragma unroll
-    for (TileScores& slab : scores) slab.clear();
+    for (TileScores& m_tile : scores) m_tile.clear();
     with_cache_type([&]<DType kCache>() {
       if constexpr (kConfig.role == Role::kLatent) {
-        constexpr int kRopeShare = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that a product takes
-        const int first_rope = corner_.channel / kChannels * kRopeShare;
-        tile::multiply_keys<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.latent_queries(),
-                                                                      shared_.values(stage), corner_);
+        constexpr int kRopeSlice = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that a product takes
+        const int first_rope = corner_.channel / kChannels * kRopeSlice;
+        tile::gemm_qk<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.latent_queries(), shared_.values(stage),
+                                                                corner_);
         if (first_rope >= kConfig.key_dim()) return;
-        tile::multiply_keys<kConfig.type, kCache, kRopeShare, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
-                                                                       {corner_.row, corner_.key, first_rope});
+        tile::gemm_qk<kConfig.type, kCache, kRopeSlice, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
+                                                                 {corner_.row, corner_.key, first_rope});
       } else {
         if constexpr (kConfig.held > 0) {
-          tile::multiply_keys<kConfig.type, kCache, kConfig.held, kUnroll>(scores, queries_, shared_.keys(stage),
-                                                                           corner_);
+          tile::gemm_qk<kConfig.type, kCache, kConfig.held, kUnroll>(scores, queries_, shared_.keys(stage), corner_);
         }
-        tile::multiply_keys<kConfig.type, kCache, kChannels - kConfig.held, kUnroll>(
+        tile::gemm_qk<kConfig.type, kCache, kChannels - kConfig.held, kUnroll>(
             scores, shared_.queries(), shared_.keys(stage), {corner_.row, corner_.key, corner_.channel + kConfig.held});
       }
     });
   }
 
   // The softmax and PV of tile `index`.
-  HEEDFUL_DEVICE void add_values(SlabScores& scores, int stage, int index, bool is_inner) {
-    constexpr int kShares = kConfig.channel_warps();
-    if constexpr (kShares > 1) {
+  HEEDFUL_DEVICE void add_values(MTileScores& scores, int stage, int index, bool is_inner) {
+    constexpr int kSlices = kConfig.channel_warps();
+    if constexpr (kSlices > 1) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const auto buffer_of = [&](int share) {
-          return shared_.shares[(warp_ / kShares * kShares) + share] + (slab * kSlabRows * kConfig.warp_keys);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        const auto buffer_of = [&](int slice) {
+          return shared_.slices[(warp_ / kSlices * kSlices) + slice] + (m_tile * kMTileRows * kConfig.warp_keys);
         };
-        tile::add_up_shares<kShares>(scores[slab], warp_ % kShares, buffer_of, [] { __syncthreads(); });
+        tile::reduce_score_slices<kSlices>(scores[m_tile], warp_ % kSlices, buffer_of, [] { __syncthreads(); });
       }
     }
     if (shared_.has_terms || !is_inner) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) finish_scores(scores[slab], rows_of(slab), own_keys(index), is_inner);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+        finish_scores(scores[m_tile], rows_of(m_tile), own_keys(index), is_inner);
     }
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if (softmax_[slab].update(scores[slab], shared_.scale.unit)) sums_[slab].scale_rows(softmax_[slab].correction);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      if (softmax_[m_tile].update(scores[m_tile], shared_.scale.softmax_scale))
+        acc_[m_tile].scale_rows(softmax_[m_tile].correction);
     }
-    with_cache_type(
-        [&]<DType kCache>() { tile::multiply_values<kCache>(sums_, scores, shared_.values(stage), corner_); });
+    with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc_, scores, shared_.values(stage), corner_); });
   }
 
   // Writes the output, or the item's part. For all warps, once none uses the tiles.
   HEEDFUL_DEVICE void finish() {
     if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
-      if (parameters_.output_in_chunks) return item_.part.is_whole() ? store_from_registers() : store_part();
+      if (parameters_.output_in_chunks) return item_.split.is_whole() ? store_from_registers() : store_partial();
     }
     if constexpr (kConfig.general()) store_through_results();
   }
 
  private:
-  static constexpr int kSlabs = kConfig.slabs;
-  using HeldQueries = tile::LeftOperand<core::max(kConfig.held, 16)>;
+  static constexpr int kMTiles = kConfig.m_tiles;
+  using HeldQueries = tile::OperandA<core::max(kConfig.held, 16)>;
 
   template <class Body>
   HEEDFUL_DEVICE void with_cache_type(Body body) const {
     tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, body);
   }
 
-  HEEDFUL_DEVICE tile::WarpRows rows_of(int slab) const {
-    return gpu::rows_from(call_, corner_.row + (slab * kSlabRows));
+  HEEDFUL_DEVICE tile::WarpRows rows_of(int m_tile) const {
+    return gpu::rows_from(call_, corner_.row + (m_tile * kMTileRows));
   }
 
   HEEDFUL_DEVICE void finish_scores(TileScores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
@@ -155,13 +155,13 @@ class Attention {
   // This merges the warps that share rows, and takes any output, parts included.
   HEEDFUL_DEVICE void store_through_results() {
 #pragma unroll
-    for (int round = 0; round < kSlabs * tile::kLaneRows; ++round) {
-      if (round * kResultRows >= gpu::count_live_rows(item_.work, call_.cut.packing)) return;
-      const int slab = round / tile::kLaneRows;
+    for (int round = 0; round < kMTiles * tile::kLaneRows; ++round) {
+      if (round * kResultRows >= gpu::count_live_rows(item_.work, call_.schedule.packing)) return;
+      const int m_tile = round / tile::kLaneRows;
       const int lane_row = round % tile::kLaneRows;
       auto& result = shared_.results[warp_][tile::row_in_warp(0)];
-      result.state = states_[slab][lane_row];
-      tile::store_sums<kConfig.fp8_cache>(result.sums, sums_[slab], lane_row);
+      result.state = states_[m_tile][lane_row];
+      tile::store_acc<kConfig.fp8_cache>(result.acc, acc_[m_tile], lane_row);
       __syncthreads();
       store_results(round * kResultRows);
       __syncthreads();
@@ -170,21 +170,21 @@ class Attention {
 
   // Of each warp's rows from `first_row` on.
   HEEDFUL_DEVICE void store_results(int first_row) const {
-    constexpr int kGroups = kConfig.dim / tile::kGroupChannels;
-    const int live_rows = gpu::count_live_rows(item_.work, call_.cut.packing);
+    constexpr int kVecs = kConfig.dim / tile::kAccVecChannels;
+    const int live_rows = gpu::count_live_rows(item_.work, call_.schedule.packing);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < kConfig.row_warps() * kResultRows * kGroups; index += kThreads) {
-      const int group = index % kGroups;
-      const int own_row = index / kGroups % kResultRows;
-      const int row_warp = index / kGroups / kResultRows;
-      const int row = (row_warp * kSlabs * kSlabRows) + first_row + own_row;
+    for (int index = threadIdx.x; index < kConfig.row_warps() * kResultRows * kVecs; index += kThreads) {
+      const int vec = index % kVecs;
+      const int own_row = index / kVecs % kResultRows;
+      const int row_warp = index / kVecs / kResultRows;
+      const int row = (row_warp * kMTiles * kMTileRows) + first_row + own_row;
       if (row >= live_rows) break;
-      const int first_warp = row_warp + (group * tile::kGroupChannels / kConfig.warp_channels());
+      const int first_warp = row_warp + (vec * tile::kAccVecChannels / kConfig.warp_channels());
       const auto result_of = [&](int key_warp) -> auto& {
         return shared_.results[first_warp + (key_warp * kConfig.channel_warps())][own_row];
       };
-      gpu::finish_group(call_, item_, shared_.meeting.slot(shared_.meeting.own), {row, group}, kConfig.key_warps(),
-                        result_of, item_.work.spoiled != 0);
+      gpu::finish_vec(call_, item_, shared_.split_group.partial(shared_.split_group.own), {row, vec},
+                      kConfig.key_warps(), result_of, item_.work.poisoned != 0);
     }
   }
 
@@ -192,31 +192,31 @@ class Attention {
     core::WorkItem live = item_.work;
     live.rows.count = live.len_q;  // the other rows are filled apart
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       float factors[tile::kLaneRows];
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
-        const tile::Row at = rows_of(slab).of_lane(live, row);
-        const core::RowResult result = tile::finish_row(states_[slab][row], problem_, live, at);
+        const tile::Row at = rows_of(m_tile).of_lane(live, row);
+        const core::RowResult result = tile::finish_row(states_[m_tile][row], problem_, live, at);
         if (problem_.lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, live, at);
         factors[row] = result.factor * tile::output_scale(problem_.scales, live);
       }
-      tile::store_in_chunks<kConfig.type>(sums_[slab], factors, problem_, live, rows_of(slab), 0);
+      tile::store_in_chunks<kConfig.type>(acc_[m_tile], factors, problem_, live, rows_of(m_tile), 0);
     }
   }
 
-  HEEDFUL_DEVICE void store_part() {
+  HEEDFUL_DEVICE void store_partial() {
 #pragma unroll
-    for (int round = 0; round < kSlabs * tile::kLaneRows; ++round) {
-      const int slab = round / tile::kLaneRows;
+    for (int round = 0; round < kMTiles * tile::kLaneRows; ++round) {
+      const int m_tile = round / tile::kLaneRows;
       const int lane_row = round % tile::kLaneRows;
-      const int row = rows_of(slab).first_row + tile::row_in_warp(lane_row);
-      if (row >= gpu::count_live_rows(item_.work, call_.cut.packing)) return;
-      float* const part_row = call_.part_row(shared_.meeting.slot(shared_.meeting.own), row);
-      core::SoftmaxState state = states_[slab][lane_row];
-      if (item_.work.spoiled != 0) state.sum = core::kNaN;
-      if (tile::quad_lane() == 0) gpu::store_part_state(part_row, state);
-      tile::store_sums<false>(part_row + plan::kLineFloats, sums_[slab], lane_row);
+      const int row = rows_of(m_tile).first_row + tile::row_in_warp(lane_row);
+      if (row >= gpu::count_live_rows(item_.work, call_.schedule.packing)) return;
+      float* const partial_row = call_.partial_row(shared_.split_group.partial(shared_.split_group.own), row);
+      core::SoftmaxState state = states_[m_tile][lane_row];
+      if (item_.work.poisoned != 0) state.row_sum = core::kNaN;
+      if (tile::quad_lane() == 0) gpu::store_partial_state(partial_row, state);
+      tile::store_acc<false>(partial_row + plan::kLineFloats, acc_[m_tile], lane_row);
     }
   }
 
@@ -227,10 +227,10 @@ class Attention {
   gpu::DecodeItem& item_;
   const int warp_;
   const tile::WarpCorner corner_;
-  HeldQueries queries_[kSlabs];
-  tile::OnlineSoftmax softmax_[kSlabs];
-  core::SoftmaxState states_[kSlabs][tile::kLaneRows];  // once the rounds have run
-  tile::Fragment<kConfig.warp_channels()> sums_[kSlabs];
+  HeldQueries queries_[kMTiles];
+  tile::OnlineSoftmax softmax_[kMTiles];
+  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // once the rounds have run
+  tile::Fragment<kConfig.warp_channels()> acc_[kMTiles];
 };
 
 }  // namespace heedful::sm80

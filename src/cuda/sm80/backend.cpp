@@ -13,7 +13,7 @@ constexpr int32_t kOnlyCapability = HEEDFUL_SM80_CODE;  // 0 unless the build na
 
 void launch(const core::Problem& problem, const Choice& choice, std::byte* workspace,
             const core::Execution& execution) {
-  const plan::PartSpace& parts = choice.layout.parts;
+  const plan::PartialSpace& partials = choice.layout.partials;
   const Parameters parameters{
       .output_in_chunks = stores_in_chunks(problem),
       .rows_in_line =
@@ -21,14 +21,14 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
           (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype) % gpu::kAlignment == 0,
       .stages = choice.stages,
       .order = choice.order,
-      .counters = gpu::counters_after(parts, workspace),
-      .parts = lists_parts(choice.role()) ? gpu::PartList::after(parts, workspace) : nullptr,
-      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan::planned_sequences(problem), workspace,
+      .counters = gpu::counters_after(partials, workspace),
+      .partials = lists_partials(choice.role()) ? gpu::PartialList::after(partials, workspace) : nullptr,
+      .call = gpu::DecodeCall::of(problem, choice.layout.schedule, plan::planned_sequences(problem), workspace,
                                   gpu::Predecessor::kUnknown, execution)};
   gpu::Grid grid = parameters.call.grid();
   grid.shared_bytes = choice.shared_bytes();
   gpu::launch(choice.instance->kernel, grid, execution, parameters);
-  gpu::merge_parts(parameters.call, parameters.parts, parts.slots, execution);
+  gpu::combine_partials(parameters.call, parameters.partials, partials.count, execution);
 }
 
 class MmaBackend : public gpu::GpuBackend {
@@ -56,7 +56,7 @@ class MmaBackend : public gpu::GpuBackend {
     const auto prepared = gpu::prepare_keys(problem, true, workspace, execution);
     if (!prepared) return;
     for (const std::optional<Choice>& choice : {chosen.prompts, chosen.steps}) {
-      if (choice) launch(prepared->problem, *choice, workspace + chosen.parts_offset, execution);
+      if (choice) launch(prepared->problem, *choice, workspace + chosen.partials_offset, execution);
     }
   }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/merge_parts.hpp"
+#include "cuda/common/combine_kernel.hpp"
 #include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
 #include "plan/block_order.hpp"
@@ -14,8 +14,8 @@ namespace heedful::sm80 {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kSlabRows = 16;   // mma's M
-inline constexpr int kMostStages = 2;  // more in flight would only queue up
+inline constexpr int kMTileRows = 16;  // mma's M
+inline constexpr int kMaxStages = 2;   // more in flight would only queue up
 
 enum class Generation : uint8_t { kTuring, kAmpere };
 
@@ -26,7 +26,7 @@ enum class Role : uint8_t {
 };
 
 // Large parts are merged by another launch, and others by the last block at their meeting.
-HEEDFUL_RULE constexpr bool lists_parts(Role role) { return role != Role::kDecode; }
+HEEDFUL_RULE constexpr bool lists_partials(Role role) { return role != Role::kDecode; }
 
 enum class Scores : uint8_t {
   kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
@@ -39,8 +39,8 @@ struct Config {
   core::DType type;  // of the QK product; FP8 queries become FP16
   bool fp8_cache;    // of either format
   Role role;
-  int dim;    // the most channels of V, and but for MLA of K
-  int slabs;  // of each warp, which share each load from shared memory
+  int dim;      // the most channels of V, and but for MLA of K
+  int m_tiles;  // of each warp, which share each load from shared memory
   int warp_keys;
   Scores scores = Scores::kGeneral;
   int held = 0;  // channels of Q in registers
@@ -53,22 +53,22 @@ struct Config {
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
   }
-  HEEDFUL_RULE constexpr int most_stages() const {
-    return generation == Generation::kTuring || role == Role::kPrefill ? 1 : kMostStages;
+  HEEDFUL_RULE constexpr int max_stages() const {
+    return generation == Generation::kTuring || role == Role::kPrefill ? 1 : kMaxStages;
   }
-  HEEDFUL_RULE constexpr int key_dim() const { return role == Role::kLatent ? gpu::kMostRopeChannels : dim; }
+  HEEDFUL_RULE constexpr int key_dim() const { return role == Role::kLatent ? gpu::kMaxRopeChannels : dim; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
   HEEDFUL_RULE constexpr int row_warps() const { return role == Role::kPrefill ? kWarps : 1; }
   HEEDFUL_RULE constexpr int channel_warps() const { return role == Role::kPrefill ? 1 : core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int key_warps() const { return kWarps / row_warps() / channel_warps(); }
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
-  HEEDFUL_RULE constexpr int rows() const { return row_warps() * slabs * kSlabRows; }
+  HEEDFUL_RULE constexpr int rows() const { return row_warps() * m_tiles * kMTileRows; }
   HEEDFUL_RULE constexpr int tile_keys() const { return key_warps() * warp_keys; }
   HEEDFUL_RULE constexpr int tile_bytes() const { return tile_keys() * (dim + key_dim()) * element_bytes(); }
 };
 
-// On a multiprocessor. More would leave a thread too few registers.
-inline constexpr int kMostBlocks = 2;
+// On an SM. More would leave a thread too few registers.
+inline constexpr int kMaxCtas = 2;
 
 // The kernels that are built for a type, best first; selector.cpp has the rules.
 template <Generation kGeneration>
@@ -131,7 +131,7 @@ struct Parameters {
   int32_t stages;
   plan::BlockOrder order;        // of prefill
   gpu::SharedCounter* counters;  // unless the role lists its parts
-  gpu::PartList* parts;          // if it does; null when nothing is ever split
+  gpu::PartialList* partials;    // if it does; null when nothing is ever split
   gpu::DecodeCall call;
 };
 

@@ -1,19 +1,19 @@
 // The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. Its four warps share an item, and two blocks
-// on a multiprocessor hide each other's waits.
+// on an SM hide each other's waits.
 #pragma once
 
-#include "cuda/common/list_parts.cuh"
+#include "cuda/common/list_partials.cuh"
 #include "cuda/sm80/pipelines.cuh"
 
 namespace heedful::sm80 {
 
 // For one thread.
 template <Config kConfig>
-HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shared) {
+HEEDFUL_DEVICE void make_item(const Parameters& parameters, Shared<kConfig>& shared) {
   const gpu::DecodeCall& call = parameters.call;
   const core::Problem& problem = call.problem;
   const core::WorkItem& work = shared.item.work;
-  shared.walk.template cut_next<kConfig.tile_keys()>(call, shared.stretch, 1, shared.item);
+  shared.walk.template make_next_item<kConfig.tile_keys()>(call, shared.range, 1, shared.item);
   if (work.sequence == gpu::DecodeItem::kNoMore) return;
   shared.scale = tile::ScoreScale::of(problem, work);
   shared.has_terms = core::needs_general_kernel(problem) || shared.scale.factor != 1.0F;
@@ -27,10 +27,10 @@ HEEDFUL_DEVICE void cut_item(const Parameters& parameters, Shared<kConfig>& shar
     shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
     shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
   }
-  if (lists_parts(kConfig.role) && parameters.parts != nullptr) {
-    gpu::list_part(*parameters.parts, call, shared.stretch, shared.item);
+  if (lists_partials(kConfig.role) && parameters.partials != nullptr) {
+    gpu::list_partial(*parameters.partials, call, shared.range, shared.item);
   }
-  if (!shared.item.part.is_whole()) shared.meeting = shared.stretch.meeting_of(call, shared.item);
+  if (!shared.item.split.is_whole()) shared.split_group = shared.range.split_group_of(call, shared.item);
 }
 
 template <Config kConfig>
@@ -40,63 +40,63 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
   load_queries<kConfig, false>(shared.queries(), call, item.work);
   if constexpr (kConfig.role == Role::kLatent) load_queries<kConfig, true>(shared.latent_queries(), call, item.work);
   gpu::fill_empty_rows(call, item, {warp, kWarps});
-  if (gpu::has_bad_lookups(call, item, all_threads())) item.work.spoiled = 1;
+  if (gpu::has_bad_lookups(call, item, all_threads())) item.work.poisoned = 1;
   __syncwarp();
 
   Attention<kConfig> attention(parameters, shared, warp);
   if constexpr (kConfig.role == Role::kPrefill) {
-    attend_in_turns(attention, parameters, shared, warp);
+    attend_alternating(attention, parameters, shared, warp);
   } else {
-    attend_in_ring(attention, parameters, shared, warp);
+    attend_multistage(attention, parameters, shared, warp);
   }
-  arch::wait_for_copies();
+  arch::cp_async_wait_all();
   __syncthreads();
   attention.finish();
 }
 
 // The block that writes the last part of a meeting merges them all.
 template <Config kConfig>
-HEEDFUL_DEVICE void merge_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
-  const plan::Meeting& meeting = shared.meeting;
-  const bool is_last = keeps_count() && parameters.counters[meeting.counter].draw(
-                                            meeting.parts, parameters.call.errors) == meeting.parts - 1;
+HEEDFUL_DEVICE void combine_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
+  const plan::SplitGroup& split_group = shared.split_group;
+  const bool is_last = keeps_count() && parameters.counters[split_group.counter].draw(
+                                            split_group.splits, parameters.call.errors) == split_group.splits - 1;
   if (__syncthreads_or(is_last) == 0) return;
-  gpu::PartMerger<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, meeting).run({warp, kWarps});
+  gpu::Combiner<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, split_group).run({warp, kWarps});
 }
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   const gpu::DecodeCall& call = parameters.call;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   plan::BlockPlace place{static_cast<int32_t>(blockIdx.x), static_cast<int32_t>(blockIdx.y)};
   if constexpr (kConfig.role == Role::kPrefill) {
     place = parameters.order.place((blockIdx.y * gridDim.x) + blockIdx.x, gridDim.x, gridDim.y);
   }
-  shared.stretch.template find<kWarps, kConfig.tile_keys()>(call, shared.results, place.block);
+  shared.range.template find<kWarps, kConfig.tile_keys()>(call, shared.results, place.block);
   if (threadIdx.x == 0) {
-    shared.walk = gpu::StretchWalk::along(shared.stretch, place.column);
-    if (lists_parts(kConfig.role) && parameters.parts != nullptr) {
-      gpu::start_part_list(*parameters.parts, call, shared.stretch, place.column, place.block);
+    shared.walk = gpu::RangeWalk::along(shared.range, place.head_group);
+    if (lists_partials(kConfig.role) && parameters.partials != nullptr) {
+      gpu::start_partial_list(*parameters.partials, call, shared.range, place.head_group, place.block);
     }
   }
-  if (!lists_parts(kConfig.role) && keeps_count()) shared.stretch.start_time = arch::nanoseconds();
+  if (!lists_partials(kConfig.role) && keeps_count()) shared.range.start_time = arch::nanoseconds();
   const int warp = arch::warp();
   while (true) {
-    if (threadIdx.x == 0) cut_item(parameters, shared);
+    if (threadIdx.x == 0) make_item(parameters, shared);
     __syncthreads();
     if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
     attend(parameters, shared, warp);
-    if (!lists_parts(kConfig.role) && !shared.item.part.is_whole()) merge_if_last(parameters, shared, warp);
+    if (!lists_partials(kConfig.role) && !shared.item.split.is_whole()) combine_if_last(parameters, shared, warp);
     __syncthreads();
   }
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <Generation kGeneration, core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads, kMostBlocks) kernel(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kThreads, kMaxCtas) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
   arch::prefetch_parameters<kThreads>(parameters);
-  run_block<kConfig>(gpu::as_plain_step_if<kConfig.is_plain_step()>(parameters, kConfig.step_types()));
+  run_cta<kConfig>(gpu::as_plain_step_if<kConfig.is_plain_step()>(parameters, kConfig.step_types()));
 }
 
 template <Generation kGeneration, core::DType kType>

@@ -17,13 +17,13 @@ HEEDFUL_DEVICE void clear_tile(Tile& tile) {
 template <Config kConfig, bool kLatent, class Tile>
 HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const core::WorkItem& item) {
   const core::HeadTensor& q = kLatent ? call.problem.q_latent : call.problem.q;
-  if (!call.queries_in_runs || q.dtype != kConfig.type || (!kLatent && call.problem.rotary)) {
+  if (!call.queries_vectorized || q.dtype != kConfig.type || (!kLatent && call.problem.rotary)) {
     clear_tile(tile);
     __syncthreads();
     return gpu::load_queries<kConfig.type, kConfig.fp8_cache, kLatent>(tile, call, item, all_threads());
   }
   constexpr int kRowThreads = arch::kChunksPerPanelRow;
-  const int chunks = (kLatent ? call.problem.shape.dim_v : call.problem.shape.dim) / gpu::kRunChannels;
+  const int chunks = (kLatent ? call.problem.shape.dim_v : call.problem.shape.dim) / gpu::kVecChannels;
 #pragma unroll 1
   for (int index = threadIdx.x / kRowThreads; index < kConfig.rows(); index += kThreads / kRowThreads) {
     const tile::Row row = gpu::rows_from(call, 0).at(item, index);
@@ -31,8 +31,8 @@ HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const 
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int chunk = (panel * kRowThreads) + (threadIdx.x % kRowThreads);
-      arch::copy_part_of_chunk(tile.address(index, chunk), source + chunk,
-                               row.live && chunk < chunks ? arch::kChunkBytes : 0);
+      arch::cp_async_bytes(tile.address(index, chunk), source + chunk,
+                           row.live && chunk < chunks ? arch::kChunkBytes : 0);
     }
   }
 }
@@ -45,7 +45,7 @@ class WarpGather {
       : first_row_(warp * kRows),
         rows_(call.problem.batching, item.work,
               has_rows() ? item.work.tiles.at(index, kConfig.tile_keys()) : core::KeyTile{}, first_row_, in_copy) {
-    gpu::spoil(call, item, rows_.fault);
+    gpu::poison(call, item, rows_.fault);
   }
 
   template <class Tile>
@@ -68,9 +68,9 @@ class WarpGather {
 
 // Loads a prompt's tiles of K and V, one at a time, while the one before is in use.
 template <Config kConfig>
-class PromptLoader {
+class PromptProducer {
  public:
-  HEEDFUL_DEVICE PromptLoader(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+  HEEDFUL_DEVICE PromptProducer(const Parameters& parameters, Shared<kConfig>& shared, int warp)
       : parameters_(parameters),
         problem_(parameters.call.problem),
         shared_(shared),
@@ -95,7 +95,7 @@ class PromptLoader {
         if constexpr (kThroughRegisters) {
           waiting_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
         } else {
-          arch::copy_chunk(own_address<kKeys>() + offset(round, line), source + byte, byte < own_bytes);
+          arch::cp_async(own_address<kKeys>() + offset(round, line), source + byte, byte < own_bytes);
         }
       }
     }
@@ -116,7 +116,7 @@ class PromptLoader {
         gather<kKeys>(index);
       }
     }
-    arch::wait_for_copies();
+    arch::cp_async_wait_all();
     __syncthreads();
   }
 

@@ -9,26 +9,26 @@ namespace heedful::sm80 {
 
 // For prefill, whose tiles take long to use: V loads during QK, and the next K during the softmax and PV.
 template <Config kConfig>
-HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Parameters& parameters,
-                                    Shared<kConfig>& shared, int warp) {
+HEEDFUL_DEVICE void attend_alternating(Attention<kConfig>& attention, const Parameters& parameters,
+                                       Shared<kConfig>& shared, int warp) {
   const core::TileRange tiles = shared.item.tiles;
-  PromptLoader<kConfig> loader(parameters, shared, warp);
+  PromptProducer<kConfig> producer(parameters, shared, warp);
   const int end = tiles.first + tiles.count;
   // Each round starts the next K, so there is a round before the first tile.
   attention.run_rounds(tiles, 1, [&](int index) {
     const bool computes = index >= tiles.first;
-    typename Attention<kConfig>::SlabScores scores;
+    typename Attention<kConfig>::MTileScores scores;
     if (computes) {
-      loader.template finish<true>(index);
-      loader.template start<false>(index);
-      attention.multiply_keys(scores, 0);
-      loader.template finish<false>(index);
+      producer.template finish<true>(index);
+      producer.template start<false>(index);
+      attention.gemm_qk(scores, 0);
+      producer.template finish<false>(index);
     }
-    if (index + 1 < end) loader.template start<true>(index + 1);
+    if (index + 1 < end) producer.template start<true>(index + 1);
     if (computes) {
       attention.add_values(scores, 0, index, shared.item.work.inner.contains(index));
     } else if constexpr (kConfig.held > 0) {
-      arch::wait_for_copies();
+      arch::cp_async_wait_all();
       __syncthreads();
       attention.hold_queries();
     }
@@ -37,24 +37,24 @@ HEEDFUL_DEVICE void attend_in_turns(Attention<kConfig>& attention, const Paramet
 
 // For decode and MLA, which wait for memory: a ring of stages, each loaded again as soon as it has been used.
 template <Config kConfig>
-HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Parameters& parameters, Shared<kConfig>& shared,
-                                   int warp) {
+HEEDFUL_DEVICE void attend_multistage(Attention<kConfig>& attention, const Parameters& parameters,
+                                      Shared<kConfig>& shared, int warp) {
   const gpu::DecodeCall& call = parameters.call;
   const core::Problem& problem = call.problem;
   const core::WorkItem& work = shared.item.work;
   const core::TileRange tiles = shared.item.tiles;
-  const int stages = kConfig.most_stages() == 1 ? 1 : parameters.stages;
-  static_assert(kMostStages == 2);
+  const int stages = kConfig.max_stages() == 1 ? 1 : parameters.stages;
+  static_assert(kMaxStages == 2);
   const int end = tiles.first + tiles.count;
   // A warp that has all of its keys' channels uses only what it loads itself.
   const auto meet = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
   int stage = 0;
   attention.run_rounds(tiles, stages, [&](int index) {
     if (index >= tiles.first) {
-      stages == 1 ? arch::wait_for_groups_of_copies<0>() : arch::wait_for_groups_of_copies<kMostStages - 1>();
+      stages == 1 ? arch::cp_async_wait<0>() : arch::cp_async_wait<kMaxStages - 1>();
       index == tiles.first ? __syncthreads() : meet();  // the first also brings the queries
-      typename Attention<kConfig>::SlabScores scores;
-      attention.multiply_keys(scores, stage);
+      typename Attention<kConfig>::MTileScores scores;
+      attention.gemm_qk(scores, stage);
       attention.add_values(scores, stage, index, work.inner.contains(index));
       meet();
     }
@@ -67,10 +67,10 @@ HEEDFUL_DEVICE void attend_in_ring(Attention<kConfig>& attention, const Paramete
       tile::prefetch_pages(problem.batching, work, work.tiles.at(next, kConfig.tile_keys()),
                            kConfig.tile_keys() + (static_cast<int>(threadIdx.x) % kConfig.tile_keys()));
     }
-    arch::end_group_of_copies();
+    arch::cp_async_commit();
     // While the first tiles are on their way.
-    if (!lists_parts(kConfig.role) && index + 1 == tiles.first && !shared.item.part.is_whole() && keeps_count()) {
-      parameters.counters[shared.meeting.counter].join(shared.meeting.parts, shared.stretch.start_time);
+    if (!lists_partials(kConfig.role) && index + 1 == tiles.first && !shared.item.split.is_whole() && keeps_count()) {
+      parameters.counters[shared.split_group.counter].join(shared.split_group.splits, shared.range.start_time);
     }
     stage = stage + 1 == stages ? 0 : stage + 1;
   });

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "cuda/sm80/selector.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace heedful::sm80 {
 
@@ -13,15 +13,15 @@ struct Choice : Fit {
   plan::BlockOrder order;
 
   void describe(std::string& name) const {
-    if (role() == Role::kPrefill && layout.parts.slots != 0) name += " split-KV";
-    if (lists_parts(role()) && layout.parts.slots != 0) name += " + combine";
+    if (role() == Role::kPrefill && layout.partials.count != 0) name += " split-KV";
+    if (lists_partials(role()) && layout.partials.count != 0) name += " + combine";
   }
 };
 
 struct Route {
   std::optional<Choice> prompts;  // the sequences with many queries
   std::optional<Choice> steps;    // all others
-  size_t parts_offset = 0;        // in the workspace, after any copy of the keys
+  size_t partials_offset = 0;     // in the workspace, after any copy of the keys
   size_t workspace_bytes = 0;
 };
 

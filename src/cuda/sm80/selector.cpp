@@ -13,17 +13,17 @@ namespace {
 
 // The card, or with HEEDFUL_SHARED_KB one whose blocks may have only that much shared memory.
 gpu::Device budget_of(int32_t device) {
-  constexpr size_t kLeastKilobytes = 64;
+  constexpr size_t kMinKilobytes = 64;
   const gpu::Device& card = gpu::devices().list[device];
   gpu::Device budget{.name = {}, .compute_capability = card.compute_capability, .shared_bytes = card.shared_bytes};
   const char* const variable = std::getenv("HEEDFUL_SHARED_KB");
   if (variable == nullptr || *variable == '\0') return budget;
   const std::string_view text = variable;
   size_t kilobytes = 0;
-  if (std::from_chars(text.begin(), text.end(), kilobytes).ptr != text.end() || kilobytes < kLeastKilobytes ||
-      kilobytes > card.most_block_bytes() / 1024) {
+  if (std::from_chars(text.begin(), text.end(), kilobytes).ptr != text.end() || kilobytes < kMinKilobytes ||
+      kilobytes > card.max_cta_bytes() / 1024) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, "HEEDFUL_SHARED_KB: got \"", text, "\"; expected a number from ",
-               kLeastKilobytes, " to this GPU's ", card.most_block_bytes() / 1024);
+               kMinKilobytes, " to this GPU's ", card.max_cta_bytes() / 1024);
   }
   budget.shared_bytes = (kilobytes * 1024) + card.reserved_bytes();
   return budget;
@@ -58,20 +58,20 @@ std::span<const Instance> Selector::narrowest(Role role) const {
           })};
 }
 
-// While one block starts or ends an item, another must keep the multiprocessor busy, so blocks come before stages.
+// While one block starts or ends an item, another must keep the SM busy, so blocks come before stages.
 Fit Selector::fit(const Instance& instance) const {
   const auto with_stages = [&](int32_t stages) {
-    Fit fit{.instance = &instance, .stages = stages, .blocks = 0};
-    fit.blocks = core::min(static_cast<int32_t>(budget_.shared_bytes / (fit.shared_bytes() + budget_.reserved_bytes())),
-                           kMostBlocks);
+    Fit fit{.instance = &instance, .stages = stages, .ctas = 0};
+    fit.ctas = core::min(static_cast<int32_t>(budget_.shared_bytes / (fit.shared_bytes() + budget_.reserved_bytes())),
+                         kMaxCtas);
     return fit;
   };
   Fit fit = with_stages(1);
-  while (fit.stages < instance.config.most_stages() && with_stages(fit.stages + 1).blocks == fit.blocks) ++fit.stages;
+  while (fit.stages < instance.config.max_stages() && with_stages(fit.stages + 1).ctas == fit.ctas) ++fit.stages;
   return fit;
 }
 
-std::optional<Fit> Selector::find(Role role, int32_t most_slabs) const {
+std::optional<Fit> Selector::find(Role role, int32_t max_m_tiles) const {
   const bool general = core::needs_general_kernel(problem_) || !stores_in_chunks(problem_);
   std::optional<Fit> best;
   for (const Instance& instance : narrowest(role)) {
@@ -84,9 +84,9 @@ std::optional<Fit> Selector::find(Role role, int32_t most_slabs) const {
     if (best && role != Role::kPrefill) break;
     // A prefill instance is passed over for its slabs only where one with fewer can stand in.
     const bool has_rival = role != Role::kPrefill || (!config.general() && config.generation == Generation::kAmpere);
-    if ((general && !config.general()) || (has_rival && config.slabs > most_slabs)) continue;
+    if ((general && !config.general()) || (has_rival && config.m_tiles > max_m_tiles)) continue;
     const Fit candidate = fit(instance);
-    if (candidate.blocks > (best ? best->blocks : 0)) best = candidate;
+    if (candidate.ctas > (best ? best->ctas : 0)) best = candidate;
   }
   return best;
 }

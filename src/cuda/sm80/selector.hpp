@@ -12,12 +12,12 @@ namespace heedful::sm80 {
 struct Fit {
   const Instance* instance;
   int32_t stages;
-  int32_t blocks;  // on a multiprocessor
+  int32_t ctas;  // on an SM
   const Instance* plain_step = nullptr;
 
   Role role() const { return instance->config.role; }
   uint32_t shared_bytes() const {
-    return instance->kernel.shared_bytes - ((instance->config.most_stages() - stages) * instance->config.tile_bytes());
+    return instance->kernel.shared_bytes - ((instance->config.max_stages() - stages) * instance->config.tile_bytes());
   }
 };
 
@@ -32,8 +32,8 @@ class Selector {
 
   Fit fit(const Instance& instance) const;
 
-  // Among the narrowest that can run the call, the first of those that fit a multiprocessor most often.
-  std::optional<Fit> find(Role role, int32_t most_slabs) const;
+  // Among the narrowest that can run the call, the first of those that fit an SM most often.
+  std::optional<Fit> find(Role role, int32_t max_m_tiles) const;
 
  private:
   const core::Problem& problem_;

@@ -1,8 +1,8 @@
 // The mma.sync kernel's shared memory.
 #pragma once
 
-#include "cuda/common/parts.cuh"
-#include "cuda/common/stretch.cuh"
+#include "cuda/common/partials.cuh"
+#include "cuda/common/stream_k_range.cuh"
 #include "cuda/sm80/config.hpp"
 #include "cuda/tile/score_terms.cuh"
 
@@ -10,7 +10,7 @@ namespace heedful::sm80 {
 
 using core::DType;
 
-inline constexpr int kResultRows = kSlabRows / 2;  // one of each lane's two
+inline constexpr int kResultRows = kMTileRows / 2;  // one of each lane's two
 
 template <Config kConfig>
 struct Shared {
@@ -27,10 +27,10 @@ struct Shared {
   static constexpr size_t kStageBytes = kKeysOffset + sizeof(Keys);
   static_assert(!kConfig.holds_all_queries() || sizeof(QueryTile) <= sizeof(Values));
 
-  gpu::Stretch stretch;
-  gpu::StretchWalk walk;
+  gpu::StreamKRange range;
+  gpu::RangeWalk walk;
   gpu::DecodeItem item;
-  plan::Meeting meeting;  // of the item's part
+  plan::SplitGroup split_group;  // of the item's part
   tile::ScoreScale scale;
   core::KeyRange first_window;
   // The tiles whose rows all exist, evenly spaced, and where tile 0 would start if it were one of them.
@@ -38,13 +38,13 @@ struct Shared {
   const char* first_keys;
   const char* first_values;
   bool has_terms;  // whether inner tiles need more than the softmax
-  alignas(16) float shares[kWarps][kConfig.channel_warps() > 1 ? kConfig.slabs * kSlabRows * kConfig.warp_keys : 1];
+  alignas(16) float slices[kWarps][kConfig.channel_warps() > 1 ? kConfig.m_tiles * kMTileRows * kConfig.warp_keys : 1];
   // Last, since a launch leaves off the stages that it does not use.
   union {
-    alignas(Values) uint8_t tiles[kStagesOffset + (kConfig.most_stages() * kStageBytes)];
+    alignas(Values) uint8_t tiles[kStagesOffset + (kConfig.max_stages() * kStageBytes)];
     gpu::WarpResult<kConfig.warp_channels()> results[kWarps][kResultRows];  // once an item's tiles are done
   };
-  static_assert(kConfig.most_stages() == 1 || sizeof(results) <= kStagesOffset + kStageBytes);
+  static_assert(kConfig.max_stages() == 1 || sizeof(results) <= kStagesOffset + kStageBytes);
 
   HEEDFUL_DEVICE QueryTile& queries() { return tile_at<QueryTile>(0); }
   HEEDFUL_DEVICE LatentQueryTile& latent_queries() { return tile_at<LatentQueryTile>(kLatentOffset); }
@@ -57,7 +57,7 @@ struct Shared {
   }
 };
 
-HEEDFUL_DEVICE core::Share all_threads() { return {static_cast<int>(threadIdx.x), kThreads}; }
+HEEDFUL_DEVICE core::Slice all_threads() { return {static_cast<int>(threadIdx.x), kThreads}; }
 
 // Whether this is the thread that draws from a meeting's counter.
 HEEDFUL_DEVICE bool keeps_count() { return threadIdx.x == kThreads - 1; }

@@ -18,9 +18,9 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
   if (problem.batching.uniform()) return request;
   if (route.prefill) {
     request.prefill = static_cast<plan::PrefillPlan*>(memory);
-    request.cut = route.prefill->cut;
-    request.workers = route.multiprocessors / route.prefill->cluster;
-    request.cuts_into_parts = route.prefill->most_slots != 0;
+    request.tiling = route.prefill->tiling;
+    request.clusters = route.sms / route.prefill->cluster;
+    request.splits_keys = route.prefill->max_partials != 0;
   }
   if (route.decode || problem.q_latent) {
     request.sequences =
@@ -65,19 +65,20 @@ class HopperBackend final : public gpu::GpuBackend {
       if (chosen.copies_values()) {
         prompts.v = prefill::copy_values(problem, workspace + chosen.regions.value_copy, execution);
       }
-      prefill::launch(prompts, *chosen.prefill, chosen.multiprocessors, plan.prefill, workspace,
-                      workspace + chosen.regions.prefill_parts, execution);
+      prefill::launch(prompts, *chosen.prefill, chosen.sms, plan.prefill, workspace,
+                      workspace + chosen.regions.prefill_partials, execution);
       predecessor = gpu::Predecessor::kPrefill;
     }
     if (chosen.mla) {
-      mla::launch(problem, *chosen.mla, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);
+      mla::launch(problem, *chosen.mla, plan.sequences, workspace + chosen.regions.partials, predecessor, execution);
     }
     if (chosen.slim_mla) {
-      slim_mla::launch(problem, *chosen.slim_mla, plan.sequences, workspace + chosen.regions.parts, predecessor,
+      slim_mla::launch(problem, *chosen.slim_mla, plan.sequences, workspace + chosen.regions.partials, predecessor,
                        execution);
     }
     if (chosen.decode) {
-      decode::launch(problem, *chosen.decode, plan.sequences, workspace + chosen.regions.parts, predecessor, execution);
+      decode::launch(problem, *chosen.decode, plan.sequences, workspace + chosen.regions.partials, predecessor,
+                     execution);
     }
   }
 

@@ -2,16 +2,16 @@
 
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
-#include "plan/prefill_parts.hpp"
+#include "plan/prefill_splits.hpp"
 
 namespace heedful::sm90 {
 namespace {
 
 // Up to here the decode kernel keeps up with memory; beyond it, wgmma wins.
-constexpr int32_t kMostDecodedRows = 64;
+constexpr int32_t kMaxDecodedRows = 64;
 // Splitting keys pays only where they far outnumber the queries.
 constexpr int64_t kDecodedKeysPerQuery = 8;
-static_assert(kDecodedKeysPerQuery * kMostDecodedRows <= int64_t{2} * plan::kLeastPartKeys,
+static_assert(kDecodedKeysPerQuery * kMaxDecodedRows <= int64_t{2} * plan::kMinSplitKeys,
               "few queries never make prefill parts");
 
 // Short self-attention stays with the prefill kernel, whose items start more cheaply.
@@ -21,8 +21,8 @@ bool may_decode(const core::Problem& problem) {
          batching.max_len_k >= kDecodedKeysPerQuery * batching.max_len_q;
 }
 
-Regions divide_memory(const core::Problem& problem, const Route& route, size_t prefill_parts_bytes,
-                      size_t parts_bytes) {
+Regions divide_memory(const core::Problem& problem, const Route& route, size_t prefill_partials_bytes,
+                      size_t partials_bytes) {
   const int32_t batch = problem.batching.batch;
   const size_t prefill_plan_bytes = problem.batching.uniform() ? 0 : gpu::whole_lines(plan::PrefillPlan::bytes(batch));
   Regions regions;
@@ -30,9 +30,9 @@ Regions divide_memory(const core::Problem& problem, const Route& route, size_t p
   regions.value_copy = regions.key_copy + gpu::key_copy_bytes(problem);
   regions.own_plan =
       regions.value_copy + gpu::whole_lines(route.copies_values() ? prefill::value_copy_bytes(problem) : 0);
-  regions.prefill_parts = regions.own_plan + prefill_plan_bytes;
-  regions.parts = regions.prefill_parts + prefill_parts_bytes;
-  regions.workspace_end = regions.parts + parts_bytes + gpu::kLineAlignment;
+  regions.prefill_partials = regions.own_plan + prefill_plan_bytes;
+  regions.partials = regions.prefill_partials + prefill_partials_bytes;
+  regions.workspace_end = regions.partials + partials_bytes + gpu::kLineAlignment;
   regions.planned_sequences = prefill_plan_bytes;
   regions.plan_end = prefill_plan_bytes + plan::planned_sequences_bytes(batch);
   return regions;
@@ -43,29 +43,29 @@ Regions divide_memory(const core::Problem& problem, const Route& route, size_t p
 Route route(const core::Problem& problem, int32_t device) {
   const core::Batching& batching = problem.batching;
   Route result;
-  result.multiprocessors = gpu::check_support(problem, device);
+  result.sms = gpu::check_support(problem, device);
   if (problem.q_latent) {
-    const mla::Choice wide = mla::choose(problem, result.multiprocessors);
-    result.slim_mla = slim_mla::choose(problem, result.multiprocessors);
+    const mla::Choice wide = mla::choose(problem, result.sms);
+    result.slim_mla = slim_mla::choose(problem, result.sms);
     if (!result.slim_mla) result.mla = wide;
     // The slim kernel's parts are the same, so a call with fewer queries may take it.
     result.regions = divide_memory(problem, result, 0, wide.workspace_bytes);
     return result;
   }
-  if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.multiprocessors);
-  const int32_t few_rows = core::min(kMostDecodedRows, decode::most_rows(problem));
-  const int32_t few_queries = core::max(few_rows / problem.shape.group(), 1);
+  if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.sms);
+  const int32_t few_rows = core::min(kMaxDecodedRows, decode::max_rows(problem));
+  const int32_t few_queries = core::max(few_rows / problem.shape.gqa_ratio(), 1);
   const bool all_few = batching.max_len_q <= few_queries;
   if (all_few && may_decode(problem)) result.prefill.reset();
 
   const plan::DecodedLengths decoded =
       result.prefill ? plan::DecodedLengths{1, few_queries} : plan::DecodedLengths{0, core::kMaxTokens};
-  const decode::Choice choice = decode::choose(problem, decoded, result.multiprocessors);
+  const decode::Choice choice = decode::choose(problem, decoded, result.sms);
   const bool mixed = !batching.uniform_q() && (batching.seqlens_k || problem.scheduling.batch_invariant);
   if (!result.prefill || mixed) result.decode = choice;
   // The parts have room even if this call has none, since a shorter one may.
-  const size_t prefill_parts_bytes = all_few ? 0 : prefill::part_space_bytes(problem, result.multiprocessors);
-  result.regions = divide_memory(problem, result, prefill_parts_bytes, choice.workspace_bytes);
+  const size_t prefill_partials_bytes = all_few ? 0 : prefill::partial_space_bytes(problem, result.sms);
+  result.regions = divide_memory(problem, result, prefill_partials_bytes, choice.workspace_bytes);
   return result;
 }
 

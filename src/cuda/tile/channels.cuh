@@ -12,7 +12,7 @@ using core::DType;
 
 // kCount elements, which move as one or two aligned loads or stores.
 template <DType kType, int kCount>
-struct alignas(core::min(kCount* core::element_bytes(kType), gpu::kAlignment)) StoredRun {
+struct alignas(core::min(kCount* core::element_bytes(kType), gpu::kAlignment)) StoredVec {
   static constexpr int kPairsPerWord = core::is_fp8(kType) ? 2 : 1;
 
   uint32_t words[kCount * core::element_bytes(kType) / 4];
@@ -31,49 +31,49 @@ struct alignas(core::min(kCount* core::element_bytes(kType), gpu::kAlignment)) S
     }
   }
 
-  static HEEDFUL_DEVICE StoredRun of(const float* values) {
-    StoredRun run{};
+  static HEEDFUL_DEVICE StoredVec of(const float* values) {
+    StoredVec vec{};
 #pragma unroll
     for (int pair = 0; pair < kCount / 2; ++pair) {
       if constexpr (kType == DType::kFloat32) {
-        run.words[2 * pair] = __float_as_uint(values[2 * pair]);
-        run.words[(2 * pair) + 1] = __float_as_uint(values[(2 * pair) + 1]);
+        vec.words[2 * pair] = __float_as_uint(values[2 * pair]);
+        vec.words[(2 * pair) + 1] = __float_as_uint(values[(2 * pair) + 1]);
       } else {
-        run.words[pair / kPairsPerWord] |= arch::pack<kType>(values[2 * pair], values[(2 * pair) + 1])
+        vec.words[pair / kPairsPerWord] |= arch::pack<kType>(values[2 * pair], values[(2 * pair) + 1])
                                            << (pair % kPairsPerWord * 16);
       }
     }
-    return run;
+    return vec;
   }
 };
 
 template <int kCount>
-HEEDFUL_DEVICE void load_run(float* values, const void* source, DType type) {
+HEEDFUL_DEVICE void load_vec(float* values, const void* source, DType type) {
   if constexpr (kCount == 1) {
     values[0] = arch::load_float(source, type, 0);
   } else {
     arch::with_float_type(type, [&]<DType kType>() {
-      const auto run = *static_cast<const StoredRun<kType, kCount>*>(source);
-      run.read(values);
+      const auto vec = *static_cast<const StoredVec<kType, kCount>*>(source);
+      vec.read(values);
     });
   }
 }
 
 template <int kCount>
-HEEDFUL_DEVICE void store_run(void* destination, DType type, const float* values) {
+HEEDFUL_DEVICE void store_vec(void* destination, DType type, const float* values) {
   if constexpr (kCount == 1) {
     arch::store_float(destination, type, 0, values[0]);
   } else {
     arch::with_float_type(type, [&]<DType kType>() {
-      *static_cast<StoredRun<kType, kCount>*>(destination) = StoredRun<kType, kCount>::of(values);
+      *static_cast<StoredVec<kType, kCount>*>(destination) = StoredVec<kType, kCount>::of(values);
     });
   }
 }
 
 // Calls body<run length>().
 template <class Body>
-HEEDFUL_DEVICE void with_run_length(bool in_runs, Body body) {
-  if (in_runs) return body.template operator()<gpu::kRunChannels>();
+HEEDFUL_DEVICE void with_vec_length(bool vectorized, Body body) {
+  if (vectorized) return body.template operator()<gpu::kVecChannels>();
   return body.template operator()<1>();
 }
 
@@ -93,82 +93,82 @@ HEEDFUL_DEVICE const void* table_entry(const core::FloatMatrix& table, int32_t p
   return static_cast<const char*>(table.data) + (table.offset(position, pair) * core::element_bytes(table.dtype));
 }
 
-// A position's entries of the rotary tables, for kRun pairs.
-template <int kRun>
+// A position's entries of the rotary tables, for kVec pairs.
+template <int kVec>
 struct Angles {
-  float cos[kRun];
-  float sin[kRun];
+  float cos[kVec];
+  float sin[kVec];
 
   template <DType kType>
   HEEDFUL_DEVICE void load(const core::Rotary& rotary, int32_t position, int first_pair) {
-    load_run<kRun>(cos, table_entry(rotary.cos, position, first_pair), kType);
-    load_run<kRun>(sin, table_entry(rotary.sin, position, first_pair), kType);
+    load_vec<kVec>(cos, table_entry(rotary.cos, position, first_pair), kType);
+    load_vec<kVec>(sin, table_entry(rotary.sin, position, first_pair), kType);
   }
 };
 
-// One thread's piece of a head: two runs of kRun channels, which hold whole rotary pairs.
-template <int kRun>
+// One thread's piece of a head: two runs of kVec channels, which hold whole rotary pairs.
+template <int kVec>
 class HeadPiece {
  public:
-  static HEEDFUL_DEVICE int count(int32_t dim) { return core::ceil_div(dim, 2 * kRun); }
+  static HEEDFUL_DEVICE int count(int32_t dim) { return core::ceil_div(dim, 2 * kVec); }
 
-  // With `turns` false, the rotary is ignored.
-  HEEDFUL_DEVICE HeadPiece(int index, int32_t dim, const core::Rotary& rotary, bool turns)
-      : rotary_(rotary), first_pair_(index * kRun), turns_(turns && 2 * first_pair_ < rotary.width) {
-    starts_ = {2 * first_pair_, (2 * first_pair_) + kRun};
-    if (turns_ && !rotary.interleaved) starts_ = core::paired_channels(rotary, first_pair_);
-    has_second_ = kRun > 1 || starts_.second < dim;
+  // With `rotates` false, the rotary is ignored.
+  HEEDFUL_DEVICE HeadPiece(int index, int32_t dim, const core::Rotary& rotary, bool rotates)
+      : rotary_(rotary), first_pair_(index * kVec), rotates_(rotates && 2 * first_pair_ < rotary.width) {
+    starts_ = {2 * first_pair_, (2 * first_pair_) + kVec};
+    if (rotates_ && !rotary.interleaved) starts_ = core::paired_channels(rotary, first_pair_);
+    has_second_ = kVec > 1 || starts_.second < dim;
   }
 
   template <class Channels>
   HEEDFUL_DEVICE void load(Channels channels, DType type) {
     arch::with_float_type(type, [&]<DType kType>() {  // one branch, so that the two loads overlap
-      load_run<kRun>(values_, channels(starts_.first), kType);
-      if (has_second_) load_run<kRun>(values_ + kRun, channels(starts_.second), kType);
+      load_vec<kVec>(values_, channels(starts_.first), kType);
+      if (has_second_) load_vec<kVec>(values_ + kVec, channels(starts_.second), kType);
     });
   }
 
   template <class Channels>
   HEEDFUL_DEVICE void store(Channels channels, DType type) const {
-    store_run<kRun>(channels(starts_.first), type, values_);
-    if (has_second_) store_run<kRun>(channels(starts_.second), type, values_ + kRun);
+    store_vec<kVec>(channels(starts_.first), type, values_);
+    if (has_second_) store_vec<kVec>(channels(starts_.second), type, values_ + kVec);
   }
 
   // A position outside the tables turns nothing; core::check_lookups reports it.
   template <class Channels>
-  HEEDFUL_DEVICE void load_turned(Channels channels, DType type, int32_t position) {
-    const bool turns = turns_ && !core::check_position(rotary_, 0, position);
+  HEEDFUL_DEVICE void load_rotated(Channels channels, DType type, int32_t position) {
+    const bool rotates = rotates_ && !core::check_position(rotary_, 0, position);
     // Each load is converted at once, and so waited for. Asking first lets them all travel together.
-    if (turns) {
+    if (rotates) {
       arch::prefetch_line(table_entry(rotary_.cos, position, first_pair_));
       arch::prefetch_line(table_entry(rotary_.sin, position, first_pair_));
     }
     load(channels, type);
-    if (!turns) return;
-    Angles<kRun> angles;
-    arch::with_wide_type(rotary_.cos.dtype,
-                         [&]<DType kType>() { angles.template load<kType>(rotary_, position, first_pair_); });
-    turn(angles);
+    if (!rotates) return;
+    Angles<kVec> angles;
+    arch::with_16_or_32_bit_type(rotary_.cos.dtype,
+                                 [&]<DType kType>() { angles.template load<kType>(rotary_, position, first_pair_); });
+    rotate(angles);
   }
 
-  HEEDFUL_DEVICE void turn(const Angles<kRun>& angles) {
-    const auto turn_pair = [&](int pair, int first, int second) {
-      const auto turned = core::rotate<float>({values_[first], values_[second]}, angles.cos[pair], angles.sin[pair]);
-      values_[first] = turned.first;
-      values_[second] = turned.second;
+  HEEDFUL_DEVICE void rotate(const Angles<kVec>& angles) {
+    const auto rotate_pair = [&](int pair, int first, int second) {
+      const auto rotated = core::rotate<float>({values_[first], values_[second]}, angles.cos[pair], angles.sin[pair]);
+      values_[first] = rotated.first;
+      values_[second] = rotated.second;
     };
     if (rotary_.interleaved) {
 #pragma unroll
-      for (int pair = 0; pair < kRun; ++pair) turn_pair(pair, 2 * pair, (2 * pair) + 1);
+      for (int pair = 0; pair < kVec; ++pair) rotate_pair(pair, 2 * pair, (2 * pair) + 1);
     } else {
 #pragma unroll
-      for (int pair = 0; pair < kRun; ++pair) turn_pair(pair, pair, kRun + pair);
+      for (int pair = 0; pair < kVec; ++pair) rotate_pair(pair, pair, kVec + pair);
     }
   }
 
   HEEDFUL_DEVICE void divide(float divisor) {
 #pragma unroll
-    for (int index = 0; index < 2 * kRun; ++index) values_[index] = __fdiv_rn(values_[index], divisor);
+    for (int index = 0; index < 2 * kVec; ++index) values_[index] = __fdiv_rn(values_[index], divisor);
   }
 
   // For a turned piece that is stored in a wider type than it came in.
@@ -183,10 +183,10 @@ class HeadPiece {
  private:
   const core::Rotary& rotary_;
   const int first_pair_;
-  const bool turns_;
+  const bool rotates_;
   core::Pair<int32_t> starts_;
   bool has_second_;  // an odd dim ends in half a piece
-  float values_[2 * kRun] = {};
+  float values_[2 * kVec] = {};
 };
 
 HEEDFUL_DEVICE void prefetch_tables(const core::Rotary& rotary, int32_t position) {
@@ -202,7 +202,7 @@ HEEDFUL_DEVICE void prefetch_tables(const core::Rotary& rotary, int32_t position
 // and each loads the angles of kAtOnce rows together.
 template <int kRowLanes, int kAtOnce, class ChannelsOf>
 HEEDFUL_DEVICE void rotate_rows(ChannelsOf channels_of, DType type, const core::Rotary& rotary, int32_t own_position,
-                                bool in_runs) {
+                                bool vectorized) {
   constexpr int kRowStep = arch::kWarpThreads / kRowLanes;
   if (core::check_position(rotary, 0, own_position)) own_position = -1;
 #pragma unroll 1
@@ -212,22 +212,22 @@ HEEDFUL_DEVICE void rotate_rows(ChannelsOf channels_of, DType type, const core::
     for (int step = 0; step < kAtOnce; ++step) {
       positions[step] = __shfl_sync(arch::kAllLanes, own_position, first_row + (step * kRowStep));
     }
-    with_run_length(in_runs, [&]<int kRun>() {
+    with_vec_length(vectorized, [&]<int kVec>() {
 #pragma unroll 1
-      for (int index = arch::lane() % kRowLanes; index < HeadPiece<kRun>::count(rotary.width); index += kRowLanes) {
-        Angles<kRun> angles[kAtOnce] = {};
-        arch::with_wide_type(rotary.cos.dtype, [&]<DType kType>() {
+      for (int index = arch::lane() % kRowLanes; index < HeadPiece<kVec>::count(rotary.width); index += kRowLanes) {
+        Angles<kVec> angles[kAtOnce] = {};
+        arch::with_16_or_32_bit_type(rotary.cos.dtype, [&]<DType kType>() {
 #pragma unroll
           for (int step = 0; step < kAtOnce; ++step) {
-            if (positions[step] >= 0) angles[step].template load<kType>(rotary, positions[step], index * kRun);
+            if (positions[step] >= 0) angles[step].template load<kType>(rotary, positions[step], index * kVec);
           }
         });
 #pragma unroll
         for (int step = 0; step < kAtOnce; ++step) {
           const auto channels = channels_of(first_row + (step * kRowStep));
-          HeadPiece<kRun> piece(index, rotary.width, rotary, true);
+          HeadPiece<kVec> piece(index, rotary.width, rotary, true);
           piece.load(channels, type);
-          piece.turn(angles[step]);
+          piece.rotate(angles[step]);
           if (positions[step] >= 0) piece.store(channels, type);
         }
       }

@@ -40,7 +40,7 @@ HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& r
 // The column of an end of a core::sliding_window, good to add any slide to.
 template <int kColumns>
 HEEDFUL_DEVICE int sliding_column(int32_t key, const core::KeyTile& tile) {
-  return min(max(key, tile.first_key - core::kMostSlide) - tile.first_key, kColumns);
+  return min(max(key, tile.first_key - core::kMaxSlide) - tile.first_key, kColumns);
 }
 
 // hide_invisible in a fraction of the instructions, where there are no sink tokens or chunks. `first_window` is the

@@ -55,13 +55,13 @@ struct Fragment {
 
 // The left operand of a product, as 16 x 16 blocks of a 16-bit type.
 template <int kColumns>
-struct LeftOperand {
+struct OperandA {
   static constexpr int kSteps = kColumns / 16;
 
   uint32_t steps[kSteps][4];
 
   // ptxas would remove a plain copy by merging the two sets of registers, then serialise the wgmma that reads them.
-  HEEDFUL_DEVICE void copy_from(const LeftOperand& source) {
+  HEEDFUL_DEVICE void copy_from(const OperandA& source) {
 #pragma unroll
     for (int word = 0; word < 4 * kSteps; ++word)
       steps[word / 4][word % 4] = source.steps[word / 4][word % 4] + arch::opaque_zero();

@@ -69,7 +69,7 @@ class GatheredRows {
   template <class Tile>
   HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination,
                            arch::Reuse reuse = arch::Reuse::kLikely) const {
-    destination = arch::per_lane(destination);  // see copy_chunk
+    destination = arch::per_lane(destination);  // see cp_async
     constexpr int kRowLanes = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
     constexpr int kRowsAtOnce = arch::kWarpThreads / kRowLanes;
     constexpr int kLines = Tile::kRowChunks / kRowLanes;
@@ -99,14 +99,14 @@ class GatheredRows {
 #pragma unroll
         for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
           copy_rows(first, [&](uint32_t target, const char* source, int left, bool exists) {
-            arch::copy_chunk(target, source, exists && left > 0, reuse);
+            arch::cp_async(target, source, exists && left > 0, reuse);
           });
         }
       } else {
 #pragma unroll 1
         for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
           copy_rows(first, [](uint32_t target, const char* source, int left, bool exists) {
-            arch::copy_part_of_chunk(target, source, exists ? core::clamp(left, 0, arch::kChunkBytes) : 0);
+            arch::cp_async_bytes(target, source, exists ? core::clamp(left, 0, arch::kChunkBytes) : 0);
           });
         }
       }

@@ -7,22 +7,22 @@
 namespace heedful::tile {
 
 template <int kChannels>
-struct MergedRun {
+struct MergedVec {
   core::SoftmaxState state;
-  float sums[kChannels] = {};
+  float acc[kChannels] = {};
 
-  HEEDFUL_DEVICE void add(core::SoftmaxState other, const float (&other_sums)[kChannels]) {
+  HEEDFUL_DEVICE void add(core::SoftmaxState other, const float (&other_acc)[kChannels]) {
     const core::MergeWeights weights = core::merge_into(state, other);
 #pragma unroll
-    for (int index = 0; index < kChannels; ++index) sums[index] = weights.add(sums[index], other_sums[index]);
+    for (int index = 0; index < kChannels; ++index) acc[index] = weights.add(acc[index], other_acc[index]);
   }
 };
 
-inline constexpr int kGroupChannels = 4;
+inline constexpr int kAccVecChannels = 4;
 
 // Weighted sums of four adjacent channels.
-struct GroupSums {
-  float values[kGroupChannels] = {};
+struct AccVec {
+  float values[kAccVecChannels] = {};
 
   HEEDFUL_DEVICE void scale(float factor) {
 #pragma unroll
@@ -38,16 +38,16 @@ struct GroupSums {
 };
 
 // Into a row of `dim` channels, aligned or not.
-HEEDFUL_DEVICE void store_group(void* row, DType type, int32_t dim, GroupSums sums, int group) {
-  const int first = group * kGroupChannels;
-  const int count = min(dim - first, kGroupChannels);
-  if (count == kGroupChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
-    return store_run<kGroupChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, sums.values);
+HEEDFUL_DEVICE void store_acc_vec(void* row, DType type, int32_t dim, AccVec acc, int vec) {
+  const int first = vec * kAccVecChannels;
+  const int count = min(dim - first, kAccVecChannels);
+  if (count == kAccVecChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
+    return store_vec<kAccVecChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, acc.values);
   }
 #pragma unroll 1
   for (int index = 0; index < count; ++index) {
-    arch::store_float(row, type, first + index, sums.values[0]);
-    sums = {{sums.values[1], sums.values[2], sums.values[3], 0.0F}};  // registers cannot be indexed
+    arch::store_float(row, type, first + index, acc.values[0]);
+    acc = {{acc.values[1], acc.values[2], acc.values[3], 0.0F}};  // registers cannot be indexed
   }
 }
 
@@ -61,14 +61,14 @@ class RowOutput {
         row_(row),
         result_(finish_row(state, problem, item, row)),
         channels_(problem.out.row(item.rows.outer, row.out_token, row.head)) {
-    const int own_kv_head = problem.scales.v.table ? (row.head - item.first_head) / problem.shape.group() : 0;
+    const int own_kv_head = problem.scales.v.table ? (row.head - item.first_head) / problem.shape.gqa_ratio() : 0;
     result_.factor *= output_scale(problem.scales, item, own_kv_head);
   }
 
-  HEEDFUL_DEVICE void store(GroupSums sums, int group) const {
-    if (problem_.lse && group == 0) store_lse(result_.lse, problem_, item_, row_);
-    sums.scale(result_.factor);
-    store_group(channels_, problem_.out.dtype, problem_.shape.dim_v, sums, group);
+  HEEDFUL_DEVICE void store(AccVec acc, int vec) const {
+    if (problem_.lse && vec == 0) store_lse(result_.lse, problem_, item_, row_);
+    acc.scale(result_.factor);
+    store_acc_vec(channels_, problem_.out.dtype, problem_.shape.dim_v, acc, vec);
   }
 
  private:

@@ -11,8 +11,8 @@ HEEDFUL_DEVICE core::RowResult finish_row(core::SoftmaxState state, const core::
                                           const core::WorkItem& item, const Row& row) {
   const core::FloatMatrix& sinks = problem.scoring.sink_logits;
   const float sink = sinks ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, row.head)) : -core::kInfinity;
-  if (!row.live) state.sum = 0.0F;
-  if (item.spoiled != 0) state.sum = core::kNaN;
+  if (!row.live) state.row_sum = 0.0F;
+  if (item.poisoned != 0) state.row_sum = core::kNaN;
   return core::finish_row(state, sink);
 }
 
@@ -28,17 +28,17 @@ HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkIt
 
 // Into a swizzled tile in shared memory.
 template <int kColumns, class Tile>
-HEEDFUL_DEVICE void store_in_tile(const LeftOperand<kColumns>& values, const Tile& tile, int first_row) {
+HEEDFUL_DEVICE void store_in_tile(const OperandA<kColumns>& values, const Tile& tile, int first_row) {
 #pragma unroll
   for (int step = 0; step < values.kSteps; ++step) {
     const int chunk = (2 * step) + (arch::lane() / kWarpRows);
-    arch::store_matrices(tile.address(first_row + (arch::lane() % kWarpRows), chunk), values.steps[step]);
+    arch::stmatrix(tile.address(first_row + (arch::lane() % kWarpRows), chunk), values.steps[step]);
   }
 }
 
 template <DType kType, int kColumns, class Tile>
 HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& tile, int first_row) {
-  LeftOperand<kColumns> rounded;
+  OperandA<kColumns> rounded;
   rounded.template round_from<kType>(values);
   store_in_tile(rounded, tile, first_row);
 }
@@ -46,7 +46,7 @@ HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& 
 // For rows of a 16-bit type in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of
 // columns so that each lane writes a chunk.
 template <DType kType, int kColumns>
-HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& sums, const float (&factors)[kLaneRows],
+HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& acc, const float (&factors)[kLaneRows],
                                     const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
                                     int first_channel) {
   constexpr int kChunkColumns = 8;
@@ -63,7 +63,7 @@ HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& sums, const float (&fact
 #pragma unroll
       for (int word = 0; word < kQuadLanes; ++word) {
         const int first = 2 * (chunk + word);
-        words[word] = arch::pack<kType>(sums.at(row, first) * factors[row], sums.at(row, first + 1) * factors[row]);
+        words[word] = arch::pack<kType>(acc.at(row, first) * factors[row], acc.at(row, first + 1) * factors[row]);
       }
       transpose_in_quad(words);
       if (chunk * kChunkColumns < columns_left) chunks[chunk] = {words[0], words[1], words[2], words[3]};
@@ -98,15 +98,15 @@ HEEDFUL_DEVICE void store_fp8_in_chunks(Fragment<kColumns>& values, const core::
 }
 
 template <DType kType, int kColumns>
-HEEDFUL_DEVICE void store_row_elements(Fragment<kColumns>& sums, int row, float factor, void* channels, int columns) {
-  sums.each_in_row(row, [&](float& sum, int column) {
+HEEDFUL_DEVICE void store_row_elements(Fragment<kColumns>& acc, int row, float factor, void* channels, int columns) {
+  acc.each_in_row(row, [&](float& sum, int column) {
     if (column < columns) arch::store_float(channels, kType, column, sum * factor);
   });
 }
 
 // For any output type, width and alignment.
 template <int kColumns>
-HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& sums, const float (&factors)[kLaneRows],
+HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& acc, const float (&factors)[kLaneRows],
                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
                                    int first_channel) {
   const core::HeadTensor& out = problem.out;
@@ -117,14 +117,14 @@ HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& sums, const float (&facto
     void* const channels = static_cast<char*>(out.row(item.rows.outer, at.out_token, at.head)) +
                            (first_column * core::element_bytes(out.dtype));
     const int columns = (at.stored ? problem.shape.dim_v : 0) - first_column;
-    arch::with_float_type(
-        out.dtype, [&]<DType kType>() { store_row_elements<kType>(sums, row, factors[row], channels, columns); });
+    arch::with_float_type(out.dtype,
+                          [&]<DType kType>() { store_row_elements<kType>(acc, row, factors[row], channels, columns); });
   }
 }
 
 // Either way, but without the rows that have no query, which are filled apart.
 template <int kFragments, int kColumns>
-HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&sums)[kFragments], const float (&factors)[kLaneRows],
+HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&acc)[kFragments], const float (&factors)[kLaneRows],
                                     const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
                                     int first_channel, bool in_chunks) {
   core::WorkItem live = item;
@@ -133,11 +133,11 @@ HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&sums)[kFragments], cons
   for (int index = 0; index < kFragments; ++index) {
     const int channel = first_channel + (index * kColumns);
     if (!in_chunks) {
-      store_elements(sums[index], factors, problem, live, rows, channel);
+      store_elements(acc[index], factors, problem, live, rows, channel);
     } else if (problem.out.dtype == DType::kFloat16) {
-      store_in_chunks<DType::kFloat16>(sums[index], factors, problem, live, rows, channel);
+      store_in_chunks<DType::kFloat16>(acc[index], factors, problem, live, rows, channel);
     } else {
-      store_in_chunks<DType::kBFloat16>(sums[index], factors, problem, live, rows, channel);
+      store_in_chunks<DType::kBFloat16>(acc[index], factors, problem, live, rows, channel);
     }
   }
 }

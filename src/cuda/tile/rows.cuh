@@ -16,16 +16,16 @@ struct Row {
   bool stored;        // it has an output row, if only an empty one
 };
 
-// A warp's 16 rows of a slab, which is the rows that share one RowPacking. Rows are worked out afresh where they are
+// A warp's 16 rows of a slab, which is the rows that share one GqaPacking. Rows are worked out afresh where they are
 // needed, at the edges and the end of an item, rather than held in registers through the inner tiles.
 struct WarpRows {
-  const core::RowPacking& packing;
+  const core::GqaPacking& packing;
   const core::MaskRules& rules;
-  int slab;       // within the work item
+  int m_tile;     // within the work item
   int first_row;  // within the slab
 
   HEEDFUL_DEVICE int query_in_item(int row_of_warp) const {
-    return (slab * packing.queries) + packing.query(first_row + row_of_warp);
+    return (m_tile * packing.queries) + packing.query(first_row + row_of_warp);
   }
 
   HEEDFUL_DEVICE Row at(const core::WorkItem& item, int row_of_warp) const {

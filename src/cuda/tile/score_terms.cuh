@@ -11,10 +11,9 @@ namespace heedful::tile {
 // way: a polynomial for small arguments (relative error under 1e-6), and the exponential for the rest.
 template <int kColumns>
 HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float cap) {
-  constexpr float kMostQuickCap = 64.0F;
+  constexpr float kMaxQuickCap = 64.0F;
   constexpr float kPolynomialLimit = 0.5F;
-  if (arch::kTanhIsClose && cap <= kMostQuickCap)
-    return scores.each([&](float& x, int) { x = arch::tanh(x * factor); });
+  if (arch::kTanhIsClose && cap <= kMaxQuickCap) return scores.each([&](float& x, int) { x = arch::tanh(x * factor); });
   scores.each([&](float& x, int) {
     x *= factor;
     const float square = x * x;
@@ -26,9 +25,9 @@ HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float ca
 }
 
 // How an item's dot products are scaled. Where nothing is added to them, the last factor (the scale, or the softcap)
-// rides on the softmax's own multiply-add as its `unit`, for free.
+// rides on the softmax's own multiply-add as its `softmax_scale`, for free.
 struct ScoreScale {
-  float unit;
+  float softmax_scale;
   float factor;       // to apply beforehand
   float tanh_factor;  // with a softcap
 
@@ -41,7 +40,7 @@ struct ScoreScale {
     const float scale =
         scoring.scale * problem.scales.q.at(item.sequence, kv_head) * problem.scales.k.at(item.sequence, kv_head);
     const float last = scoring.softcap != 0.0F ? scoring.softcap : scale;
-    if (core::can_be_softmax_unit(last) && !core::ScoreOptions::of(problem).adds_terms)
+    if (core::can_be_softmax_scale(last) && !core::ScoreOptions::of(problem).adds_terms)
       return {last, 1.0F, scale / last};
     return {1.0F, last, scale / last};
   }

@@ -22,7 +22,7 @@ struct RowsOfQuads {
 template <class Rows>
 class SoftmaxOver {
  public:
-  static constexpr float kMostWeight = 0x1p8F;  // of `update`; it fits every operand type
+  static constexpr float kMaxProb = 0x1p8F;  // of `update`; it fits every operand type
   static_assert(Rows::kHeadroomLog2 <= 8.0F && Rows::kRows <= 2);
 
   // What turns the weights of earlier tiles into weights against the new reference.
@@ -31,81 +31,82 @@ class SoftmaxOver {
   HEEDFUL_DEVICE void reset() {
 #pragma unroll
     for (int row = 0; row < Rows::kRows; ++row) {
-      reference_[row] = -core::kInfinity;
-      sum_[row] = 0.0F;
+      row_max_[row] = -core::kInfinity;
+      row_sum_[row] = 0.0F;
     }
   }
 
-  // Turns scores into weights. A score counts in multiples of `unit`, which is positive.
+  // Turns scores into weights. A score counts in multiples of `softmax_scale`, which is positive.
   // Returns whether `correction` must be applied; that is the same in all lanes.
   template <class Scores>
-  HEEDFUL_DEVICE bool update(Scores& scores, float unit) {
-    const float to_log2 = unit * core::kLog2E;
+  HEEDFUL_DEVICE bool update(Scores& scores, float softmax_scale) {
+    const float to_log2 = softmax_scale * core::kLog2E;
     float largest[Rows::kRows];
     float offset[Rows::kRows];
     bool unusual = false;
 #pragma unroll
     for (int row = 0; row < Rows::kRows; ++row) {
       largest[row] = lane_max(scores, row);
-      offset[row] = reference_[row] * to_log2;
+      offset[row] = row_max_[row] * to_log2;
       unusual |= outgrows(largest[row], row, to_log2) | is_huge(offset[row]);
     }
     const bool corrected = Rows::any(unusual);
-    if (corrected) move_reference(scores, largest, offset, to_log2);
+    if (corrected) raise_row_max(scores, largest, offset, to_log2);
 
     scores.each([&](float& score, int row) {
       score = arch::exp2(fmaf(score, to_log2, -offset[row]));
-      sum_[row] += score;
+      row_sum_[row] += score;
     });
     return corrected;
   }
 
-  // A start for try_update, from a few scores at both ends of the first tile.
+  // A start for try_optimistic_update, from a few scores at both ends of the first tile.
   template <int kColumns>
-  HEEDFUL_DEVICE void guess_reference(Fragment<kColumns>& scores) {
+  HEEDFUL_DEVICE void estimate_row_max(Fragment<kColumns>& scores) {
     constexpr int kLast = Fragment<kColumns>::kPerRow - 1;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      reference_[row] = quad_max(
+      row_max_[row] = quad_max(
           fmaxf(fmaxf(scores.at(row, 0), scores.at(row, 1)), fmaxf(scores.at(row, kLast - 1), scores.at(row, kLast))));
     }
   }
 
-  // Like update, rounded into `weights`, on the bet that no reference has to move: it skips the search for the maximum,
+  // Like update, rounded into `probs`, on the bet that no reference has to move: it skips the search for the maximum,
   // and reads the outcome off the sums. Returns false in all lanes, with the state unchanged, if the bet is lost.
-  // kSumsInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for the tile.
-  template <DType kType, bool kSumsInFp16, int kColumns>
-  HEEDFUL_DEVICE bool try_update(Fragment<kColumns>& scores, float unit, LeftOperand<kColumns>& weights) {
-    const float to_log2 = unit * core::kLog2E;
-    const float offset[kLaneRows] = {reference_[0] * to_log2, reference_[1] * to_log2};
+  // kRowSumInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for the tile.
+  template <DType kType, bool kRowSumInFp16, int kColumns>
+  HEEDFUL_DEVICE bool try_optimistic_update(Fragment<kColumns>& scores, float softmax_scale,
+                                            OperandA<kColumns>& probs) {
+    const float to_log2 = softmax_scale * core::kLog2E;
+    const float offset[kLaneRows] = {row_max_[0] * to_log2, row_max_[1] * to_log2};
     Fragment<kColumns> powers = scores;
-    float sums[kLaneRows] = {-0.0F, -0.0F};  // adding to this zero is free
+    float tile_sums[kLaneRows] = {-0.0F, -0.0F};  // adding to this zero is free
     powers.each([&](float& power, int row) {
       power = arch::exp2(fmaf(power, to_log2, -offset[row]));
-      if (!kSumsInFp16) sums[row] += power;
+      if (!kRowSumInFp16) tile_sums[row] += power;
     });
-    weights.template round_from<kType>(powers);
-    if constexpr (kSumsInFp16) {
+    probs.template round_from<kType>(powers);
+    if constexpr (kRowSumInFp16) {
       static_assert(kType == DType::kFloat16);
-      sums[0] = sum_halves(weights, 0);
-      sums[1] = sum_halves(weights, 1);
+      tile_sums[0] = sum_halves(probs, 0);
+      tile_sums[1] = sum_halves(probs, 1);
     }
-    const bool won = sums[0] + sums[1] <= kMostTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
+    const bool won = tile_sums[0] + tile_sums[1] <= kMaxTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
     if (!__all_sync(arch::kAllLanes, won)) return false;
-    sum_[0] += sums[0];
-    sum_[1] += sums[1];
+    row_sum_[0] += tile_sums[0];
+    row_sum_[1] += tile_sums[1];
     return true;
   }
 
   // After the last tile, in all lanes together.
-  HEEDFUL_DEVICE void finish(core::SoftmaxState (&states)[Rows::kRows], float unit) const {
+  HEEDFUL_DEVICE void finish(core::SoftmaxState (&states)[Rows::kRows], float softmax_scale) const {
 #pragma unroll
-    for (int row = 0; row < Rows::kRows; ++row) states[row] = {reference_[row] * unit, Rows::sum(sum_[row])};
+    for (int row = 0; row < Rows::kRows; ++row) states[row] = {row_max_[row] * softmax_scale, Rows::sum(row_sum_[row])};
   }
 
  private:
-  static constexpr float kMostTileSum = 0x1p15F;  // so that each weight fits FP16
-  static constexpr float kHugeLog2 = 1024.0F;     // up to here, an offset's own rounding is under 2^-14
+  static constexpr float kMaxTileSum = 0x1p15F;  // so that each weight fits FP16
+  static constexpr float kHugeLog2 = 1024.0F;    // up to here, an offset's own rounding is under 2^-14
 
   template <class Scores>
   static HEEDFUL_DEVICE float lane_max(Scores& scores, int row) {
@@ -119,38 +120,38 @@ class SoftmaxOver {
   }
 
   template <int kColumns>
-  static HEEDFUL_DEVICE float sum_halves(const LeftOperand<kColumns>& weights, int row) {
+  static HEEDFUL_DEVICE float sum_halves(const OperandA<kColumns>& probs, int row) {
     const auto of_step = [&](int step) {
-      return arch::add_halves(weights.steps[step][row], weights.steps[step][row + kLaneRows]);
+      return arch::add_halves(probs.steps[step][row], probs.steps[step][row + kLaneRows]);
     };
-    uint32_t sums = of_step(0);
+    uint32_t tile_sums = of_step(0);
 #pragma unroll
-    for (int step = 1; step < weights.kSteps; ++step) sums = arch::add_halves(sums, of_step(step));
-    const float2 pair = arch::unpack<DType::kFloat16>(sums);
+    for (int step = 1; step < probs.kSteps; ++step) tile_sums = arch::add_halves(tile_sums, of_step(step));
+    const float2 pair = arch::unpack<DType::kFloat16>(tile_sums);
     return pair.x + pair.y;
   }
 
   HEEDFUL_DEVICE bool outgrows(float score, int row, float to_log2) const {
-    return (score - reference_[row]) * to_log2 > Rows::kHeadroomLog2;
+    return (score - row_max_[row]) * to_log2 > Rows::kHeadroomLog2;
   }
 
   static HEEDFUL_DEVICE bool is_huge(float offset) { return fabsf(offset) > kHugeLog2; }
 
   template <class Scores>
-  HEEDFUL_DEVICE void move_reference(Scores& scores, const float (&lane_largest)[Rows::kRows],
-                                     float (&offset)[Rows::kRows], float to_log2) {
+  HEEDFUL_DEVICE void raise_row_max(Scores& scores, const float (&lane_largest)[Rows::kRows],
+                                    float (&offset)[Rows::kRows], float to_log2) {
     float shift[Rows::kRows];
 #pragma unroll
     for (int row = 0; row < Rows::kRows; ++row) {
       const float largest = Rows::max(lane_largest[row]);
       const bool moves = outgrows(largest, row, to_log2);
-      correction[row] = moves ? arch::exp2((reference_[row] - largest) * to_log2) : 1.0F;
-      sum_[row] *= correction[row];
-      if (moves) reference_[row] = largest;
-      offset[row] = reference_[row] * to_log2;
+      correction[row] = moves ? arch::exp2((row_max_[row] - largest) * to_log2) : 1.0F;
+      row_sum_[row] *= correction[row];
+      if (moves) row_max_[row] = largest;
+      offset[row] = row_max_[row] * to_log2;
       // A huge offset's rounding error alone could overflow the weights, so such a row subtracts before it scales.
       const bool huge = is_huge(offset[row]);
-      shift[row] = huge && reference_[row] != -core::kInfinity ? reference_[row] : 0.0F;
+      shift[row] = huge && row_max_[row] != -core::kInfinity ? row_max_[row] : 0.0F;
       if (huge) offset[row] = 0.0F;
     }
     if (__any_sync(arch::kAllLanes, shift[0] != 0.0F || shift[Rows::kRows - 1] != 0.0F)) {
@@ -158,8 +159,8 @@ class SoftmaxOver {
     }
   }
 
-  float reference_[Rows::kRows];
-  float sum_[Rows::kRows];  // of this lane's columns alone
+  float row_max_[Rows::kRows];
+  float row_sum_[Rows::kRows];  // of this lane's columns alone
 };
 
 using OnlineSoftmax = SoftmaxOver<RowsOfQuads>;

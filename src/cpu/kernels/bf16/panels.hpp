@@ -25,7 +25,7 @@ class Bf16Panels {
     key_chunks_ = core::ceil_div(problem_->shape.dim, kChunk);
     chunks_ = key_chunks_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kChunk) : 0);
     // A product is not scaled, so where it can the softmax takes the scale in its stride.
-    const bool late = !core::changes_scores(*problem_) && core::can_be_softmax_unit(scale);
+    const bool late = !core::changes_scores(*problem_) && core::can_be_softmax_scale(scale);
     scale_ = late ? 1.0F : scale;
     unit_ = late ? scale : 1.0F;
   }

@@ -13,9 +13,9 @@
 
 namespace heedful::sm90::decode {
 
-inline constexpr int kLoaderWarps = 4;
+inline constexpr int kProducerWarps = 4;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kSlabRows = 16;  // one warp's rows: mma's M
+inline constexpr int kMTileRows = 16;  // one warp's rows: mma's M
 
 enum class Variant : uint8_t {
   kGeneral,
@@ -28,21 +28,21 @@ struct Config {
   bool fp8_cache;    // of either format
   int dim;           // the most channels of K and of V
   Variant variant = Variant::kGeneral;
-  bool merges_together = false;  // by merge_together.cuh
+  bool cooperative_combine = false;  // by cooperative_combine.cuh
 
   HEEDFUL_RULE constexpr bool appends() const { return variant == Variant::kAppending; }
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, dim, dim}; }
   HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
   // 8 KB of K, so that the ring has a stage for each consumer warp.
   HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
-  // A ring of 128 KB covers 5 us of a multiprocessor's share of the bandwidth, and so the end of an item.
+  // A ring of 128 KB covers 5 us of an SM's share of the bandwidth, and so the end of an item.
   HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
   // Warps that share the channels, to keep their sums in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
   // At dim 128, the queries of a slab for each warp would leave no shared memory for merging together.
-  HEEDFUL_RULE constexpr int most_rows() const {
-    return kSlabRows * kConsumerWarps / (merges_together ? dim / 64 : channel_warps());
+  HEEDFUL_RULE constexpr int max_rows() const {
+    return kMTileRows * kConsumerWarps / (cooperative_combine ? dim / 64 : channel_warps());
   }
 };
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/common/queries.cuh"
-#include "cuda/sm90/decode/finish.cuh"
+#include "cuda/sm90/decode/epilogue.cuh"
 #include "cuda/sm90/decode/new_keys.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
-#include "cuda/tile/warp_products.cuh"
+#include "cuda/tile/warp_gemms.cuh"
 
 namespace heedful::sm90::decode {
 
@@ -22,19 +22,19 @@ class Consumer {
 
   HEEDFUL_DEVICE void run() {
     const gpu::DecodeCall& call = parameters_.call;
-    const core::Share threads{consumer_thread(), kConsumerThreads};
-    if (counts()) shared_.stretch.start_time = arch::nanoseconds();
-    for (ItemRing::Cursor cursor;; shared_.items.close(cursor)) {
+    const core::Slice threads{consumer_thread(), kConsumerThreads};
+    if (counts()) shared_.range.start_time = arch::nanoseconds();
+    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
       const gpu::DecodeItem* const item = shared_.items.open(cursor);
       if (item == nullptr) return;
-      const auto teams = Teams<kConfig>::of(item->work, call.cut);
+      const auto teams = Teams<kConfig>::of(item->work, call.schedule);
       gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
       if constexpr (kConfig.appends()) append_own_keys<kTileKeys>(problem_, *item);
-      const bool spoiled = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
-      if (kConfig.appends() && threads.index == 0) shared_.appended[cursor.slot()].arrive();
-      Finisher<kConfig> finisher(parameters_, shared_, *item, teams, warp_);
+      const bool poisoned = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
+      if (kConfig.appends() && threads.index == 0) shared_.appended[cursor.index()].arrive();
+      Epilogue<kConfig> epilogue(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
-      finisher.finish(spoiled);
+      epilogue.finish(poisoned);
     }
   }
 
@@ -47,13 +47,13 @@ class Consumer {
   }
 
   // Tiles take the two buffers in turn, so one barrier is enough.
-  HEEDFUL_DEVICE void add_up_shares(tile::Fragment<kTileKeys>& scores, int buffer) const {
+  HEEDFUL_DEVICE void reduce_score_slices(tile::Fragment<kTileKeys>& scores, int buffer) const {
     constexpr int kWarps = kConfig.channel_warps();
-    const auto buffer_of = [&](int share) {
-      return reinterpret_cast<float*>(shared_.results[(warp_ / kWarps * kWarps) + share]) +
-             (buffer * kSlabRows * kTileKeys);
+    const auto buffer_of = [&](int slice) {
+      return reinterpret_cast<float*>(shared_.results[(warp_ / kWarps * kWarps) + slice]) +
+             (buffer * kMTileRows * kTileKeys);
     };
-    tile::add_up_shares<kWarps>(scores, warp_ % kWarps, buffer_of, [&] { sync_channel_warps(); });
+    tile::reduce_score_slices<kWarps>(scores, warp_ % kWarps, buffer_of, [&] { sync_channel_warps(); });
   }
 
   // Barriers 0 and 1 are the block's and the consumers'.
@@ -74,35 +74,35 @@ class Consumer {
     const int first_tile = item.tiles.first;
     const int steps = item.tiles.count << teams.log_kv_heads;
     tile::OnlineSoftmax softmax;
-    tile::Fragment<kConfig.warp_channels()> sums[1];
-    auto& [out] = sums;
+    tile::Fragment<kConfig.warp_channels()> acc[1];
+    auto& [out] = acc;
 
     // The teams' count divides the stages', so a warp never waits on a stage whose last lap is another warp's.
     const auto add_tile = [&](int step) {
       const auto cursor = first_stage_.advanced(step);
       const int index = first_tile + (step >> teams.log_kv_heads);
       const core::KeyTile keys = work.tiles.at(index, kTileKeys);
-      Handover& handover = shared_.tile_handover[cursor.slot()];
-      handover.loaded.wait(cursor.parity());
+      StageBarriers& barriers = shared_.tile_barriers[cursor.index()];
+      barriers.full.wait(cursor.phase());
       if (first_row < teams.head_rows) {
-        tile::Fragment<kTileKeys> slabs[1];
-        auto& [scores] = slabs;
+        tile::Fragment<kTileKeys> m_tiles[1];
+        auto& [scores] = m_tiles;
         scores.clear();
         with_cache_type([&]<DType kCache>() {
           // Warps run this out of step, so it has to fit the instruction cache.
           constexpr int kUnroll = kConfig.fp8_cache ? 1 : 4;
-          tile::multiply_keys<kConfig.type, kCache, kConfig.warp_channels(), kUnroll>(slabs, shared_.q,
-                                                                                      shared_.k[cursor.slot()], corner);
+          tile::gemm_qk<kConfig.type, kCache, kConfig.warp_channels(), kUnroll>(m_tiles, shared_.q,
+                                                                                shared_.k[cursor.index()], corner);
         });
-        if constexpr (kConfig.channel_warps() > 1) add_up_shares(scores, (step & teams.count()) != 0 ? 1 : 0);
+        if constexpr (kConfig.channel_warps() > 1) reduce_score_slices(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(index)) tile::hide_invisible(scores, rows, work, keys);
-        if (softmax.update(scores, scale.unit) && step >= teams.count()) out.scale_rows(softmax.correction);
+        if (softmax.update(scores, scale.softmax_scale) && step >= teams.count()) out.scale_rows(softmax.correction);
         with_cache_type(
-            [&]<DType kCache>() { tile::multiply_values<kCache>(sums, slabs, shared_.v[cursor.slot()], corner); });
+            [&]<DType kCache>() { tile::gemm_pv<kCache>(acc, m_tiles, shared_.v[cursor.index()], corner); });
       }
       __syncwarp();
-      if (arrives_for_warp()) handover.consumed.arrive(teams.count());
+      if (arrives_for_warp()) barriers.empty.arrive(teams.count());
     };
     const int segment_steps = tile::kSegmentKeys / kTileKeys * teams.count();
     tile::SegmentTotals<kConfig.warp_channels() / 2> totals;
@@ -113,7 +113,7 @@ class Consumer {
       softmax.reset();
       out.clear();
       for (const int end = min(steps, step + segment_steps); step < end; step += teams.count()) add_tile(step);
-      softmax.finish(states, scale.unit);
+      softmax.finish(states, scale.softmax_scale);
       if (steps > segment_steps) totals.add(states, out.values, is_first);
     } while (step < steps);
     first_stage_ = first_stage_.advanced(steps);
@@ -124,7 +124,7 @@ class Consumer {
       if (first_row + tile::row_in_warp(row) >= teams.head_rows) continue;
       auto& result = shared_.results[warp_][tile::row_in_warp(row)];
       if (tile::quad_lane() == 0) result.state = states[row];
-      tile::store_sums<kConfig.fp8_cache>(result.sums, out, row);
+      tile::store_acc<kConfig.fp8_cache>(result.acc, out, row);
     }
   }
 
@@ -132,7 +132,7 @@ class Consumer {
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
   const int warp_;
-  RingCursor<kConfig.stages()> first_stage_;  // of the current item
+  PipelineState<kConfig.stages()> first_stage_;  // of the current item
 };
 
 }  // namespace heedful::sm90::decode

@@ -1,16 +1,16 @@
-// The Hopper decode kernel: one persistent block per multiprocessor, whose loaders stream K and V without a pause
+// The Hopper decode kernel: one persistent block per SM, whose loaders stream K and V without a pause
 // between items. It is made for few rows, but takes every option and any length.
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/decode/consumer.cuh"
-#include "cuda/sm90/decode/loader.cuh"
+#include "cuda/sm90/decode/producer.cuh"
 
 namespace heedful::sm90::decode {
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
-  constexpr int kLoaderRegisters = 104;
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
+  constexpr int kProducerRegisters = 104;
   constexpr int kConsumerRegisters = 200;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   if (threadIdx.x == kThreads - 1) shared.init();
@@ -18,21 +18,22 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   for (uint32_t chunk = threadIdx.x; chunk < sizeof(shared.q) / sizeof(uint4); chunk += kThreads) {
     reinterpret_cast<uint4*>(shared.q.bytes)[chunk] = {};
   }
-  publish_first_item<kWarps, kConfig.tile_keys()>(
-      parameters.call, shared, shared.results, [&](gpu::DecodeItem& item) { shared.cut_next(parameters.call, item); });
+  publish_first_item<kWarps, kConfig.tile_keys()>(parameters.call, shared, shared.results, [&](gpu::DecodeItem& item) {
+    shared.make_next_item(parameters.call, item);
+  });
 
   const int warp = arch::warp();
-  if (warp < kLoaderWarps) {
-    arch::release_registers_down_to<kLoaderRegisters>();
+  if (warp < kProducerWarps) {
+    arch::release_registers_down_to<kProducerRegisters>();
     load_tiles(parameters.call, shared, warp);
     // The next kernel waits for this one alone, so this must not end first. The last block holds up no other.
-    if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::wait_for_earlier_kernels();
+    if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
-    Consumer<kConfig>(parameters, shared, warp - kLoaderWarps).run();
-    if constexpr (kConfig.merges_together) {
+    Consumer<kConfig>(parameters, shared, warp - kProducerWarps).run();
+    if constexpr (kConfig.cooperative_combine) {
       sync_consumers();
-      shared.own_parts.template merge<kConsumerWarps>(parameters.counters, parameters.call, kLoaderWarps);
+      shared.own_partials.template combine<kConsumerWarps>(parameters.counters, parameters.call, kProducerWarps);
     }
   }
 }
@@ -41,9 +42,9 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = configs(kType)[kIndex];
-  arch::let_next_kernel_start();
+  arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
-  run_block<kConfig>(gpu::as_plain_step_if<kConfig.variant == Variant::kPlainStep>(parameters, kConfig.step_types()));
+  run_cta<kConfig>(gpu::as_plain_step_if<kConfig.variant == Variant::kPlainStep>(parameters, kConfig.step_types()));
 }
 
 template <core::DType kType>
@@ -52,7 +53,7 @@ std::span<const Instance> instances() {
   constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && kType == core::DType::kFloat16 ? 2 : configs(kType).size();
   static const auto list = gpu::list_instances<Instance, true, kCount>([]<size_t kIndex>(std::index_sequence<kIndex>) {
     constexpr Config kConfig = configs(kType)[kIndex];
-    static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
+    static_assert(sizeof(Shared<kConfig>) <= kMaxSharedBytes);
     return Instance{kConfig,
                     name_of(kConfig),
                     {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "cuda/sm90/decode/config.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace heedful::sm90::decode {
 
@@ -14,16 +14,16 @@ struct Choice {
   size_t workspace_bytes;
 
   void describe(std::string& name) const {
-    if (layout.cut.log_kv_heads != 0) name += " joined heads";
-    if (layout.cut.columns_per_kv_head > 1 && layout.cut.decoded.contains(0)) name += " divided heads";
+    if (layout.schedule.log_kv_heads != 0) name += " joined heads";
+    if (layout.schedule.head_groups_per_kv_head > 1 && layout.schedule.decoded.contains(0)) name += " divided heads";
   }
 };
 
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.
-int32_t most_rows(const core::Problem& problem);
+int32_t max_rows(const core::Problem& problem);
 
-// `multiprocessors` are those that it may use.
-Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t multiprocessors);
+// `sms` are those that it may use.
+Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t sms);
 
 // `plan` may be null.
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,

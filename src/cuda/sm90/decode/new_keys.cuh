@@ -21,22 +21,22 @@ HEEDFUL_DEVICE void append_own_keys(const core::Problem& problem, const gpu::Dec
                            .heads = 1,
                            .dim = keys ? problem.shape.dim : problem.shape.dim_v,
                            .rotary = problem.rotary,
-                           .turns = keys && problem.rotary.keys == core::RotatedKeys::kNew,
-                           .in_runs = true,
+                           .rotates = keys && problem.rotary.keys == core::RotatedKeys::kNew,
+                           .vectorized = true,
                            .first_head = item.work.kv_head};
 #pragma unroll 1
   for (int token = thread % kTensorThreads / kTokenThreads; token < sequence.appended.count;
        token += kTensorThreads / kTokenThreads) {
     const int32_t slot = sequence.used_slots + token;
     if (!item.tiles.contains(slot / kTileKeys)) continue;
-    const bool turned = problem.rotary.keys == core::RotatedKeys::kNew;
+    const bool rotated = problem.rotary.keys == core::RotatedKeys::kNew;
     const gpu::TokenMove move{true,
                               item.work.sequence,
                               {sequence.appended.outer, sequence.appended.start + token},
                               core::locate_slot(problem.batching, sequence.slots, slot),
-                              turned ? core::new_key_rotary_position(problem.rotary, sequence, token) : 0};
+                              rotated ? core::new_key_rotary_position(problem.rotary, sequence, token) : 0};
     if (core::check_page(problem.batching, move.sequence, move.destination.outer)) continue;
-    if (turned && core::check_position(problem.rotary, move.sequence, move.position)) continue;
+    if (rotated && core::check_position(problem.rotary, move.sequence, move.position)) continue;
     gpu::append_heads(head, move, keys ? problem.scales.k : problem.scales.v, {thread % kTokenThreads, kTokenThreads},
                       [](int32_t) {});
   }

@@ -12,10 +12,10 @@ struct Teams {
   int log_warps;  // of a team
   int log_kv_heads;
 
-  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const plan::DecodeCut& cut) {
-    const int rows = gpu::count_live_rows(item, cut.packing) >> cut.log_kv_heads;
-    const int warps = core::max(core::ceil_div(rows, kSlabRows), 1) * kConfig.channel_warps();
-    return {rows, 32 - __clz(warps - 1), cut.log_kv_heads};
+  static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const plan::DecodeSchedule& schedule) {
+    const int rows = gpu::count_live_rows(item, schedule.packing) >> schedule.log_kv_heads;
+    const int warps = core::max(core::ceil_div(rows, kMTileRows), 1) * kConfig.channel_warps();
+    return {rows, 32 - __clz(warps - 1), schedule.log_kv_heads};
   }
 
   HEEDFUL_DEVICE int count() const { return kConsumerWarps >> log_warps; }
@@ -23,17 +23,17 @@ struct Teams {
   HEEDFUL_DEVICE int kv_head_of(int warp) const { return team_of(warp) & ((1 << log_kv_heads) - 1); }
   // Among its KV head's.
   HEEDFUL_DEVICE int first_row_of(int warp) const {
-    return (warp & ((1 << log_warps) - 1)) / kConfig.channel_warps() * kSlabRows;
+    return (warp & ((1 << log_warps) - 1)) / kConfig.channel_warps() * kMTileRows;
   }
   static HEEDFUL_DEVICE int first_channel_of(int warp) {
     return warp % kConfig.channel_warps() * kConfig.warp_channels();
   }
   HEEDFUL_DEVICE int warp_of(int team, int row, int channel) const {
-    return (team << log_warps) + (row / kSlabRows * kConfig.channel_warps()) + (channel / kConfig.warp_channels());
+    return (team << log_warps) + (row / kMTileRows * kConfig.channel_warps()) + (channel / kConfig.warp_channels());
   }
 };
 
-HEEDFUL_DEVICE int consumer_thread() { return static_cast<int>(threadIdx.x) - (kLoaderWarps * arch::kWarpThreads); }
+HEEDFUL_DEVICE int consumer_thread() { return static_cast<int>(threadIdx.x) - (kProducerWarps * arch::kWarpThreads); }
 
 // A barrier of all consumers, which also says whether `condition` holds in any.
 HEEDFUL_DEVICE bool sync_consumers(bool condition = false) {

@@ -5,16 +5,16 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/merge_parts.hpp"
+#include "cuda/common/combine_kernel.hpp"
 #include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
-#include "cuda/pipeline/row_map.hpp"
+#include "cuda/pipeline/ragged_tensor_map.hpp"
 
 namespace heedful::sm90::mla {
 
 inline constexpr int kRows = 64;  // of an item: wgmma's M
 inline constexpr int kTileKeys = 64;
-inline constexpr int kRopeChannels = gpu::kMostRopeChannels;
+inline constexpr int kRopeChannels = gpu::kMaxRopeChannels;
 
 struct Config {
   core::DType type;  // of both products; FP16 with an FP8 cache, whatever the queries
@@ -23,12 +23,12 @@ struct Config {
   // A tile's latents are two halves, one for each summer. With an odd number, a tile's second half waits for one
   // more tile to end than its first does.
   int halves;
-  int narrow_stages;  // of FP8, as loaded; each has half of a tile's keys
+  int fp8_stages;  // of FP8, as loaded; each has half of a tile's keys
   bool plain_step = false;
 
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, kRopeChannels, latent}; }
   // Widening leaves no register for it.
-  HEEDFUL_RULE constexpr bool can_merge() const { return !fp8_cache; }
+  HEEDFUL_RULE constexpr bool can_combine() const { return !fp8_cache; }
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
@@ -51,15 +51,15 @@ constexpr auto configs() {
 std::string name_of(const Config& config);
 
 struct Parameters {
-  RowMap q_latent_map;
-  RowMap q_rope_map;
-  RowMap latent_map;  // these two are unset with `gathers`
-  RowMap rope_map;
+  RaggedTensorMap q_latent_map;
+  RaggedTensorMap q_rope_map;
+  RaggedTensorMap latent_map;  // these two are unset with `gathers`
+  RaggedTensorMap rope_map;
   int32_t cluster;  // 2: neighbouring columns are a pair of blocks, which share the loads
   int32_t key_grid;
   bool gathers;
   bool output_in_chunks;
-  gpu::PartList* parts;          // null unless another launch merges them
+  gpu::PartialList* partials;    // null unless another launch merges them
   gpu::SharedCounter* counters;  // unused if it does
   gpu::DecodeCall call;
 };

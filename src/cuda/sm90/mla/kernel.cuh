@@ -1,4 +1,4 @@
-// The Hopper MLA kernel: one persistent block per multiprocessor, of four warpgroups.
+// The Hopper MLA kernel: one persistent block per SM, of four warpgroups.
 //
 //   scorer     QK(n+1) ...........  softmax(n+1) ...
 //   summer 0   PV(n) ...
@@ -9,22 +9,22 @@
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
-#include "cuda/sm90/mla/loader.cuh"
-#include "cuda/sm90/mla/scorer.cuh"
-#include "cuda/sm90/mla/summer.cuh"
+#include "cuda/sm90/mla/producer.cuh"
+#include "cuda/sm90/mla/pv_warpgroup.cuh"
+#include "cuda/sm90/mla/qk_warpgroup.cuh"
 
 namespace heedful::sm90::mla {
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   // ptxas gives wgmma no register below the 24th, so 128 sums need 160. All four sum to the file's 512.
-  constexpr int kSummerRegisters = kConfig.latent == 512 ? 160 : 128;
-  constexpr int kScorerRegisters = 168;
-  constexpr int kLoaderRegisters = 512 - kScorerRegisters - (kSummers * kSummerRegisters);
-  constexpr int kMergingRegisters = 128;
+  constexpr int kPvRegisters = kConfig.latent == 512 ? 160 : 128;
+  constexpr int kQkRegisters = 168;
+  constexpr int kProducerRegisters = 512 - kQkRegisters - (kPvGroups * kPvRegisters);
+  constexpr int kCombineRegisters = 128;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   const gpu::DecodeCall& call = gpu::as_plain_step_if<kConfig.plain_step>(parameters.call, kConfig.step_types());
-  arch::let_next_kernel_start();
+  arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == kThreads - 1) shared.init(parameters);
   if (threadIdx.x == kThreads - 1 - arch::kWarpThreads) {
@@ -35,7 +35,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   }
   if (parameters.cluster > 1) arch::arrive_at_cluster();
   publish_first_item<kWarps, kTileKeys>(call, shared, shared.corrections, [&](gpu::DecodeItem& item) {
-    shared.cut_next(call, parameters.key_grid, item);
+    shared.make_next_item(call, parameters.key_grid, item);
   });
   if (parameters.cluster > 1) arch::wait_for_cluster();
 
@@ -45,24 +45,24 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   // Before the second change of registers, which may start only once every warp has made the first.
   const auto meet = [] { arch::barrier_sync_from_anywhere(2, kThreads); };
   if (warpgroup == 0) {
-    arch::release_registers_down_to<kLoaderRegisters>();
-    Loader<kConfig>(parameters, call, shared, warp()).run();
+    arch::release_registers_down_to<kProducerRegisters>();
+    Producer<kConfig>(parameters, call, shared, warp()).run();
     meet();
-    arch::claim_registers_up_to<kMergingRegisters>();
+    arch::claim_registers_up_to<kCombineRegisters>();
   } else if (warpgroup == 1) {
-    arch::claim_registers_up_to<kScorerRegisters>();
-    Scorer<kConfig>(parameters, call, shared, warp()).run();
+    arch::claim_registers_up_to<kQkRegisters>();
+    QkWarpgroup<kConfig>(parameters, call, shared, warp()).run();
     meet();
-    arch::release_registers_down_to<kMergingRegisters>();
+    arch::release_registers_down_to<kCombineRegisters>();
   } else {
-    arch::claim_registers_up_to<kSummerRegisters>();
-    Summer<kConfig>(parameters, call, shared, warpgroup - 2, warp()).run();
+    arch::claim_registers_up_to<kPvRegisters>();
+    PvWarpgroup<kConfig>(parameters, call, shared, warpgroup - 2, warp()).run();
     meet();
-    arch::release_registers_down_to<kMergingRegisters>();
+    arch::release_registers_down_to<kCombineRegisters>();
   }
-  if constexpr (kConfig.can_merge()) {
+  if constexpr (kConfig.can_combine()) {
     // Found afresh, or the loader would have to keep its address.
-    arch::dynamic_shared<Shared<kConfig>>().own_parts.template merge<kWarps>(parameters.counters, call);
+    arch::dynamic_shared<Shared<kConfig>>().own_partials.template combine<kWarps>(parameters.counters, call);
   }
   // A block's barriers must outlive its partner's last arrival on them.
   if (parameters.cluster > 1) arch::cluster_sync();
@@ -71,7 +71,7 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
-  run_block<configs<kType>()[kIndex]>(parameters);
+  run_cta<configs<kType>()[kIndex]>(parameters);
 }
 
 template <core::DType kType>
@@ -79,7 +79,7 @@ std::span<const Instance> instances() {
   static const auto list = gpu::list_instances<Instance, kType == core::DType::kFloat16, configs<kType>().size()>(
       []<size_t kIndex>(std::index_sequence<kIndex>) {
         constexpr Config kConfig = configs<kType>()[kIndex];
-        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
+        static_assert(sizeof(Shared<kConfig>) <= kMaxSharedBytes);
         return Instance{kConfig,
                         name_of(kConfig),
                         {reinterpret_cast<const void*>(kernel<kType, kIndex>), kThreads, sizeof(Shared<kConfig>)}};

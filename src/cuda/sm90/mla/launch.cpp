@@ -9,7 +9,7 @@ namespace heedful::sm90::mla {
 namespace {
 
 void check_queries(const char* name, const core::HeadTensor& queries) {
-  if (has_row_map(queries)) return;
+  if (has_tensor_map(queries)) return;
   core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got strides (", queries.outer_stride, ", ", queries.token_stride, ", ",
              queries.head_stride, "), which span more than the GPU's copy engine reaches; 16 GB always work");
 }
@@ -33,11 +33,11 @@ int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2
 
 // The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
 // then only delay the queries.
-int32_t most_guess_bytes(const core::Problem& problem, const plan::DecodeCut& cut) {
-  constexpr int32_t kTileBytes = gpu::MlaTile{kRows, kTileKeys, gpu::kMostLatentChannels}.bytes(2);
-  const auto has_parts_up_to = [&](int64_t parts) { return parts * problem.batching.batch >= cut.stretches; };
-  if (has_parts_up_to(4)) return gpu::DecodeCall::kMostGuessBytes;
-  return has_parts_up_to(10) ? kTileBytes : 0;
+int32_t max_speculative_bytes(const core::Problem& problem, const plan::DecodeSchedule& schedule) {
+  constexpr int32_t kTileBytes = gpu::MlaTile{kRows, kTileKeys, gpu::kMaxLatentChannels}.bytes(2);
+  const auto has_splits_up_to = [&](int64_t splits) { return splits * problem.batching.batch >= schedule.ranges; };
+  if (has_splits_up_to(4)) return gpu::DecodeCall::kMaxSpeculativeBytes;
+  return has_splits_up_to(10) ? kTileBytes : 0;
 }
 
 }  // namespace
@@ -47,16 +47,17 @@ std::string name_of(const Config& config) {
                       config.fp8_cache ? " fp8 cache" : "", config.plain_step ? " plain step" : "");
 }
 
-Choice choose(const core::Problem& problem, int32_t multiprocessors) {
+Choice choose(const core::Problem& problem, int32_t sms) {
   const Instance& instance = instance_for(problem);
   const auto [layout, workspace_bytes] =
-      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent, true}, multiprocessors);
-  const plan::DecodeCut& cut = layout.cut;
-  const bool gathers = instance.config.fp8_cache || !loads_in_boxes(problem, box_keys(problem.batching));
+      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent, true}, sms);
+  const plan::DecodeSchedule& schedule = layout.schedule;
+  const bool gathers = instance.config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
   // From 128 rows, L2 could not feed the blocks one by one.
-  const bool pairs = !gathers && cut.columns % 2 == 0 && cut.column_workers == cut.columns && multiprocessors % 2 == 0;
+  const bool pairs =
+      !gathers && schedule.head_groups % 2 == 0 && schedule.head_group_ctas == schedule.head_groups && sms % 2 == 0;
   const Instance& plain = instances_for(problem).back();
-  return {gpu::is_plain_step(problem, cut, plain.config.step_types()) ? &plain : &instance, layout, pairs ? 2 : 1,
+  return {gpu::is_plain_step(problem, schedule, plain.config.step_types()) ? &plain : &instance, layout, pairs ? 2 : 1,
           gathers, workspace_bytes};
 }
 
@@ -64,28 +65,28 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
             gpu::Predecessor predecessor, const core::Execution& execution) {
   const core::Shape& shape = problem.shape;
   const BoxShape box{1, box_keys(problem.batching)};
-  const core::RowPacking& packing = choice.layout.cut.packing;
-  // The copy engine takes longer to fill a row with zeros than to load it.
+  const core::GqaPacking& packing = choice.layout.schedule.packing;
+  // TMA takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const bool together = choice.merges_together();
+  const bool cooperative = choice.cooperative_combine();
   Parameters parameters{
-      .q_latent_map = make_row_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
-      .q_rope_map = make_row_map(problem.q, shape.heads, shape.dim, row_box, workspace),
-      .latent_map = choice.gathers ? RowMap{} : make_row_map(problem.v, 1, shape.dim_v, box, workspace),
-      .rope_map = choice.gathers ? RowMap{} : make_row_map(problem.k, 1, shape.dim, box, workspace),
+      .q_latent_map = make_tensor_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
+      .q_rope_map = make_tensor_map(problem.q, shape.heads, shape.dim, row_box, workspace),
+      .latent_map = choice.gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, 1, shape.dim_v, box, workspace),
+      .rope_map = choice.gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, 1, shape.dim, box, workspace),
       .cluster = choice.cluster,
       .key_grid = key_grid(problem.batching, box, !choice.gathers),
       .gathers = choice.gathers,
       .output_in_chunks = gpu::has_16_bit_output_in_chunks(problem),
-      .parts = together ? nullptr : gpu::PartList::after(choice.layout.parts, workspace),
-      .counters = gpu::counters_after(choice.layout.parts, workspace),
-      .call = gpu::DecodeCall::of(problem, choice.layout.cut, plan, workspace, predecessor, execution),
+      .partials = cooperative ? nullptr : gpu::PartialList::after(choice.layout.partials, workspace),
+      .counters = gpu::counters_after(choice.layout.partials, workspace),
+      .call = gpu::DecodeCall::of(problem, choice.layout.schedule, plan, workspace, predecessor, execution),
   };
   // A second launch keeps the next call's blocks from starting early.
-  parameters.call.guess_bytes =
-      core::min(parameters.call.guess_bytes, together ? most_guess_bytes(problem, choice.layout.cut) : 0);
+  parameters.call.speculative_bytes = core::min(
+      parameters.call.speculative_bytes, cooperative ? max_speculative_bytes(problem, choice.layout.schedule) : 0);
   gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
-  gpu::merge_parts<true>(parameters.call, parameters.parts, choice.layout.parts.slots, execution);
+  gpu::combine_partials<true>(parameters.call, parameters.partials, choice.layout.partials.count, execution);
 }
 
 }  // namespace heedful::sm90::mla

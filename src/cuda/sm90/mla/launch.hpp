@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "cuda/sm90/mla/config.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace heedful::sm90::mla {
 
@@ -16,17 +16,19 @@ struct Choice {
   size_t workspace_bytes;
 
   // Otherwise a second launch merges any parts.
-  bool merges_together() const { return instance->config.can_merge() && layout.cut.has_two_parts_at_most(); }
+  bool cooperative_combine() const {
+    return instance->config.can_combine() && layout.schedule.has_at_most_two_splits();
+  }
 
   void describe(std::string& name) const {
     if (cluster > 1) name += " multicast";
     if (gathers) name += " gathered";
-    if (!merges_together() && layout.parts.slots != 0) name += " + combine";
+    if (!cooperative_combine() && layout.partials.count != 0) name += " + combine";
   }
 };
 
-// `multiprocessors` are those that it may use.
-Choice choose(const core::Problem& problem, int32_t multiprocessors);
+// `sms` are those that it may use.
+Choice choose(const core::Problem& problem, int32_t sms);
 
 // `plan` may be null.
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,

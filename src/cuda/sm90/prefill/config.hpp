@@ -11,14 +11,14 @@
 #include "core/work_item.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/layout.hpp"
-#include "cuda/pipeline/row_map.hpp"
+#include "cuda/pipeline/ragged_tensor_map.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/block_order.hpp"
 #include "plan/prefill_plan.hpp"
 
 namespace heedful::sm90::prefill {
 
-inline constexpr int kSlabRows = 64;  // one consumer warpgroup's share of an item: wgmma's M
+inline constexpr int kMTileRows = 64;  // one consumer warpgroup's share of an item: wgmma's M
 
 enum class Inputs : uint8_t {
   k16Bit,
@@ -36,28 +36,28 @@ struct Config {
   int tile_keys;
   int key_stages;
   int value_stages;
-  // With two, the next item's Q loads early, and the output leaves through its own Q's buffer and the copy engine.
+  // With two, the next item's Q loads early, and the output leaves through its own Q's buffer and TMA.
   // With three, a Q need not wait for that to end, which an item of one or two tiles cannot hide.
   int query_buffers;
   // Has code for the score terms, sink tokens, chunks and every output type.
   bool general;
   // Has code for parts of keys. Where that would slow whole items down, a kernel without it comes first.
-  bool cuts_keys;
+  bool has_split_kv;
 
   HEEDFUL_RULE constexpr core::DType score_type() const { return inputs >= Inputs::kE4M3 ? core::DType::kE4M3 : type; }
   HEEDFUL_RULE constexpr core::DType value_type() const {
     return inputs == Inputs::k16Bit ? type : core::DType::kFloat16;
   }
-  HEEDFUL_RULE constexpr bool widens_keys() const { return inputs == Inputs::kFp8Cache; }
-  HEEDFUL_RULE constexpr bool widens_values() const { return inputs == Inputs::kFp8Cache || inputs == Inputs::kE4M3; }
+  HEEDFUL_RULE constexpr bool converts_keys() const { return inputs == Inputs::kFp8Cache; }
+  HEEDFUL_RULE constexpr bool converts_values() const { return inputs == Inputs::kFp8Cache || inputs == Inputs::kE4M3; }
   HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers >= 2; }
   // An item's rows leave after the Q of so many later ones has been asked for.
   HEEDFUL_RULE constexpr int output_lag() const { return core::max(query_buffers - 1, 1); }
-  HEEDFUL_RULE constexpr int item_slots() const { return 8 * output_lag(); }
-  HEEDFUL_RULE constexpr int most_items_at_once() const { return item_slots() > 8 ? 4 : 1; }
-  HEEDFUL_RULE constexpr int helper_warpgroups() const { return widens_values() ? 2 : 1; }
+  HEEDFUL_RULE constexpr int item_stages() const { return 8 * output_lag(); }
+  HEEDFUL_RULE constexpr int max_items_at_once() const { return item_stages() > 8 ? 4 : 1; }
+  HEEDFUL_RULE constexpr int producer_warpgroups() const { return converts_values() ? 2 : 1; }
   // What a consumer writes of a part: its sums, and each lane's copy of its rows' states.
-  HEEDFUL_RULE constexpr int32_t slab_part_bytes() const { return kSlabRows * (dim_v + 8) * 4; }
+  HEEDFUL_RULE constexpr int32_t m_tile_partial_bytes() const { return kMTileRows * (dim_v + 8) * 4; }
 };
 
 // The kernels that are built for a type. A call gets the first that can run it, or a twin with fewer consumers. Each
@@ -102,31 +102,31 @@ constexpr auto configs() {
 std::string name_of(const Config& config);
 
 // In the workspace, one of each for every slab of every slot.
-struct PartSpace {
-  std::byte* slabs;
+struct PartialSpace {
+  std::byte* m_tiles;
   gpu::SharedCounter* counters;
 };
 
 struct Parameters {
-  RowMap q_map;
-  RowMap k_map;  // these two are unset with `gathers`
-  RowMap v_map;
-  RowMap out_map;  // set where the output is staged and in chunks
-  core::RowPacking packing;
-  plan::PrefillCut cut;
+  RaggedTensorMap q_map;
+  RaggedTensorMap k_map;  // these two are unset with `gathers`
+  RaggedTensorMap v_map;
+  RaggedTensorMap out_map;  // set where the output is staged and in chunks
+  core::GqaPacking packing;
+  plan::PrefillTiling tiling;
   plan::BlockOrder order;
   int32_t cluster;  // 2: a pair of blocks takes each item, half the rows each, and shares the loads of K and V
   int32_t key_grid;
   int32_t items;  // these two without a plan
-  int32_t parts;
+  int32_t splits;
   int32_t items_at_once;  // that the scheduler works out, a lane for each
-  int32_t value_parts;    // items that share the channels of a wide V, and so each work out the same scores
-  bool gathers;           // K and V are loaded row by row, since their pages are too small for the copy engine
+  int32_t value_slices;   // items that share the channels of a wide V, and so each work out the same scores
+  bool gathers;           // K and V are loaded row by row, since their pages are too small for TMA
   bool output_in_chunks;
-  bool rotary_in_runs;
+  bool rotary_vectorized;
   const plan::PrefillPlan* plan;  // null when the host knows the lengths
   gpu::SharedCounter* counter;    // null when workers take items in turn
-  PartSpace part_space;
+  PartialSpace partial_space;
   core::Fault* errors;
   core::Problem problem;
 };

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
-#include "cuda/sm90/prefill/parts.cuh"
+#include "cuda/sm90/prefill/partials.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
 #include "cuda/tile/channels.cuh"
 #include "cuda/tile/edge_mask.cuh"
@@ -26,67 +26,67 @@ class Consumer {
         problem_(parameters.problem),
         shared_(shared),
         consumer_(consumer),
-        slab_(slab_of<kConfig>(consumer)),
+        m_tile_(m_tile_of<kConfig>(consumer)),
         first_row_(warp_in_group * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
     Totals totals;
-    arch::wait_for_earlier_kernels();
-    if (kConfig.cuts_keys && Meeting<kConfig>::counts()) shared_.start_times[consumer_] = arch::nanoseconds();
+    arch::pdl_wait();
+    if (kConfig.has_split_kv && SplitGroup<kConfig>::counts()) shared_.start_times[consumer_] = arch::nanoseconds();
     wait_for_item();
-    if (consumer_ == kConfig.consumers - 1) pass_turn();
+    if (consumer_ == kConfig.consumers - 1) ping_pong_arrive();
     while (open_item()) {
-      if (kConfig.cuts_keys) consumer_ = arch::uniform(consumer_);  // or ptxas spills it in the general kernels
+      if (kConfig.has_split_kv) consumer_ = arch::uniform(consumer_);  // or ptxas spills it in the general kernels
       run_pipeline(totals);
       add_earlier_segments(totals);
-      const bool is_part = is_a_part(item(1));
-      if (!is_part || merge_parts()) store_rows();
+      const bool is_split = is_a_split(item(1));
+      if (!is_split || combine_partials()) store_rows();
       announce_rows();
-      if (!is_part) return;
+      if (!is_split) return;
     }
   }
 
  private:
   using Buffers = Shared<kConfig>;
   using Totals = tile::SegmentTotals<kConfig.dim_v / 2>;
-  using Weights = tile::LeftOperand<kConfig.tile_keys>;
+  using Probs = tile::OperandA<kConfig.tile_keys>;
   static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
-  static constexpr bool kHasShortRing = kConfig.key_stages == 2;
-  static constexpr bool kAsksEarly = kHasShortRing && kConfig.dim < 512;  // which has no register for the answer
+  static constexpr bool kHasTwoKeyStages = kConfig.key_stages == 2;
+  static constexpr bool kAsksEarly = kHasTwoKeyStages && kConfig.dim < 512;  // which has no register for the answer
   // A bet keeps the scores, so it can start under PV only if there is room for a second set of weights. Where there is
   // none, a general kernel fills that time with its score terms.
-  static constexpr bool kHasSpareWeights =
+  static constexpr bool kHasSpareProbs =
       (kConfig.dim_v / 2) + kConfig.tile_keys + (kConfig.general ? 64 : 24) <= kRegisters;
   // PV takes its weights from registers, so issuing it holds the warp until QK has ended. A long QK has time for
   // chores.
-  static constexpr bool kDefersChores = kHasSpareWeights && kScoreSteps >= 8 && kConfig.value_stages > 2;
+  static constexpr bool kDefersRecycling = kHasSpareProbs && kScoreSteps >= 8 && kConfig.value_stages > 2;
   // Its instructions then fill the gaps between the exponentials.
-  static constexpr bool kReleasesUnderSoftmax = kHasSpareWeights && !kConfig.general;
+  static constexpr bool kReleasesUnderSoftmax = kHasSpareProbs && !kConfig.general;
   // It pays where the softmax is what the tensor cores wait for, and where the code for parts lengthens a whole round.
   // Wider heads have no registers for it.
   static constexpr bool kHasInnerLoop =
-      !kConfig.general && (kConfig.dim == 64 || (kConfig.dim == 128 && kConfig.cuts_keys));
+      !kConfig.general && (kConfig.dim == 64 || (kConfig.dim == 128 && kConfig.has_split_kv));
   // FP8 queries are promised less accuracy, and their softmax is what the tensor cores wait for.
-  static constexpr bool kSumsInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
+  static constexpr bool kRowSumInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
 
   // From the open item to the last, or to the next that is a part: a merge needs the pipeline's registers. It leaves
   // that item closed, and its sums unstored.
   HEEDFUL_DEVICE void run_pipeline(Totals& totals) {
     has_output_ = has_used_values_ = output_continues_ = false;
     out_.clear();
-    weights_ = spare_ = {};
+    probs_ = spare_ = {};
     wait_for_keys();
 
     // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
     // That is the tile which comes next, or after a merge the one before.
     for (;; has_output_ = true) {
       const bool item_ends = tile_ + 1 == tiles_;
-      const bool keys_loaded = take_turn(item_ends);
+      const bool keys_arrived = issue_gemms(item_ends);
       if (!kReleasesUnderSoftmax) release_keys(item_ends);
       finish_scores();
-      if (tile_ == 0) softmax_.guess_reference(scores_);
+      if (tile_ == 0) softmax_.estimate_row_max(scores_);
       if (kReleasesUnderSoftmax) release_keys(item_ends);
-      const bool corrected = make_weights();
+      const bool corrected = make_probs();
 
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
@@ -96,16 +96,16 @@ class Consumer {
       }
       ++tile_;
       if (item_ends) {
-        const bool is_part = is_a_part(item());
+        const bool is_split = is_a_split(item());
         close_item();
-        if (is_part || !open_item()) break;
+        if (is_split || !open_item()) break;
       }
-      if (kHasShortRing ? !keys_loaded : item_ends) wait_for_keys();
+      if (kHasTwoKeyStages ? !keys_arrived : item_ends) wait_for_keys();
       if constexpr (kHasInnerLoop) run_inner_tiles();
     }
 
-    do_deferred_chores();
-    start_output();
+    recycle_buffers_if_deferred();
+    issue_pv();
     arch::wgmma_wait<0>(out_.values);
   }
 
@@ -116,61 +116,61 @@ class Consumer {
     const int end = min(tiles_ - 1, inner_.first + inner_.count);
 #pragma unroll 1
     for (; tile_ < end; ++tile_) {
-      const bool keys_loaded = take_turn(false);
+      const bool keys_arrived = issue_gemms(false);
       release_keys(false);
       output_continues_ = true;
-      if (make_weights()) out_.scale_rows(softmax_.correction);
-      if (kHasShortRing && !keys_loaded) wait_for_keys();
+      if (make_probs()) out_.scale_rows(softmax_.correction);
+      if (kHasTwoKeyStages && !keys_arrived) wait_for_keys();
     }
   }
 
   // Issues a tile's QK and the PV of the one before, and waits for the scores. Returns ask_for_next_keys's answer.
-  HEEDFUL_DEVICE bool take_turn(bool item_ends) {
-    wait_for_turn();
-    start_scores();
-    do_deferred_chores();
-    bool keys_loaded = kDefersChores && ask_for_next_keys(item_ends);
-    start_output();
-    pass_turn();
-    if (!kDefersChores) keys_loaded = ask_for_next_keys(item_ends);
+  HEEDFUL_DEVICE bool issue_gemms(bool item_ends) {
+    ping_pong_wait();
+    issue_qk();
+    recycle_buffers_if_deferred();
+    bool keys_arrived = kDefersRecycling && ask_for_next_keys(item_ends);
+    issue_pv();
+    ping_pong_arrive();
+    if (!kDefersRecycling) keys_arrived = ask_for_next_keys(item_ends);
     arch::wgmma_wait<1>(scores_.values);
-    return keys_loaded;
+    return keys_arrived;
   }
 
   // Consumers take the tensor core in turn, so that one's softmax lies under another's products. Named barrier
   // 1 + c is consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
-  HEEDFUL_DEVICE void wait_for_turn() { arch::named_barrier_sync(1 + consumer_, 2 * arch::kWarpgroupThreads); }
-  HEEDFUL_DEVICE void pass_turn() {
+  HEEDFUL_DEVICE void ping_pong_wait() { arch::named_barrier_sync(1 + consumer_, 2 * arch::kWarpgroupThreads); }
+  HEEDFUL_DEVICE void ping_pong_arrive() {
     arch::named_barrier_arrive(consumer_ == kConfig.consumers - 1 ? 1 : 2 + consumer_, 2 * arch::kWarpgroupThreads);
   }
 
-  HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, slab_, first_row_}; }
+  HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, m_tile_, first_row_}; }
 
   // `back` is 1 for the item that has closed.
-  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kConfig.item_slots()]; }
+  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kConfig.item_stages()]; }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
     return shared_.q[(number_ - back) % kConfig.query_buffers][consumer_];
   }
-  HEEDFUL_DEVICE Handover& query_handover() const {
-    return shared_.q_handover[number_ % kConfig.query_buffers][consumer_];
+  HEEDFUL_DEVICE StageBarriers& query_barriers() const {
+    return shared_.q_barriers[number_ % kConfig.query_buffers][consumer_];
   }
 
-  HEEDFUL_DEVICE uint32_t closed_slot() const { return (number_ - 1) % kConfig.output_lag(); }
+  HEEDFUL_DEVICE uint32_t closed_stage() const { return (number_ - 1) % kConfig.output_lag(); }
   HEEDFUL_DEVICE core::SoftmaxState& closed_state(int row) const {
-    return shared_.states[closed_slot()][consumer_][first_row_ + tile::row_in_warp(row)];
+    return shared_.states[closed_stage()][consumer_][first_row_ + tile::row_in_warp(row)];
   }
 
-  HEEDFUL_DEVICE void wait_for_item() { query_handover().loaded.wait(number_ / kConfig.query_buffers % 2); }
+  HEEDFUL_DEVICE void wait_for_item() { query_barriers().full.wait(number_ / kConfig.query_buffers % 2); }
 
   HEEDFUL_DEVICE bool open_item() {
     tiles_ = arch::uniform(item().tiles);
     inner_ = {arch::uniform(item().inner.first), arch::uniform(item().inner.count)};
     if (tiles_ == 0) return false;
     tile_ = 0;
-    unit_ = item().scale.unit;
+    softmax_scale_ = item().scale.softmax_scale;
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
     softmax_.reset();
-    bets_ = true;  // whatever the item before met, or the bits would depend on it
+    is_optimistic_ = true;  // whatever the item before met, or the bits would depend on it
     if (problem_.rotary) rotate_queries();
     return true;
   }
@@ -178,7 +178,7 @@ class Consumer {
   HEEDFUL_DEVICE void rotate_queries() {
     constexpr int kRowLanes = kConfig.dim == 64 ? 4 : 8;
     constexpr int kRowsAtOnce =
-        kConfig.dim_v == 128 && !kConfig.widens_values() ? 4 : 1;  // what the free registers hold
+        kConfig.dim_v == 128 && !kConfig.converts_values() ? 4 : 1;  // what the free registers hold
     const core::WorkItem& work = item().work;
     const tile::Row row = own_rows().at(work, arch::lane() % tile::kWarpRows);
     const int32_t position = row.live && work.len_k != 0 ? tile::rotary_position(problem_.rotary, work, row) : -1;
@@ -188,23 +188,23 @@ class Consumer {
       };
     };
     tile::rotate_rows<kRowLanes, kRowsAtOnce>(channels_of, kConfig.score_type(), problem_.rotary, position,
-                                              parameters_.rotary_in_runs);
+                                              parameters_.rotary_vectorized);
     arch::fence_async_proxy();
     arch::named_barrier_sync(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads);
   }
 
-  HEEDFUL_DEVICE void wait_for_keys() { shared_.k_handover[keys_.slot()].loaded.wait(keys_.parity()); }
+  HEEDFUL_DEVICE void wait_for_keys() { shared_.k_barriers[keys_.index()].full.wait(keys_.phase()); }
 
   // In a short ring they may not have come yet, and can wait till they are needed. Returns whether they have.
   HEEDFUL_DEVICE bool ask_for_next_keys(bool item_ends) {
     keys_.advance();
-    if (!kHasShortRing && !item_ends) wait_for_keys();
-    return kAsksEarly && shared_.k_handover[keys_.slot()].loaded.has_completed(keys_.parity());
+    if (!kHasTwoKeyStages && !item_ends) wait_for_keys();
+    return kAsksEarly && shared_.k_barriers[keys_.index()].full.has_completed(keys_.phase());
   }
 
-  HEEDFUL_DEVICE void start_scores() {
+  HEEDFUL_DEVICE void issue_qk() {
     const auto q = arch::SharedOperand::at(queries().address());
-    const auto k = arch::SharedOperand::at(shared_.k[keys_.slot()].address());
+    const auto k = arch::SharedOperand::at(shared_.k[keys_.index()].address());
     arch::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kScoreSteps; ++step) {
@@ -215,45 +215,45 @@ class Consumer {
     arch::wgmma_commit();
   }
 
-  HEEDFUL_DEVICE void start_output() {
-    shared_.v_handover[values_.slot()].loaded.wait(values_.parity());
-    const auto v = arch::SharedOperand::at(shared_.v[values_.slot()].address(), Buffers::ValueTile::kPanelBytes);
+  HEEDFUL_DEVICE void issue_pv() {
+    shared_.v_barriers[values_.index()].full.wait(values_.phase());
+    const auto v = arch::SharedOperand::at(shared_.v[values_.index()].address(), Buffers::ValueTile::kPanelBytes);
     arch::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < Weights::kSteps; ++step) {
+    for (int step = 0; step < Probs::kSteps; ++step) {
       arch::wgmma<kConfig.value_type(), arch::Along::kN>(
-          out_.values, weights_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
+          out_.values, probs_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
     }
     arch::wgmma_commit();
   }
 
   HEEDFUL_DEVICE void release_keys(bool item_ends) {
-    release(shared_.k_handover[keys_.previous_slot()].consumed, parameters_.cluster);
-    if (!kConfig.stages_output() && item_ends && arch::lane() == 0) query_handover().consumed.arrive();
+    release(shared_.k_barriers[keys_.previous_index()].empty, parameters_.cluster);
+    if (!kConfig.stages_output() && item_ends && arch::lane() == 0) query_barriers().empty.arrive();
   }
 
-  HEEDFUL_DEVICE void wait_for_output() {
+  HEEDFUL_DEVICE void wait_for_pv() {
     arch::wgmma_wait<0>(out_.values);
-    has_used_values_ = has_output_ || (kConfig.cuts_keys && number_ != 0);
-    if (!kDefersChores) do_chores();
+    has_used_values_ = has_output_ || (kConfig.has_split_kv && number_ != 0);
+    if (!kDefersRecycling) recycle_buffers();
   }
 
   // What lies between one PV's end and the next one's start.
-  HEEDFUL_DEVICE void do_chores() {
-    if (kHasSpareWeights) weights_.copy_from(spare_);
+  HEEDFUL_DEVICE void recycle_buffers() {
+    if (kHasSpareProbs) probs_.copy_from(spare_);
     if (!has_used_values_) return;
-    release(shared_.v_handover[values_.slot()].consumed, parameters_.cluster);
+    release(shared_.v_barriers[values_.index()].empty, parameters_.cluster);
     values_.advance();
   }
 
-  HEEDFUL_DEVICE void do_deferred_chores() {
-    if (kDefersChores) do_chores();
+  HEEDFUL_DEVICE void recycle_buffers_if_deferred() {
+    if (kDefersRecycling) recycle_buffers();
   }
 
   HEEDFUL_DEVICE void finish_scores() {
     const core::WorkItem& work = item().work;
     if constexpr (kConfig.general) {
-      const int index = tile_in_turn<kConfig>(tile_, tiles_);
+      const int index = tile_of_iteration<kConfig>(tile_, tiles_);
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
       tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work, keys);
       if (!inner_.contains(index)) tile::hide_invisible(scores_, own_rows(), work, keys);
@@ -265,25 +265,26 @@ class Consumer {
   }
 
   // The softmax, and the wait for the PV that reads the old weights. Returns whether the output needs its correction.
-  HEEDFUL_DEVICE bool make_weights() {
+  HEEDFUL_DEVICE bool make_probs() {
     constexpr DType kType = kConfig.value_type();
-    if (!kHasSpareWeights) wait_for_output();
-    Weights& next = kHasSpareWeights ? spare_ : weights_;
+    if (!kHasSpareProbs) wait_for_pv();
+    Probs& next = kHasSpareProbs ? spare_ : probs_;
     bool corrected = false;
-    if (!bets_ || !softmax_.template try_update<kType, kSumsInFp16>(scores_, unit_, next)) {
-      corrected = softmax_.update(scores_, unit_);
+    if (!is_optimistic_ ||
+        !softmax_.template try_optimistic_update<kType, kRowSumInFp16>(scores_, softmax_scale_, next)) {
+      corrected = softmax_.update(scores_, softmax_scale_);
       next.template round_from<kType>(scores_);
     }
     // Score terms can move the maximum in every tile.
-    if (kConfig.general) bets_ = !corrected;
-    if (kHasSpareWeights) wait_for_output();
+    if (kConfig.general) is_optimistic_ = !corrected;
+    if (kHasSpareProbs) wait_for_pv();
     return corrected;
   }
 
   // The item's weights are all known, though its last PV has yet to start.
   HEEDFUL_DEVICE void close_item() {
     core::SoftmaxState states[tile::kLaneRows];
-    softmax_.finish(states, unit_);
+    softmax_.finish(states, softmax_scale_);
     ++number_;
     wait_for_item();  // by which the row warp has read the states that these replace
     publish_states(states);
@@ -308,24 +309,24 @@ class Consumer {
     return __all_sync(arch::kAllLanes, segment.is_last);
   }
 
-  static HEEDFUL_DEVICE bool is_a_part(const Item& item) {
-    return kConfig.cuts_keys && arch::uniform(item.part.count) > 1;
+  static HEEDFUL_DEVICE bool is_a_split(const Item& item) {
+    return kConfig.has_split_kv && arch::uniform(item.split.count) > 1;
   }
 
   HEEDFUL_DEVICE void announce_rows() {
     __syncwarp();
-    if (arch::elect_one()) shared_.rows_finished[closed_slot()][consumer_].arrive();
+    if (arch::elect_one()) shared_.rows_finished[closed_stage()][consumer_].arrive();
   }
 
   // Returns whether the rows are now whole. Otherwise another part will store them.
-  HEEDFUL_DEVICE bool merge_parts() {
-    const Meeting<kConfig> meeting(parameters_, item(1).part, consumer_);
+  HEEDFUL_DEVICE bool combine_partials() {
+    const SplitGroup<kConfig> split_group(parameters_, item(1).split, consumer_);
     core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
-    if (!meeting.write(out_, states, shared_.start_times[consumer_])) {
+    if (!split_group.write(out_, states, shared_.start_times[consumer_])) {
       if (first_row_ == 0 && arch::lane() == 0) item(1).is_stored[consumer_] = false;
       return false;
     }
-    meeting.merge(out_, states);
+    split_group.combine(out_, states);
     publish_states(states);
     return true;
   }
@@ -365,11 +366,11 @@ class Consumer {
   const core::Problem& problem_;
   Buffers& shared_;
   int consumer_;
-  const int slab_;
+  const int m_tile_;
   const int first_row_;
 
-  RingCursor<kConfig.key_stages> keys_;
-  RingCursor<kConfig.value_stages> values_;
+  PipelineState<kConfig.key_stages> keys_;
+  PipelineState<kConfig.value_stages> values_;
   uint32_t number_ = 0;  // of the current item, among this block's
   int tile_;
   int tiles_;
@@ -377,13 +378,13 @@ class Consumer {
   bool has_output_;        // after the pipeline's first round
   bool has_used_values_;   // that are yet to be released
   bool output_continues_;  // else the next PV overwrites the sums
-  bool bets_;
-  float unit_;
+  bool is_optimistic_;
+  float softmax_scale_;
   tile::Alibi alibi_;
 
   tile::Fragment<kConfig.tile_keys> scores_;
-  Weights weights_;
-  Weights spare_;
+  Probs probs_;
+  Probs spare_;
   tile::Fragment<kConfig.dim_v> out_;
   tile::OnlineSoftmax softmax_;
 };

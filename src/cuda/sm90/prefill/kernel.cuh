@@ -1,23 +1,23 @@
-// The Hopper prefill kernel: one persistent block per multiprocessor, whose warps each keep one role.
+// The Hopper prefill kernel: one persistent block per SM, whose warps each keep one role.
 #pragma once
 
 #include "cuda/sm90/prefill/consumer.cuh"
-#include "cuda/sm90/prefill/loaders.cuh"
-#include "cuda/sm90/prefill/row_warp.cuh"
+#include "cuda/sm90/prefill/converter.cuh"
+#include "cuda/sm90/prefill/epilogue_warp.cuh"
+#include "cuda/sm90/prefill/producers.cuh"
 #include "cuda/sm90/prefill/scheduler.cuh"
-#include "cuda/sm90/prefill/widener.cuh"
 
 namespace heedful::sm90::prefill {
 
 template <Config kConfig>
-inline constexpr int kThreads = (kConfig.helper_warpgroups() + kConfig.consumers) * arch::kWarpgroupThreads;
+inline constexpr int kThreads = (kConfig.producer_warpgroups() + kConfig.consumers) * arch::kWarpgroupThreads;
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   // A thread's registers after the helpers have handed theirs over; all of them sum to at most the file's 512.
-  constexpr int kHelperRegisters = kConfig.consumers == 3 ? 32 : 40;
+  constexpr int kProducerRegisters = kConfig.consumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
-      (512 - (kConfig.helper_warpgroups() * kHelperRegisters)) / kConfig.consumers / 8 * 8;
+      (512 - (kConfig.producer_warpgroups() * kProducerRegisters)) / kConfig.consumers / 8 * 8;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
 
   arch::prefetch_parameters<kThreads<kConfig>>(parameters);
@@ -29,19 +29,19 @@ HEEDFUL_DEVICE void run_block(const Parameters& parameters) {
   if (parameters.cluster > 1) arch::cluster_sync();
 
   const int warp = arch::warp();
-  const int consumer = (warp / kWarpgroupWarps) - kConfig.helper_warpgroups();
+  const int consumer = (warp / kWarpgroupWarps) - kConfig.producer_warpgroups();
   if (consumer < 0) {
-    arch::release_registers_down_to<kHelperRegisters>();
+    arch::release_registers_down_to<kProducerRegisters>();
     if (warp == 0) {
       schedule_items(parameters, shared);
     } else if (warp == 1) {
-      RowWarp<kConfig>(parameters, shared).run();
+      EpilogueWarp<kConfig>(parameters, shared).run();
     } else if (warp == 2) {
-      Loader<kConfig, true>(parameters, shared).run();
+      Producer<kConfig, true>(parameters, shared).run();
     } else if (warp == 3) {
-      Loader<kConfig, false>(parameters, shared).run();
-    } else if constexpr (kConfig.widens_values()) {
-      Widener<kConfig>(parameters, shared).run();
+      Producer<kConfig, false>(parameters, shared).run();
+    } else if constexpr (kConfig.converts_values()) {
+      Converter<kConfig>(parameters, shared).run();
     }
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
@@ -58,7 +58,7 @@ inline constexpr Config kConfigAt = configs<kType>()[kIndex];
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
     kernel(const __grid_constant__ Parameters parameters) {
-  run_block<kConfigAt<kType, kIndex>>(parameters);
+  run_cta<kConfigAt<kType, kIndex>>(parameters);
 }
 
 template <core::DType kType>
@@ -66,7 +66,7 @@ std::span<const Instance> instances() {
   static const auto list = gpu::list_instances<Instance, kType == core::DType::kBFloat16, configs<kType>().size()>(
       []<size_t kIndex>(std::index_sequence<kIndex>) {
         constexpr Config kConfig = kConfigAt<kType, kIndex>;
-        static_assert(sizeof(Shared<kConfig>) <= kMostSharedBytes);
+        static_assert(sizeof(Shared<kConfig>) <= kMaxSharedBytes);
         return Instance{
             kConfig,
             name_of(kConfig),

@@ -9,34 +9,35 @@ namespace heedful::sm90::prefill {
 
 struct Choice {
   const Instance* instance;
-  core::RowPacking packing;
-  plan::PrefillCut cut;
+  core::GqaPacking packing;
+  plan::PrefillTiling tiling;
   int32_t cluster;
-  int32_t value_parts;
+  int32_t value_slices;
   bool gathers;
-  int32_t parts = 1;       // of each item's keys, in a uniform batch
-  int32_t most_slots = 0;  // for parts; 0 if there are none, whatever the lengths
+  int32_t splits = 1;        // of each item's keys, in a uniform batch
+  int32_t max_partials = 0;  // for parts; 0 if there are none, whatever the lengths
 
   void describe(std::string& name) const {
     if (cluster > 1) name += " multicast";
-    if (most_slots != 0) name += " split-KV";
+    if (max_partials != 0) name += " split-KV";
     if (gathers) name += " gathered";
   }
 
   // A plan's work list depends on these, beyond the call's options.
   int64_t plan_shape() const {
-    return (int64_t{cut.columns} << 32U) | (cut.queries << 2U) | ((cluster - 1) << 1U) | (most_slots != 0 ? 1 : 0);
+    return (int64_t{tiling.head_groups} << 32U) | (tiling.queries << 2U) | ((cluster - 1) << 1U) |
+           (max_partials != 0 ? 1 : 0);
   }
 };
 
-// Nothing if no instance can take the call. `multiprocessors` are those that it may use.
-std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors);
+// Nothing if no instance can take the call. `sms` are those that it may use.
+std::optional<Choice> choose(const core::Problem& problem, int32_t sms);
 
 // Enough for any instance that the call, or a smaller one, may get: addresses and sizes have a say in that.
-size_t part_space_bytes(const core::Problem& problem, int32_t multiprocessors);
+size_t partial_space_bytes(const core::Problem& problem, int32_t sms);
 
 // `plan` is null for a uniform batch.
-void launch(const core::Problem& problem, const Choice& choice, int32_t multiprocessors, const plan::PrefillPlan* plan,
-            void* counter, std::byte* part_space, const core::Execution& execution);
+void launch(const core::Problem& problem, const Choice& choice, int32_t sms, const plan::PrefillPlan* plan,
+            void* counter, std::byte* partial_space, const core::Execution& execution);
 
 }  // namespace heedful::sm90::prefill

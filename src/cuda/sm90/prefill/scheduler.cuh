@@ -19,41 +19,41 @@ HEEDFUL_DEVICE int32_t find_entry(const plan::PrefillPlan& plan, int32_t entry, 
 }
 
 // Returns the number of the uncut item. Parts that read the same keys run together.
-HEEDFUL_DEVICE int32_t place_part(plan::PrefillPart& part, int32_t index, int32_t uncut_items) {
-  if (part.count == 1) return index;
-  part.own = index / uncut_items;
-  index -= part.own * uncut_items;
-  part.first_slot += index * part.count;
+HEEDFUL_DEVICE int32_t place_split(plan::PrefillSplit& split, int32_t index, int32_t unsplit_items) {
+  if (split.count == 1) return index;
+  split.own = index / unsplit_items;
+  index -= split.own * unsplit_items;
+  split.first_partial += index * split.count;
   return index;
 }
 
 // Fills in the item's sequence, queries, heads, channels and part. For one lane.
 template <Config kConfig>
-HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillPart& part, const Parameters& parameters,
+HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillSplit& split, const Parameters& parameters,
                                int32_t entry, int32_t index) {
-  const plan::PrefillCut cut = parameters.cut;
+  const plan::PrefillTiling tiling = parameters.tiling;
   // Without a plan, the whole batch is ordered as one run of columns.
   int32_t first_sequence = 0;
-  int32_t columns = cut.columns * parameters.problem.batching.batch;
+  int32_t head_groups = tiling.head_groups * parameters.problem.batching.batch;
   int32_t rows = parameters.problem.batching.q_tokens;
-  if constexpr (kConfig.cuts_keys) part = {.count = parameters.parts};
+  if constexpr (kConfig.has_split_kv) split = {.count = parameters.splits};
   if (parameters.plan != nullptr) {
     const plan::PrefillEntry& planned = parameters.plan->entry(entry);
     first_sequence = planned.sequence.index;
-    columns = cut.columns;
+    head_groups = tiling.head_groups;
     rows = planned.sequence.rows.count;
     index -= planned.first_item;
-    if constexpr (kConfig.cuts_keys) part = {.count = planned.parts, .first_slot = planned.first_slot};
+    if constexpr (kConfig.has_split_kv) split = {.count = planned.splits, .first_partial = planned.first_partial};
   }
-  const int32_t blocks = cut.blocks(rows);
-  if constexpr (kConfig.cuts_keys) index = place_part(part, index, columns * blocks);
-  const plan::BlockPlace place = parameters.order.place(index, columns, blocks);
-  const int32_t column = place.column % cut.columns;
-  item.sequence = first_sequence + (place.column / cut.columns);
-  item.first_query = place.block * cut.queries;
-  item.first_head = column / parameters.value_parts * parameters.packing.heads;
-  item.first_channel = column % parameters.value_parts * kConfig.dim_v;
-  item.kv_head = column / parameters.order.columns_per_kv_head;
+  const int32_t blocks = tiling.blocks(rows);
+  if constexpr (kConfig.has_split_kv) index = place_split(split, index, head_groups * blocks);
+  const plan::BlockPlace place = parameters.order.place(index, head_groups, blocks);
+  const int32_t head_group = place.head_group % tiling.head_groups;
+  item.sequence = first_sequence + (place.head_group / tiling.head_groups);
+  item.first_query = place.block * tiling.queries;
+  item.first_head = head_group / parameters.value_slices * parameters.packing.heads;
+  item.first_channel = head_group % parameters.value_slices * kConfig.dim_v;
+  item.kv_head = head_group / parameters.order.head_groups_per_kv_head;
 }
 
 // Fills in the item's lengths, and `sequence`. For one lane.
@@ -82,59 +82,59 @@ template <Config kConfig>
 HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters, int32_t segment) {
   const core::Problem& problem = parameters.problem;
   core::WorkItem& work = item.work;
-  core::assign_keys(work, problem.rules, parameters.cut.queries, parameters.key_grid, kConfig.tile_keys);
-  if constexpr (kConfig.cuts_keys) {
-    if (item.part.count > 1 && !plan::keep_part(work, item.part, kConfig.tile_keys)) {
+  core::assign_keys(work, problem.rules, parameters.tiling.queries, parameters.key_grid, kConfig.tile_keys);
+  if constexpr (kConfig.has_split_kv) {
+    if (item.split.count > 1 && !plan::keep_split(work, item.split, kConfig.tile_keys)) {
       work.rows.count = work.len_q = work.len_k = 0;  // it writes no rows
       core::give_hidden_tile(work);
-      item.part = {};
+      item.split = {};
     }
     for (bool& is_stored : item.is_stored) is_stored = true;
   }
   item.segment = plan::keep_segment(work, segment, kConfig.tile_keys);
-  if (kConfig.cuts_keys && !item.segment.is_last) item.part = {};
+  if (kConfig.has_split_kv && !item.segment.is_last) item.split = {};
   item.tiles = work.tiles.count();
   item.scale = tile::ScoreScale::of(problem, work);
   item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
-  item.has_plain_rows = !problem.scoring.sink_logits && work.spoiled == 0 && work.len_q == work.rows.count ? 1 : 0;
+  item.has_plain_rows = !problem.scoring.sink_logits && work.poisoned == 0 && work.len_q == work.rows.count ? 1 : 0;
   item.first_window = core::first_window_of(work, problem.rules);
   item.out_factor = tile::output_scale(problem.scales, work);
 }
 
-HEEDFUL_DEVICE int32_t count_workers(const Parameters& parameters) {
+HEEDFUL_DEVICE int32_t count_clusters(const Parameters& parameters) {
   const auto launched = static_cast<int32_t>(gridDim.x) / parameters.cluster;
-  return parameters.plan != nullptr ? min(launched, parameters.plan->workers) : launched;
+  return parameters.plan != nullptr ? min(launched, parameters.plan->clusters) : launched;
 }
 
 // The item after `index` for this worker, or `index` again while it has segments left. For one lane.
 template <Config kConfig>
-HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, ItemCursor<kConfig> cursor,
+HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, ItemState<kConfig> cursor,
                                   int32_t index, int32_t items) {
-  const int32_t workers = count_workers(parameters);
-  const bool has_ended = shared.items[cursor.slot()].segment.is_last;
-  if (parameters.counter == nullptr) return has_ended ? index + workers : index;
-  Barrier& received = shared.index_received[cursor.slot()];
-  int32_t& mailbox = shared.drawn_index[cursor.slot()];
+  const int32_t clusters = count_clusters(parameters);
+  const bool has_ended = shared.items[cursor.index()].segment.is_last;
+  if (parameters.counter == nullptr) return has_ended ? index + clusters : index;
+  Barrier& received = shared.index_received[cursor.index()];
+  int32_t& mailbox = shared.drawn_index[cursor.index()];
   if (arch::cluster_rank() != 0) {
     received.arrive_expecting(sizeof(mailbox));
-    received.wait(cursor.parity());
+    received.wait(cursor.phase());
     return mailbox;
   }
   // Each item is followed by one draw.
-  const int32_t drawn = has_ended ? workers + parameters.counter->draw_number(items, parameters.errors) : index;
+  const int32_t drawn = has_ended ? clusters + parameters.counter->draw_number(items, parameters.errors) : index;
   if (parameters.cluster > 1) received.send(&mailbox, drawn, 1);
   return drawn;
 }
 
 // A short item cannot give enough notice, so the one before it does.
 template <Config kConfig>
-HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemCursor<kConfig> cursor) {
-  if constexpr (Shared<kConfig>::kSpareSlots > 0 && kConfig.stages_output()) {
-    const ItemCursor<kConfig> previous = cursor.advanced((2 * kConfig.item_slots()) - 1);
-    shared.item_wanted[previous.slot()].wait(previous.parity());
-    if (shared.items[cursor.slot()].tiles < kNoticeTiles) return;
+HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemState<kConfig> cursor) {
+  if constexpr (Shared<kConfig>::kSpareStages > 0 && kConfig.stages_output()) {
+    const ItemState<kConfig> previous = cursor.advanced((2 * kConfig.item_stages()) - 1);
+    shared.item_wanted[previous.index()].wait(previous.phase());
+    if (shared.items[cursor.index()].tiles < kNoticeTiles) return;
   }
-  shared.item_wanted[cursor.slot()].wait(cursor.parity());
+  shared.item_wanted[cursor.index()].wait(cursor.phase());
 }
 
 // An item takes a lane longer than a tile or two take the consumers. So where a worker's items are known beforehand,
@@ -142,14 +142,14 @@ HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemCursor<kConfi
 template <Config kConfig>
 HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>& shared) {
   const core::Problem& problem = parameters.problem;
-  constexpr int kAtOnce = kConfig.most_items_at_once();
+  constexpr int kAtOnce = kConfig.max_items_at_once();
   const bool leads = arch::lane() == 0;
   // With no index data to read, the first item is ready by the time the previous kernel ends.
   const bool reads_scales =
       problem.scales.q.table || problem.scales.k.table || problem.scales.v.table || problem.scales.out.table;
-  if (parameters.plan != nullptr || core::has_lookups(problem) || reads_scales) arch::wait_for_earlier_kernels();
+  if (parameters.plan != nullptr || core::has_lookups(problem) || reads_scales) arch::pdl_wait();
   // After any wait, so that a decode kernel that follows need not wait at all.
-  arch::let_next_kernel_start();
+  arch::pdl_launch_dependents();
   const int32_t items = parameters.plan != nullptr ? parameters.plan->items : parameters.items;
 
   shared.bad_offsets = plan::rechecks_offsets(problem) &&
@@ -157,42 +157,42 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
                                                                          arch::lane(), arch::kWarpThreads));
   __syncwarp();
 
-  ItemCursor<kConfig> cursor;
+  ItemState<kConfig> cursor;
   int32_t entry = 0;
   auto index = static_cast<int32_t>(blockIdx.x) / parameters.cluster;
-  if (index >= count_workers(parameters)) index = items;
+  if (index >= count_clusters(parameters)) index = items;
   for (bool first = true; index < items; first = false, cursor.advance()) {
     if (parameters.plan != nullptr) entry = find_entry(*parameters.plan, entry, index);
     const int own = arch::lane() % kAtOnce;
-    const int32_t own_index = index + (own * count_workers(parameters));
+    const int32_t own_index = index + (own * count_clusters(parameters));
     const bool fills = arch::lane() < (kAtOnce > 1 ? parameters.items_at_once : 1) && own_index < items;
-    const uint32_t slot = cursor.advanced(own).slot();
-    Item& item = shared.items[slot];
+    const uint32_t stage = cursor.advanced(own).index();
+    Item& item = shared.items[stage];
     if (fills) {
-      place_item<kConfig>(item.work, item.part, parameters, entry, own_index);
+      place_item<kConfig>(item.work, item.split, parameters, entry, own_index);
       resolve_item(item.work, shared.sequences[own], parameters, entry, shared.bad_offsets);
     }
     __syncwarp();
-    const Item& previous = shared.items[cursor.previous_slot()];
-    const int32_t sequence = shared.items[cursor.slot()].work.sequence;
-    const bool spoiled = !first && previous.work.sequence == sequence
-                             ? previous.work.spoiled != 0
-                             : has_bad_lookups(parameters, sequence, shared.sequences[0]);
+    const Item& previous = shared.items[cursor.previous_index()];
+    const int32_t sequence = shared.items[cursor.index()].work.sequence;
+    const bool poisoned = !first && previous.work.sequence == sequence
+                              ? previous.work.poisoned != 0
+                              : has_bad_lookups(parameters, sequence, shared.sequences[0]);
     __syncwarp();
     if (fills) {
-      item.work.spoiled = spoiled ? 1 : 0;  // never where several lanes fill
+      item.work.poisoned = poisoned ? 1 : 0;  // never where several lanes fill
       complete_item<kConfig>(item, parameters, first || previous.segment.is_last ? 0 : previous.segment.index + 1);
-      shared.item_ready[slot].arrive();
+      shared.item_ready[stage].arrive();
     }
     if constexpr (kAtOnce > 1) {
       __syncwarp();
       const int last = __popc(__ballot_sync(arch::kAllLanes, fills)) - 1;
       cursor = cursor.advanced(last);
-      index += last * count_workers(parameters);
+      index += last * count_clusters(parameters);
     }
     if (leads) {
       if (first && parameters.counter != nullptr && arch::cluster_rank() == 0) {
-        arch::wait_for_earlier_kernels();
+        arch::pdl_wait();
         parameters.counter->join(items, arch::nanoseconds());
       }
       wait_until_wanted(shared, cursor);
@@ -202,8 +202,8 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
     index = arch::uniform(index);
   }
   if (leads) {
-    shared.items[cursor.slot()].tiles = 0;
-    shared.item_ready[cursor.slot()].arrive();
+    shared.items[cursor.index()].tiles = 0;
+    shared.item_ready[cursor.index()].arrive();
   }
 }
 

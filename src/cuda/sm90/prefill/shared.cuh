@@ -2,11 +2,11 @@
 #pragma once
 
 #include "core/softmax_state.hpp"
-#include "cuda/pipeline/boxes.cuh"
-#include "cuda/pipeline/ring.cuh"
+#include "cuda/pipeline/stages.cuh"
+#include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/tile/score_terms.cuh"
-#include "plan/prefill_parts.hpp"
+#include "plan/prefill_splits.hpp"
 #include "plan/segments.hpp"
 
 namespace heedful::sm90::prefill {
@@ -24,9 +24,9 @@ struct alignas(16) Item {
   core::KeyRange first_window;
   tile::ScoreScale scale;
   float out_factor;
-  plan::Segment segment;   // the others come just before and after it, in this block
-  plan::PrefillPart part;  // only a last segment is one
-  bool is_stored[4];       // by consumer: false once it has left its rows to another part
+  plan::Segment segment;     // the others come just before and after it, in this block
+  plan::PrefillSplit split;  // only a last segment is one
+  bool is_stored[4];         // by consumer: false once it has left its rows to another part
   core::WorkItem work;
 };
 
@@ -35,65 +35,65 @@ struct alignas(16) Item {
 inline constexpr int kNoticeTiles = 5;
 
 template <Config kConfig>
-using ItemCursor = RingCursor<kConfig.item_slots()>;
+using ItemState = PipelineState<kConfig.item_stages()>;
 
 template <Config kConfig>
 struct Shared {
   static constexpr int kKeyRowBytes = kConfig.dim * core::element_bytes(kConfig.score_type());
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
-  static constexpr int kNarrowStages = 2;
+  static constexpr int kFp8Stages = 2;
   // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is ahead of the
   // slowest consumer by the tiles in its rings, and one that waits for a stage. Those before that consumer's may be
   // still leaving. With a slot and a buffer for Q to spare, the scheduler may run two items ahead, and with
   // a slot for each it may work out several at once.
-  static constexpr int kItemSlots = kConfig.item_slots();
-  static constexpr int kSpareSlots =
-      kItemSlots - 3 - kConfig.output_lag() - kConfig.key_stages - (kConfig.widens_keys() ? kNarrowStages : 0);
-  static_assert(kSpareSlots >= (kConfig.most_items_at_once() > 1 ? kConfig.most_items_at_once() : 0));
+  static constexpr int kItemStages = kConfig.item_stages();
+  static constexpr int kSpareStages =
+      kItemStages - 3 - kConfig.output_lag() - kConfig.key_stages - (kConfig.converts_keys() ? kFp8Stages : 0);
+  static_assert(kSpareStages >= (kConfig.max_items_at_once() > 1 ? kConfig.max_items_at_once() : 0));
 
   using QueryTile =
-      arch::SwizzledTile<kSlabRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
+      arch::SwizzledTile<kMTileRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
   using KeyTile = arch::SwizzledTile<kConfig.tile_keys, kKeyRowBytes>;
   using ValueTile = arch::SwizzledTile<kConfig.tile_keys, kValueRowBytes>;
   template <int kDim>
-  using NarrowTile = arch::SwizzledTile<kConfig.tile_keys, core::max(kDim, 128)>;  // FP8, as loaded
+  using Fp8Tile = arch::SwizzledTile<kConfig.tile_keys, core::max(kDim, 128)>;  // FP8, as loaded
 
   QueryTile q[kConfig.query_buffers][kConfig.consumers];
   KeyTile k[kConfig.key_stages];
   ValueTile v[kConfig.value_stages];
-  [[no_unique_address]] arch::Tiles<NarrowTile<kConfig.dim>, kConfig.widens_keys() ? kNarrowStages : 0> narrow_k;
-  [[no_unique_address]] arch::Tiles<NarrowTile<kConfig.dim_v>, kConfig.widens_values() ? kNarrowStages : 0> narrow_v;
+  [[no_unique_address]] arch::Tiles<Fp8Tile<kConfig.dim>, kConfig.converts_keys() ? kFp8Stages : 0> fp8_k;
+  [[no_unique_address]] arch::Tiles<Fp8Tile<kConfig.dim_v>, kConfig.converts_values() ? kFp8Stages : 0> fp8_v;
 
   // A loader arrives once, with the bytes. A warp that reads or widens arrives once, in both blocks of a pair.
-  Handover q_handover[kConfig.query_buffers][kConfig.consumers];  // also hands the consumer its item
-  Handover k_handover[kConfig.key_stages];
-  Handover v_handover[kConfig.value_stages];
-  Handover narrow_k_handover[kNarrowStages];
-  Handover narrow_v_handover[kNarrowStages];
+  StageBarriers q_barriers[kConfig.query_buffers][kConfig.consumers];  // also hands the consumer its item
+  StageBarriers k_barriers[kConfig.key_stages];
+  StageBarriers v_barriers[kConfig.value_stages];
+  StageBarriers fp8_k_barriers[kFp8Stages];
+  StageBarriers fp8_v_barriers[kFp8Stages];
   Barrier rows_finished[kConfig.output_lag()]
                        [kConfig.consumers];  // consumer -> row warp: `states`, and a staged output
-  core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kSlabRows];
+  core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
-  Item items[kItemSlots];
-  core::Sequence sequences[kConfig.most_items_at_once()];  // these two are the scheduler's own, for want of registers
+  Item items[kItemStages];
+  core::Sequence sequences[kConfig.max_items_at_once()];  // these two are the scheduler's own, for want of registers
   bool bad_offsets;
   uint64_t start_times[kConfig.consumers];  // for gpu::SharedCounter::join
-  int32_t drawn_index[kItemSlots];
-  Barrier item_wanted[kItemSlots];     // K loader -> scheduler
-  Barrier index_received[kItemSlots];  // a pair's first scheduler -> its second, with drawn_index's bytes
-  Barrier item_ready[kItemSlots];      // scheduler -> the other helper warps
+  int32_t drawn_index[kItemStages];
+  Barrier item_wanted[kItemStages];     // K loader -> scheduler
+  Barrier index_received[kItemStages];  // a pair's first scheduler -> its second, with drawn_index's bytes
+  Barrier item_ready[kItemStages];      // scheduler -> the other helper warps
 
   HEEDFUL_DEVICE void init_barriers(int cluster) {
     const int readers = cluster * kConfig.consumers * kWarpgroupWarps;
-    for (auto& buffer : q_handover) {
-      for (Handover& handover : buffer) handover.init(1, kWarpgroupWarps);
+    for (auto& buffer : q_barriers) {
+      for (StageBarriers& barriers : buffer) barriers.init(1, kWarpgroupWarps);
     }
-    for (Handover& handover : k_handover) handover.init(kConfig.widens_keys() ? kWarpgroupWarps : 1, readers);
-    for (Handover& handover : v_handover) handover.init(kConfig.widens_values() ? kWarpgroupWarps : 1, readers);
-    if constexpr (kConfig.widens_values()) {
-      for (Handover& handover : narrow_k_handover) handover.init(1, kWarpgroupWarps);
-      for (Handover& handover : narrow_v_handover) handover.init(1, kWarpgroupWarps);
+    for (StageBarriers& barriers : k_barriers) barriers.init(kConfig.converts_keys() ? kWarpgroupWarps : 1, readers);
+    for (StageBarriers& barriers : v_barriers) barriers.init(kConfig.converts_values() ? kWarpgroupWarps : 1, readers);
+    if constexpr (kConfig.converts_values()) {
+      for (StageBarriers& barriers : fp8_k_barriers) barriers.init(1, kWarpgroupWarps);
+      for (StageBarriers& barriers : fp8_v_barriers) barriers.init(1, kWarpgroupWarps);
     }
     for (auto& of_item : rows_finished) {
       for (Barrier& barrier : of_item) barrier.init(kWarpgroupWarps);
@@ -110,20 +110,20 @@ class ItemReader {
  public:
   // Null after the last.
   HEEDFUL_DEVICE const Item* next(Shared<kConfig>& shared) {
-    shared.item_ready[cursor_.slot()].wait(cursor_.parity());
-    const Item& item = shared.items[cursor_.slot()];
+    shared.item_ready[cursor_.index()].wait(cursor_.phase());
+    const Item& item = shared.items[cursor_.index()];
     cursor_.advance();
     return arch::uniform(item.tiles) == 0 ? nullptr : &item;
   }
 
  private:
-  ItemCursor<kConfig> cursor_;
+  ItemState<kConfig> cursor_;
 };
 
 // General kernels go backwards, so that under ALiBi the highest scores come first and the reference need not move.
 template <Config kConfig>
-HEEDFUL_DEVICE int tile_in_turn(int turn, int tiles) {
-  return kConfig.general ? tiles - 1 - turn : turn;
+HEEDFUL_DEVICE int tile_of_iteration(int iteration, int tiles) {
+  return kConfig.general ? tiles - 1 - iteration : iteration;
 }
 
 // The named barrier of a consumer's own warps. Those before it are for taking turns.
@@ -134,7 +134,7 @@ HEEDFUL_DEVICE int own_barrier(int consumer) {
 
 // Which of an item's slabs a consumer of this block has.
 template <Config kConfig>
-HEEDFUL_DEVICE int slab_of(int consumer) {
+HEEDFUL_DEVICE int m_tile_of(int consumer) {
   return (arch::cluster_rank() * kConfig.consumers) + consumer;
 }
 

@@ -1,8 +1,8 @@
-// An item's tiles as boxes of the copy engine: one for a tile's latents, and one for its ropes. With a box for each
+// An item's tiles as boxes of TMA: one for a tile's latents, and one for its ropes. With a box for each
 // panel, one warp could hardly keep up with memory.
 #pragma once
 
-#include "cuda/pipeline/boxes.cuh"
+#include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/slim_mla/shared.cuh"
 
 namespace heedful::sm90::slim_mla {
@@ -14,15 +14,15 @@ class CacheBoxes {
   HEEDFUL_DEVICE CacheBoxes(const Parameters& parameters, const core::Problem& problem)
       : parameters_(parameters), problem_(problem) {}
 
-  static HEEDFUL_DEVICE bool has(int turn) { return arch::lane() == (turn & (arch::kWarpThreads - 1)); }
+  static HEEDFUL_DEVICE bool has(int iteration) { return arch::lane() == (iteration & (arch::kWarpThreads - 1)); }
 
-  // Moves on to the item's tile `turn`. Returns the fault of a page that it has looked up, whose boxes read zeros.
-  HEEDFUL_DEVICE core::Fault advance(const gpu::DecodeItem& item, int turn) {
-    if (turn % arch::kWarpThreads != 0) return {};
+  // Moves on to the item's tile `iteration`. Returns the fault of a page that it has looked up, whose boxes read zeros.
+  HEEDFUL_DEVICE core::Fault advance(const gpu::DecodeItem& item, int iteration) {
+    if (iteration % arch::kWarpThreads != 0) return {};
     const core::Batching& batching = problem_.batching;
     const core::WorkItem& work = item.work;
-    const int own_turn = min(turn + arch::lane(), item.tiles.count - 1);
-    const core::KeyTile keys = work.tiles.window.at(item.tiles.first + own_turn, kTileKeys);
+    const int own_iteration = min(iteration + arch::lane(), item.tiles.count - 1);
+    const core::KeyTile keys = work.tiles.window.at(item.tiles.first + own_iteration, kTileKeys);
     const int32_t low = max(keys.keys.begin - keys.first_key, 0);
     const int32_t high = min(keys.keys.end - keys.first_key, kTileKeys);
     latents_ = ropes_ = parameters_.latent_map.corner({}, 0, 0, 0);
@@ -37,23 +37,23 @@ class CacheBoxes {
   }
 
   // These are for the lane that has the tile.
-  HEEDFUL_DEVICE void load_latents(Tile& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
-    arch::load_box(tile.address(), parameters_.latent_map.map, latent_corner(), loaded, reuse);
+  HEEDFUL_DEVICE void load_latents(Tile& tile, arch::Barrier& full, arch::Reuse reuse) const {
+    arch::tma_load(tile.address(), parameters_.latent_map.map, latent_corner(), full, reuse);
   }
-  HEEDFUL_DEVICE void load_ropes(Panel& tile, arch::Barrier& loaded, arch::Reuse reuse) const {
-    arch::load_box(tile.address(), parameters_.rope_map.map, panel_corner<kType>(ropes_, 0), loaded, reuse);
+  HEEDFUL_DEVICE void load_ropes(Panel& tile, arch::Barrier& full, arch::Reuse reuse) const {
+    arch::tma_load(tile.address(), parameters_.rope_map.map, panel_coordinates<kType>(ropes_, 0), full, reuse);
   }
-  HEEDFUL_DEVICE void prefetch_latents() const {
-    arch::prefetch_box_to_l2(parameters_.latent_map.map, latent_corner());
-  }
+  HEEDFUL_DEVICE void prefetch_latents() const { arch::tma_prefetch(parameters_.latent_map.map, latent_corner()); }
 
  private:
-  HEEDFUL_DEVICE arch::BoxCorner latent_corner() const { return {{0, latents_.row, 0, latents_.slide, latents_.wrap}}; }
+  HEEDFUL_DEVICE arch::BoxCoordinates latent_corner() const {
+    return {{0, latents_.row, 0, latents_.slide, latents_.wrap}};
+  }
 
   const Parameters& parameters_;
   const core::Problem& problem_;
-  RowCorner latents_{};
-  RowCorner ropes_{};
+  RaggedCoordinates latents_{};
+  RaggedCoordinates ropes_{};
 };
 
 }  // namespace heedful::sm90::slim_mla

@@ -7,14 +7,14 @@
 
 #include "cuda/common/plain_step.hpp"
 #include "cuda/instances.hpp"
-#include "cuda/pipeline/row_map.hpp"
+#include "cuda/pipeline/ragged_tensor_map.hpp"
 
 namespace heedful::sm90::slim_mla {
 
 inline constexpr int kRows = 16;  // mma's M
 inline constexpr int kTileKeys = 16;
-inline constexpr int kLatent = gpu::kMostLatentChannels;
-inline constexpr int kRopeChannels = gpu::kMostRopeChannels;
+inline constexpr int kLatent = gpu::kMaxLatentChannels;
+inline constexpr int kRopeChannels = gpu::kMaxRopeChannels;
 inline constexpr int kPanelChannels = 64;  // in a row of a swizzled tile's panel
 
 struct Config {
@@ -30,8 +30,8 @@ constexpr auto configs(core::DType type) { return std::to_array<Config>({{type, 
 std::string name_of(const Config& config);
 
 struct Parameters {
-  RowMap latent_map;  // a panel map
-  RowMap rope_map;
+  RaggedTensorMap latent_map;  // a panel map
+  RaggedTensorMap rope_map;
   int32_t key_grid;
   bool output_in_chunks;
   gpu::SharedCounter* counters;

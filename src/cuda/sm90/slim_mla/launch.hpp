@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "cuda/sm90/slim_mla/config.hpp"
-#include "plan/decode_cut.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace heedful::sm90::slim_mla {
 
@@ -14,9 +14,9 @@ struct Choice {
   plan::DecodeLayout layout;
 };
 
-// For a call that the other MLA kernel has accepted; none if it stays with that. `multiprocessors` are those that it
+// For a call that the other MLA kernel has accepted; none if it stays with that. `sms` are those that it
 // may use.
-std::optional<Choice> choose(const core::Problem& problem, int32_t multiprocessors);
+std::optional<Choice> choose(const core::Problem& problem, int32_t sms);
 
 // `plan` may be null.
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,

@@ -18,36 +18,36 @@ class LatentQueries {
       const auto* const own =
           static_cast<const uint16_t*>(problem.q_latent.row(item.rows.outer, at.out_token, at.head)) + own_channel;
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const bool exists = at.live && own_channel + (run * kRunChannels) < problem.shape.dim_v;
-        chunks_[row][run] = exists ? *reinterpret_cast<const uint4*>(own + (run * kRunChannels)) : uint4{};
+      for (int vec = 0; vec < kVecs; ++vec) {
+        const bool exists = at.live && own_channel + (vec * kVecChannels) < problem.shape.dim_v;
+        chunks_[row][vec] = exists ? *reinterpret_cast<const uint4*>(own + (vec * kVecChannels)) : uint4{};
       }
     }
   }
 
   // Of the channels from `first` on, within the warp's.
   template <int kColumns>
-  HEEDFUL_DEVICE void arrange(tile::LeftOperand<kColumns>& operand, int first) const {
+  HEEDFUL_DEVICE void arrange(tile::OperandA<kColumns>& operand, int first) const {
 #pragma unroll
-    for (int index = 0; index < tile::kLaneRows * kColumns / kRunChannels; ++index) {
+    for (int index = 0; index < tile::kLaneRows * kColumns / kVecChannels; ++index) {
       const int row = index % tile::kLaneRows;
-      const int run = index / tile::kLaneRows;
-      const uint4 chunk = chunks_[row][(first / kRunChannels) + run];
+      const int vec = index / tile::kLaneRows;
+      const uint4 chunk = chunks_[row][(first / kVecChannels) + vec];
       uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
       tile::transpose_in_quad(pairs);
 #pragma unroll
       for (int pair = 0; pair < tile::kQuadLanes; ++pair) {
-        operand.steps[(2 * run) + (pair / 2)][row + (2 * (pair % 2))] = pairs[pair];
+        operand.steps[(2 * vec) + (pair / 2)][row + (2 * (pair % 2))] = pairs[pair];
       }
     }
   }
 
  private:
   static constexpr int kChunkChannels = arch::kChunkBytes / 2;
-  static constexpr int kRunChannels = tile::kQuadLanes * kChunkChannels;
-  static constexpr int kRuns = kChannels / kRunChannels;
+  static constexpr int kVecChannels = tile::kQuadLanes * kChunkChannels;
+  static constexpr int kVecs = kChannels / kVecChannels;
 
-  uint4 chunks_[tile::kLaneRows][kRuns];
+  uint4 chunks_[tile::kLaneRows][kVecs];
 };
 
 }  // namespace heedful::sm90::slim_mla

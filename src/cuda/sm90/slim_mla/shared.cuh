@@ -1,29 +1,29 @@
 // The slim MLA kernel's warps, its shared memory, and the barriers through which they meet.
 #pragma once
 
-#include "cuda/common/merge_together.cuh"
-#include "cuda/pipeline/item_ring.cuh"
+#include "cuda/common/cooperative_combine.cuh"
+#include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/slim_mla/config.hpp"
 
 namespace heedful::sm90::slim_mla {
 
-inline constexpr int kSummerWarps = 4;
-inline constexpr int kScorerWarps = 3;
-inline constexpr int kLoaderWarp = kSummerWarps + kScorerWarps;
-inline constexpr int kItemWarps = kLoaderWarp + 1;
-inline constexpr int kScoutWarp = kItemWarps;
-inline constexpr int kWarps = kScoutWarp + 1;
+inline constexpr int kPvWarps = 4;
+inline constexpr int kQkWarps = 3;
+inline constexpr int kProducerWarp = kPvWarps + kQkWarps;
+inline constexpr int kItemWarps = kProducerWarp + 1;
+inline constexpr int kPrefetcherWarp = kItemWarps;
+inline constexpr int kWarps = kPrefetcherWarp + 1;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 
 inline constexpr int kStages = 8;
-// More would only queue up, unfairly among the multiprocessors, and delay every other read.
+// More would only queue up, unfairly among the SMs, and delay every other read.
 inline constexpr int kTilesInFlight = 3;
 
 // Barrier 0 is that of the item warps.
 inline constexpr int kEndBarrier = 1;
-inline constexpr int kGuessBarrier = 2;
-inline constexpr int kScorersBarrier = 3;
-inline constexpr int kSummersBarrier = 4;
+inline constexpr int kPrefetcherBarrier = 2;
+inline constexpr int kQkBarrier = 3;
+inline constexpr int kPvBarrier = 4;
 
 using Scores = tile::Fragment<kTileKeys>;
 using Panel = arch::SwizzledTile<kTileKeys, 2 * kPanelChannels>;
@@ -37,30 +37,30 @@ HEEDFUL_DEVICE Panel& panel_of(Tile& tile, int index) { return reinterpret_cast<
 struct Shared {
   Tile tiles[kStages];
   arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;
-  Panel scouted[kTilesInFlight];  // never read
-  Scores shares[kStages][kScorerWarps][arch::kWarpThreads];
-  float largest_sums[kSummerWarps][kRows];  // in size, of a part
+  Panel prefetched[kTilesInFlight];  // never read
+  Scores slices[kStages][kQkWarps][arch::kWarpThreads];
+  float acc_absmax_of[kPvWarps][kRows];  // in size, of a part
 
-  Handover handovers[kStages];    // loaded: loader -> scorers; consumed: each summer -> loader
-  arch::Barrier scored[kStages];  // each scorer thread -> summers
-  arch::Barrier scouted_loaded[kTilesInFlight];
+  StageBarriers barriers[kStages];  // loaded: loader -> scorers; consumed: each summer -> loader
+  arch::Barrier scored[kStages];    // each scorer thread -> summers
+  arch::Barrier prefetched_full[kTilesInFlight];
 
-  ItemRing items;
-  gpu::DecodeItem guess;  // the scout's copy
-  gpu::Stretch stretch;
-  gpu::StretchWalk walk;
-  gpu::OwnParts<gpu::kMostLatentChannels, true> own_parts;
+  ItemQueue items;
+  gpu::DecodeItem speculated;  // the scout's copy
+  gpu::StreamKRange range;
+  gpu::RangeWalk walk;
+  gpu::OwnPartials<gpu::kMaxLatentChannels, true> own_partials;
 
-  HEEDFUL_DEVICE void cut_next(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
-    walk.cut_next<kTileKeys>(call, stretch, key_grid, item);
+  HEEDFUL_DEVICE void make_next_item(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
+    walk.make_next_item<kTileKeys>(call, range, key_grid, item);
   }
 
   HEEDFUL_DEVICE void init() {
-    for (Handover& handover : handovers) handover.init(1, kSummerWarps);
-    for (arch::Barrier& barrier : scored) barrier.init(kScorerWarps * arch::kWarpThreads);
-    for (arch::Barrier& barrier : scouted_loaded) barrier.init(1);
-    own_parts.init();
-    items.init(kSummerWarps + kScorerWarps + 1);
+    for (StageBarriers& stage : barriers) stage.init(1, kPvWarps);
+    for (arch::Barrier& barrier : scored) barrier.init(kQkWarps * arch::kWarpThreads);
+    for (arch::Barrier& barrier : prefetched_full) barrier.init(1);
+    own_partials.init();
+    items.init(kPvWarps + kQkWarps + 1);
     arch::publish_barriers();
   }
 };

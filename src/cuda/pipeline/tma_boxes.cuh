@@ -1,0 +1,92 @@
+// Loads a tile of keys or values with TMA: one box for each page, or piece of a page, and panel.
+#pragma once
+
+#include "cuda/arch/tma.cuh"
+#include "cuda/pipeline/ragged_tensor_map.hpp"
+#include "plan/key_copy.hpp"
+
+namespace heedful::inline pipeline {
+
+template <core::DType kType>
+HEEDFUL_DEVICE arch::BoxCoordinates panel_coordinates(const RaggedCoordinates& corner, int panel,
+                                                      int32_t first_channel = 0) {
+  constexpr int kPanelChannels = arch::kPanelRowBytes / core::element_bytes(kType);
+  return {{first_channel + (panel * kPanelChannels), corner.head, corner.row, corner.slide, corner.wrap}};
+}
+
+// For one warp. Each lane finds a box, of this tile or a later one, so that few tiles pay for the page table's latency.
+template <int kTileKeys, arch::Reuse kReuse>
+class TileBoxes {
+ public:
+  HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
+
+  // Moves on to the item's tile `iteration`, where keys_of(turn) gives any of its `iterations`. Returns the fault of a
+  // page that it has looked up, whose box reads zeros.
+  template <class KeysOf>
+  HEEDFUL_DEVICE core::Fault advance(const core::Batching& batching, const core::WorkItem& item, bool in_copy,
+                                     int iteration, int iterations, KeysOf keys_of) {
+    first_lane_ += boxes_;
+    if (iteration != 0 && first_lane_ + boxes_ <= arch::kWarpThreads) return {};
+    first_lane_ = 0;
+    head_ = arch::uniform(item.kv_head);
+    own_ = map_.corner({}, 0, 0, 0);
+    const int own_iteration = iteration + (arch::lane() / boxes_);
+    const int column = arch::lane() % boxes_ * map_.box_tokens;
+    const core::KeyTile keys = keys_of(min(own_iteration, iterations - 1));
+    const int32_t low = max(keys.keys.begin - keys.first_key - column, 0);
+    const int32_t high = min(keys.keys.end - keys.first_key - column, map_.box_tokens);
+    if (low >= high) return {};
+    const core::CachePlace place = plan::locate_key(batching, item, keys.first_key + column, in_copy);
+    const core::Fault fault = in_copy ? core::Fault{} : core::check_page(batching, item.sequence, place.outer);
+    if (!fault) own_ = map_.corner(place, 0, low, high);
+    return fault;
+  }
+
+  // Arrives once on `full`, with the bytes. With a `cluster` of 2, the blocks take alternate boxes, and each fills
+  // both tiles.
+  template <core::DType kType, class Tile>
+  HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& full, int32_t first_channel, int cluster) const {
+    __syncwarp();
+    if (arch::lane() == 0) full.arrive_expecting(sizeof(Tile));
+    each_box<kType, Tile>(first_channel, cluster, [&](arch::BoxCoordinates source, uint32_t offset) {
+      if (cluster > 1) {
+        arch::tma_load_multicast(tile.address() + offset, map_.map, source, full, kReuse);
+      } else {
+        arch::tma_load(tile.address() + offset, map_.map, source, full, kReuse);
+      }
+    });
+  }
+
+  template <core::DType kType, class Tile>
+  HEEDFUL_DEVICE void prefetch(int32_t first_channel, int cluster) const {
+    __syncwarp();
+    each_box<kType, Tile>(first_channel, cluster,
+                          [&](arch::BoxCoordinates source, uint32_t) { arch::tma_prefetch(map_.map, source, kReuse); });
+  }
+
+ private:
+  // One lane calls visit(corner, bytes into the tile).
+  template <core::DType kType, class Tile, class Visit>
+  HEEDFUL_DEVICE void each_box(int32_t first_channel, int cluster, Visit visit) const {
+#pragma unroll 1
+    for (int box = arch::cluster_rank() & (cluster - 1); box < boxes_; box += cluster) {
+      const auto of_box = [&](int32_t value) { return arch::value_of_lane(value, first_lane_ + box); };
+      const RaggedCoordinates corner{head_, of_box(own_.row), of_box(own_.slide), of_box(own_.wrap)};
+      if (!arch::elect_one()) continue;
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        visit(panel_coordinates<kType>(corner, panel, first_channel),
+              (box * map_.box_tokens * arch::kPanelRowBytes) + (panel * Tile::kPanelBytes));
+      }
+    }
+    __syncwarp();
+  }
+
+  const RaggedTensorMap& map_;
+  const int boxes_;  // of a tile
+  int first_lane_ = 0;
+  int32_t head_ = 0;
+  RaggedCoordinates own_{};
+};
+
+}  // namespace heedful::inline pipeline

@@ -1,7 +1,0 @@
-#include "cuda/common/merge_parts.cuh"
-
-namespace heedful::gpu {
-
-template void merge_parts<true>(const DecodeCall&, PartList*, int32_t, const core::Execution&);
-
-}  // namespace heedful::gpu

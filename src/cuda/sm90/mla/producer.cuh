@@ -1,0 +1,171 @@
+// The loader warpgroup. It uses TMA where it can, and otherwise each warp gathers 16 rows of every tile.
+#pragma once
+
+#include "cuda/pipeline/tma_boxes.cuh"
+#include "cuda/sm90/mla/shared.cuh"
+
+namespace heedful::sm90::mla {
+
+template <Config kConfig>
+class Producer {
+ public:
+  HEEDFUL_DEVICE Producer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+
+  // Two loops, since each way of loading needs all the registers there are.
+  HEEDFUL_DEVICE void run() {
+    if (kConfig.fp8_cache || parameters_.gathers) {
+      each_tile([&](gpu::DecodeItem& item, int iteration) { gather(item, keys_of(item, iteration)); });
+      return arch::cp_async_wait_all();
+    }
+    Boxes boxes(has_ropes() ? parameters_.rope_map : parameters_.latent_map);
+    each_tile([&](gpu::DecodeItem& item, int iteration) {
+      if (warp_ >= kTmaWarps) return;
+      const bool in_copy = has_ropes() && plan::reads_key_copy(problem_);
+      const auto keys = [&](int own_iteration) { return keys_of(item, own_iteration); };
+      gpu::poison(call_, item, boxes.advance(problem_.batching, item.work, in_copy, iteration, item.tiles.count, keys));
+      load_boxes(boxes, iteration);
+    });
+  }
+
+ private:
+  using Buffers = Shared<kConfig>;
+  using Boxes = TileBoxes<kTileKeys, arch::Reuse::kNever>;
+  static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  static constexpr int kFp8Keys = Fp8Stage<kConfig.latent>::kKeys;
+  static constexpr int kElementBytes = kConfig.fp8_cache ? 1 : 2;
+
+  static HEEDFUL_DEVICE core::KeyTile keys_of(const gpu::DecodeItem& item, int iteration) {
+    return item.work.tiles.window.at(item.tiles.first + iteration, kTileKeys);
+  }
+  static HEEDFUL_DEVICE bool is_late(int half) { return half == 1 && kConfig.halves % 2 != 0; }
+
+  HEEDFUL_DEVICE bool has_ropes() const { return warp_ == kPvGroups; }
+  HEEDFUL_DEVICE arch::Barrier& full(int half) const { return shared_.full[tile_.stage.index()][half]; }
+  HEEDFUL_DEVICE arch::Barrier& own_barrier() const { return full(min(warp_, 1)); }
+  HEEDFUL_DEVICE auto& half(int index) const { return shared_.halves[tile_.half(index)]; }
+  HEEDFUL_DEVICE auto& ropes() const { return shared_.ropes[tile_.stage.index()]; }
+
+  HEEDFUL_DEVICE auto own_fp8_stage() const { return fp8_.moved(warp_ * kWarpKeys / kFp8Keys); }
+
+  HEEDFUL_DEVICE void wait_until_converted(int stages_back) const {
+    const auto earlier = own_fp8_stage().moved(-stages_back).barrier;
+    shared_.fp8_barriers[earlier.index()].empty.wait(earlier.phase());
+  }
+
+  // It takes over the first half of the oldest tile that is left. If that is not free yet, the trip to DRAM can start.
+  template <class Prefetch>
+  HEEDFUL_DEVICE void wait_for_late_half(Prefetch prefetch) const {
+    auto stage = tile_.stage;
+    stage.advance();
+    arch::Barrier& empty = shared_.empty[stage.index()][0];
+    if (__all_sync(arch::kAllLanes, empty.has_completed(stage.phase() ^ 1U))) return;
+    prefetch();
+    empty.wait(stage.phase() ^ 1U);
+  }
+
+  template <class Load>
+  HEEDFUL_DEVICE void each_tile(Load load) {
+    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
+      gpu::DecodeItem* const item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+      load_queries(item->work);
+      tile_.advance();
+      arch::pdl_wait();
+      for (int iteration = 0; iteration < arch::uniform(item->tiles.count); ++iteration, tile_.advance())
+        load(*item, iteration);
+    }
+  }
+
+  HEEDFUL_DEVICE void load_queries(const core::WorkItem& item) const {
+    // Until its last rows are widened, this warp may be two laps of the wide ring ahead, which no barrier could tell.
+    if constexpr (kConfig.fp8_cache) wait_until_converted(kTileKeys / kFp8Keys);
+    if (warp_ < kTmaWarps || parameters_.gathers) shared_.wait_for_stage(tile_.stage);
+    if (is_late(warp_)) wait_for_late_half([] {});
+    if (arch::lane() == 0 && warp_ < kTmaWarps) {
+      const RaggedTensorMap& map = has_ropes() ? parameters_.q_rope_map : parameters_.q_latent_map;
+      const int panel_channels = core::is_fp8(problem_.q.dtype) ? arch::kPanelRowBytes : arch::kPanelRowBytes / 2;
+      const int panels = has_ropes() ? 1 : Buffers::kHalfChannels / panel_channels;
+      const int32_t first_channel = has_ropes() ? 0 : warp_ * Buffers::kHalfChannels;
+      const uint32_t destination = has_ropes() ? ropes().address() : half(warp_).address();
+      const RaggedCoordinates corner =
+          map.corner({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
+                     min(item.len_q - item.first_query, map.box_tokens));
+      own_barrier().arrive_expecting(panels * map.box_tokens * call_.schedule.packing.heads * arch::kPanelRowBytes);
+#pragma unroll 1
+      for (int panel = 0; panel < panels; ++panel) {
+        arch::tma_load(destination + (panel * Buffers::Half::kPanelBytes), map.map,
+                       panel_coordinates<kConfig.type>(corner, 0, first_channel + (panel * panel_channels)),
+                       own_barrier());
+      }
+    } else if (arch::lane() < kPvGroups && warp_ == kTmaWarps && parameters_.gathers) {
+      full(arch::lane()).arrive(Buffers::producers(parameters_, 0) - (1 + arch::lane()));  // for all but the box warps
+    }
+    __syncwarp();
+  }
+
+  HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int iteration) const {
+    const int32_t first_channel = warp_ * Buffers::kHalfChannels;
+    shared_.wait_for_stage(tile_.stage);
+    // More than a tile in flight would only queue up, unfairly among the SMs, and delay every other read.
+    // A pair has one tile between two, which is too little once an item is under way. The queries do not count.
+    if (iteration != 0 && (parameters_.cluster == 1 || iteration < kConfig.stages())) {
+      const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
+      shared_.full[previous.index()][min(warp_, 1)].wait(previous.phase());
+    }
+    if (has_ropes()) return boxes.template load<kConfig.type>(ropes(), own_barrier(), 0, parameters_.cluster);
+    if (is_late(warp_)) {
+      wait_for_late_half(
+          [&] { boxes.template prefetch<kConfig.type, typename Buffers::Half>(first_channel, parameters_.cluster); });
+    }
+    boxes.template load<kConfig.type>(half(warp_), own_barrier(), first_channel, parameters_.cluster);
+  }
+
+  HEEDFUL_DEVICE void gather(gpu::DecodeItem& item, const core::KeyTile& keys) {
+    using Rows = tile::GatheredRows<kWarpKeys>;
+    const int first_row = warp_ * kWarpKeys;
+    tile::prefetch_pages(problem_.batching, item.work, keys, first_row + (2 * kTileKeys));
+    const Rows rows(problem_.batching, item.work, keys, first_row, false);
+    gpu::poison(call_, item, rows.fault);
+    const auto bytes_of = [&](int index) {
+      return tile::ByteRange{index * Buffers::kHalfChannels * kElementBytes, problem_.shape.dim_v * kElementBytes};
+    };
+    const auto copy_half = [&]<class Tile>(int index, Tile& tile, int row) {
+      rows.template copy<Tile>(problem_.v, 0, bytes_of(index), tile.address(row, 0), arch::Reuse::kNever);
+    };
+    const auto copy_ropes = [&]<class Tile>(Tile& tile, int row) {
+      const Rows own =
+          plan::reads_key_copy(problem_) ? Rows(problem_.batching, item.work, keys, first_row, true) : rows;
+      own.template copy<Tile>(problem_.k, 0, {0, problem_.shape.dim * kElementBytes}, tile.address(row, 0),
+                              arch::Reuse::kNever);
+    };
+    if constexpr (kConfig.fp8_cache) {
+      const auto cursor = own_fp8_stage();
+      auto& stage = shared_.fp8.at[cursor.stage()];
+      wait_until_converted(Buffers::kFp8Stages);
+      copy_half(0, stage.halves[0], first_row % kFp8Keys);
+      copy_half(1, stage.halves[1], first_row % kFp8Keys);
+      copy_ropes(stage.ropes, first_row % kFp8Keys);
+      shared_.fp8_barriers[cursor.barrier.index()].full.arrive_after_cp_async();
+      fp8_ = fp8_.moved(kTileKeys / kFp8Keys);
+    } else {
+      shared_.wait_for_stage(tile_.stage);
+      copy_half(0, half(0), first_row);
+      full(0).arrive_after_cp_async();
+      copy_ropes(ropes(), first_row);
+      if (is_late(1)) wait_for_late_half([&] { rows.prefetch(problem_.v, 0, bytes_of(1)); });
+      copy_half(1, half(1), first_row);
+      full(1).arrive_after_cp_async();
+    }
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  const core::Problem& problem_;
+  Buffers& shared_;
+  const int warp_;
+  TileState<kConfig> tile_;
+  Fp8State<Buffers::kFp8Stages> fp8_;
+};
+
+}  // namespace heedful::sm90::mla

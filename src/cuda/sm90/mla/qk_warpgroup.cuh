@@ -1,0 +1,287 @@
+// The scorer warpgroup: QK and the softmax of every tile.
+#pragma once
+
+#include "cuda/arch/wgmma.cuh"
+#include "cuda/common/list_partials.cuh"
+#include "cuda/common/partials.cuh"
+#include "cuda/sm90/mla/shared.cuh"
+#include "cuda/tile/edge_mask.cuh"
+#include "cuda/tile/operand_a.cuh"
+#include "cuda/tile/row_range.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace heedful::sm90::mla {
+
+template <Config kConfig>
+class QkWarpgroup {
+ public:
+  HEEDFUL_DEVICE QkWarpgroup(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared,
+                             int warp)
+      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+
+  HEEDFUL_DEVICE void run() {
+    if (takes_notes() && parameters_.partials != nullptr)
+      gpu::start_partial_list(*parameters_.partials, call_, shared_.range);
+    if (takes_notes()) shared_.range.start_time = arch::nanoseconds();
+    __syncwarp();
+    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
+      gpu::DecodeItem* const item = shared_.items.open(cursor);
+      if (item == nullptr) return;
+      gpu::fill_empty_rows(call_, *item, {warp_, kWarpgroupWarps});
+      const core::Slice threads{(warp_ * arch::kWarpThreads) + arch::lane(), kWarpgroupThreads};
+      if (gpu::has_bad_lookups(call_, *item, threads)) item->work.poisoned = 1;
+      ItemNotes& notes = shared_.notes[cursor.index()];
+      if (takes_notes()) take_notes(*item, notes);
+      __syncwarp();
+      score(*item, notes, take_queries(*item, notes));
+    }
+  }
+
+ private:
+  using Buffers = Shared<kConfig>;
+  using Queries = tile::OperandA<Buffers::kHeldChannels>;
+  static constexpr int kStepChannels = arch::kStepBytes / 2;
+  static constexpr int kHalfSteps = Buffers::kHalfChannels / kStepChannels;
+  // If the next tile is there, and the ring long enough, its QK starts before this one's weights are handed over: to
+  // summer 0 a few steps in, and to summer 1 at its end, to keep the tensor cores busy during the softmax.
+  static constexpr int kHandOverStep = 4;
+  static constexpr bool kDefers = kConfig.stages() > 2;
+
+  // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
+  HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, arch::uniform(warp_ * tile::kWarpRows)); }
+  static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(1, kWarpgroupThreads); }
+
+  HEEDFUL_DEVICE bool converts_queries() const { return kConfig.fp8_cache && problem_.q.dtype == DType::kBFloat16; }
+  HEEDFUL_DEVICE bool takes_notes() const { return warp_ == kWarpgroupWarps - 1 && arch::lane() == 0; }
+
+  HEEDFUL_DEVICE void take_notes(gpu::DecodeItem& item, ItemNotes& notes) const {
+    core::WorkItem& work = item.work;
+    notes.scale = tile::ScoreScale::of(problem_, work);
+    if (notes.scale.factor != 1.0F) work.inner = {};  // edge tiles apply it
+    notes.first_window = core::first_window_of(work, problem_.rules);
+    if (parameters_.partials != nullptr) {
+      notes.partial = gpu::list_partial(*parameters_.partials, call_, shared_.range, item);
+    } else if (!item.split.is_whole()) {
+      const plan::SplitGroup split_group = shared_.range.split_group_of(call_, item);
+      notes.partial = split_group.partial(split_group.own);
+      shared_.own_partials.add(parameters_.counters, call_, {split_group, work}, shared_.range.start_time);
+    }
+  }
+
+  // Products with an FP8 cache are in FP16, to which it widens in a quarter of the instructions. So BF16 queries become
+  // FP16, in place, each row scaled by a power of two that puts its largest element near the top of the range.
+  HEEDFUL_DEVICE void convert_queries(const core::WorkItem& item, ItemNotes& notes) {
+    const int first_row = rows().first_row;
+    if (first_row >= gpu::count_live_rows(item, call_.schedule.packing)) return;
+    const int row = first_row + (arch::lane() % tile::kWarpRows);
+    const auto each_chunk = [&](auto visit) {
+      const auto visit_tile = [&]<class Tile>(Tile& tile) {
+#pragma unroll 4
+        for (int chunk = arch::lane() / tile::kWarpRows; chunk < Tile::kRowChunks; chunk += 2) {
+          visit(*static_cast<uint4*>(tile.at(row, chunk * arch::kChunkBytes)));
+        }
+      };
+#pragma unroll 1
+      for (int half = 0; half < kPvGroups; ++half) visit_tile(shared_.halves[tile_.half(half)]);
+      visit_tile(shared_.ropes[tile_.stage.index()]);
+    };
+    tile::RangeOfRow range;
+    each_chunk([&](uint4 chunk) { range.include(chunk); });
+    range.include_lane(arch::lane() ^ tile::kWarpRows);
+    each_chunk([&](uint4& chunk) { chunk = range.to_float16(chunk); });
+    notes.row_factors[row] = range.undoing_factor();
+    __syncwarp();
+  }
+
+  HEEDFUL_DEVICE void rotate_queries(const core::WorkItem& item, DType stored) {
+    const tile::WarpRows own = rows();
+    const tile::Row row = own.at(item, arch::lane() % tile::kWarpRows);
+    const int32_t position = row.live && item.len_k != 0 ? tile::rotary_position(problem_.rotary, item, row) : -1;
+    const auto channels_of = [&](int row_of_warp) {
+      return [&, row_of_warp](int channel) {
+        return shared_.ropes[tile_.stage.index()].at(own.first_row + row_of_warp,
+                                                     channel * core::element_bytes(stored));
+      };
+    };
+    tile::rotate_rows<4, 2>(channels_of, stored, problem_.rotary, position, call_.queries_vectorized);
+    __syncwarp();
+  }
+
+  // From the rings into registers, and what does not fit those into tiles of its own.
+  HEEDFUL_DEVICE Queries take_queries(const gpu::DecodeItem& item, ItemNotes& notes) {
+    const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
+    for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
+    if (problem_.rotary) rotate_queries(item.work, stored);
+    if (converts_queries()) convert_queries(item.work, notes);
+    const int first_row = rows().first_row;
+    Queries held;
+    const auto take = [&]<DType kStored>() {
+      const auto read = [&]<int kChannels>(tile::OperandA<kChannels>& operand, int first_step) {
+#pragma unroll
+        for (int step = first_step; step < first_step + operand.kSteps; ++step) {
+          auto& half = shared_.halves[tile_.half(step / kHalfSteps)];
+          tile::load_operand_a<kConfig.type, kStored>(operand.steps[step - first_step], half, first_row,
+                                                      step % kHalfSteps);
+        }
+      };
+      tile::OperandA<kRopeChannels> ropes;
+#pragma unroll
+      for (int step = 0; step < ropes.kSteps; ++step) {
+        tile::load_operand_a<kConfig.type, kStored>(ropes.steps[step], shared_.ropes[tile_.stage.index()], first_row,
+                                                    step);
+      }
+      tile::store_in_tile(ropes, shared_.q_rope, first_row);
+      if constexpr (Buffers::kTailChannels > 0) {
+        tile::OperandA<Buffers::kTailChannels> tail;
+        read(tail, Queries::kSteps);
+        tile::store_in_tile(tail, shared_.q_tail, first_row);
+      }
+      read(held, 0);
+    };
+    core::is_fp8(stored) ? arch::with_fp8_type(stored, take) : take.template operator()<kConfig.type>();
+    arch::fence_async_proxy();
+    sync();
+    for (arch::Barrier& empty : shared_.empty[tile_.stage.index()]) release(empty, parameters_.cluster);
+    tile_.advance();
+    return held;
+  }
+
+  HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, ItemNotes& notes, const Queries& queries) {
+    tile::SegmentTotals<0> totals;
+    core::SoftmaxState states[tile::kLaneRows];
+    for (int left = arch::uniform(item.tiles.count);; hand_over(kPvGroups)) {
+      const int tiles = ((left - 1) % kSegmentTiles) + 1;
+      score_segment(item, notes, queries, {arch::uniform(item.tiles.first + item.tiles.count) - left, tiles}, states);
+      publish_states(item.work, notes, states);
+      const int all_tiles = arch::uniform(item.tiles.count);
+      if (all_tiles > kSegmentTiles) totals.add_states(states, left == all_tiles);
+      left -= tiles;
+      if (left == 0) break;
+    }
+    if (item.split.is_whole()) finish_rows(item.work, notes, states);
+    hand_over(kPvGroups);
+  }
+
+  // The last tile's weights are yet to be handed over.
+  HEEDFUL_DEVICE void score_segment(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries,
+                                    core::TileRange tiles, core::SoftmaxState (&states)[tile::kLaneRows]) {
+    tile::OnlineSoftmax softmax;
+    softmax.reset();
+    const float softmax_scale = __int_as_float(arch::uniform(__float_as_int(notes.scale.softmax_scale)));
+    const int last = tiles.first + tiles.count - 1;
+    bool deferred = false;
+    for (int index = tiles.first;; ++index) {
+      tile::Fragment<kTileKeys> scores;
+      issue_qk(scores, queries, deferred);
+      // Read now, since shared memory answers slowly while the tensor cores use it.
+      const bool is_edge = !item.work.inner.contains(index);
+      const int first_row = rows().first_row;
+      auto next = tile_.stage;
+      next.advance();
+      arch::wgmma_wait<0>(scores.values);
+      if (converts_queries()) {
+        const float* const own = notes.row_factors + first_row;
+        scores.scale_rows({own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]});
+      }
+      if (is_edge) {
+        tile::apply_factor(scores, notes.scale.factor);
+        tile::hide_outside_window(scores, rows(), notes.first_window, item.work.tiles.window.at(index, kTileKeys));
+      }
+      deferred = kDefers && index != last && shared_.full[next.index()][0].has_completed(next.phase());
+      const bool corrected = softmax.update(scores, softmax_scale);
+      if (tile::quad_lane() == 0) {
+        shared_.corrections[tile_.stage.index()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
+            corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
+      }
+      sync();  // no warp still reads the rotary parts
+      tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.index()], first_row);
+      if (index == last) break;
+      tile_.advance();
+      deferred = __all_sync(arch::kAllLanes, deferred);
+      if (!deferred) hand_over(kPvGroups);
+    }
+    tile_.advance();
+    softmax.finish(states, softmax_scale);
+  }
+
+  HEEDFUL_DEVICE void issue_qk(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
+    using Half = typename Buffers::Half;
+    using Ropes = typename Buffers::Ropes;
+    const auto operand = [](const auto& tile) { return arch::SharedOperand::at(tile.address()); };
+    const arch::SharedOperand halves[] = {operand(shared_.halves[tile_.half(0)]),
+                                          operand(shared_.halves[tile_.half(1)])};
+    const auto ropes = operand(shared_.ropes[tile_.stage.index()]);
+    const auto wait_for_half = [&](int half) { shared_.full[tile_.stage.index()][half].wait(tile_.stage.phase()); };
+    const bool gathered = !kConfig.fp8_cache && parameters_.gathers;
+    if (!deferred) wait_for_half(0);
+#pragma unroll
+    for (int step = 0; step < kPvGroups * kHalfSteps; ++step) {
+      if (step == kHandOverStep) {
+        if (deferred) hand_over(1);
+        arch::wgmma_fence();
+      }
+      if (step == kHalfSteps) wait_for_half(1);
+      if (step % kHalfSteps == 0) {
+        if (gathered) arch::fence_async_proxy();
+        arch::wgmma_fence();
+      }
+      const auto keys = halves[step / kHalfSteps].advanced(arch::step_along_rows<Half>(step % kHalfSteps));
+      if (step < Queries::kSteps) {
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[step], keys, step > 0);
+      } else {
+        const uint32_t bytes = arch::step_along_rows<typename Buffers::QueryTail>(step - Queries::kSteps);
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_tail).advanced(bytes), keys, true);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kRopeChannels / kStepChannels; ++step) {
+      const uint32_t bytes = arch::step_along_rows<Ropes>(step);
+      arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_rope).advanced(bytes),
+                                                 ropes.advanced(bytes), true);
+    }
+    arch::wgmma_commit();
+    if (deferred) shared_.scored[tile_.stage.previous_index()][1].arrive();
+  }
+
+  // The tile before, to the first so many summers.
+  HEEDFUL_DEVICE void hand_over(int pv_groups) {
+    arch::fence_async_proxy();
+#pragma unroll
+    for (int pv_group = 0; pv_group < pv_groups; ++pv_group)
+      shared_.scored[tile_.stage.previous_index()][pv_group].arrive();
+  }
+
+  HEEDFUL_DEVICE void publish_states(const core::WorkItem& work, ItemNotes& notes,
+                                     const core::SoftmaxState (&states)[tile::kLaneRows]) const {
+    core::SoftmaxState* const own = notes.states + rows().first_row;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      if (tile::quad_lane() != 0) continue;
+      own[tile::row_in_warp(row)] = {states[row].row_max, work.poisoned != 0 ? core::kNaN : states[row].row_sum};
+    }
+  }
+
+  // The LSE and the output's factor.
+  HEEDFUL_DEVICE void finish_rows(const core::WorkItem& work, ItemNotes& notes,
+                                  const core::SoftmaxState (&states)[tile::kLaneRows]) const {
+    const tile::WarpRows own = rows();
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const tile::Row at = own.of_lane(work, row);
+      if (!at.live || tile::quad_lane() != 0) continue;
+      const core::RowResult result = tile::finish_row(states[row], problem_, work, at);
+      if (problem_.lse) tile::store_lse(result.lse, problem_, work, at);
+      notes.row_factors[own.first_row + tile::row_in_warp(row)] =
+          result.factor * tile::output_scale(problem_.scales, work);
+    }
+  }
+
+  const Parameters& parameters_;
+  const gpu::DecodeCall& call_;
+  const core::Problem& problem_;
+  Shared<kConfig>& shared_;
+  const int warp_;
+  TileState<kConfig> tile_;
+};
+
+}  // namespace heedful::sm90::mla

@@ -1,0 +1,56 @@
+// The warpgroup that turns FP8 tiles of K and V into 16-bit ones.
+#pragma once
+
+#include "cuda/sm90/prefill/shared.cuh"
+#include "cuda/tile/convert_fp8.cuh"
+
+namespace heedful::sm90::prefill {
+
+template <Config kConfig>
+class Converter {
+ public:
+  HEEDFUL_DEVICE Converter(const Parameters& parameters, Shared<kConfig>& shared)
+      : shared_(shared), cache_type_(parameters.problem.v.dtype) {}
+
+  HEEDFUL_DEVICE void run() {
+    ItemReader<kConfig> reader;
+    PipelineState<kConfig.key_stages> keys;
+    PipelineState<kConfig.value_stages> values;
+    for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
+      for (int left = arch::uniform(item->tiles); left > 0; --left, fp8_.advance(), keys.advance(), values.advance()) {
+        if constexpr (kConfig.converts_keys()) {
+          pass_on<kConfig.score_type()>(shared_.fp8_k, shared_.fp8_k_barriers, shared_.k, shared_.k_barriers, keys);
+        }
+        pass_on<kConfig.value_type()>(shared_.fp8_v, shared_.fp8_v_barriers, shared_.v, shared_.v_barriers, values);
+      }
+    }
+  }
+
+ private:
+  template <DType kTo, class Fp8Tile, class Converted, int kStages>
+  HEEDFUL_DEVICE void pass_on(Fp8Tile& from, StageBarriers* from_barriers, Converted* to, StageBarriers* to_barriers,
+                              PipelineState<kStages> cursor) {
+    StageBarriers& source = from_barriers[fp8_.index()];
+    StageBarriers& destination = to_barriers[cursor.index()];
+    source.full.wait(fp8_.phase());
+    destination.empty.wait(cursor.phase() ^ 1U);
+    arch::with_fp8_type(kConfig.inputs == Inputs::kE4M3 ? DType::kE4M3 : cache_type_, [&]<DType kFrom>() {
+      constexpr int kRows = kConfig.tile_keys;
+      const auto thread = static_cast<int>(threadIdx.x % arch::kWarpgroupThreads);
+      tile::convert_row<kFrom, kTo, arch::kWarpgroupThreads / kRows, 4>(
+          from.at[fp8_.index()], thread % kRows, to[cursor.index()], thread % kRows, thread / kRows);
+    });
+    arch::fence_async_proxy();
+    __syncwarp();
+    if (arch::lane() == 0) {
+      destination.full.arrive();
+      source.empty.arrive();
+    }
+  }
+
+  Shared<kConfig>& shared_;
+  const DType cache_type_;
+  PipelineState<Shared<kConfig>::kFp8Stages> fp8_;
+};
+
+}  // namespace heedful::sm90::prefill
