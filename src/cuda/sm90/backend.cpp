@@ -11,7 +11,7 @@ namespace {
 
 constexpr int32_t kComputeCapability = 90;
 
-// What a plan at `memory` holds for this call.
+// Lays out the plan that this call would have at `memory`.
 gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route& route) {
   gpu::PlanRequest request;
   request.decoded = route.decoded();
@@ -29,7 +29,7 @@ gpu::PlanRequest plan_at(void* memory, const core::Problem& problem, const Route
   return request;
 }
 
-// The caller's plan, or else one made now. The decode kernel needs none.
+// Returns the caller's plan, or else makes one now. Only the prefill kernel needs one.
 gpu::PlanRequest obtain_plan(const core::Problem& problem, const Route& route, const core::Execution& execution) {
   if (problem.scheduling.plan != nullptr) return plan_at(const_cast<void*>(problem.scheduling.plan), problem, route);
   gpu::PlanRequest request = plan_at(gpu::first_line(execution.workspace) + route.regions.own_plan, problem, route);

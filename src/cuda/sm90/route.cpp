@@ -7,12 +7,12 @@
 namespace heedful::sm90 {
 namespace {
 
-// Up to here the decode kernel keeps up with memory; beyond it, wgmma wins.
+// Up to this many rows the decode kernel keeps up with memory. Beyond it, the prefill kernel's wgmma wins.
 constexpr int32_t kMaxDecodedRows = 64;
-// Splitting keys pays only where they far outnumber the queries.
+// The decode kernel's split-KV pays only where the keys far outnumber the queries.
 constexpr int64_t kDecodedKeysPerQuery = 8;
 static_assert(kDecodedKeysPerQuery * kMaxDecodedRows <= int64_t{2} * plan::kMinSplitKeys,
-              "few queries never make prefill parts");
+              "the prefill kernel must never split a call with few queries");
 
 // Short self-attention stays with the prefill kernel, whose items start more cheaply.
 bool may_decode(const core::Problem& problem) {
@@ -45,11 +45,11 @@ Route route(const core::Problem& problem, int32_t device) {
   Route result;
   result.sms = gpu::check_support(problem, device);
   if (problem.q_latent) {
-    const mla::Choice wide = mla::choose(problem, result.sms);
+    const mla::Choice mla_choice = mla::choose(problem, result.sms);
     result.slim_mla = slim_mla::choose(problem, result.sms);
-    if (!result.slim_mla) result.mla = wide;
-    // The slim kernel's parts are the same, so a call with fewer queries may take it.
-    result.regions = divide_memory(problem, result, 0, wide.workspace_bytes);
+    if (!result.slim_mla) result.mla = mla_choice;
+    // Both MLA kernels have the same partials, so this workspace also serves a shorter call that takes the slim one.
+    result.regions = divide_memory(problem, result, 0, mla_choice.workspace_bytes);
     return result;
   }
   if (!gpu::must_split(problem.scheduling)) result.prefill = prefill::choose(problem, result.sms);
@@ -63,7 +63,7 @@ Route route(const core::Problem& problem, int32_t device) {
   const decode::Choice choice = decode::choose(problem, decoded, result.sms);
   const bool mixed = !batching.uniform_q() && (batching.seqlens_k || problem.scheduling.batch_invariant);
   if (!result.prefill || mixed) result.decode = choice;
-  // The parts have room even if this call has none, since a shorter one may.
+  // Partials get room even if this call has none, since a shorter call may.
   const size_t prefill_partials_bytes = all_few ? 0 : prefill::partial_space_bytes(problem, result.sms);
   result.regions = divide_memory(problem, result, prefill_partials_bytes, choice.workspace_bytes);
   return result;

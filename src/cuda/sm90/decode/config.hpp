@@ -19,28 +19,28 @@ inline constexpr int kMTileRows = 16;  // one warp's rows: mma's M
 
 enum class Variant : uint8_t {
   kGeneral,
-  kAppending,  // has the code of new_keys.cuh, whose mere presence costs the shortest calls 0.7 us
+  kAppending,  // has new_keys.cuh's code, whose mere presence costs the shortest calls 0.7 us
   kPlainStep,
 };
 
 struct Config {
-  core::DType type;  // of the QK product; FP8 queries become FP16
-  bool fp8_cache;    // of either format
-  int dim;           // the most channels of K and of V
+  core::DType type;  // QK's operand type; FP8 queries become FP16
+  bool fp8_cache;    // E4M3 or E5M2
+  int dim;           // the largest head dim of K and of V
   Variant variant = Variant::kGeneral;
-  bool cooperative_combine = false;  // by cooperative_combine.cuh
+  bool cooperative_combine = false;  // several CTAs divide each combine (common/cooperative_combine.cuh)
 
   HEEDFUL_RULE constexpr bool appends() const { return variant == Variant::kAppending; }
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, dim, dim}; }
   HEEDFUL_RULE constexpr int row_bytes() const { return fp8_cache ? dim : 2 * dim; }
-  // 8 KB of K, so that the ring has a stage for each consumer warp.
+  // A tile is 8 KB of K, so that the pipeline has a stage for each consumer warp.
   HEEDFUL_RULE constexpr int tile_keys() const { return core::clamp(8192 / row_bytes(), 16, 64); }
-  // A ring of 128 KB covers 5 us of an SM's share of the bandwidth, and so the end of an item.
+  // The stages hold 128 KB: 5 us at one SM's share of the bandwidth, which hides an item's epilogue.
   HEEDFUL_RULE constexpr int stages() const { return 65536 / (tile_keys() * row_bytes()); }
-  // Warps that share the channels, to keep their sums in 64 registers.
+  // This many warps divide the channels, so that each one's accumulator fits in 64 registers.
   HEEDFUL_RULE constexpr int channel_warps() const { return core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
-  // At dim 128, the queries of a slab for each warp would leave no shared memory for merging together.
+  // At dim 128, an M tile of Q for each warp would leave no shared memory for the cooperative combine.
   HEEDFUL_RULE constexpr int max_rows() const {
     return kMTileRows * kConsumerWarps / (cooperative_combine ? dim / 64 : channel_warps());
   }
@@ -70,13 +70,13 @@ constexpr auto configs(core::DType type) {
 std::string name_of(const Config& config);
 
 struct Parameters {
-  gpu::SharedCounter* counters;  // numbered by plan::Meeting
+  gpu::SharedCounter* counters;  // one for each plan::SplitGroup
   gpu::DecodeCall call;
 };
 
 using Instance = gpu::Instance<Config>;
 
-// One source file each, so that they compile in parallel.
+// Each type has its own source file, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();
 std::span<const Instance> float16_instances();
 

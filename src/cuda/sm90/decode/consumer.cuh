@@ -1,4 +1,4 @@
-// The consumer warps. Each runs its own softmax over its team's tiles of an item.
+// The decode kernel's consumer warps. Each runs QK, its own online softmax and PV over its team's tiles (teams.cuh).
 #pragma once
 
 #include "cuda/common/queries.cuh"
@@ -23,15 +23,15 @@ class Consumer {
   HEEDFUL_DEVICE void run() {
     const gpu::DecodeCall& call = parameters_.call;
     const core::Slice threads{consumer_thread(), kConsumerThreads};
-    if (counts()) shared_.range.start_time = arch::nanoseconds();
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      const gpu::DecodeItem* const item = shared_.items.open(cursor);
+    if (is_counter_thread()) shared_.range.start_time = arch::nanoseconds();
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      const gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       const auto teams = Teams<kConfig>::of(item->work, call.schedule);
       gpu::load_queries<kConfig.type, kConfig.fp8_cache>(shared_.q, call, item->work, threads);
       if constexpr (kConfig.appends()) append_own_keys<kTileKeys>(problem_, *item);
       const bool poisoned = sync_consumers(gpu::has_bad_lookups(call, *item, threads));
-      if (kConfig.appends() && threads.index == 0) shared_.appended[cursor.index()].arrive();
+      if (kConfig.appends() && threads.index == 0) shared_.appended[item_state.index()].arrive();
       Epilogue<kConfig> epilogue(parameters_, shared_, *item, teams, warp_);
       attend(*item, teams);
       epilogue.finish(poisoned);
@@ -46,7 +46,8 @@ class Consumer {
     tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.k.dtype, body);
   }
 
-  // Tiles take the two buffers in turn, so one barrier is enough.
+  // Adds up the scores of the warps that divide the channels. Tiles alternate between two buffers, so one barrier for
+  // each tile is enough.
   HEEDFUL_DEVICE void reduce_score_slices(tile::Fragment<kTileKeys>& scores, int buffer) const {
     constexpr int kWarps = kConfig.channel_warps();
     const auto buffer_of = [&](int slice) {
@@ -56,7 +57,7 @@ class Consumer {
     tile::reduce_score_slices<kWarps>(scores, warp_ % kWarps, buffer_of, [&] { sync_channel_warps(); });
   }
 
-  // Barriers 0 and 1 are the block's and the consumers'.
+  // Named barriers 0 and 1 are taken by the whole CTA and by all consumers.
   HEEDFUL_DEVICE void sync_channel_warps() const {
     arch::named_barrier_sync(2 + (warp_ / kConfig.channel_warps()), kConfig.channel_warps() * arch::kWarpThreads);
   }
@@ -77,29 +78,28 @@ class Consumer {
     tile::Fragment<kConfig.warp_channels()> acc[1];
     auto& [out] = acc;
 
-    // The teams' count divides the stages', so a warp never waits on a stage whose last lap is another warp's.
+    // The team count divides the stage count, so a warp sees every phase of the stages that it waits on.
     const auto add_tile = [&](int step) {
-      const auto cursor = first_stage_.advanced(step);
+      const auto stage = first_stage_.advanced(step);
       const int index = first_tile + (step >> teams.log_kv_heads);
       const core::KeyTile keys = work.tiles.at(index, kTileKeys);
-      StageBarriers& barriers = shared_.tile_barriers[cursor.index()];
-      barriers.full.wait(cursor.phase());
+      StageBarriers& barriers = shared_.tile_barriers[stage.index()];
+      barriers.full.wait(stage.phase());
       if (first_row < teams.head_rows) {
         tile::Fragment<kTileKeys> m_tiles[1];
         auto& [scores] = m_tiles;
         scores.clear();
         with_cache_type([&]<DType kCache>() {
-          // Warps run this out of step, so it has to fit the instruction cache.
+          // Warps run this code at different times, so it has to fit the instruction cache.
           constexpr int kUnroll = kConfig.fp8_cache ? 1 : 4;
           tile::gemm_qk<kConfig.type, kCache, kConfig.warp_channels(), kUnroll>(m_tiles, shared_.q,
-                                                                                shared_.k[cursor.index()], corner);
+                                                                                shared_.k[stage.index()], corner);
         });
         if constexpr (kConfig.channel_warps() > 1) reduce_score_slices(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(index)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.softmax_scale) && step >= teams.count()) out.scale_rows(softmax.correction);
-        with_cache_type(
-            [&]<DType kCache>() { tile::gemm_pv<kCache>(acc, m_tiles, shared_.v[cursor.index()], corner); });
+        with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc, m_tiles, shared_.v[stage.index()], corner); });
       }
       __syncwarp();
       if (arrives_for_warp()) barriers.empty.arrive(teams.count());
@@ -118,7 +118,7 @@ class Consumer {
     } while (step < steps);
     first_stage_ = first_stage_.advanced(steps);
 
-    if constexpr (kConfig.channel_warps() > 1) sync_channel_warps();  // the last shares have been read
+    if constexpr (kConfig.channel_warps() > 1) sync_channel_warps();  // the last score slices have been read
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       if (first_row + tile::row_in_warp(row) >= teams.head_rows) continue;
@@ -132,7 +132,7 @@ class Consumer {
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
   const int warp_;
-  PipelineState<kConfig.stages()> first_stage_;  // of the current item
+  PipelineState<kConfig.stages()> first_stage_;  // the current item's first stage
 };
 
 }  // namespace heedful::sm90::decode

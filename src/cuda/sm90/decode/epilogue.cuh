@@ -1,5 +1,5 @@
-// The end of an item: the teams' results become output, or a part in the workspace. Unless the workers merge
-// together, the one that writes a block's last part merges them all.
+// The decode kernel's epilogue: it merges the teams' results into the output, or into a partial in the workspace.
+// Unless the combine is cooperative, the CTA that writes a split group's last partial combines them all.
 #pragma once
 
 #include "cuda/common/partials.cuh"
@@ -8,10 +8,10 @@
 
 namespace heedful::sm90::decode {
 
-// Whether this thread draws from the meetings' counters. The last warp is the likeliest to have no tiles.
-HEEDFUL_DEVICE bool counts() { return consumer_thread() == kConsumerThreads - 1; }
+// One thread updates the split groups' counters. It is in the last warp, which is the likeliest to have no tiles.
+HEEDFUL_DEVICE bool is_counter_thread() { return consumer_thread() == kConsumerThreads - 1; }
 
-// For all consumer warps together.
+// All consumer warps run this together.
 template <Config kConfig>
 class Epilogue {
  public:
@@ -20,8 +20,8 @@ class Epilogue {
       : parameters_(parameters), call_(parameters.call), shared_(shared), item_(item), teams_(teams), warp_(warp) {
     if (item.split.is_whole()) return;
     split_group_ = shared.range.split_group_of(parameters.call, item);
-    // Now, while the first tiles are still on their way.
-    if (!counts()) return;
+    // Joining the counter now overlaps with the loads of the first tiles.
+    if (!is_counter_thread()) return;
     if constexpr (kConfig.cooperative_combine) {
       shared.own_partials.add(parameters.counters, call_, {split_group_, item.work}, shared.range.start_time);
     } else {
@@ -29,7 +29,7 @@ class Epilogue {
     }
   }
 
-  // Follows the warps' writes to shared.results.
+  // Each warp calls this after it has written shared.results.
   HEEDFUL_DEVICE void finish(bool poisoned) {
     sync_consumers();
     merge_teams(poisoned || item_.work.poisoned != 0);
@@ -43,7 +43,7 @@ class Epilogue {
   static constexpr int kVecs = kConfig.dim / tile::kAccVecChannels;
 
   HEEDFUL_DEVICE void merge_teams(bool poisoned) const {
-    const int busy_teams = min(item_.tiles.count, teams_.count() >> teams_.log_kv_heads);  // of each KV head
+    const int busy_teams = min(item_.tiles.count, teams_.count() >> teams_.log_kv_heads);  // per KV head
 #pragma unroll 1
     for (int index = consumer_thread(); index < (teams_.head_rows << teams_.log_kv_heads) * kVecs;
          index += kConsumerThreads) {
@@ -63,8 +63,8 @@ class Epilogue {
 
   HEEDFUL_DEVICE bool wrote_last_partial() const {
     sync_consumers();
-    return sync_consumers(counts() && parameters_.counters[split_group_.counter].draw(
-                                          split_group_.splits, call_.errors) == split_group_.splits - 1);
+    return sync_consumers(is_counter_thread() && parameters_.counters[split_group_.counter].draw(
+                                                     split_group_.splits, call_.errors) == split_group_.splits - 1);
   }
 
   const Parameters& parameters_;

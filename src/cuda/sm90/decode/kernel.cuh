@@ -1,5 +1,5 @@
-// The Hopper decode kernel: one persistent block per SM, whose loaders stream K and V without a pause
-// between items. It is made for few rows, but takes every option and any length.
+// The Hopper decode kernel: one persistent CTA per SM, whose producer warps stream K and V to mma.sync consumer warps
+// without a pause between items. It is made for few rows, but takes every option and any length.
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
@@ -14,7 +14,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   constexpr int kConsumerRegisters = 200;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   if (threadIdx.x == kThreads - 1) shared.init();
-  // The channels past the head's dim stay zero for good.
+  // Q's channels past the head dim are zeroed once, and never written again.
   for (uint32_t chunk = threadIdx.x; chunk < sizeof(shared.q) / sizeof(uint4); chunk += kThreads) {
     reinterpret_cast<uint4*>(shared.q.bytes)[chunk] = {};
   }
@@ -26,7 +26,8 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   if (warp < kProducerWarps) {
     arch::release_registers_down_to<kProducerRegisters>();
     load_tiles(parameters.call, shared, warp);
-    // The next kernel waits for this one alone, so this must not end first. The last block holds up no other.
+    // Under PDL the next kernel waits only for this one, so this one must not end before its predecessor. The grid's
+    // last CTA does the waiting, since it holds up no other CTA.
     if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
 
 template <core::DType kType>
 std::span<const Instance> instances() {
-  // A sample keeps FP16's smallest dim, without which no call with FP8 queries has a route.
+  // A sample build keeps FP16's smallest dim, without which no call with FP8 queries has a kernel.
   constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && kType == core::DType::kFloat16 ? 2 : configs(kType).size();
   static const auto list = gpu::list_instances<Instance, true, kCount>([]<size_t kIndex>(std::index_sequence<kIndex>) {
     constexpr Config kConfig = configs(kType)[kIndex];

@@ -26,8 +26,9 @@ const Instance& instance_for(const core::Problem& problem) {
   return *instance;
 }
 
-// Each new key must lie in the tiles of one item of each column, counted from slot 0, and there must be few.
-// An item starts 0.7 us later for it, so beyond a few for each worker a launch is cheaper.
+// Whether the decode kernel can append the new keys itself. They must be few, and each must lie in the tiles, counted
+// from slot 0, of one item of each head group. Appending delays an item by 0.7 us, so with more than a few items per
+// CTA a separate launch is cheaper.
 bool can_append(const core::Problem& problem, const plan::DecodeSchedule& schedule) {
   constexpr int32_t kMaxNewTokens = 16;
   constexpr int64_t kMaxItemsEach = 4;
@@ -43,9 +44,9 @@ bool can_append(const core::Problem& problem, const plan::DecodeSchedule& schedu
          gpu::can_vectorize_append(core::append_of(problem));
 }
 
-// Starting and ending an item takes about 6 us, which only 130 KB of keys can hide. The lengths are on the device, so
-// any batch that has items to spare joins those of neighbouring KV heads, with a team for each. Returns log2 of how
-// many.
+// Returns log2 of the number of neighbouring KV heads that one item joins, each with its own team of warps (teams.cuh).
+// An item's prologue and epilogue take about 6 us, which only 130 KB of keys can hide. The host cannot see the lengths,
+// so every batch that has items to spare joins heads.
 int32_t log_joined_heads(const core::Problem& problem, const Config& config, int32_t ctas) {
   const core::Shape& shape = problem.shape;
   if (!problem.scheduling.planner_chooses_splits() || shape.gqa_ratio() > config.max_rows()) return 0;
@@ -53,41 +54,41 @@ int32_t log_joined_heads(const core::Problem& problem, const Config& config, int
       config.max_rows() / static_cast<int32_t>(std::bit_ceil<uint32_t>(core::max(shape.gqa_ratio(), kMTileRows)));
   const int64_t items = int64_t{problem.batching.batch} * shape.kv_heads;
   const int64_t nearly_all_ctas = ctas - (ctas / 20);
-  // Larger items share out unequal lengths less evenly, so beyond pairs each worker keeps two.
+  // Larger items balance unequal lengths less well, so joining more than two heads must leave each CTA two items.
   const auto pays = [&](int32_t heads) { return items / heads >= (heads == 2 ? 1 : 2) * nearly_all_ctas; };
   int32_t log = 0;
   for (int32_t heads = 2; heads <= teams && shape.kv_heads % heads == 0 && pays(heads); heads *= 2) ++log;
   return log;
 }
 
-// Whether this kernel has the GPU to itself, may share it out at will, and has one block of rows for each KV head.
+// Whether this is the call's only attention kernel, may choose its own splits, and has one block for each KV head.
 bool is_lone_step(const core::Problem& problem, const Config& config, plan::DecodedLengths decoded) {
   return problem.scheduling.planner_chooses_splits() && decoded.contains(0) &&
          int64_t{problem.shape.gqa_ratio()} * problem.batching.max_len_q <= config.max_rows();
 }
 
-// An item with many rows is slow to start and to end. So a short step with workers to spare divides a KV head's heads
-// into packs, which all read the same keys from L2.
+// Returns the number of head groups per KV head. An item with many rows has a slow prologue and epilogue, so a short
+// step with CTAs to spare uses several head groups, which all read the same keys from L2.
 int32_t count_head_groups(const core::Problem& problem, int32_t ctas) {
   constexpr int32_t kMinRows = 8;
-  constexpr int64_t kMaxKeysPerRow = 32;  // of a worker
+  constexpr int64_t kMaxCtaKeysPerRow = 32;
   const int32_t gqa_ratio = problem.shape.gqa_ratio();
   const int32_t rows = gqa_ratio * problem.batching.max_len_q;
   const int64_t items = int64_t{problem.batching.batch} * problem.shape.kv_heads;
   const auto pays = [&](int32_t head_groups) {
     return gqa_ratio % head_groups == 0 && items * head_groups <= ctas &&
-           items * head_groups * problem.batching.max_len_k <= ctas * kMaxKeysPerRow * (rows / head_groups);
+           items * head_groups * problem.batching.max_len_k <= ctas * kMaxCtaKeysPerRow * (rows / head_groups);
   };
   int32_t head_groups = core::max(rows / kMinRows, 1);
   while (head_groups > 1 && !pays(head_groups)) --head_groups;
   return head_groups;
 }
 
-// One worker takes about 1.3 us for each row to a warp and 17 parts, and meeting to share that out takes twice as long.
-// An append then needs a launch too, which only many rows repay.
+// One CTA combines 17 partials in about 1.3 us for each row that a warp has, and the synchronisation of a cooperative
+// combine takes twice as long. A cooperative kernel also needs a separate launch to append, which only many rows repay.
 bool pays_to_combine_cooperatively(const core::Problem& problem, const plan::DecodeSchedule& schedule,
                                    bool could_append) {
-  constexpr int32_t kFewSplits = 8;  // fewer take as long
+  constexpr int32_t kFewSplits = 8;  // fewer splits take just as long to combine
   constexpr int32_t kMinSplitRows = 224;
   constexpr int32_t kManyRows = 32;
   const int32_t splits = schedule.ranges / core::max(problem.batching.batch, 1);
@@ -97,7 +98,7 @@ bool pays_to_combine_cooperatively(const core::Problem& problem, const plan::Dec
 }
 
 plan::DecodeKernel describe(const core::Problem& problem, const Config& config, int32_t max_heads) {
-  constexpr float kSharedPartialTiles = 0.25F;
+  constexpr float kCooperativePartialTiles = 0.25F;
   return {.rows = config.max_rows(),
           .max_heads = core::min(max_heads, config.max_rows()),
           .tile_keys = config.tile_keys(),
@@ -105,7 +106,7 @@ plan::DecodeKernel describe(const core::Problem& problem, const Config& config, 
           .unsplit_tiles = kConsumerWarps,
           .partial_channels = problem.shape.dim_v,
           .limits_splits = true,
-          .partial_tiles = config.cooperative_combine ? kSharedPartialTiles : 0.0F};
+          .partial_tiles = config.cooperative_combine ? kCooperativePartialTiles : 0.0F};
 }
 
 Choice choose_layout(const core::Problem& problem, plan::DecodedLengths decoded, int32_t sms) {
@@ -113,7 +114,7 @@ Choice choose_layout(const core::Problem& problem, plan::DecodedLengths decoded,
   const Config& config = instance.config;
   plan::DecodeKernel kernel = describe(problem, config, problem.shape.gqa_ratio());
   Choice choice{&instance, plan::lay_out_decode(problem, kernel, decoded, sms), 0};
-  // Packs, and merging together, take no more.
+  // Neither smaller head groups nor a cooperative combine need more workspace.
   choice.workspace_bytes = gpu::bytes_with_counters(choice.layout.partials);
 
   const bool is_lone = is_lone_step(problem, config, decoded);
@@ -134,7 +135,8 @@ Choice choose_layout(const core::Problem& problem, plan::DecodedLengths decoded,
 
   kernel.log_kv_heads = log_joined_heads(problem, config, sms);
   if (kernel.log_kv_heads == 0) return choice;
-  // A KV head's rows are adjacent only with lone queries. Other calls have the room too, since a shorter one may join.
+  // Joining needs one query per sequence, since only then are a KV head's rows adjacent. Other calls reserve the
+  // workspace too, since a shorter call may join.
   const bool joins = problem.batching.max_len_q <= 1 && appending == nullptr;
   const plan::DecodeLayout joined =
       plan::lay_out_decode(problem, kernel, joins ? decoded : plan::DecodedLengths{0, 1}, sms);

@@ -1,4 +1,4 @@
-// The host's side of the decode kernel: which instance runs, how keys are split, and where the parts go.
+// The host's side of the decode kernel: which instance runs, how keys are split, and where the partials go.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ struct Choice {
 // The most rows (queries x heads of a KV head) that one item of this call's instance holds.
 int32_t max_rows(const core::Problem& problem);
 
-// `sms` are those that it may use.
+// `sms` is the number of SMs that the kernel may use.
 Choice choose(const core::Problem& problem, plan::DecodedLengths decoded, int32_t sms);
 
 // `plan` may be null.

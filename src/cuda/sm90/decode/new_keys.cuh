@@ -1,4 +1,4 @@
-// The append of a small decode step, which saves it a launch: each item writes the new keys that lie in its own tiles.
+// The fused KV-cache append, which saves a small decode step a launch. Each item writes the new keys of its own tiles.
 #pragma once
 
 #include "cuda/common/head_move.cuh"
@@ -6,8 +6,8 @@
 
 namespace heedful::sm90::decode {
 
-// For all consumer warps. The first half are loading queries; of the others, half take K and half V. Bad index data
-// stops a write, and gpu::has_bad_lookups reports it.
+// All consumer warps call this. The first half are busy loading Q; of the others, half write K and half V. Bad index
+// data stops a write, and gpu::has_bad_lookups reports it.
 template <int kTileKeys>
 HEEDFUL_DEVICE void append_own_keys(const core::Problem& problem, const gpu::DecodeItem& item) {
   constexpr int kTensorThreads = kConsumerThreads / 4;

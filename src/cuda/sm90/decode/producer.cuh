@@ -1,4 +1,5 @@
-// A loader warp: every fourth step of an item (teams.cuh), into stages that no other loader uses.
+// The decode kernel's producer warps. Each gathers K and V for every fourth step of an item (teams.cuh defines a step),
+// into stages that no other producer uses.
 #pragma once
 
 #include "cuda/sm90/decode/shared.cuh"
@@ -8,7 +9,7 @@ namespace heedful::sm90::decode {
 
 template <Config kConfig>
 HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shared, gpu::DecodeItem& item, int step,
-                              PipelineState<kConfig.stages()> cursor) {
+                              PipelineState<kConfig.stages()> stage) {
   using Rows = tile::GatheredRows<kConfig.tile_keys()>;
   using Tile = typename Shared<kConfig>::Tile;
   constexpr int kElementBytes = kConfig.row_bytes() / kConfig.dim;
@@ -16,27 +17,27 @@ HEEDFUL_DEVICE void load_tile(const gpu::DecodeCall& call, Shared<kConfig>& shar
   const core::WorkItem& work = item.work;
   const auto [index, kv_head] = gpu::Step::of(call.schedule, work, step);
   const core::KeyTile keys = work.tiles.at(item.tiles.first + index, kConfig.tile_keys());
-  // Before the wait, which hides the page table's latency.
+  // The page table is read before the wait for the stage, which hides its latency.
   const Rows values(problem.batching, work, keys, 0, false);
   const Rows key_rows = plan::reads_key_copy(problem) ? Rows(problem.batching, work, keys, 0, true) : values;
   gpu::poison(call, item, values.fault);
   const arch::Reuse reuse = gpu::reuse_of(call, work);
-  StageBarriers& barriers = shared.tile_barriers[cursor.index()];
-  barriers.empty.wait(cursor.phase() ^ 1U);
+  StageBarriers& barriers = shared.tile_barriers[stage.index()];
+  barriers.empty.wait(stage.phase() ^ 1U);
   if (call.predecessor == gpu::Predecessor::kAppend) arch::pdl_wait();
   const auto copy = [&](const Rows& rows, const core::HeadTensor& tensor, int32_t dim, Tile& tile) {
-    // More in flight would only queue up, unfairly among the SMs, and delay every other read.
+    // More loads in flight would only queue up, unfairly among the SMs, and delay every other read.
     arch::cp_async_wait<1>();
     rows.template copy<Tile>(tensor, kv_head, {0, dim * kElementBytes}, tile.address(), reuse);
     arch::cp_async_commit();
   };
-  copy(key_rows, problem.k, problem.shape.dim, shared.k[cursor.index()]);
-  copy(values, problem.v, problem.shape.dim_v, shared.v[cursor.index()]);
+  copy(key_rows, problem.k, problem.shape.dim, shared.k[stage.index()]);
+  copy(values, problem.v, problem.shape.dim_v, shared.v[stage.index()]);
   barriers.full.arrive_after_cp_async();
   tile::prefetch_pages(problem.batching, work, keys, kConfig.stages() * kConfig.tile_keys());
 }
 
-// The first loader also schedules: each item after the first, while it would only wait for a stage.
+// Producer 0 also makes each item after the first, at a time when it would only be waiting for a stage.
 template <Config kConfig>
 HEEDFUL_DEVICE void load_tiles(const gpu::DecodeCall& call, Shared<kConfig>& shared, int producer) {
   constexpr int kStages = kConfig.stages();

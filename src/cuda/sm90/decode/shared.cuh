@@ -1,4 +1,4 @@
-// The decode kernel's shared memory, and the barriers through which its warps meet.
+// The decode kernel's shared memory and barriers.
 #pragma once
 
 #include <type_traits>
@@ -21,13 +21,13 @@ struct Shared {
   Tile k[kConfig.stages()];
   Tile v[kConfig.stages()];
   arch::SwizzledTile<kConfig.max_rows(), 2 * kConfig.dim> q;
-  // Each warp's result for an item, and until then its share of a tile's scores.
+  // Each warp's result for an item. Until the item ends, the space holds the warp's slice of a tile's scores.
   gpu::WarpResult<kConfig.warp_channels()> results[kConsumerWarps][kMTileRows];
 
-  // Loaded: the lanes of the stage's loader. Consumed: kConsumerWarps, shared out among the warps that read it.
+  // `full` counts the lanes of the stage's producer. `empty` counts kConsumerWarps, divided among the stage's readers.
   StageBarriers tile_barriers[kConfig.stages()];
   ItemQueue items;
-  arch::Barrier appended[ItemQueue::kStages];  // one consumer -> loaders, where the kernel appends
+  arch::Barrier appended[ItemQueue::kStages];  // one consumer -> producers: the item's new keys are in the cache
   gpu::StreamKRange range;
   gpu::RangeWalk walk;
   std::conditional_t<kConfig.cooperative_combine, gpu::OwnPartials<kConfig.dim, false>, std::monostate> own_partials;

@@ -1,5 +1,6 @@
-// How the consumer warps divide an item. A team holds all the rows and channels of a KV head, a slab of 16 rows and up
-// to 128 channels to a warp. Teams take the item's steps in turn: its tiles, and within each its KV heads.
+// How the consumer warps divide an item. A team is the warps that together hold all rows and channels of one KV head;
+// each has an M tile of 16 rows and up to 128 channels. A step is one tile of one KV head. Steps are ordered by tile
+// and then by KV head, and teams take them round-robin.
 #pragma once
 
 #include "cuda/sm90/decode/shared.cuh"
@@ -8,8 +9,8 @@ namespace heedful::sm90::decode {
 
 template <Config kConfig>
 struct Teams {
-  int head_rows;  // the live rows of a KV head
-  int log_warps;  // of a team
+  int head_rows;  // a KV head's rows, without padding
+  int log_warps;  // log2 of the warps in a team
   int log_kv_heads;
 
   static HEEDFUL_DEVICE Teams of(const core::WorkItem& item, const plan::DecodeSchedule& schedule) {
@@ -21,7 +22,7 @@ struct Teams {
   HEEDFUL_DEVICE int count() const { return kConsumerWarps >> log_warps; }
   HEEDFUL_DEVICE int team_of(int warp) const { return warp >> log_warps; }
   HEEDFUL_DEVICE int kv_head_of(int warp) const { return team_of(warp) & ((1 << log_kv_heads) - 1); }
-  // Among its KV head's.
+  // The row is counted within the warp's KV head.
   HEEDFUL_DEVICE int first_row_of(int warp) const {
     return (warp & ((1 << log_warps) - 1)) / kConfig.channel_warps() * kMTileRows;
   }
@@ -35,7 +36,7 @@ struct Teams {
 
 HEEDFUL_DEVICE int consumer_thread() { return static_cast<int>(threadIdx.x) - (kProducerWarps * arch::kWarpThreads); }
 
-// A barrier of all consumers, which also says whether `condition` holds in any.
+// Synchronises all consumers, and returns whether `condition` holds in any of them.
 HEEDFUL_DEVICE bool sync_consumers(bool condition = false) {
   return arch::named_barrier_any(1, kConsumerThreads, condition);
 }

@@ -12,28 +12,28 @@
 
 namespace heedful::sm90::mla {
 
-inline constexpr int kRows = 64;  // of an item: wgmma's M
+inline constexpr int kRows = 64;  // an item's rows: wgmma's M
 inline constexpr int kTileKeys = 64;
 inline constexpr int kRopeChannels = gpu::kMaxRopeChannels;
 
 struct Config {
-  core::DType type;  // of both products; FP16 with an FP8 cache, whatever the queries
-  bool fp8_cache;    // of either format
-  int latent;        // the most channels
-  // A tile's latents are two halves, one for each summer. With an odd number, a tile's second half waits for one
-  // more tile to end than its first does.
+  core::DType type;  // QK's and PV's operand type; FP16 with an FP8 cache, whatever the queries
+  bool fp8_cache;    // E4M3 or E5M2
+  int latent;        // the largest latent dim
+  // The number of buffers that each hold half of a tile's latent channels, for one PV warpgroup. If it is odd, a tile's
+  // second half is "late": its buffer is freed one tile later than the first half's.
   int halves;
-  int fp8_stages;  // of FP8, as loaded; each has half of a tile's keys
+  int fp8_stages;  // stages of unconverted FP8; each has half of a tile's keys
   bool plain_step = false;
 
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, kRopeChannels, latent}; }
-  // Widening leaves no register for it.
+  // Converting FP8 leaves no registers for a combine inside the kernel.
   HEEDFUL_RULE constexpr bool can_combine() const { return !fp8_cache; }
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
-// The kernels that are built for a type, by rising width; the last is for a plain step. Each has as many stages as fit
-// shared memory.
+// The kernels that are built for a type, by rising latent dim; the last is for a plain step. Each has as many stages as
+// fit in shared memory.
 template <core::DType kType>
 constexpr auto configs() {
   if constexpr (kType == core::DType::kBFloat16) {
@@ -53,20 +53,20 @@ std::string name_of(const Config& config);
 struct Parameters {
   RaggedTensorMap q_latent_map;
   RaggedTensorMap q_rope_map;
-  RaggedTensorMap latent_map;  // these two are unset with `gathers`
+  RaggedTensorMap latent_map;  // this and `rope_map` are unset with `gathers`
   RaggedTensorMap rope_map;
-  int32_t cluster;  // 2: neighbouring columns are a pair of blocks, which share the loads
-  int32_t key_grid;
+  int32_t cluster;   // 2: the CTAs of neighbouring head groups form a cluster, and multicast their loads
+  int32_t key_grid;  // tiles start at multiples of this many slots
   bool gathers;
   bool output_in_chunks;
-  gpu::PartialList* partials;    // null unless another launch merges them
-  gpu::SharedCounter* counters;  // unused if it does
+  gpu::PartialList* partials;    // null unless a second launch combines the partials
+  gpu::SharedCounter* counters;  // one for each split group; unused with a second launch
   gpu::DecodeCall call;
 };
 
 using Instance = gpu::Instance<Config>;
 
-// One source file each, so that they compile in parallel.
+// Each type has its own source file, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();
 std::span<const Instance> float16_instances();
 

@@ -1,11 +1,11 @@
-// The Hopper MLA kernel: one persistent block per SM, of four warpgroups.
+// The Hopper MLA decode kernel: one persistent CTA per SM, with a producer, a QK and two PV warpgroups.
 //
-//   scorer     QK(n+1) ...........  softmax(n+1) ...
-//   summer 0   PV(n) ...
-//   summer 1                        PV(n) ...
+//   QK warpgroup     QK(n+1) ...........  softmax(n+1) ...
+//   PV warpgroup 0   PV(n) ...
+//   PV warpgroup 1                        PV(n) ...
 //
-// The register file holds the output (two summers, half each) and most of Q (the scorer), and little else. That leaves
-// shared memory to two and a half tiles, each of which is loaded once for both products.
+// The register file holds the output accumulator (half in each PV warpgroup), most of Q (in the QK warpgroup), and
+// little else. That leaves shared memory for two and a half tiles, each of which is loaded once for both QK and PV.
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
@@ -17,7 +17,7 @@ namespace heedful::sm90::mla {
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
-  // ptxas gives wgmma no register below the 24th, so 128 sums need 160. All four sum to the file's 512.
+  // ptxas gives wgmma no register below the 24th, so an accumulator of 128 needs 160. All four counts sum to 512.
   constexpr int kPvRegisters = kConfig.latent == 512 ? 160 : 128;
   constexpr int kQkRegisters = 168;
   constexpr int kProducerRegisters = 512 - kQkRegisters - (kPvGroups * kPvRegisters);
@@ -40,31 +40,31 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   if (parameters.cluster > 1) arch::wait_for_cluster();
 
   const int warpgroup = arch::warp() / kWarpgroupWarps;
-  // Asked in each role, or it would be spilled.
+  // Each role computes the warp index itself, or the index would be spilled.
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
-  // Before the second change of registers, which may start only once every warp has made the first.
-  const auto meet = [] { arch::barrier_sync_from_anywhere(2, kThreads); };
+  // The second reallocation of registers may start only once every warp has made the first.
+  const auto sync_all_warps = [] { arch::barrier_sync_from_anywhere(2, kThreads); };
   if (warpgroup == 0) {
     arch::release_registers_down_to<kProducerRegisters>();
     Producer<kConfig>(parameters, call, shared, warp()).run();
-    meet();
+    sync_all_warps();
     arch::claim_registers_up_to<kCombineRegisters>();
   } else if (warpgroup == 1) {
     arch::claim_registers_up_to<kQkRegisters>();
     QkWarpgroup<kConfig>(parameters, call, shared, warp()).run();
-    meet();
+    sync_all_warps();
     arch::release_registers_down_to<kCombineRegisters>();
   } else {
     arch::claim_registers_up_to<kPvRegisters>();
     PvWarpgroup<kConfig>(parameters, call, shared, warpgroup - 2, warp()).run();
-    meet();
+    sync_all_warps();
     arch::release_registers_down_to<kCombineRegisters>();
   }
   if constexpr (kConfig.can_combine()) {
-    // Found afresh, or the loader would have to keep its address.
+    // Shared memory's address is computed again, or the producer would have to keep it in a register.
     arch::dynamic_shared<Shared<kConfig>>().own_partials.template combine<kWarps>(parameters.counters, call);
   }
-  // A block's barriers must outlive its partner's last arrival on them.
+  // A CTA's barriers must outlive the last arrival from the other CTA of its cluster.
   if (parameters.cluster > 1) arch::cluster_sync();
 }
 

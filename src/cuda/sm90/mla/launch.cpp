@@ -11,7 +11,7 @@ namespace {
 void check_queries(const char* name, const core::HeadTensor& queries) {
   if (has_tensor_map(queries)) return;
   core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got strides (", queries.outer_stride, ", ", queries.token_stride, ", ",
-             queries.head_stride, "), which span more than the GPU's copy engine reaches; 16 GB always work");
+             queries.head_stride, "), which span more than the GPU's TMA reaches; 16 GB always work");
 }
 
 std::span<const Instance> instances_for(const core::Problem& problem) {
@@ -28,11 +28,12 @@ const Instance& instance_for(const core::Problem& problem) {
   gpu::refuse_in_sample_build();
 }
 
-// Half a tile at most, so that a pair can share one, and the same without a pair, so that the bits are too.
+// A box is at most half a tile, so that each CTA of a cluster can load half. It is the same without a cluster, so that
+// the output's bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
-// The more parts a sequence has, the closer together the workers end, and the less time a guess has. Its prefetches
-// then only delay the queries.
+// The more splits a sequence has, the closer together the CTAs end, and the less time a speculative prefetch has. It
+// then only delays the loads of Q.
 int32_t max_speculative_bytes(const core::Problem& problem, const plan::DecodeSchedule& schedule) {
   constexpr int32_t kTileBytes = gpu::MlaTile{kRows, kTileKeys, gpu::kMaxLatentChannels}.bytes(2);
   const auto has_splits_up_to = [&](int64_t splits) { return splits * problem.batching.batch >= schedule.ranges; };
@@ -53,12 +54,12 @@ Choice choose(const core::Problem& problem, int32_t sms) {
       gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent, true}, sms);
   const plan::DecodeSchedule& schedule = layout.schedule;
   const bool gathers = instance.config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
-  // From 128 rows, L2 could not feed the blocks one by one.
-  const bool pairs =
+  // From 128 rows, L2 could not feed each CTA separately, so clusters of two multicast.
+  const bool multicasts =
       !gathers && schedule.head_groups % 2 == 0 && schedule.head_group_ctas == schedule.head_groups && sms % 2 == 0;
   const Instance& plain = instances_for(problem).back();
-  return {gpu::is_plain_step(problem, schedule, plain.config.step_types()) ? &plain : &instance, layout, pairs ? 2 : 1,
-          gathers, workspace_bytes};
+  return {gpu::is_plain_step(problem, schedule, plain.config.step_types()) ? &plain : &instance, layout,
+          multicasts ? 2 : 1, gathers, workspace_bytes};
 }
 
 void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
@@ -82,7 +83,7 @@ void launch(const core::Problem& problem, const Choice& choice, const plan::Plan
       .counters = gpu::counters_after(choice.layout.partials, workspace),
       .call = gpu::DecodeCall::of(problem, choice.layout.schedule, plan, workspace, predecessor, execution),
   };
-  // A second launch keeps the next call's blocks from starting early.
+  // A second launch keeps the next call's CTAs from starting early under PDL, so speculation would gain nothing.
   parameters.call.speculative_bytes = core::min(
       parameters.call.speculative_bytes, cooperative ? max_speculative_bytes(problem, choice.layout.schedule) : 0);
   gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);

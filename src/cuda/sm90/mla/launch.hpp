@@ -1,4 +1,4 @@
-// The host's side of the MLA kernel: which instance runs, how heads and keys are cut, and where the parts go.
+// The host's side of the MLA kernel: which instance runs, how heads and keys are divided, and where the partials go.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ struct Choice {
   bool gathers;
   size_t workspace_bytes;
 
-  // Otherwise a second launch merges any parts.
+  // If this is false, a second launch combines any partials.
   bool cooperative_combine() const {
     return instance->config.can_combine() && layout.schedule.has_at_most_two_splits();
   }
@@ -27,7 +27,7 @@ struct Choice {
   }
 };
 
-// `sms` are those that it may use.
+// `sms` is the number of SMs that the kernel may use.
 Choice choose(const core::Problem& problem, int32_t sms);
 
 // `plan` may be null.

@@ -1,4 +1,4 @@
-// The loader warpgroup. It uses TMA where it can, and otherwise each warp gathers 16 rows of every tile.
+// The MLA kernel's producer warpgroup. It uses TMA where it can, and otherwise each warp gathers 16 rows of every tile.
 #pragma once
 
 #include "cuda/pipeline/tma_boxes.cuh"
@@ -12,7 +12,7 @@ class Producer {
   HEEDFUL_DEVICE Producer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
       : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
-  // Two loops, since each way of loading needs all the registers there are.
+  // Gathering and TMA have separate loops, since each needs all of the producer's registers.
   HEEDFUL_DEVICE void run() {
     if (kConfig.fp8_cache || parameters_.gathers) {
       each_tile([&](gpu::DecodeItem& item, int iteration) { gather(item, keys_of(item, iteration)); });
@@ -53,7 +53,8 @@ class Producer {
     shared_.fp8_barriers[earlier.index()].empty.wait(earlier.phase());
   }
 
-  // It takes over the first half of the oldest tile that is left. If that is not free yet, the trip to DRAM can start.
+  // A late half (see Config::halves) reuses the first half's buffer of the oldest tile still in the pipeline. If that
+  // is not free yet, a prefetch starts the read from DRAM.
   template <class Prefetch>
   HEEDFUL_DEVICE void wait_for_late_half(Prefetch prefetch) const {
     auto stage = tile_.stage;
@@ -66,8 +67,8 @@ class Producer {
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      gpu::DecodeItem* const item = shared_.items.open(cursor);
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       load_queries(item->work);
       tile_.advance();
@@ -78,7 +79,8 @@ class Producer {
   }
 
   HEEDFUL_DEVICE void load_queries(const core::WorkItem& item) const {
-    // Until its last rows are widened, this warp may be two laps of the wide ring ahead, which no barrier could tell.
+    // Until the rows that it last gathered are converted, this warp may be two phases ahead of the 16-bit stages, which
+    // their barriers could not tell.
     if constexpr (kConfig.fp8_cache) wait_until_converted(kTileKeys / kFp8Keys);
     if (warp_ < kTmaWarps || parameters_.gathers) shared_.wait_for_stage(tile_.stage);
     if (is_late(warp_)) wait_for_late_half([] {});
@@ -99,7 +101,8 @@ class Producer {
                        own_barrier());
       }
     } else if (arch::lane() < kPvGroups && warp_ == kTmaWarps && parameters_.gathers) {
-      full(arch::lane()).arrive(Buffers::producers(parameters_, 0) - (1 + arch::lane()));  // for all but the box warps
+      // When gathering, `full` expects every thread, so this arrives for all but the TMA warps.
+      full(arch::lane()).arrive(Buffers::full_arrivals(parameters_, 0) - (1 + arch::lane()));
     }
     __syncwarp();
   }
@@ -107,8 +110,8 @@ class Producer {
   HEEDFUL_DEVICE void load_boxes(const Boxes& boxes, int iteration) const {
     const int32_t first_channel = warp_ * Buffers::kHalfChannels;
     shared_.wait_for_stage(tile_.stage);
-    // More than a tile in flight would only queue up, unfairly among the SMs, and delay every other read.
-    // A pair has one tile between two, which is too little once an item is under way. The queries do not count.
+    // More than a tile in flight would only queue up, unfairly among the SMs, and delay every other read. In a cluster
+    // that would be one tile for two CTAs, which is too little once an item is under way. Q does not count.
     if (iteration != 0 && (parameters_.cluster == 1 || iteration < kConfig.stages())) {
       const auto previous = tile_.stage.advanced((2 * kConfig.stages()) - 1);
       shared_.full[previous.index()][min(warp_, 1)].wait(previous.phase());
@@ -140,13 +143,13 @@ class Producer {
                               arch::Reuse::kNever);
     };
     if constexpr (kConfig.fp8_cache) {
-      const auto cursor = own_fp8_stage();
-      auto& stage = shared_.fp8.at[cursor.stage()];
+      const auto fp8_state = own_fp8_stage();
+      auto& stage = shared_.fp8.at[fp8_state.stage()];
       wait_until_converted(Buffers::kFp8Stages);
       copy_half(0, stage.halves[0], first_row % kFp8Keys);
       copy_half(1, stage.halves[1], first_row % kFp8Keys);
       copy_ropes(stage.ropes, first_row % kFp8Keys);
-      shared_.fp8_barriers[cursor.barrier.index()].full.arrive_after_cp_async();
+      shared_.fp8_barriers[fp8_state.barrier.index()].full.arrive_after_cp_async();
       fp8_ = fp8_.moved(kTileKeys / kFp8Keys);
     } else {
       shared_.wait_for_stage(tile_.stage);

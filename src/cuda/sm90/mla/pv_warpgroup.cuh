@@ -1,5 +1,5 @@
-// A summer warpgroup: the weighted sums of half of the latent channels, for all rows. It also widens that half of an
-// FP8 cache.
+// One of the MLA kernel's two PV warpgroups: PV for all rows and half of the latent channels. It also converts that
+// half of an FP8 cache to FP16.
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
@@ -20,33 +20,33 @@ class PvWarpgroup {
         first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      const gpu::DecodeItem* const item = shared_.items.open(cursor);
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      const gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      if (schedules()) publish(cursor.advanced(1));
-      sum(*item, shared_.notes[cursor.index()]);
+      if (schedules()) publish(item_state.advanced(1));
+      accumulate(*item, shared_.notes[item_state.index()]);
     }
   }
 
  private:
   static constexpr int kChannels = Shared<kConfig>::kHalfChannels;
-  static constexpr int kProductChannels = 128;  // a wider product does not compile for a block this large
-  static constexpr int kProducts = kChannels / kProductChannels;
-  using Accumulator = tile::Fragment<kProductChannels>;
+  static constexpr int kGemmChannels = 128;  // a wider wgmma does not compile for a CTA this large
+  static constexpr int kGemms = kChannels / kGemmChannels;
+  using Accumulator = tile::Fragment<kGemmChannels>;
 
-  // Between items a summer has registers to spare. This is the warp with the fewest live rows, of the summer that
-  // starts later.
+  // One PV warp makes the items, since between items it has registers to spare. It is the warp whose rows are the
+  // likeliest to be padding, in the warpgroup that starts later.
   HEEDFUL_DEVICE bool schedules() const { return pv_group_ == kPvGroups - 1 && first_row_ == kRows - tile::kWarpRows; }
 
-  HEEDFUL_DEVICE void publish(ItemQueue::State cursor) {
-    shared_.items.publish(cursor,
+  HEEDFUL_DEVICE void publish(ItemQueue::State item_state) {
+    shared_.items.publish(item_state,
                           [&](gpu::DecodeItem& item) { shared_.make_next_item(call_, parameters_.key_grid, item); });
   }
 
-  HEEDFUL_DEVICE void sum(const gpu::DecodeItem& item, const ItemNotes& notes) {
+  HEEDFUL_DEVICE void accumulate(const gpu::DecodeItem& item, const ItemNotes& notes) {
     if constexpr (kConfig.fp8_cache) convert_next();
-    skipped_ ^= 1U << tile_.stage.index();
-    tile_.advance();  // past the queries
+    skipped_phases_ ^= 1U << tile_.stage.index();
+    tile_.advance();  // past the stage that holds Q
     tile::SegmentTotals<kChannels / 2> totals;
     core::SoftmaxState states[tile::kLaneRows];
     int left = arch::warp_max(item.tiles.count);
@@ -60,10 +60,10 @@ class PvWarpgroup {
       for (int row = 0; row < tile::kLaneRows; ++row) states[row] = notes.states[first_row_ + tile::row_in_warp(row)];
       const int all_tiles = arch::warp_max(item.tiles.count);
       if (all_tiles <= kSegmentTiles) break;
-      const auto weights = totals.add_states(states, all_tiles - left <= kSegmentTiles);
+      const auto merge_weights = totals.add_states(states, all_tiles - left <= kSegmentTiles);
 #pragma unroll
-      for (int product = 0; product < kProducts; ++product) {
-        totals.add_values(acc_[product].values, weights, product * kProductChannels / 2);
+      for (int gemm = 0; gemm < kGemms; ++gemm) {
+        totals.add_values(acc_[gemm].values, merge_weights, gemm * kGemmChannels / 2);
       }
     } while (left > 0);
     if (item.split.is_whole()) {
@@ -77,9 +77,10 @@ class PvWarpgroup {
     if constexpr (kConfig.fp8_cache) {
       if (!is_last) convert_next();
     }
-    shared_.scored[tile_.stage.index()][pv_group_].wait(tile_.stage.phase() ^ ((skipped_ >> tile_.stage.index()) & 1U));
-    correct();
-    multiply();
+    shared_.probs_ready[tile_.stage.index()][pv_group_].wait(tile_.stage.phase() ^
+                                                             ((skipped_phases_ >> tile_.stage.index()) & 1U));
+    rescale_acc();
+    gemm_pv();
     release(shared_.empty[tile_.stage.index()][pv_group_], parameters_.cluster);
     tile_.advance();
   }
@@ -95,7 +96,8 @@ class PvWarpgroup {
     fp8_ = fp8_.moved(kTileKeys / kKeys);
     const auto& from = shared_.fp8.at[fp8.stage()];
     StageBarriers& barriers = shared_.fp8_barriers[fp8.barrier.index()];
-    const auto row = static_cast<int>(arch::per_lane(arch::lane()));  // or every chunk's offset would take a register
+    // Without per_lane, every chunk's offset would take a register.
+    const auto row = static_cast<int>(arch::per_lane(arch::lane()));
     const int converted_row = (warp / kStageWarps * kKeys) + row;
     const int row_thread = warp % kStageWarps;
     barriers.full.wait(fp8.barrier.phase());
@@ -113,7 +115,7 @@ class PvWarpgroup {
     if (arch::lane() == 0) shared_.full[next.stage.index()][pv_group_].arrive();
   }
 
-  HEEDFUL_DEVICE void correct() {
+  HEEDFUL_DEVICE void rescale_acc() {
     const float2 both = shared_.corrections[tile_.stage.index()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes];
     const float factors[] = {both.x, both.y};
     if (!__any_sync(arch::kAllLanes, factors[0] != 1.0F || factors[1] != 1.0F)) return;
@@ -121,19 +123,19 @@ class PvWarpgroup {
     for (Accumulator& acc : acc_) acc.scale_rows(factors);
   }
 
-  HEEDFUL_DEVICE void multiply() {
+  HEEDFUL_DEVICE void gemm_pv() {
     constexpr int kPanelBytes = Shared<kConfig>::Half::kPanelBytes;
     constexpr int kBytesPerChannel = kPanelBytes / (arch::kPanelRowBytes / 2);
-    const auto weights = arch::SharedOperand::at(shared_.ropes[tile_.stage.index()].address());
+    const auto probs = arch::SharedOperand::at(shared_.ropes[tile_.stage.index()].address());
     const auto latents = arch::SharedOperand::at(shared_.halves[tile_.half(pv_group_)].address(), kPanelBytes);
     arch::wgmma_fence();
 #pragma unroll
-    for (int index = 0; index < kProducts * (2 * kTileKeys / arch::kStepBytes); ++index) {
-      const int step = index / kProducts;
-      const int product = index % kProducts;
+    for (int index = 0; index < kGemms * (2 * kTileKeys / arch::kStepBytes); ++index) {
+      const int step = index / kGemms;
+      const int gemm = index % kGemms;
       arch::wgmma<kConfig.type, arch::Along::kN>(
-          acc_[product].values, weights.advanced(arch::step_along_rows<typename Shared<kConfig>::Ropes>(step)),
-          latents.advanced((product * kProductChannels * kBytesPerChannel) + arch::step_down_rows(step)), true);
+          acc_[gemm].values, probs.advanced(arch::step_along_rows<typename Shared<kConfig>::Ropes>(step)),
+          latents.advanced((gemm * kGemmChannels * kBytesPerChannel) + arch::step_down_rows(step)), true);
     }
     arch::wgmma_commit();
 #pragma unroll
@@ -154,12 +156,12 @@ class PvWarpgroup {
     const int live_rows = gpu::count_live_rows(item.work, call_.schedule.packing);
     if (first_row_ >= live_rows) return;
     gpu::store_fp16_partial(
-        acc_, shared_.acc_absmax_of, pv_group_, {first_row_, live_rows},
+        acc_, shared_.acc_absmax, pv_group_, {first_row_, live_rows},
         [&](int index) { return call_.partial_row(partial, index); }, [&](int row) { return states[row]; },
         [&] { sync_with_other_pv_group(); });
   }
 
-  // With its warp that has the same rows. Barriers 0 to 2 are the block's and the scorer's.
+  // Synchronises the two PV warps that have the same rows. Named barriers 0 to 2 are the CTA's and the QK warpgroup's.
   HEEDFUL_DEVICE void sync_with_other_pv_group() const {
     arch::named_barrier_sync(3 + (first_row_ / tile::kWarpRows), kPvGroups * arch::kWarpThreads);
   }
@@ -170,9 +172,10 @@ class PvWarpgroup {
   const int pv_group_;
   const int first_row_;
   TileState<kConfig> tile_;
-  uint32_t skipped_ = 0;  // a bit for each stage that has held queries an odd number of times: they are never `scored`
+  // A stage that holds Q skips a phase of `probs_ready`. A stage's bit is set if it has skipped an odd number.
+  uint32_t skipped_phases_ = 0;
   Fp8State<Shared<kConfig>::kFp8Stages> fp8_;
-  Accumulator acc_[kProducts];
+  Accumulator acc_[kGemms];
 };
 
 }  // namespace heedful::sm90::mla

@@ -1,4 +1,4 @@
-// The scorer warpgroup: QK and the softmax of every tile.
+// The MLA kernel's QK warpgroup: QK and the softmax of every tile. It passes P to the PV warpgroups in shared memory.
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
@@ -24,13 +24,13 @@ class QkWarpgroup {
       gpu::start_partial_list(*parameters_.partials, call_, shared_.range);
     if (takes_notes()) shared_.range.start_time = arch::nanoseconds();
     __syncwarp();
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      gpu::DecodeItem* const item = shared_.items.open(cursor);
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       gpu::fill_empty_rows(call_, *item, {warp_, kWarpgroupWarps});
       const core::Slice threads{(warp_ * arch::kWarpThreads) + arch::lane(), kWarpgroupThreads};
       if (gpu::has_bad_lookups(call_, *item, threads)) item->work.poisoned = 1;
-      ItemNotes& notes = shared_.notes[cursor.index()];
+      ItemNotes& notes = shared_.notes[item_state.index()];
       if (takes_notes()) take_notes(*item, notes);
       __syncwarp();
       score(*item, notes, take_queries(*item, notes));
@@ -42,12 +42,13 @@ class QkWarpgroup {
   using Queries = tile::OperandA<Buffers::kHeldChannels>;
   static constexpr int kStepChannels = arch::kStepBytes / 2;
   static constexpr int kHalfSteps = Buffers::kHalfChannels / kStepChannels;
-  // If the next tile is there, and the ring long enough, its QK starts before this one's weights are handed over: to
-  // summer 0 a few steps in, and to summer 1 at its end, to keep the tensor cores busy during the softmax.
-  static constexpr int kHandOverStep = 4;
+  // If the next tile has arrived, and there are enough stages, its QK starts before this tile's P is published. PV
+  // warpgroup 0 gets P a few wgmmas in, and PV warpgroup 1 at the end, to keep the tensor cores busy during the
+  // softmax.
+  static constexpr int kPublishStep = 4;
   static constexpr bool kDefers = kConfig.stages() > 2;
 
-  // Through a shuffle, or ptxas would keep all that follows from the row in registers through the main loop.
+  // The row goes through a shuffle, or ptxas would keep all that derives from it in registers through the main loop.
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, arch::uniform(warp_ * tile::kWarpRows)); }
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(1, kWarpgroupThreads); }
 
@@ -57,7 +58,7 @@ class QkWarpgroup {
   HEEDFUL_DEVICE void take_notes(gpu::DecodeItem& item, ItemNotes& notes) const {
     core::WorkItem& work = item.work;
     notes.scale = tile::ScoreScale::of(problem_, work);
-    if (notes.scale.factor != 1.0F) work.inner = {};  // edge tiles apply it
+    if (notes.scale.factor != 1.0F) work.inner = {};  // only edge tiles apply the factor
     notes.first_window = core::first_window_of(work, problem_.rules);
     if (parameters_.partials != nullptr) {
       notes.partial = gpu::list_partial(*parameters_.partials, call_, shared_.range, item);
@@ -68,8 +69,8 @@ class QkWarpgroup {
     }
   }
 
-  // Products with an FP8 cache are in FP16, to which it widens in a quarter of the instructions. So BF16 queries become
-  // FP16, in place, each row scaled by a power of two that puts its largest element near the top of the range.
+  // With an FP8 cache the GEMMs are in FP16, since converting to that takes a quarter of BF16's instructions. So BF16
+  // queries become FP16 in place, each row scaled by a power of two that puts its largest element near FP16's maximum.
   HEEDFUL_DEVICE void convert_queries(const core::WorkItem& item, ItemNotes& notes) {
     const int first_row = rows().first_row;
     if (first_row >= gpu::count_live_rows(item, call_.schedule.packing)) return;
@@ -107,7 +108,7 @@ class QkWarpgroup {
     __syncwarp();
   }
 
-  // From the rings into registers, and what does not fit those into tiles of its own.
+  // Moves Q from its pipeline stage into registers, and what does not fit there into `q_tail` and `q_rope`.
   HEEDFUL_DEVICE Queries take_queries(const gpu::DecodeItem& item, ItemNotes& notes) {
     const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
     for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
@@ -149,7 +150,7 @@ class QkWarpgroup {
   HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, ItemNotes& notes, const Queries& queries) {
     tile::SegmentTotals<0> totals;
     core::SoftmaxState states[tile::kLaneRows];
-    for (int left = arch::uniform(item.tiles.count);; hand_over(kPvGroups)) {
+    for (int left = arch::uniform(item.tiles.count);; publish_probs(kPvGroups)) {
       const int tiles = ((left - 1) % kSegmentTiles) + 1;
       score_segment(item, notes, queries, {arch::uniform(item.tiles.first + item.tiles.count) - left, tiles}, states);
       publish_states(item.work, notes, states);
@@ -159,10 +160,10 @@ class QkWarpgroup {
       if (left == 0) break;
     }
     if (item.split.is_whole()) finish_rows(item.work, notes, states);
-    hand_over(kPvGroups);
+    publish_probs(kPvGroups);
   }
 
-  // The last tile's weights are yet to be handed over.
+  // The caller must publish the last tile's P.
   HEEDFUL_DEVICE void score_segment(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries,
                                     core::TileRange tiles, core::SoftmaxState (&states)[tile::kLaneRows]) {
     tile::OnlineSoftmax softmax;
@@ -173,7 +174,7 @@ class QkWarpgroup {
     for (int index = tiles.first;; ++index) {
       tile::Fragment<kTileKeys> scores;
       issue_qk(scores, queries, deferred);
-      // Read now, since shared memory answers slowly while the tensor cores use it.
+      // These are read now, since shared memory answers slowly while the tensor cores use it.
       const bool is_edge = !item.work.inner.contains(index);
       const int first_row = rows().first_row;
       auto next = tile_.stage;
@@ -193,12 +194,12 @@ class QkWarpgroup {
         shared_.corrections[tile_.stage.index()][threadIdx.x % kWarpgroupThreads / tile::kQuadLanes] =
             corrected ? float2{softmax.correction[0], softmax.correction[1]} : float2{1.0F, 1.0F};
       }
-      sync();  // no warp still reads the rotary parts
+      sync();  // P may overwrite the ropes only when no warp still reads them
       tile::store_in_tile<kConfig.type>(scores, shared_.ropes[tile_.stage.index()], first_row);
       if (index == last) break;
       tile_.advance();
       deferred = __all_sync(arch::kAllLanes, deferred);
-      if (!deferred) hand_over(kPvGroups);
+      if (!deferred) publish_probs(kPvGroups);
     }
     tile_.advance();
     softmax.finish(states, softmax_scale);
@@ -216,8 +217,8 @@ class QkWarpgroup {
     if (!deferred) wait_for_half(0);
 #pragma unroll
     for (int step = 0; step < kPvGroups * kHalfSteps; ++step) {
-      if (step == kHandOverStep) {
-        if (deferred) hand_over(1);
+      if (step == kPublishStep) {
+        if (deferred) publish_probs(1);
         arch::wgmma_fence();
       }
       if (step == kHalfSteps) wait_for_half(1);
@@ -240,15 +241,15 @@ class QkWarpgroup {
                                                  ropes.advanced(bytes), true);
     }
     arch::wgmma_commit();
-    if (deferred) shared_.scored[tile_.stage.previous_index()][1].arrive();
+    if (deferred) shared_.probs_ready[tile_.stage.previous_index()][1].arrive();
   }
 
-  // The tile before, to the first so many summers.
-  HEEDFUL_DEVICE void hand_over(int pv_groups) {
+  // Publishes the previous tile's P to the first `pv_groups` PV warpgroups.
+  HEEDFUL_DEVICE void publish_probs(int pv_groups) {
     arch::fence_async_proxy();
 #pragma unroll
     for (int pv_group = 0; pv_group < pv_groups; ++pv_group)
-      shared_.scored[tile_.stage.previous_index()][pv_group].arrive();
+      shared_.probs_ready[tile_.stage.previous_index()][pv_group].arrive();
   }
 
   HEEDFUL_DEVICE void publish_states(const core::WorkItem& work, ItemNotes& notes,
@@ -261,7 +262,7 @@ class QkWarpgroup {
     }
   }
 
-  // The LSE and the output's factor.
+  // Stores the LSE, and leaves the output's factors in `notes`.
   HEEDFUL_DEVICE void finish_rows(const core::WorkItem& work, ItemNotes& notes,
                                   const core::SoftmaxState (&states)[tile::kLaneRows]) const {
     const tile::WarpRows own = rows();

@@ -1,4 +1,5 @@
-// The MLA kernel's shared memory, and the barriers through which its warps meet.
+// The MLA kernel's shared memory and barriers. A tile's "halves" are the two halves of its latent channels, and its
+// "ropes" are its RoPE channels.
 #pragma once
 
 #include "cuda/common/cooperative_combine.cuh"
@@ -13,12 +14,12 @@ using arch::kWarpgroupThreads;
 using arch::kWarpgroupWarps;
 using core::DType;
 
-inline constexpr int kPvGroups = 2;
+inline constexpr int kPvGroups = 2;  // PV warpgroups
 inline constexpr int kWarps = (2 + kPvGroups) * kWarpgroupWarps;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
-inline constexpr int kTmaWarps = 3;           // that feed TMA: one for each half, and one for the rotary parts
-inline constexpr int kMaxHeldChannels = 384;  // of Q, in the scorer's registers
-// An item's segments count back from its last tile, so that the tiles that are left tell where one ends.
+inline constexpr int kTmaWarps = 3;           // warps that issue TMA: one for each half, and one for the ropes
+inline constexpr int kMaxHeldChannels = 384;  // channels of Q in the QK warpgroup's registers
+// An item's segments count back from its last tile, so that the number of tiles left tells where a segment ends.
 inline constexpr int kSegmentTiles = tile::kSegmentKeys / kTileKeys;
 
 template <int kLatent>
@@ -29,9 +30,9 @@ struct Fp8Stage {
   arch::SwizzledTile<kKeys, kRopeChannels> ropes;
 };
 
-// A place in the ring of narrow stages. Two groups of warps take its stages in turn, and so share them if their number
-// is odd. A barrier tells only odd laps from even ones, so there are barriers for two laps: each then serves one group,
-// which sees its every phase.
+// The pipeline state of the FP8 stages. Two sets of warps take the stages alternately, and so share them if their
+// number is odd. A barrier tells only odd phases from even ones, so each stage has two pairs of barriers: each pair
+// then serves one set of warps, which sees its every phase.
 template <int kStages>
 struct Fp8State {
   PipelineState<2 * kStages> barrier;
@@ -40,11 +41,11 @@ struct Fp8State {
   HEEDFUL_DEVICE Fp8State moved(int steps) const { return {barrier.advanced((4 * kStages) + steps)}; }
 };
 
-// A tile's place in the rings.
+// A tile's pipeline state: its stage, and the buffers of its halves.
 template <Config kConfig>
 struct TileState {
   PipelineState<kConfig.stages()> stage;
-  uint32_t first_half = 0;  // needed only in an odd ring
+  uint32_t first_half = 0;  // needed only with an odd number of buffers
 
   HEEDFUL_DEVICE uint32_t half(uint32_t index) const {
     return kConfig.halves % kPvGroups == 0 ? (kPvGroups * stage.index()) + index : wrapped(first_half + index);
@@ -60,18 +61,18 @@ struct TileState {
   }
 };
 
-// What the scorer adds to an item.
+// What the QK warpgroup works out about an item, for itself and for the PV warpgroups.
 struct ItemNotes {
   core::KeyRange first_window;
   tile::ScoreScale scale;
-  int32_t partial;  // of a part
-  // Until the last tile is scored, what undoes the scaling of BF16 queries into FP16's range. Then the output's factor.
+  int32_t partial;  // a split's index in the workspace
+  // Until the last QK, these undo the scaling of BF16 queries into FP16's range. Afterwards they scale the output.
   float row_factors[kRows];
-  core::SoftmaxState states[kRows];  // of the segment that has ended last
+  core::SoftmaxState states[kRows];  // the result of the latest finished segment
 };
 
-// An item's queries come through the rings too, as a tile before its first, which the scorer alone reads. It then
-// arrives on `empty` in the summers' place.
+// An item's Q comes through the pipeline too, as a tile before the first tile of keys. Only the QK warpgroup reads it,
+// and so it arrives on `empty` in the PV warpgroups' place.
 template <Config kConfig>
 struct Shared {
   static constexpr int kHalfChannels = kConfig.latent / kPvGroups;
@@ -83,25 +84,25 @@ struct Shared {
   using QueryTail = arch::SwizzledTile<kRows, 2 * core::max(kTailChannels, kRopeChannels)>;
 
   Half halves[kConfig.halves];
-  Ropes ropes[kConfig.stages()];  // once the scores are known, the weights take their place, which they fill exactly
+  Ropes ropes[kConfig.stages()];  // after QK, P overwrites the ropes, which it fills exactly
   Ropes q_rope;
-  QueryTail q_tail;
+  QueryTail q_tail;  // the channels of Q that do not fit in registers
   [[no_unique_address]] arch::Tiles<Fp8Stage<kConfig.latent>, kConfig.fp8_stages> fp8;
-  // For the sums of each quad's two rows, before a tile is added.
+  // The factors that rescale the accumulator of each quad's two rows, before a tile's PV.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
-  float acc_absmax_of[kPvGroups][kRows];  // in size, of a part
+  float acc_absmax[kPvGroups][kRows];  // each row's largest magnitude, to scale an FP16 partial
 
-  // For each half; the rotary parts go with the second.
-  arch::Barrier full[kConfig.stages()][kPvGroups];    // `producers` -> scorer
-  arch::Barrier scored[kConfig.stages()][kPvGroups];  // each scorer thread -> its summer: the weights and corrections
-  arch::Barrier empty[kConfig.stages()][kPvGroups];   // each warp of its summer, in each block of a pair -> loaders
-  // Loaded: each thread of two loader warps. Consumed: two warps of each summer.
+  // Each half has its own barriers, and the ropes use the second half's.
+  arch::Barrier full[kConfig.stages()][kPvGroups];         // producers, or FP8's converters -> QK warpgroup
+  arch::Barrier probs_ready[kConfig.stages()][kPvGroups];  // each QK thread -> PV warpgroup: P and corrections
+  arch::Barrier empty[kConfig.stages()][kPvGroups];        // each PV warp, in each CTA of a cluster -> producers
+  // `full` counts each thread of two producer warps, and `empty` two warps of each PV warpgroup.
   StageBarriers fp8_barriers[2 * kFp8Stages];
 
   ItemQueue items;
   ItemNotes notes[ItemQueue::kStages];
   gpu::StreamKRange range;
-  gpu::RangeWalk walk;  // the scheduler's own, for want of registers
+  gpu::RangeWalk walk;  // private to the warp that makes items, which has no registers for it
   gpu::OwnPartials<gpu::kMaxLatentChannels, true> own_partials;
 
   HEEDFUL_DEVICE void make_next_item(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
@@ -109,13 +110,13 @@ struct Shared {
     gpu::ensure_a_tile(item);
   }
 
-  // The arrivals on `full`: the warps of a summer that widens, every thread that gathers, or the box warps.
-  static HEEDFUL_DEVICE int producers(const Parameters& parameters, int half) {
+  // `full` counts the warps of the PV warpgroup that converts FP8, or every thread that gathers, or the TMA warps.
+  static HEEDFUL_DEVICE int full_arrivals(const Parameters& parameters, int half) {
     if (kConfig.fp8_cache) return kWarpgroupWarps;
     return parameters.gathers ? kWarpgroupThreads : 1 + half;
   }
 
-  // Frees a stage's barriers, its rotary parts, and any half that is not late.
+  // Waits until a stage's barriers, its ropes, and any half that is not late (see Config::halves) are free.
   HEEDFUL_DEVICE void wait_for_stage(PipelineState<kConfig.stages()> stage) {
     for (arch::Barrier& barrier : empty[stage.index()]) barrier.wait(stage.phase() ^ 1U);
   }
@@ -123,8 +124,8 @@ struct Shared {
   HEEDFUL_DEVICE void init(const Parameters& parameters) {
     for (int stage = 0; stage < kConfig.stages(); ++stage) {
       for (int half = 0; half < kPvGroups; ++half) {
-        full[stage][half].init(producers(parameters, half));
-        scored[stage][half].init(kWarpgroupThreads);
+        full[stage][half].init(full_arrivals(parameters, half));
+        probs_ready[stage][half].init(kWarpgroupThreads);
         empty[stage][half].init(parameters.cluster * kWarpgroupWarps);
       }
     }

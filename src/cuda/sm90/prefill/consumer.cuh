@@ -1,9 +1,10 @@
-// A consumer warpgroup: 64 rows of every item, through one software pipeline that does not drain between items.
+// A prefill consumer warpgroup: 64 rows of every item, in one software pipeline that does not drain between items.
 //
-//   tensor core   QK(n)  PV(n-1)  | the other consumers' turns |  QK(n+1)  PV(n)
+//   tensor core   QK(n)  PV(n-1)  | the other consumers' GEMMs |  QK(n+1)  PV(n)
 //   this warp            softmax(n) ......  rescale or store
 //
-// When tile n opens an item, PV(n-1) closes the one before, and its store takes the place of the rescale.
+// When tile n is an item's first, PV(n-1) is the previous item's last, and that item's store replaces the rescale. An
+// item is "open" from its first QK until its last softmax, and "closed" after that.
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
@@ -32,7 +33,8 @@ class Consumer {
   HEEDFUL_DEVICE void run() {
     Totals totals;
     arch::pdl_wait();
-    if (kConfig.has_split_kv && SplitGroup<kConfig>::counts()) shared_.start_times[consumer_] = arch::nanoseconds();
+    if (kConfig.has_split_kv && SplitGroup<kConfig>::is_counter_thread())
+      shared_.start_times[consumer_] = arch::nanoseconds();
     wait_for_item();
     if (consumer_ == kConfig.consumers - 1) ping_pong_arrive();
     while (open_item()) {
@@ -52,33 +54,34 @@ class Consumer {
   using Probs = tile::OperandA<kConfig.tile_keys>;
   static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
   static constexpr bool kHasTwoKeyStages = kConfig.key_stages == 2;
-  static constexpr bool kAsksEarly = kHasTwoKeyStages && kConfig.dim < 512;  // which has no register for the answer
-  // A bet keeps the scores, so it can start under PV only if there is room for a second set of weights. Where there is
-  // none, a general kernel fills that time with its score terms.
+  // Dim 512 has no register for the poll's result.
+  static constexpr bool kPollsKeys = kHasTwoKeyStages && kConfig.dim < 512;
+  // The optimistic softmax keeps the scores, so it can overlap PV only if there are registers for a second P. Where
+  // there are none, a general kernel fills that time with its score terms.
   static constexpr bool kHasSpareProbs =
       (kConfig.dim_v / 2) + kConfig.tile_keys + (kConfig.general ? 64 : 24) <= kRegisters;
-  // PV takes its weights from registers, so issuing it holds the warp until QK has ended. A long QK has time for
-  // chores.
+  // PV takes P from registers, so issuing it holds the warp until QK has ended. A long QK leaves time to run
+  // recycle_buffers first.
   static constexpr bool kDefersRecycling = kHasSpareProbs && kScoreSteps >= 8 && kConfig.value_stages > 2;
-  // Its instructions then fill the gaps between the exponentials.
+  // Releasing K during the softmax lets its instructions fill the gaps between the exponentials.
   static constexpr bool kReleasesUnderSoftmax = kHasSpareProbs && !kConfig.general;
-  // It pays where the softmax is what the tensor cores wait for, and where the code for parts lengthens a whole round.
-  // Wider heads have no registers for it.
+  // run_inner_tiles pays where the tensor cores wait for the softmax, and where the split-KV code lengthens every
+  // iteration. Wider heads have no registers for it.
   static constexpr bool kHasInnerLoop =
       !kConfig.general && (kConfig.dim == 64 || (kConfig.dim == 128 && kConfig.has_split_kv));
-  // FP8 queries are promised less accuracy, and their softmax is what the tensor cores wait for.
+  // With FP8 queries the tensor cores wait for the softmax, and less accuracy is promised.
   static constexpr bool kRowSumInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
 
-  // From the open item to the last, or to the next that is a part: a merge needs the pipeline's registers. It leaves
-  // that item closed, and its sums unstored.
+  // Runs from the open item through the last item, or through the next split, since a combine needs the pipeline's
+  // registers. It leaves that item closed, and its accumulator unstored.
   HEEDFUL_DEVICE void run_pipeline(Totals& totals) {
     has_output_ = has_used_values_ = output_continues_ = false;
-    out_.clear();
-    probs_ = spare_ = {};
+    acc_.clear();
+    probs_ = spare_probs_ = {};
     wait_for_keys();
 
-    // ptxas serialises a wgmma that is behind a branch, so the first round has a PV too: zero weights times V.
-    // That is the tile which comes next, or after a merge the one before.
+    // ptxas serialises a wgmma that is behind a branch, so the first iteration has a PV too, with a P of zeros. Its V
+    // is the tile that comes next, or after a combine the tile before.
     for (;; has_output_ = true) {
       const bool item_ends = tile_ + 1 == tiles_;
       const bool keys_arrived = issue_gemms(item_ends);
@@ -89,7 +92,7 @@ class Consumer {
       const bool corrected = make_probs();
 
       output_continues_ = tile_ != 0;
-      if (output_continues_ && corrected) out_.scale_rows(softmax_.correction);
+      if (output_continues_ && corrected) acc_.scale_rows(softmax_.correction);
       if (!output_continues_ && has_output_) {
         if (add_earlier_segments(totals)) store_rows();
         announce_rows();
@@ -106,10 +109,10 @@ class Consumer {
 
     recycle_buffers_if_deferred();
     issue_pv();
-    arch::wgmma_wait<0>(out_.values);
+    arch::wgmma_wait<0>(acc_.values);
   }
 
-  // The same rounds without their branches, for as long as a tile has no mask and neither opens nor closes its item.
+  // Runs the same iterations without their branches, while the tile is an inner one and not its item's first or last.
   HEEDFUL_DEVICE void run_inner_tiles() {
     has_output_ = true;
     if (tile_ == 0 || !inner_.contains(tile_)) return;
@@ -119,26 +122,26 @@ class Consumer {
       const bool keys_arrived = issue_gemms(false);
       release_keys(false);
       output_continues_ = true;
-      if (make_probs()) out_.scale_rows(softmax_.correction);
+      if (make_probs()) acc_.scale_rows(softmax_.correction);
       if (kHasTwoKeyStages && !keys_arrived) wait_for_keys();
     }
   }
 
-  // Issues a tile's QK and the PV of the one before, and waits for the scores. Returns ask_for_next_keys's answer.
+  // Issues a tile's QK and the previous tile's PV, and waits for the scores. Returns the result of poll_next_keys.
   HEEDFUL_DEVICE bool issue_gemms(bool item_ends) {
     ping_pong_wait();
     issue_qk();
     recycle_buffers_if_deferred();
-    bool keys_arrived = kDefersRecycling && ask_for_next_keys(item_ends);
+    bool keys_arrived = kDefersRecycling && poll_next_keys(item_ends);
     issue_pv();
     ping_pong_arrive();
-    if (!kDefersRecycling) keys_arrived = ask_for_next_keys(item_ends);
+    if (!kDefersRecycling) keys_arrived = poll_next_keys(item_ends);
     arch::wgmma_wait<1>(scores_.values);
     return keys_arrived;
   }
 
-  // Consumers take the tensor core in turn, so that one's softmax lies under another's products. Named barrier
-  // 1 + c is consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
+  // Consumers ping-pong on the tensor cores, so that one's softmax overlaps another's GEMMs. Named barrier 1 + c is
+  // consumer c's: its 128 threads wait there, and the previous consumer's 128 arrive.
   HEEDFUL_DEVICE void ping_pong_wait() { arch::named_barrier_sync(1 + consumer_, 2 * arch::kWarpgroupThreads); }
   HEEDFUL_DEVICE void ping_pong_arrive() {
     arch::named_barrier_arrive(consumer_ == kConfig.consumers - 1 ? 1 : 2 + consumer_, 2 * arch::kWarpgroupThreads);
@@ -147,20 +150,22 @@ class Consumer {
   HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, m_tile_, first_row_}; }
 
   // `back` is 1 for the item that has closed.
-  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const { return shared_.items[(number_ - back) % kConfig.item_stages()]; }
+  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const {
+    return shared_.items[(item_number_ - back) % kConfig.item_stages()];
+  }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
-    return shared_.q[(number_ - back) % kConfig.query_buffers][consumer_];
+    return shared_.q[(item_number_ - back) % kConfig.query_buffers][consumer_];
   }
   HEEDFUL_DEVICE StageBarriers& query_barriers() const {
-    return shared_.q_barriers[number_ % kConfig.query_buffers][consumer_];
+    return shared_.q_barriers[item_number_ % kConfig.query_buffers][consumer_];
   }
 
-  HEEDFUL_DEVICE uint32_t closed_stage() const { return (number_ - 1) % kConfig.output_lag(); }
+  HEEDFUL_DEVICE uint32_t closed_stage() const { return (item_number_ - 1) % kConfig.output_lag(); }
   HEEDFUL_DEVICE core::SoftmaxState& closed_state(int row) const {
     return shared_.states[closed_stage()][consumer_][first_row_ + tile::row_in_warp(row)];
   }
 
-  HEEDFUL_DEVICE void wait_for_item() { query_barriers().full.wait(number_ / kConfig.query_buffers % 2); }
+  HEEDFUL_DEVICE void wait_for_item() { query_barriers().full.wait(item_number_ / kConfig.query_buffers % 2); }
 
   HEEDFUL_DEVICE bool open_item() {
     tiles_ = arch::uniform(item().tiles);
@@ -170,7 +175,7 @@ class Consumer {
     softmax_scale_ = item().scale.softmax_scale;
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
     softmax_.reset();
-    is_optimistic_ = true;  // whatever the item before met, or the bits would depend on it
+    is_optimistic_ = true;  // always, or the output's bits would depend on the previous item
     if (problem_.rotary) rotate_queries();
     return true;
   }
@@ -195,11 +200,12 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_keys() { shared_.k_barriers[keys_.index()].full.wait(keys_.phase()); }
 
-  // In a short ring they may not have come yet, and can wait till they are needed. Returns whether they have.
-  HEEDFUL_DEVICE bool ask_for_next_keys(bool item_ends) {
+  // Moves on to the next K tile. With only two stages it may not have arrived, so the wait is put off until it is
+  // needed. Returns true if a poll has found it there.
+  HEEDFUL_DEVICE bool poll_next_keys(bool item_ends) {
     keys_.advance();
     if (!kHasTwoKeyStages && !item_ends) wait_for_keys();
-    return kAsksEarly && shared_.k_barriers[keys_.index()].full.has_completed(keys_.phase());
+    return kPollsKeys && shared_.k_barriers[keys_.index()].full.has_completed(keys_.phase());
   }
 
   HEEDFUL_DEVICE void issue_qk() {
@@ -222,7 +228,7 @@ class Consumer {
 #pragma unroll
     for (int step = 0; step < Probs::kSteps; ++step) {
       arch::wgmma<kConfig.value_type(), arch::Along::kN>(
-          out_.values, probs_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
+          acc_.values, probs_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
     }
     arch::wgmma_commit();
   }
@@ -233,14 +239,14 @@ class Consumer {
   }
 
   HEEDFUL_DEVICE void wait_for_pv() {
-    arch::wgmma_wait<0>(out_.values);
-    has_used_values_ = has_output_ || (kConfig.has_split_kv && number_ != 0);
+    arch::wgmma_wait<0>(acc_.values);
+    has_used_values_ = has_output_ || (kConfig.has_split_kv && item_number_ != 0);
     if (!kDefersRecycling) recycle_buffers();
   }
 
-  // What lies between one PV's end and the next one's start.
+  // Does what must happen between one PV's end and the next one's start: moves P into place, and releases V.
   HEEDFUL_DEVICE void recycle_buffers() {
-    if (kHasSpareProbs) probs_.copy_from(spare_);
+    if (kHasSpareProbs) probs_.copy_from(spare_probs_);
     if (!has_used_values_) return;
     release(shared_.v_barriers[values_.index()].empty, parameters_.cluster);
     values_.advance();
@@ -264,11 +270,11 @@ class Consumer {
     }
   }
 
-  // The softmax, and the wait for the PV that reads the old weights. Returns whether the output needs its correction.
+  // Runs the softmax, and waits for the PV that reads the old P. Returns whether the accumulator needs rescaling.
   HEEDFUL_DEVICE bool make_probs() {
     constexpr DType kType = kConfig.value_type();
     if (!kHasSpareProbs) wait_for_pv();
-    Probs& next = kHasSpareProbs ? spare_ : probs_;
+    Probs& next = kHasSpareProbs ? spare_probs_ : probs_;
     bool corrected = false;
     if (!is_optimistic_ ||
         !softmax_.template try_optimistic_update<kType, kRowSumInFp16>(scores_, softmax_scale_, next)) {
@@ -281,12 +287,12 @@ class Consumer {
     return corrected;
   }
 
-  // The item's weights are all known, though its last PV has yet to start.
+  // All of the item's P is known by now, though its last PV has yet to start.
   HEEDFUL_DEVICE void close_item() {
     core::SoftmaxState states[tile::kLaneRows];
     softmax_.finish(states, softmax_scale_);
-    ++number_;
-    wait_for_item();  // by which the row warp has read the states that these replace
+    ++item_number_;
+    wait_for_item();  // after this, the epilogue warp has read the states that these replace
     publish_states(states);
   }
 
@@ -298,12 +304,12 @@ class Consumer {
     __syncwarp();
   }
 
-  // For the item that has closed. Returns whether it was the last segment of its rows.
+  // Adds the earlier segments' totals to the closed item. Returns whether it was its rows' last segment.
   HEEDFUL_DEVICE bool add_earlier_segments(Totals& totals) {
     const plan::Segment segment = item(1).segment;
     if (__all_sync(arch::kAllLanes, segment.is_only())) return true;
     core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
-    totals.add(states, out_.values, segment.index == 0);
+    totals.add(states, acc_.values, segment.index == 0);
     __syncwarp();
     publish_states(states);
     return __all_sync(arch::kAllLanes, segment.is_last);
@@ -318,29 +324,30 @@ class Consumer {
     if (arch::elect_one()) shared_.rows_finished[closed_stage()][consumer_].arrive();
   }
 
-  // Returns whether the rows are now whole. Otherwise another part will store them.
+  // Writes the closed split's partial. Returns true if it was the last, and all are now combined in the accumulator.
+  // Otherwise another split will store the rows.
   HEEDFUL_DEVICE bool combine_partials() {
     const SplitGroup<kConfig> split_group(parameters_, item(1).split, consumer_);
     core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
-    if (!split_group.write(out_, states, shared_.start_times[consumer_])) {
+    if (!split_group.write(acc_, states, shared_.start_times[consumer_])) {
       if (first_row_ == 0 && arch::lane() == 0) item(1).is_stored[consumer_] = false;
       return false;
     }
-    split_group.combine(out_, states);
+    split_group.combine(acc_, states);
     publish_states(states);
     return true;
   }
 
   HEEDFUL_DEVICE void store_rows() {
     const Item& closed = item(1);
-    // Where registers are short, a shuffle stops ptxas from keeping all that follows from the rows in them.
+    // Where registers are short, a shuffle stops ptxas from keeping all that derives from the rows in registers.
     tile::WarpRows rows = own_rows();
     if (kRegisters < 232) rows.first_row = arch::uniform(rows.first_row);
     float factors[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row)
       factors[row] = core::finish_row(closed_state(row), -core::kInfinity).factor;
-    if (closed.has_plain_rows == 0) {
+    if (closed.has_simple_rows == 0) {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         factors[row] =
@@ -351,14 +358,14 @@ class Consumer {
     for (float& factor : factors) factor *= closed.out_factor;
 
     if (kConfig.general && !parameters_.output_in_chunks) {
-      tile::store_elements(out_, factors, problem_, closed.work, rows, closed.work.first_channel);
+      tile::store_elements(acc_, factors, problem_, closed.work, rows, closed.work.first_channel);
     } else if constexpr (kConfig.stages_output()) {
-      auto scaled = out_;
+      auto scaled = acc_;
       scaled.scale_rows(factors);
       tile::store_in_tile<kConfig.type>(scaled, queries(1), rows.first_row);
       arch::fence_async_proxy();
     } else {
-      tile::store_in_chunks<kConfig.type>(out_, factors, problem_, closed.work, rows, closed.work.first_channel);
+      tile::store_in_chunks<kConfig.type>(acc_, factors, problem_, closed.work, rows, closed.work.first_channel);
     }
   }
 
@@ -371,21 +378,21 @@ class Consumer {
 
   PipelineState<kConfig.key_stages> keys_;
   PipelineState<kConfig.value_stages> values_;
-  uint32_t number_ = 0;  // of the current item, among this block's
+  uint32_t item_number_ = 0;  // the current item's position among this CTA's
   int tile_;
   int tiles_;
   core::TileRange inner_;
-  bool has_output_;        // after the pipeline's first round
-  bool has_used_values_;   // that are yet to be released
-  bool output_continues_;  // else the next PV overwrites the sums
+  bool has_output_;        // true after the pipeline's first iteration
+  bool has_used_values_;   // a V stage is yet to be released
+  bool output_continues_;  // if false, the next PV overwrites the accumulator
   bool is_optimistic_;
   float softmax_scale_;
   tile::Alibi alibi_;
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Probs probs_;
-  Probs spare_;
-  tile::Fragment<kConfig.dim_v> out_;
+  Probs spare_probs_;
+  tile::Fragment<kConfig.dim_v> acc_;
   tile::OnlineSoftmax softmax_;
 };
 

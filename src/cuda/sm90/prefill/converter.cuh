@@ -1,4 +1,4 @@
-// The warpgroup that turns FP8 tiles of K and V into 16-bit ones.
+// The prefill kernel's converter warpgroup, which converts FP8 tiles of K and V to 16 bits in shared memory.
 #pragma once
 
 #include "cuda/sm90/prefill/shared.cuh"
@@ -19,26 +19,28 @@ class Converter {
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       for (int left = arch::uniform(item->tiles); left > 0; --left, fp8_.advance(), keys.advance(), values.advance()) {
         if constexpr (kConfig.converts_keys()) {
-          pass_on<kConfig.score_type()>(shared_.fp8_k, shared_.fp8_k_barriers, shared_.k, shared_.k_barriers, keys);
+          convert_tile<kConfig.score_type()>(shared_.fp8_k, shared_.fp8_k_barriers, shared_.k, shared_.k_barriers,
+                                             keys);
         }
-        pass_on<kConfig.value_type()>(shared_.fp8_v, shared_.fp8_v_barriers, shared_.v, shared_.v_barriers, values);
+        convert_tile<kConfig.value_type()>(shared_.fp8_v, shared_.fp8_v_barriers, shared_.v, shared_.v_barriers,
+                                           values);
       }
     }
   }
 
  private:
-  template <DType kTo, class Fp8Tile, class Converted, int kStages>
-  HEEDFUL_DEVICE void pass_on(Fp8Tile& from, StageBarriers* from_barriers, Converted* to, StageBarriers* to_barriers,
-                              PipelineState<kStages> cursor) {
+  template <DType kTo, class Fp8Tiles, class Converted, int kStages>
+  HEEDFUL_DEVICE void convert_tile(Fp8Tiles& from, StageBarriers* from_barriers, Converted* to,
+                                   StageBarriers* to_barriers, PipelineState<kStages> to_stage) {
     StageBarriers& source = from_barriers[fp8_.index()];
-    StageBarriers& destination = to_barriers[cursor.index()];
+    StageBarriers& destination = to_barriers[to_stage.index()];
     source.full.wait(fp8_.phase());
-    destination.empty.wait(cursor.phase() ^ 1U);
+    destination.empty.wait(to_stage.phase() ^ 1U);
     arch::with_fp8_type(kConfig.inputs == Inputs::kE4M3 ? DType::kE4M3 : cache_type_, [&]<DType kFrom>() {
       constexpr int kRows = kConfig.tile_keys;
       const auto thread = static_cast<int>(threadIdx.x % arch::kWarpgroupThreads);
       tile::convert_row<kFrom, kTo, arch::kWarpgroupThreads / kRows, 4>(
-          from.at[fp8_.index()], thread % kRows, to[cursor.index()], thread % kRows, thread / kRows);
+          from.at[fp8_.index()], thread % kRows, to[to_stage.index()], thread % kRows, thread / kRows);
     });
     arch::fence_async_proxy();
     __syncwarp();

@@ -1,4 +1,4 @@
-// The row warp brings each item's queries in, and takes an earlier item's output and LSE out.
+// The prefill kernel's epilogue warp. It loads each item's Q, and stores an earlier item's LSE and staged output.
 #pragma once
 
 #include "cuda/arch/tma.cuh"
@@ -48,9 +48,9 @@ class EpilogueWarp {
     return {parameters_.packing, problem_.rules, m_tile_of<kConfig>(consumer), 0};
   }
 
-  // A consumer's box, of a sequence that has `tokens` in the map's tensor.
-  HEEDFUL_DEVICE RaggedCoordinates corner_of(const RaggedTensorMap& map, const core::WorkItem& item, int consumer,
-                                             int32_t tokens) const {
+  // Returns the coordinates of a consumer's box, for a sequence that has `tokens` tokens in the map's tensor.
+  HEEDFUL_DEVICE RaggedCoordinates coordinates_of(const RaggedTensorMap& map, const core::WorkItem& item, int consumer,
+                                                  int32_t tokens) const {
     const int32_t before = m_tile_of<kConfig>(consumer) * parameters_.packing.queries;
     const int32_t count = min(max(tokens - item.first_query, 0) - before, parameters_.packing.queries);
     const int32_t token = item.rows.start + item.first_query + (count > 0 ? before : 0);
@@ -58,13 +58,14 @@ class EpilogueWarp {
   }
 
   HEEDFUL_DEVICE arch::BoxCoordinates query_box(const core::WorkItem& item, int consumer, int panel) const {
-    const RaggedCoordinates corner = corner_of(parameters_.q_map, item, consumer, item.len_k == 0 ? 0 : item.len_q);
+    const RaggedCoordinates corner =
+        coordinates_of(parameters_.q_map, item, consumer, item.len_k == 0 ? 0 : item.len_q);
     return panel_coordinates<kConfig.score_type()>(corner, panel);
   }
 
-  // With no item, this tells the consumers so. For one lane.
+  // One lane calls this. With a null item, it only tells the consumers that there are no more.
   HEEDFUL_DEVICE void load_queries(const Item* item) {
-    // A single buffer is free only at the last moment, so the trip to DRAM must come before.
+    // A single Q buffer is free only at the last moment, so a prefetch into L2 hides DRAM's latency.
     if (!kConfig.stages_output() && item != nullptr) {
 #pragma unroll 1
       for (int box = 0; box < kConfig.consumers * kQueryPanels; ++box) {
@@ -94,7 +95,7 @@ class EpilogueWarp {
     }
   }
 
-  // Returns when the item's buffer may be loaded again.
+  // Returns once the item's Q buffer may be loaded again.
   HEEDFUL_DEVICE void store_rows(const Item& finished) {
     const core::WorkItem& item = finished.work;
 #pragma unroll 1
@@ -116,7 +117,7 @@ class EpilogueWarp {
   }
 
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, int consumer) const {
-    const RaggedCoordinates corner = corner_of(parameters_.out_map, item, consumer, item.rows.count);
+    const RaggedCoordinates corner = coordinates_of(parameters_.out_map, item, consumer, item.rows.count);
     const uint32_t oldest = buffer_.advanced(1).index();
     const uint32_t source = shared_.q[oldest][consumer].address();
 #pragma unroll
@@ -129,7 +130,7 @@ class EpilogueWarp {
   const Parameters& parameters_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
-  PipelineState<kConfig.query_buffers> buffer_;  // of the item being loaded
+  PipelineState<kConfig.query_buffers> buffer_;  // the Q buffer of the item being loaded
   PipelineState<kLag> finished_;
 };
 

@@ -1,4 +1,5 @@
-// The Hopper prefill kernel: one persistent block per SM, whose warps each keep one role.
+// The Hopper prefill kernel: one persistent, warp-specialised CTA per SM. Its producer warpgroup has a scheduler warp,
+// an epilogue warp, and a warp each to load K and V. Another may convert FP8, and two or three are wgmma consumers.
 #pragma once
 
 #include "cuda/sm90/prefill/consumer.cuh"
@@ -14,7 +15,7 @@ inline constexpr int kThreads = (kConfig.producer_warpgroups() + kConfig.consume
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
-  // A thread's registers after the helpers have handed theirs over; all of them sum to at most the file's 512.
+  // These are registers per thread, after the producers have given theirs up. The warpgroups have at most 512 in all.
   constexpr int kProducerRegisters = kConfig.consumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
       (512 - (kConfig.producer_warpgroups() * kProducerRegisters)) / kConfig.consumers / 8 * 8;
@@ -47,7 +48,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     arch::claim_registers_up_to<kConsumerRegisters>();
     Consumer<kConfig, kConsumerRegisters>(parameters, shared, consumer, warp % kWarpgroupWarps).run();
   }
-  // A block's barriers must outlive its partner's last arrival on them.
+  // A CTA's barriers must outlive the last arrival from the other CTA of its cluster.
   if (parameters.cluster > 1) arch::cluster_sync();
 }
 

@@ -50,13 +50,13 @@ bool fits(const Config& config, const core::Shape& shape) {
   return shape.dim <= config.dim && shape.dim_v <= (config.dim >= 256 ? config.dim : config.dim_v);
 }
 
-// The most heads of one KV head that fill a slab exactly. They then share each load of K and V, and a causal item spans
-// fewer queries, so less of its last tile is hidden.
+// Packs the most heads of one KV head that fill an M tile exactly. They then share each load of K and V, and a causal
+// item spans fewer queries, so less of its last tile is masked.
 core::GqaPacking pack_gqa(int32_t gqa_ratio) {
   return core::GqaPacking::of(std::gcd(gqa_ratio, kMTileRows), kMTileRows);
 }
 
-// An item of twice the size may end in a slab with no queries, and has a longer diagonal.
+// A cluster's item is twice as large, so it may end in an M tile with no queries, and its causal diagonal is longer.
 bool wastes_little(const core::Problem& problem, const Config& config, int32_t cluster_queries) {
   constexpr int32_t kLongTokens = 4096;
   const core::Batching& batching = problem.batching;
@@ -69,8 +69,8 @@ bool wastes_little(const core::Problem& problem, const Config& config, int32_t c
   return tokens >= kLongTokens && (cluster_queries <= config.tile_keys || has_short_diagonal);
 }
 
-// A pair halves the reads of L2, which saves power and so gains 1 to 3% where there are many items. It also halves each
-// block's boxes, which are many with pages: of 16 tokens, TMA cannot keep up otherwise.
+// Multicast in a cluster of two halves the reads of L2, which saves power and so gains 1 to 3% where there are many
+// items. It also halves the boxes that each CTA issues, without which TMA cannot keep up with pages of 16 tokens.
 bool pays_to_multicast(const core::Problem& problem, const Config& config, core::GqaPacking packing, int32_t sms) {
   const core::Batching& batching = problem.batching;
   const int32_t cluster_queries = 2 * config.consumers * packing.queries;
@@ -94,13 +94,14 @@ Choice tile_call(const Instance& instance, const core::Problem& problem, int32_t
   return {&instance, packing, tiling, cluster, value_slices, must_gather(problem, config)};
 }
 
-// Exact for a uniform batch.
+// This bound is exact for a uniform batch.
 int64_t max_items(const core::Batching& batching, plan::PrefillTiling tiling) {
   const int64_t blocks = tiling.blocks(batching.q_tokens);
   return tiling.head_groups * (batching.cu_seqlens_q ? blocks + batching.batch : blocks * batching.batch);
 }
 
-// Where the lengths are on the device, the plan decides, but only in a call with too few queries to fill the GPU.
+// Only a call with too few queries to fill the GPU is split. If its lengths are on the device, the plan picks the
+// splits.
 void choose_splits(const core::Problem& problem, Choice& choice, int32_t sms) {
   const core::Batching& batching = problem.batching;
   const int32_t clusters = sms / choice.cluster;
@@ -116,8 +117,8 @@ void choose_splits(const core::Problem& problem, Choice& choice, int32_t sms) {
   choice.max_partials = plan::kMaxSplitRounds * clusters;
 }
 
-// An item of two slabs takes five sixths of the time of one of three. So a third consumer loses where the sequences, or
-// the last wave of items, would leave it idle.
+// An item of two M tiles takes five sixths of the time of one of three. So a third consumer loses where the sequences,
+// or the last wave of items, would leave it idle.
 Choice choose_consumers(const core::Problem& problem, const Choice& usual, int32_t sms) {
   const Config& config = usual.instance->config;
   if (config.consumers == 2 || problem.scheduling.batch_invariant) return usual;
@@ -135,9 +136,9 @@ Choice choose_consumers(const core::Problem& problem, const Choice& usual, int32
   return 5 * waves(smaller) <= 6 * waves(usual) ? smaller : usual;
 }
 
-// That the parts of a call may fill, where `blocks` run it.
-size_t max_m_tiles(const Config& config, int32_t blocks) {
-  return size_t{plan::kMaxSplitRounds} * blocks * config.consumers;
+// Returns the most M tiles that a call's partials can fill, when `ctas` CTAs run it.
+size_t max_m_tiles(const Config& config, int32_t ctas) {
+  return size_t{plan::kMaxSplitRounds} * ctas * config.consumers;
 }
 
 PartialSpace lay_out_partials(std::byte* memory, const Config& config, int32_t sms) {
@@ -161,7 +162,7 @@ std::optional<Choice> choose(const core::Problem& problem, int32_t sms) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     Choice choice = tile_call(instance, problem, sms);
-    // Items are counted in 32 bits, with room for each worker's last draw.
+    // Items are counted in 32 bits, with room for each cluster's last increment of the counter.
     if (max_items(problem.batching, choice.tiling) > core::kMaxTokens / 2) return {};
     choose_splits(problem, choice, sms);
     if (choice.max_partials == 0) return choose_consumers(problem, choice, sms);
@@ -178,7 +179,7 @@ size_t partial_space_bytes(const core::Problem& problem, int32_t sms) {
     if (!takes_inputs(config, problem) || !fits(config, problem.shape)) continue;
     const size_t m_tiles = max_m_tiles(config, sms);
     max_bytes = core::max(max_bytes, m_tiles * (config.m_tile_partial_bytes() + gpu::kCounterBytes));
-    if (config.general) break;  // it takes whatever those before it do not
+    if (config.general) break;  // a general kernel takes every call that those before it do not
   }
   return gpu::whole_lines(max_bytes);
 }
@@ -189,14 +190,14 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t sms, con
   const core::Shape& shape = problem.shape;
   const auto unsplit_items = static_cast<int32_t>(max_items(problem.batching, choice.tiling));
   const int32_t items =
-      plan != nullptr ? unsplit_items + choice.max_partials : unsplit_items * choice.splits;  // at most
+      plan != nullptr ? unsplit_items + choice.max_partials : unsplit_items * choice.splits;  // an upper bound
   const int32_t clusters = core::min(sms / choice.cluster, items);
-  // Items of a tile or two differ too little to be worth a draw each.
+  // Dynamic scheduling costs an atomic per item, and items of a tile or two differ too little to repay that.
   const bool all_short = problem.batching.uniform() && problem.batching.max_len_k <= 2 * config.tile_keys;
-  const bool draws = !has_equal_items(problem) && !all_short && items > clusters;
-  // Sink tokens can add a tile, so half of a segment is safely one.
+  const bool is_dynamic = !has_equal_items(problem) && !all_short && items > clusters;
+  // Sink tokens can add a tile, so only keys that fill half a segment are sure to fit in one.
   const bool has_one_segment = problem.batching.max_len_k <= plan::kSegmentKeys / 2;
-  const bool knows_all_items = !draws && plan == nullptr && !core::has_lookups(problem) && has_one_segment;
+  const bool knows_all_items = !is_dynamic && plan == nullptr && !core::has_lookups(problem) && has_one_segment;
   const bool gathers = choice.gathers;
   const bool in_chunks = stores_in_chunks(problem);
   const BoxShape row_box{choice.packing.heads, choice.packing.queries};
@@ -221,7 +222,7 @@ void launch(const core::Problem& problem, const Choice& choice, int32_t sms, con
       .output_in_chunks = in_chunks,
       .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
       .plan = plan,
-      .counter = draws ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
+      .counter = is_dynamic ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
       .partial_space = choice.max_partials != 0 ? lay_out_partials(partial_space, config, sms) : PartialSpace{},
       .errors = execution.errors,
       .problem = problem,

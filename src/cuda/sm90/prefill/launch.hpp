@@ -1,4 +1,4 @@
-// The host's side of the prefill kernel: which instance runs, and how a call is cut into its items.
+// The host's side of the prefill kernel: which instance runs, and how a call is divided into items.
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ struct Choice {
   int32_t cluster;
   int32_t value_slices;
   bool gathers;
-  int32_t splits = 1;        // of each item's keys, in a uniform batch
-  int32_t max_partials = 0;  // for parts; 0 if there are none, whatever the lengths
+  int32_t splits = 1;        // splits per block, in a uniform batch
+  int32_t max_partials = 0;  // 0 if nothing is split, whatever the lengths
 
   void describe(std::string& name) const {
     if (cluster > 1) name += " multicast";
@@ -23,17 +23,17 @@ struct Choice {
     if (gathers) name += " gathered";
   }
 
-  // A plan's work list depends on these, beyond the call's options.
+  // Encodes what a plan's work list depends on, beyond the call's options.
   int64_t plan_shape() const {
     return (int64_t{tiling.head_groups} << 32U) | (tiling.queries << 2U) | ((cluster - 1) << 1U) |
            (max_partials != 0 ? 1 : 0);
   }
 };
 
-// Nothing if no instance can take the call. `sms` are those that it may use.
+// Returns nothing if no instance can take the call. `sms` is the number of SMs that the kernel may use.
 std::optional<Choice> choose(const core::Problem& problem, int32_t sms);
 
-// Enough for any instance that the call, or a smaller one, may get: addresses and sizes have a say in that.
+// The size covers every instance that this call or a smaller one may get, since addresses and sizes affect the choice.
 size_t partial_space_bytes(const core::Problem& problem, int32_t sms);
 
 // `plan` is null for a uniform batch.

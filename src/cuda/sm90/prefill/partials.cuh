@@ -1,5 +1,5 @@
-// Where a consumer meets those that have the same rows and other keys. Each writes its sums to the workspace just as
-// they lie in its registers, and the last to do so adds them all up, in a fixed order.
+// The prefill kernel's split-KV combine. Each consumer writes its accumulator to the workspace in register order, and
+// the last of its split group to do so combines all the partials, in a fixed order.
 #pragma once
 
 #include "cuda/common/shared_counter.cuh"
@@ -8,7 +8,7 @@
 
 namespace heedful::sm90::prefill {
 
-// For a whole consumer warpgroup.
+// A whole consumer warpgroup uses this together.
 template <Config kConfig>
 class SplitGroup {
  public:
@@ -23,9 +23,9 @@ class SplitGroup {
         first_m_tile_((split_.first_partial * parameters.cluster * kConfig.consumers) +
                       (m_tile_of<kConfig>(consumer) * split_.count)) {}
 
-  static HEEDFUL_DEVICE bool counts() { return thread() == 0; }
+  static HEEDFUL_DEVICE bool is_counter_thread() { return thread() == 0; }
 
-  // Returns whether this part was the last.
+  // Writes this split's partial, and returns whether it was the last of its split group.
   HEEDFUL_DEVICE bool write(const Accumulator& acc, const States& states, const uint64_t& start_time) const {
     float4* const words = words_of(split_.own);
     words[0] = {states[0].row_max, states[0].row_sum, states[1].row_max, states[1].row_sum};
@@ -35,10 +35,11 @@ class SplitGroup {
       words[(1 + word) * arch::kWarpgroupThreads] = {four[0], four[1], four[2], four[3]};
     }
     gpu::SharedCounter& counter = space_.counters[first_m_tile_];
-    if (counts()) counter.join(split_.count, start_time);
+    if (is_counter_thread()) counter.join(split_.count, start_time);
     arch::named_barrier_sync(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads);
-    const bool is_last = arch::named_barrier_any(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads,
-                                                 counts() && counter.draw(split_.count, errors_) == split_.count - 1);
+    const bool is_last =
+        arch::named_barrier_any(own_barrier<kConfig>(consumer_), arch::kWarpgroupThreads,
+                                is_counter_thread() && counter.draw(split_.count, errors_) == split_.count - 1);
     // Unless ptxas can see that a warp branches as one, the whole consumer loses its uniform registers.
     return __all_sync(arch::kAllLanes, is_last) != 0;
   }
@@ -65,7 +66,7 @@ class SplitGroup {
   }
 
  private:
-  static constexpr int kAccWords = kConfig.dim_v / 8;  // of a thread, after one for its rows' states
+  static constexpr int kAccWords = kConfig.dim_v / 8;  // float4s per thread, after one for its rows' states
   static_assert(kConfig.m_tile_partial_bytes() == (1 + kAccWords) * arch::kWarpgroupThreads * sizeof(float4));
 
   static HEEDFUL_DEVICE uint32_t thread() { return threadIdx.x % arch::kWarpgroupThreads; }

@@ -1,4 +1,4 @@
-// The loader warps. K and V each have their own, so that neither waits for the other's buffer.
+// The prefill kernel's producer warps. K and V each have their own, so that neither waits for the other's stage.
 #pragma once
 
 #include "cuda/arch/tma.cuh"
@@ -27,7 +27,7 @@ class Producer {
 
  private:
   static constexpr bool kIs16Bit = kKeys ? kConfig.inputs == Inputs::k16Bit : !kConfig.converts_values();
-  static constexpr DType kStoredType = kIs16Bit ? kConfig.type : DType::kE4M3;  // by size
+  static constexpr DType kStoredType = kIs16Bit ? kConfig.type : DType::kE4M3;  // only its size matters
 
   HEEDFUL_DEVICE const RaggedTensorMap& map() const { return kKeys ? parameters_.k_map : parameters_.v_map; }
   HEEDFUL_DEVICE bool reads_copy() const { return kKeys && plan::reads_key_copy(problem_); }
@@ -37,7 +37,7 @@ class Producer {
     if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
     arch::pdl_wait();
     ItemReader<kConfig> reader;
-    PipelineState<kStages> cursor;
+    PipelineState<kStages> stage;
     TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
     for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const core::WorkItem& work = item->work;
@@ -46,24 +46,24 @@ class Producer {
       const auto keys_of = [&](int iteration) {
         return work.tiles.at(tile_of_iteration<kConfig>(iteration, iterations), kConfig.tile_keys);
       };
-      for (int iteration = 0; iteration < iterations; ++iteration, cursor.advance()) {
-        if (kKeys && iteration == max(iterations - kNoticeTiles, 0) && arch::lane() == 0)
+      for (int iteration = 0; iteration < iterations; ++iteration, stage.advance()) {
+        if (kKeys && iteration == max(iterations - kLookaheadTiles, 0) && arch::lane() == 0)
           shared_.item_wanted[item - shared_.items].arrive();
         if (kConfig.general && !kKeys) prefetch_score_tensors(work, keys_of(iteration));
-        StageBarriers& barriers = stage_barriers[cursor.index()];
+        StageBarriers& barriers = stage_barriers[stage.index()];
         if (parameters_.gathers) {
-          gather_rows(tiles[cursor.index()], barriers, cursor.phase(), work, keys_of(iteration));
+          gather_rows(tiles[stage.index()], barriers, stage.phase(), work, keys_of(iteration));
           continue;
         }
-        // The scheduler has checked the pages: a spoiled item has no keys.
+        // The scheduler has checked the pages, and a poisoned item has no keys.
         boxes.advance(problem_.batching, work, reads_copy(), iteration, iterations, keys_of);
-        barriers.empty.wait(cursor.phase() ^ 1U);
-        boxes.template load<kStoredType>(tiles[cursor.index()], barriers.full, first_channel, parameters_.cluster);
+        barriers.empty.wait(stage.phase() ^ 1U);
+        boxes.template load<kStoredType>(tiles[stage.index()], barriers.full, first_channel, parameters_.cluster);
       }
     }
   }
 
-  // The consumers read these straight into registers, and cannot afford the trip to DRAM.
+  // The consumers read the bias and mask straight into registers, and cannot afford DRAM's latency.
   HEEDFUL_DEVICE void prefetch_score_tensors(const core::WorkItem& item, const core::KeyTile& keys) const {
     const core::Scoring& scoring = problem_.scoring;
     if (!scoring.bias && !scoring.mask) return;

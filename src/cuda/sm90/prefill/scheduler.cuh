@@ -1,4 +1,4 @@
-// The scheduler warp: draws item numbers, and turns each into a WorkItem for the other warps.
+// The prefill kernel's tile scheduler: a warp that takes item indices, and turns each into an Item for the other warps.
 #pragma once
 
 #include "core/lookups.hpp"
@@ -9,7 +9,8 @@
 
 namespace heedful::sm90::prefill {
 
-// The last entry that starts at or before item `index`. Numbers only grow, so the search goes on from `entry`.
+// Returns the plan's last entry that starts at or before item `index`. Indices only grow, so the search resumes at
+// `entry`.
 HEEDFUL_DEVICE int32_t find_entry(const plan::PrefillPlan& plan, int32_t entry, int32_t index) {
   for (int passed = arch::kWarpThreads; passed == arch::kWarpThreads; entry += passed) {
     const int32_t probe = entry + 1 + arch::lane();
@@ -18,7 +19,7 @@ HEEDFUL_DEVICE int32_t find_entry(const plan::PrefillPlan& plan, int32_t entry, 
   return entry;
 }
 
-// Returns the number of the uncut item. Parts that read the same keys run together.
+// Fills in `split`, and returns the unsplit item's index. Splits that read the same keys run together.
 HEEDFUL_DEVICE int32_t place_split(plan::PrefillSplit& split, int32_t index, int32_t unsplit_items) {
   if (split.count == 1) return index;
   split.own = index / unsplit_items;
@@ -27,12 +28,12 @@ HEEDFUL_DEVICE int32_t place_split(plan::PrefillSplit& split, int32_t index, int
   return index;
 }
 
-// Fills in the item's sequence, queries, heads, channels and part. For one lane.
+// Fills in the item's sequence, queries, heads, channels and split. One lane calls this.
 template <Config kConfig>
 HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillSplit& split, const Parameters& parameters,
                                int32_t entry, int32_t index) {
   const plan::PrefillTiling tiling = parameters.tiling;
-  // Without a plan, the whole batch is ordered as one run of columns.
+  // Without a plan, the head groups of the whole batch are ordered as one list.
   int32_t first_sequence = 0;
   int32_t head_groups = tiling.head_groups * parameters.problem.batching.batch;
   int32_t rows = parameters.problem.batching.q_tokens;
@@ -56,7 +57,7 @@ HEEDFUL_DEVICE void place_item(core::WorkItem& item, plan::PrefillSplit& split, 
   item.kv_head = head_group / parameters.order.head_groups_per_kv_head;
 }
 
-// Fills in the item's lengths, and `sequence`. For one lane.
+// Fills in the item's lengths, and `sequence`. One lane calls this.
 HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, core::Sequence& sequence, const Parameters& parameters,
                                  int32_t entry, const bool& bad_offsets) {
   const core::Batching& batching = parameters.problem.batching;
@@ -67,7 +68,7 @@ HEEDFUL_DEVICE void resolve_item(core::WorkItem& item, core::Sequence& sequence,
   gpu::record_fault(parameters.errors, sequence.fault);
 }
 
-// For the whole warp.
+// The whole warp checks the sequence's index data.
 HEEDFUL_DEVICE bool has_bad_lookups(const Parameters& parameters, int32_t index, const core::Sequence& sequence) {
   const core::Problem& problem = parameters.problem;
   if (!core::has_lookups(problem) || sequence.fault) return static_cast<bool>(sequence.fault);
@@ -77,7 +78,7 @@ HEEDFUL_DEVICE bool has_bad_lookups(const Parameters& parameters, int32_t index,
   return __any_sync(arch::kAllLanes, static_cast<bool>(fault)) != 0;
 }
 
-// Fills in the rest. For one lane.
+// Fills in the rest of the item. One lane calls this.
 template <Config kConfig>
 HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters, int32_t segment) {
   const core::Problem& problem = parameters.problem;
@@ -85,7 +86,7 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters, int3
   core::assign_keys(work, problem.rules, parameters.tiling.queries, parameters.key_grid, kConfig.tile_keys);
   if constexpr (kConfig.has_split_kv) {
     if (item.split.count > 1 && !plan::keep_split(work, item.split, kConfig.tile_keys)) {
-      work.rows.count = work.len_q = work.len_k = 0;  // it writes no rows
+      work.rows.count = work.len_q = work.len_k = 0;  // a surplus split writes no rows
       core::give_hidden_tile(work);
       item.split = {};
     }
@@ -96,7 +97,7 @@ HEEDFUL_DEVICE void complete_item(Item& item, const Parameters& parameters, int3
   item.tiles = work.tiles.count();
   item.scale = tile::ScoreScale::of(problem, work);
   item.inner = kConfig.general || item.scale.factor == 1.0F ? work.inner : core::TileRange{};
-  item.has_plain_rows = !problem.scoring.sink_logits && work.poisoned == 0 && work.len_q == work.rows.count ? 1 : 0;
+  item.has_simple_rows = !problem.scoring.sink_logits && work.poisoned == 0 && work.len_q == work.rows.count ? 1 : 0;
   item.first_window = core::first_window_of(work, problem.rules);
   item.out_factor = tile::output_scale(problem.scales, work);
 }
@@ -106,39 +107,39 @@ HEEDFUL_DEVICE int32_t count_clusters(const Parameters& parameters) {
   return parameters.plan != nullptr ? min(launched, parameters.plan->clusters) : launched;
 }
 
-// The item after `index` for this worker, or `index` again while it has segments left. For one lane.
+// Returns this cluster's item after `index`, or `index` again while that has segments left. One lane calls this.
 template <Config kConfig>
-HEEDFUL_DEVICE int32_t draw_index(const Parameters& parameters, Shared<kConfig>& shared, ItemState<kConfig> cursor,
-                                  int32_t index, int32_t items) {
+HEEDFUL_DEVICE int32_t take_next_index(const Parameters& parameters, Shared<kConfig>& shared,
+                                       ItemState<kConfig> item_state, int32_t index, int32_t items) {
   const int32_t clusters = count_clusters(parameters);
-  const bool has_ended = shared.items[cursor.index()].segment.is_last;
+  const bool has_ended = shared.items[item_state.index()].segment.is_last;
   if (parameters.counter == nullptr) return has_ended ? index + clusters : index;
-  Barrier& received = shared.index_received[cursor.index()];
-  int32_t& mailbox = shared.drawn_index[cursor.index()];
+  Barrier& received = shared.index_received[item_state.index()];
+  int32_t& mailbox = shared.next_index[item_state.index()];
   if (arch::cluster_rank() != 0) {
     received.arrive_expecting(sizeof(mailbox));
-    received.wait(cursor.phase());
+    received.wait(item_state.phase());
     return mailbox;
   }
-  // Each item is followed by one draw.
-  const int32_t drawn = has_ended ? clusters + parameters.counter->draw_number(items, parameters.errors) : index;
-  if (parameters.cluster > 1) received.send(&mailbox, drawn, 1);
-  return drawn;
+  // The counter is incremented once after each item, so `items` times in all.
+  const int32_t next = has_ended ? clusters + parameters.counter->draw_number(items, parameters.errors) : index;
+  if (parameters.cluster > 1) received.send(&mailbox, next, 1);
+  return next;
 }
 
-// A short item cannot give enough notice, so the one before it does.
+// Waits until the K producer asks for the next item. A short item would ask too late, so the item before asks for it.
 template <Config kConfig>
-HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemState<kConfig> cursor) {
+HEEDFUL_DEVICE void wait_until_wanted(Shared<kConfig>& shared, ItemState<kConfig> item_state) {
   if constexpr (Shared<kConfig>::kSpareStages > 0 && kConfig.stages_output()) {
-    const ItemState<kConfig> previous = cursor.advanced((2 * kConfig.item_stages()) - 1);
+    const ItemState<kConfig> previous = item_state.advanced((2 * kConfig.item_stages()) - 1);
     shared.item_wanted[previous.index()].wait(previous.phase());
-    if (shared.items[cursor.index()].tiles < kNoticeTiles) return;
+    if (shared.items[item_state.index()].tiles < kLookaheadTiles) return;
   }
-  shared.item_wanted[cursor.index()].wait(cursor.phase());
+  shared.item_wanted[item_state.index()].wait(item_state.phase());
 }
 
-// An item takes a lane longer than a tile or two take the consumers. So where a worker's items are known beforehand,
-// are short and have no index data to check, several lanes work out one each.
+// Working out an item takes a lane longer than a tile or two take the consumers. So where a cluster's items are known
+// beforehand, are short and have no index data to check, several lanes work out one each.
 template <Config kConfig>
 HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>& shared) {
   const core::Problem& problem = parameters.problem;
@@ -148,7 +149,7 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
   const bool reads_scales =
       problem.scales.q.table || problem.scales.k.table || problem.scales.v.table || problem.scales.out.table;
   if (parameters.plan != nullptr || core::has_lookups(problem) || reads_scales) arch::pdl_wait();
-  // After any wait, so that a decode kernel that follows need not wait at all.
+  // This follows any PDL wait, so that a decode kernel launched next need not wait at all.
   arch::pdl_launch_dependents();
   const int32_t items = parameters.plan != nullptr ? parameters.plan->items : parameters.items;
 
@@ -157,37 +158,37 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
                                                                          arch::lane(), arch::kWarpThreads));
   __syncwarp();
 
-  ItemState<kConfig> cursor;
+  ItemState<kConfig> item_state;
   int32_t entry = 0;
   auto index = static_cast<int32_t>(blockIdx.x) / parameters.cluster;
   if (index >= count_clusters(parameters)) index = items;
-  for (bool first = true; index < items; first = false, cursor.advance()) {
+  for (bool first = true; index < items; first = false, item_state.advance()) {
     if (parameters.plan != nullptr) entry = find_entry(*parameters.plan, entry, index);
     const int own = arch::lane() % kAtOnce;
     const int32_t own_index = index + (own * count_clusters(parameters));
     const bool fills = arch::lane() < (kAtOnce > 1 ? parameters.items_at_once : 1) && own_index < items;
-    const uint32_t stage = cursor.advanced(own).index();
+    const uint32_t stage = item_state.advanced(own).index();
     Item& item = shared.items[stage];
     if (fills) {
       place_item<kConfig>(item.work, item.split, parameters, entry, own_index);
       resolve_item(item.work, shared.sequences[own], parameters, entry, shared.bad_offsets);
     }
     __syncwarp();
-    const Item& previous = shared.items[cursor.previous_index()];
-    const int32_t sequence = shared.items[cursor.index()].work.sequence;
+    const Item& previous = shared.items[item_state.previous_index()];
+    const int32_t sequence = shared.items[item_state.index()].work.sequence;
     const bool poisoned = !first && previous.work.sequence == sequence
                               ? previous.work.poisoned != 0
                               : has_bad_lookups(parameters, sequence, shared.sequences[0]);
     __syncwarp();
     if (fills) {
-      item.work.poisoned = poisoned ? 1 : 0;  // never where several lanes fill
+      item.work.poisoned = poisoned ? 1 : 0;  // never set where several lanes fill items
       complete_item<kConfig>(item, parameters, first || previous.segment.is_last ? 0 : previous.segment.index + 1);
       shared.item_ready[stage].arrive();
     }
     if constexpr (kAtOnce > 1) {
       __syncwarp();
       const int last = __popc(__ballot_sync(arch::kAllLanes, fills)) - 1;
-      cursor = cursor.advanced(last);
+      item_state = item_state.advanced(last);
       index += last * count_clusters(parameters);
     }
     if (leads) {
@@ -195,15 +196,15 @@ HEEDFUL_DEVICE void schedule_items(const Parameters& parameters, Shared<kConfig>
         arch::pdl_wait();
         parameters.counter->join(items, arch::nanoseconds());
       }
-      wait_until_wanted(shared, cursor);
-      index = draw_index(parameters, shared, cursor, index, items);
+      wait_until_wanted(shared, item_state);
+      index = take_next_index(parameters, shared, item_state, index, items);
     }
     __syncwarp();
     index = arch::uniform(index);
   }
   if (leads) {
-    shared.items[cursor.index()].tiles = 0;
-    shared.item_ready[cursor.index()].arrive();
+    shared.items[item_state.index()].tiles = 0;
+    shared.item_ready[item_state.index()].arrive();
   }
 }
 

@@ -1,4 +1,4 @@
-// The prefill kernel's shared memory, and the barriers through which its warps meet.
+// The prefill kernel's shared memory and barriers.
 #pragma once
 
 #include "core/softmax_state.hpp"
@@ -18,21 +18,21 @@ using core::DType;
 // Every instruction that a consumer spends between items is time that the tensor core idles, so the scheduler works
 // out what it can beforehand.
 struct alignas(16) Item {
-  int32_t tiles;           // 0 after the last item
-  core::TileRange inner;   // tiles that skip the masking step, which in a plain kernel also applies the scale's factor
-  int32_t has_plain_rows;  // each row that is stored is its sums times `out_factor` over its weights' total
+  int32_t tiles;            // 0 after the last item
+  core::TileRange inner;    // these tiles skip masking, which in a plain kernel also applies the scale's factor
+  int32_t has_simple_rows;  // every stored row is just its accumulator times `out_factor` over `row_sum`
   core::KeyRange first_window;
   tile::ScoreScale scale;
   float out_factor;
-  plan::Segment segment;     // the others come just before and after it, in this block
-  plan::PrefillSplit split;  // only a last segment is one
-  bool is_stored[4];         // by consumer: false once it has left its rows to another part
+  plan::Segment segment;     // the same rows' other segments are the adjacent items of this CTA
+  plan::PrefillSplit split;  // only a last segment counts as a split
+  bool is_stored[4];         // per consumer: false if another split will combine and store its rows
   core::WorkItem work;
 };
 
-// The next item is drawn when the K loader has this many tiles left: enough to hide the scheduler's work and the trip
-// to DRAM for Q. Drawing no earlier than needed is what makes longest-first end level.
-inline constexpr int kNoticeTiles = 5;
+// The scheduler takes the next item when the K producer has this many tiles left: enough to hide the scheduler's work
+// and Q's DRAM latency. Taking it no earlier is what lets the longest-first order end all CTAs together.
+inline constexpr int kLookaheadTiles = 5;
 
 template <Config kConfig>
 using ItemState = PipelineState<kConfig.item_stages()>;
@@ -43,10 +43,10 @@ struct Shared {
   static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kFp8Stages = 2;
-  // Items need no barrier for their release. The scheduler runs one item ahead of the K loader, which is ahead of the
-  // slowest consumer by the tiles in its rings, and one that waits for a stage. Those before that consumer's may be
-  // still leaving. With a slot and a buffer for Q to spare, the scheduler may run two items ahead, and with
-  // a slot for each it may work out several at once.
+  // Item stages need no `empty` barrier, because there are enough of them. The scheduler runs one item ahead of the K
+  // producer. That is ahead of the slowest consumer by the tiles in its stages, and one that waits for a stage. The
+  // items before that consumer's may still be being stored. With an item stage and a Q buffer to spare, the scheduler
+  // may run two items ahead, and with a spare stage for each it may work out several items at once.
   static constexpr int kItemStages = kConfig.item_stages();
   static constexpr int kSpareStages =
       kItemStages - 3 - kConfig.output_lag() - kConfig.key_stages - (kConfig.converts_keys() ? kFp8Stages : 0);
@@ -65,24 +65,25 @@ struct Shared {
   [[no_unique_address]] arch::Tiles<Fp8Tile<kConfig.dim>, kConfig.converts_keys() ? kFp8Stages : 0> fp8_k;
   [[no_unique_address]] arch::Tiles<Fp8Tile<kConfig.dim_v>, kConfig.converts_values() ? kFp8Stages : 0> fp8_v;
 
-  // A loader arrives once, with the bytes. A warp that reads or widens arrives once, in both blocks of a pair.
+  // A producer arrives once, with the byte count. A warp that reads or converts arrives once in each CTA of a cluster.
   StageBarriers q_barriers[kConfig.query_buffers][kConfig.consumers];  // also hands the consumer its item
   StageBarriers k_barriers[kConfig.key_stages];
   StageBarriers v_barriers[kConfig.value_stages];
   StageBarriers fp8_k_barriers[kFp8Stages];
   StageBarriers fp8_v_barriers[kFp8Stages];
-  Barrier rows_finished[kConfig.output_lag()]
-                       [kConfig.consumers];  // consumer -> row warp: `states`, and a staged output
+  // A consumer tells the epilogue warp here that `states`, and any staged output, are ready.
+  Barrier rows_finished[kConfig.output_lag()][kConfig.consumers];
   core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
   Item items[kItemStages];
-  core::Sequence sequences[kConfig.max_items_at_once()];  // these two are the scheduler's own, for want of registers
+  // `sequences` and `bad_offsets` are private to the scheduler, which has no registers for them.
+  core::Sequence sequences[kConfig.max_items_at_once()];
   bool bad_offsets;
   uint64_t start_times[kConfig.consumers];  // for gpu::SharedCounter::join
-  int32_t drawn_index[kItemStages];
-  Barrier item_wanted[kItemStages];     // K loader -> scheduler
-  Barrier index_received[kItemStages];  // a pair's first scheduler -> its second, with drawn_index's bytes
-  Barrier item_ready[kItemStages];      // scheduler -> the other helper warps
+  int32_t next_index[kItemStages];
+  Barrier item_wanted[kItemStages];     // K producer -> scheduler
+  Barrier index_received[kItemStages];  // a cluster's first scheduler -> its second, with `next_index`
+  Barrier item_ready[kItemStages];      // scheduler -> the other warps of the producer warpgroups
 
   HEEDFUL_DEVICE void init_barriers(int cluster) {
     const int readers = cluster * kConfig.consumers * kWarpgroupWarps;
@@ -104,35 +105,35 @@ struct Shared {
   }
 };
 
-// A helper warp's way through the items that the scheduler publishes.
+// Reads the scheduler's items in order, for a warp of a producer warpgroup.
 template <Config kConfig>
 class ItemReader {
  public:
-  // Null after the last.
+  // Returns null after the last item.
   HEEDFUL_DEVICE const Item* next(Shared<kConfig>& shared) {
-    shared.item_ready[cursor_.index()].wait(cursor_.phase());
-    const Item& item = shared.items[cursor_.index()];
-    cursor_.advance();
+    shared.item_ready[state_.index()].wait(state_.phase());
+    const Item& item = shared.items[state_.index()];
+    state_.advance();
     return arch::uniform(item.tiles) == 0 ? nullptr : &item;
   }
 
  private:
-  ItemState<kConfig> cursor_;
+  ItemState<kConfig> state_;
 };
 
-// General kernels go backwards, so that under ALiBi the highest scores come first and the reference need not move.
+// General kernels take the tiles backwards, so that under ALiBi the highest scores come first and `row_max` stays put.
 template <Config kConfig>
 HEEDFUL_DEVICE int tile_of_iteration(int iteration, int tiles) {
   return kConfig.general ? tiles - 1 - iteration : iteration;
 }
 
-// The named barrier of a consumer's own warps. Those before it are for taking turns.
+// Returns the named barrier of one consumer's warps. The lower numbers are for ping-pong.
 template <Config kConfig>
 HEEDFUL_DEVICE int own_barrier(int consumer) {
   return 1 + kConfig.consumers + consumer;
 }
 
-// Which of an item's slabs a consumer of this block has.
+// Returns which of an item's M tiles a consumer of this CTA has.
 template <Config kConfig>
 HEEDFUL_DEVICE int m_tile_of(int consumer) {
   return (arch::cluster_rank() * kConfig.consumers) + consumer;

@@ -48,7 +48,7 @@ int64_t rows_of(const core::Problem& problem) {
 }  // namespace
 
 size_t value_copy_bytes(const core::Problem& problem) {
-  // The copy takes as long as it saves at about 1500 rows that see a key, and a causal mask hides it from half of them.
+  // The copy breaks even when about 1500 rows see each key, and a causal mask hides a key from half of the rows.
   constexpr int64_t kMinRows = 4096;
   const core::Batching& batching = problem.batching;
   const bool pays = !problem.rules.is_local() && int64_t{batching.max_len_q} * problem.shape.gqa_ratio() >= kMinRows;

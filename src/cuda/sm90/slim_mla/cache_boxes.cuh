@@ -1,5 +1,5 @@
-// An item's tiles as boxes of TMA: one for a tile's latents, and one for its ropes. With a box for each
-// panel, one warp could hardly keep up with memory.
+// The TMA loads of an item's tiles: one box for a tile's latents, and one for its ropes. With a box for each panel, one
+// warp could hardly keep up with memory.
 #pragma once
 
 #include "cuda/pipeline/tma_boxes.cuh"
@@ -7,16 +7,17 @@
 
 namespace heedful::sm90::slim_mla {
 
-// For one warp. Each lane has one of 32 tiles, and issues its boxes.
+// A whole warp uses this. Each lane looks up one of 32 consecutive tiles, and issues that tile's loads.
 template <core::DType kType>
 class CacheBoxes {
  public:
   HEEDFUL_DEVICE CacheBoxes(const Parameters& parameters, const core::Problem& problem)
       : parameters_(parameters), problem_(problem) {}
 
-  static HEEDFUL_DEVICE bool has(int iteration) { return arch::lane() == (iteration & (arch::kWarpThreads - 1)); }
+  static HEEDFUL_DEVICE bool lane_owns(int iteration) { return arch::lane() == (iteration & (arch::kWarpThreads - 1)); }
 
-  // Moves on to the item's tile `iteration`. Returns the fault of a page that it has looked up, whose boxes read zeros.
+  // Moves on to the item's tile `iteration`. If the lane finds a bad page, it returns the fault, and its boxes read
+  // zeros.
   HEEDFUL_DEVICE core::Fault advance(const gpu::DecodeItem& item, int iteration) {
     if (iteration % arch::kWarpThreads != 0) return {};
     const core::Batching& batching = problem_.batching;
@@ -36,17 +37,17 @@ class CacheBoxes {
     return {};
   }
 
-  // These are for the lane that has the tile.
+  // Only the lane that owns the tile calls these three.
   HEEDFUL_DEVICE void load_latents(Tile& tile, arch::Barrier& full, arch::Reuse reuse) const {
-    arch::tma_load(tile.address(), parameters_.latent_map.map, latent_corner(), full, reuse);
+    arch::tma_load(tile.address(), parameters_.latent_map.map, latent_coordinates(), full, reuse);
   }
   HEEDFUL_DEVICE void load_ropes(Panel& tile, arch::Barrier& full, arch::Reuse reuse) const {
     arch::tma_load(tile.address(), parameters_.rope_map.map, panel_coordinates<kType>(ropes_, 0), full, reuse);
   }
-  HEEDFUL_DEVICE void prefetch_latents() const { arch::tma_prefetch(parameters_.latent_map.map, latent_corner()); }
+  HEEDFUL_DEVICE void prefetch_latents() const { arch::tma_prefetch(parameters_.latent_map.map, latent_coordinates()); }
 
  private:
-  HEEDFUL_DEVICE arch::BoxCoordinates latent_corner() const {
+  HEEDFUL_DEVICE arch::BoxCoordinates latent_coordinates() const {
     return {{0, latents_.row, 0, latents_.slide, latents_.wrap}};
   }
 

@@ -15,7 +15,7 @@ inline constexpr int kRows = 16;  // mma's M
 inline constexpr int kTileKeys = 16;
 inline constexpr int kLatent = gpu::kMaxLatentChannels;
 inline constexpr int kRopeChannels = gpu::kMaxRopeChannels;
-inline constexpr int kPanelChannels = 64;  // in a row of a swizzled tile's panel
+inline constexpr int kPanelChannels = 64;  // 16-bit channels in a panel's 128 bytes
 
 struct Config {
   core::DType type;
@@ -24,15 +24,15 @@ struct Config {
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, false, kRopeChannels, kLatent}; }
 };
 
-// The kernels that are built for a type: the general one, then that for a plain step.
+// The kernels that are built for a type: one for any call, then one for a plain step.
 constexpr auto configs(core::DType type) { return std::to_array<Config>({{type, false}, {type, true}}); }
 
 std::string name_of(const Config& config);
 
 struct Parameters {
-  RaggedTensorMap latent_map;  // a panel map
+  RaggedTensorMap latent_map;  // from make_panel_map: one box takes all panels of a tile
   RaggedTensorMap rope_map;
-  int32_t key_grid;
+  int32_t key_grid;  // tiles start at multiples of this many slots
   bool output_in_chunks;
   gpu::SharedCounter* counters;
   gpu::DecodeCall call;
@@ -40,7 +40,7 @@ struct Parameters {
 
 using Instance = gpu::Instance<Config>;
 
-// One source file each, so that they compile in parallel.
+// Each type has its own source file, so that they compile in parallel.
 std::span<const Instance> bfloat16_instances();
 std::span<const Instance> float16_instances();
 

@@ -1,8 +1,9 @@
-// The Hopper MLA kernel for up to 16 rows: one persistent block per SM, whose warps use mma.sync.
+// The Hopper MLA decode kernel for up to 16 rows: one persistent CTA per SM, whose warps use mma.sync.
 //
-//   loader -> scorers -> summers
+//   producer warp -> three QK warps -> four PV warps
 //
-// Its tiles are a quarter of the other kernel's, so it starts and ends sooner, and cuts the keys more evenly.
+// Its tiles are a quarter of the 64-row kernel's (../mla), so it starts and ends sooner, and splits the keys more
+// evenly.
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
@@ -13,19 +14,19 @@
 
 namespace heedful::sm90::slim_mla {
 
-// For the item warps.
+// Every warp but the prefetcher runs this.
 template <core::DType kType>
 HEEDFUL_DEVICE void attend(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared, int warp) {
   if (threadIdx.x == (kProducerWarp * arch::kWarpThreads) - 1) shared.init();
-  // The channels past the rope's dim stay zero for good.
+  // Q's channels past the RoPE dim are zeroed once, and never written again.
   if (threadIdx.x < sizeof(shared.q_rope) / sizeof(uint4))
     reinterpret_cast<uint4*>(shared.q_rope.bytes)[threadIdx.x] = {};
   const auto make_item = [&](gpu::DecodeItem& item) { shared.make_next_item(call, parameters.key_grid, item); };
-  publish_first_item<kItemWarps, kTileKeys>(call, shared, shared.slices, make_item,
+  publish_first_item<kItemWarps, kTileKeys>(call, shared, shared.score_slices, make_item,
                                             [&](const gpu::DecodeItem& speculated) {
                                               if (warp != kProducerWarp) return;
                                               start_prefetcher(shared, speculated);
-                                              // The pages then travel with the lengths.
+                                              // The page table's read then overlaps the lengths'.
                                               arch::pdl_wait();
                                               prefetch_first_pages(call, speculated);
                                             });

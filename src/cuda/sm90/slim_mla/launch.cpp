@@ -6,7 +6,7 @@
 namespace heedful::sm90::slim_mla {
 namespace {
 
-// A tile must be one box. With latents half as wide, the softmax would not keep up with memory.
+// A tile's latents must be one TMA box. With latents half as wide, the softmax would not keep up with memory.
 bool suits_cache(const core::Problem& problem) {
   const int32_t latent = problem.shape.dim_v;
   return core::is_16_bit(problem.v.dtype) && latent > kLatent / 2 && latent % kPanelChannels == 0 &&
@@ -25,9 +25,9 @@ std::string name_of(const Config& config) {
 
 std::optional<Choice> choose(const core::Problem& problem, int32_t sms) {
   const int64_t rows = int64_t{problem.shape.heads} * core::max(problem.batching.max_len_q, 1);
-  // There is no second launch to merge, and a block that works alone is slower than the other kernel's.
+  // This kernel has no combine launch, and a CTA that has a sequence to itself is slower than in the 64-row kernel.
   if (!problem.scheduling.planner_chooses_splits()) return std::nullopt;
-  // All heads are then one column, as cooperative_combine.cuh needs.
+  // With so few rows all heads are one head group, as cooperative_combine.cuh needs.
   if (rows > kRows || !suits_cache(problem)) return std::nullopt;
   const plan::DecodeLayout layout = gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent, true}, sms).layout;
   const std::span<const Instance> instances = instances_for(problem);

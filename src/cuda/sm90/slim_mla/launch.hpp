@@ -1,4 +1,4 @@
-// The host's side of the slim MLA kernel: which calls it takes, and how their keys are cut.
+// The host's side of the slim MLA kernel: which calls it takes, and how their keys are split.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +14,8 @@ struct Choice {
   plan::DecodeLayout layout;
 };
 
-// For a call that the other MLA kernel has accepted; none if it stays with that. `sms` are those that it
-// may use.
+// The call must have passed mla::choose, and stays with that kernel if this returns nothing. `sms` is the number of SMs
+// that the kernel may use.
 std::optional<Choice> choose(const core::Problem& problem, int32_t sms);
 
 // `plan` may be null.

@@ -1,4 +1,4 @@
-// The loader warp, which also cuts the items after the first.
+// The slim MLA kernel's producer warp. It loads the cache by TMA, and makes each item after the first.
 #pragma once
 
 #include "cuda/pipeline/first_item.cuh"
@@ -19,13 +19,14 @@ class Producer {
       : parameters_(parameters), call_(call), shared_(shared), boxes_(parameters, call.problem) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      gpu::DecodeItem* const item = shared_.items.open(cursor);
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       arch::pdl_wait();
       const int tiles = arch::uniform(item->tiles.count);
       for (int iteration = 0;; ++iteration) {
-        if (iteration == min(kTilesInFlight, tiles)) publish(cursor.advanced(1));  // while it could only wait
+        // The next item is made at a time when this warp could only wait for its loads.
+        if (iteration == min(kTilesInFlight, tiles)) publish(item_state.advanced(1));
         if (iteration == tiles) break;
         load(*item, iteration);
       }
@@ -33,10 +34,10 @@ class Producer {
   }
 
  private:
-  HEEDFUL_DEVICE void publish(ItemQueue::State cursor) {
-    shared_.items.publish(cursor,
+  HEEDFUL_DEVICE void publish(ItemQueue::State item_state) {
+    shared_.items.publish(item_state,
                           [&](gpu::DecodeItem& item) { shared_.make_next_item(call_, parameters_.key_grid, item); });
-    const gpu::DecodeItem& next = shared_.items.items[cursor.index()];
+    const gpu::DecodeItem& next = shared_.items.items[item_state.index()];
     if (arch::uniform(next.work.sequence) != gpu::DecodeItem::kNoMore) prefetch_query(call_, next.work, arch::lane());
     prefetch_first_pages(call_, next);
   }
@@ -50,7 +51,7 @@ class Producer {
       shared_.barriers[earlier.index()].full.wait(earlier.phase());
     }
     __syncwarp();
-    if (boxes_.has(iteration)) {
+    if (boxes_.lane_owns(iteration)) {
       barriers.full.arrive_expecting(kTileBytes);
       boxes_.load_latents(shared_.tiles[stage_.index()], barriers.full, arch::Reuse::kNever);
       boxes_.load_ropes(panel_of(shared_.tiles[stage_.index()], kLatentPanels), barriers.full, arch::Reuse::kNever);

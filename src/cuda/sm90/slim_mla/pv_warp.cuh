@@ -1,4 +1,5 @@
-// A summer warp: the softmax, which all summers repeat, and PV for a quarter of the channels.
+// One of the slim MLA kernel's PV warps. Each sums the score slices, repeats the same softmax, and does PV for a
+// quarter of the channels.
 #pragma once
 
 #include "cuda/sm90/slim_mla/shared.cuh"
@@ -17,9 +18,9 @@ class PvWarp {
       : parameters_(parameters), call_(call), problem_(call.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    if (counts()) shared_.range.start_time = arch::nanoseconds();
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      gpu::DecodeItem* const item = shared_.items.open(cursor);
+    if (is_counter_thread()) shared_.range.start_time = arch::nanoseconds();
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       const core::Slice threads{static_cast<int>(threadIdx.x), kAllThreads};
       const int32_t partial = item->split.is_whole() ? 0 : join_split_group(*item);
@@ -37,13 +38,13 @@ class PvWarp {
   static constexpr int kChannels = kLatent / kPvWarps;
 
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kPvBarrier, kAllThreads); }
-  static HEEDFUL_DEVICE bool counts() { return threadIdx.x == kAllThreads - 1; }
+  static HEEDFUL_DEVICE bool is_counter_thread() { return threadIdx.x == kAllThreads - 1; }
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, 0); }
 
-  // Returns the part's slot.
+  // Returns the index of the split's partial.
   HEEDFUL_DEVICE int32_t join_split_group(const gpu::DecodeItem& item) const {
     const plan::SplitGroup split_group = shared_.range.split_group_of(call_, item);
-    if (counts())
+    if (is_counter_thread())
       shared_.own_partials.add(parameters_.counters, call_, {split_group, item.work}, shared_.range.start_time);
     __syncwarp();
     return split_group.partial(split_group.own);
@@ -63,15 +64,17 @@ class PvWarp {
 
   HEEDFUL_DEVICE void attend_to_segment(const core::WorkItem& work, const tile::ScoreScale& scale,
                                         core::TileRange tiles) {
-    const core::TileRange inner = scale.factor == 1.0F ? work.inner : core::TileRange{};  // edge tiles apply it
+    // Only edge tiles apply the scale's factor.
+    const core::TileRange inner = scale.factor == 1.0F ? work.inner : core::TileRange{};
     tile::OnlineSoftmax softmax;
     softmax.reset();
     acc_[0].clear();
 #pragma unroll 1
     for (int index = tiles.first; index < tiles.first + tiles.count; ++index) {
-      shared_.scored[stage_.index()].wait(stage_.phase());
+      shared_.scores_ready[stage_.index()].wait(stage_.phase());
       Scores scores[1];
-      tile::sum_score_slices<kQkWarps>(scores[0], [&](int qk_warp) { return shared_.slices[stage_.index()][qk_warp]; });
+      tile::sum_score_slices<kQkWarps>(scores[0],
+                                       [&](int qk_warp) { return shared_.score_slices[stage_.index()][qk_warp]; });
       if (!inner.contains(index)) {
         tile::apply_factor(scores[0], scale.factor);
         tile::hide_outside_window(scores[0], rows(), core::first_window_of(work, problem_.rules),
@@ -93,7 +96,7 @@ class PvWarp {
     };
     if (!item.split.is_whole()) {
       return gpu::store_fp16_partial(
-          acc_, shared_.acc_absmax_of, warp_, {0, gpu::count_live_rows(work, call_.schedule.packing)},
+          acc_, shared_.acc_absmax, warp_, {0, gpu::count_live_rows(work, call_.schedule.packing)},
           [&](int row) { return call_.partial_row(partial, row); }, state_of, sync);
     }
     float factors[tile::kLaneRows] = {};

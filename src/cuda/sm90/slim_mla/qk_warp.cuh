@@ -1,4 +1,4 @@
-// A scorer warp: QK over a third of the channels, whose queries it holds in registers.
+// One of the slim MLA kernel's QK warps: QK over a third of the channels, with that third of Q in registers.
 #pragma once
 
 #include "cuda/sm90/slim_mla/queries.cuh"
@@ -15,8 +15,8 @@ class QkWarp {
       : call_(call), shared_(shared), qk_warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State cursor;; shared_.items.close(cursor)) {
-      const gpu::DecodeItem* const item = shared_.items.open(cursor);
+    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
+      const gpu::DecodeItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       take_queries(item->work);
 #pragma unroll 1
@@ -46,12 +46,12 @@ class QkWarp {
         tile::load_operand_a<kType, kType>(ropes.steps[step], shared_.q_rope, 0, step);
       }
     }
-    sync();  // the next item may write the ropes
+    sync();  // after this, the next item may overwrite q_rope
   }
 
   HEEDFUL_DEVICE void score() {
     shared_.barriers[stage_.index()].full.wait(stage_.phase());
-    Scores chains[kPanels][1] = {};  // of dependent products
+    Scores chains[kPanels][1] = {};  // one chain of dependent MMAs for each panel
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const Panel& keys = panel_of(shared_.tiles[stage_.index()], (qk_warp_ * kPanels) + panel);
@@ -63,8 +63,8 @@ class QkWarp {
 #pragma unroll
       for (int panel = 1; panel < kPanels; ++panel) scores.values[index] += chains[panel][0].values[index];
     }
-    tile::store_score_slice(scores, shared_.slices[stage_.index()][qk_warp_]);
-    shared_.scored[stage_.index()].arrive();
+    tile::store_score_slice(scores, shared_.score_slices[stage_.index()][qk_warp_]);
+    shared_.scores_ready[stage_.index()].arrive();
   }
 
   const gpu::DecodeCall& call_;

@@ -1,4 +1,4 @@
-// The slim MLA kernel's warps, its shared memory, and the barriers through which they meet.
+// The slim MLA kernel's warps, shared memory and barriers. A tile's "ropes" are its RoPE channels.
 #pragma once
 
 #include "cuda/common/cooperative_combine.cuh"
@@ -10,16 +10,16 @@ namespace heedful::sm90::slim_mla {
 inline constexpr int kPvWarps = 4;
 inline constexpr int kQkWarps = 3;
 inline constexpr int kProducerWarp = kPvWarps + kQkWarps;
-inline constexpr int kItemWarps = kProducerWarp + 1;
+inline constexpr int kItemWarps = kProducerWarp + 1;  // the warps that work on items: all but the prefetcher
 inline constexpr int kPrefetcherWarp = kItemWarps;
 inline constexpr int kWarps = kPrefetcherWarp + 1;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 
 inline constexpr int kStages = 8;
-// More would only queue up, unfairly among the SMs, and delay every other read.
+// More tiles in flight would only queue up, unfairly among the SMs, and delay every other read.
 inline constexpr int kTilesInFlight = 3;
 
-// Barrier 0 is that of the item warps.
+// Named barrier 0 belongs to the first kItemWarps warps.
 inline constexpr int kEndBarrier = 1;
 inline constexpr int kPrefetcherBarrier = 2;
 inline constexpr int kQkBarrier = 3;
@@ -37,16 +37,16 @@ HEEDFUL_DEVICE Panel& panel_of(Tile& tile, int index) { return reinterpret_cast<
 struct Shared {
   Tile tiles[kStages];
   arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;
-  Panel prefetched[kTilesInFlight];  // never read
-  Scores slices[kStages][kQkWarps][arch::kWarpThreads];
-  float acc_absmax_of[kPvWarps][kRows];  // in size, of a part
+  Panel prefetched[kTilesInFlight];  // the target of the prefetcher's loads; never read
+  Scores score_slices[kStages][kQkWarps][arch::kWarpThreads];
+  float acc_absmax[kPvWarps][kRows];  // each row's largest magnitude, to scale an FP16 partial
 
-  StageBarriers barriers[kStages];  // loaded: loader -> scorers; consumed: each summer -> loader
-  arch::Barrier scored[kStages];    // each scorer thread -> summers
+  StageBarriers barriers[kStages];      // full: producer -> QK warps; empty: each PV warp -> producer
+  arch::Barrier scores_ready[kStages];  // each QK thread -> PV warps
   arch::Barrier prefetched_full[kTilesInFlight];
 
   ItemQueue items;
-  gpu::DecodeItem speculated;  // the scout's copy
+  gpu::DecodeItem speculated;  // the prefetcher's copy of the first item
   gpu::StreamKRange range;
   gpu::RangeWalk walk;
   gpu::OwnPartials<gpu::kMaxLatentChannels, true> own_partials;
@@ -57,7 +57,7 @@ struct Shared {
 
   HEEDFUL_DEVICE void init() {
     for (StageBarriers& stage : barriers) stage.init(1, kPvWarps);
-    for (arch::Barrier& barrier : scored) barrier.init(kQkWarps * arch::kWarpThreads);
+    for (arch::Barrier& barrier : scores_ready) barrier.init(kQkWarps * arch::kWarpThreads);
     for (arch::Barrier& barrier : prefetched_full) barrier.init(1);
     own_partials.init();
     items.init(kPvWarps + kQkWarps + 1);
