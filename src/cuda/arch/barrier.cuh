@@ -1,4 +1,4 @@
-// Hopper's barriers in shared memory, which count arrivals and bytes.
+// The mbarrier of Hopper and Blackwell: a barrier in shared memory that counts arrivals and bytes.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +32,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Returns once the phase of this parity has completed. On a new barrier, parity 1 counts as completed.
+  // Returns once the phase with parity `phase` has completed. On a new barrier, parity 1 counts as completed.
   HEEDFUL_DEVICE void wait(uint32_t phase) {
 #ifdef HEEDFUL_TRAP_ON_HANG
     constexpr long long kPatienceCycles = 1LL << 31;
@@ -46,7 +46,7 @@ class Barrier {
 #endif
   }
 
-  // Never waits.
+  // Tests what `wait` waits for, without blocking.
   HEEDFUL_DEVICE bool has_completed(uint32_t phase) {
     uint32_t done;
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -56,7 +56,7 @@ class Barrier {
     return done != 0;
   }
 
-  // Writes one word in another block, and counts its four bytes on this barrier there.
+  // Writes one word in CTA `rank` of the cluster, and counts its four bytes on that CTA's copy of this barrier.
   HEEDFUL_DEVICE void send(int32_t* word, int32_t value, int rank) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
                      address_in_cta(shared_address(word), rank)),
@@ -79,7 +79,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// Between the last Barrier::init and the sync that lets other threads, blocks and TMA use them.
+// This fence goes between the last Barrier::init and the sync that lets other threads, CTAs and TMA use the barriers.
 HEEDFUL_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace heedful::arch

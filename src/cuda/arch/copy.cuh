@@ -1,14 +1,14 @@
-// Copies of 16 bytes from global to shared memory. They end with a wait, or on Turing at once.
+// cp.async: copies of 16-byte chunks from global to shared memory. Turing lacks it, so its copies are synchronous.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
 
 namespace heedful::arch {
 
-// What L2 should do with data once it has been read. Dropping a cache's tiles first keeps code, index data and parts.
+// The L2 eviction hint of a load. Evicting KV tiles first keeps code, index data and partials in L2.
 enum class Reuse : uint8_t { kLikely, kNever };
 
-// Into registers; zeros unless it `exists`.
+// Loads a chunk into registers, or zeros unless it `exists`.
 HEEDFUL_DEVICE uint4 fetch_chunk(const void* source, bool exists) {
   return exists ? __ldg(static_cast<const uint4*>(source)) : uint4{};
 }
@@ -41,11 +41,11 @@ HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
   return reuse == Reuse::kNever ? drop : keep;
 }
 
-// Starts to copy a chunk from global memory, or zeros.
+// Starts to copy a chunk from global memory, or zeros unless it `exists`.
 //
-// Where ptxas 13.0 keeps part of `destination` in a uniform register, it gives a cache policy an illegal one. On Hopper
-// `per_lane` prevents that, and tools/check_kernels.py shows it. On Blackwell it does not, and there the driver
-// compiles the sm80 kernels, so all other code does without a policy.
+// Where ptxas 13.0 keeps part of `destination` in a uniform register, it gives the cache policy an illegal register. On
+// Hopper `per_lane` prevents that, as tools/check_kernels.py verifies. On Blackwell it does not, and there the driver
+// compiles the sm80 kernels, so only Hopper's code has a policy.
 HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exists, [[maybe_unused]] Reuse reuse = {}) {
 #if __CUDA_ARCH__ == 900
   asm volatile(
@@ -61,7 +61,7 @@ HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exis
 #endif
 }
 
-// The same for its first `bytes`, with zeros after them. This takes several instructions more.
+// Copies a chunk's first `bytes` and zeroes the rest. This takes several instructions more than cp_async.
 HEEDFUL_DEVICE void cp_async_bytes(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                : "memory");

@@ -11,14 +11,15 @@ HEEDFUL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// The same place in another block of the cluster.
+// Maps a shared address to the same place in CTA `rank` of the cluster.
 HEEDFUL_DEVICE uint32_t address_in_cta(uint32_t address, int rank) {
   uint32_t remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
 }
 
-// Tiles are stored as panels of 128-byte rows, whose 16-byte chunks are permuted by row against bank conflicts.
+// A tile is stored as panels, each 128 bytes of every row. The 128-byte swizzle permutes a row's 16-byte chunks, to
+// avoid bank conflicts.
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunksPerPanelRow = kPanelRowBytes / kChunkBytes;
@@ -43,7 +44,7 @@ struct SwizzledTile {
   }
   HEEDFUL_DEVICE uint32_t address() const { return shared_address(bytes); }
   HEEDFUL_DEVICE uint32_t address(int row, int chunk) const { return address() + offset(row, chunk); }
-  // The address of chunk c + `chunks` of a row, from that of chunk c. The two must have no bit in common.
+  // Returns the address of a row's chunk c + `chunks`, given that of chunk c. c and `chunks` must share no set bit.
   static HEEDFUL_DEVICE uint32_t moved_along(uint32_t address, uint32_t chunks) {
     return (address ^ (chunks % kChunksPerPanelRow * kChunkBytes)) + (chunks / kChunksPerPanelRow * kPanelBytes);
   }
@@ -60,8 +61,8 @@ struct Tiles {
 template <class Tile>
 struct Tiles<Tile, 0> {};
 
-// The block's dynamic shared memory. Its address passes through a shuffle, or ptxas would read a slow special register
-// for it at each use.
+// Returns the CTA's dynamic shared memory. Its address passes through a shuffle, or ptxas would read a slow special
+// register for it at each use.
 template <class Layout>
 HEEDFUL_DEVICE Layout& dynamic_shared() {
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t bytes[];
@@ -83,7 +84,7 @@ HEEDFUL_DEVICE void store_chunk(uint32_t address, uint4 chunk) {
                : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+// Loads four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 HEEDFUL_DEVICE void ldmatrix(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -111,8 +112,8 @@ HEEDFUL_DEVICE void prefetch_line_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A launch finds its parameters in no cache, and a warp would wait for their lines one after another. So the block's
-// warps share them out.
+// A kernel's parameters start in no cache, and one warp would wait for their lines one after another. So each warp of
+// the CTA touches different lines.
 template <int kThreads, class Parameters>
 HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   constexpr uint32_t kLineWords = 16;
@@ -126,10 +127,10 @@ HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
   if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
 }
 
-// Between ordinary access to shared memory and the tensor cores' or TMA's.
+// Orders ordinary accesses to shared memory against those of the tensor cores and TMA.
 HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ptxas keeps these in their order, where it would move an ordinary load down to its use.
+// These loads are volatile so that they stay in order: ptxas would move an ordinary load down to its use.
 HEEDFUL_DEVICE float4 load_in_order(const float4* address) {
   float4 value;
   asm volatile("ld.volatile.global.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -157,7 +158,7 @@ HEEDFUL_DEVICE uint64_t load_acquiring(const uint64_t* address) {
   return value;
 }
 
-// Returns the old value, and both releases and acquires.
+// An atomic add that both releases and acquires. It returns the old value.
 HEEDFUL_DEVICE uint64_t add_in_order(uint64_t* address, uint64_t step) {
   uint64_t value;
   asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(value) : "l"(address), "l"(step) : "memory");

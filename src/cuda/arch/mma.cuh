@@ -1,4 +1,4 @@
-// A warp's synchronous matrix product: 16 x 8 sums += A (16 x 16) . B (16 x 8).
+// mma.sync, a warp's synchronous MMA: accumulator (16 x 8) += A (16 x 16) . B (16 x 8).
 #pragma once
 
 #include "cuda/arch/numbers.cuh"
@@ -14,8 +14,8 @@ struct MmaText<DType::kBFloat16> {
   static constexpr char kTypes[] = "bf16.bf16";
 };
 
-// With `float` sums, `acc` points to four registers. With `uint32_t` it points to two, each a pair of FP16 sums, which
-// GeForce cards add up twice as fast.
+// An FP32 accumulator is four `float` registers. An FP16 one is two `uint32_t`, each a pair of FP16; GeForce cards run
+// that MMA twice as fast.
 #if HEEDFUL_FOR_TURING
 HEEDFUL_DEVICE void half_mma(float* acc, uint32_t a_low, uint32_t a_high, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -29,8 +29,8 @@ HEEDFUL_DEVICE void half_mma(uint32_t* acc, uint32_t a_low, uint32_t a_high, uin
       : "r"(a_low), "r"(a_high), "r"(b));
 }
 
-template <DType kType, class Sum>
-HEEDFUL_DEVICE void mma(Sum* acc, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+template <DType kType, class Acc>
+HEEDFUL_DEVICE void mma(Acc* acc, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
   static_assert(kType == DType::kFloat16);
   half_mma(acc, a[0], a[1], b_low);
   half_mma(acc, a[2], a[3], b_high);

@@ -1,4 +1,4 @@
-// Number formats and the special-function unit.
+// Conversions between number formats, and the approximate functions of the special-function unit.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ HEEDFUL_DEVICE float exp2(float x) {
   return result;
 }
 
-// The manual allows an error of 2^-11. On an H100 the worst over all floats is 8e-6; no other GPU has been measured.
+// PTX allows tanh.approx an error of 2^-11. On an H100 the worst over all floats is 8e-6; no other GPU is measured.
 #if __CUDA_ARCH__ == 900
 inline constexpr bool kTanhIsClose = true;
 #else
@@ -53,7 +53,8 @@ inline constexpr bool kConvertsFp8 = true;
 inline constexpr bool kConvertsFp8 = false;
 #endif
 
-// Adding a number whose last bit has the format's weight does the rounding. FP16 then has the same bits, further up.
+// Rounds to FP8 without the instruction for it, by adding a `carrier` whose last bit is worth FP8's last bit. The FP8
+// bits are then cut out of the result's FP16 form.
 template <DType kType>
 HEEDFUL_DEVICE uint32_t round_to_fp8(float x) {
   constexpr bool kE4M3 = kType == DType::kE4M3;
@@ -68,7 +69,7 @@ HEEDFUL_DEVICE uint32_t round_to_fp8(float x) {
   return isnan(x) ? kNaNBits : (half >> (kE4M3 ? 7U : 8U)) | (__float_as_uint(x) >> 31U << 7U);
 }
 
-// The E4M3 numbers in bytes 1 and 3, as a pair of FP16.
+// Converts the E4M3 numbers in bytes 1 and 3 to a pair of FP16.
 HEEDFUL_DEVICE uint32_t odd_e4m3_to_fp16(uint32_t word) {
   constexpr uint32_t kTwice256 = 0x5C005C00;
   const uint32_t sizes = (word >> 1U) & 0x3F803F80U;
@@ -108,7 +109,7 @@ HEEDFUL_DEVICE uint32_t pack_16_bits(float low, float high) {
 }
 #endif
 
-// Two numbers rounded to nearest, `low` in the low bits. FP8 saturates, and fills only the low half of the word.
+// Rounds two numbers to nearest, `low` in the low bits. FP8 saturates, and fills only the low half of the word.
 template <DType kType>
 HEEDFUL_DEVICE uint32_t pack(float low, float high) {
   uint32_t word;
@@ -129,7 +130,7 @@ HEEDFUL_DEVICE uint32_t pack(float low, float high) {
   return word;
 }
 
-// Four FP8 numbers as two pairs of FP16, which holds both formats exactly.
+// Converts four FP8 numbers to two pairs of FP16, which holds both FP8 formats exactly.
 template <DType kType>
 HEEDFUL_DEVICE uint2 fp8_to_fp16(uint32_t word) {
   uint2 pairs{__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
@@ -165,7 +166,7 @@ HEEDFUL_DEVICE uint32_t add_halves(uint32_t a, uint32_t b) {
   return sums;
 }
 
-// The largest of some pairs of FP16, NaN aside.
+// Returns the largest number in kCount pairs of FP16, ignoring NaN.
 template <int kCount, class PairAt>
 HEEDFUL_DEVICE float largest_of_halves(PairAt pair_at) {
 #if HEEDFUL_FOR_TURING
@@ -185,14 +186,14 @@ HEEDFUL_DEVICE float largest_of_halves(PairAt pair_at) {
   return fmaxf(largest.x, largest.y);
 }
 
-// A mask for a pair of 16-bit numbers, from the top bits of byte `byte` of each word.
+// Makes a mask for a pair of 16-bit numbers. Each half repeats the top bit of byte `byte` of `low` or `high`.
 HEEDFUL_DEVICE uint32_t spread_top_bits(uint32_t low, uint32_t high, uint32_t byte) {
   uint32_t mask;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(mask) : "r"(low), "r"(high), "r"(0xCC88U + (0x1111U * byte)));
   return mask;
 }
 
-// Four FP8 numbers as two pairs of FP16 or BF16.
+// Converts four FP8 numbers to two pairs of FP16 or BF16.
 template <DType kFrom, DType kTo>
 HEEDFUL_DEVICE uint2 convert_fp8(uint32_t word) {
   const uint2 pairs = fp8_to_fp16<kFrom>(word);
@@ -231,7 +232,7 @@ HEEDFUL_DEVICE void with_float_type(DType type, Body body) {
   return with_16_or_32_bit_type(type, body);
 }
 
-// One element of a type known only at run time.
+// Loads one element whose type is known only at run time.
 HEEDFUL_DEVICE float load_float(const void* data, DType type, int64_t index) {
   if (type == DType::kFloat32) return static_cast<const float*>(data)[index];
   if (core::is_fp8(type)) {

@@ -1,8 +1,9 @@
-// Blackwell's tensor memory, and the matrix product that one thread issues for a pair of blocks.
+// Blackwell's tensor memory, and the 2-CTA tcgen05.mma that one thread issues for a cluster of two (PTX's CTA pair).
 //
-// A product is 128 rows by N. Each block has 64 rows of A and of the sums, and half of the columns of B, all at the
-// same addresses in both. In a block's tensor memory, lanes 0-63 have its rows' sums for the first block's columns of
-// B, and lanes 64-127 those for the second's. So the sums take N / 2 columns. Warp w reaches the 32 lanes from 32w.
+// An MMA is 128 rows by N. Each CTA has 64 rows of A and of the accumulator, and half of the columns of B, all at the
+// same addresses in both. In a CTA's tensor memory, lanes 0-63 accumulate its rows against the first CTA's columns of
+// B, and lanes 64-127 against the second's. So the accumulator takes N / 2 columns. Warp w reaches the 32 lanes from
+// 32w.
 #pragma once
 
 #include <cstdint>
@@ -15,9 +16,10 @@ namespace heedful::arch {
 
 inline constexpr int kPairCtas = 2;
 inline constexpr int kPairRows = 128;
-inline constexpr int kTensorColumns = 512;  // each is a word in every lane
+inline constexpr int kTensorColumns = 512;  // a column is one word in every lane
 
-// All of it, by the same warp of both blocks, once both are running. The address lands in shared memory.
+// Allocates all tensor memory, and writes its address to shared memory. The same warp of both CTAs must call this, once
+// both are running.
 HEEDFUL_DEVICE void allocate_tensor_memory(uint32_t& address) {
   asm volatile(
       "tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [%0], %1;"
@@ -30,18 +32,18 @@ HEEDFUL_DEVICE void free_tensor_memory(uint32_t address) {
   asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;" ::"r"(address), "r"(kTensorColumns) : "memory");
 }
 
-// Barriers order the work on tensor memory only between these two.
+// A barrier orders work on tensor memory only if it stands between these two fences.
 HEEDFUL_DEVICE void fence_tensor_work_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 HEEDFUL_DEVICE void fence_tensor_work_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-// Adjacent columns of tensor memory, for a whole warp: each thread moves its own lane's.
+// 32 adjacent columns of tensor memory. A whole warp moves them, each thread those of its own lane.
 class TensorMemoryVec {
  public:
   static constexpr int kColumns = 32;
 
   HEEDFUL_DEVICE TensorMemoryVec(uint32_t column, int warp) : address_(column + (warp * kWarpThreads << 16U)) {}
 
-  // Returns when they have arrived.
+  // Returns once the values are in registers.
   HEEDFUL_DEVICE void load(float* to) const {
     asm volatile(
         "tcgen05.ld.sync.aligned.32x32b.x32.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -56,7 +58,7 @@ class TensorMemoryVec {
         : "memory");
   }
 
-  // Ends with wait_for_tensor_stores.
+  // The store is complete only after wait_for_tensor_stores.
   HEEDFUL_DEVICE void store(const float* from) const {
     asm volatile(
         "tcgen05.st.sync.aligned.32x32b.x32.b32 [%32], {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
@@ -75,7 +77,7 @@ class TensorMemoryVec {
 
 HEEDFUL_DEVICE void wait_for_tensor_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
-// The instruction descriptor. A runs along K, and the sums are FP32.
+// The instruction descriptor of a 2-CTA MMA. A is K-major, and the accumulator is FP32.
 struct PairMma {
   uint32_t bits;
 
@@ -87,7 +89,7 @@ struct PairMma {
             (columns / 8 << 17U) | (uint32_t{kPairRows} / 16 << 24U)};
   }
 
-  // Starts one step of kStepBytes, from one thread of the pair's first block. Its steps on one sum run in order.
+  // Issues one step of kStepBytes, from one thread of the cluster's first CTA. MMAs on one accumulator run in order.
   template <int kElementBytes>
   HEEDFUL_DEVICE void start(uint32_t acc, SharedOperand a, SharedOperand b, bool accumulates) const {
     constexpr uint64_t kVersion = uint64_t{1} << 46U;  // all else is as on Hopper
@@ -104,7 +106,7 @@ struct PairMma {
   static constexpr char kKindOf16Bits[] = "f16";
 };
 
-// Arrives on this barrier in both blocks, once all of this thread's products so far have ended.
+// Arrives on this barrier in both CTAs, once all MMAs that this thread has issued are complete.
 HEEDFUL_DEVICE void arrive_after_mmas(Barrier& barrier) {
   asm volatile(
       "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(

@@ -1,11 +1,11 @@
-// Warps, warpgroups, clusters and grids: who a thread is, and how they wait for each other.
+// A thread's place in its warp, cluster and grid; warp reductions; barriers and PDL; and fences for the compiler.
 #pragma once
 
 #include <cstdint>
 
 #define HEEDFUL_DEVICE __device__ __forceinline__
 
-// Turing has no asynchronous copies, no BF16, no reductions over a warp, and only half of the usual mma.
+// Turing has no cp.async, no BF16, no warp reduction instruction, and an mma.sync with only half the usual K.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define HEEDFUL_FOR_TURING 1
 #else
@@ -21,16 +21,16 @@ inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 
 HEEDFUL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-// Lane 0's value. The compiler then knows that it is the same in all lanes, and keeps it in a uniform register.
+// Returns lane 0's value. The compiler then knows that all lanes agree, and keeps it in a uniform register.
 HEEDFUL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The opposite: the value as it is, but the compiler no longer knows anything of it.
+// Returns the value unchanged, but hides from the compiler all that it knew of it, such as that it is uniform.
 HEEDFUL_DEVICE uint32_t per_lane(uint32_t value) { return __shfl_sync(kAllLanes, value, lane()); }
 
-// Kernels are launched with a gridDim.z of 1, which the compiler does not know.
+// Returns a zero that the compiler cannot fold: it does not know that every launch has a gridDim.z of 1.
 HEEDFUL_DEVICE uint32_t opaque_zero() { return gridDim.z - 1; }
 
-// Each launch of a context has its own, from 1 on. The replays of a graph's node share one.
+// Each launch in a context has its own id, from 1 on. The replays of a graph's node share one.
 HEEDFUL_DEVICE uint64_t grid_id() {
   uint64_t id;
   asm("mov.u64 %0, %%gridid;" : "=l"(id));
@@ -46,7 +46,7 @@ HEEDFUL_DEVICE uint64_t nanoseconds() {
 
 HEEDFUL_DEVICE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
 
-// The sum over this lane and those before it.
+// Returns the sum over this lane and those before it.
 template <class Number>
 HEEDFUL_DEVICE Number inclusive_sum(Number value) {
 #pragma unroll
@@ -57,7 +57,7 @@ HEEDFUL_DEVICE Number inclusive_sum(Number value) {
   return value;
 }
 
-// Over the lanes that are a multiple of kStride apart.
+// Returns the sum over the lanes that are a multiple of kStride apart.
 template <int kStride, class Number>
 HEEDFUL_DEVICE Number sum_over_lanes(Number value) {
 #pragma unroll
@@ -80,7 +80,7 @@ HEEDFUL_DEVICE int32_t warp_max(int32_t value) { return __reduce_max_sync(kAllLa
 #endif
 
 HEEDFUL_DEVICE float warp_max(float value) {
-  const auto flip_if_negative = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };  // keeps their order
+  const auto flip_if_negative = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };  // keeps the order
   return __int_as_float(flip_if_negative(warp_max(flip_if_negative(__float_as_int(value)))));
 }
 
@@ -90,7 +90,7 @@ HEEDFUL_DEVICE int32_t value_of_lane(int32_t value, int source) { return warp_su
 // The compiler must have worked `value` out by here, and cannot use it before.
 HEEDFUL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// ptxas schedules each side of this on its own: it does not know that gridDim.z is 1.
+// Stops ptxas from moving instructions across this point, with a loop that never repeats: gridDim.z is 1.
 HEEDFUL_DEVICE void keep_order() {
   asm volatile(
       "{.reg .pred p; .reg .u32 left; mov.u32 left, %0;"
@@ -98,7 +98,7 @@ HEEDFUL_DEVICE void keep_order() {
       : "memory");
 }
 
-// True in one lane of a converged warp.
+// Returns true in one lane of a converged warp.
 HEEDFUL_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -110,18 +110,18 @@ HEEDFUL_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// __syncthreads for a block's first so many warps.
+// This is __syncthreads for the CTA's first kWarps warps.
 template <int kWarps>
 HEEDFUL_DEVICE void sync_first_warps() {
   named_barrier_sync(0, kWarps * kWarpThreads);
 }
 
-// For warps that come to it at different instructions.
+// This named barrier is for warps that reach it at different instructions.
 HEEDFUL_DEVICE void barrier_sync_from_anywhere(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Also says whether `condition` holds in any of the threads.
+// Syncs, and returns whether `condition` holds in any of the threads.
 HEEDFUL_DEVICE bool named_barrier_any(int barrier, int threads, bool condition) {
   uint32_t any;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
@@ -159,7 +159,7 @@ HEEDFUL_DEVICE void claim_registers_up_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Programmatic dependent launch. Before Hopper, stream order does both jobs.
+// Programmatic dependent launch (PDL). Before Hopper these do nothing, since stream order does both jobs.
 HEEDFUL_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -1,4 +1,4 @@
-// Hopper's asynchronous matrix product: 64 x N sums in a warpgroup's registers += A (64 x 32 bytes) . B (N x 32 bytes).
+// wgmma, Hopper's asynchronous MMA: a warpgroup's accumulator (64 x N) += A (64 x 32 bytes) . B (N x 32 bytes).
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 
 namespace heedful::arch {
 
-// Before the first product of a batch, and after any ordinary write to its registers.
+// The fence goes before a group's first wgmma, and after any ordinary write to its registers.
 HEEDFUL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HEEDFUL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most `kPending` batches run. `acc` are those that become readable: naming them keeps the compiler
-// from moving their uses above the wait.
+// Waits until at most `kPending` committed groups are running. `acc` is the accumulator that becomes readable: naming
+// it keeps the compiler from moving its uses above the wait.
 template <int kPending, int kCount>
 HEEDFUL_DEVICE void wgmma_wait(float (&acc)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -61,30 +61,30 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define HEEDFUL_NAMES_256 HEEDFUL_NAMES_192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define HEEDFUL_SUMS_32 HEEDFUL_EIGHT(0), HEEDFUL_EIGHT(8)
-#define HEEDFUL_SUMS_64 HEEDFUL_SUMS_32, HEEDFUL_EIGHT(16), HEEDFUL_EIGHT(24)
-#define HEEDFUL_SUMS_80 HEEDFUL_SUMS_64, HEEDFUL_EIGHT(32)
-#define HEEDFUL_SUMS_96 HEEDFUL_SUMS_80, HEEDFUL_EIGHT(40)
-#define HEEDFUL_SUMS_128 HEEDFUL_SUMS_96, HEEDFUL_EIGHT(48), HEEDFUL_EIGHT(56)
-#define HEEDFUL_SUMS_192 HEEDFUL_SUMS_128, HEEDFUL_EIGHT(64), HEEDFUL_EIGHT(72), HEEDFUL_EIGHT(80), HEEDFUL_EIGHT(88)
-#define HEEDFUL_SUMS_256 HEEDFUL_SUMS_192, HEEDFUL_EIGHT(96), HEEDFUL_EIGHT(104), HEEDFUL_EIGHT(112), HEEDFUL_EIGHT(120)
+#define HEEDFUL_ACC_32 HEEDFUL_EIGHT(0), HEEDFUL_EIGHT(8)
+#define HEEDFUL_ACC_64 HEEDFUL_ACC_32, HEEDFUL_EIGHT(16), HEEDFUL_EIGHT(24)
+#define HEEDFUL_ACC_80 HEEDFUL_ACC_64, HEEDFUL_EIGHT(32)
+#define HEEDFUL_ACC_96 HEEDFUL_ACC_80, HEEDFUL_EIGHT(40)
+#define HEEDFUL_ACC_128 HEEDFUL_ACC_96, HEEDFUL_EIGHT(48), HEEDFUL_EIGHT(56)
+#define HEEDFUL_ACC_192 HEEDFUL_ACC_128, HEEDFUL_EIGHT(64), HEEDFUL_EIGHT(72), HEEDFUL_EIGHT(80), HEEDFUL_EIGHT(88)
+#define HEEDFUL_ACC_256 HEEDFUL_ACC_192, HEEDFUL_EIGHT(96), HEEDFUL_EIGHT(104), HEEDFUL_EIGHT(112), HEEDFUL_EIGHT(120)
 
-// Defines wgmma for an A that runs along K in shared memory, and for a 16-bit one in registers. Without `accumulate`,
-// they overwrite the sums.
+// Defines wgmma for a K-major A in shared memory, and for a 16-bit A in registers. Without `accumulate`, they overwrite
+// the accumulator.
 #define HEEDFUL_DEFINE_WGMMA(N, x0, x1, x2, x3, x4, x5, x6, x7)                                                       \
   template <DType kType, Along kB>                                                                                    \
-  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                \
+  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], SharedOperand a, SharedOperand b, bool accumulate) {                 \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x2 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x3                   \
                  " {" HEEDFUL_NAMES_##N "}, " x0 ", " x1 ", p, 1, 1" x4 ";}"                                          \
-                 : HEEDFUL_SUMS_##N                                                                                   \
+                 : HEEDFUL_ACC_##N                                                                                    \
                  : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{accumulate}), "C"(WgmmaTypes<kType>::kText),     \
                    "C"(WgmmaLayouts<kType, kB>::kText));                                                              \
   }                                                                                                                   \
   template <DType kType, Along kB>                                                                                    \
-  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {         \
+  HEEDFUL_DEVICE void wgmma(float (&acc)[N / 2], const uint32_t (&a)[4], SharedOperand b, bool accumulate) {          \
     asm volatile("{.reg .pred p; setp.ne.b32 p, " x5 ", 0; wgmma.mma_async.sync.aligned.m64n" #N x6                   \
                  " {" HEEDFUL_NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", p, 1, 1, " x7 ";}"              \
-                 : HEEDFUL_SUMS_##N                                                                                   \
+                 : HEEDFUL_ACC_##N                                                                                    \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{accumulate}),             \
                    "C"(WgmmaTypes<kType>::kText), "n"(int{kB == Along::kN}));                                         \
   }

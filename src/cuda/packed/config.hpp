@@ -1,4 +1,4 @@
-// What the host and the kernel of FP16 sums agree on: its compile-time shape and its parameters.
+// What the host and the FP16-sums kernel (kernel.cuh) agree on: its compile-time shape and its parameters.
 #pragma once
 
 #include <array>
@@ -10,18 +10,19 @@
 
 namespace heedful::packed {
 
-// A block of threads takes a block of one head's queries.
+// An item is one block of 128 queries of one head; there is no GQA packing.
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kMTiles = core::kBlockFragments / kWarps;  // of 16 rows, which share each load of K and V
+inline constexpr int kMTiles = core::kBlockFragments / kWarps;  // per warp; they share each load of K and V
 inline constexpr int kResidentCtas = 2;
 
 struct Config {
   int width;
-  // Else it takes only the causal and window rules, a mask that is the same for all queries, and a positive scale. Its
-  // scores then stay FP16 until their exponential, which leaves registers for more keys.
+  // A plain kernel takes only the causal and window rules, a mask that is the same for all queries, and a positive
+  // scale. Its scores stay FP16 until their exponential, which leaves registers for more keys.
   bool general;
 
+  // A step is the 16 channels of one fragment (core/packed.hpp).
   HEEDFUL_RULE constexpr int steps() const { return width / core::kFragmentSide; }
 };
 
@@ -33,12 +34,12 @@ constexpr size_t config_index(int width, bool general) {
   return index;
 }
 
-// Where each sequence's blocks lie in a packed tensor. In a batch, each has an outer index. With cu_seqlens they share
-// one, and each starts a block later than it would without gaps, so no sequence has to know another's length.
+// Where each sequence's blocks lie in a packed tensor. In a batch, each sequence has its own outer index. Varlen
+// sequences share one, and each adds a gap of one block, so no sequence has to know another's length.
 struct BlockMap {
   core::Vector<int32_t> offsets;
 
-  // Of each outer index. `tokens` is the most that it holds.
+  // Returns the blocks in each outer index, which holds at most `tokens`.
   int64_t blocks(int32_t batch, int32_t tokens) const {
     return offsets ? int64_t{tokens / core::kBlockTokens} + batch + 1 : core::ceil_div(tokens, core::kBlockTokens);
   }
@@ -47,13 +48,14 @@ struct BlockMap {
     return offsets ? (offsets[sequence] / core::kBlockTokens) + sequence : 0;
   }
 
-  // `batch` for the blocks after the last. The offsets must be good.
+  // Returns a block's sequence, or `batch` for the blocks after the last. The offsets must be valid.
   HEEDFUL_RULE int32_t sequence_of(int32_t batch, int32_t outer, int32_t block) const {
     return offsets ? core::last_at_most(batch, block, [&](int32_t sequence) { return first_block(sequence); }) : outer;
   }
 };
 
-// What the blocks take, in this order. In half or a quarter of an item's rows, the warps share out the keys.
+// A piece is what a CTA takes: all, half or a quarter of an item's rows, launched in that order. With fewer rows, the
+// warps divide the keys as well.
 struct Pieces {
   int32_t wholes = 0;
   int32_t halves = 0;
@@ -64,7 +66,7 @@ struct Pieces {
 
 struct Parameters {
   core::PackedOperands operands;
-  int32_t query_blocks;  // of each outer index and head; Q may have room for more
+  int32_t query_blocks;  // per outer index and head; Q may have room for more
   int32_t items;
   Pieces pieces;
   plan::BlockOrder order;
@@ -75,7 +77,7 @@ struct Parameters {
 };
 
 struct Launch {
-  size_t config;  // in kConfigs
+  size_t config;  // an index in kConfigs
   uint32_t ctas;
   Parameters parameters;
 };

@@ -1,5 +1,5 @@
-// What becomes of the output. An epilogue is a functor, which each warp calls for each of its finished tiles with all
-// lanes together.
+// The epilogues of the FP16-sums kernel. An epilogue is a functor, which each warp calls for each of its finished M
+// tiles with all lanes together.
 #pragma once
 
 #include "cuda/tile/output.cuh"
@@ -8,7 +8,7 @@ namespace heedful::packed {
 
 using core::DType;
 
-// An element of the output. `batch` is 0 with cu_seqlens_q.
+// The coordinates of an element of the output. `batch` is 0 with cu_seqlens_q.
 struct Place {
   int32_t batch;
   int32_t token;
@@ -40,7 +40,7 @@ struct OutputTile {
   }
 };
 
-// To `out`, whatever its type and strides. FP16 and BF16 go 16 bytes at a time where they can.
+// Stores to `out`, whatever its type and strides. FP16 and BF16 go 16 bytes at a time where they can.
 struct PlainStore {
   template <int kWidth>
   HEEDFUL_DEVICE void operator()(OutputTile<kWidth>& output) const {
@@ -56,7 +56,7 @@ struct PlainStore {
   }
 };
 
-// The same, but FP8 too goes 16 bytes at a time. It has been scaled by out_scale, and saturates.
+// Stores as PlainStore does, but FP8 too goes 16 bytes at a time. It has been scaled by out_scale, and saturates.
 struct ScaledFp8Store {
   template <int kWidth>
   HEEDFUL_DEVICE void operator()(OutputTile<kWidth>& output) const {

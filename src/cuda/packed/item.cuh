@@ -1,4 +1,4 @@
-// What one block of threads works on: a block of one head's queries, and the key tiles that they reach.
+// What a CTA of the FP16-sums kernel works on: a block of one head's queries, or a piece of it, and its key tiles.
 #pragma once
 
 #include "core/lookups.hpp"
@@ -9,36 +9,36 @@
 
 namespace heedful::packed {
 
-// The most that fit the registers, of which Turing's conversions take more.
+// A tile has the most keys that fit the registers. Turing's conversions take more registers, so it gets fewer.
 template <Config kConfig>
 inline constexpr int kTileKeys = kConfig.general ? 32 : (HEEDFUL_FOR_TURING ? 4096 : 8192) / kConfig.width;
 
 struct Item {
-  core::WorkItem work;  // its keys count from the first packed one, and its tiles never straddle a block
+  core::WorkItem work;  // keys count from the first packed one, and no tile straddles a block
   core::Sequence sequence;
   core::GqaPacking packing;
   core::KeyRange first_window;
-  int64_t query_block;  // these two are indices in the packed tensors
+  int64_t query_block;  // this and `first_key_block` index the packed tensors' blocks
   int64_t first_key_block;
   int32_t query_exponent;
   int32_t last_tile;
-  int32_t row_warps;
-  int32_t key_warps;  // which have the same rows, and take the tiles in turn
-  int32_t first_row_warp;
+  int32_t row_warps;       // the warps that divide the piece's rows: 4, 2 or 1
+  int32_t key_warps;       // the warps that share the same rows, and alternate tiles
+  int32_t first_row_warp;  // where the piece starts in its block, in units of a warp's rows
 
   HEEDFUL_DEVICE bool has_rows() const {
     return first_row_warp * kMTiles * tile::kWarpRows < work.rows.count - work.first_query;
   }
   HEEDFUL_DEVICE bool has_keys() const { return work.tiles.sinks.keys.size() + work.tiles.window.keys.size() > 0; }
 
-  // For one thread.
+  // One thread fills in the item of piece number `piece`.
   HEEDFUL_DEVICE void find(const Parameters& parameters, uint32_t piece, int32_t tile_keys, bool bad_offsets) {
     const Pieces& pieces = parameters.pieces;
     const uint32_t wholes = min(piece, pieces.wholes);
     const uint32_t halves = min(piece - wholes, pieces.halves);
-    const uint32_t later_warps = (2 * halves) + (piece - wholes - halves);
-    const auto index = static_cast<int32_t>(wholes + (later_warps / kWarps));
-    first_row_warp = later_warps % kWarps;
+    const uint32_t divided_warps = (2 * halves) + (piece - wholes - halves);
+    const auto index = static_cast<int32_t>(wholes + (divided_warps / kWarps));
+    first_row_warp = divided_warps % kWarps;
     row_warps = wholes < pieces.wholes ? kWarps : (halves < pieces.halves ? kWarps / 2 : kWarps / 4);
     key_warps = kWarps / row_warps;
     const core::Problem& problem = parameters.problem;
@@ -46,7 +46,7 @@ struct Item {
     const int32_t head_groups = parameters.items / parameters.query_blocks;
     const plan::BlockPlace place = parameters.order.place(index, head_groups, parameters.query_blocks);
     const int32_t outer = place.head_group / problem.shape.heads;
-    // With bad offsets, the entry after the last sequence takes all packed rows.
+    // With bad offsets, the entry after the last sequence takes all varlen rows.
     const BlockMap queries{bad_offsets ? core::Vector<int32_t>{} : batching.cu_seqlens_q};
     core::WorkItem found{};
     found.sequence =
@@ -77,7 +77,7 @@ struct Item {
     first_window = core::first_window_of(found, problem.rules);
   }
 
-  // For all threads. Packing skipped what bad index data points to; here it is reported.
+  // All threads check the index data. Packing skipped what bad index data points to; here it is reported.
   HEEDFUL_DEVICE void check(const Parameters& parameters) {
     const core::Problem& problem = parameters.problem;
     core::Fault fault = sequence.fault;

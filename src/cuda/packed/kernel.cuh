@@ -1,4 +1,5 @@
-// Attention on packed Q, K and V, with QK and each tile's PV summed in FP16. Each warp has 32 rows to itself.
+// The FP16-sums kernel: mma.sync attention on packed Q, K and V (docs/packing.md), with QK and each tile's PV
+// accumulated in FP16. Each warp has 32 rows.
 #pragma once
 
 #include <type_traits>
@@ -20,10 +21,10 @@ class Attention {
         warp_(item.first_row_warp + (warp & (item.row_warps - 1))),
         softmax_(problem_, item, warp_) {
 #pragma unroll
-    for (auto& m_tile : out_) m_tile.clear();
+    for (auto& m_tile : acc_) m_tile.clear();
   }
 
-  HEEDFUL_DEVICE void add_tiles(QueryStore<kConfig>& store) {
+  HEEDFUL_DEVICE void run_mainloop(QueryStore<kConfig>& store) {
     const core::PackedOperands& operands = parameters_.operands;
     const core::WorkItem& work = item_.work;
     const int first = arch::warp() * item_.key_warps / kWarps;
@@ -39,7 +40,8 @@ class Attention {
       float score_factor;
       float value_factor;
       typename Gemms<kConfig>::Scores scores[kMTiles];
-      // A later use would also wait for V, whose loads share a counter with these.
+      // The exponents are used midway through QK. A later use would also wait for V, whose loads share their
+      // scoreboard.
       gemms.gemm_qk(scores, source(operands.k, keys), source(operands.v, keys), [&] {
         score_factor = core::power_of_two(item_.query_exponent +
                                           core::clamp(key_exponent, -core::kMaxExponent, core::kMaxExponent));
@@ -47,8 +49,8 @@ class Attention {
         arch::pin(score_factor);
         arch::pin(value_factor);
       });
-      softmax_.make(scores, out_, score_factor, keys, work.inner.contains(index));
-      gemms.gemm_pv(out_, scores, value_factor, source(operands.v, keys),
+      softmax_.make_probs(scores, acc_, score_factor, keys, work.inner.contains(index));
+      gemms.gemm_pv(acc_, scores, value_factor, source(operands.v, keys),
                     source(operands.k, tile_at(min(index + item_.key_warps, item_.last_tile))));
     };
     tile::SegmentTotals<kConfig.width / 2> totals[kMTiles];
@@ -56,7 +58,7 @@ class Attention {
     do {
       softmax_.reset();
 #pragma unroll
-      for (auto& m_tile : out_) m_tile.clear();
+      for (auto& m_tile : acc_) m_tile.clear();
 #pragma unroll 1
       do {
         add_tile(index);
@@ -66,7 +68,7 @@ class Attention {
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         softmax_.finish(m_tile, states_[m_tile]);
         if (item_.last_tile < kSegmentTiles) continue;
-        totals[m_tile].add(states_[m_tile], out_[m_tile].values, index - item_.key_warps < kSegmentTiles);
+        totals[m_tile].add(states_[m_tile], acc_[m_tile].values, index - item_.key_warps < kSegmentTiles);
       }
     } while (index <= item_.last_tile);
   }
@@ -78,10 +80,10 @@ class Attention {
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       auto& states = states_[m_tile];
 #pragma unroll 1
-      for (int takers = kWarps / 2; takers >= item_.row_warps; takers /= 2) {
-        add_later_keys(store, takers * arch::kWarpThreads, states, out_[m_tile]);
+      for (int receivers = kWarps / 2; receivers >= item_.row_warps; receivers /= 2) {
+        merge_key_warps(store, receivers * arch::kWarpThreads, states, acc_[m_tile]);
       }
-      if (has_later_keys()) continue;
+      if (is_sender()) continue;
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         const tile::Row at = item_.rows_of(problem_.rules, warp_, m_tile).of_lane(work, row);
@@ -89,17 +91,17 @@ class Attention {
         if (problem_.lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem_, work, at);
         // A row with no query is empty even beside a NaN value.
         const float factor = result.factor * tile::output_scale(problem_.scales, work);
-        out_[m_tile].each_in_row(row, [&](float& sum, int) { sum = (at.live ? sum : 0.0F) * factor; });
+        acc_[m_tile].each_in_row(row, [&](float& value, int) { value = (at.live ? value : 0.0F) * factor; });
       }
     }
-    if (has_later_keys()) return;
+    if (is_sender()) return;
     // An epilogue for every output type is most of the kernel's code, so there is one copy of it.
     static_assert(kMTiles == 2);
 #pragma unroll 1
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile, out_[0] = out_[1]) {
-      Gemms<kConfig>::put_in_order(out_[0], warp_);
-      if (problem_.out.dtype == DType::kFloat16) out_[0].each([](float& value, int) { keep_in_fp16(value); });
-      OutputTile<kConfig.width> output{out_[0], problem_, work, item_.rows_of(problem_.rules, warp_, m_tile),
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile, acc_[0] = acc_[1]) {
+      Gemms<kConfig>::put_in_order(acc_[0], warp_);
+      if (problem_.out.dtype == DType::kFloat16) acc_[0].each([](float& value, int) { keep_in_fp16(value); });
+      OutputTile<kConfig.width> output{acc_[0], problem_, work, item_.rows_of(problem_.rules, warp_, m_tile),
                                        parameters_.output_in_chunks};
       epilogue(output);
     }
@@ -109,12 +111,13 @@ class Attention {
   static constexpr int kKeys = kTileKeys<kConfig>;
   static constexpr int kSegmentTiles = plan::kSegmentKeys / kKeys;
 
-  HEEDFUL_DEVICE bool has_later_keys() const { return threadIdx.x >= item_.row_warps * arch::kWarpThreads; }
+  HEEDFUL_DEVICE bool is_sender() const { return threadIdx.x >= item_.row_warps * arch::kWarpThreads; }
 
-  // The first `takers` threads add what the next as many have summed. For all warps together.
-  HEEDFUL_DEVICE void add_later_keys(QueryStore<kConfig>& store, uint32_t takers,
-                                     core::SoftmaxState (&states)[tile::kLaneRows],
-                                     tile::Fragment<kConfig.width>& acc) const {
+  // Each of the first `receivers` threads merges in the state and accumulator of the thread `receivers` after it, which
+  // has the same rows and other keys. All warps call this together.
+  HEEDFUL_DEVICE void merge_key_warps(QueryStore<kConfig>& store, uint32_t receivers,
+                                      core::SoftmaxState (&states)[tile::kLaneRows],
+                                      tile::Fragment<kConfig.width>& acc) const {
     constexpr int kValues = sizeof(acc) / sizeof(float);
     constexpr int kPairs = kThreads / 2;
     struct Exchange {
@@ -123,30 +126,30 @@ class Attention {
     };
     static_assert(sizeof(Exchange) <= sizeof(store));
     auto& exchange = reinterpret_cast<Exchange&>(store);
-    const uint32_t pair = threadIdx.x & (takers - 1);
+    const uint32_t pair = threadIdx.x & (receivers - 1);
     __syncthreads();
-    if (threadIdx.x - takers < takers) {
+    if (threadIdx.x - receivers < receivers) {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) exchange.states[row][pair] = states[row];
 #pragma unroll
       for (int index = 0; index < kValues; ++index) exchange.acc[index][pair] = acc.values[index];
     }
     __syncthreads();
-    if (threadIdx.x >= takers) return;
+    if (threadIdx.x >= receivers) return;
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      const core::SoftmaxState later = exchange.states[row][pair];
-      const float row_max = fmaxf(states[row].row_max, later.row_max);
+      const core::SoftmaxState other = exchange.states[row][pair];
+      const float row_max = fmaxf(states[row].row_max, other.row_max);
       const float own_weight = core::relative_weight(states[row].row_max, row_max);
-      const float later_weight = core::relative_weight(later.row_max, row_max);
-      states[row] = {row_max, (states[row].row_sum * own_weight) + (later.row_sum * later_weight)};
+      const float other_weight = core::relative_weight(other.row_max, row_max);
+      states[row] = {row_max, (states[row].row_sum * own_weight) + (other.row_sum * other_weight)};
       acc.each_in_row(row, [&](float& sum, int) {
-        sum = (sum * own_weight) + (exchange.acc[&sum - acc.values][pair] * later_weight);
+        sum = (sum * own_weight) + (exchange.acc[&sum - acc.values][pair] * other_weight);
       });
     }
   }
 
-  // The sums' own error must not turn a mean of FP16 values into an infinity.
+  // The error of FP16 sums must not turn a mean of FP16 values into an infinity.
   static HEEDFUL_DEVICE void keep_in_fp16(float& value) {
     constexpr float kLargest = 65504.0F;
     if (fabsf(value) < kLargest * (1.0F + 0x1p-7F)) value = core::clamp(value, -kLargest, kLargest);
@@ -170,10 +173,10 @@ class Attention {
   const Parameters& parameters_;
   const core::Problem& problem_;
   const Item& item_;
-  const int warp_;  // whose rows these would be in a whole item
+  const int warp_;  // the warp that would have these rows in a whole item
   std::conditional_t<kConfig.general, GeneralSoftmax<kConfig>, PlainSoftmax<kConfig>> softmax_;
-  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // once the tiles have been added
-  tile::Fragment<kConfig.width> out_[kMTiles];
+  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // set by the mainloop
+  tile::Fragment<kConfig.width> acc_[kMTiles];
 };
 
 template <Config kConfig, class Epilogue>
@@ -193,7 +196,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters, const Epilogue& epilog
     __syncthreads();
     if (!item.has_rows()) continue;
     Attention<kConfig> attention(parameters, item, arch::warp());
-    if (item.has_keys()) attention.add_tiles(store);
+    if (item.has_keys()) attention.run_mainloop(store);
     attention.finish(store, epilogue);
   }
 }

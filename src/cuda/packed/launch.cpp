@@ -28,8 +28,9 @@ int32_t query_blocks(const core::Problem& problem) {
                         int64_t{problem.q.outers} * problem.shape.heads);
 }
 
-// A block alone on an SM is hardly quicker than one of two, so a last wave that is at most half full is
-// halved. The SMs' first free places come together, so if few halves miss those, they are halved again.
+// A CTA alone on an SM is hardly quicker than one of two, so the items of a last wave that is at most half full are
+// halved. All SMs first have room for a CTA at about the same time; if few halves are left after that, they are halved
+// again.
 Pieces divide_last_wave(const core::Scheduling& scheduling, int32_t items, int32_t sms) {
   const int32_t left = items % (kResidentCtas * sms);
   const bool may_divide = !scheduling.batch_invariant && scheduling.splits == 0 && scheduling.sm_margin == 0;
@@ -39,7 +40,7 @@ Pieces divide_last_wave(const core::Scheduling& scheduling, int32_t items, int32
   return {items - left, (2 * left) - halved_again, 2 * halved_again};
 }
 
-// The three tensors, one after another in a workspace.
+// The packed Q, K and V, one after another in a workspace.
 struct Workspace {
   core::PackedOperands operands;
   size_t bytes = 0;
@@ -95,16 +96,16 @@ Launch prepare(const core::Problem& problem, const core::PackedOperands& operand
   const int32_t sms = gpu::usable_sms(problem.scheduling, execution.device);
   const int32_t blocks = query_blocks(problem);
   const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
-  const bool level = problem.rules.right == core::kUnbounded;
-  const Pieces pieces = level ? divide_last_wave(problem.scheduling, items, sms) : Pieces{items};
+  const bool blocks_cost_the_same = problem.rules.right == core::kUnbounded;
+  const Pieces pieces = blocks_cost_the_same ? divide_last_wave(problem.scheduling, items, sms) : Pieces{items};
   return {.config = choose_config(problem, operands.q.width),
-          // Blocks spread over all SMs, so only having fewer of them leaves some free.
+          // CTAs spread over all SMs, so only launching fewer of them leaves some SMs free.
           .ctas = problem.scheduling.sm_margin != 0 ? core::min(items, sms) : pieces.count(),
           .parameters = {.operands = operands,
                          .query_blocks = blocks,
                          .items = items,
                          .pieces = pieces,
-                         .order = {problem.shape.gqa_ratio(), level ? 1 : 2 * kResidentCtas * sms},
+                         .order = {problem.shape.gqa_ratio(), blocks_cost_the_same ? 1 : 2 * kResidentCtas * sms},
                          .output_in_chunks = gpu::has_output_in_chunks(problem),
                          .plan = plan::planned_sequences(problem),
                          .errors = execution.errors,

@@ -9,7 +9,7 @@
 
 namespace heedful::packed {
 
-// For accumulate="fp16", which packs into the workspace.
+// These serve accumulate="fp16", which packs into the workspace.
 struct Route {
   std::string_view kernel;
   size_t workspace_bytes;
@@ -19,10 +19,10 @@ Route route(const core::Problem& problem, int32_t device);
 void pack_and_attend(const core::Problem& problem, const core::Execution& execution);
 
 void pack(std::span<const core::PackProblem> problems, const core::Execution& execution);
-// Whatever of the call's own q, k and v some query can reach, turned where the call asks for it.
+// Packs whatever of the call's own q, k and v some query can reach, with RoPE where the call asks for it.
 void pack_call(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution);
 
-// With no blocks if there is nothing to do.
+// Returns a launch with no CTAs if there is nothing to do.
 Launch prepare(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution);
 std::string_view kernel_name(size_t config);
 void run(const Launch& launch, const core::Execution& execution);

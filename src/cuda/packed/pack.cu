@@ -1,5 +1,5 @@
-// The two kernels that pack: one for pack_q and pack_kv, and one for the tensors of an attention call. A row of the
-// grid takes a tensor.
+// The two kernels that make packed tensors: one for pack_q and pack_kv, and one for the tensors of an attention call.
+// blockIdx.y picks the tensor, and each CTA packs one block of one head.
 #include "cuda/common/record_fault.cuh"
 #include "cuda/packed/launch.hpp"
 #include "cuda/packed/pack_block.cuh"
@@ -10,9 +10,9 @@ namespace {
 
 using Kind = TokenSource::Kind;
 
-constexpr int kPackingCtas = 3;  // on an SM
+constexpr int kPackingCtas = 3;  // per SM
 
-// Heads come first, since the heads of a token are usually neighbours in memory.
+// Heads vary fastest, since the heads of a token are usually neighbours in memory.
 struct BlockPlace {
   int32_t outer;
   int32_t head;

@@ -1,4 +1,5 @@
-// Packs one block of one head: its tokens go to shared memory as they are, and from there to fragments, in range.
+// Packs one block of one head. Its tokens go to shared memory unscaled, and from there to FP16 fragments, scaled by the
+// block's power of two (core/packed.hpp).
 #pragma once
 
 #include "core/packed.hpp"
@@ -31,10 +32,10 @@ struct BlockToPack {
   bool vectorized;
   const core::PackedTensor& packed;
   int64_t index;        // in `packed`
-  int32_t kept_tokens;  // that the block already holds
+  int32_t kept_tokens;  // the block's leading tokens, which it already holds and keeps
 };
 
-// For all threads.
+// All threads of a CTA run this together.
 class BlockPacker {
  public:
   // locate(token of the block) gives a TokenSource.
@@ -64,7 +65,7 @@ class BlockPacker {
 
   HEEDFUL_DEVICE BlockPacker(const BlockToPack& block, Shared& shared) : block_(block), shared_(shared) {}
 
-  // What stands for a token that is not read. All bits set are NaN in either type.
+  // Returns the chunk for a token that is not read: zeros, or all bits set, which is NaN in either type.
   static HEEDFUL_DEVICE uint4 filling(const TokenSource& token) {
     const uint32_t word = token.kind == TokenSource::Kind::kNaN ? ~0U : 0U;
     return {word, word, word, word};
@@ -123,7 +124,7 @@ class BlockPacker {
     return reinterpret_cast<uint4*>(block_.packed.block(block_.index))[(step * kPackThreads) + threadIdx.x];
   }
 
-  // This lane's real values of a fragment, in the order of core::packed_index.
+  // Reads this lane's unscaled values of a fragment, in the order of core::packed_index.
   template <DType kType>
   HEEDFUL_DEVICE void read(float (&values)[kChunkValues], int step, float kept_factor) const {
     const int first_token = static_cast<int>(threadIdx.x / arch::kWarpThreads) * core::kFragmentSide;
@@ -132,10 +133,10 @@ class BlockPacker {
     const uint32_t address =
         shared_.rows.address(first_token + (arch::lane() % 8) + (8 * (is_keys ? matrix / 2 : matrix % 2)),
                              (2 * step) + (is_keys ? matrix % 2 : matrix / 2));
-    tile::StoredVec<kType, kChunkValues> run;
+    tile::StoredVec<kType, kChunkValues> vec;
     const bool is_values = block_.operand == core::Operand::kValues;
-    is_values ? arch::ldmatrix_transposed(run.words, address) : arch::ldmatrix(run.words, address);
-    run.read(values);
+    is_values ? arch::ldmatrix_transposed(vec.words, address) : arch::ldmatrix(vec.words, address);
+    vec.read(values);
     if (first_token >= block_.kept_tokens) return;
 
     float kept[kChunkValues];
@@ -165,13 +166,13 @@ class BlockPacker {
     if (arch::lane() == 0) shared_.largest[threadIdx.x / arch::kWarpThreads] = largest;
     __syncthreads();
 
-    const int32_t range = core::range_exponent(arch::warp_max(shared_.largest[arch::lane() % kPackWarps]));
-    if (threadIdx.x == 0) exponent = range;
+    const int32_t new_exponent = core::range_exponent(arch::warp_max(shared_.largest[arch::lane() % kPackWarps]));
+    if (threadIdx.x == 0) exponent = new_exponent;
 #pragma unroll 2
     for (int step = 0; step < steps; ++step) {
       read<kType>(values, step, kept_factor);
 #pragma unroll
-      for (float& value : values) value *= core::power_of_two(-range);
+      for (float& value : values) value *= core::power_of_two(-new_exponent);
       tile::store_vec<kChunkValues>(&own_chunk(step), DType::kFloat16, values);
     }
   }

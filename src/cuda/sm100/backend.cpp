@@ -42,12 +42,12 @@ Loading loading_for(const core::Problem& problem) {
 
 Choice route(const core::Problem& problem, int32_t device) {
   if (!problem.q_latent) refuse("attention");
-  const int32_t pairs = gpu::check_support(problem, device) / kCtas;
-  if (pairs == 0) {
+  const int32_t clusters = gpu::check_support(problem, device) / kCtas;
+  if (clusters == 0) {
     core::fail(HEEDFUL_UNSUPPORTED, "sm_margin: got ", problem.scheduling.sm_margin,
-               ", which leaves one multiprocessor; sm100 needs two");
+               ", which leaves one SM; sm100 needs two");
   }
-  return {instance_for(problem.q.dtype), gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent}, pairs),
+  return {instance_for(problem.q.dtype), gpu::lay_out_mla(problem, {kRows, kTileKeys, kLatent}, clusters),
           loading_for(problem)};
 }
 
@@ -60,7 +60,7 @@ void launch(const gpu::PreparedCall& prepared, const Choice& choice, std::byte* 
   const auto map_of = [&](const core::HeadTensor& cache, int32_t dim) {
     if (!by_tma) return RaggedTensorMap{};
     RaggedTensorMap rows = make_tensor_map(cache, 1, dim, box, partials);
-    rows.map.allow_small_memory();  // its sizes say nothing of the tensor's
+    rows.map.allow_small_memory();  // the map's sizes say nothing of the tensor's
     return rows;
   };
   const Parameters parameters{

@@ -1,7 +1,8 @@
-// Blackwell's MLA kernel: one persistent pair of blocks for every two SMs. See docs/blackwell.md.
+// Blackwell's warp-specialised MLA decode kernel: a persistent cluster of two CTAs on every two SMs. See
+// docs/blackwell.md.
 //
 //   tensor cores    QK(n+1) ....  PV(n) ......  QK(n+2) ....  PV(n+1) ....
-//   softmax warps                 exp(n+1) ...  weights, and any rescaling
+//   softmax warps                 exp(n+1) ...  store P, and rescale the accumulator if needed
 #pragma once
 
 #include "cuda/sm100/mma_warp.cuh"
@@ -22,13 +23,14 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   arch::cluster_sync();
-  arch::pdl_wait();  // which may still need the tensor memory
+  arch::pdl_wait();  // the kernel ahead may still need the tensor memory
   __syncwarp();
   if (warp == kMmaWarp) arch::allocate_tensor_memory(shared.tensor_memory);
   arch::fence_tensor_work_before_sync();
   shared.range.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
   arch::fence_tensor_work_after_sync();
-  arch::pdl_launch_dependents();  // any sooner, and it could take the tensor memory and then wait for this one
+  // If the next kernel started any sooner, it could take the tensor memory and then wait for this one.
+  arch::pdl_launch_dependents();
 
   if (warp < kSoftmaxWarps) {
     SoftmaxWarp<kType>(parameters, shared, warp).run();
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     SchedulerWarp<kType>(parameters, shared).run();
   }
 
-  // Each block's memory must outlive the other's use of it.
+  // Each CTA's memory must outlive the other's use of it.
   arch::fence_tensor_work_before_sync();
   arch::cluster_sync();
   arch::fence_tensor_work_after_sync();
@@ -56,7 +58,7 @@ std::span<const Instance> instances() {
   // FP16 has the same body as BF16.
   static const auto list =
       gpu::list_instances<Instance, kType != DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
-        // Through the index, or a sample build would refer to it too.
+        // The type depends on kIndex, or a sample build that leaves this kernel out would still compile it.
         constexpr DType kBuilt = std::array{kType}[kIndex];
         return Instance{kType,
                         core::concat("mla 2-CTA ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),

@@ -1,5 +1,5 @@
-// A loader warp keeps the same piece of every tile coming: a quarter of the latents, or the rotary parts of the block's
-// keys. Rows outside the sequence arrive as zeros, and their pages are never looked up.
+// A producer warp loads the same piece of every tile: a quarter of the latents (see shared.cuh), or the RoPE channels
+// of the CTA's keys. Rows outside the sequence arrive as zeros, and their pages are never looked up.
 #pragma once
 
 #include <type_traits>
@@ -10,17 +10,17 @@
 
 namespace heedful::sm100 {
 
-// `Tile` is Slab or Ropes.
+// `Tile` is Subtile or Ropes.
 template <DType kType, class Tile>
 class Producer {
  public:
-  // `quarter` counts as the slabs do, and is 0 for the rotary parts.
+  // Quarters 0 and 1 are for QK, and 2 and 3 for PV. The producer of the RoPE channels passes 0.
   HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kType>& shared, int quarter)
       : parameters_(parameters),
         call_(parameters.call),
         problem_(call_.problem),
         shared_(shared),
-        first_subtile_(quarter * kTiles),
+        first_subtile_(quarter * kOwnBuffers),
         key_half_(quarter < kCtas ? arch::cluster_rank() : quarter - kCtas),
         first_channel_((quarter < kCtas ? quarter : arch::cluster_rank()) * kHalfChannels) {}
 
@@ -32,9 +32,9 @@ class Producer {
       each_tile([&](gpu::DecodeItem& item, int iteration) { gather(item, iteration); });
       arch::cp_async_wait_all();
     }
-    // No arrival may land in a block that has ended.
+    // The CTA must not exit while arrivals on its `empty` barriers are still to come.
     for (int stage = 0; stage < Buffers::kStages; ++stage, stage_.advance()) {
-      for (int index = 0; index < kTiles; ++index) wait_for_room(index);
+      for (int index = 0; index < kOwnBuffers; ++index) wait_until_empty(index);
     }
   }
 
@@ -45,9 +45,9 @@ class Producer {
   using Rows = tile::GatheredRows<kHalfKeys>;
   using Panel = arch::SwizzledTile<kHalfKeys, arch::kPanelRowBytes>;
   static constexpr bool kHasRopes = std::is_same_v<Tile, Ropes>;
-  static constexpr int kTiles = kHasRopes ? 1 : Buffers::kQuarterSubtiles;
+  static constexpr int kOwnBuffers = kHasRopes ? 1 : Buffers::kQuarterSubtiles;
 
-  HEEDFUL_DEVICE bool reads_copy() const { return kHasRopes && plan::reads_key_copy(problem_); }
+  HEEDFUL_DEVICE bool reads_rotated_copy() const { return kHasRopes && plan::reads_key_copy(problem_); }
   HEEDFUL_DEVICE int32_t channel_of(int index) const { return first_channel_ + (index * Buffers::kSubtileChannels); }
 
   HEEDFUL_DEVICE Tile& buffer(int index) const {
@@ -61,7 +61,7 @@ class Producer {
     return kHasRopes ? shared_.rope_barriers[stage_.index()]
                      : shared_.subtile_barriers[stage_.index()][first_subtile_ + index];
   }
-  HEEDFUL_DEVICE void wait_for_room(int index) const { barriers(index).empty.wait(stage_.phase() ^ 1U); }
+  HEEDFUL_DEVICE void wait_until_empty(int index) const { barriers(index).empty.wait(stage_.phase() ^ 1U); }
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
@@ -74,27 +74,28 @@ class Producer {
 
   HEEDFUL_DEVICE void load_boxes(Boxes& boxes, gpu::DecodeItem& item, int iteration) const {
     const auto keys_of = [&](int own_iteration) { return half_of_tile(item, own_iteration, key_half_); };
-    gpu::poison(call_, item,
-                boxes.advance(problem_.batching, item.work, reads_copy(), iteration, item.tiles.count, keys_of));
+    gpu::poison(
+        call_, item,
+        boxes.advance(problem_.batching, item.work, reads_rotated_copy(), iteration, item.tiles.count, keys_of));
 #pragma unroll 1
-    for (int index = 0; index < kTiles; ++index) {
-      wait_for_room(index);
+    for (int index = 0; index < kOwnBuffers; ++index) {
+      wait_until_empty(index);
       boxes.load<kType>(buffer(index), barriers(index).full, channel_of(index), 1);
     }
   }
 
-  // The pages are looked up before the wait for room, and so while the tile before is in flight.
+  // The pages are looked up before the wait for an empty buffer, and so while the tile before is in flight.
   HEEDFUL_DEVICE void gather(gpu::DecodeItem& item, int iteration) const {
     const core::KeyTile keys = half_of_tile(item, iteration, key_half_);
     tile::prefetch_pages(problem_.batching, item.work, keys, kTileKeys + (2 * arch::lane()));
-    const Rows rows(problem_.batching, item.work, keys, 0, reads_copy());
+    const Rows rows(problem_.batching, item.work, keys, 0, reads_rotated_copy());
     gpu::poison(call_, item, rows.fault);
     if constexpr (core::is_16_bit(kType)) {
       if (parameters_.loading == Loading::kConverted) return gather_and_convert(rows);
     }
 #pragma unroll 1
-    for (int index = 0; index < kTiles; ++index) {
-      wait_for_room(index);
+    for (int index = 0; index < kOwnBuffers; ++index) {
+      wait_until_empty(index);
       copy(rows, index, buffer(index), Buffers::kElementBytes);
       barriers(index).full.arrive_after_cp_async();
     }
@@ -107,19 +108,19 @@ class Producer {
                            {channel_of(index) * element_bytes, channels * element_bytes}, destination.address());
   }
 
-  // FP8 lands in a buffer's last panel. A lane then widens whole rows in place, reading ahead of what it overwrites.
+  // FP8 lands in a buffer's last panel. A lane then converts whole rows in place, reading ahead of what it overwrites.
   HEEDFUL_DEVICE void gather_and_convert(const Rows& rows) const {
     constexpr int kChunksAhead = arch::kChunksPerPanelRow / 2;
     const auto fp8 = [&](int index) -> Panel& { return reinterpret_cast<Panel*>(&buffer(index))[Tile::kPanels - 1]; };
 #pragma unroll 1
-    for (int index = 0; index < kTiles; ++index) {
-      wait_for_room(index);
+    for (int index = 0; index < kOwnBuffers; ++index) {
+      wait_until_empty(index);
       copy(rows, index, fp8(index), 1);
     }
     arch::cp_async_wait_all();
     __syncwarp();
 #pragma unroll 1
-    for (int index = 0; index < kTiles; ++index) {
+    for (int index = 0; index < kOwnBuffers; ++index) {
       arch::with_fp8_type(problem_.v.dtype, [&]<DType kFrom>() {
 #pragma unroll 1
         for (int row = arch::lane(); row < kHalfKeys; row += arch::kWarpThreads) {

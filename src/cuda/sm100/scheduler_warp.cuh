@@ -1,5 +1,5 @@
-// The item warp cuts the pair's stretch into items, and loads the block's rows of their queries. Both blocks' warps
-// come to the same items without a word between them.
+// The scheduler warp divides the cluster's stream-K range into items, loads the CTA's rows of their queries, and
+// applies RoPE. Both CTAs' scheduler warps compute the same items, so they need not communicate.
 #pragma once
 
 #include "cuda/common/list_partials.cuh"
@@ -21,26 +21,27 @@ class SchedulerWarp {
     __syncwarp();
     auto walk = gpu::RangeWalk::along(shared_.range, first_head_group);
     PipelineState<1> queries;
-    for (ItemQueue::State cursor;; cursor.advance(), queries.advance()) {
-      shared_.items.publish(cursor, [&](gpu::DecodeItem& item) {
+    for (ItemQueue::State state;; state.advance(), queries.advance()) {
+      shared_.items.publish(state, [&](gpu::DecodeItem& item) {
         walk.make_next_item<kTileKeys>(call_, shared_.range, parameters_.key_grid, item);
         if (item.work.sequence == gpu::DecodeItem::kNoMore) return;
         gpu::ensure_a_tile(item);
         if (lists_partials) gpu::list_partial(*parameters_.partials, call_, shared_.range, item);
       });
-      const gpu::DecodeItem* const item = shared_.items.open(cursor);
-      const auto wait_for_room = [&] { shared_.queries.empty.wait(queries.phase() ^ 1U); };
-      if (item == nullptr) return wait_for_room();  // no arrival may land in a block that has ended
-      load_queries(item->work, wait_for_room);
+      const gpu::DecodeItem* const item = shared_.items.open(state);
+      const auto wait_until_empty = [&] { shared_.queries.empty.wait(queries.phase() ^ 1U); };
+      // The CTA must not exit while an arrival on `queries.empty` is still to come.
+      if (item == nullptr) return wait_until_empty();
+      load_queries(item->work, wait_until_empty);
       if (problem_.rotary && item->work.len_k != 0) rotate_queries(item->work);
-      tell_leader(shared_.queries.full);
+      arrive_in_leader(shared_.queries.full);
     }
   }
 
  private:
   using Rows = tile::GatheredRows<kCtaRows>;
 
-  // A sequence's queries as a cache, whose pages are its tokens and whose slots are their heads.
+  // Views a sequence's queries as a paged cache, for the gather: each token is a page, and each head a slot.
   static HEEDFUL_DEVICE core::HeadTensor by_token(const core::HeadTensor& queries, int32_t outer) {
     return {.data = queries.row(outer, 0, 0),
             .outer_stride = queries.token_stride,
@@ -50,7 +51,7 @@ class SchedulerWarp {
 
   // Rows with no query become zeros.
   template <class Wait>
-  HEEDFUL_DEVICE void load_queries(const core::WorkItem& item, Wait wait_for_room) const {
+  HEEDFUL_DEVICE void load_queries(const core::WorkItem& item, Wait wait_until_empty) const {
     const Rows rows([&](int index) {
       const tile::Row row = rows_of_cta(call_).at(item, index);
       return core::CachePlace{row.live ? row.out_token : Rows::kNowhere, row.head};
@@ -61,7 +62,7 @@ class SchedulerWarp {
     const tile::ByteRange rope_bytes{0, problem_.shape.dim * Shared<kType>::kElementBytes};
     rows.prefetch(latents, 0, latent_bytes);
     rows.prefetch(ropes, 0, rope_bytes);
-    wait_for_room();
+    wait_until_empty();
     rows.copy<typename Shared<kType>::Latents>(latents, 0, latent_bytes, shared_.q_latent.address());
     rows.copy<Ropes>(ropes, 0, rope_bytes, shared_.q_rope.address());
     arch::cp_async_wait_all();

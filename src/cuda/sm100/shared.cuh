@@ -1,4 +1,4 @@
-// The kernel's shared and tensor memory, and the barriers through which its warps meet.
+// The kernel's warp roles, its shared and tensor memory, and the barriers between its warps.
 #pragma once
 
 #include "cuda/arch/tcgen05.cuh"
@@ -11,11 +11,11 @@ using core::DType;
 
 static_assert(kCtas == arch::kPairCtas && kRows == arch::kPairRows);
 
-// A tile is cut into quarters, by halves of its keys and of its latent channels. A block needs both quarters of its own
-// keys for QK, and both quarters of its own channels for PV.
+// A tile of latents has four quarters: two halves of its keys by two halves of its channels. A CTA needs both quarters
+// of its own keys for QK, and both quarters of its own channels for PV.
 inline constexpr int kQuarters = 4;
 
-// The warps, in order.
+// The warps, in order: softmax, MMA, five producers (the RoPE channels and each quarter), and the scheduler.
 inline constexpr int kSoftmaxWarps = 4;  // one for every 32 lanes of tensor memory
 inline constexpr int kMmaWarp = kSoftmaxWarps;
 inline constexpr int kRopeWarp = kMmaWarp + 1;
@@ -24,19 +24,19 @@ inline constexpr int kSchedulerWarp = kFirstQuarterWarp + kQuarters;
 inline constexpr int kWarps = kSchedulerWarp + 1;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 
-inline constexpr int kLeader = 0;  // the block that issues the products
+inline constexpr int kLeader = 0;  // the CTA that issues the MMAs
 
-// Columns of tensor memory. A lane has one row's scores for half of a tile's keys, and its sums for half of the
-// channels.
+// Tensor memory's columns hold two buffers of scores, then the accumulator. A lane has one row's scores for half of a
+// tile's keys, and its accumulator for half of the channels.
 inline constexpr int kScoreBuffers = 2;
 inline constexpr int kOutputColumn = kScoreBuffers * kHalfKeys;
 static_assert(kOutputColumn + kHalfChannels <= arch::kTensorColumns);
 
-// The unit of loading.
+// A quarter is loaded and released in subtiles, each 256 bytes of 64 keys.
 using Subtile = arch::SwizzledTile<kHalfKeys, 2 * arch::kPanelRowBytes>;
-// 64 rotary channels, which fill half of it in FP8.
+// This holds 64 RoPE channels, which fill half of it in FP8.
 using Ropes = arch::SwizzledTile<kHalfKeys, arch::kPanelRowBytes>;
-// A panel for each half of the keys, which again is half full in FP8.
+// P has a panel for each half of the keys, which again is half full in FP8.
 using Probs = arch::SwizzledTile<kCtaRows, kCtas * arch::kPanelRowBytes>;
 
 template <DType kType>
@@ -44,10 +44,10 @@ struct Shared {
   static constexpr int kElementBytes = core::element_bytes(kType);
   static constexpr int kSubtileChannels = Subtile::kRowChunks * arch::kChunkBytes / kElementBytes;
   static constexpr int kQuarterSubtiles = kHalfChannels / kSubtileChannels;
-  // Slabs are numbered in the order of use: those for QK by channel, then those for PV by half of the keys.
+  // Subtiles are numbered in the order of use: those for QK by channel, then those for PV by half of the keys.
   static constexpr int kFirstValueSubtile = kCtas * kQuarterSubtiles;
   static constexpr int kSubtiles = kQuarters * kQuarterSubtiles;
-  static constexpr int kStages = 2 / kElementBytes;  // all that fit; each slab is refilled as soon as it has been used
+  static constexpr int kStages = 2 / kElementBytes;  // all that fit; each subtile is refilled as soon as it is used
   using Stage = PipelineState<kStages>;
   using Latents = arch::SwizzledTile<kCtaRows, kLatent * kElementBytes>;
 
@@ -57,15 +57,16 @@ struct Shared {
   Ropes q_rope;
   Probs probs;
 
-  // Loaded: TMA or each lane of the loader, and in the leader the other block's product warp.
-  // Consumed: the tensor cores.
+  // On `full` arrive TMA or each lane of the producer, and in the leader also the other CTA's MMA warp. On `empty`
+  // arrive the tensor cores.
   StageBarriers subtile_barriers[kStages][kSubtiles];
   StageBarriers rope_barriers[kStages];
-  StageBarriers queries;  // loaded, in the leader: both item warps; consumed: the tensor cores, after an item's last QK
-  arch::Barrier scored[kScoreBuffers];  // tensor cores -> softmax warps
-  // Both blocks' softmax warps -> the leader: the weights are written, the sums rescaled, and the scores free.
+  // On the leader's `full` arrive both scheduler warps; on `empty`, the tensor cores after an item's last QK.
+  StageBarriers queries;
+  arch::Barrier qk_done[kScoreBuffers];  // tensor cores -> softmax warps
+  // Both CTAs' softmax warps -> the leader: P is written, the accumulator rescaled, and the scores' buffer free.
   arch::Barrier probs_ready;
-  arch::Barrier summed;  // tensor cores -> softmax warps: PV has ended
+  arch::Barrier pv_done;  // tensor cores -> softmax warps
 
   ItemQueue items;
   gpu::StreamKRange range;
@@ -73,39 +74,39 @@ struct Shared {
   float exchange[kSoftmaxWarps * arch::kWarpThreads];  // between the two threads of a row
 
   HEEDFUL_DEVICE void init(Loading loading) {
-    const int producers =
+    const int full_arrivals =
         (loading == Loading::kTma ? 1 : arch::kWarpThreads) + (arch::cluster_rank() == kLeader ? 1 : 0);
     for (int stage = 0; stage < kStages; ++stage) {
-      for (StageBarriers& barriers : subtile_barriers[stage]) barriers.init(producers, 1);
-      rope_barriers[stage].init(producers, 1);
+      for (StageBarriers& barriers : subtile_barriers[stage]) barriers.init(full_arrivals, 1);
+      rope_barriers[stage].init(full_arrivals, 1);
     }
     queries.init(kCtas, 1);
-    for (arch::Barrier& barrier : scored) barrier.init(1);
+    for (arch::Barrier& barrier : qk_done) barrier.init(1);
     probs_ready.init(kCtas * kSoftmaxWarps);
-    summed.init(1);
+    pv_done.init(1);
     items.init(kWarps - 1);
     arch::publish_barriers();
   }
 
-  // For every warp but the item warp.
+  // Every warp but the scheduler runs its items through this loop.
   template <class Work>
   HEEDFUL_DEVICE void each_item(Work work) {
-    for (ItemQueue::State cursor;; items.close(cursor)) {
-      gpu::DecodeItem* const item = items.open(cursor);
+    for (ItemQueue::State state;; items.close(state)) {
+      gpu::DecodeItem* const item = items.open(state);
       if (item == nullptr) return;
       work(*item);
     }
   }
 };
 
-// A warp's arrival in the leader, after writes to its own block's shared memory that the tensor cores will read.
-HEEDFUL_DEVICE void tell_leader(arch::Barrier& barrier) {
+// Arrives for a warp on the leader's barrier, after writes to its own CTA's shared memory that MMAs will read.
+HEEDFUL_DEVICE void arrive_in_leader(arch::Barrier& barrier) {
   arch::fence_async_proxy();
   __syncwarp();
   if (arch::lane() == 0) barrier.arrive_in_cta(kLeader);
 }
 
-// One half of one of an item's tiles.
+// Returns one half of the keys of the item's tile number `iteration`.
 HEEDFUL_DEVICE core::KeyTile half_of_tile(const gpu::DecodeItem& item, int iteration, int half) {
   const core::KeyTile tile = item.work.tiles.window.at(item.tiles.first + iteration, kTileKeys);
   return {tile.first_key + min(half * kHalfKeys, tile.keys.end - tile.first_key), tile.keys};

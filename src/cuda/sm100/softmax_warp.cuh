@@ -1,4 +1,4 @@
-// A softmax warp turns scores into weights, rescales the sums in tensor memory, and stores them at an item's end.
+// A softmax warp computes P from the scores, rescales the accumulator in tensor memory, and runs the epilogue.
 //
 // Two threads share a row, in warps that are two apart. Each has half of a tile's keys, and half of the channels.
 #pragma once
@@ -11,13 +11,13 @@
 
 namespace heedful::sm100 {
 
-inline constexpr int kHalfWarps = kSoftmaxWarps / kCtas;
+inline constexpr int kWarpsPerHalf = kSoftmaxWarps / kCtas;
 
-// E4M3 ends at 448, and at 2^-9. So its weights are raised by 2^8, which leaves their reference little headroom.
+// E4M3 spans only 2^-9 to 448. So P is multiplied by 2^8, which leaves `row_max` little headroom.
 template <DType kType>
 inline constexpr float kProbFactor = core::is_fp8(kType) ? 0x1p8F : 1.0F;
 
-// For tile::SoftmaxOver.
+// The reductions over a row's two threads, for tile::SoftmaxOver.
 template <DType kType>
 struct RowOfTwoWarps {
   static constexpr int kRows = 1;
@@ -30,7 +30,7 @@ struct RowOfTwoWarps {
  private:
   static constexpr int kBothWarps = kCtas * arch::kWarpThreads;
 
-  static HEEDFUL_DEVICE int barrier() { return 1 + static_cast<int>(threadIdx.x / arch::kWarpThreads % kHalfWarps); }
+  static HEEDFUL_DEVICE int barrier() { return 1 + static_cast<int>(threadIdx.x / arch::kWarpThreads % kWarpsPerHalf); }
 
   static HEEDFUL_DEVICE float of_partner(float value) {
     float* const exchange = arch::dynamic_shared<Shared<kType>>().exchange;
@@ -73,35 +73,36 @@ class SoftmaxWarp {
       const core::Slice threads{static_cast<int32_t>(threadIdx.x), kSoftmaxWarps * arch::kWarpThreads};
       if (gpu::has_bad_lookups(call_, item, threads)) item.work.poisoned = 1;
       __syncwarp();
-      finish(item, weigh_tiles(item));
+      finish(item, run_softmax(item));
     });
   }
 
  private:
   static constexpr int kVecColumns = arch::TensorMemoryVec::kColumns;
 
-  HEEDFUL_DEVICE int half() const { return warp_ / kHalfWarps; }
-  HEEDFUL_DEVICE int first_row() const { return warp_ % kHalfWarps * arch::kWarpThreads; }
+  HEEDFUL_DEVICE int half() const { return warp_ / kWarpsPerHalf; }
+  HEEDFUL_DEVICE int first_row() const { return warp_ % kWarpsPerHalf * arch::kWarpThreads; }
   HEEDFUL_DEVICE int own_row() const { return first_row() + arch::lane(); }
   HEEDFUL_DEVICE arch::TensorMemoryVec vec_at(int column) const { return {tensor_memory_ + column, warp_}; }
 
-  // The panel rows that this warp alone writes.
+  // Returns an address in P's tile, in the panel of this warp's half. No other warp writes this warp's rows there.
   HEEDFUL_DEVICE uint32_t probs_address(int row, int chunk) const {
     return shared_.probs.address(row, (half() * arch::kChunksPerPanelRow) + chunk);
   }
 
-  // Until the tensor cores have used the last weights that were handed over.
+  // Waits until the PV of the last P is complete, which frees both the accumulator and P's tile.
   HEEDFUL_DEVICE void wait_for_acc() const {
-    shared_.summed.wait(probs_.phase() ^ 1U);
+    shared_.pv_done.wait(probs_.phase() ^ 1U);
     arch::fence_tensor_work_after_sync();
   }
 
-  HEEDFUL_DEVICE core::SoftmaxState weigh_tiles(const gpu::DecodeItem& item) {
+  // Runs the softmax segment by segment (plan/segments.hpp), and leaves their total in the accumulator.
+  HEEDFUL_DEVICE core::SoftmaxState run_softmax(const gpu::DecodeItem& item) {
     const int tiles = arch::uniform(item.tiles.count);
     tile::SegmentTotals<kHalfChannels, 1> totals;
     core::SoftmaxState states[1];
     for (int done = 0; done < tiles; done += kSegmentTiles) {
-      weigh_segment(item, {done, min(tiles - done, kSegmentTiles)}, states);
+      run_segment(item, {done, min(tiles - done, kSegmentTiles)}, states);
       if (tiles <= kSegmentTiles) break;
       const auto weights = totals.add_states(states, done == 0);
       wait_for_acc();
@@ -114,30 +115,29 @@ class SoftmaxWarp {
     return states[0];
   }
 
-  // `iterations` count from the item's first tile.
-  HEEDFUL_DEVICE void weigh_segment(const gpu::DecodeItem& item, core::TileRange iterations,
-                                    core::SoftmaxState (&states)[1]) {
+  // `tiles` count from the item's first tile.
+  HEEDFUL_DEVICE void run_segment(const gpu::DecodeItem& item, core::TileRange tiles, core::SoftmaxState (&states)[1]) {
     const tile::ScoreScale scale = tile::ScoreScale::of(problem_, item.work);
     tile::SoftmaxOver<RowOfTwoWarps<kType>> softmax;
     softmax.reset();
 #pragma unroll 1
-    for (int iteration = iterations.first; iteration < iterations.first + iterations.count;
+    for (int iteration = tiles.first; iteration < tiles.first + tiles.count;
          ++iteration, scores_.advance(), probs_.advance()) {
-      HalfRow scores = take_scores();
+      HalfRow scores = load_scores();
       if (scale.factor != 1.0F) scores.each([&](float& score, int) { score *= scale.factor; });
       if (!item.work.inner.contains(item.tiles.first + iteration)) hide_invisible(scores, item, iteration);
       const bool corrected = softmax.update(scores, scale.softmax_scale);
       wait_for_acc();
       store_probs(scores);
-      if (corrected && iteration > iterations.first) rescale_acc(softmax.correction[0]);
+      if (corrected && iteration > tiles.first) rescale_acc(softmax.correction[0]);
       arch::fence_tensor_work_before_sync();
-      tell_leader(shared_.probs_ready);
+      arrive_in_leader(shared_.probs_ready);
     }
     softmax.finish(states, scale.softmax_scale);
   }
 
-  HEEDFUL_DEVICE HalfRow take_scores() const {
-    shared_.scored[scores_.index()].wait(scores_.phase());
+  HEEDFUL_DEVICE HalfRow load_scores() const {
+    shared_.qk_done[scores_.index()].wait(scores_.phase());
     arch::fence_tensor_work_after_sync();
     __syncwarp();
     HalfRow scores;
@@ -160,17 +160,17 @@ class SoftmaxWarp {
     }
   }
 
-  HEEDFUL_DEVICE void store_probs(HalfRow& weights) const {
+  HEEDFUL_DEVICE void store_probs(HalfRow& probs) const {
     constexpr int kChunkKeys = arch::kChunkBytes / Shared<kType>::kElementBytes;
-    if constexpr (kProbFactor<kType> != 1.0F) weights.each([](float& weight, int) { weight *= kProbFactor<kType>; });
+    if constexpr (kProbFactor<kType> != 1.0F) probs.each([](float& prob, int) { prob *= kProbFactor<kType>; });
 #pragma unroll
     for (int chunk = 0; chunk < kHalfKeys / kChunkKeys; ++chunk) {
-      const auto run = tile::StoredVec<kType, kChunkKeys>::of(weights.values + (chunk * kChunkKeys));
-      arch::store_chunk(probs_address(own_row(), chunk), std::bit_cast<uint4>(run));
+      const auto stored = tile::StoredVec<kType, kChunkKeys>::of(probs.values + (chunk * kChunkKeys));
+      arch::store_chunk(probs_address(own_row(), chunk), std::bit_cast<uint4>(stored));
     }
   }
 
-  // Calls visit(the first column among the sums, its run's values times `factor`).
+  // Calls visit(first column, values times `factor`) for each vec of this thread's accumulator.
   template <class Visit>
   HEEDFUL_DEVICE void each_acc_vec(float factor, Visit visit) const {
 #pragma unroll 1
@@ -179,7 +179,7 @@ class SoftmaxWarp {
       __syncwarp();
       vec_at(kOutputColumn + column).load(acc);
 #pragma unroll
-      for (float& sum : acc) sum *= factor;
+      for (float& value : acc) value *= factor;
       visit(column, acc);
     }
   }
@@ -190,9 +190,9 @@ class SoftmaxWarp {
     arch::wait_for_tensor_stores();
   }
 
-  // Into the output, or a part. The rows with no query have been filled.
+  // The epilogue writes the output, or a split's partial. The rows with no query have already been filled.
   HEEDFUL_DEVICE void finish(const gpu::DecodeItem& item, core::SoftmaxState state) const {
-    wait_for_acc();  // after which every warp's verdict on the index data is in
+    wait_for_acc();  // by then every warp has checked the index data, so `poisoned` is final
     const core::WorkItem& work = item.work;
     const tile::WarpRows rows = rows_of_cta(call_);
     const tile::Row row = rows.at(work, own_row());
@@ -215,28 +215,28 @@ class SoftmaxWarp {
       store_acc(channels, whole ? problem_.out.dtype : DType::kFloat32, factor);
   }
 
-  // A thread has a row, but neighbouring lanes should write neighbouring channels. So each run passes through the
-  // warp's rows of the weights, which it fills exactly. `channels` is this thread's row in memory, or null.
+  // A thread has a row, but neighbouring lanes should write neighbouring channels. So each vec of the accumulator
+  // passes through the warp's rows of P's tile, which it fills exactly. `channels` is this thread's output row, or
+  // null.
   HEEDFUL_DEVICE void store_acc(void* channels, DType type, float factor) const {
     constexpr int kRowLanes = kVecColumns / tile::kAccVecChannels;
     static_assert(kRowLanes == arch::kChunksPerPanelRow);
-    const int own_group = arch::lane() % kRowLanes;
+    const int own_vec = arch::lane() % kRowLanes;
     each_acc_vec(factor, [&](int column, const float* acc) {
 #pragma unroll
-      for (int group = 0; group < kRowLanes; ++group) {
-        const auto run =
-            tile::StoredVec<DType::kFloat32, tile::kAccVecChannels>::of(acc + (group * tile::kAccVecChannels));
-        arch::store_chunk(probs_address(own_row(), group), std::bit_cast<uint4>(run));
+      for (int vec = 0; vec < kRowLanes; ++vec) {
+        const auto stored =
+            tile::StoredVec<DType::kFloat32, tile::kAccVecChannels>::of(acc + (vec * tile::kAccVecChannels));
+        arch::store_chunk(probs_address(own_row(), vec), std::bit_cast<uint4>(stored));
       }
       __syncwarp();
-      const int group = (((half() * kHalfChannels) + column) / tile::kAccVecChannels) + own_group;
+      const int vec = (((half() * kHalfChannels) + column) / tile::kAccVecChannels) + own_vec;
 #pragma unroll 4
       for (int first = 0; first < arch::kWarpThreads; first += arch::kWarpThreads / kRowLanes) {
         const int row = first + (arch::lane() / kRowLanes);
-        const auto values = std::bit_cast<tile::AccVec>(arch::load_chunk(probs_address(first_row() + row, own_group)));
+        const auto values = std::bit_cast<tile::AccVec>(arch::load_chunk(probs_address(first_row() + row, own_vec)));
         const uintptr_t target = __shfl_sync(arch::kAllLanes, reinterpret_cast<uintptr_t>(channels), row);
-        if (target != 0)
-          tile::store_acc_vec(reinterpret_cast<void*>(target), type, problem_.shape.dim_v, values, group);
+        if (target != 0) tile::store_acc_vec(reinterpret_cast<void*>(target), type, problem_.shape.dim_v, values, vec);
       }
     });
     __syncwarp();

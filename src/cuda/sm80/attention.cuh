@@ -1,4 +1,4 @@
-// One warp's share of an item: its rows, keys and channels of every tile.
+// One warp's mainloop and epilogue: QK, softmax and PV on its slice of an item's rows, keys and channels.
 #pragma once
 
 #include "cuda/sm80/shared.cuh"
@@ -28,20 +28,21 @@ class Attention {
                 warp / kConfig.channel_warps() % kConfig.key_warps() * kConfig.warp_keys,
                 warp % kConfig.channel_warps() * kConfig.warp_channels()} {}
 
-  // Calls round(index) for each of the item's tiles, after `lead` rounds that only load. It ends each segment.
-  template <class Round>
-  HEEDFUL_DEVICE void run_rounds(core::TileRange tiles, int lead, Round round) {
+  // Calls body(index) for each of the item's tiles, after `prologue` iterations that only load. Each segment starts a
+  // fresh softmax and accumulator, and is merged into the totals (plan/segments.hpp).
+  template <class Body>
+  HEEDFUL_DEVICE void run_mainloop(core::TileRange tiles, int prologue, Body body) {
     constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.warp_keys;
     tile::SegmentTotals<kConfig.warp_channels() / 2> totals[kMTiles];
     const int end = tiles.first + tiles.count;
-    int index = tiles.first - lead;
+    int index = tiles.first - prologue;
     do {
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         softmax_[m_tile].reset();
         acc_[m_tile].clear();
       }
-      for (const int stop = min(end, max(index, tiles.first) + kSegmentTiles); index < stop; ++index) round(index);
+      for (const int stop = min(end, max(index, tiles.first) + kSegmentTiles); index < stop; ++index) body(index);
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         softmax_[m_tile].finish(states_[m_tile], shared_.scale.softmax_scale);
@@ -51,7 +52,7 @@ class Attention {
     } while (index < end);
   }
 
-  HEEDFUL_DEVICE void hold_queries() {
+  HEEDFUL_DEVICE void load_query_registers() {
 #pragma unroll
     for (int index = 0; index < kMTiles * HeldQueries::kSteps; ++index) {
       const int m_tile = index / HeldQueries::kSteps;
@@ -68,7 +69,7 @@ class Attention {
     for (TileScores& m_tile : scores) m_tile.clear();
     with_cache_type([&]<DType kCache>() {
       if constexpr (kConfig.role == Role::kLatent) {
-        constexpr int kRopeSlice = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that a product takes
+        constexpr int kRopeSlice = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that gemm_qk takes
         const int first_rope = corner_.channel / kChannels * kRopeSlice;
         tile::gemm_qk<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.latent_queries(), shared_.values(stage),
                                                                 corner_);
@@ -85,8 +86,8 @@ class Attention {
     });
   }
 
-  // The softmax and PV of tile `index`.
-  HEEDFUL_DEVICE void add_values(MTileScores& scores, int stage, int index, bool is_inner) {
+  // Runs the softmax and PV of tile `index`.
+  HEEDFUL_DEVICE void softmax_and_pv(MTileScores& scores, int stage, int index, bool is_inner) {
     constexpr int kSlices = kConfig.channel_warps();
     if constexpr (kSlices > 1) {
 #pragma unroll
@@ -110,7 +111,7 @@ class Attention {
     with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc_, scores, shared_.values(stage), corner_); });
   }
 
-  // Writes the output, or the item's part. For all warps, once none uses the tiles.
+  // Writes the output, or a split's partial. All warps call it, once none uses the tiles.
   HEEDFUL_DEVICE void finish() {
     if constexpr (kConfig.role == Role::kPrefill && !kConfig.fp8_cache) {
       if (parameters_.output_in_chunks) return item_.split.is_whole() ? store_from_registers() : store_partial();
@@ -144,7 +145,7 @@ class Attention {
     }
   }
 
-  // A warp whose keys all lie past the last has none.
+  // Returns this warp's keys of tile `index`: none if they all lie past the item's last.
   HEEDFUL_DEVICE core::KeyTile own_keys(int index) const {
     const core::KeyTile keys = item_.work.tiles.at(index, kConfig.tile_keys());
     if (kConfig.key_warps() == 1) return keys;
@@ -152,7 +153,7 @@ class Attention {
     return {keys.first_key + corner_.key, keys.keys};
   }
 
-  // This merges the warps that share rows, and takes any output, parts included.
+  // The general epilogue, for any output or partial. It merges the warps that share rows, through shared memory.
   HEEDFUL_DEVICE void store_through_results() {
 #pragma unroll
     for (int round = 0; round < kMTiles * tile::kLaneRows; ++round) {
@@ -168,7 +169,7 @@ class Attention {
     }
   }
 
-  // Of each warp's rows from `first_row` on.
+  // Merges and stores kResultRows of each warp's rows, from `first_row` on.
   HEEDFUL_DEVICE void store_results(int first_row) const {
     constexpr int kVecs = kConfig.dim / tile::kAccVecChannels;
     const int live_rows = gpu::count_live_rows(item_.work, call_.schedule.packing);
@@ -190,7 +191,7 @@ class Attention {
 
   HEEDFUL_DEVICE void store_from_registers() {
     core::WorkItem live = item_.work;
-    live.rows.count = live.len_q;  // the other rows are filled apart
+    live.rows.count = live.len_q;  // the rows with no query are filled elsewhere
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       float factors[tile::kLaneRows];
@@ -229,7 +230,7 @@ class Attention {
   const tile::WarpCorner corner_;
   HeldQueries queries_[kMTiles];
   tile::OnlineSoftmax softmax_[kMTiles];
-  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // once the rounds have run
+  core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // set by the mainloop
   tile::Fragment<kConfig.warp_channels()> acc_[kMTiles];
 };
 

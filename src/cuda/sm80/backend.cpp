@@ -16,7 +16,7 @@ void launch(const core::Problem& problem, const Choice& choice, std::byte* works
   const plan::PartialSpace& partials = choice.layout.partials;
   const Parameters parameters{
       .output_in_chunks = stores_in_chunks(problem),
-      .rows_in_line =
+      .rows_evenly_spaced =
           problem.batching.page_size == 0 && !plan::reads_key_copy(problem) &&
           (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype) % gpu::kAlignment == 0,
       .stages = choice.stages,
@@ -71,7 +71,7 @@ class MmaBackend : public gpu::GpuBackend {
 
 #ifdef HEEDFUL_WITH_SM80
 class AmpereBackend final : public MmaBackend {
-  // Hopper has kernels of its own, and would have to compile these first.
+  // Hopper is left out: it has kernels of its own, and its driver would have to compile these first.
   bool serves(int32_t capability) const override { return capability >= 80 && capability != 90; }
   const char* usual_capabilities() const override { return "8.x, or 10.0 and up"; }
   std::span<const Instance> instances(const core::Problem& problem) const override {

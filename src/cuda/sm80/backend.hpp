@@ -1,11 +1,11 @@
-// The back ends of GPUs without wgmma. Each is there only if its family is built.
+// The mma.sync back ends, for GPUs without wgmma. Each is defined only if its family is built.
 #pragma once
 
 #include "core/backend.hpp"
 
 namespace heedful::sm80 {
 
-// Ampere, Ada and Blackwell.
+// This one serves Ampere, Ada and Blackwell.
 const core::Backend& backend();
 const core::Backend& turing_backend();
 

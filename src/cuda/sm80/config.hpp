@@ -15,41 +15,43 @@ namespace heedful::sm80 {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
 inline constexpr int kMTileRows = 16;  // mma's M
-inline constexpr int kMaxStages = 2;   // more in flight would only queue up
+inline constexpr int kMaxStages = 2;   // more loads in flight would only queue up
 
 enum class Generation : uint8_t { kTuring, kAmpere };
 
+// What an instance of the kernel is for, and so how its warps divide an item.
 enum class Role : uint8_t {
   kPrefill,  // the warps divide the rows
-  kDecode,   // they divide a tile's keys, and the channels past 128
-  kLatent,   // as decode, for MLA
+  kDecode,   // the warps divide a tile's keys, and the channels of heads wider than 128
+  kLatent,   // MLA, divided as decode is
 };
 
-// Large parts are merged by another launch, and others by the last block at their meeting.
+// Prefill's and MLA's partials are large, so they are listed for a separate combine kernel. Decode's are combined by
+// the last CTA of their split group.
 HEEDFUL_RULE constexpr bool lists_partials(Role role) { return role != Role::kDecode; }
 
 enum class Scores : uint8_t {
-  kPlain,  // without the code for score terms, sink tokens, chunks and unusual outputs, which leaves more registers
+  kPlain,  // no code for score terms, sink tokens, chunks or unusual outputs, which leaves more registers
   kGeneral,
-  kPlainStep,  // a launch takes this in place of the general one before it, where plain_step.hpp allows
+  kPlainStep,  // replaces the general config listed before it, where common/plain_step.hpp allows
 };
 
 struct Config {
   Generation generation;
-  core::DType type;  // of the QK product; FP8 queries become FP16
-  bool fp8_cache;    // of either format
+  core::DType type;  // of QK's operands; FP8 queries become FP16
+  bool fp8_cache;    // E4M3 or E5M2
   Role role;
-  int dim;      // the most channels of V, and but for MLA of K
-  int m_tiles;  // of each warp, which share each load from shared memory
+  int dim;      // the most channels of V, and of K except in MLA
+  int m_tiles;  // per warp; they share each load from shared memory
   int warp_keys;
   Scores scores = Scores::kGeneral;
-  int held = 0;  // channels of Q in registers
+  int held = 0;  // channels of Q that stay in registers
 
   HEEDFUL_RULE constexpr bool general() const { return scores != Scores::kPlain; }
   HEEDFUL_RULE constexpr bool is_plain_step() const { return scores == Scores::kPlainStep; }
   HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, key_dim(), dim}; }
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
-  // With no asynchronous copies, the next tile waits in registers, so K and V take turns in one buffer.
+  // Turing has no cp.async, so its next tile waits in registers, and K and V alternate in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const {
     return generation == Generation::kTuring && role == Role::kPrefill;
   }
@@ -58,6 +60,7 @@ struct Config {
   }
   HEEDFUL_RULE constexpr int key_dim() const { return role == Role::kLatent ? gpu::kMaxRopeChannels : dim; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
+  // The warps form a grid of row_warps x key_warps x channel_warps.
   HEEDFUL_RULE constexpr int row_warps() const { return role == Role::kPrefill ? kWarps : 1; }
   HEEDFUL_RULE constexpr int channel_warps() const { return role == Role::kPrefill ? 1 : core::max(dim / 128, 1); }
   HEEDFUL_RULE constexpr int key_warps() const { return kWarps / row_warps() / channel_warps(); }
@@ -67,7 +70,7 @@ struct Config {
   HEEDFUL_RULE constexpr int tile_bytes() const { return tile_keys() * (dim + key_dim()) * element_bytes(); }
 };
 
-// On an SM. More would leave a thread too few registers.
+// The most CTAs on an SM. More would leave a thread too few registers.
 inline constexpr int kMaxCtas = 2;
 
 // The kernels that are built for a type, best first; selector.cpp has the rules.
@@ -77,7 +80,7 @@ constexpr auto configs(core::DType type) {
   using enum Scores;
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
-      //                  fp8              dim slabs keys        held
+      //                  fp8              dim  M  keys        held (M: m_tiles)
       {kGeneration, type, false, kPrefill,  64, 2, 128, kPlain},
       {kGeneration, type, false, kPrefill,  64, 1, 128, kPlain,  64},
       {kGeneration, type, false, kPrefill,  64, 2,  64},
@@ -127,15 +130,15 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   bool output_in_chunks;
-  bool rows_in_line;  // a full tile's rows are evenly spaced and of whole chunks
+  bool rows_evenly_spaced;  // whether a full tile's K and V rows have one stride, and are whole chunks
   int32_t stages;
-  plan::BlockOrder order;        // of prefill
-  gpu::SharedCounter* counters;  // unless the role lists its parts
-  gpu::PartialList* partials;    // if it does; null when nothing is ever split
+  plan::BlockOrder order;        // the order of prefill's blocks
+  gpu::SharedCounter* counters;  // one per split group, unless the role lists its partials
+  gpu::PartialList* partials;    // that list; null when nothing is ever split
   gpu::DecodeCall call;
 };
 
-// Its kernel's shared bytes are those with the most stages.
+// An instance's kernel.shared_bytes is for the most stages.
 using Instance = gpu::Instance<Config>;
 
 // Each is defined in a source file of its own, so that they compile in parallel.

@@ -1,5 +1,5 @@
-// The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. Its four warps share an item, and two blocks
-// on an SM hide each other's waits.
+// The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. There is no warp specialisation: a CTA's four
+// warps load and compute one item together, and two CTAs on an SM hide each other's waits.
 #pragma once
 
 #include "cuda/common/list_partials.cuh"
@@ -7,7 +7,7 @@
 
 namespace heedful::sm80 {
 
-// For one thread.
+// One thread takes the next item of the CTA's stream-K range, and describes it in shared memory.
 template <Config kConfig>
 HEEDFUL_DEVICE void make_item(const Parameters& parameters, Shared<kConfig>& shared) {
   const gpu::DecodeCall& call = parameters.call;
@@ -20,8 +20,9 @@ HEEDFUL_DEVICE void make_item(const Parameters& parameters, Shared<kConfig>& sha
   if constexpr (kConfig.role == Role::kPrefill) {
     shared.first_window = core::first_window_of(work, problem.rules);
     const core::TiledRange& window = work.tiles.window;
-    shared.in_line = parameters.rows_in_line ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys())
-                                             : core::TileRange{};
+    shared.strided_tiles = parameters.rows_evenly_spaced
+                               ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys())
+                               : core::TileRange{};
     const int64_t first_slot =
         int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys());
     shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
@@ -54,12 +55,12 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
   attention.finish();
 }
 
-// The block that writes the last part of a meeting merges them all.
+// The CTA that writes the last partial of a split group combines them all.
 template <Config kConfig>
 HEEDFUL_DEVICE void combine_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
   const plan::SplitGroup& split_group = shared.split_group;
-  const bool is_last = keeps_count() && parameters.counters[split_group.counter].draw(
-                                            split_group.splits, parameters.call.errors) == split_group.splits - 1;
+  const bool is_last = is_counter_thread() && parameters.counters[split_group.counter].draw(
+                                                  split_group.splits, parameters.call.errors) == split_group.splits - 1;
   if (__syncthreads_or(is_last) == 0) return;
   gpu::Combiner<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, split_group).run({warp, kWarps});
 }
@@ -79,7 +80,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
       gpu::start_partial_list(*parameters.partials, call, shared.range, place.head_group, place.block);
     }
   }
-  if (!lists_partials(kConfig.role) && keeps_count()) shared.range.start_time = arch::nanoseconds();
+  if (!lists_partials(kConfig.role) && is_counter_thread()) shared.range.start_time = arch::nanoseconds();
   const int warp = arch::warp();
   while (true) {
     if (threadIdx.x == 0) make_item(parameters, shared);

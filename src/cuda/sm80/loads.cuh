@@ -1,4 +1,4 @@
-// What all warps load together: an item's queries, and its tiles of K and V.
+// The loads that a CTA's warps do together: an item's queries, and its tiles of K and V.
 #pragma once
 
 #include "cuda/common/queries.cuh"
@@ -13,7 +13,7 @@ HEEDFUL_DEVICE void clear_tile(Tile& tile) {
   }
 }
 
-// Rows with no query, and channels past the dim, are zero. The loads end with the next wait for copies and barrier.
+// Rows with no query, and channels past the dim, become zero. The caller must wait for cp.async and sync the CTA.
 template <Config kConfig, bool kLatent, class Tile>
 HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const core::WorkItem& item) {
   const core::HeadTensor& q = kLatent ? call.problem.q_latent : call.problem.q;
@@ -37,7 +37,7 @@ HEEDFUL_DEVICE void load_queries(Tile& tile, const gpu::DecodeCall& call, const 
   }
 }
 
-// A warp's share of a tile's rows, which may lie anywhere.
+// Gathers one warp's slice of a tile's rows, which may lie anywhere.
 template <Config kConfig>
 class WarpGather {
  public:
@@ -55,7 +55,7 @@ class WarpGather {
   }
 
  private:
-  // A whole period of the swizzle, so some warps may have none.
+  // A warp takes at least the swizzle's period of 8 rows, so some warps may have none.
   static constexpr int kRows = core::max(kConfig.tile_keys() / kWarps, 8);
 
   HEEDFUL_DEVICE bool has_rows() const {
@@ -66,7 +66,7 @@ class WarpGather {
   tile::GatheredRows<kRows> rows_;
 };
 
-// Loads a prompt's tiles of K and V, one at a time, while the one before is in use.
+// Loads prefill's tiles of K and V, one at a time, while the one before is in use. Every warp runs it.
 template <Config kConfig>
 class PromptProducer {
  public:
@@ -74,12 +74,12 @@ class PromptProducer {
       : parameters_(parameters),
         problem_(parameters.call.problem),
         shared_(shared),
-        in_line_(shared.in_line),
+        strided_tiles_(shared.strided_tiles),
         warp_(warp) {}
 
   template <bool kKeys>
   HEEDFUL_DEVICE void start(int index) {
-    if (!in_line_.contains(index)) {
+    if (!strided_tiles_.contains(index)) {
       if (!kThroughRegisters) gather<kKeys>(index);
       return;
     }
@@ -93,7 +93,7 @@ class PromptProducer {
       for (int line = 0; line < kLines; ++line) {
         const int byte = line * arch::kLineBytes;
         if constexpr (kThroughRegisters) {
-          waiting_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
+          in_flight_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
         } else {
           arch::cp_async(own_address<kKeys>() + offset(round, line), source + byte, byte < own_bytes);
         }
@@ -101,16 +101,16 @@ class PromptProducer {
     }
   }
 
-  // Then the tile is there, and no warp still reads what the next will overwrite.
+  // Returns once the tile is in shared memory, and no warp still reads what the next load will overwrite.
   template <bool kKeys>
   HEEDFUL_DEVICE void finish(int index) {
     if constexpr (kThroughRegisters) {
       __syncthreads();
-      if (in_line_.contains(index)) {
+      if (strided_tiles_.contains(index)) {
 #pragma unroll
         for (int chunk = 0; chunk < kRounds * kLines; ++chunk) {
           arch::store_chunk(own_address<kKeys>() + offset(chunk / kLines, chunk % kLines),
-                            waiting_[chunk / kLines][chunk % kLines]);
+                            in_flight_[chunk / kLines][chunk % kLines]);
         }
       } else {
         gather<kKeys>(index);
@@ -156,9 +156,9 @@ class PromptProducer {
   const Parameters& parameters_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
-  const core::TileRange in_line_;
+  const core::TileRange strided_tiles_;
   const int warp_;
-  uint4 waiting_[kRounds][kLines];
+  uint4 in_flight_[kRounds][kLines];
 };
 
 }  // namespace heedful::sm80

@@ -1,4 +1,4 @@
-// The two orders in which a block loads and uses an item's tiles.
+// The kernel's two software pipelines, which overlap the loads of an item's tiles with their use.
 #pragma once
 
 #include "cuda/common/shared_counter.cuh"
@@ -7,15 +7,15 @@
 
 namespace heedful::sm80 {
 
-// For prefill, whose tiles take long to use: V loads during QK, and the next K during the softmax and PV.
+// Prefill is compute-bound, so one stage is enough: V loads during QK, and the next K during the softmax and PV.
 template <Config kConfig>
 HEEDFUL_DEVICE void attend_alternating(Attention<kConfig>& attention, const Parameters& parameters,
                                        Shared<kConfig>& shared, int warp) {
   const core::TileRange tiles = shared.item.tiles;
   PromptProducer<kConfig> producer(parameters, shared, warp);
   const int end = tiles.first + tiles.count;
-  // Each round starts the next K, so there is a round before the first tile.
-  attention.run_rounds(tiles, 1, [&](int index) {
+  // Each iteration starts to load the next K, so one iteration comes before the first tile.
+  attention.run_mainloop(tiles, 1, [&](int index) {
     const bool computes = index >= tiles.first;
     typename Attention<kConfig>::MTileScores scores;
     if (computes) {
@@ -26,16 +26,16 @@ HEEDFUL_DEVICE void attend_alternating(Attention<kConfig>& attention, const Para
     }
     if (index + 1 < end) producer.template start<true>(index + 1);
     if (computes) {
-      attention.add_values(scores, 0, index, shared.item.work.inner.contains(index));
+      attention.softmax_and_pv(scores, 0, index, shared.item.work.inner.contains(index));
     } else if constexpr (kConfig.held > 0) {
       arch::cp_async_wait_all();
       __syncthreads();
-      attention.hold_queries();
+      attention.load_query_registers();
     }
   });
 }
 
-// For decode and MLA, which wait for memory: a ring of stages, each loaded again as soon as it has been used.
+// Decode and MLA are memory-bound, so each stage is refilled as soon as it has been used.
 template <Config kConfig>
 HEEDFUL_DEVICE void attend_multistage(Attention<kConfig>& attention, const Parameters& parameters,
                                       Shared<kConfig>& shared, int warp) {
@@ -46,17 +46,17 @@ HEEDFUL_DEVICE void attend_multistage(Attention<kConfig>& attention, const Param
   const int stages = kConfig.max_stages() == 1 ? 1 : parameters.stages;
   static_assert(kMaxStages == 2);
   const int end = tiles.first + tiles.count;
-  // A warp that has all of its keys' channels uses only what it loads itself.
-  const auto meet = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
+  // A warp that has all of its keys' channels uses only what it loads itself, so it need not wait for the others.
+  const auto sync = [] { kConfig.channel_warps() == 1 ? __syncwarp() : __syncthreads(); };
   int stage = 0;
-  attention.run_rounds(tiles, stages, [&](int index) {
+  attention.run_mainloop(tiles, stages, [&](int index) {
     if (index >= tiles.first) {
       stages == 1 ? arch::cp_async_wait<0>() : arch::cp_async_wait<kMaxStages - 1>();
-      index == tiles.first ? __syncthreads() : meet();  // the first also brings the queries
+      index == tiles.first ? __syncthreads() : sync();  // the first tile also waits for the queries
       typename Attention<kConfig>::MTileScores scores;
       attention.gemm_qk(scores, stage);
-      attention.add_values(scores, stage, index, work.inner.contains(index));
-      meet();
+      attention.softmax_and_pv(scores, stage, index, work.inner.contains(index));
+      sync();
     }
     if (const int next = index + stages; next < end) {
       const WarpGather<kConfig> values(call, shared.item, next, warp, false);
@@ -68,8 +68,9 @@ HEEDFUL_DEVICE void attend_multistage(Attention<kConfig>& attention, const Param
                            kConfig.tile_keys() + (static_cast<int>(threadIdx.x) % kConfig.tile_keys()));
     }
     arch::cp_async_commit();
-    // While the first tiles are on their way.
-    if (!lists_partials(kConfig.role) && index + 1 == tiles.first && !shared.item.split.is_whole() && keeps_count()) {
+    // The CTA joins its split group's counter while its first tiles are in flight, which hides the latency.
+    if (!lists_partials(kConfig.role) && index + 1 == tiles.first && !shared.item.split.is_whole() &&
+        is_counter_thread()) {
       parameters.counters[shared.split_group.counter].join(shared.split_group.splits, shared.range.start_time);
     }
     stage = stage + 1 == stages ? 0 : stage + 1;

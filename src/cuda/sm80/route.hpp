@@ -1,4 +1,4 @@
-// Which instances serve a call, which sequences each takes, and how they divide the workspace.
+// Routes a call: which instances serve it, which sequences each takes, and how they divide the workspace.
 #pragma once
 
 #include <optional>
@@ -20,8 +20,8 @@ struct Choice : Fit {
 
 struct Route {
   std::optional<Choice> prompts;  // the sequences with many queries
-  std::optional<Choice> steps;    // all others
-  size_t partials_offset = 0;     // in the workspace, after any copy of the keys
+  std::optional<Choice> steps;    // all others: the decode steps
+  size_t partials_offset = 0;     // in the workspace, after any rotated copy of the keys
   size_t workspace_bytes = 0;
 };
 

@@ -11,7 +11,7 @@
 namespace heedful::sm80 {
 namespace {
 
-// The card, or with HEEDFUL_SHARED_KB one whose blocks may have only that much shared memory.
+// Returns the device's limits. HEEDFUL_SHARED_KB lowers the shared memory that a CTA may have.
 gpu::Device budget_of(int32_t device) {
   constexpr size_t kMinKilobytes = 64;
   const gpu::Device& card = gpu::devices().list[device];
@@ -58,7 +58,7 @@ std::span<const Instance> Selector::narrowest(Role role) const {
           })};
 }
 
-// While one block starts or ends an item, another must keep the SM busy, so blocks come before stages.
+// While one CTA starts or ends an item, another must keep the SM busy, so more CTAs matter more than more stages.
 Fit Selector::fit(const Instance& instance) const {
   const auto with_stages = [&](int32_t stages) {
     Fit fit{.instance = &instance, .stages = stages, .ctas = 0};
@@ -80,9 +80,9 @@ std::optional<Fit> Selector::find(Role role, int32_t max_m_tiles) const {
       if (best && best->instance + 1 == &instance) best->plain_step = &instance;
       continue;
     }
-    // Two slabs share the loads of K and V, which is worth more to a decode than a second block is.
+    // Two M tiles share the loads of K and V, which is worth more to a decode than a second CTA is.
     if (best && role != Role::kPrefill) break;
-    // A prefill instance is passed over for its slabs only where one with fewer can stand in.
+    // A prefill instance is rejected for too many M tiles only where one with fewer can stand in.
     const bool has_rival = role != Role::kPrefill || (!config.general() && config.generation == Generation::kAmpere);
     if ((general && !config.general()) || (has_rival && config.m_tiles > max_m_tiles)) continue;
     const Fit candidate = fit(instance);

@@ -1,4 +1,4 @@
-// Which instances can run a call, and how they fit the card.
+// Finds the kernel instances that can run a call, and how many stages and CTAs of each fit an SM.
 #pragma once
 
 #include <optional>
@@ -8,11 +8,11 @@
 
 namespace heedful::sm80 {
 
-// An instance, as it fits a card's shared memory.
+// An instance, with the stages and CTAs that fit an SM's shared memory.
 struct Fit {
   const Instance* instance;
   int32_t stages;
-  int32_t ctas;  // on an SM
+  int32_t ctas;  // per SM
   const Instance* plain_step = nullptr;
 
   Role role() const { return instance->config.role; }
@@ -27,12 +27,12 @@ class Selector {
  public:
   Selector(const core::Problem& problem, std::span<const Instance> instances, int32_t device);
 
-  // Those of the least dim that holds the call's channels, whatever its lengths and output.
+  // Returns the instances of the smallest dim that holds the call's channels, whatever its lengths and output.
   std::span<const Instance> narrowest(Role role) const;
 
   Fit fit(const Instance& instance) const;
 
-  // Among the narrowest that can run the call, the first of those that fit an SM most often.
+  // Of the narrowest instances that can run the call, returns the first with the most CTAs per SM.
   std::optional<Fit> find(Role role, int32_t max_m_tiles) const;
 
  private:

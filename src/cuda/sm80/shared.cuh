@@ -10,7 +10,7 @@ namespace heedful::sm80 {
 
 using core::DType;
 
-inline constexpr int kResultRows = kMTileRows / 2;  // one of each lane's two
+inline constexpr int kResultRows = kMTileRows / 2;  // the epilogue passes one of each lane's two rows at a time
 
 template <Config kConfig>
 struct Shared {
@@ -20,7 +20,7 @@ struct Shared {
   using QueryTile = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.key_dim()>;
   using LatentQueryTile = arch::SwizzledTile<kConfig.rows(), 2 * kConfig.dim>;
 
-  // Queries that stay in registers only pass through, before the first V.
+  // Queries that stay in registers need no buffer of their own: they pass through V's, before its first tile.
   static constexpr size_t kLatentOffset = kConfig.holds_all_queries() ? 0 : sizeof(QueryTile);
   static constexpr size_t kStagesOffset = kLatentOffset + (kLatent ? sizeof(LatentQueryTile) : 0);
   static constexpr size_t kKeysOffset = kConfig.loads_through_registers() ? 0 : sizeof(Values);  // in a stage
@@ -30,16 +30,18 @@ struct Shared {
   gpu::StreamKRange range;
   gpu::RangeWalk walk;
   gpu::DecodeItem item;
-  plan::SplitGroup split_group;  // of the item's part
+  plan::SplitGroup split_group;  // set if the item is a split
   tile::ScoreScale scale;
   core::KeyRange first_window;
-  // The tiles whose rows all exist, evenly spaced, and where tile 0 would start if it were one of them.
-  core::TileRange in_line;
+  // These tiles need no gather, since their rows all exist and are evenly spaced. The two pointers say where tile 0
+  // would start if it were one of them.
+  core::TileRange strided_tiles;
   const char* first_keys;
   const char* first_values;
-  bool has_terms;  // whether inner tiles need more than the softmax
+  bool has_terms;  // whether inner tiles' scores need work before the softmax
+  // Warps that divide the channels add up their scores here.
   alignas(16) float slices[kWarps][kConfig.channel_warps() > 1 ? kConfig.m_tiles * kMTileRows * kConfig.warp_keys : 1];
-  // Last, since a launch leaves off the stages that it does not use.
+  // This comes last, since a launch leaves off the stages that it does not use.
   union {
     alignas(Values) uint8_t tiles[kStagesOffset + (kConfig.max_stages() * kStageBytes)];
     gpu::WarpResult<kConfig.warp_channels()> results[kWarps][kResultRows];  // once an item's tiles are done
@@ -59,7 +61,7 @@ struct Shared {
 
 HEEDFUL_DEVICE core::Slice all_threads() { return {static_cast<int>(threadIdx.x), kThreads}; }
 
-// Whether this is the thread that draws from a meeting's counter.
-HEEDFUL_DEVICE bool keeps_count() { return threadIdx.x == kThreads - 1; }
+// Returns whether this is the thread that counts the CTA's splits on their split groups' counters.
+HEEDFUL_DEVICE bool is_counter_thread() { return threadIdx.x == kThreads - 1; }
 
 }  // namespace heedful::sm80

@@ -1,4 +1,4 @@
-// Moving a head's channels through registers: converted, and turned by the rotary embedding.
+// Moves a head's channels through registers, converting their type and applying RoPE on the way.
 #pragma once
 
 #include "core/lookups.hpp"
@@ -10,7 +10,7 @@ namespace heedful::tile {
 
 using core::DType;
 
-// kCount elements, which move as one or two aligned loads or stores.
+// A vec of kCount elements as it lies in memory. It moves as one or two aligned loads or stores.
 template <DType kType, int kCount>
 struct alignas(core::min(kCount* core::element_bytes(kType), gpu::kAlignment)) StoredVec {
   static constexpr int kPairsPerWord = core::is_fp8(kType) ? 2 : 1;
@@ -70,14 +70,14 @@ HEEDFUL_DEVICE void store_vec(void* destination, DType type, const float* values
   }
 }
 
-// Calls body<run length>().
+// Calls body<channels in a vec>().
 template <class Body>
 HEEDFUL_DEVICE void with_vec_length(bool vectorized, Body body) {
   if (vectorized) return body.template operator()<gpu::kVecChannels>();
   return body.template operator()<1>();
 }
 
-// The address of each channel of a row in global memory.
+// Gives the address of each channel of a row in global memory.
 struct RowChannels {
   void* row;
   DType type;
@@ -93,7 +93,7 @@ HEEDFUL_DEVICE const void* table_entry(const core::FloatMatrix& table, int32_t p
   return static_cast<const char*>(table.data) + (table.offset(position, pair) * core::element_bytes(table.dtype));
 }
 
-// A position's entries of the rotary tables, for kVec pairs.
+// One position's entries of the RoPE tables, for kVec pairs of channels.
 template <int kVec>
 struct Angles {
   float cos[kVec];
@@ -106,13 +106,13 @@ struct Angles {
   }
 };
 
-// One thread's piece of a head: two runs of kVec channels, which hold whole rotary pairs.
+// One thread's piece of a head: two vecs of kVec channels, chosen to hold both channels of each RoPE pair.
 template <int kVec>
 class HeadPiece {
  public:
   static HEEDFUL_DEVICE int count(int32_t dim) { return core::ceil_div(dim, 2 * kVec); }
 
-  // With `rotates` false, the rotary is ignored.
+  // With `rotates` false, `rotary` is ignored.
   HEEDFUL_DEVICE HeadPiece(int index, int32_t dim, const core::Rotary& rotary, bool rotates)
       : rotary_(rotary), first_pair_(index * kVec), rotates_(rotates && 2 * first_pair_ < rotary.width) {
     starts_ = {2 * first_pair_, (2 * first_pair_) + kVec};
@@ -134,11 +134,11 @@ class HeadPiece {
     if (has_second_) store_vec<kVec>(channels(starts_.second), type, values_ + kVec);
   }
 
-  // A position outside the tables turns nothing; core::check_lookups reports it.
+  // A position outside the tables leaves the channels unrotated; core::check_lookups reports it.
   template <class Channels>
   HEEDFUL_DEVICE void load_rotated(Channels channels, DType type, int32_t position) {
     const bool rotates = rotates_ && !core::check_position(rotary_, 0, position);
-    // Each load is converted at once, and so waited for. Asking first lets them all travel together.
+    // Each load is converted at once, and so waited for. Prefetching the angles overlaps their latency with that.
     if (rotates) {
       arch::prefetch_line(table_entry(rotary_.cos, position, first_pair_));
       arch::prefetch_line(table_entry(rotary_.sin, position, first_pair_));
@@ -171,7 +171,7 @@ class HeadPiece {
     for (int index = 0; index < 2 * kVec; ++index) values_[index] = __fdiv_rn(values_[index], divisor);
   }
 
-  // For a turned piece that is stored in a wider type than it came in.
+  // Rounds a rotated piece to the FP8 that it came in, for callers that go on to store it in a wider type.
   HEEDFUL_DEVICE void round_if_fp8(DType type) {
     if (!core::is_fp8(type)) return;
     arch::with_fp8_type(type, [&]<DType kType>() {
@@ -198,8 +198,8 @@ HEEDFUL_DEVICE void prefetch_tables(const core::Rotary& rotary, int32_t position
   }
 }
 
-// Turns a warp's 16 rows in place. Lane r has the position of row r, or -1 to leave it. kRowLanes lanes share a row,
-// and each loads the angles of kAtOnce rows together.
+// Applies RoPE to a warp's 16 rows in place. Lane r has the position of row r, or -1 to leave it. kRowLanes lanes share
+// a row, and each loads the angles of kAtOnce rows together.
 template <int kRowLanes, int kAtOnce, class ChannelsOf>
 HEEDFUL_DEVICE void rotate_rows(ChannelsOf channels_of, DType type, const core::Rotary& rotary, int32_t own_position,
                                 bool vectorized) {

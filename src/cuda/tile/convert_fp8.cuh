@@ -1,4 +1,4 @@
-// Turns a tile of FP8 in shared memory into one of 16 bits.
+// Converts a tile of FP8 in shared memory to FP16 or BF16.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
@@ -6,8 +6,9 @@
 
 namespace heedful::tile {
 
-// Thread `row_thread` of the kRowThreads that share a row. Neighbouring lanes should have neighbouring rows, which the
-// swizzle puts in different banks. Shared memory answers slowly while the tensor cores use it, so kAhead loads lead.
+// Converts the slice of a row that falls to `row_thread` of kRowThreads. Neighbouring lanes should have neighbouring
+// rows, which the swizzle puts in different banks. Shared memory answers slowly while the tensor cores use it, so the
+// loads run kAhead steps ahead of the stores.
 template <core::DType kFrom, core::DType kTo, int kRowThreads, int kAhead, class Fp8Tile, class Converted>
 HEEDFUL_DEVICE void convert_row(const Fp8Tile& fp8, int row, Converted& converted, int converted_row, int row_thread) {
   constexpr int kSteps = Converted::kRowChunks / 2 / kRowThreads;

@@ -1,13 +1,13 @@
-// Hides the scores of an edge tile that the causal, window, sink and chunk rules forbid.
+// Masks an edge tile: the scores that the causal, window, sink and chunk rules forbid become -inf.
 //
-// A lane's elements of a row are gathered as bits, which the hardware turns into predicates eight at a time.
+// A lane has one bit for each of its elements of a row; the hardware turns bits into predicates eight at a time.
 #pragma once
 
 #include "cuda/tile/rows.cuh"
 
 namespace heedful::tile {
 
-// A bit for each of this lane's elements of a row that lies left of `column`.
+// Returns a bit for each of this lane's elements of a row that lies left of `column`.
 HEEDFUL_DEVICE uint32_t elements_before(int column) {
   const int own = max(column - lane_column(), 0);
   return __funnelshift_lc(~0U, 0, (own / 8 * 2) + min(own % 8, 2));
@@ -37,14 +37,15 @@ HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& r
   }
 }
 
-// The column of an end of a core::sliding_window, good to add any slide to.
+// Returns the tile's column for one end of a core::sliding_window. It is clamped loosely enough that adding a slide,
+// the distance to a later query, gives that query's column.
 template <int kColumns>
 HEEDFUL_DEVICE int sliding_column(int32_t key, const core::KeyTile& tile) {
   return min(max(key, tile.first_key - core::kMaxSlide) - tile.first_key, kColumns);
 }
 
-// hide_invisible in a fraction of the instructions, where there are no sink tokens or chunks. `first_window` is the
-// core::sliding_window of the item's first query.
+// Does what hide_invisible does in a fraction of the instructions, where there are no sink tokens or chunks.
+// `first_window` is the core::sliding_window of the item's first query.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_outside_window(Fragment<kColumns>& scores, const WarpRows& rows, core::KeyRange first_window,
                                         const core::KeyTile& tile) {

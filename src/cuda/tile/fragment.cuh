@@ -1,4 +1,4 @@
-// How tensor cores spread a warp's 16 rows over its lanes, in mma.sync and wgmma alike.
+// The register layouts of a warp's 16 rows of an accumulator or an A operand, in mma.sync and wgmma alike.
 //
 // Four neighbouring lanes (a quad) share two rows, 8 apart. Of every 8 columns, each lane holds an adjacent pair.
 #pragma once
@@ -17,16 +17,17 @@ inline constexpr int kQuadLanes = 4;
 
 HEEDFUL_DEVICE int quad_lane() { return arch::lane() % kQuadLanes; }
 HEEDFUL_DEVICE int row_in_warp(int lane_row) { return (arch::lane() / kQuadLanes) + (8 * lane_row); }
-// What this lane adds to the columns of Fragment::column.
+// Returns this lane's offset, which is added to Fragment::column.
 HEEDFUL_DEVICE int lane_column() { return 2 * quad_lane(); }
 
+// One lane's registers of a 16 x kColumns FP32 accumulator.
 template <int kColumns>
 struct Fragment {
   static constexpr int kPerRow = kColumns / kQuadLanes;
 
   float values[kLaneRows * kPerRow];
 
-  // This lane's `index`th element of a row, and its column less lane_column().
+  // These give this lane's `index`th element of a row, and its column less lane_column().
   HEEDFUL_DEVICE float& at(int row, int index) { return values[(index / 2 * 4) + (row * 2) + (index % 2)]; }
   static HEEDFUL_DEVICE constexpr int column(int index) { return (index / 2 * 8) + (index % 2); }
 
@@ -53,7 +54,7 @@ struct Fragment {
   }
 };
 
-// The left operand of a product, as 16 x 16 blocks of a 16-bit type.
+// One lane's registers of an MMA's 16-bit A operand. A step is the 16 x 16 matrix that one instruction takes.
 template <int kColumns>
 struct OperandA {
   static constexpr int kSteps = kColumns / 16;
@@ -67,7 +68,7 @@ struct OperandA {
       steps[word / 4][word % 4] = source.steps[word / 4][word % 4] + arch::opaque_zero();
   }
 
-  // Sums and left operands have the same layout, so one product's result feeds the next with no shuffle.
+  // Accumulators and A operands have the same layout, so QK's result feeds PV with no shuffle.
   template <DType kType>
   HEEDFUL_DEVICE void round_from(const Fragment<kColumns>& source) {
 #pragma unroll
@@ -91,14 +92,14 @@ HEEDFUL_DEVICE float quad_sum(float value) {
 HEEDFUL_DEVICE void transpose_in_quad(uint32_t (&words)[kQuadLanes]) {
 #pragma unroll
   for (int distance = 1; distance < kQuadLanes; distance *= 2) {
-    const bool upper = (arch::lane() & distance) != 0;
+    const bool is_upper_lane = (arch::lane() & distance) != 0;
 #pragma unroll
     for (int low = 0; low < kQuadLanes; ++low) {
       if ((low & distance) != 0) continue;
       const int high = low + distance;
-      const uint32_t received = __shfl_xor_sync(arch::kAllLanes, upper ? words[low] : words[high], distance);
-      words[low] = upper ? received : words[low];
-      words[high] = upper ? words[high] : received;
+      const uint32_t received = __shfl_xor_sync(arch::kAllLanes, is_upper_lane ? words[low] : words[high], distance);
+      words[low] = is_upper_lane ? received : words[low];
+      words[high] = is_upper_lane ? words[high] : received;
     }
   }
 }

@@ -1,4 +1,4 @@
-// Loads rows of K or V one by one, so that they may lie anywhere: in pages of any size, at any strides.
+// Gathers rows of K or V with cp.async, so that they may lie anywhere: in pages of any size, at any strides.
 #pragma once
 
 #include "cuda/arch/copy.cuh"
@@ -11,7 +11,7 @@ struct ByteRange {
   int32_t end;
 };
 
-// The page table's line for the key that lies `ahead` of a tile's first.
+// Prefetches the page table's entry for the key that lies `ahead` keys after a tile's first.
 HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::WorkItem& item,
                                    const core::KeyTile& tile, int ahead) {
   if (batching.page_size == 0 || !tile.holds(ahead)) return;
@@ -20,7 +20,7 @@ HEEDFUL_DEVICE void prefetch_pages(const core::Batching& batching, const core::W
   arch::prefetch_line(table.data + (item.slots.outer * table.row_stride) + (column * table.column_stride));
 }
 
-// Into L2.
+// Prefetches some bytes of a row into L2.
 HEEDFUL_DEVICE void prefetch_row(const core::HeadTensor& tensor, core::CachePlace place, int32_t head,
                                  ByteRange bytes) {
   const auto* const row = static_cast<const char*>(tensor.row(place.outer, place.token, head));
@@ -28,15 +28,16 @@ HEEDFUL_DEVICE void prefetch_row(const core::HeadTensor& tensor, core::CachePlac
   for (int byte = bytes.begin; byte < bytes.end; byte += arch::kLineBytes) arch::prefetch_line_to_l2(row + byte);
 }
 
-// The places of kRows rows of a tile, spread over a warp's lanes. Rows that must not be read have none.
+// Where kRows rows of a tile lie in memory. A warp's lanes hold one row each for every round of 32. A row that must not
+// be read lies nowhere.
 template <int kRows>
 class GatheredRows {
  public:
-  static constexpr int32_t kNowhere = -1;  // as `outer`
+  static constexpr int32_t kNowhere = -1;  // the CachePlace::outer of such a row
 
-  core::Fault fault;  // of this lane's rows
+  core::Fault fault;  // a bad page among this lane's rows
 
-  // For rows that need no look-up.
+  // Takes each row's place from place_of(row), with no page table.
   template <class PlaceOf>
   HEEDFUL_DEVICE explicit GatheredRows(PlaceOf place_of) {
     static_assert(kRows % arch::kWarpThreads == 0);
@@ -45,27 +46,28 @@ class GatheredRows {
       places_[round] = place_of((round * arch::kWarpThreads) + arch::lane());
   }
 
+  // Looks up a tile's keys from `first_row` on: in the cache, or `in_copy`, in the rotated copy (plan/key_copy.hpp).
   HEEDFUL_DEVICE GatheredRows(const core::Batching& batching, const core::WorkItem& item, const core::KeyTile& tile,
                               int first_row, bool in_copy) {
-    bool held[kRounds];
+    bool in_tile[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int row = (round * arch::kWarpThreads) + arch::lane();
       places_[round] = {kNowhere, 0};
-      held[round] = row < kRows && tile.holds(first_row + row);
-      if (held[round]) places_[round] = plan::locate_key(batching, item, tile.first_key + first_row + row, in_copy);
+      in_tile[round] = row < kRows && tile.holds(first_row + row);
+      if (in_tile[round]) places_[round] = plan::locate_key(batching, item, tile.first_key + first_row + row, in_copy);
     }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const core::Fault bad = core::check_page(batching, item.sequence, places_[round].outer);
-      if (in_copy || !held[round] || !bad) continue;
+      if (in_copy || !in_tile[round] || !bad) continue;
       fault = bad;
       places_[round].outer = kNowhere;
     }
   }
 
-  // Starts to copy `bytes` of each row into a swizzled tile, with zeros after them and in rows that have no place.
-  // `destination` is a row that is a multiple of 8. Neighbouring lanes take a whole cache line.
+  // Starts to copy `bytes` of each row into a swizzled tile, with zeros after them and in rows that lie nowhere.
+  // `destination` is the address of a row whose index is a multiple of 8. Neighbouring lanes take a whole cache line.
   template <class Tile>
   HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination,
                            arch::Reuse reuse = arch::Reuse::kLikely) const {
@@ -82,7 +84,7 @@ class GatheredRows {
       const core::CachePlace place = places_[round];
       const auto row = reinterpret_cast<uintptr_t>(tensor.row(place.outer, place.token, head)) + bytes.begin;
       const uint32_t existing = __ballot_sync(arch::kAllLanes, place.outer != kNowhere) >> own_row;
-      // copy_line(destination, source, bytes from there on, whether the row exists).
+      // This calls copy_line(destination, source, bytes from there on, whether the row exists).
       const auto copy_rows = [&](int first, auto copy_line) {
         const uintptr_t source = __shfl_sync(arch::kAllLanes, row, first + own_row) + (own_chunk * arch::kChunkBytes);
         const int whole_periods = (round * arch::kWarpThreads) + (first / kSwizzleRows * kSwizzleRows);

@@ -1,4 +1,4 @@
-// Merging attention over disjoint keys, a few channels of one row to a thread.
+// Merges attention results over disjoint keys, and writes the output. Each thread has one vec of one row.
 #pragma once
 
 #include "cuda/tile/channels.cuh"
@@ -20,7 +20,7 @@ struct MergedVec {
 
 inline constexpr int kAccVecChannels = 4;
 
-// Weighted sums of four adjacent channels.
+// Four adjacent channels of a row's accumulator.
 struct AccVec {
   float values[kAccVecChannels] = {};
 
@@ -37,7 +37,7 @@ struct AccVec {
   }
 };
 
-// Into a row of `dim` channels, aligned or not.
+// Stores vec number `vec` into a row of `dim` channels, aligned or not.
 HEEDFUL_DEVICE void store_acc_vec(void* row, DType type, int32_t dim, AccVec acc, int vec) {
   const int first = vec * kAccVecChannels;
   const int count = min(dim - first, kAccVecChannels);
@@ -51,7 +51,7 @@ HEEDFUL_DEVICE void store_acc_vec(void* row, DType type, int32_t dim, AccVec acc
   }
 }
 
-// Writes a finished row, a group of channels at a time. Its LSE goes with group 0.
+// Normalises and writes a finished row, one vec at a time. The LSE is written with vec 0.
 class RowOutput {
  public:
   HEEDFUL_DEVICE RowOutput(const core::Problem& problem, const core::WorkItem& item, const Row& row,

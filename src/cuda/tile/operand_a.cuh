@@ -1,4 +1,4 @@
-// Reads a warp's 16 rows of a swizzled tile into the registers that the tensor cores take.
+// Loads a warp's 16 rows of a swizzled tile into registers, as an MMA's A operand.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
@@ -6,7 +6,7 @@
 
 namespace heedful::tile {
 
-// Channels 16 x `step` on, of a tile that holds kType, or else FP8 of type kStored.
+// Loads the 16 channels from 16 x `step` on. The tile holds kStored, which is kType or an FP8 to convert to it.
 template <DType kType, DType kStored, class Tile>
 HEEDFUL_DEVICE void load_operand_a(uint32_t (&words)[4], Tile& tile, int first_row, int step) {
   if constexpr (core::is_fp8(kStored)) {

@@ -1,4 +1,4 @@
-// The end of a row: its LSE and its output.
+// The epilogue's helpers, which normalise a row, and store its LSE and its output.
 #pragma once
 
 #include "core/softmax_state.hpp"
@@ -21,12 +21,12 @@ HEEDFUL_DEVICE void store_lse(float lse, const core::Problem& problem, const cor
   static_cast<float*>(problem.lse.data)[problem.lse.offset(item.rows.outer, row.out_token, row.head)] = lse;
 }
 
-// From stored values to the stored output. An item with no keys may stand for no sequence at all.
+// Returns V's scale times the output's. An item with no keys may belong to no sequence, so it reads neither.
 HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item, int own_kv_head = 0) {
   return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head + own_kv_head) * scales.out.at(0, 0);
 }
 
-// Into a swizzled tile in shared memory.
+// Stores a warp's 16 rows into a swizzled tile in shared memory.
 template <int kColumns, class Tile>
 HEEDFUL_DEVICE void store_in_tile(const OperandA<kColumns>& values, const Tile& tile, int first_row) {
 #pragma unroll
@@ -43,8 +43,8 @@ HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& 
   store_in_tile(rounded, tile, first_row);
 }
 
-// For rows of a 16-bit type in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of
-// columns so that each lane writes a chunk.
+// Stores a 16-bit output whose rows are whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades
+// pairs of columns so that each lane writes a chunk.
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& acc, const float (&factors)[kLaneRows],
                                     const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
@@ -71,7 +71,7 @@ HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& acc, const float (&facto
   }
 }
 
-// The same for FP8.
+// Does the same for an FP8 output, whose values are already scaled.
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_fp8_in_chunks(Fragment<kColumns>& values, const core::Problem& problem,
                                         const core::WorkItem& item, const WarpRows& rows) {
@@ -99,12 +99,12 @@ HEEDFUL_DEVICE void store_fp8_in_chunks(Fragment<kColumns>& values, const core::
 
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_row_elements(Fragment<kColumns>& acc, int row, float factor, void* channels, int columns) {
-  acc.each_in_row(row, [&](float& sum, int column) {
-    if (column < columns) arch::store_float(channels, kType, column, sum * factor);
+  acc.each_in_row(row, [&](float& value, int column) {
+    if (column < columns) arch::store_float(channels, kType, column, value * factor);
   });
 }
 
-// For any output type, width and alignment.
+// Stores element by element, which suits any output type, width and alignment.
 template <int kColumns>
 HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& acc, const float (&factors)[kLaneRows],
                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
@@ -122,7 +122,7 @@ HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& acc, const float (&factor
   }
 }
 
-// Either way, but without the rows that have no query, which are filled apart.
+// Stores in chunks or by element, and skips the rows that have no query, which are filled elsewhere.
 template <int kFragments, int kColumns>
 HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&acc)[kFragments], const float (&factors)[kLaneRows],
                                     const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,

@@ -1,10 +1,11 @@
-// Brings a row of BF16 into FP16, scaled by a power of two. Every element down to 2^-31 of the largest stays exact.
+// Converts a row of BF16 to FP16, scaled by a power of two. Every element down to 2^-31 of the largest stays exact.
 #pragma once
 
 #include "cuda/arch/numbers.cuh"
 
 namespace heedful::tile {
 
+// Tracks the largest exponent in a row, which decides the scale.
 class RangeOfRow {
  public:
   HEEDFUL_DEVICE void include(uint4 chunk) {
@@ -29,9 +30,10 @@ class RangeOfRow {
  private:
   static constexpr uint32_t kExponentBits = 0x7F800000;
   static constexpr uint32_t kOne = 0x3F800000;
-  static constexpr uint32_t kTopExponent = 14U << 23U;  // that of the largest element afterwards
+  static constexpr uint32_t kTopExponent = 14U << 23U;  // the largest element's exponent after scaling
 
-  uint32_t largest_ = kTopExponent + (1U << 23U);  // as a float's exponent field; both factors stay normal
+  // This is a float's exponent field. It starts high enough that the scale and its inverse are normal floats.
+  uint32_t largest_ = kTopExponent + (1U << 23U);
 };
 
 }  // namespace heedful::tile

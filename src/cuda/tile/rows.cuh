@@ -1,4 +1,4 @@
-// Which query and head each row of a tile stands for, and which key each column.
+// Maps each row of a tile to its query and head (GQA packing), and each column to its key.
 #pragma once
 
 #include "core/rotary.hpp"
@@ -9,20 +9,21 @@ namespace heedful::tile {
 
 struct Row {
   int32_t head;
-  int32_t query;      // always live, if any is: rows past the end repeat the last, so that addresses stay in range
+  int32_t query;      // clamped to the sequence's last query, so that addresses stay in range
   int32_t position;   // of `query`
   int32_t out_token;  // along the output's token axis
-  bool live;          // it has a query
-  bool stored;        // it has an output row, if only an empty one
+  bool live;          // whether the row has a query
+  bool stored;        // whether the output has this row, if only as an empty one
 };
 
-// A warp's 16 rows of a slab, which is the rows that share one GqaPacking. Rows are worked out afresh where they are
-// needed, at the edges and the end of an item, rather than held in registers through the inner tiles.
+// A warp's 16 rows of an M tile, whose layout is `packing`. Rows are recomputed where they are needed, in edge tiles
+// and the epilogue, rather than held in registers through the inner tiles. Where `packing` covers a whole item,
+// `m_tile` is 0.
 struct WarpRows {
   const core::GqaPacking& packing;
   const core::MaskRules& rules;
   int m_tile;     // within the work item
-  int first_row;  // within the slab
+  int first_row;  // within the M tile
 
   HEEDFUL_DEVICE int query_in_item(int row_of_warp) const {
     return (m_tile * packing.queries) + packing.query(first_row + row_of_warp);
@@ -50,7 +51,7 @@ HEEDFUL_DEVICE int32_t rotary_position(const core::Rotary& rotary, const core::W
   return core::query_rotary_position(rotary, sequence, row.query);
 }
 
-// Keys outside the tile saturate, to 0 or kColumns.
+// Returns a key's column in a tile. Keys outside the tile saturate, to 0 or kColumns.
 template <int kColumns>
 HEEDFUL_DEVICE int tile_column(int32_t key, const core::KeyTile& tile) {
   return static_cast<int>(core::clamp<int64_t>(int64_t{key} - tile.first_key, 0, kColumns));

@@ -9,7 +9,7 @@
 
 namespace heedful::tile {
 
-// One row of a tile of a bias or mask, which may be absent.
+// Prefetches into L2 one row of a tile of a bias or mask, if the call has that tensor.
 template <int kColumns>
 HEEDFUL_DEVICE void prefetch_scores(const core::ScoreTensor& tensor, const core::WorkItem& item, const Row& row,
                                     const core::KeyTile& tile) {
@@ -28,7 +28,7 @@ struct ReadableColumns {
   int high;
 };
 
-// Each of a lane's rows of a tensor, at the tile's column 0.
+// Reads a lane's two rows of a bias or mask. `rows` point to the tile's column 0.
 template <class Element, int kColumns>
 struct TileOfTensor {
   const Element* rows[kLaneRows];
@@ -49,21 +49,21 @@ struct TileOfTensor {
     }
   }
 
-  // The same in all lanes.
+  // Returns whether the warp can read the tile in 16-byte chunks. All lanes get the same answer.
   HEEDFUL_DEVICE bool reads_in_chunks() const {
     const auto addresses = reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
     return __all_sync(arch::kAllLanes,
                       addresses % sizeof(uint4) == 0 && stride == 1 && readable.low == 0 && readable.high == kColumns);
   }
 
-  // Chunk 4 x `round` + quad_lane() of a row, or zeros past the tile.
+  // Loads chunk 4 x `round` + quad_lane() of a row, or zeros past the tile.
   HEEDFUL_DEVICE uint4 chunk(int row, int round) const {
     constexpr int kChunks = kColumns * sizeof(Element) / sizeof(uint4);
     const int index = (round * kQuadLanes) + quad_lane();
     return index < kChunks ? __ldg(reinterpret_cast<const uint4*>(rows[row]) + index) : uint4{};
   }
 
-  // At the readable column that is nearest; there must be one.
+  // Loads the element in the nearest readable column; there must be one.
   HEEDFUL_DEVICE Element nearest(int row, int column) const {
     return __ldg(rows[row] + (core::clamp(column, readable.low, readable.high - 1) * stride));
   }
@@ -97,7 +97,7 @@ HEEDFUL_DEVICE void add_bias_chunks(Fragment<kColumns>& scores, const TileOfTens
 template <class Element, int kColumns, class ToFloat>
 HEEDFUL_DEVICE void add_bias_elements(Fragment<kColumns>& scores, const TileOfTensor<Element, kColumns>& bias,
                                       ToFloat to_float) {
-  // A real loop: with all loads in flight at once, the registers would run out.
+  // This loop is not unrolled: with all loads in flight at once, the registers would run out.
   constexpr int kRoundColumns = core::min(kColumns, 32);
   constexpr int kRoundValues = kLaneRows * Fragment<kRoundColumns>::kPerRow;
 #pragma unroll 1
@@ -142,7 +142,7 @@ HEEDFUL_DEVICE uint32_t nonzero_bytes(uint32_t word) {
   return (top_bits * 0x00204081U) >> 28U;
 }
 
-// Keys before `first_key`, the mask's column 0, stay visible.
+// Applies a boolean mask whose column 0 is `first_key`. Keys before that stay visible.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTensor& tensor, int32_t first_key,
                                 const WarpRows& rows, const core::WorkItem& item, const core::KeyTile& tile) {
@@ -150,7 +150,7 @@ HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTen
   constexpr int kRounds = core::ceil_div(kColumns, kChunkColumns * kQuadLanes);
   const TileOfTensor<uint8_t, kColumns> mask(tensor, first_key, rows, item, tile);
   if (mask.readable.low >= mask.readable.high) return;
-  // A bit for each column of this lane's chunk: row 0 in the low half, row 1 in the high.
+  // Each word has a bit for each column of this lane's chunk: row 0 in the low half, row 1 in the high.
   uint32_t visible[kRounds] = {};
   if (mask.reads_in_chunks()) {
 #pragma unroll

@@ -1,5 +1,5 @@
-// Everything between a dot product and the softmax but the interval rules: scale, softcap, ALiBi, bias and masks.
-// Each is one branch per tile, taken by all lanes or none.
+// The score terms, which come between QK and the softmax: scale, softcap, ALiBi, bias and mask tensors. Each is one
+// branch per tile, taken by all lanes or none. Causal, window, sink and chunk rules are in edge_mask.cuh.
 #pragma once
 
 #include "core/score_options.hpp"
@@ -7,8 +7,8 @@
 
 namespace heedful::tile {
 
-// The cap multiplies the error of the hardware's tanh. So larger caps than models use get a slower
-// way: a polynomial for small arguments (relative error under 1e-6), and the exponential for the rest.
+// The softcap multiplies the error of the hardware's tanh. So caps larger than models use get a slower method: a
+// polynomial for small arguments (relative error under 1e-6), and the exponential for the rest.
 template <int kColumns>
 HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float cap) {
   constexpr float kMaxQuickCap = 64.0F;
@@ -24,16 +24,16 @@ HEEDFUL_DEVICE void take_tanh(Fragment<kColumns>& scores, float factor, float ca
   });
 }
 
-// How an item's dot products are scaled. Where nothing is added to them, the last factor (the scale, or the softcap)
-// rides on the softmax's own multiply-add as its `softmax_scale`, for free.
+// How an item's scores are scaled. Where nothing is added to them, the last factor (the scale, or the softcap) becomes
+// `softmax_scale`, which the softmax's own multiply-add applies for free.
 struct ScoreScale {
   float softmax_scale;
-  float factor;       // to apply beforehand
-  float tanh_factor;  // with a softcap
+  float factor;       // applied before the softmax
+  float tanh_factor;  // applied inside a softcap's tanh
 
-  // `own_kv_head` counts from the first of an item that has several.
+  // `own_kv_head` counts from the item's first KV head, for items that have several.
   static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item, int own_kv_head = 0) {
-    // An item with no keys may stand for no sequence at all.
+    // An item with no keys may belong to no sequence, so it must not read the scales.
     if (item.len_k == 0) return {1.0F, 1.0F, 1.0F};
     const core::Scoring& scoring = problem.scoring;
     const int32_t kv_head = item.kv_head + own_kv_head;
@@ -51,7 +51,7 @@ HEEDFUL_DEVICE void apply_factor(Fragment<kColumns>& scores, float factor) {
   if (factor != 1.0F) scores.each([&](float& score, int) { score *= factor; });
 }
 
-// For this lane's rows of an item.
+// The ALiBi slopes and query positions of this lane's rows of an item.
 class Alibi {
  public:
   HEEDFUL_DEVICE void load(const core::Matrix<float>& slopes, const core::WorkItem& item, const WarpRows& rows) {
@@ -92,11 +92,11 @@ HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, const ScoreSca
   if (!(scoring.bias || scoring.mask || scoring.tree_mask) || tile.keys.size() == 0) return;
   if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
 
-  // A loop, so that the two masks share one copy of the code.
+  // This is a loop so that the mask and the tree mask share one copy of the code.
   const int32_t first_tree_key = item.len_k - item.len_q;
-  const bool meets_tree = scoring.tree_mask && tile_column<kColumns>(first_tree_key, tile) < kColumns;
+  const bool overlaps_tree = scoring.tree_mask && tile_column<kColumns>(first_tree_key, tile) < kColumns;
 #pragma unroll 1
-  for (int tree = scoring.mask ? 0 : 1; tree < (meets_tree ? 2 : 1); ++tree) {
+  for (int tree = scoring.mask ? 0 : 1; tree < (overlaps_tree ? 2 : 1); ++tree) {
     hide_masked(scores, tree != 0 ? scoring.tree_mask : scoring.mask, tree != 0 ? first_tree_key : 0, rows, item, tile);
   }
 }

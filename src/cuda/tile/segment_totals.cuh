@@ -1,4 +1,4 @@
-// A thread's running total over the segments of a long item (plan/segments.hpp).
+// A thread's running totals over the segments of a long item. plan/segments.hpp says why there are segments.
 #pragma once
 
 #include "core/softmax_state.hpp"
@@ -7,7 +7,7 @@
 
 namespace heedful::tile {
 
-// Hopper's tensor cores truncate once for 16 products, Ampere's once for 8 and Turing's once for 4.
+// Older GPUs get shorter segments: Hopper's tensor cores truncate once for 16 products, Ampere's for 8, Turing's for 4.
 inline constexpr int kSegmentKeys = plan::kSegmentKeys * arch::kProductsPerAddition / 16;
 
 // The totals live in local memory, so they cost no register and no workspace, and a short item never touches them.
@@ -20,7 +20,7 @@ class SegmentTotals {
     bool is_first;
   };
 
-  // Adds a segment's softmax states to the totals, and leaves the totals in `states`.
+  // Merges a segment's softmax states into the totals, and leaves the totals in `states`.
   HEEDFUL_DEVICE Weights add_states(core::SoftmaxState (&states)[kRows], bool is_first) {
     Weights weights{{}, is_first};
 #pragma unroll
@@ -36,17 +36,17 @@ class SegmentTotals {
   template <int kCount>
   HEEDFUL_DEVICE void add_values(float (&values)[kCount], const Weights& weights, int first = 0) {
     float4* const totals = values_ + arch::opaque_zero() + (first / 4);
-    const core::MergeWeights upper = weights.of_row[0];
-    const core::MergeWeights lower = weights.of_row[kRows - 1];
+    const core::MergeWeights first_row = weights.of_row[0];
+    const core::MergeWeights last_row = weights.of_row[kRows - 1];
 #pragma unroll
     for (int index = 0; index < kCount / 4; ++index) {
       const float4 earlier = weights.is_first ? float4{} : totals[index];
       float* const own = values + (4 * index);
-      // In this order nothing can start before its load, or ptxas would start it all, and spill.
-      own[0] = fmaf(own[0], upper.own, earlier.x * upper.other);
-      own[1] = fmaf(own[1], upper.own, earlier.y * upper.other);
-      own[2] = fmaf(own[2], lower.own, earlier.z * lower.other);
-      own[3] = fmaf(own[3], lower.own, earlier.w * lower.other);
+      // In this order no FMA can start before its load. Otherwise ptxas would start them all at once, and spill.
+      own[0] = fmaf(own[0], first_row.own, earlier.x * first_row.other);
+      own[1] = fmaf(own[1], first_row.own, earlier.y * first_row.other);
+      own[2] = fmaf(own[2], last_row.own, earlier.z * last_row.other);
+      own[3] = fmaf(own[3], last_row.own, earlier.w * last_row.other);
       totals[index] = {own[0], own[1], own[2], own[3]};
     }
   }

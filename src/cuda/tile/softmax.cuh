@@ -6,9 +6,9 @@
 
 namespace heedful::tile {
 
-// How a Fragment's rows are shared among threads. The functions are for all of those threads together.
+// The reductions over the threads that share a row; in a Fragment, a quad. All of them must call these together.
 struct RowsOfQuads {
-  static constexpr int kRows = kLaneRows;  // of a thread
+  static constexpr int kRows = kLaneRows;  // per thread
   static constexpr float kHeadroomLog2 = 8.0F;
 
   static HEEDFUL_DEVICE bool any(bool condition) { return __any_sync(arch::kAllLanes, condition); }
@@ -16,16 +16,16 @@ struct RowsOfQuads {
   static HEEDFUL_DEVICE float sum(float value) { return quad_sum(value); }
 };
 
-// Weights are exp(score - reference). A row's reference follows its maximum only when that has grown by the
-// headroom, as in FlashAttention-4, so nearly every tile skips the exchange of maxima and the rescaling of the output.
-// In `update` each row decides for itself. A bet is won or lost by the whole warp, whose rows are of one sequence.
+// P is exp(score - row_max). As in FlashAttention-4, `row_max` is raised only when a score exceeds it by the headroom,
+// so nearly every tile skips the exchange of maxima and the rescaling of the accumulator. In `update` each row decides
+// for itself. The optimistic update succeeds or fails for the whole warp, whose rows are of one sequence.
 template <class Rows>
 class SoftmaxOver {
  public:
-  static constexpr float kMaxProb = 0x1p8F;  // of `update`; it fits every operand type
+  static constexpr float kMaxProb = 0x1p8F;  // the largest P from `update`; it fits every operand type
   static_assert(Rows::kHeadroomLog2 <= 8.0F && Rows::kRows <= 2);
 
-  // What turns the weights of earlier tiles into weights against the new reference.
+  // The factors that rescale the accumulator's rows to the new `row_max`.
   float correction[Rows::kRows];
 
   HEEDFUL_DEVICE void reset() {
@@ -36,8 +36,8 @@ class SoftmaxOver {
     }
   }
 
-  // Turns scores into weights. A score counts in multiples of `softmax_scale`, which is positive.
-  // Returns whether `correction` must be applied; that is the same in all lanes.
+  // Replaces the scores with P, scaling them by `softmax_scale`, which is positive. Returns whether `correction` must
+  // be applied; that is the same in all lanes.
   template <class Scores>
   HEEDFUL_DEVICE bool update(Scores& scores, float softmax_scale) {
     const float to_log2 = softmax_scale * core::kLog2E;
@@ -60,7 +60,7 @@ class SoftmaxOver {
     return corrected;
   }
 
-  // A start for try_optimistic_update, from a few scores at both ends of the first tile.
+  // Seeds `row_max` for try_optimistic_update, from a few scores at both ends of the first tile.
   template <int kColumns>
   HEEDFUL_DEVICE void estimate_row_max(Fragment<kColumns>& scores) {
     constexpr int kLast = Fragment<kColumns>::kPerRow - 1;
@@ -71,9 +71,10 @@ class SoftmaxOver {
     }
   }
 
-  // Like update, rounded into `probs`, on the bet that no reference has to move: it skips the search for the maximum,
-  // and reads the outcome off the sums. Returns false in all lanes, with the state unchanged, if the bet is lost.
-  // kRowSumInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for the tile.
+  // The optimistic softmax: like `update`, with P rounded into `probs`, but it assumes that `row_max` still serves. It
+  // skips the search for the maximum, and checks the tile's sums instead. If the check fails it returns false in all
+  // lanes, with the state unchanged. kRowSumInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for
+  // the tile.
   template <DType kType, bool kRowSumInFp16, int kColumns>
   HEEDFUL_DEVICE bool try_optimistic_update(Fragment<kColumns>& scores, float softmax_scale,
                                             OperandA<kColumns>& probs) {
@@ -91,26 +92,26 @@ class SoftmaxOver {
       tile_sums[0] = sum_halves(probs, 0);
       tile_sums[1] = sum_halves(probs, 1);
     }
-    const bool won = tile_sums[0] + tile_sums[1] <= kMaxTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
-    if (!__all_sync(arch::kAllLanes, won)) return false;
+    const bool still_serves = tile_sums[0] + tile_sums[1] <= kMaxTileSum && !is_huge(offset[0]) && !is_huge(offset[1]);
+    if (!__all_sync(arch::kAllLanes, still_serves)) return false;
     row_sum_[0] += tile_sums[0];
     row_sum_[1] += tile_sums[1];
     return true;
   }
 
-  // After the last tile, in all lanes together.
+  // Gives the rows' final states. All lanes call it together, after the last tile.
   HEEDFUL_DEVICE void finish(core::SoftmaxState (&states)[Rows::kRows], float softmax_scale) const {
 #pragma unroll
     for (int row = 0; row < Rows::kRows; ++row) states[row] = {row_max_[row] * softmax_scale, Rows::sum(row_sum_[row])};
   }
 
  private:
-  static constexpr float kMaxTileSum = 0x1p15F;  // so that each weight fits FP16
+  static constexpr float kMaxTileSum = 0x1p15F;  // so that each P fits FP16
   static constexpr float kHugeLog2 = 1024.0F;    // up to here, an offset's own rounding is under 2^-14
 
   template <class Scores>
   static HEEDFUL_DEVICE float lane_max(Scores& scores, int row) {
-    // Two chains a row, to cover the instruction's latency.
+    // Two independent chains cover the instruction's latency.
     float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
 #pragma unroll
     for (int index = 2; index < Scores::kPerRow; ++index) {
@@ -124,10 +125,10 @@ class SoftmaxOver {
     const auto of_step = [&](int step) {
       return arch::add_halves(probs.steps[step][row], probs.steps[step][row + kLaneRows]);
     };
-    uint32_t tile_sums = of_step(0);
+    uint32_t sums = of_step(0);
 #pragma unroll
-    for (int step = 1; step < probs.kSteps; ++step) tile_sums = arch::add_halves(tile_sums, of_step(step));
-    const float2 pair = arch::unpack<DType::kFloat16>(tile_sums);
+    for (int step = 1; step < probs.kSteps; ++step) sums = arch::add_halves(sums, of_step(step));
+    const float2 pair = arch::unpack<DType::kFloat16>(sums);
     return pair.x + pair.y;
   }
 
@@ -144,12 +145,12 @@ class SoftmaxOver {
 #pragma unroll
     for (int row = 0; row < Rows::kRows; ++row) {
       const float largest = Rows::max(lane_largest[row]);
-      const bool moves = outgrows(largest, row, to_log2);
-      correction[row] = moves ? arch::exp2((row_max_[row] - largest) * to_log2) : 1.0F;
+      const bool raises = outgrows(largest, row, to_log2);
+      correction[row] = raises ? arch::exp2((row_max_[row] - largest) * to_log2) : 1.0F;
       row_sum_[row] *= correction[row];
-      if (moves) row_max_[row] = largest;
+      if (raises) row_max_[row] = largest;
       offset[row] = row_max_[row] * to_log2;
-      // A huge offset's rounding error alone could overflow the weights, so such a row subtracts before it scales.
+      // A huge offset's rounding error alone could overflow P, so such a row subtracts before it scales.
       const bool huge = is_huge(offset[row]);
       shift[row] = huge && row_max_[row] != -core::kInfinity ? row_max_[row] : 0.0F;
       if (huge) offset[row] = 0.0F;

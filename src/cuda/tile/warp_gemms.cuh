@@ -1,4 +1,4 @@
-// A warp's two products with mma.sync, from tiles in shared memory: slabs of 16 rows of Q by K, and their weights by V.
+// A warp's QK and PV GEMMs with mma.sync, on K and V tiles in shared memory and one or more M tiles of 16 rows.
 //
 // An FP8 tile goes through ldmatrix as if it held 16-bit elements, which permutes its channels within each 16. Q is
 // read in the same order, and the output is put back in order when it is stored, so no byte ever moves between lanes.
@@ -12,35 +12,36 @@
 
 namespace heedful::tile {
 
-// Where a warp's share of a tile starts.
+// Where a warp's slice of a tile starts.
 struct WarpCorner {
   int row;
   int key;
   int channel;
 };
 
-// Adds to each slab's scores the products over kChannels channels. Slabs share each load of K. `queries` is a tile, or
-// a OperandA for each slab.
+// Adds QK over kChannels channels to each M tile's scores. The M tiles share each load of K. `queries` is a tile in
+// shared memory, or an OperandA for each M tile.
 template <DType kType, DType kCache, int kChannels, int kUnroll, int kMTiles, int kKeys, class Queries, class Keys>
 HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries, const Keys& keys, WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
-  constexpr bool kHeld = std::is_array_v<Queries>;
-  constexpr int kSteps = kFp8 ? 2 : 1;  // in two chunks of K
+  constexpr bool kQueriesInRegisters = std::is_array_v<Queries>;
+  constexpr int kSteps = kFp8 ? 2 : 1;  // MMA steps in two chunks of a key
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
   const int first_chunk = corner.channel / kChunkChannels;
   const uint32_t own_keys = keys.address(corner.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
   uint32_t own_queries = 0;
-  if constexpr (!kHeld) own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
+  if constexpr (!kQueriesInRegisters)
+    own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
 #pragma unroll(kUnroll)
   for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) {
-    uint32_t left[kMTiles][kSteps][4];
+    uint32_t a[kMTiles][kSteps][4];
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      if constexpr (kHeld) {
+      if constexpr (kQueriesInRegisters) {
         static_assert(!kFp8 && kUnroll * 16 >= kChannels);
 #pragma unroll
-        for (int word = 0; word < 4; ++word) left[m_tile][0][word] = queries[m_tile].steps[chunk / 2][word];
+        for (int word = 0; word < 4; ++word) a[m_tile][0][word] = queries[m_tile].steps[chunk / 2][word];
       } else if constexpr (kFp8) {
 #pragma unroll
         for (int index = 0; index < kSteps * kLaneRows; ++index) {
@@ -49,12 +50,11 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
           const int byte = (((first_chunk + chunk + step) * 16) + (4 * quad_lane())) * 2;
           const uint2 four =
               *static_cast<const uint2*>(queries.at(corner.row + (m_tile * kWarpRows) + row_in_warp(row), byte));
-          left[m_tile][step][row] = four.x;
-          left[m_tile][step][row + 2] = four.y;
+          a[m_tile][step][row] = four.x;
+          a[m_tile][step][row + 2] = four.y;
         }
       } else {
-        arch::ldmatrix(left[m_tile][0],
-                       Queries::moved_along(own_queries, chunk) + Queries::offset(m_tile * kWarpRows, 0));
+        arch::ldmatrix(a[m_tile][0], Queries::moved_along(own_queries, chunk) + Queries::offset(m_tile * kWarpRows, 0));
       }
     }
 #pragma unroll
@@ -64,21 +64,20 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
 #pragma unroll
       for (int index = 0; index < 2 * kSteps; ++index) {
         const int half = index / kSteps;
-        uint2 right{words[2 * half], words[(2 * half) + 1]};
-        if constexpr (kFp8) right = arch::convert_fp8<kCache, kType>(words[index]);
+        uint2 b{words[2 * half], words[(2 * half) + 1]};
+        if constexpr (kFp8) b = arch::convert_fp8<kCache, kType>(words[index]);
 #pragma unroll
         for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-          arch::mma<kType>(scores[m_tile].values + (key / 2) + (4 * half), left[m_tile][index % kSteps], right.x,
-                           right.y);
+          arch::mma<kType>(scores[m_tile].values + (key / 2) + (4 * half), a[m_tile][index % kSteps], b.x, b.y);
         }
       }
     }
   }
 }
 
-// Adds to each slab's sums. With an FP8 cache the weights are FP16, whatever Q is.
+// Adds PV to each M tile's accumulator; `scores` holds P. With an FP8 cache, P is rounded to FP16 whatever Q is.
 template <DType kCache, int kMTiles, int kKeys, int kChannels, class Values>
-HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&out)[kMTiles], const Fragment<kKeys> (&scores)[kMTiles],
+HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<kKeys> (&scores)[kMTiles],
                             const Values& values, WarpCorner corner) {
   constexpr bool kFp8 = core::is_fp8(kCache);
   constexpr DType kType = kFp8 ? DType::kFloat16 : kCache;
@@ -88,12 +87,12 @@ HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&out)[kMTiles], const Fragment<
   OperandA<kKeys> probs[kMTiles];
 #pragma unroll
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) probs[m_tile].template round_from<kType>(scores[m_tile]);
-  // Of 16 keys and two chunks.
+  // Multiplies 16 keys by two chunks of V's channels.
   const auto multiply = [&](int step, int chunk) {
-    const auto add = [&](int channel, uint2 right) {
+    const auto add = [&](int channel, uint2 b) {
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        arch::mma<kType>(out[m_tile].values + (channel / 2), probs[m_tile].steps[step], right.x, right.y);
+        arch::mma<kType>(acc[m_tile].values + (channel / 2), probs[m_tile].steps[step], b.x, b.y);
       }
     };
     uint32_t words[4];
@@ -117,7 +116,7 @@ HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&out)[kMTiles], const Fragment<
   }
 }
 
-// Warps that each take a share of the channels add up their scores through shared memory, in a buffer for each.
+// Warps that each take a slice of the channels add up their scores through shared memory, with one buffer per warp.
 template <int kKeys>
 HEEDFUL_DEVICE void store_score_slice(const Fragment<kKeys>& scores, void* buffer) {
 #pragma unroll
@@ -128,7 +127,7 @@ HEEDFUL_DEVICE void store_score_slice(const Fragment<kKeys>& scores, void* buffe
   }
 }
 
-// In the same order in every warp. `buffer_of(i)` is the i-th warp's.
+// Adds the slices in the same order in every warp, so that all get the same bits. `buffer_of(i)` is warp i's buffer.
 template <int kWarps, int kKeys, class BufferOf>
 HEEDFUL_DEVICE void sum_score_slices(Fragment<kKeys>& scores, BufferOf buffer_of) {
   constexpr int kChunks = sizeof(scores) / sizeof(float4);
@@ -137,15 +136,15 @@ HEEDFUL_DEVICE void sum_score_slices(Fragment<kKeys>& scores, BufferOf buffer_of
   for (int index = 0; index < kWarps * kChunks; ++index) {
     const auto* const chunks = reinterpret_cast<const float4*>(buffer_of(index / kChunks));
     const float4 slice = chunks[(index % kChunks * arch::kWarpThreads) + arch::lane()];
-    float* const acc = scores.values + (4 * (index % kChunks));
-    acc[0] += slice.x;
-    acc[1] += slice.y;
-    acc[2] += slice.z;
-    acc[3] += slice.w;
+    float* const sum = scores.values + (4 * (index % kChunks));
+    sum[0] += slice.x;
+    sum[1] += slice.y;
+    sum[2] += slice.z;
+    sum[3] += slice.w;
   }
 }
 
-// Both steps, where `sync` is the warps' barrier.
+// Stores this warp's slice and adds up all of them. `sync` is the warps' barrier.
 template <int kWarps, int kKeys, class BufferOf, class Sync>
 HEEDFUL_DEVICE void reduce_score_slices(Fragment<kKeys>& scores, int own, BufferOf buffer_of, Sync sync) {
   store_score_slice(scores, buffer_of(own));
@@ -163,17 +162,17 @@ HEEDFUL_DEVICE void with_cache_type(DType stored, Body body) {
   }
 }
 
-// Writes one of this lane's rows of gemm_pv' sums, in channel order.
+// Writes one of this lane's rows of gemm_pv's accumulator, in channel order.
 template <bool kFp8, int kChannels>
-HEEDFUL_DEVICE void store_acc(float* channels, Fragment<kChannels>& out, int row) {
+HEEDFUL_DEVICE void store_acc(float* channels, Fragment<kChannels>& acc, int row) {
 #pragma unroll
   for (int index = 0; index < Fragment<kChannels>::kPerRow; index += kFp8 ? 4 : 2) {
-    float* const block = channels + Fragment<kChannels>::column(index);
+    float* const columns = channels + Fragment<kChannels>::column(index);
     if constexpr (kFp8) {
-      reinterpret_cast<float4*>(block)[quad_lane()] = {out.at(row, index), out.at(row, index + 2),
-                                                       out.at(row, index + 1), out.at(row, index + 3)};
+      reinterpret_cast<float4*>(columns)[quad_lane()] = {acc.at(row, index), acc.at(row, index + 2),
+                                                         acc.at(row, index + 1), acc.at(row, index + 3)};
     } else {
-      reinterpret_cast<float2*>(block)[quad_lane()] = {out.at(row, index), out.at(row, index + 1)};
+      reinterpret_cast<float2*>(columns)[quad_lane()] = {acc.at(row, index), acc.at(row, index + 1)};
     }
   }
 }
