@@ -1,4 +1,4 @@
-// What can be wrong with an append, beyond its lengths and pages: its scales, and two tokens for one slot.
+// Checks of an append beyond its lengths and pages: its scales, and whether two new tokens go to one cache slot.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace heedful::core {
 
-// Only a normal number can be divided by and multiplied back. The bits tell, whatever a kernel does with subnormals.
+// An append can divide only by a normal number. The test reads the bits, so flush-to-zero does not affect it.
 HEEDFUL_RULE bool is_divisor(float scale) {
   const uint32_t exponent = (__builtin_bit_cast(uint32_t, scale) >> 23U) & 0xFFU;
   return exponent != 0 && exponent != 0xFFU;
@@ -15,17 +15,17 @@ HEEDFUL_RULE bool is_divisor(float scale) {
 
 HEEDFUL_RULE Fault check_divisors(const Factor& k_scale, const Factor& v_scale, bool is_mla, int32_t sequence,
                                   int32_t kv_head) {
-  const float of_keys = k_scale.at(sequence, kv_head);
-  const float scale = is_divisor(of_keys) ? v_scale.at(sequence, kv_head) : of_keys;
+  const float key_scale = k_scale.at(sequence, kv_head);
+  const float scale = is_divisor(key_scale) ? v_scale.at(sequence, kv_head) : key_scale;
   if (is_divisor(scale)) return {};
-  const FaultKind kind = is_divisor(of_keys) ? FaultKind::kValueScale : FaultKind::kKeyScale;
+  const FaultKind kind = is_divisor(key_scale) ? FaultKind::kValueScale : FaultKind::kKeyScale;
   return {is_mla ? FaultKind::kLatentScale : kind, sequence, __builtin_bit_cast(int32_t, scale), kv_head};
 }
 
 // Sequences have slots of their own unless the caller picks their rows or pages.
 HEEDFUL_RULE bool may_share_slots(const Batching& batching) { return batching.page_table || batching.cache_rows; }
 
-// For two appended tokens that go to one slot. `other` may be `sequence` itself, if its row repeats a page.
+// The fault of two new tokens that go to one slot. `other` may be `sequence` itself, if its row repeats a page.
 HEEDFUL_RULE Fault shared_slot_fault(int32_t sequence, int32_t other, bool have_one_row) {
   return {have_one_row && sequence != other ? FaultKind::kSharedRow : FaultKind::kSharedPage, sequence, other, 0};
 }

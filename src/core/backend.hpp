@@ -27,7 +27,7 @@ struct KernelChoice {
   std::string_view kernel;  // valid until this thread next calls the back end
   size_t workspace_bytes = 0;
   size_t plan_bytes = 0;
-  int64_t plan_shape = 0;  // A plan serves only calls whose kernels cut their work alike, and so agree on this.
+  int64_t plan_shape = 0;  // a plan serves only calls that agree on this, since they divide their work alike
 };
 
 class Backend {
@@ -35,16 +35,16 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual bool runs_on(int32_t device) const = 0;
-  // What it uses on that device, or why it cannot run there.
+  // Describes what the back end uses on that device, or why it cannot run there.
   virtual std::string detail(int32_t device) const = 0;
 
   // Reads no tensor's contents; the data pointers of `out` and `lse` may be null.
   virtual KernelChoice choose(const Problem& problem, int32_t device) const = 0;
-  // These two follow a `choose` that accepted the problem.
+  // `attend` and `update_plan` take only problems that `choose` has accepted.
   virtual void attend(const Problem& problem, const Execution& execution) const = 0;
   virtual void update_plan(const Problem& problem, const Execution& execution, void* plan) const = 0;
 
-  // One tensor, or K and V.
+  // `problems` holds one tensor, or K and V.
   virtual void pack(std::span<const PackProblem> problems, const Execution& execution) const = 0;
   virtual void attend_packed(const Problem& problem, const PackedOperands& operands,
                              const Execution& execution) const = 0;

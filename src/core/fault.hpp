@@ -1,4 +1,4 @@
-// Bad index data: found at once on the CPU, and recorded for later on a GPU.
+// Faults describe bad index data (lengths, offsets, pages, positions). The CPU reports one at once; a GPU records it.
 #pragma once
 
 #include <cstdint>
@@ -9,17 +9,17 @@
 
 namespace heedful::core {
 
-// What is at fault. `Fault::value` came, and `Fault::limit` is the most that would work.
+// Which argument is bad. `Fault::value` is what it held, and `Fault::limit` the largest value that would work.
 enum class FaultKind : int32_t {  // NOLINT(performance-enum-size): a GPU claims the record by an atomic on this word
   kNone = 0,
-  kCuSeqlensQ,  // for these three, `sequence` is the entry's index
+  kCuSeqlensQ,  // for all cu_seqlens, `sequence` is the entry's index
   kCuSeqlensK,
   kCuSeqlensNew,
   kSeqlensQ,
   kSeqlensK,
   kLeftpadK,
   kCacheRow,
-  kCacheFull,  // slots needed after the append
+  kCacheFull,  // `value` is the number of slots needed after the append
   kMaxSeqlenQ,
   kMaxSeqlenK,
   kPage,
@@ -27,9 +27,9 @@ enum class FaultKind : int32_t {  // NOLINT(performance-enum-size): a GPU claims
   kSlot,  // `sequence` is the token's index
   kSplits,
   kStalePlan,  // `value` is the length now, `limit` the length planned for
-  kSharedRow,  // for these two, `value` is the other sequence that appends to the slot
+  kSharedRow,  // here and for kSharedPage, `value` is the other sequence that appends to the slot
   kSharedPage,
-  kKeyScale,  // for these three, `value` is the scale's bits, and `limit` the KV head
+  kKeyScale,  // for all scales, `value` is the scale's bits, and `limit` the KV head
   kValueScale,
   kLatentScale,
   kSharedWorkspace,

@@ -10,16 +10,16 @@
 
 namespace heedful::core {
 
-// One of `count` threads that take steps in turn.
+// One participant's portion of a job that `count` threads, warps or CTAs divide: steps index, index + count, and so on.
 struct Slice {
   int32_t index = 0;
   int32_t count = 1;
 };
 
-// Of value_at(first) .. value_at(end - 1), a negative one if there is any, else the largest; 0 if there are none.
+// Returns a negative one of value_at(first) .. value_at(end - 1) if there is any, else the largest; 0 if first >= end.
 template <class ValueAt>
 HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Slice slice, ValueAt value_at) {
-  // A GPU overlaps loads only if no branch lies between them, so those past the end repeat the last.
+  // A GPU overlaps loads only if no branch lies between them, so loads past the end repeat the last index.
   constexpr uint32_t kAtOnce = 8;
   const auto last = static_cast<uint32_t>(end) - 1;
   uint32_t worst = 0;
@@ -32,7 +32,7 @@ HEEDFUL_RULE int32_t worst_index(int32_t first, int32_t end, Slice slice, ValueA
   return static_cast<int32_t>(worst);
 }
 
-// The pages of slots first .. end - 1.
+// Checks the pages of slots first .. end - 1.
 HEEDFUL_RULE Fault check_pages(const Batching& batching, int32_t index, const TokenSpan& slots, int32_t first,
                                int32_t end, Slice slice) {
   if (batching.page_size == 0 || first >= end) return {};
@@ -59,7 +59,7 @@ HEEDFUL_RULE Fault check_keys(const Problem& problem, int32_t index, const Seque
                          [&](int32_t slot) { return slot_rotary_position(problem.rotary, sequence.slots, slot); });
 }
 
-// The host has checked a scale that is a number.
+// Only scale tensors need a check here: the host has checked any scale that was given as a number.
 HEEDFUL_RULE bool appends_under_scale_tensors(const Problem& problem) {
   return problem.batching.new_tokens != 0 && (problem.scales.k.table || problem.scales.v.table);
 }
@@ -94,7 +94,7 @@ HEEDFUL_RULE bool has_lookups(const Problem& problem) {
          appends_under_scale_tensors(problem);
 }
 
-// This thread's share of the checks on a sequence's queries, its appended keys, and `keys`.
+// Runs this thread's slice of the checks on a sequence's queries, its appended keys, and `keys`.
 HEEDFUL_RULE Fault check_lookups(const Problem& problem, int32_t index, const Sequence& sequence,
                                  const VisibleKeys& keys, Slice slice) {
   if (!has_lookups(problem)) return {};

@@ -1,4 +1,4 @@
-// Q, K and V in the order in which tensor cores take them. docs/packing.md defines the layout for users.
+// `Packed` tensors: Q, K and V stored in mma fragment order. docs/packing.md defines the layout for users.
 #pragma once
 
 #include <cmath>
@@ -9,17 +9,17 @@
 
 namespace heedful::core {
 
-inline constexpr int32_t kBlockTokens = 128;  // which share an exponent
+inline constexpr int32_t kBlockTokens = 128;  // the tokens of a block share an exponent
 inline constexpr int32_t kFragmentSide = 16;
-inline constexpr int32_t kBlockFragments = kBlockTokens / kFragmentSide;  // of each 16 channels
+inline constexpr int32_t kBlockFragments = kBlockTokens / kFragmentSide;  // per 16 channels of a block
 inline constexpr int32_t kMaxPackedDim = 128;
 
 HEEDFUL_RULE constexpr int32_t packed_width(int32_t dim) { return dim <= 64 ? 64 : kMaxPackedDim; }
 
 enum class Operand : uint8_t { kQueries, kKeys, kValues };
 
-// An element's place in its block. A fragment is four words for each of 32 lanes: mma's A for Q, and two of its B for K
-// and V.
+// An element's place in its block. A fragment is four words for each of 32 lanes: one mma operand A for Q, and two
+// operands B for K and V.
 HEEDFUL_RULE constexpr int32_t packed_index(Operand operand, int32_t token, int32_t channel) {
   const int32_t fragment = (channel / kFragmentSide * kBlockFragments) + (token / kFragmentSide);
   const int32_t kept = (operand == Operand::kValues ? channel : token) % kFragmentSide;
@@ -29,20 +29,21 @@ HEEDFUL_RULE constexpr int32_t packed_index(Operand operand, int32_t token, int3
   return (((((fragment * 32) + lane) * 4) + word) * 2) + (summed % 2);
 }
 
-// Exponents outside this count as its ends, so that 2^exponent and its inverse are normal floats.
+// Exponents are clamped to plus or minus this, so that 2^exponent and its inverse are normal floats.
 inline constexpr int32_t kMaxExponent = 126;
 
 HEEDFUL_RULE float power_of_two(int32_t exponent) {
   return __builtin_bit_cast(float, (clamp(exponent, -kMaxExponent, kMaxExponent) + 127) << 23);
 }
 
-// What a value adds to its block's range. NaN and infinities are stored as they are, and leave the others their bits.
+// A value's magnitude, as it counts towards its block's exponent. NaN and infinities count as 0 and are stored as they
+// are, so that they cost the other values no precision.
 HEEDFUL_RULE float finite_size(float value) { return fabsf(value) <= kLargestFloat ? fabsf(value) : 0.0F; }
 
-// No stored size is above this. Then 128 products of two fit FP16, as do 128 values under weights of up to 2^6.
+// No stored magnitude exceeds this, so FP16 holds a sum of 128 QK products, or of 128 values times P of up to 2^6.
 inline constexpr float kMaxPackedSize = 4.0F;
 
-// The exponent that brings a block's largest size to between half of that and all of it.
+// The exponent that brings a block's largest magnitude to between kMaxPackedSize / 2 and kMaxPackedSize.
 HEEDFUL_RULE int32_t range_exponent(float largest) {
   return max((__builtin_bit_cast(int32_t, largest) >> 23) - 128, -kMaxExponent);
 }
@@ -61,15 +62,15 @@ struct PackedTensor {
   HEEDFUL_RULE uint16_t* block(int64_t index) const { return data + (index * kBlockTokens * width); }
 };
 
-// With them, a Problem's own q, k and v hold only shapes.
+// In a call with packed operands, the Problem's own q, k and v hold only shapes.
 struct PackedOperands {
   PackedTensor q;
   PackedTensor k;
   PackedTensor v;
 };
 
-// One tensor of pack_q or pack_kv. Its tokens go to `offset` on; those before are kept, and the last block ends in
-// zeros.
+// One tensor of pack_q or pack_kv. Its tokens are written from `offset` on. Earlier tokens are kept, and the last block
+// is padded with zeros.
 struct PackProblem {
   Operand operand = Operand::kQueries;
   int32_t dim = 0;

@@ -1,4 +1,4 @@
-// What lets one copy of a rule compile for the host and for every GPU.
+// The macro, constants and arithmetic that let one copy of a function compile for the host and for every GPU.
 #pragma once
 
 #include <cstdint>
@@ -43,7 +43,7 @@ HEEDFUL_RULE int count_ones(uint32_t bits) {
 #endif
 }
 
-// For count >= 0. Safe up to the type's limit.
+// `count` must not be negative. Nothing overflows, even at the type's limit.
 template <class T>
 HEEDFUL_RULE constexpr T ceil_div(T count, T divisor) {
   return count > 0 ? ((count - 1) / divisor) + 1 : 0;
@@ -54,7 +54,7 @@ HEEDFUL_RULE constexpr T round_up(T count, T divisor) {
   return ceil_div(count, divisor) * divisor;
 }
 
-// The last index from 0 to `last` whose value is at most `limit`. Values never fall, and the first passes.
+// Finds the last index in 0 .. `last` whose value is at most `limit`. Values must be sorted, and index 0 must qualify.
 template <class ValueAt>
 HEEDFUL_RULE int32_t last_at_most(int32_t last, int32_t limit, ValueAt value_at) {
   int32_t found = 0;

@@ -22,8 +22,8 @@ struct Shape {
 // Where sequences lie in the tensors.
 struct Batching {
   int32_t batch = 0;
-  int32_t q_tokens = 0;    // q's token axis: per batch entry, or in all when packed
-  int32_t k_slots = 0;     // slots of a cache row or page-table row (at most kMaxTokens), or in all when packed
+  int32_t q_tokens = 0;    // q's token axis: per batch entry, or the total if varlen
+  int32_t k_slots = 0;     // slots of a cache or page-table row (at most kMaxTokens), or the total if varlen
   int32_t k_rows = 0;      // rows of the cache or page table
   int32_t new_tokens = 0;  // the appended keys' token axis; 0 without an append
   int32_t max_len_q = 0;   // the least of max_seqlen_q, q_tokens, and the rows of any mask or bias
@@ -69,7 +69,7 @@ struct Scoring {
   ScoreTensor mask;
   ScoreTensor tree_mask;      // its head stride is 0, and its column 0 is key len_k - len_q
   FloatMatrix sink_logits;    // [1, head]
-  bool sums_in_fp16 = false;  // they may be
+  bool sums_in_fp16 = false;  // permits FP16 accumulators
 };
 
 struct Scales {
@@ -94,12 +94,12 @@ struct Rotary {
   HEEDFUL_RULE explicit operator bool() const { return width != 0; }
 };
 
-// What a GPU's plan found of one sequence: that its new `token` goes to the slot that another one appends to.
+// A GPU plan's finding about one sequence: its new `token` goes to a slot that another new token also goes to.
 struct SlotClash {
   static constexpr int32_t kNone = -1;
 
-  int32_t other = kNone;   // that sequence
-  int32_t other_slot = 0;  // in its row of the cache or page table
+  int32_t other = kNone;   // the sequence of the other token
+  int32_t other_slot = 0;  // the slot in that sequence's row of the cache or page table
   int32_t token = 0;
 };
 
@@ -111,7 +111,7 @@ struct Scheduling {
   const void* plan = nullptr;          // filled by Backend::update_plan for the same options
   const SlotClash* clashes = nullptr;  // in that plan, one for each sequence; a GPU back end sets this
 
-  // Whether the number of parts may follow from the whole batch.
+  // Whether the planner may choose the split-KV count from the whole batch.
   HEEDFUL_RULE bool planner_chooses_splits() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
 };
 
@@ -124,8 +124,8 @@ struct Problem {
   HeadTensor lse;    // may be absent
   HeadTensor k_new;  // absent without an append
   HeadTensor v_new;
-  // In MLA, q and k are the rotary parts and v is the latent, so that append and rotary need no rule of their own. Each
-  // score then gains q_latent . v. It has q's type, v has k's scale, and there is one KV head.
+  // In MLA, q and k are the RoPE channels and v is the latent, so that append and RoPE need no special case. Each score
+  // then gains q_latent . v. q_latent has q's type, v has k's scale, and there is one KV head.
   HeadTensor q_latent;
   Batching batching;
   MaskRules rules;
@@ -135,7 +135,7 @@ struct Problem {
   Scheduling scheduling;
 };
 
-// append_kv. Of the shape, `heads` equals `kv_heads`; the batching has no query fields.
+// A call of append_kv. In its shape, `heads` equals `kv_heads`; its batching has no query fields.
 struct AppendProblem {
   Shape shape;
   HeadTensor k;
@@ -147,7 +147,7 @@ struct AppendProblem {
   Factor k_scale;
   Factor v_scale;
   Rotary rotary;
-  bool is_mla = false;  // whose one scale has a name of its own
+  bool is_mla = false;  // MLA's one scale is reported as kv_scale
 };
 
 inline AppendProblem append_of(const Problem& problem) {
@@ -164,7 +164,7 @@ inline AppendProblem append_of(const Problem& problem) {
           .is_mla = static_cast<bool>(problem.q_latent)};
 }
 
-// apply_rotary. Positions are `rotary.positions_q`, else the token index.
+// A call of apply_rotary. Positions are `rotary.positions_q`, else the token index.
 struct RotaryProblem {
   int32_t heads = 0;
   int32_t dim = 0;
@@ -178,7 +178,7 @@ struct AttentionState {
   HeadTensor lse;
 };
 
-// merge_states. The result may be one of the parts.
+// A call of merge_states. The result may alias one of the states.
 struct MergeProblem {
   int32_t heads = 0;
   int32_t dim = 0;

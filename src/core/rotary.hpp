@@ -1,4 +1,4 @@
-// The rotary embedding's positions, pairing and arithmetic.
+// RoPE: the positions of queries and keys, the pairing of channels, and the rotation.
 #pragma once
 
 #include <cstdint>
@@ -7,19 +7,20 @@
 
 namespace heedful::core {
 
-// By default the slot that the query lines up with at the end.
+// By default a query's position is the slot that it lines up with when the last query is aligned with the last key.
 HEEDFUL_RULE int32_t query_rotary_position(const Rotary& rotary, const Sequence& sequence, int32_t query) {
   if (rotary.positions_q) return rotary.positions_q.at(sequence.rows.outer, sequence.rows.start + query);
   return max(sequence.leftpad + sequence.len_k - sequence.len_q + query, 0);
 }
 
-// For RotatedKeys::kNew: the sequence's `token`th appended key.
+// The position of the sequence's `token`th appended key, for RotatedKeys::kNew.
 HEEDFUL_RULE int32_t new_key_rotary_position(const Rotary& rotary, const Sequence& sequence, int32_t token) {
   if (rotary.positions_k) return rotary.positions_k.at(sequence.appended.outer, sequence.appended.start + token);
   return sequence.used_slots + token;
 }
 
-// For RotatedKeys::kAll: a key is turned as it is read, and the cache keeps it unturned.
+// The position of a cached key, for RotatedKeys::kAll: the cache holds keys unrotated, and RoPE applies as they are
+// read.
 HEEDFUL_RULE int32_t slot_rotary_position(const Rotary& rotary, const TokenSpan& slots, int32_t slot) {
   return rotary.positions_k ? rotary.positions_k.at(slots.outer, slots.start + slot) : slot;
 }

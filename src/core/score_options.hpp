@@ -6,13 +6,13 @@
 namespace heedful::core {
 
 struct ScoreOptions {
-  bool caps;           // A softcap bends the scores.
+  bool caps;           // A softcap limits the scores.
   bool adds_terms;     // ALiBi or a bias is added to them.
   bool reads_masks;    // A tensor hides some of them.
   bool breaks_window;  // Sink tokens or chunks make the visible keys more than a window that slides.
 
-  // The bindings name every field, so a new option does not compile until it is sorted in here. Every kernel honours
-  // those that are left unused.
+  // The structured bindings name every field, so a new option does not compile until it is classified here. Plain
+  // kernels too honour the fields that go unused below.
   static HEEDFUL_RULE ScoreOptions of(const Problem& problem) {
     const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = problem.scoring;
     const auto& [left, right, sink_tokens, chunk, align_start] = problem.rules;

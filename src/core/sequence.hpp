@@ -1,4 +1,4 @@
-// From index data to one sequence's place in the tensors.
+// Resolves index data (lengths, cu_seqlens, cache rows, page tables) to one sequence's place in the tensors.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,16 @@
 
 namespace heedful::core {
 
-// Entry `index` (0 to batch) of cumulative lengths over `tokens` tokens: they start at 0, never fall, and fit.
+// Checks entry `index` (0 to batch) of a cu_seqlens array, which must start at 0, never fall, and not exceed `tokens`.
 HEEDFUL_RULE Fault check_offset(Vector<int32_t> offsets, int32_t index, int32_t tokens, FaultKind kind) {
   if (!offsets) return {};
   const int32_t value = offsets[index];
-  const int32_t lower = index == 0 ? 0 : offsets[index - 1];
-  const int32_t upper = index == 0 ? 0 : tokens;
-  return value < lower || value > upper ? Fault{kind, index, value, upper} : Fault{};
+  const int32_t min_value = index == 0 ? 0 : offsets[index - 1];
+  const int32_t max_value = index == 0 ? 0 : tokens;
+  return value < min_value || value > max_value ? Fault{kind, index, value, max_value} : Fault{};
 }
 
-// A fault at any index spoils the whole call. The functions below need all indices to have passed.
+// A fault at any index poisons the whole call. The functions below assume that every index has passed.
 HEEDFUL_RULE Fault check_offsets(const Batching& batching, int32_t index) {
   if (const Fault fault = check_offset(batching.cu_seqlens_q, index, batching.q_tokens, FaultKind::kCuSeqlensQ)) {
     return fault;
@@ -28,7 +28,7 @@ HEEDFUL_RULE Fault check_offsets(const Batching& batching, int32_t index) {
   return check_offset(batching.cu_seqlens_new, index, batching.new_tokens, FaultKind::kCuSeqlensNew);
 }
 
-// A sequence's tokens in a batched or packed tensor.
+// A sequence's tokens in a batched or varlen tensor.
 struct TokenSpan {
   int32_t outer = 0;
   int32_t start = 0;
@@ -61,7 +61,7 @@ HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) 
   const int32_t len_q = batching.seqlens_q ? batching.seqlens_q[index] : sequence.rows.count;
   const int32_t used = batching.seqlens_k ? batching.seqlens_k[index] : slots.count;
   const int32_t leftpad = batching.leftpad_k ? batching.leftpad_k[index] : 0;
-  // A graph's padding: whatever its other index data holds is never used.
+  // A seqlens_q of 0 marks padding in a CUDA graph's batch, so the sequence's other index data is ignored.
   if (batching.seqlens_q && len_q == 0) return sequence;
 
   const int64_t filled = int64_t{used} + appended.count;
@@ -74,7 +74,7 @@ HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) 
     require(FaultKind::kLeftpadK, leftpad, static_cast<int32_t>(min<int64_t>(filled, kMaxTokens)));
     require(FaultKind::kMaxSeqlenK, filled - leftpad, batching.max_len_k);
   };
-  // Twice, since a GPU takes a fifth of the time to find that all is well as to find what is not.
+  // The first pass only asks whether any limit is broken, which takes a GPU a fifth of the time of finding which.
   int64_t signs = 0;
   each_limit([&](FaultKind, int64_t value, int32_t limit) { signs |= value | (limit - value); });
   if (signs < 0) {
@@ -95,7 +95,7 @@ HEEDFUL_RULE Sequence resolve_sequence(const Batching& batching, int32_t index) 
   return sequence;
 }
 
-// The packed output rows past the last sequence, which are empty.
+// The varlen output rows past the last sequence, which are empty.
 HEEDFUL_RULE TokenSpan trailing_rows(const Batching& batching) {
   if (!batching.cu_seqlens_q) return {};
   const int32_t start = batching.cu_seqlens_q[batching.batch];
@@ -110,7 +110,7 @@ struct CachePlace {
   HEEDFUL_RULE bool operator==(CachePlace other) const { return outer == other.outer && token == other.token; }
 };
 
-// A GPU takes 25 instructions to divide.
+// The page-table column of a slot. A power-of-two page size shifts, since a GPU takes 25 instructions to divide.
 HEEDFUL_RULE int32_t page_column(const Batching& batching, int32_t slot) {
   const auto size = static_cast<uint32_t>(batching.page_size);
   return (size & (size - 1)) == 0 ? slot >> count_ones(size - 1) : slot / batching.page_size;
@@ -128,7 +128,7 @@ HEEDFUL_RULE Fault check_page(const Batching& batching, int32_t sequence, int32_
   return bad ? Fault{FaultKind::kPage, sequence, page, batching.pages - 1} : Fault{};
 }
 
-// An entry of append_kv's `slots` other than -1, for the new token at `source`.
+// Checks an entry of append_kv's `slots` other than -1, for the new token at `source`.
 HEEDFUL_RULE Fault check_slot(const AppendProblem& problem, CachePlace source, int32_t slot) {
   const auto last = static_cast<int32_t>(min<int64_t>((int64_t{problem.k.outers} * problem.k.tokens) - 1, kMaxTokens));
   const int32_t token = (source.outer * problem.k_new.tokens) + source.token;

@@ -1,4 +1,4 @@
-// How a row's softmax ends, and how softmaxes over disjoint keys combine.
+// The online softmax's state: how two states over disjoint keys merge, and how a row's final state gives its output.
 #pragma once
 
 #include <cmath>
@@ -7,17 +7,17 @@
 
 namespace heedful::core {
 
-// Whether a softmax may take unscaled scores and apply this scale inside its exponential. That keeps their order and
-// keeps hidden ones at -inf only for a positive scale that stays a normal float.
+// Whether a softmax may take unscaled scores and fold this scale into its exponential. Only a positive scale that stays
+// a normal float keeps the scores' order and keeps masked ones at -inf.
 HEEDFUL_RULE bool can_be_softmax_scale(float scale) { return scale > 0x1p-100F && scale < 0x1p100F; }
 
-// The sum of exp(score) over some keys, as `sum` x exp(`row_max`). With no keys, `sum` is 0.
+// The sum of exp(score) over some keys, as `row_sum` x exp(`row_max`). With no keys, `row_sum` is 0.
 struct SoftmaxState {
   float row_max = -kInfinity;
   float row_sum = 0.0F;
 };
 
-// exp(reference - largest), where -inf minus -inf gives 0.
+// Returns exp(row_max - largest), or 0 for a `row_max` of -inf, even if `largest` is -inf too.
 HEEDFUL_RULE float relative_weight(float row_max, float largest) {
   return row_max == -kInfinity ? 0.0F : expf(row_max - largest);
 }
@@ -25,7 +25,7 @@ HEEDFUL_RULE float relative_weight(float row_max, float largest) {
 // The LSE of a state that is to be merged. FlashAttention-2 and FlashMLA mark an empty row with +inf.
 HEEDFUL_RULE float mergeable_lse(float lse) { return lse == kInfinity ? -kInfinity : lse; }
 
-// What puts two sums of weighted values against one reference.
+// The factors that rescale two accumulators to a common row_max.
 struct MergeWeights {
   float own;
   float other;
@@ -41,11 +41,11 @@ HEEDFUL_RULE MergeWeights merge_into(SoftmaxState& state, SoftmaxState other) {
 }
 
 struct RowResult {
-  float factor;  // turns the sum of exp(score - reference) x value into the output
+  float factor;  // multiplies the accumulator to give the output
   float lse;
 };
 
-// `sink_logit` is -inf where there is none. A NaN sum gives a NaN result.
+// `sink_logit` is -inf where there is none. A NaN row_sum gives a NaN result.
 HEEDFUL_RULE RowResult finish_row(SoftmaxState state, float sink_logit) {
   if (state.row_sum == 0.0F) return {0.0F, sink_logit};
   if (sink_logit == -kInfinity) return {1.0F / state.row_sum, state.row_max + logf(state.row_sum)};

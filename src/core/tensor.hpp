@@ -45,8 +45,8 @@ constexpr const char* name_of(DType type) {
   return "none";
 }
 
-// [outer, token, head, channel] with adjacent channels. `outer` is the batch entry, cache row or page; a packed
-// tensor has one. An LSE is such a tensor with one channel.
+// [outer, token, head, channel] with adjacent channels. `outer` is the batch entry, cache row or page; a varlen tensor
+// has only one. An LSE is such a tensor with one channel.
 struct HeadTensor {
   void* data = nullptr;
   int64_t outer_stride = 0;
@@ -78,7 +78,7 @@ struct ScoreTensor {
 
   HEEDFUL_RULE explicit operator bool() const { return dtype != DType::kAbsent; }
 
-  // Key 0 of a query's row.
+  // The address of key 0 in a query's row.
   HEEDFUL_RULE const void* row(int64_t batch, int64_t head, int64_t query) const {
     const int64_t offset = (batch * batch_stride) + (head * head_stride) + (query * query_stride);
     return static_cast<const char*>(data) + (offset * element_bytes(dtype));
@@ -117,7 +117,7 @@ struct FloatMatrix {
   }
 };
 
-// A number, or one per [sequence, KV head].
+// A scale: one number, or a table indexed by [sequence, KV head].
 struct Factor {
   Matrix<float> table;
   float number = 1.0F;

@@ -16,7 +16,7 @@ struct KeyRange {
   HEEDFUL_RULE bool contains(int32_t key) const { return key >= begin && key < end; }
 };
 
-// The sink tokens lie wholly before the window; any that it covers count as part of it.
+// `sinks` lies wholly before `window`. Sink tokens that the window covers belong to `window`.
 struct VisibleKeys {
   KeyRange sinks;
   KeyRange window;
@@ -36,7 +36,7 @@ HEEDFUL_RULE int32_t query_position(const MaskRules& rules, int32_t query, int32
   return rules.align_start ? query : query + (len_k - len_q);
 }
 
-// Both ends of the window never fall as the position grows.
+// Neither end of the window ever falls as the position grows.
 HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, int32_t len_k) {
   int64_t first = 0;
   int64_t end = position + rules.right + 1;
@@ -52,10 +52,10 @@ HEEDFUL_RULE VisibleKeys visible_keys(const MaskRules& rules, int32_t position, 
   return {{floor, clamp(rules.sink_tokens, floor, begin)}, {begin, last}};
 }
 
-// Without chunks, a window slides one key per query. These are its ends before they are cut to the keys that exist,
-// good for the next kMaxSlide queries.
+// How many queries past its own the result of sliding_window stays valid for.
 inline constexpr int32_t kMaxSlide = 1024;
 
+// Without chunks, a window slides one key per query. Returns its ends before they are clamped to the keys that exist.
 HEEDFUL_RULE KeyRange sliding_window(const MaskRules& rules, int32_t position, int32_t len_k) {
   return {static_cast<int32_t>(clamp<int64_t>(position - rules.left, -kMaxSlide, len_k)),
           static_cast<int32_t>(clamp<int64_t>(position + rules.right + 1, -kMaxSlide, len_k))};

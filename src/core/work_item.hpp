@@ -1,4 +1,5 @@
-// The unit of work of a GPU kernel: some queries of some heads that share one KV head, against a run of key tiles.
+// An item is what a CTA or cluster works on at a time: one block of queries (FlashAttention's m_block) of one head
+// group, against a run of key tiles. A head group is the heads whose rows share an item by GQA packing.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +11,9 @@ namespace heedful::core {
 
 struct KeyTile {
   int32_t first_key;  // the key in column 0; may lie before `keys`
-  KeyRange keys;      // columns outside hold zeros and must be hidden
+  KeyRange keys;      // columns outside this range hold zeros and must be masked
 
-  // Unsigned, since the key after the last of 2^31 - 1 would overflow.
+  // The arithmetic is unsigned, since the key after the last of 2^31 - 1 would overflow.
   HEEDFUL_RULE bool holds(int32_t column) const {
     return static_cast<uint32_t>(first_key - keys.begin) + column < static_cast<uint32_t>(keys.size());
   }
@@ -27,23 +28,23 @@ struct TileRange {
   }
 };
 
-// One range of keys, cut into tiles.
+// One interval of keys, divided into tiles.
 struct TiledRange {
   KeyRange keys;
-  int32_t origin = 0;
+  int32_t origin = 0;  // the key in column 0 of tile 0
   int32_t tiles = 0;
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const { return {origin + (tile * tile_keys), keys}; }
 
-  // Those that lie wholly inside `range`, numbered from `first` on.
+  // The tiles that lie wholly inside `range`, where tile 0 has the number `first`.
   HEEDFUL_RULE TileRange within(KeyRange range, int32_t first, int32_t tile_keys) const {
     const int32_t leading_edge = ceil_div(range.begin - origin, tile_keys);
     return {first + leading_edge, max(((range.end - origin) / tile_keys) - leading_edge, 0)};
   }
 };
 
-// Loads come in boxes of `box_keys` slots that must not cross a page, so tiles start on that grid. A range inside one
-// box starts at its own first key instead: no box is then cut at both ends.
+// A TMA box of `box_keys` slots must not cross a page, so tiles start at multiples of `box_keys`. Keys that lie inside
+// one box start at their own first key instead, so that no box has to be clipped at both ends.
 HEEDFUL_RULE TiledRange tile_range_of(KeyRange keys, int32_t leftpad, int32_t box_keys, int32_t tile_keys) {
   const int32_t lead = (leftpad + keys.begin) % box_keys;
   const int32_t origin = keys.size() <= box_keys - lead ? keys.begin : keys.begin - lead;
@@ -63,7 +64,7 @@ struct KeyTiles {
 };
 
 struct WorkItem {
-  int32_t sequence;  // `batch` for the rows past the last packed sequence
+  int32_t sequence;  // `batch` for the rows past the last varlen sequence
   int32_t first_query;
   int32_t first_head;
   int32_t kv_head;
@@ -73,9 +74,9 @@ struct WorkItem {
   int32_t len_q;
   int32_t len_k;  // 0 if none of the item's queries is live
   int32_t leftpad;
-  int32_t poisoned;  // by bad index data: the output is NaN
+  int32_t poisoned;  // nonzero if its index data is bad: the output is then NaN
   KeyTiles tiles;
-  TileRange inner;  // every query sees all of these, by the interval rules
+  TileRange inner;  // tiles in which the MaskRules hide no key from any query
 };
 
 HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
@@ -87,13 +88,13 @@ HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
   item.poisoned = sequence.fault ? 1 : 0;
 }
 
-// That of the item's first query. The others' are this one, slid along.
+// The window of the item's first query. Each later query's window lies one key further on.
 HEEDFUL_RULE KeyRange first_window_of(const WorkItem& item, const MaskRules& rules) {
   return sliding_window(rules, query_position(rules, item.first_query, item.len_q, item.len_k), item.len_k);
 }
 
-// Finds the tiles for `queries` queries from item.first_query on. An item with no keys gets one tile, all hidden, so
-// that a kernel's pipeline never has a special case for it.
+// Finds the tiles for `queries` queries from item.first_query on. An item with no keys gets one fully masked tile, so
+// that a kernel's pipeline needs no special case for it.
 HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t queries, int32_t box_keys,
                               int32_t tile_keys) {
   const int32_t live = item.poisoned != 0 ? 0 : min(queries, item.len_q - item.first_query);
@@ -109,7 +110,7 @@ HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t qu
   item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
 }
 
-// Narrows an item to some of its tiles, which then count from 0.
+// Restricts an item to some of its tiles, which then count from 0.
 HEEDFUL_RULE void keep_tiles(WorkItem& item, TileRange kept, int32_t tile_keys) {
   TiledRange& sinks = item.tiles.sinks;
   TiledRange& window = item.tiles.window;
@@ -121,14 +122,14 @@ HEEDFUL_RULE void keep_tiles(WorkItem& item, TileRange kept, int32_t tile_keys) 
   item.inner.first -= kept.first;
 }
 
-// For a part that is left without tiles of its own.
+// Gives one fully masked tile to a split that has no tiles of its own.
 HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
   item.tiles = {};
   item.tiles.window.tiles = 1;
   item.inner = {};
 }
 
-// How (query, head) pairs are laid into a kernel's rows: row = query x heads + head, for `heads` heads of one KV head.
+// GQA packing lays (query, head) pairs into a tile's rows: row = query x heads + head, for `heads` heads of a KV head.
 struct GqaPacking {
   int32_t heads = 1;
   int32_t queries = 0;      // whole queries that fit; any rows after them are unused

@@ -1,4 +1,4 @@
-// The GPUs of this machine, as the API sees them. Needs no CUDA header.
+// The visible GPUs, as the API sees them. This file needs no CUDA header.
 #pragma once
 
 #include <cstddef>
@@ -15,19 +15,19 @@ struct Device {
   int32_t compute_capability = 0;  // 90 for 9.0
   int32_t sms = 0;
   size_t memory_bytes = 0;
-  size_t shared_bytes = 0;  // of an SM
+  size_t shared_bytes = 0;  // shared memory per SM
 
-  // What the driver keeps of it for each block.
+  // The shared memory that the driver reserves for each CTA.
   size_t reserved_bytes() const { return compute_capability < 80 ? 0 : 1024; }
   size_t max_cta_bytes() const { return shared_bytes - reserved_bytes(); }
 };
 
 struct Devices {
   std::vector<Device> list;
-  std::string why_none;  // the runtime's words, where the list is empty
+  std::string why_none;  // the CUDA runtime's error message, if the list is empty
 };
 
-// Queried once. Never throws for want of a driver.
+// The list is queried once. A missing driver makes it empty, and does not throw.
 const Devices& devices();
 
 core::Fault* create_error_record(int32_t device);

@@ -17,7 +17,8 @@ struct Instance {
   Kernel kernel;
 };
 
-// The results of `make` for each index. A sample build checks each body and tile in the one type that has them all.
+// Returns the results of `make` for each configuration's index. To compile quickly, a HEEDFUL_KERNEL_SAMPLE build keeps
+// only the `kSampled` type, which has every kernel body and tile shape.
 template <class Instance, bool kSampled, size_t kConfigs, class Make>
 auto list_instances(Make make) {
   constexpr size_t kCount = HEEDFUL_KERNEL_SAMPLE && !kSampled ? 0 : kConfigs;

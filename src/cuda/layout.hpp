@@ -1,4 +1,4 @@
-// Whether a tensor's rows can be moved in wide, aligned pieces.
+// Alignment rules: whether a tensor's rows allow vectorized loads and stores.
 #pragma once
 
 #include <bit>
@@ -9,9 +9,9 @@
 namespace heedful::gpu {
 
 inline constexpr int kAlignment = core::kGpuRowAlignment;
-inline constexpr int kVecChannels = 8;
-inline constexpr int kMaxLatentChannels = 512;  // these two in MLA
-inline constexpr int kMaxRopeChannels = 64;
+inline constexpr int kVecChannels = 8;          // a vec is the adjacent channels that one thread moves together
+inline constexpr int kMaxLatentChannels = 512;  // in MLA
+inline constexpr int kMaxRopeChannels = 64;     // in MLA
 
 // The workspace's regions start on lines of L2: rows that straddle them cost TMA 7% of a prefill.
 inline constexpr size_t kLineAlignment = 128;
@@ -25,12 +25,12 @@ inline bool has_aligned_rows(const core::HeadTensor& tensor) {
   return (std::bit_cast<uintptr_t>(tensor.data) | bytes) % kAlignment == 0;
 }
 
-// Threads move two runs of channels at a time, so that they hold whole rotary pairs.
+// A thread moves two vecs at a time, so that it holds whole RoPE pairs.
 inline bool can_vectorize(const core::HeadTensor& tensor, int32_t dim) {
   return has_aligned_rows(tensor) && dim % (2 * kVecChannels) == 0;
 }
 
-// Whether rows of the output are whole, aligned chunks.
+// Whether rows of the output are whole, aligned 16-byte chunks.
 inline bool has_output_in_chunks(const core::Problem& problem) {
   return problem.shape.dim_v * core::element_bytes(problem.out.dtype) % kAlignment == 0 &&
          has_aligned_rows(problem.out);

@@ -18,7 +18,7 @@ void check(cudaError_t status, const char* action) {
   core::fail(HEEDFUL_RUNTIME_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(status));
 }
 
-// Reached through the runtime, so that the library loads where there is no driver.
+// Driver functions are looked up through the runtime, so that the library loads where there is no driver.
 template <class Function>
 Function* driver_function(const char* name) {
   constexpr unsigned kFirstVersionWithTensorMaps = 12000;
@@ -74,7 +74,7 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// Returns whether the kernel's code for this device can wait for the one before it.
+// Raises the kernel's shared memory limit on first use. Returns whether its code for this device supports PDL.
 bool prepare(const Kernel& kernel, int32_t device) {
   constexpr int kFirstPdlVersion = 90;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
@@ -85,10 +85,10 @@ bool prepare(const Kernel& kernel, int32_t device) {
         "load a kernel");
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel.entry), "load a kernel");
-  const bool waits = attributes.ptxVersion >= kFirstPdlVersion;
-  if (waits) kernel.pdl_devices.fetch_or(bit);
+  const bool supports_pdl = attributes.ptxVersion >= kFirstPdlVersion;
+  if (supports_pdl) kernel.pdl_devices.fetch_or(bit);
   kernel.prepared_devices.fetch_or(bit, std::memory_order_release);
-  return waits;
+  return supports_pdl;
 }
 
 }  // namespace

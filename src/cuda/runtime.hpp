@@ -22,22 +22,22 @@ class DeviceScope {
   bool switched_ = false;
 };
 
-// A __global__ function of one parameter. It may start while the stream's previous kernel is still running, so it
-// calls arch::pdl_wait before it touches memory that an earlier one may use.
+// A __global__ function of one parameter. Under PDL it may start while the stream's previous kernel is still running,
+// so it calls arch::pdl_wait before it touches memory that an earlier kernel may use.
 struct Kernel {
   const void* entry;
   uint32_t threads;
   uint32_t shared_bytes;
-  mutable std::atomic<uint64_t> prepared_devices{0};  // a bit each, once its shared memory limit is raised
-  mutable std::atomic<uint64_t> pdl_devices{0};       // where it was compiled for Hopper; older code never starts early
+  mutable std::atomic<uint64_t> prepared_devices{0};  // a bit per device, set once the shared memory limit is raised
+  mutable std::atomic<uint64_t> pdl_devices{0};       // a bit per device whose code is sm_90 or later, as PDL needs
 };
 
 struct Grid {
   uint32_t ctas = 1;
   uint32_t cluster = 1;
-  uint32_t rows = 1;          // of `ctas` each
-  uint32_t shared_bytes = 0;  // if fewer than the kernel's
-  bool uses_pdl = true;       // else its blocks never wait on SMs that the previous kernel left free
+  uint32_t rows = 1;          // gridDim.y; `ctas` is gridDim.x
+  uint32_t shared_bytes = 0;  // 0 for the kernel's own amount, or else a smaller one
+  bool uses_pdl = true;       // without PDL, no CTA waits on an SM that the previous kernel left free
 };
 
 void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& execution, const void* parameter);
@@ -50,12 +50,13 @@ void launch(const Kernel& kernel, Grid grid, const core::Execution& execution, c
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
 
-  // For Blackwell. Where a map's sizes span 128 KB, its TMA takes that much from the base on to be readable,
-  // and faults if it is not. Clearing bit 85 is the remedy in NVIDIA's notes on driver 595.71.05.
+  // On Blackwell, if a map's sizes span 128 KB, TMA assumes that so much is readable from the base on, and faults if it
+  // is not. Clearing bit 85 is the remedy in NVIDIA's notes on driver 595.71.05.
   void allow_small_memory() { opaque[1] &= ~(uint64_t{1} << 21U); }
 };
 
-// Five axes, innermost first. Boxes land in shared memory with the 128-byte swizzle, and read zeros out of bounds.
+// A TMA tensor map of five axes, innermost first. Boxes land in shared memory with the 128-byte swizzle, and read zeros
+// out of bounds.
 struct TensorMapShape {
   const void* base;
   int32_t element_bytes;

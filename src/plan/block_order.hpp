@@ -1,7 +1,7 @@
 // The order in which the prefill kernel takes blocks of queries.
 //
-// A column is one pack of heads of one sequence, and its blocks share K and V. Columns go in groups small enough for
-// their K and V to stay in L2, and within a group the last blocks, which see the most keys, go first.
+// The blocks of one head group of one sequence share K and V. Head groups therefore run in sections, each small enough
+// for its K and V to stay in L2. Within a section the last blocks, which see the most keys, go first.
 #pragma once
 
 #include <cstdint>
@@ -17,14 +17,14 @@ struct BlockPlace {
 
 struct BlockOrder {
   int32_t head_groups_per_kv_head = 1;
-  // Two blocks per worker let longest-first end level, and at 128 rows of dim 128 they read 17 MB of K and V.
-  // Where all blocks cost the same, 1 keeps each KV head's blocks together.
+  // With two blocks per CTA, longest-first order lets the CTAs finish together, and at 128 rows of dim 128 a section
+  // reads 17 MB of K and V. Where all blocks cost the same, a value of 1 keeps each KV head's blocks together.
   int32_t blocks_per_section = 1;
 
   HEEDFUL_RULE BlockPlace place(int32_t index, int32_t head_groups, int32_t blocks) const {
     const int32_t section_head_groups =
         core::round_up(core::ceil_div(blocks_per_section, blocks), head_groups_per_kv_head);
-    // The group that is short goes first, so that the last is whole.
+    // The one short section goes first, so that the last section is full.
     const int32_t short_head_groups = head_groups % section_head_groups;
     int32_t first_head_group = 0;
     int32_t width = short_head_groups;

@@ -7,11 +7,11 @@
 namespace heedful::plan {
 namespace {
 
-// These bound the workspace where the host does not know the number of parts.
+// These limits bound the workspace where the host does not know the number of splits.
 constexpr int32_t kMaxSplitsPerSequence = 32;
 constexpr int32_t kMaxSplitsByLength = 64;
 
-// A worker could read this much in the time that it takes to start and end an item, apart from its rows.
+// An item's fixed cost: a CTA could read this many bytes while it starts and ends one, not counting its rows.
 constexpr int32_t kStartingBytes = 40 * 1024;
 
 core::GqaPacking pack_gqa(int32_t gqa_ratio, const DecodeKernel& kernel) {
@@ -39,7 +39,7 @@ void choose_split_mode(const core::Problem& problem, const DecodeKernel& kernel,
   }
 }
 
-// Of one column.
+// An upper bound on the blocks of one head group, over the whole batch.
 int64_t max_blocks(const core::Batching& batching, const DecodeSchedule& schedule) {
   const int32_t queries = schedule.packing.queries;
   const int64_t each = core::max(core::ceil_div(core::min(batching.max_len_q, schedule.decoded.max_len_q), queries), 1);
@@ -48,7 +48,7 @@ int64_t max_blocks(const core::Batching& batching, const DecodeSchedule& schedul
   return blocks;
 }
 
-// Kernels count a column's quanta in 32 bits, with room to round up.
+// Returns the unit_shift at which a head group's units fit the kernels' 32-bit counts, with room to round up.
 int32_t fit_units(const core::Problem& problem, const DecodeSchedule& schedule, int32_t tile_keys) {
   constexpr int64_t kMaxUnits = int64_t{1} << 30U;
   const int64_t blocks = max_blocks(problem.batching, schedule) + 1;
@@ -62,7 +62,7 @@ int32_t fit_units(const core::Problem& problem, const DecodeSchedule& schedule, 
   return shift;
 }
 
-// That spares every worker the sum over the batch.
+// Where the host knows all lengths, it measures the work itself, which spares every CTA the sum over the batch.
 void measure_on_host(const core::Problem& problem, DecodeSchedule& schedule, int32_t tile_keys) {
   const core::Batching& batching = problem.batching;
   if (!batching.uniform() || batching.batch == 0 || batching.cache_rows || problem.scheduling.splits_per_sequence)
@@ -80,23 +80,24 @@ PartialSpace reserve_partials(const core::Problem& problem, const DecodeSchedule
   const int64_t blocks = max_blocks(problem.batching, schedule) * schedule.head_groups;
   if (blocks > core::kMaxTokens / schedule.max_splits) {
     core::fail(HEEDFUL_UNSUPPORTED, problem.scheduling.batch_invariant ? "batch_invariant" : "splits", ": ",
-               schedule.max_splits, " parts for each of ", blocks,
+               schedule.max_splits, " splits for each of ", blocks,
                " blocks of queries are too many; give fewer splits");
   }
   const int32_t partials = static_cast<int32_t>(blocks) * schedule.max_splits;
   return {partials, partials, partial_bytes};
 }
 
-// Of those that a balanced cut could have.
+// Returns how many of the stream-K ranges that the GPU could run are worth launching.
 int32_t useful_ranges(const core::Batching& batching, const DecodeSchedule& schedule, int32_t tile_keys) {
   const int64_t blocks = core::clamp<int64_t>(max_blocks(batching, schedule), 1, schedule.ranges);
   int64_t ranges = schedule.ranges;
-  // A worker with nothing to do would still keep the next kernel from starting early.
+  // An idle CTA would still keep PDL from starting the next kernel early.
   if (schedule.limits_splits) {
     const int32_t units = core::ceil_div(batching.max_len_k, tile_keys) + schedule.starting_units;
     ranges = core::min(ranges, blocks * core::ceil_div(units, core::max(min_range_length(schedule, units), 1)));
   }
-  // Where all blocks of a sequence are cut alike, they read each tile at about the same time, and so once from DRAM.
+  // If all blocks of a sequence are split alike, they read each tile at about the same time, and so only once from
+  // DRAM.
   if (batching.uniform_q() && blocks > batching.batch && 2 * blocks <= ranges) ranges -= ranges % blocks;
   return static_cast<int32_t>(ranges);
 }
@@ -109,7 +110,7 @@ DecodeSchedule schedule_head_groups(const core::Problem& problem, const DecodeKe
   schedule.head_groups_per_kv_head = core::ceil_div(schedule.head_groups, problem.shape.kv_heads);
   schedule.log_kv_heads = kernel.log_kv_heads;
   schedule.decoded = decoded;
-  // Fewer than all SMs fill the memory's bandwidth, so a few may idle.
+  // The division may leave a few SMs idle, which is harmless: fewer than all of them saturate memory.
   schedule.head_group_ctas = core::ceil_div(schedule.head_groups, core::ceil_div(schedule.head_groups, ctas));
   schedule.ranges = ctas / schedule.head_group_ctas;
   return schedule;
@@ -120,7 +121,7 @@ DecodeSchedule schedule_head_groups(const core::Problem& problem, const DecodeKe
 DecodeSchedule schedule_whole_blocks(const core::Problem& problem, const DecodeKernel& kernel, DecodedLengths decoded,
                                      int32_t max_ctas) {
   constexpr int64_t kMaxGridRows = 65535;
-  constexpr int64_t kMaxLengthReads = 1 << 22;  // each worker reads the whole batch's lengths
+  constexpr int64_t kMaxLengthReads = 1 << 22;  // each CTA reads the whole batch's lengths
   DecodeSchedule schedule = schedule_head_groups(problem, kernel, decoded, max_ctas);
   const int64_t affordable = core::max<int64_t>(kMaxLengthReads / core::max(problem.batching.batch, 1), 256);
   const int64_t ranges = core::min(max_blocks(problem.batching, schedule), core::min(affordable, kMaxGridRows));
@@ -146,8 +147,8 @@ DecodeLayout lay_out_decode(const core::Problem& problem, const DecodeKernel& ke
   schedule.starting_units = core::ceil_div(kStartingBytes + static_cast<int32_t>(partial_bytes / 2), tile_bytes);
   schedule.limits_splits = kernel.limits_splits;
   choose_split_mode(problem, kernel, schedule);
-  const PartialSpace partials =
-      reserve_partials(problem, schedule, partial_bytes);  // for all stretches, which another call may use
+  // The workspace covers all ranges, even those dropped below, since another call may use them.
+  const PartialSpace partials = reserve_partials(problem, schedule, partial_bytes);
   if (schedule.split_mode == SplitMode::kStreamK)
     schedule.ranges = useful_ranges(problem.batching, schedule, kernel.tile_keys);
   const int32_t batch = problem.batching.batch;

@@ -1,5 +1,5 @@
-// Where rotary turns all keys, a GPU turns each once, into a copy in the workspace that attention reads in K's place.
-// The copy is never paged and has no left padding.
+// Where RoPE applies to all keys, a GPU rotates each key once, into a copy in the workspace that attention reads in
+// place of K. The copy is never paged and has no left padding.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ HEEDFUL_RULE bool reads_key_copy(const core::Problem& problem) {
   return problem.rotary.keys == core::RotatedKeys::kAll;
 }
 
-// Its rows are padded to 16 channels, and so aligned in every type.
+// The copy's rows are padded to a multiple of 16 channels, so that they are aligned in every type.
 inline core::HeadTensor key_copy(const core::Problem& problem, void* data) {
   const core::Batching& batching = problem.batching;
   const bool varlen = static_cast<bool>(batching.cu_seqlens_k);

@@ -1,4 +1,4 @@
-// What a plan remembers of a sequence, and which kernel that sends it to.
+// What a plan remembers of each sequence, and whether the decode or the prefill kernel takes that sequence.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ namespace heedful::plan {
 // A sequence as it stood when the plan was made. The planned rows cover the output exactly once, so that a plan stays
 // safe to run when the lengths have changed since.
 struct PlannedSequence {
-  int32_t index;  // `batch` for the rows past the last packed sequence
+  int32_t index;  // `batch` for the rows past the last varlen sequence
   core::TokenSpan rows;
   int32_t len_q;
   int32_t len_k;
@@ -21,13 +21,13 @@ struct PlannedSequence {
 
 inline size_t planned_sequences_bytes(int32_t batch) { return (batch + size_t{1}) * sizeof(PlannedSequence); }
 
-// Of a plan that holds nothing else. Null without one, or where the host knows all lengths.
+// Returns the sequences of a plan that holds nothing else; null without a plan, or if the host knows all lengths.
 inline const PlannedSequence* planned_sequences(const core::Problem& problem) {
   return static_cast<const PlannedSequence*>(problem.batching.uniform() ? nullptr : problem.scheduling.plan);
 }
 
-// A sequence, or for index `batch` the rows past the last. With bad offsets, which are reported apart, all are at
-// fault.
+// Resolves a sequence, or for index `batch` the rows past the last one. With bad offsets, which are reported elsewhere,
+// every sequence gets a fault.
 HEEDFUL_RULE core::Sequence resolve_any(const core::Batching& batching, int32_t index, bool bad_offsets) {
   if (!bad_offsets && index < batching.batch) return core::resolve_sequence(batching, index);
   core::Sequence sequence;
@@ -35,7 +35,7 @@ HEEDFUL_RULE core::Sequence resolve_any(const core::Batching& batching, int32_t 
     sequence.rows = core::trailing_rows(batching);
     return sequence;
   }
-  // Packed rows cannot be told apart, so the last entry takes them all.
+  // Bad offsets cannot tell varlen rows apart, so the last entry takes them all.
   const bool varlen = static_cast<bool>(batching.cu_seqlens_q);
   sequence.rows = {varlen ? 0 : index, 0, varlen == (index == batching.batch) ? batching.q_tokens : 0};
   sequence.fault = {core::FaultKind::kStalePlan, index, 0, 0};
@@ -53,7 +53,7 @@ HEEDFUL_RULE bool rechecks_offsets(const core::Problem& problem) {
   return problem.scheduling.plan != nullptr && (problem.k_new || reads_key_copy(problem));
 }
 
-// The sequence from today's index data, at its planned rows. It has a fault if the two disagree.
+// Resolves a sequence from the current index data, but at its planned rows. It has a fault if it differs from the plan.
 HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, const PlannedSequence& planned,
                                             bool bad_offsets) {
   core::Sequence now;
@@ -77,7 +77,7 @@ HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, cons
   return now;
 }
 
-// The numbers of queries that send a sequence to the decode kernel. The prefill kernel takes the others.
+// The query lengths that send a sequence to the decode kernel. The prefill kernel takes the others.
 struct DecodedLengths {
   int32_t min_len_q = 1;
   int32_t max_len_q = 0;

@@ -13,7 +13,7 @@ namespace heedful::plan {
 
 inline constexpr int32_t kSegmentKeys = 1 << 15;
 
-// For a kernel that takes each segment as an item of its own.
+// An item's place among the segments, in a kernel that takes each segment as an item of its own.
 struct Segment {
   int32_t index = 0;
   bool is_last = true;
@@ -21,7 +21,7 @@ struct Segment {
   HEEDFUL_RULE bool is_only() const { return index == 0 && is_last; }
 };
 
-// Narrows an item to one of its segments.
+// Restricts an item to one of its segments.
 HEEDFUL_RULE Segment keep_segment(core::WorkItem& item, int32_t index, int32_t tile_keys) {
   const int32_t max_tiles = core::ceil_div(kSegmentKeys, tile_keys);
   if (item.tiles.count() <= max_tiles) return {};

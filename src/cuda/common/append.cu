@@ -1,4 +1,4 @@
-// Writes new keys and values into a cache.
+// The append kernel writes new keys and values into a KV cache, with RoPE and quantisation if the call asks for them.
 #include "cuda/common/operations.hpp"
 #include "cuda/common/token_kernel.cuh"
 
@@ -33,8 +33,7 @@ HEEDFUL_DEVICE TokenMove by_length(const core::AppendProblem& problem, core::Cac
   return {true, own.index, source, destination, position};
 }
 
-// In a decode step, where a block has one token, its heads arrive while its slot is looked up. The first warp does
-// that.
+// In a decode step a CTA has one token. The last threads prefetch its heads while the first warp looks up its slot.
 HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t dim, const Parameters& parameters) {
   constexpr int kHeadLines = 4;
   const int index = kTokenThreads - 1 - static_cast<int>(threadIdx.x);
@@ -50,7 +49,7 @@ HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t
 __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_constant__ Parameters parameters) {
   const core::AppendProblem& problem = parameters.problem;
   arch::prefetch_parameters<kTokenThreads>(parameters);
-  // In this order, the next kernel may read anything but the cache without waiting.
+  // The wait comes first, so that the next kernel may read anything but the cache without a PDL wait of its own.
   arch::pdl_wait();
   arch::pdl_launch_dependents();
   prefetch_first_token(problem.k_new, problem.shape.dim, parameters);

@@ -1,3 +1,4 @@
+// The combine kernel's instances for FP32 partials.
 #include "cuda/common/combine_kernel.cuh"
 
 namespace heedful::gpu {

@@ -1,4 +1,5 @@
-// The kernel of combine_kernel.hpp. Each form of parts has a source file, built for the GPUs that write it.
+// The split-KV combine kernel of combine_kernel.hpp. FP32 and FP16 partials each have a source file, which is built for
+// the GPUs that write them.
 #pragma once
 
 #include "cuda/common/combine_kernel.hpp"
@@ -21,7 +22,8 @@ HEEDFUL_RULE constexpr StepTypes step_types(core::DType type) {
   return {type, false, kMaxRopeChannels, kMaxLatentChannels};
 }
 
-// With a type, it is for a plain step. Wide parts would spill in the registers of two blocks.
+// A kType other than kAbsent makes an instance for a plain step (plain_step.hpp). FP32 partials would spill registers
+// with two CTAs per SM.
 template <core::DType kType, bool kFp16>
 __global__ void __launch_bounds__(kThreads, kFp16 ? kCtasPerPartial : 1)
     combine_kernel(const __grid_constant__ Parameters parameters) {
@@ -29,9 +31,9 @@ __global__ void __launch_bounds__(kThreads, kFp16 ? kCtasPerPartial : 1)
   arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
   arch::pdl_wait();
-  const uint32_t first = blockIdx.x + (threadIdx.x % 2 * gridDim.x);  // of the two that there usually are
+  const uint32_t first = blockIdx.x + (threadIdx.x % 2 * gridDim.x);  // a CTA usually has two partials
   arch::prefetch_line(&parameters.list->at(first));
-  // A slot may have spans for only a few warps, so the two blocks that share it take turns to have the first.
+  // A slice may keep only a few warps busy, so the two CTAs that share it alternate in having the first warps.
 #pragma unroll 1
   for (uint32_t partial = blockIdx.x, iteration = blockIdx.y; partial < parameters.list->count;
        partial += gridDim.x, ++iteration) {

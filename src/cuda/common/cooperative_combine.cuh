@@ -1,8 +1,9 @@
-// Merges large parts in the launch that wrote them. The last few workers to arrive at a meeting are its mergers: they
-// wait for the rest, and then each takes a share. The others end, and so make room for the next kernel.
+// The split-KV combine of large partials, inside the launch that wrote them. The last few CTAs of a split group to
+// finish are its *combiners*: they wait for the rest, and then each combines a slice of the output. The other CTAs
+// exit, and so make room for the next kernel.
 //
-// The workers may not all be running, say while another stream holds some SMs. So a merger waits only so
-// long, and if one has given up, the last to arrive merges everything. Those still waiting then write the same bits.
+// The CTAs may not all be resident, say while another stream holds some SMs. So a combiner waits only so long, and if
+// one has given up, the last CTA to arrive combines everything. Combiners that still wait then write the same bits.
 #pragma once
 
 #include "cuda/arch/barrier.cuh"
@@ -11,10 +12,11 @@
 
 namespace heedful::gpu {
 
-// Each part joins and arrives, and a merger then leaves. The count's halves are the arrivals and the departures.
+// Each split joins and later arrives, and each combiner then leaves. The count's low half holds the arrivals, and its
+// high half the departures.
 //
-// All but `join` are for a whole warp. After a loop in one lane alone, every shuffle of the merge would take a slow
-// way.
+// A whole warp calls every function but `join`. After a loop in one lane alone, each shuffle of the combine would take
+// the slow path for divergent warps.
 class SplitGroupCounter {
  public:
   HEEDFUL_DEVICE SplitGroupCounter(SharedCounter& counter, int32_t splits, int32_t combiners)
@@ -24,7 +26,7 @@ class SplitGroupCounter {
     counter_.open_unless([&](uint64_t count) { return awaits_a_split(count); }, start_time);
   }
 
-  // Returns this worker's share of the merge, with a negative index if it is no merger.
+  // Returns this CTA's slice of the combine, with a negative index if it is not a combiner.
   HEEDFUL_DEVICE core::Slice arrive(core::Fault* errors) const {
     const uint64_t own = arch::lane() == 0 ? counter_.add(1) : 0;
     if (__any_sync(arch::kAllLanes, !awaits_a_split(own))) {
@@ -46,7 +48,7 @@ class SplitGroupCounter {
     __syncwarp();
   }
 
-  // Leaves too. Returns whether some had still not arrived.
+  // Stops waiting and leaves. Returns whether some splits had still not arrived.
   HEEDFUL_DEVICE bool give_up() const {
     const uint64_t before = arch::lane() == 0 ? close_if_last(counter_.add(kDeparture)) : 0;
     return arch::uniform(arrivals(before)) != splits_;
@@ -72,56 +74,56 @@ class SplitGroupCounter {
   int32_t combiners_;
 };
 
-// A worker's parts, in shared memory. It has one column and a balanced stretch, so two at most.
+// A CTA's record of its partials, in shared memory. It has one head group and one stream-K range, so two at most.
 template <int kChannels, bool kFp16>
 class OwnPartials {
  public:
-  // These two are for one thread.
+  // One thread calls `init` and `add`.
   HEEDFUL_DEVICE void init() {
     count_ = 0;
     for (arch::Barrier& decided : decided_) decided.init(1);
   }
-  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPartial& split,
+  HEEDFUL_DEVICE void add(SharedCounter* counters, const DecodeCall& call, const ListedPartial& listed,
                           uint64_t start_time) {
-    // With fewer for each merger, too many workers wait at a meeting. With more, the merge takes longer.
+    // With fewer spans (see Combiner) per combiner, too many CTAs wait. With more, the combine takes longer.
     constexpr int kCombinerSpans = 4;
-    const int32_t spans =
-        count_live_rows(split.work, call.schedule.packing) * max_row_spans<kChannels, kFp16>(split.split_group.splits);
-    combiners_[count_] = core::clamp(spans / kCombinerSpans, 1, split.split_group.splits);
-    splits_[count_] = split;
+    const int32_t spans = count_live_rows(listed.work, call.schedule.packing) *
+                          max_row_spans<kChannels, kFp16>(listed.split_group.splits);
+    combiners_[count_] = core::clamp(spans / kCombinerSpans, 1, listed.split_group.splits);
+    partials_[count_] = listed;
     counter_of(counters, count_++).join(start_time);
   }
 
-  // For kWarps from `first_warp` on, once they have written them and met.
+  // kWarps warps from `first_warp` on call this, once they have written the partials and synchronised.
   template <int kWarps>
   HEEDFUL_DEVICE void combine(SharedCounter* counters, const DecodeCall& call, int first_warp = 0) {
     const int count = arch::uniform(count_);
     const int warp = arch::warp() - first_warp;
     const int own = kWarps - 1 - warp;  // the last warps are the likeliest to have no span
-    if (own < count) meet(counter_of(counters, own), own, call.errors);
+    if (own < count) arrive_and_wait(counter_of(counters, own), own, call.errors);
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       decided_[index].wait(0);
-      if (arch::uniform(duties_[index].index) < 0) continue;
-      combine_slice<kFp16>(call, splits_[index], slice_of_warp(duties_[index], {warp, kWarps}));
+      if (arch::uniform(slices_[index].index) < 0) continue;
+      combine_slice<kFp16>(call, partials_[index], slice_of_warp(slices_[index], {warp, kWarps}));
     }
   }
 
  private:
   HEEDFUL_DEVICE SplitGroupCounter counter_of(SharedCounter* counters, int index) const {
-    return {counters[splits_[index].split_group.counter], splits_[index].split_group.splits, combiners_[index]};
+    return {counters[partials_[index].split_group.counter], partials_[index].split_group.splits, combiners_[index]};
   }
 
-  HEEDFUL_DEVICE void meet(const SplitGroupCounter& counter, int index, core::Fault* errors) {
-    constexpr int kPolls = 128;  // about 60 us, which is more than workers that started together end apart
-    core::Slice duty = counter.arrive(errors);
-    const bool combines = duty.index >= 0;
-    bool waits = combines && duty.index != duty.count - 1;  // the last to arrive need not
+  HEEDFUL_DEVICE void arrive_and_wait(const SplitGroupCounter& counter, int index, core::Fault* errors) {
+    constexpr int kPolls = 128;  // about 60 us: longer than CTAs that started together finish apart
+    core::Slice slice = counter.arrive(errors);
+    const bool combines = slice.index >= 0;
+    bool waits = combines && slice.index != slice.count - 1;  // the last to arrive need not wait
 #pragma unroll 1
     for (int poll = 0; poll < kPolls && waits; ++poll) waits = !counter.all_have_arrived();
-    if (waits && counter.give_up()) duty.index = -1;
+    if (waits && counter.give_up()) slice.index = -1;
     if (arch::lane() == 0) {
-      duties_[index] = duty;
+      slices_[index] = slice;
       decided_[index].arrive();
     }
     __syncwarp();
@@ -130,9 +132,9 @@ class OwnPartials {
 
   int32_t count_;
   int32_t combiners_[2];
-  core::Slice duties_[2];
+  core::Slice slices_[2];
   arch::Barrier decided_[2];
-  ListedPartial splits_[2];
+  ListedPartial partials_[2];
 };
 
 }  // namespace heedful::gpu

@@ -1,4 +1,4 @@
-// What every kernel that shares out its work by plan/stream_k.hpp is given.
+// The parameters common to all kernels that divide their work by stream-K (plan/stream_k.hpp).
 #pragma once
 
 #include "cuda/layout.hpp"
@@ -8,14 +8,14 @@
 
 namespace heedful::gpu {
 
-// What the kernel before this one in the stream is.
+// The kernel ahead of this one in the stream, which decides where the PDL wait goes.
 enum class Predecessor : uint8_t {
   kUnknown,
-  kAppend,   // which is waited for only before the cache is read
-  kPrefill,  // which has other sequences, so the two run side by side
+  kAppend,   // the wait comes only before the cache is read
+  kPrefill,  // it has other sequences, so the two kernels run side by side
 };
 
-// Where the last block at a meeting merges its parts, each meeting's counter follows the parts.
+// Where the attention kernel combines its own partials, the split groups' counters follow them in the workspace.
 inline size_t bytes_with_counters(const plan::PartialSpace& partials) {
   return partials.bytes() + (partials.split_groups * kCounterBytes);
 }
@@ -23,7 +23,7 @@ inline SharedCounter* counters_after(const plan::PartialSpace& partials, std::by
   return reinterpret_cast<SharedCounter*>(workspace + partials.bytes());
 }
 
-// Whether nothing else on the device decides what a worker's items are, or where their keys lie but a page table.
+// Whether seqlens_k and a page table are the only index data that decide a CTA's items and where their keys lie.
 inline bool has_only_key_lengths(const core::Problem& problem) {
   const core::Batching& batching = problem.batching;
   return !batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new && !batching.seqlens_q &&
@@ -32,14 +32,14 @@ inline bool has_only_key_lengths(const core::Problem& problem) {
 }
 
 struct DecodeCall {
-  static constexpr int32_t kMaxSpeculativeBytes = 192 * 1024;  // those of all SMs fill half of L2
+  static constexpr int32_t kMaxSpeculativeBytes = 192 * 1024;  // per SM; all SMs together fill half of L2
 
   plan::DecodeSchedule schedule;
   bool queries_vectorized;
   Predecessor predecessor;
-  int32_t speculative_bytes;          // for each worker to prefetch, or 0 for no guess; see pipeline/first_item.cuh
+  int32_t speculative_bytes;          // per CTA; 0 for no speculative prefetch (pipeline/first_item.cuh)
   const plan::PlannedSequence* plan;  // may be null
-  float* partials;                    // numbered by plan::Meeting
+  float* partials;                    // indexed by plan::SplitGroup::partial
   core::Fault* errors;
   core::Problem problem;
 
@@ -52,7 +52,7 @@ struct DecodeCall {
     const int32_t speculative_bytes = may_speculate ? kMaxSpeculativeBytes : 0;
     DecodeCall call{schedule,         vectorized, predecessor, speculative_bytes, plan, static_cast<float*>(partials),
                     execution.errors, problem};
-    // A lone query stands at the last key, so nothing lies to its right.
+    // A single query is aligned with the last key, so a right bound hides nothing.
     core::MaskRules& rules = call.problem.rules;
     if (problem.batching.q_tokens == 1 && !rules.align_start) rules.right = core::kUnbounded;
     return call;

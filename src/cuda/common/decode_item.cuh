@@ -1,4 +1,5 @@
-// One item of a decode kernel, and the chores that come with it in every such kernel.
+// One item of a decode kernel, and the steps around it that all such kernels share: prefetching, checking index data,
+// and filling empty rows.
 #pragma once
 
 #include "cuda/common/decode_call.hpp"
@@ -10,23 +11,24 @@
 namespace heedful::gpu {
 
 struct DecodeItem {
-  static constexpr int32_t kNoMore = -1;  // as work.sequence
+  static constexpr int32_t kNoMore = -1;  // in work.sequence, it marks the end of a CTA's items
 
   plan::Split split;
   core::WorkItem work;  // the whole block
   core::Sequence sequence;
-  core::TileRange tiles;  // the part's
+  core::TileRange tiles;  // the split's tiles
   int32_t head_group;
 };
 
-// Gives a part with no tiles one that is all hidden, so that a pipeline has no special case for it.
+// Gives a split with no tiles one that is fully masked, so that a pipeline needs no special case for it.
 HEEDFUL_DEVICE void ensure_a_tile(DecodeItem& item) {
   if (item.work.sequence == DecodeItem::kNoMore || item.tiles.count > 0) return;
   core::give_hidden_tile(item.work);
   item.tiles = {0, 1};
 }
 
-// Only a sequence of several blocks comes back to a tile later. Columns read it at about the same time.
+// Chooses the L2 policy for K and V. Only a sequence of several blocks comes back to a tile later, since all head
+// groups read it at about the same time.
 HEEDFUL_DEVICE arch::Reuse reuse_of(const DecodeCall& call, const core::WorkItem& item) {
   return item.len_q > call.schedule.packing.queries ? arch::Reuse::kLikely : arch::Reuse::kNever;
 }
@@ -35,7 +37,7 @@ HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::GqaPa
   return min(item.len_q - item.first_query, packing.queries) * packing.heads;
 }
 
-// An item's tiles, or its keys, are counted with each of its KV heads in turn.
+// One tile, or one key, of one KV head. In an item with several KV heads, consecutive steps cycle through the heads.
 struct Step {
   int index;
   int32_t kv_head;
@@ -68,8 +70,8 @@ HEEDFUL_DEVICE void prefetch_start(const DecodeCall& call, const DecodeItem& ite
   tile::prefetch_pages(call.problem.batching, work, work.tiles.at(item.tiles.first, tile_keys), ahead);
 }
 
-// A thread's share of the checks on an item's index data. The loaders check the pages that they read, and a NaN part
-// spoils its whole block in the merge; that is enough where the block is the whole sequence.
+// Runs a thread's slice of the checks on an item's index data. The producers check the pages that they read, and a NaN
+// partial poisons its whole block in the combine. So pages need no check here if the block is the whole sequence.
 HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& item, core::Slice slice) {
   const core::Problem& problem = call.problem;
   const core::Sequence& sequence = item.sequence;
@@ -84,7 +86,7 @@ HEEDFUL_DEVICE bool has_bad_lookups(const DecodeCall& call, const DecodeItem& it
   return static_cast<bool>(fault);
 }
 
-// For a loader that has met a bad page, before it hands the tile over.
+// A producer that has met a bad page calls this before it marks the tile's stage full.
 HEEDFUL_DEVICE void poison(const DecodeCall& call, DecodeItem& item, const core::Fault& fault) {
   if (!fault) return;
   record_fault(call.errors, fault);
@@ -92,7 +94,7 @@ HEEDFUL_DEVICE void poison(const DecodeCall& call, DecodeItem& item, const core:
   __threadfence_block();
 }
 
-// The rows after a sequence's queries fall to its first item. `warps` share them.
+// A sequence's first item writes the empty output rows after its queries. `warps` divide those rows.
 HEEDFUL_DEVICE void fill_empty_rows(const DecodeCall& call, const DecodeItem& item, core::Slice warps) {
   if (item.work.len_q == item.work.rows.count || item.work.first_query != 0 || item.split.first != 0) return;
   core::WorkItem work = item.work;

@@ -1,8 +1,8 @@
-// A part whose sums are FP16, in a unit of each row's own. With few sequences, Hopper's MLA kernel would otherwise
-// write and read about as many bytes of parts as of the cache.
+// A split-KV partial whose accumulators are stored in FP16, with a scale for each row. With few sequences, Hopper's MLA
+// kernel would otherwise move about as many bytes of partials as of the cache.
 //
-// Each lane stores its own four pairs of a run of channels side by side, so it is the merge that puts them in order,
-// once for all parts.
+// Of every 32 channels, a lane stores its own four pairs side by side. The combine restores the channels' order, once
+// for all partials.
 #pragma once
 
 #include "cuda/tile/merge.cuh"
@@ -11,11 +11,11 @@ namespace heedful::gpu {
 
 inline constexpr int kFp16VecChannels = 32;
 
-// Makes the largest of a row's sums 2^15, so that it and its equals are exact. At the least unit, FP16's normal numbers
-// end where FP32's do. A smaller one would be flushed to zero when the merge weights it.
-HEEDFUL_DEVICE float partial_scale(float largest_size) { return fmaxf(largest_size * 0x1p-15F, 0x1p-112F); }
+// The scale maps a row's largest magnitude to 2^15, so that it and its equals are exact. At the minimum scale, FP16's
+// normal numbers end where FP32's do. A smaller scale would be flushed to zero when the combine weights it.
+HEEDFUL_DEVICE float partial_scale(float absmax) { return fmaxf(absmax * 0x1p-15F, 0x1p-112F); }
 
-// One row of each lane.
+// Each lane stores its channels of one accumulator row, divided by `scale`.
 template <int kColumns>
 HEEDFUL_DEVICE void store_as_fp16(uint16_t* channels, tile::Fragment<kColumns>& acc, int row, float scale) {
   const float factor = arch::reciprocal(scale);
@@ -34,8 +34,9 @@ template <int kFragments, int kColumns>
 HEEDFUL_DEVICE float acc_absmax(tile::Fragment<kColumns> (&acc)[kFragments], int row) {
   float chains[2] = {};
 #pragma unroll
-  for (tile::Fragment<kColumns>& some : acc) {
-    some.each_in_row(row, [&](float sum, int column) { chains[column % 2] = fmaxf(chains[column % 2], fabsf(sum)); });
+  for (tile::Fragment<kColumns>& fragment : acc) {
+    fragment.each_in_row(
+        row, [&](float value, int column) { chains[column % 2] = fmaxf(chains[column % 2], fabsf(value)); });
   }
   return tile::quad_max(fmaxf(chains[0], chains[1]));
 }
@@ -46,7 +47,7 @@ HEEDFUL_DEVICE float4 convert_vec(float2 stored) {
   return {low.x, low.y, high.x, high.y};
 }
 
-// From a group as it is stored to one of adjacent channels. Neighbouring lanes have neighbouring groups.
+// Turns a vec in stored order into one of adjacent channels, and updates its index. Adjacent lanes hold adjacent vecs.
 HEEDFUL_DEVICE void put_in_order(tile::AccVec& acc, int& vec) {
   const bool keeps_second = (vec & 2) != 0;
 #pragma unroll

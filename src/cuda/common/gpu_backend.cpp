@@ -29,10 +29,10 @@ void check_layout(const char* name, const core::HeadTensor& tensor) {
   }
 }
 
-void check_width(const char* name, int32_t width, int32_t upper) {
-  if (width <= upper && width % kVecChannels == 0) return;
+void check_width(const char* name, int32_t width, int32_t max_width) {
+  if (width <= max_width && width % kVecChannels == 0) return;
   core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", kVecChannels,
-             " up to ", upper);
+             " up to ", max_width);
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ int32_t usable_sms(const core::Scheduling& scheduling, int32_t device) {
   const int32_t sms = devices().list[device].sms;
   if (scheduling.sm_margin >= sms) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ", sms,
-               " multiprocessors, and the call needs one");
+               " SMs, and the call needs one");
   }
   return sms - scheduling.sm_margin;
 }

@@ -14,22 +14,22 @@ namespace heedful::gpu {
 // Refuses, by name, what no GPU's kernels can take. Returns the SMs that the call may use.
 int32_t check_support(const core::Problem& problem, int32_t device);
 
-// That last part alone.
+// Returns the SMs that remain after `sm_margin`, and refuses a margin that leaves none.
 int32_t usable_sms(const core::Scheduling& scheduling, int32_t device);
 
 inline bool must_split(const core::Scheduling& scheduling) {
   return scheduling.splits > 1 || scheduling.splits_per_sequence;
 }
 
-// A workspace's regions count from here.
+// Returns the workspace's first L2 line boundary, from which its regions are laid out.
 std::byte* first_line(void* workspace);
 
 inline size_t whole_lines(size_t bytes) { return core::round_up(bytes, kLineAlignment); }
 
 size_t key_copy_bytes(const core::Problem& problem);
 
-// Joins the names of those optional choices that are made. A choice's `describe` adds what its launch decides.
-// The result is valid until this thread's next call.
+// Joins the kernel names of those std::optional choices that hold a value. A choice's `describe` adds what its launch
+// decides. The result is valid until this thread's next call.
 template <class... Choices>
 std::string_view kernel_names(const Choices&... choices) {
   thread_local std::string names;
@@ -44,11 +44,12 @@ std::string_view kernel_names(const Choices&... choices) {
 }
 
 struct PreparedCall {
-  core::Problem problem;  // with the copy of the keys in their place, if there is one
+  core::Problem problem;  // `k` is the rotated copy of the keys, if there is one
   Predecessor predecessor;
 };
 
-// Appends if told to, and turns all keys into `key_copy`, where the call asks for either. Nothing if it has no queries.
+// Launches what must precede attention, where the call needs it: the append (only if `appends`), and RoPE of all keys
+// into `key_copy`. Returns nothing if the call has no queries.
 std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appends, std::byte* key_copy,
                                          const core::Execution& execution);
 
@@ -66,13 +67,14 @@ class GpuBackend : public core::Backend {
   void merge_states(const core::MergeProblem& problem, const core::Execution& execution) const final;
 
  private:
-  // The compute capabilities that it runs on, in words.
+  // The compute capabilities that the back end runs on, in words.
   virtual std::string capabilities() const = 0;
 
-  // A family's side of the three functions above. It sees only its own share of a plan, and the device is current.
+  // A GPU family's side of `choose`, `attend` and `update_plan`. It sees the plan without the slot clashes at its
+  // start, and the device is current when it launches.
   virtual core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const = 0;
   virtual void launch_kernels(const core::Problem& problem, const core::Execution& execution) const = 0;
-  // By default, a plan of the sequences alone. The host does not know their lengths.
+  // Runs only if the host does not know the lengths. By default the plan holds just the sequences.
   virtual void plan_kernels(const core::Problem& problem, const core::Execution& execution, void* plan) const;
 };
 

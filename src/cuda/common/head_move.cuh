@@ -1,4 +1,4 @@
-// Moves a token's heads from one tensor to another, turned and converted.
+// Copies a token's heads from one tensor to another, applying RoPE and converting the type.
 #pragma once
 
 #include "cuda/tile/channels.cuh"
@@ -13,7 +13,7 @@ struct TokenMove {
   int32_t position = 0;
 };
 
-// What happens to some heads of a token.
+// The copy of some heads of a token. Threads take it in tile::HeadPiece pieces, each with whole RoPE pairs.
 struct HeadMove {
   const core::HeadTensor& from;
   const core::HeadTensor& to;
@@ -24,7 +24,7 @@ struct HeadMove {
   bool vectorized;
   int32_t first_head = 0;
 
-  // adjust(piece, head) sees each piece after its turn, and returns whether to store it.
+  // adjust(piece, head) sees each piece after RoPE, and returns whether to store it.
   template <class Adjust>
   HEEDFUL_DEVICE void run(const TokenMove& token, core::Slice slice, Adjust adjust) const {
     tile::with_vec_length(vectorized, [&]<int kVec>() {
@@ -39,8 +39,8 @@ struct HeadMove {
   }
 };
 
-// Into a cache, which stores its values over `scale`. A head whose scale is no divisor is left as it was, with a call
-// of refuse(head).
+// Copies heads into a cache, which stores values divided by `scale`. For a head whose scale cannot be divided by, it
+// leaves the cache as it was and calls refuse(head).
 template <class Refuse>
 HEEDFUL_DEVICE void append_heads(const HeadMove& heads, const TokenMove& token, const core::Factor& scale,
                                  core::Slice slice, Refuse refuse) {

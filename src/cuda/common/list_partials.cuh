@@ -1,4 +1,5 @@
-// An attention kernel's side of combine_kernel.hpp. One thread of each worker makes these calls.
+// How an attention kernel lists its partials for the combine kernel (combine_kernel.hpp). One thread of each CTA makes
+// these calls.
 #pragma once
 
 #include "cuda/common/combine_kernel.hpp"
@@ -14,7 +15,7 @@ HEEDFUL_DEVICE void start_partial_list(PartialList& list, const DecodeCall& call
     list.count = schedule.head_groups * (is_stream_k ? 2 * schedule.ranges : static_cast<int32_t>(range.total));
   }
   if (!is_stream_k) return;
-  // Either of a stretch's two slots may stay unused.
+  // Either of a range's two partials may stay unused, so both start out marked as having no splits.
   for (uint32_t head_group = first_head_group; head_group < schedule.head_groups;
        head_group += schedule.head_group_ctas) {
     list.at((head_group * schedule.ranges) + index).split_group.splits = 0;
@@ -22,7 +23,7 @@ HEEDFUL_DEVICE void start_partial_list(PartialList& list, const DecodeCall& call
   }
 }
 
-// Returns the item's slot.
+// Lists the item's partial, and returns its index in the workspace.
 HEEDFUL_DEVICE int32_t list_partial(PartialList& list, const DecodeCall& call, const StreamKRange& range,
                                     const DecodeItem& item) {
   if (item.split.is_whole() && call.schedule.split_mode == plan::SplitMode::kStreamK) return 0;

@@ -1,4 +1,5 @@
-// One block checks the offsets, notes the lengths, and counting-sorts the prefill sequences by their number of keys.
+// The planning kernel. Its one CTA checks cu_seqlens, records the lengths, and counting-sorts the prefill sequences by
+// their number of keys.
 #include "core/visibility.hpp"
 #include "cuda/arch/memory.cuh"
 #include "cuda/common/make_plan.hpp"
@@ -23,14 +24,14 @@ struct Parameters {
   core::Fault* errors;
 };
 
-// Entries in the high half and items in the low, so that one atomic reserves both in the same order.
+// A tally has entries in its high half and items in its low half, so that one atomic reserves both in the same order.
 using Tally = unsigned long long;
 
 HEEDFUL_DEVICE int32_t keys_of(const core::MaskRules& rules, const plan::PlannedSequence& sequence) {
   return core::sequence_keys(rules, sequence.len_q, sequence.len_k).window.size();
 }
 
-// For whole warps.
+// Adds every lane's load to the batch's. A whole warp calls this.
 HEEDFUL_DEVICE void add_to(plan::BatchLoad& load, plan::BatchLoad own) {
   const auto add = [](unsigned long long& total, unsigned long long term) {
     term = arch::sum_over_lanes<1>(term);
@@ -41,13 +42,13 @@ HEEDFUL_DEVICE void add_to(plan::BatchLoad& load, plan::BatchLoad own) {
   add(load.item_keys, own.item_keys);
 }
 
-// Four buckets to each doubling of the keys, the most keys first.
+// There are four buckets to each doubling of the keys, and the most keys come first.
 HEEDFUL_DEVICE int bucket_of(int32_t keys) {
   return kBuckets - 1 -
          static_cast<int>((__float_as_uint(static_cast<float>(keys) + 1.0F) - __float_as_uint(1.0F)) >> 21U);
 }
 
-// Turns each bucket's tally into the sum of those before it, and returns the total. For one warp.
+// Replaces the tallies by their exclusive prefix sums, and returns the total. One warp calls this.
 HEEDFUL_DEVICE Tally sum_earlier_buckets(Tally (&buckets)[kBuckets]) {
   Tally* const mine = buckets + (arch::lane() * kBucketsPerLane);
   Tally own = 0;
@@ -87,12 +88,13 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
 
   __syncthreads();
 
-  // Parts follow from the whole batch's load, so a call that may have them counts its items a second time.
+  // The number of splits depends on the whole batch's load, so a call that may split counts its items a second time.
+  // The last pass writes the entries.
   const int last_pass = request.splits_keys ? 2 : 1;
   int32_t clusters = request.clusters;
 #pragma unroll 1
   for (int pass = 0;; ++pass) {
-    const bool places = pass == last_pass;
+    const bool writes_entries = pass == last_pass;
     plan::BatchLoad own{};
     for (int64_t index = threadIdx.x; index <= batching.batch; index += kThreads) {
       const plan::PlannedSequence sequence = plan::plan_sequence(batching, static_cast<int32_t>(index), bad_offsets);
@@ -108,13 +110,13 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
             splits_now ? plan::count_splits(keys, static_cast<int64_t>(load.item_keys), clusters) : 1;
         const int32_t items = unsplit_items * splits;
         const Tally place = atomicAdd(&buckets[bucket_of(keys)], (Tally{1} << 32U) + items);
-        if (!places) continue;
+        if (!writes_entries) continue;
         const int32_t first_partial = splits > 1 ? atomicAdd(&partials, items) : 0;
         request.prefill->entry(static_cast<int32_t>(place >> 32U)) = {static_cast<int32_t>(place), splits,
                                                                       first_partial, sequence};
       }
     }
-    if (places) return;
+    if (writes_entries) return;
 
     if (pass == 0) add_to(load, own);
     __syncthreads();

@@ -8,7 +8,7 @@ namespace heedful::gpu {
 
 // Either destination may be null.
 struct PlanRequest {
-  plan::PlannedSequence* sequences = nullptr;  // batch + 1, in order: for the decode kernel
+  plan::PlannedSequence* sequences = nullptr;  // batch + 1 entries in batch order, for the decode kernel
   plan::PrefillPlan* prefill = nullptr;
   plan::PrefillTiling tiling;
   plan::DecodedLengths decoded;

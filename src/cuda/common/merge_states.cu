@@ -1,4 +1,5 @@
-// merge_states. A warp takes a row, and writes only what it has read from every state, so it may work in place.
+// The kernel of merge_states. A warp takes a row, and writes only channels that it has read from every state, so the
+// result may alias a state.
 #include <algorithm>
 
 #include "core/error.hpp"
@@ -10,7 +11,7 @@ namespace heedful::gpu {
 namespace {
 
 constexpr int kWarps = 8;
-// The states travel as kernel parameters, which hold 32 KB; a small launch is quicker.
+// The states travel as kernel parameters, which hold 32 KB. Fewer bytes launch faster, so there are two capacities.
 constexpr size_t kFewStates = 8;
 constexpr size_t kMaxStates = 256;
 

@@ -5,7 +5,7 @@
 namespace heedful::gpu {
 namespace {
 
-// A sequence's queries should be one block, so that its cache is read from DRAM once, by all columns at the same time.
+// A sequence's queries should be one block, so that all head groups read its cache together, and only once from DRAM.
 int32_t max_block_queries(const core::Problem& problem) {
   constexpr int32_t kMaxQueries = 8;
   return problem.scheduling.batch_invariant ? 1 : core::clamp(problem.batching.max_len_q, 1, kMaxQueries);
@@ -35,7 +35,7 @@ plan::DecodeLayout lay_out(const core::Problem& problem, MlaTile tile, int32_t q
 
 MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t ctas) {
   MlaLayout result{lay_out(problem, tile, block_queries(problem), ctas), 0};
-  // A call with other lengths packs its rows otherwise.
+  // The workspace must also serve calls with other lengths, whose blocks hold other numbers of queries.
   for (int32_t queries = 1; queries <= max_block_queries(problem); ++queries) {
     const plan::PartialSpace partials = lay_out(problem, tile, queries, ctas).partials;
     result.partials_bytes = core::max(result.partials_bytes, PartialList::bytes_with(partials));

@@ -1,4 +1,4 @@
-// How an MLA kernel with many rows packs heads and queries into them, and shares out the keys.
+// How an MLA kernel with many rows packs heads and queries into an item's rows, and divides the keys among CTAs.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ struct MlaTile {
 
 struct MlaLayout {
   plan::DecodeLayout layout;
-  size_t partials_bytes;  // with their list; also enough for fewer or shorter sequences
+  size_t partials_bytes;  // includes the PartialList; also enough for fewer or shorter sequences
 };
 
 MlaLayout lay_out_mla(const core::Problem& problem, MlaTile tile, int32_t ctas);

@@ -10,7 +10,7 @@ bool append_kv(const core::AppendProblem& problem, const core::Execution& execut
 void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution);
 void merge_states(const core::MergeProblem& problem, const core::Execution& execution);
 
-// Fills `copy` (plan/key_copy.hpp) with the turned keys that some query can reach.
+// Fills `copy` (plan/key_copy.hpp) with the keys that some query can see, after RoPE.
 void copy_rotated_keys(const core::Problem& problem, const core::HeadTensor& copy, const core::Execution& execution);
 
 }  // namespace heedful::gpu

@@ -1,4 +1,5 @@
-// Writing and merging the parts of a split block, in the workspace.
+// Split-KV partials: writing a split's softmax states and accumulators to the workspace, and combining a block's
+// partials into the output. plan/stream_k.hpp defines their layout.
 #pragma once
 
 #include "cuda/common/combine_kernel.hpp"
@@ -7,27 +8,28 @@
 
 namespace heedful::gpu {
 
-// `scale` is that of a narrow part's sums.
+// `scale` is the row's scale in an FP16 partial.
 HEEDFUL_DEVICE void store_partial_state(float* partial_row, core::SoftmaxState state, float scale = 0.0F) {
   reinterpret_cast<float4*>(partial_row)[0] = {state.row_max, state.row_sum, scale, 0.0F};
   reinterpret_cast<float4*>(partial_row)[1] = {};
 }
 
 struct RowsOfPartial {
-  int first;  // of a warp
-  int live;   // of the item
+  int first;  // the warp's first row
+  int live;   // how many of the item's rows hold queries
 };
 
-// For kSlices warps that have the same rows, and each a share of the channels. They meet by sync(), and `largest` is
-// shared memory. partial_row_of takes a row of the item, and state_of one of the lane.
+// kSlices warps call this, with the same rows and a slice of the channels each. They exchange the rows' largest
+// magnitudes through `absmax`, in shared memory, and sync() is their barrier. partial_row_of takes a row of the item,
+// and state_of a row of the lane.
 template <int kSlices, int kRows, int kFragments, int kColumns, class PartialRowOf, class StateOf, class Sync>
-HEEDFUL_DEVICE void store_fp16_partial(tile::Fragment<kColumns> (&acc)[kFragments], float (&largest)[kSlices][kRows],
+HEEDFUL_DEVICE void store_fp16_partial(tile::Fragment<kColumns> (&acc)[kFragments], float (&absmax)[kSlices][kRows],
                                        int slice, RowsOfPartial rows, PartialRowOf partial_row_of, StateOf state_of,
                                        Sync sync) {
 #pragma unroll
   for (int row = 0; row < tile::kLaneRows; ++row) {
     const float own = acc_absmax(acc, row);
-    if (tile::quad_lane() == 0) largest[slice][rows.first + tile::row_in_warp(row)] = own;
+    if (tile::quad_lane() == 0) absmax[slice][rows.first + tile::row_in_warp(row)] = own;
   }
   __syncwarp();
   sync();
@@ -35,10 +37,10 @@ HEEDFUL_DEVICE void store_fp16_partial(tile::Fragment<kColumns> (&acc)[kFragment
   for (int row = 0; row < tile::kLaneRows; ++row) {
     const int index = rows.first + tile::row_in_warp(row);
     if (index >= rows.live) continue;
-    float size = largest[0][index];
+    float row_absmax = absmax[0][index];
 #pragma unroll
-    for (int other = 1; other < kSlices; ++other) size = fmaxf(size, largest[other][index]);
-    const float scale = partial_scale(size);
+    for (int other = 1; other < kSlices; ++other) row_absmax = fmaxf(row_absmax, absmax[other][index]);
+    const float scale = partial_scale(row_absmax);
     float* const partial_row = partial_row_of(index);
     auto* const channels =
         reinterpret_cast<uint16_t*>(partial_row + plan::kLineFloats) + (slice * kFragments * kColumns);
@@ -52,7 +54,7 @@ HEEDFUL_DEVICE void store_fp16_partial(tile::Fragment<kColumns> (&acc)[kFragment
   sync();
 }
 
-// One row of what a warp has summed, in shared memory.
+// One row of a warp's softmax state and accumulator, in shared memory.
 template <int kChannels>
 struct WarpResult {
   core::SoftmaxState state;
@@ -64,8 +66,8 @@ struct VecOfRow {
   int vec;
 };
 
-// Merges the WarpResults result_of(0) .. result_of(count - 1), which are over different keys, into the output or the
-// item's part.
+// Merges one vec of the WarpResults result_of(0) .. result_of(count - 1), which cover different keys, and stores it to
+// the output or to the item's partial.
 template <class ResultOf>
 HEEDFUL_DEVICE void finish_vec(const DecodeCall& call, const DecodeItem& item, int32_t partial, VecOfRow at, int count,
                                ResultOf result_of, bool poisoned) {
@@ -95,11 +97,12 @@ HEEDFUL_DEVICE void finish_vec(const DecodeCall& call, const DecodeItem& item, i
   }
 }
 
-// Eight lanes with this many loads each take a part from every SM.
+// With this many loads in each of eight lanes, one round reads a partial from every SM.
 inline constexpr int kUsualCombineLoads = 17;
 
-// Merges a block's parts into the output. A warp takes a span of one row: kLanes lanes side by side, with kLaneVecs
-// groups of channels each. If that leaves lanes over, they take the parts in turn. A lane has kLoads in flight.
+// Combines a block's partials into the output. A warp takes one *span* at a time: kLanes x kLaneVecs vecs of one row,
+// kLaneVecs for each lane. If kLanes is less than a warp, each set of kLanes lanes reads different partials. A *round*
+// reads kRoundSplits partials, with up to kLoads loads in flight per lane.
 template <int kLanes, int kLaneVecs, bool kFp16 = false, int kLoads = kUsualCombineLoads>
 class Combiner {
  public:
@@ -115,9 +118,9 @@ class Combiner {
         vecs_(core::ceil_div(core::round_up(call.problem.shape.dim_v, kFp16 ? kFp16VecChannels : 1),
                              tile::kAccVecChannels)) {}
 
-  // `warps` share out the spans.
+  // `warps` divide the spans.
   HEEDFUL_DEVICE void run(core::Slice warps) const {
-    // Rounded up to a power of two, to spare a division.
+    // The spans per row are rounded up to a power of two, to spare a division.
     const int log_spans = 32 - __clz((vecs_ - 1) / kSpanVecs);
     const int spans = arch::uniform(count_live_rows(item_, call_.schedule.packing)) << log_spans;
 #pragma unroll 1
@@ -140,10 +143,11 @@ class Combiner {
     }
   }
 
-  // Calls read(step, the part's row, whether it exists) for parts `own`, `own` + kStride and so on of a round.
+  // Calls read(step, the partial's row, whether it exists) for splits `own`, `own` + kStride and so on of the round
+  // that starts at split `first`.
   template <int kCount, int kStride, class Read>
   HEEDFUL_DEVICE void read_partials(int row, int first, int own, Read read) const {
-    // Through a shuffle, or each step's offset would be kept in two registers.
+    // The stride goes through a shuffle, or else each step's offset would be kept in two registers.
     const int64_t stride = arch::uniform(call_.partial_floats()) * int64_t{kStride};
     const int left = min(split_group_.splits - first, kRoundSplits) - own;
     const float* later = call_.partial_row(split_group_.later_partials + first + own, row);
@@ -155,12 +159,12 @@ class Combiner {
   HEEDFUL_DEVICE void combine(int row, int first_vec) const {
     tile::AccVec merged[kLaneVecs];
     float row_max = -core::kInfinity;
-    float total = 0.0F;  // of this lane's parts
+    float row_sum = 0.0F;  // over the states that this lane reads
 #pragma unroll 1
     for (int first = 0; first < split_group_.splits; first += kRoundSplits) {
       State states[kLaneStates];
       Vec values[kSteps][kLaneVecs];
-      // Everything waits for the states, so with those last, all loads travel together.
+      // All arithmetic waits for the states, so loading them last keeps every load in flight together.
       read_partials<kSteps, kSplitLanes>(
           row, first, arch::lane() / kLanes, [&](int step, const float* partial_row, bool exists) {
             const Vec* const acc = reinterpret_cast<const Vec*>(partial_row + plan::kLineFloats) + first_vec;
@@ -182,14 +186,14 @@ class Combiner {
       largest = arch::warp_max(largest);
       const float correction = core::relative_weight(row_max, largest);
       row_max = largest;
-      total *= correction;
+      row_sum *= correction;
 #pragma unroll
       for (tile::AccVec& vec : merged) vec.scale(correction);
       float weights[kLaneStates];
 #pragma unroll
       for (int index = 0; index < kLaneStates; ++index) {
         weights[index] = core::relative_weight(states[index].x, largest);
-        total += states[index].y * weights[index];
+        row_sum += states[index].y * weights[index];
         if constexpr (kFp16) weights[index] *= states[index].z;
       }
 #pragma unroll
@@ -203,11 +207,11 @@ class Combiner {
     }
 
     const tile::RowOutput output(call_.problem, item_, rows_from(call_, 0).at(item_, row),
-                                 {row_max, arch::sum_over_lanes<1>(total)});
+                                 {row_max, arch::sum_over_lanes<1>(row_sum)});
 #pragma unroll
     for (int index = 0; index < kLaneVecs; ++index) {
 #pragma unroll
-      for (float& sum : merged[index].values) sum = arch::sum_over_lanes<kLanes>(sum);
+      for (float& value : merged[index].values) value = arch::sum_over_lanes<kLanes>(value);
       int vec = first_vec + (index * kLanes);
       if constexpr (kFp16) put_in_order(merged[index], vec);
       if (arch::lane() < kLanes) output.store(merged[index], vec);
@@ -220,22 +224,22 @@ class Combiner {
   const int vecs_;
 };
 
-// A warp's share of a meeting's spans, where each of the `ctas` has `warps`.
+// Returns a warp's slice of a split group's spans, where each of the `ctas` has `warps`.
 HEEDFUL_DEVICE core::Slice slice_of_warp(core::Slice ctas, core::Slice warps) {
   const int32_t count = arch::uniform(ctas.count);
   return {(warps.index * count) + arch::uniform(ctas.index), warps.count * count};
 }
 
-// Calls use<Merger>(), with the widest span that takes its parts in one round of loads.
+// Calls use<Combiner>() with the widest span (512, 128 or 32 channels) that reads all `splits` partials in one round.
 template <bool kFp16, class Use>
 HEEDFUL_DEVICE auto with_combiner_of(int32_t splits, Use use) {
-  using Rows = Combiner<arch::kWarpThreads, 4, kFp16>;
-  using Quarters = Combiner<arch::kWarpThreads, 1, kFp16>;
-  using Lines = Combiner<8, 1, kFp16>;
-  if (splits <= Rows::kRoundSplits) return use.template operator()<Rows>();
-  if (splits <= Quarters::kRoundSplits) return use.template operator()<Quarters>();
-  if (splits <= Lines::kRoundSplits) return use.template operator()<Lines>();
-  // Narrow groups take half of the registers.
+  using Span512 = Combiner<arch::kWarpThreads, 4, kFp16>;
+  using Span128 = Combiner<arch::kWarpThreads, 1, kFp16>;
+  using Span32 = Combiner<8, 1, kFp16>;
+  if (splits <= Span512::kRoundSplits) return use.template operator()<Span512>();
+  if (splits <= Span128::kRoundSplits) return use.template operator()<Span128>();
+  if (splits <= Span32::kRoundSplits) return use.template operator()<Span32>();
+  // An FP16 vec takes half the registers, so twice as many loads fit.
   return use
       .template operator()<std::conditional_t<kFp16, Combiner<8, 1, true, 2 * kUsualCombineLoads>, Combiner<4, 1>>>();
 }
@@ -249,7 +253,7 @@ HEEDFUL_DEVICE int max_row_spans(int32_t splits) {
 
 template <bool kFp16>
 HEEDFUL_DEVICE void combine_slice(const DecodeCall& call, const ListedPartial& listed, core::Slice slice) {
-  // Through shuffles, into uniform registers: the loads in flight need all the others.
+  // Shuffles move the split group into uniform registers, since the loads in flight need all the others.
   const plan::SplitGroup& given = listed.split_group;
   const plan::SplitGroup split_group{arch::uniform(given.splits), 0, 0, arch::uniform(given.first_partial),
                                      arch::uniform(given.later_partials)};

@@ -1,7 +1,8 @@
-// The commonest decode: one query for each sequence, and no option but lengths, pages and FP8's scales.
+// A plain step is the commonest decode: one query for each sequence, and no option but lengths, pages and FP8's scales.
 //
-// A short call's time is one thread's way through the code, so this has instances of its own. They are the same source,
-// run on a copy of the call in which the compiler knows these facts, and so drops the rest.
+// A short call's time is the latency of one thread's path through the code, so plain steps have kernel instances of
+// their own. Those run the same source on a copy of the call whose fields are constants, and the compiler drops the
+// rest.
 #pragma once
 
 #include <type_traits>
@@ -18,7 +19,7 @@ struct StepTypes {
   int32_t dim_v;
 };
 
-// Calls fact(field, its value in a plain step).
+// Calls fact(field, value) for each field that has a fixed value in a plain step.
 template <class Call, class Fact>
 HEEDFUL_RULE void each_plain_fact(Call& call, StepTypes types, Fact fact) {
   const auto absent = [&](auto&... arrays) { (fact(arrays.data, nullptr), ...); };
@@ -55,12 +56,13 @@ inline bool is_plain_step(const DecodeCall& call, StepTypes types) {
   return plain;
 }
 
-// The same before a launch. A step with no append and no prefill has no predecessor of its own.
+// The same test before a DecodeCall exists. A plain step has no append and no prefill, so its predecessor is kUnknown.
 inline bool is_plain_step(const core::Problem& problem, const plan::DecodeSchedule& schedule, StepTypes types) {
   return is_plain_step(DecodeCall::of(problem, schedule, nullptr, nullptr, Predecessor::kUnknown, {}), types);
 }
 
-// That copy, or else the original, of a DecodeCall or of parameters that have one as `call`.
+// With kPlain, returns a copy of `parameters` in which a plain step's fields are constants; otherwise the original.
+// `Parameters` is a DecodeCall, or has one as `call`.
 template <bool kPlain, class Parameters>
 HEEDFUL_RULE decltype(auto) as_plain_step_if(const Parameters& parameters, StepTypes types) {
   if constexpr (kPlain) {

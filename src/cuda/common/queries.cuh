@@ -1,12 +1,12 @@
-// Loads an item's queries into a swizzled tile, turned by the rotary embedding and in the type of the QK product.
+// Loads an item's queries into a swizzled tile, applying RoPE and converting them to the type of the QK GEMM.
 #pragma once
 
 #include "cuda/common/decode_item.cuh"
 
 namespace heedful::gpu {
 
-// `threads` share the work. Only with an FP8 cache can the queries be stored in another type than kType. With kLatent
-// it is MLA's q_latent, which is never turned.
+// `threads` divide the work. Only with an FP8 cache can the queries be stored in a type other than kType. With kLatent
+// this loads MLA's q_latent, to which RoPE never applies.
 template <core::DType kType, bool kFp8Cache, bool kLatent = false, class Tile>
 HEEDFUL_DEVICE void load_queries(Tile& queries, const DecodeCall& call, const core::WorkItem& item,
                                  core::Slice threads) {

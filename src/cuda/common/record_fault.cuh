@@ -1,4 +1,4 @@
-// Reporting bad index data from a kernel.
+// How a kernel reports bad index data to the host.
 #pragma once
 
 #include "core/sequence.hpp"
@@ -15,7 +15,7 @@ HEEDFUL_DEVICE void record_fault(core::Fault* record, const core::Fault& fault) 
   record->limit = fault.limit;
 }
 
-// One thread's share of the checks on all cu_seqlens.
+// Runs one thread's slice of the checks on all cu_seqlens.
 HEEDFUL_DEVICE bool finds_bad_offset(const core::Batching& batching, core::Fault* record, uint32_t first,
                                      uint32_t step) {
   bool bad = false;
@@ -28,7 +28,7 @@ HEEDFUL_DEVICE bool finds_bad_offset(const core::Batching& batching, core::Fault
   return bad;
 }
 
-// For a block's first so many threads.
+// The CTA's first `threads` threads call this together.
 HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record, int threads = blockDim.x) {
   if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
   return arch::named_barrier_any(0, threads, finds_bad_offset(batching, record, threadIdx.x, threads));

@@ -1,4 +1,4 @@
-// The rotary embedding outside an attention kernel: on its own, and on all keys of a call.
+// The kernels that apply RoPE outside attention: apply_rotary, and the rotated copy of all keys (plan/key_copy.hpp).
 #include "cuda/common/operations.hpp"
 #include "cuda/common/token_kernel.cuh"
 

@@ -1,13 +1,14 @@
-// A counter in the workspace that all blocks of a launch draw from.
+// An atomic counter in the workspace, shared by the CTAs of a launch. To *draw* is to fetch the count and add one.
 //
 // The workspace comes uninitialised, and zeroing it first would cost a launch. So the word holds the count plus a hash
-// of the launch's %gridid. Stray bytes, and whatever another launch left, pass for one of n counts with odds of
-// n / 2^64. The first block to find no count there writes 0, and whoever draws last closes the counter.
+// of the launch's %gridid. Stray bytes, and whatever another launch left, pass for one of n counts with odds of n /
+// 2^64. The first CTA to find no valid count *opens* the counter at 0, and the last draw *closes* it: it is invalid
+// again.
 //
 // A CUDA graph replays a launch with the same %gridid. If two streams shared the workspace, a replay may therefore find
 // a count of its own that was left midway. It then closes the counter too early, and the draws that come late record a
-// fault and leave it closed, so the next replay is right. A closed counter holds the time, by which a block can tell
-// that from the closing in the replay before.
+// fault and leave it closed, so the next replay is right. A closed counter holds the time of its closing, so a CTA can
+// tell whether this replay or the one before closed it.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +23,7 @@ namespace heedful::gpu {
 class alignas(kCounterBytes) SharedCounter {
  public:
   // Each drawing thread calls this before its first draw. The launch must draw exactly `draws` times in all.
-  // `start_time` is an early arch::nanoseconds() of this block, from after its wait for earlier kernels.
+  // `start_time` is an early arch::nanoseconds() of this CTA, taken after its PDL wait.
   HEEDFUL_DEVICE void join(int32_t draws, uint64_t start_time) {
     open_unless([&](uint64_t count) { return count < static_cast<uint64_t>(draws); }, start_time);
   }
@@ -30,12 +31,12 @@ class alignas(kCounterBytes) SharedCounter {
   // Returns 0, 1, 2 and so on, or `draws` after a fault. A thread then sees what was written before each earlier draw.
   HEEDFUL_DEVICE int32_t draw(int32_t draws, core::Fault* errors) { return close_after_last(add(1), draws, errors); }
 
-  // The same without that promise, in a third of the time.
+  // Like `draw`, but without ordering memory, which takes a third of the time.
   HEEDFUL_DEVICE int32_t draw_number(int32_t draws, core::Fault* errors) {
     return close_after_last(add_unordered(1), draws, errors);
   }
 
-  // These are also for cooperative_combine.cuh, which counts in another way.
+  // The primitives below are public for cooperative_combine.cuh, which counts in another way.
   template <class IsPossible>
   HEEDFUL_DEVICE void open_unless(IsPossible is_possible, uint64_t start_time) {
     const uint64_t seen = arch::load_relaxed(&word_);

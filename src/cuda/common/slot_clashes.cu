@@ -1,4 +1,4 @@
-// One block puts each new token into a hash table by its slot, with linear probing.
+// Finds new tokens that share a cache slot. One CTA puts each into a hash table keyed by its slot, with linear probing.
 #include "core/append.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/common/slot_clashes.hpp"

@@ -1,5 +1,5 @@
-// The start of every GPU plan for an append: which sequences have a new token that shares its slot with another.
-// Finding those takes a hash table of all new tokens, which is worth making once for a step, but not for each layer.
+// Every GPU plan for an append starts with its slot clashes: the sequences with a new token that shares its cache slot
+// with another. Finding them takes a hash table of all new tokens, which is worth making once per step, not per layer.
 #pragma once
 
 #include <cstddef>
@@ -8,10 +8,10 @@
 
 namespace heedful::gpu {
 
-// 0 without an append.
+// Returns 0 without an append.
 size_t slot_clashes_bytes(const core::Problem& problem);
 
-// `memory` then starts with a core::SlotClash for each sequence.
+// Writes a core::SlotClash for each sequence at the start of `memory`.
 void find_slot_clashes(const core::Problem& problem, void* memory, const core::Execution& execution);
 
 }  // namespace heedful::gpu

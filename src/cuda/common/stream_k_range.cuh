@@ -1,5 +1,5 @@
-// Finds a worker's stretch of the work (plan/stream_k.hpp), and cuts it into items. Every block does this for
-// itself from the lengths, which is quicker than a planning launch would be. The grid is column workers by stretches.
+// Finds a CTA's stream-K range (plan/stream_k.hpp), and divides it into items. Every CTA does this for itself from the
+// lengths, which is quicker than a planning launch. blockIdx.x is its first head group, and blockIdx.y its range.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
@@ -7,7 +7,7 @@
 
 namespace heedful::gpu {
 
-// Index `batch` stands for the rows past the last packed sequence.
+// Index `batch` stands for the rows past the last varlen sequence.
 template <int kTileKeys>
 HEEDFUL_DEVICE plan::SequenceWork work_of(const DecodeCall& call, bool bad_offsets, int32_t index) {
   const core::Batching& batching = call.problem.batching;
@@ -18,7 +18,8 @@ HEEDFUL_DEVICE plan::SequenceWork work_of(const DecodeCall& call, bool bad_offse
                             planned ? call.plan[index].len_q : sequence.len_q);
 }
 
-// A small table arrives while the lengths do, rather than after them. A large one's call is too long to notice.
+// Prefetching lets a small page table arrive with the lengths, rather than after them. With a large table the call is
+// too long for that latency to matter.
 HEEDFUL_DEVICE void prefetch_page_table(const core::Batching& batching, int row) {
   const int entry = arch::lane() * static_cast<int>(arch::kLineBytes / sizeof(int32_t));
   if (row < batching.k_rows && batching.page_size != 0 && int64_t{entry} * batching.page_size < batching.k_slots) {
@@ -27,34 +28,34 @@ HEEDFUL_DEVICE void prefetch_page_table(const core::Batching& batching, int row)
   }
 }
 
-// A place in a column.
+// A position among a head group's units, and a sequence that starts at or before it.
 struct RangeCursor {
   int32_t position;
-  int32_t sequence_start;  // these three are of a sequence that starts no later
+  int32_t sequence_start;  // the first unit of `sequence`
   int32_t sequence;
   plan::SequenceWork work;
 };
 
-// This worker's quanta of a column, from `start` up to `end`. It lives in shared memory.
+// This CTA's range of a head group's units, from `start` up to `end`. It lives in shared memory.
 struct StreamKRange {
-  int32_t total;   // of the column
-  int32_t length;  // of every stretch but the last
+  int32_t total;   // units of the whole head group
+  int32_t length;  // units of every range but the last
   int32_t end;
   RangeCursor start;
   bool bad_offsets;
-  uint64_t start_time;  // for SharedCounter::join, which the thread that calls that sets
+  uint64_t start_time;  // set by the thread that passes it to SharedCounter::join
 
-  // For the block's first kWarps. `scratch` is shared memory that is not yet in use. Returns the first of the sequences
-  // that this thread has read, if any.
+  // The CTA's first kWarps warps call this. `scratch` is shared memory that is not yet in use. Returns the first of the
+  // sequences that this thread has read, if any.
   template <int kWarps, int kTileKeys>
   HEEDFUL_DEVICE core::Sequence find(const DecodeCall& call, void* scratch, uint32_t index = blockIdx.y) {
-    // By the warps that are likeliest to be idle.
+    // The last warps prefetch the first rows, since they are the likeliest to be idle.
     prefetch_page_table(call.problem.batching, kWarps - 1 - static_cast<int>(threadIdx.x / arch::kWarpThreads));
     core::Sequence own;
     if (call.schedule.known_units == 0) {
       own = measure<kWarps, kTileKeys>(call, scratch, index);
     } else if (threadIdx.x == 0) {
-      work_out(call, index);
+      set_from_known_units(call, index);
     }
     arch::sync_first_warps<kWarps>();
     return own;
@@ -65,8 +66,9 @@ struct StreamKRange {
   }
 
  private:
-  // It starts with the sequence before, as one of no length: the walk then resolves the next.
-  HEEDFUL_DEVICE void work_out(const DecodeCall& call, uint32_t index) {
+  // Sets the range from lengths that the host has measured. The cursor starts at the sequence before, as if that were
+  // empty, so that RangeWalk resolves the right one.
+  HEEDFUL_DEVICE void set_from_known_units(const DecodeCall& call, uint32_t index) {
     const int32_t each = call.schedule.known_units;
     const int32_t all = each * call.problem.batching.batch;
     const auto position_of = [&](int64_t range) {
@@ -80,7 +82,7 @@ struct StreamKRange {
     bad_offsets = false;
   }
 
-  // Each thread takes a run of sequences.
+  // Sets the range from a prefix sum of the sequences' units. Each thread measures some consecutive sequences.
   template <int kWarps, int kTileKeys>
   HEEDFUL_DEVICE core::Sequence measure(const DecodeCall& call, void* scratch, uint32_t index) {
     struct Tally {
@@ -91,13 +93,13 @@ struct StreamKRange {
     const bool bad = (call.plan == nullptr || plan::rechecks_offsets(call.problem)) &&
                      has_bad_offsets(call.problem.batching, call.errors, kWarps * arch::kWarpThreads);
     const uint32_t batch = call.problem.batching.batch;
-    const uint32_t run = (batch / (kWarps * arch::kWarpThreads)) + 1;
-    const uint32_t first = threadIdx.x * run;
+    const uint32_t per_thread = (batch / (kWarps * arch::kWarpThreads)) + 1;
+    const uint32_t first = threadIdx.x * per_thread;
     const int warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
     plan::SequenceWork work;
     Tally own{};
 #pragma unroll 1
-    for (uint32_t after = min(first + run, batch + (call.problem.batching.cu_seqlens_q ? 1 : 0)); after > first;
+    for (uint32_t after = min(first + per_thread, batch + (call.problem.batching.cu_seqlens_q ? 1 : 0)); after > first;
          --after) {
       work = work_of<kTileKeys>(call, bad, static_cast<int32_t>(after - 1));
       own = {own.sum + work.total(), max(own.longest, work.total())};
@@ -128,7 +130,7 @@ struct StreamKRange {
   }
 };
 
-// Walks the stretch, once for each of the worker's columns. For one thread.
+// Walks the range once for each of the CTA's head groups. One thread uses it.
 struct RangeWalk {
   int32_t head_group;
   RangeCursor at;

@@ -1,5 +1,5 @@
-// What the kernels that move tokens from one tensor to another have in common. A block takes a few tokens at a time:
-// one thread finds where each goes, and then all threads move their heads.
+// The loop shared by the kernels that copy tokens between tensors (append and RoPE). A CTA takes a few tokens at a
+// time: one thread for each finds where it goes, and then all threads copy their heads.
 #pragma once
 
 #include "cuda/common/head_move.cuh"
@@ -11,12 +11,13 @@ namespace heedful::gpu {
 inline constexpr int kTokenThreads = 256;
 inline constexpr int kMaxCtaTokens = 32;
 
+// How a tensor's tokens are divided among CTAs.
 struct TokenSharing {
   int64_t tokens;
-  int32_t row_tokens;  // of the tensor that they are counted in
-  int32_t cta_tokens;  // a power of two
+  int32_t row_tokens;  // the length of the tensor's token axis
+  int32_t cta_tokens;  // tokens that a CTA takes at a time; a power of two
 
-  // Few tokens are spread out, to be done soon; many share the cost of a block.
+  // A few tokens are spread over many CTAs, for low latency. Many tokens are grouped, to amortise a CTA's fixed cost.
   static TokenSharing of(const core::HeadTensor& tensor) {
     constexpr int64_t kResidentCtas = 512;
     const int64_t tokens = int64_t{tensor.outers} * tensor.tokens;
@@ -31,7 +32,7 @@ struct TokenSharing {
   }
 };
 
-// locate(place) gives a token's TokenMove. Then a share of the block's threads calls move(token's move, share).
+// locate(place) gives a token's TokenMove. Then each of that token's threads calls move(the TokenMove, its slice).
 template <class Locate, class Move>
 HEEDFUL_DEVICE void move_tokens(const TokenSharing& sharing, Locate locate, Move move) {
   __shared__ alignas(TokenMove) uint8_t storage[kMaxCtaTokens * sizeof(TokenMove)];
@@ -58,7 +59,7 @@ HEEDFUL_DEVICE int32_t find_sequence(core::Vector<int32_t> offsets, int32_t batc
   return offsets ? core::last_at_most(batch, place.token, [&](int32_t index) { return offsets[index]; }) : place.outer;
 }
 
-// A token of an append by lengths. The offsets must be good.
+// A new token whose slot follows from its sequence's length, not from `slots`. The offsets must be good.
 struct NewToken {
   int32_t index;  // of its sequence
   core::Sequence sequence;

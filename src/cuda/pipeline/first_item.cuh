@@ -1,8 +1,9 @@
-// How a decode kernel's block finds its first item.
+// How a decode kernel's CTA finds its first item, with a speculative prefetch.
 //
-// A block may start while the kernel before it still runs, and that kernel may yet write any input. So the block
-// guesses that the lengths are final: it cuts its item from them and has L2 fetch the first keys, which keeps memory
-// busy between the two kernels. After the wait it reads the lengths again, and starts over if one has changed.
+// Under PDL a CTA may start while the kernel ahead still runs, and that kernel may yet write any input. So the CTA
+// speculates that the lengths are final: it makes its item from them and has L2 fetch the first keys, which keeps
+// memory busy between the two kernels. After the PDL wait it reads the lengths again, and starts over if one has
+// changed.
 #pragma once
 
 #include "cuda/pipeline/item_queue.cuh"
@@ -14,7 +15,7 @@ HEEDFUL_DEVICE void prefetch_channels(const core::HeadTensor& tensor, core::Cach
   tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
 }
 
-// That of the item's row `index`, if it has one, into L2.
+// Prefetches the query of the item's row `index` into L2, if that row has one.
 HEEDFUL_DEVICE void prefetch_query(const gpu::DecodeCall& call, const core::WorkItem& work, int index) {
   if (index >= gpu::count_live_rows(work, call.schedule.packing)) return;
   const core::Problem& problem = call.problem;
@@ -24,8 +25,8 @@ HEEDFUL_DEVICE void prefetch_query(const gpu::DecodeCall& call, const core::Work
   prefetch_channels(problem.q, place, row.head, problem.shape.dim);
 }
 
-// A thread takes a row of the queries and a key of a KV head. The page table may still change too, so the loaders read
-// it afresh.
+// Each thread prefetches one row of the queries, and one key and value of one KV head. The page table may still change
+// too, so the producers read it afresh.
 template <int kWarps, int kTileKeys>
 HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
   const core::Problem& problem = call.problem;
@@ -39,28 +40,30 @@ HEEDFUL_DEVICE void prefetch_item(const gpu::DecodeCall& call, const gpu::Decode
   const bool is_wanted =
       index * (shape.dim + shape.dim_v) * core::element_bytes(problem.v.dtype) < call.speculative_bytes &&
       key / kTileKeys < item.tiles.count && keys.holds(key);
-  if (!is_wanted || item.head_group > work.kv_head * call.schedule.head_groups_per_kv_head)
-    return;  // the first column asks
+  // Of the head groups that share a KV head, only the first prefetches it.
+  if (!is_wanted || item.head_group > work.kv_head * call.schedule.head_groups_per_kv_head) return;
   const core::CachePlace place = plan::locate_key(problem.batching, work, keys.first_key + key, false);
   if (core::check_page(problem.batching, work.sequence, place.outer)) return;
   prefetch_channels(problem.v, place, kv_head, shape.dim_v);
   prefetch_channels(problem.k, place, kv_head, shape.dim);
 }
 
-// With a sequence to a thread, no length is read twice, so a guess stays within the tensors however they change.
+// Speculation needs a thread for each sequence. No length is then read twice, so the prefetch stays within the tensors
+// however the lengths change.
 template <int kWarps>
 HEEDFUL_DEVICE bool speculates_first_item(const gpu::DecodeCall& call) {
   return call.speculative_bytes != 0 && call.problem.batching.batch < kWarps * arch::kWarpThreads;
 }
 
-// For the block's first kWarps. It sets `shared`'s stretch and walk, and one thread calls cut(item) to take the next
-// from those. All call prefetch(item) with a guess.
+// The CTA's first kWarps warps call this. It sets `shared.range` and `shared.walk`, and one thread calls
+// make_item(item) to take the first item from those. When the CTA speculates, all its calling threads also call
+// prefetch(item).
 template <int kWarps, int kTileKeys, class Shared, class MakeItem, class Prefetch>
 HEEDFUL_DEVICE void publish_first_item(const gpu::DecodeCall& call, Shared& shared, void* scratch, MakeItem make_item,
                                        Prefetch prefetch) {
   const core::Batching& batching = call.problem.batching;
   gpu::DecodeItem& item = shared.items.items[0];
-  const bool makes_item = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the loaders get ready
+  const bool makes_item = threadIdx.x == (kWarps - 1) * arch::kWarpThreads;  // meanwhile the producers get ready
   bool speculates = speculates_first_item<kWarps>(call);
   if (!speculates && call.predecessor == gpu::Predecessor::kUnknown) arch::pdl_wait();
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// How one thread of a decode kernel hands items to the block's warps.
+// The queue in shared memory through which one thread of a decode kernel hands items to the CTA's warps.
 #pragma once
 
 #include "cuda/common/stream_k_range.cuh"
@@ -10,36 +10,36 @@ struct ItemQueue {
   static constexpr int kStages = 3;
   using State = PipelineState<kStages>;
 
-  StageBarriers barriers[kStages];  // loaded: one arrival by the scheduler; consumed: one by each warp
+  StageBarriers barriers[kStages];  // full: one arrival by the publishing lane; empty: one by each warp
   gpu::DecodeItem items[kStages];
 
   HEEDFUL_DEVICE void init(int warps) {
     for (StageBarriers& stage : barriers) stage.init(1, warps * kArrivingLanes);
   }
 
-  // One lane calls fill(item). All three functions are for whole warps: after a wait in one lane alone, ptxas stops
-  // using uniform registers.
+  // One lane calls fill(item). Whole warps call `publish`, `open` and `close`, because after a wait in one lane alone,
+  // ptxas stops using uniform registers.
   template <class Fill>
-  HEEDFUL_DEVICE void publish(State cursor, Fill fill) {
-    barriers[cursor.index()].empty.wait(cursor.phase() ^ 1U);
+  HEEDFUL_DEVICE void publish(State state, Fill fill) {
+    barriers[state.index()].empty.wait(state.phase() ^ 1U);
     if (arch::lane() == 0) {
-      fill(items[cursor.index()]);
-      barriers[cursor.index()].full.arrive();
+      fill(items[state.index()]);
+      barriers[state.index()].full.arrive();
     }
     __syncwarp();
   }
 
-  // Null after the last.
-  HEEDFUL_DEVICE gpu::DecodeItem* open(State cursor) {
-    barriers[cursor.index()].full.wait(cursor.phase());
-    gpu::DecodeItem& item = items[cursor.index()];
+  // Waits for the next item. Returns null after the last.
+  HEEDFUL_DEVICE gpu::DecodeItem* open(State state) {
+    barriers[state.index()].full.wait(state.phase());
+    gpu::DecodeItem& item = items[state.index()];
     return arch::uniform(item.work.sequence) == gpu::DecodeItem::kNoMore ? nullptr : &item;
   }
 
-  HEEDFUL_DEVICE void close(State& cursor) {
+  HEEDFUL_DEVICE void close(State& state) {
     __syncwarp();
-    if (arrives_for_warp()) barriers[cursor.index()].empty.arrive();
-    cursor.advance();
+    if (arrives_for_warp()) barriers[state.index()].empty.arrive();
+    state.advance();
   }
 };
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxBoxTokens = 256;
 constexpr int32_t kBoxRowBytes = 128;
 
-// In elements: a power of two, and at least 16 bytes in a tensor with aligned rows.
+// The slide axis's stride in elements: a power of two, and at least 16 bytes in a tensor with aligned rows.
 int64_t slide_step(const core::HeadTensor& tensor) {
   return std::gcd(std::gcd(tensor.outer_stride, tensor.token_stride), int64_t{RaggedTensorMap::kWrap});
 }
@@ -57,7 +57,7 @@ bool has_tensor_map(const core::HeadTensor& tensor) {
 }
 
 bool loads_by_tma(const core::Problem& problem, int32_t box_tokens) {
-  constexpr int32_t kSwizzleRows = 8;  // it writes whole periods of the swizzle
+  constexpr int32_t kSwizzleRows = 8;  // TMA writes whole periods of the swizzle
   const core::HeadTensor keys = plan::reads_key_copy(problem) ? plan::key_copy(problem, nullptr) : problem.k;
   return box_tokens % kSwizzleRows == 0 && has_tensor_map(keys) && has_tensor_map(problem.v);
 }

@@ -1,12 +1,13 @@
-// A tensor map whose boxes read zeros outside a run of tokens chosen at run time.
+// A TMA tensor map whose boxes read zeros outside a run of tokens chosen at run time. A box is what one TMA instruction
+// moves.
 //
-// TMA zero-fills only outside the tensor, but the token after a sequence's last may hold NaN, and a zero
-// weight does not cancel that. So the token axis is exactly one box long, and another axis slides it through memory.
-// Starting a box part-way along the short axis pushes the unwanted rows out of bounds.
+// TMA zero-fills only outside the tensor, but the token after a sequence's last may hold NaN, and a P of zero does not
+// cancel that. So the token axis is exactly one box long, and another axis, the *slide*, moves it through memory.
+// Starting a box part-way along the token axis pushes the unwanted rows out of bounds.
 //
 // Near the tensor's start the slide is negative. The map's base cannot move back to allow for that, since the hardware
-// reads it in place of what is out of bounds; a last axis wraps the address around 2^64 instead. Both ideas are from
-// Triton's ragged descriptors.
+// reads the base in place of what is out of bounds. Instead a last axis, the *wrap*, takes the address around 2^64.
+// Both ideas are from Triton's ragged descriptors.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +23,7 @@ struct BoxShape {
   int32_t tokens = 0;
 };
 
-// Axes 1 to 4 of a box's corner; axis 0 is the channel.
+// A box's TMA coordinates on axes 1 to 4; axis 0 is the channel.
 struct RaggedCoordinates {
   int32_t head;
   int32_t row;
@@ -31,14 +32,15 @@ struct RaggedCoordinates {
 };
 
 struct RaggedTensorMap {
-  static constexpr int32_t kWrap = 1 << 30;  // so many steps along the last axis go back as many along the slide
+  static constexpr int32_t kWrap = 1 << 30;  // this many steps on the wrap axis undo as many on the slide axis
 
   gpu::TensorMap map;
-  int32_t outer_steps;  // along the slide
-  int32_t token_steps;
+  int32_t outer_steps;  // the tensor's outer stride, in steps of the slide
+  int32_t token_steps;  // its token stride, likewise
   int32_t box_tokens = 1;
 
-  // The box whose first row stands for `place`, reading only its rows low .. high - 1. One end must be the box's own.
+  // Returns the coordinates of the box whose row 0 is at `place`, and which reads only its rows low .. high - 1. It can
+  // be clipped at one end only: `low` must be 0, or `high` must be box_tokens.
   HEEDFUL_RULE RaggedCoordinates corner(core::CachePlace place, int32_t head, int32_t low, int32_t high) const {
     if (low >= high) return {0, box_tokens, 0, 0};
     const int32_t row = box_tokens - high - low;
@@ -52,7 +54,7 @@ struct RaggedTensorMap {
 // to 16 GB.
 bool has_tensor_map(const core::HeadTensor& tensor);
 
-// Whether TMA can load the call's K and V in boxes of so many tokens. Otherwise they are gathered.
+// Whether TMA can load the call's K and V in boxes of so many tokens. Otherwise cp.async gathers their rows.
 bool loads_by_tma(const core::Problem& problem, int32_t box_tokens);
 
 // Tiles must start at multiples of this many slots, so that no box crosses a page.
@@ -64,8 +66,8 @@ inline int32_t key_grid(const core::Batching& batching, BoxShape box, bool by_tm
 RaggedTensorMap make_tensor_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box,
                                 const void* readable);
 
-// For a tensor with one head of whole panels, whose boxes take `panels` of each row at once. Axis 1 is the row and
-// axis 2 the panel, so that a box lands as a SwizzledTile.
+// The map of a tensor with one head whose rows are whole 128-byte panels. A box takes `panels` of each row at once.
+// Axis 1 is the row and axis 2 the panel, so that a box lands as a SwizzledTile.
 RaggedTensorMap make_panel_map(const core::HeadTensor& tensor, int32_t dim, int32_t panels, int32_t tokens,
                                const void* readable);
 

@@ -1,4 +1,4 @@
-// Rings of buffers in shared memory, which some warps fill and others drain.
+// The stages of a pipeline: buffers in shared memory, which producer warps fill and consumer warps drain.
 #pragma once
 
 #include "cuda/arch/barrier.cuh"
@@ -16,12 +16,12 @@ inline constexpr int kArrivingLanes = 1;
 #endif
 HEEDFUL_DEVICE bool arrives_for_warp() { return kArrivingLanes > 1 || arch::lane() == 0; }
 
-// A place in a ring of slots, and the parity of the lap.
+// A stage's index and its barriers' phase, as in CUTLASS's PipelineState.
 template <int kStages>
 struct PipelineState {
-  uint32_t steps = 0;  // within two laps
+  uint32_t steps = 0;  // counts modulo 2 x kStages
 
-  // Comparing is quicker than dividing by three.
+  // These functions compare, which is quicker than dividing by a kStages of three.
   HEEDFUL_DEVICE uint32_t phase() const { return steps >= kStages ? 1 : 0; }
   HEEDFUL_DEVICE uint32_t index() const { return steps >= kStages ? steps - kStages : steps; }
   HEEDFUL_DEVICE void advance() { steps = steps == (2 * kStages) - 1 ? 0 : steps + 1; }
@@ -29,10 +29,10 @@ struct PipelineState {
   HEEDFUL_DEVICE PipelineState advanced(uint32_t count) const { return {(steps + count) % (2 * kStages)}; }
 };
 
-// One buffer's hand-over.
+// The two mbarriers of one stage.
 struct StageBarriers {
-  arch::Barrier full;   // loaders -> consumers
-  arch::Barrier empty;  // consumers -> loaders
+  arch::Barrier full;   // producers -> consumers
+  arch::Barrier empty;  // consumers -> producers
 
   HEEDFUL_DEVICE void init(int full_arrivals, int empty_arrivals) {
     full.init(full_arrivals);
@@ -40,7 +40,7 @@ struct StageBarriers {
   }
 };
 
-// A warp's arrival on a buffer's `empty`. In a pair, both blocks' loaders write the buffer, so both are told.
+// A warp arrives on a stage's `empty`. With multicast, the producers of both CTAs write the stage, so both are told.
 HEEDFUL_DEVICE void release(arch::Barrier& empty, int cluster) {
   if (arch::lane() < cluster) empty.arrive_in_cta(arch::lane());
 }

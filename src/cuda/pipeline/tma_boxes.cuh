@@ -1,4 +1,5 @@
-// Loads a tile of keys or values with TMA: one box for each page, or piece of a page, and panel.
+// Loads a tile of K or V by TMA. There is one box (one TMA instruction) for each page, or piece of a page, and each
+// panel (128 bytes of every row).
 #pragma once
 
 #include "cuda/arch/tma.cuh"
@@ -14,14 +15,14 @@ HEEDFUL_DEVICE arch::BoxCoordinates panel_coordinates(const RaggedCoordinates& c
   return {{first_channel + (panel * kPanelChannels), corner.head, corner.row, corner.slide, corner.wrap}};
 }
 
-// For one warp. Each lane finds a box, of this tile or a later one, so that few tiles pay for the page table's latency.
+// One warp uses this. Each lane locates a box of this tile or a later one, so that few tiles wait for the page table.
 template <int kTileKeys, arch::Reuse kReuse>
 class TileBoxes {
  public:
   HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
 
-  // Moves on to the item's tile `iteration`, where keys_of(turn) gives any of its `iterations`. Returns the fault of a
-  // page that it has looked up, whose box reads zeros.
+  // Moves on to the tile of `iteration`; keys_of(i) gives the tile of any of the item's `iterations`. Returns the fault
+  // of a bad page that this lane has looked up, whose box then reads zeros.
   template <class KeysOf>
   HEEDFUL_DEVICE core::Fault advance(const core::Batching& batching, const core::WorkItem& item, bool in_copy,
                                      int iteration, int iterations, KeysOf keys_of) {
@@ -42,8 +43,8 @@ class TileBoxes {
     return fault;
   }
 
-  // Arrives once on `full`, with the bytes. With a `cluster` of 2, the blocks take alternate boxes, and each fills
-  // both tiles.
+  // Arrives once on `full`, expecting the tile's bytes. With a `cluster` of 2, the CTAs take alternate boxes and
+  // multicast them.
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& full, int32_t first_channel, int cluster) const {
     __syncwarp();
@@ -65,7 +66,7 @@ class TileBoxes {
   }
 
  private:
-  // One lane calls visit(corner, bytes into the tile).
+  // One lane calls visit(coordinates, byte offset in the tile) for each of this CTA's boxes and each panel.
   template <core::DType kType, class Tile, class Visit>
   HEEDFUL_DEVICE void each_box(int32_t first_channel, int cluster, Visit visit) const {
 #pragma unroll 1
@@ -83,7 +84,7 @@ class TileBoxes {
   }
 
   const RaggedTensorMap& map_;
-  const int boxes_;  // of a tile
+  const int boxes_;  // boxes per tile and panel
   int first_lane_ = 0;
   int32_t head_ = 0;
   RaggedCoordinates own_{};
