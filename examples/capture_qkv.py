@@ -66,9 +66,9 @@ def main() -> None:
     text = args.text.read_text(encoding="utf-8") if args.text else topics["execmodel"]
     name, model, tokenizer = load((args.model,) if args.model else MODELS)
     tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=args.tokens).input_ids
-    most = min(tokens.shape[1], model.config.max_position_embeddings)
-    if most < args.tokens:
-        parser.error(f"--tokens: got {args.tokens}; this text and model allow at most {most}")
+    max_tokens = min(tokens.shape[1], model.config.max_position_embeddings)
+    if max_tokens < args.tokens:
+        parser.error(f"--tokens: got {args.tokens}; this text and model allow at most {max_tokens}")
     last = model.config.num_hidden_layers - 1
     layers = args.layers or sorted({0, last // 3, 2 * last // 3, last})
     if not all(0 <= layer <= last for layer in layers):

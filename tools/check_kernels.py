@@ -23,7 +23,7 @@ _SPILLS = re.compile(r"(?P<stores>\d+) bytes spill stores, (?P<loads>\d+) bytes 
 # By their words, since each cause has a code of its own (C7508, C7510, C7514 and more).
 _SLOWDOWN = re.compile(r"Potential Performance Loss|warpgroup\.wait is injected")
 
-# A memory descriptor is a pair of uniform registers, so it starts at an even one. See copy_chunk in arch/copy.cuh.
+# A memory descriptor is a pair of uniform registers, so it starts at an even one. See cp_async in arch/copy.cuh.
 _ODD_DESCRIPTOR = re.compile(r"LDGSTS[^;]* desc\[UR\d*[13579]\][^;]*")
 
 

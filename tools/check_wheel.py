@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent
-MOST_BYTES = 60_000_000
+MAX_BYTES = 60_000_000
 # Anything else, such as the NVIDIA driver, libpython or PyTorch, would tie the wheel to one machine or one version.
 _SYSTEM_LIBRARY = re.compile(r"(ld-linux[\w-]*|lib(c|dl|gcc_s|gomp|heedful|m|pthread|rt|stdc\+\+))\.so[.\d]*")
 
@@ -26,8 +26,8 @@ def needed_libraries(binary: bytes) -> list[str]:
 
 def find_problems(wheel: Path) -> list[str]:
     problems = []
-    if wheel.stat().st_size >= MOST_BYTES:
-        problems.append(f"it has {wheel.stat().st_size} bytes; the limit is {MOST_BYTES}")
+    if wheel.stat().st_size >= MAX_BYTES:
+        problems.append(f"it has {wheel.stat().st_size} bytes; the limit is {MAX_BYTES}")
     if "-cp310-abi3-" not in wheel.name:
         problems.append("it is not tagged cp310-abi3, for every Python from 3.10")
     wanted = ["heedful/py.typed", "heedful/_native.pyi"]

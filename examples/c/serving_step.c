@@ -1,4 +1,4 @@
-/* Steps of an inference engine in C99. In each, one call per layer serves prefills and decodes together: it turns the
+/* Steps of an inference engine in C99. In each, one call per layer serves prefills and decodes together: it rotates the
  * queries and new keys, appends to a paged cache, and attends. Every row is then compared with plain causal attention
  * over the whole sequence. */
 #include <heedful/heedful.h>
@@ -71,7 +71,7 @@ static heedful_tensor slice(void* projections, size_t member_offset, int64_t tok
                           .strides = {sizeof(Projection) / sizeof(bfloat16), DIM, 1}};
 }
 
-/* Packed q, k, v and out for these tokens. */
+/* Varlen q, k, v and out for these tokens. */
 static heedful_attention_args upload_tokens(const Projection* tokens, int32_t count) {
   void* projections = device_copy(tokens, (size_t)count * sizeof *tokens);
   heedful_attention_args args = HEEDFUL_INIT(heedful_attention_args);
@@ -141,11 +141,11 @@ static void serve_step(const int32_t* counts, const heedful_masking* masking, co
   scheduling.plan = &plan;
 
   for (Layer* layer = layers; layer < layers + LAYERS; ++layer) {
-    static Projection packed[SEQUENCES * LONGEST];
+    static Projection varlen[SEQUENCES * LONGEST];
     for (int s = 0; s < SEQUENCES; ++s) {
-      memcpy(&packed[offsets[s]], &layer->inputs[s][cached[s]], (size_t)counts[s] * sizeof(Projection));
+      memcpy(&varlen[offsets[s]], &layer->inputs[s][cached[s]], (size_t)counts[s] * sizeof(Projection));
     }
-    heedful_attention_args args = upload_tokens(packed, offsets[SEQUENCES]);
+    heedful_attention_args args = upload_tokens(varlen, offsets[SEQUENCES]);
     heedful_append append = HEEDFUL_INIT(heedful_append);
     append.k = args.k;
     append.v = args.v;

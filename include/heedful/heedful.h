@@ -189,7 +189,7 @@ typedef struct heedful_plan {
 /* How the work is divided. None of these changes what is computed. */
 typedef struct heedful_scheduling {
   size_t struct_size;
-  heedful_optional_int splits;        /* parts to cut every sequence's keys into */
+  heedful_optional_int splits;        /* split-KV: the splits of every sequence's keys */
   heedful_tensor splits_per_sequence; /* int32 [batch] */
   int32_t batch_invariant;
   int32_t sm_margin;
@@ -282,7 +282,7 @@ typedef struct heedful_mla_decode_args {
   heedful_factor out_scale;
   const heedful_batching* batching; /* all but cu_seqlens_k */
   const heedful_mla_append* append;
-  const heedful_rotary* rotary; /* turns the rope parts alone */
+  const heedful_rotary* rotary; /* rotates the rope parts alone */
   const heedful_scheduling* scheduling;
 } heedful_mla_decode_args;
 
@@ -325,7 +325,7 @@ typedef struct heedful_pack_kv_args {
   heedful_packed packed_k;
   heedful_packed packed_v;
   heedful_tensor seqlens;
-  const heedful_rotary* rotary; /* turns k */
+  const heedful_rotary* rotary; /* rotates k */
 } heedful_pack_kv_args;
 
 HEEDFUL_API heedful_status heedful_pack_kv(const heedful_pack_kv_args* args, const heedful_execution* execution);
@@ -360,7 +360,7 @@ typedef struct heedful_append_kv_args {
   /* Or `batching`: seqlens_k, with cu_seqlens_k, cache_rows or page_table as in heedful_attention. */
   const heedful_batching* batching;
   const heedful_scales* scales; /* k_scale and v_scale */
-  const heedful_rotary* rotary; /* turns the new keys; with `slots` it needs positions_k */
+  const heedful_rotary* rotary; /* rotates the new keys; with `slots` it needs positions_k */
 } heedful_append_kv_args;
 
 HEEDFUL_API heedful_status heedful_append_kv(const heedful_append_kv_args* args, const heedful_execution* execution);
@@ -417,7 +417,7 @@ typedef struct heedful_device_info {
   size_t struct_size;
   heedful_device device;
   char name[128];
-  int32_t processors;         /* CPU threads, or multiprocessors */
+  int32_t processors;         /* CPU threads, or SMs */
   int32_t compute_capability; /* 90 for 9.0; 0 for the CPU */
   uint64_t memory_bytes;
 } heedful_device_info;

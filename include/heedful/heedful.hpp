@@ -442,7 +442,7 @@ inline void apply_rotary(const ApplyRotary& args, const Execution& execution = {
   detail::call(heedful_apply_rotary, c_args, execution);
 }
 
-// `result` may be one of the parts, and may have no LSE.
+// `result` may be one of the `parts`, and may have no LSE.
 inline void merge_states(std::span<const State> parts, const State& result, const Execution& execution = {}) {
   std::vector<heedful_tensor> outs;
   std::vector<heedful_tensor> lses;

@@ -145,7 +145,7 @@ void Call::read_indices(Argument indices, heedful_tensor& slot) {
   const Framework& framework = framework_of(indices, kArrays);
   if (!has_index_type) raise_wrong_dtype(indices, "int32 or int64");
   if (wide) {
-    record_own(indices.name, call_method(framework.adapter(), "narrow", "(O)", indices.value), framework, slot);
+    record_own(indices.name, call_method(framework.adapter(), "to_int32", "(O)", indices.value), framework, slot);
   } else {
     record_callers(indices, Role::kInput, framework, view, slot);
   }

@@ -53,7 +53,7 @@ class Call {
   // Drops a prefix from the C ABI's messages, for arguments that Python names without it.
   void omit_prefix(std::string_view prefix) { omitted_prefix_ = prefix; }
 
-  // Lets Ctrl-C stop attention that may be long. Each row of `queries` meets at most `max_keys` keys.
+  // Lets Ctrl-C stop attention that may be long. Each row of `queries` sees at most `max_keys` keys.
   void allow_interrupts(const heedful_tensor& queries, double max_keys);
 
   const heedful_execution* execution() const { return &execution_; }

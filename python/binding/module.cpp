@@ -94,7 +94,7 @@ PyObject* create_module() {
   PyObject* module = PyModule_Create(&definition);
   for (const auto& [name, value] : {std::pair<const char*, long>{"GPU_ROW_ALIGNMENT", core::kGpuRowAlignment},
                                     {"LARGEST_DIM", core::kLargestDim},
-                                    {"LARGEST_PACKED_DIM", core::kMostPackedDim}}) {
+                                    {"LARGEST_PACKED_DIM", core::kMaxPackedDim}}) {
     if (module != nullptr && PyModule_AddIntConstant(module, name, value) != 0) Py_CLEAR(module);
   }
   return module;

@@ -36,7 +36,7 @@ void read_splits(const Reading& reading, Argument in, heedful_optional_int& all,
 namespace kind {
 
 inline constexpr Kind kFlag{"flag", [](auto&, Argument in, int32_t& field) { field = to_flag(in) ? 1 : 0; }};
-inline constexpr Kind kNarrowInt{"integer", [](auto&, Argument in, int32_t& field) { field = to_int32(in); }};
+inline constexpr Kind kInt32Field{"integer", [](auto&, Argument in, int32_t& field) { field = to_int32(in); }};
 inline constexpr Kind kInt{"integer", [](auto&, Argument in, int64_t& field) { field = to_integer(in); }};
 inline constexpr Kind kIntOrNone{"integer", [](auto&, Argument in, auto& field) { field = to_optional_integer(in); }};
 inline constexpr Kind kReal{"real", [](auto& to, Argument in, auto& field) { field = to.call.read_real(in); }};

@@ -101,7 +101,7 @@ inline constexpr auto kOptions = [] {
       Option("batch_invariant", kPlanned, kFlag, &heedful_scheduling::batch_invariant),
       Option("plan", kPlanned, custom("memory")),
       Option("workspace", kPlanned, custom("memory")),
-      Option("sm_margin", kAttends, kNarrowInt, &heedful_scheduling::sm_margin, &PackedArgs::sm_margin),
+      Option("sm_margin", kAttends, kInt32Field, &heedful_scheduling::sm_margin, &PackedArgs::sm_margin),
       Option("backend", ~Operations{}, custom("word")));
   // clang-format on
 }();

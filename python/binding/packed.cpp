@@ -90,9 +90,9 @@ class PackTarget {
 int64_t dim_of(const char* name, const heedful_tensor& source) {
   if (source.rank != 4)
     raise(PyExc_ValueError, name, ": got ", source.rank, " axes; expected [batch, len, heads, dim]");
-  if (source.shape[3] > core::kMostPackedDim) {
+  if (source.shape[3] > core::kMaxPackedDim) {
     raise(PyExc_ValueError, name, ": got a head dim of ", source.shape[3], "; packing takes up to ",
-          core::kMostPackedDim);
+          core::kMaxPackedDim);
   }
   return source.shape[3];
 }
@@ -117,8 +117,8 @@ Object pack_q(Arguments<kPackQ> in) {
   if (given(in["out"]) && given(in["dim_v"]))
     raise(PyExc_ValueError, "dim_v: has no use with out, whose width is fixed; leave it out");
   const int64_t dim_v = given(in["dim_v"]) ? to_integer(in["dim_v"]) : 1;
-  if (dim_v < 1 || dim_v > core::kMostPackedDim)
-    raise(PyExc_ValueError, "dim_v: got ", dim_v, "; expected 1 to ", core::kMostPackedDim);
+  if (dim_v < 1 || dim_v > core::kMaxPackedDim)
+    raise(PyExc_ValueError, "dim_v: got ", dim_v, "; expected 1 to ", core::kMaxPackedDim);
   const PackTarget target(call, {"out", "packed.data", "packed.exponents"}, in["out"].value, in, args.q,
                           std::max(dim_of("q", args.q), dim_v), args.packed);
   run_pack(call, in, args.q, args, heedful_pack_q);
@@ -155,7 +155,7 @@ Object attention_packed(Arguments<kPacked> in) {
   args.scoring = &scoring;
   // The library refuses a length or dim out of range, but only after the output is allocated.
   const std::array shape{data.shape[0], std::clamp<int64_t>(args.q.length, 0, data.shape[2] * core::kBlockTokens),
-                         data.shape[1], std::clamp<int64_t>(args.v.dim, 1, core::kMostPackedDim)};
+                         data.shape[1], std::clamp<int64_t>(args.v.dim, 1, core::kMaxPackedDim)};
   const Outputs outputs(call, in, default_output_type(q.dtype()), shape, args.out, args.lse);
 
   call.allocate_results();

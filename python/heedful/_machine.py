@@ -21,7 +21,7 @@ class DeviceInfo(NamedTuple):
     number: int
     name: str
     processors: int
-    """CPU threads, or multiprocessors."""
+    """CPU threads, or SMs."""
     compute_capability: int
     """90 for 9.0; 0 for the CPU."""
     memory_bytes: int

@@ -44,7 +44,7 @@ def pack_q(
         seqlens: One per sequence. Later tokens are not read, and count as zero.
         out, offset: Packs into `out`, after its first `offset` tokens. The result shares its arrays.
         capacity: Makes room for this many tokens in a new result.
-        dim_v: The dim of the values that it will meet, if that is larger. All three are packed to one width.
+        dim_v: The dim of the values that it will attend to, if that is larger. All three are packed to one width.
     """
     return _describe(_native.pack_q(q, rotary, seqlens, out, offset, capacity, dim_v, backend), q, offset)
 

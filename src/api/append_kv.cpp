@@ -20,7 +20,7 @@ void forbid_query_options(const heedful_batching& batching, const heedful_scales
   forbid(is_given(scales.out_scale), "out_scale", kUnused);
   forbid(is_given(rotary.positions_q), "rotary.positions_q", kUnused);
   forbid(rotary.keys != HEEDFUL_ROTATE_DEFAULT && rotary.keys != HEEDFUL_ROTATE_NEW_KEYS, "rotary.keys",
-         R"(append_kv turns the new keys; use "new", or leave it unset)");
+         R"(append_kv rotates the new keys; use "new", or leave it unset)");
 }
 
 core::Matrix<int32_t> read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new,

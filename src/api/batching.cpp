@@ -7,13 +7,13 @@
 namespace heedful::api {
 namespace {
 
-// A tensor is packed if and only if its cumulative lengths are given.
-void check_packing(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
+// A tensor is varlen if and only if its cumulative lengths are given.
+void check_varlen(const TensorArgument& tokens, const char* offsets_name, const heedful_tensor& offsets) {
   if (is_given(offsets)) {
-    if (!tokens.is_packed())
+    if (!tokens.is_varlen())
       tokens.refuse_shape("[tokens, ", tokens.inner_axes(), "], since ", offsets_name, " is given");
   } else if (!tokens.is_batched()) {
-    tokens.refuse_shape("[batch, len, ", tokens.inner_axes(), "]; a packed tensor needs ", offsets_name);
+    tokens.refuse_shape("[batch, len, ", tokens.inner_axes(), "]; a varlen tensor needs ", offsets_name);
   }
 }
 
@@ -26,7 +26,7 @@ int32_t batch_of(const TensorArgument& tokens, const char* offsets_name, const h
 
 core::Vector<int32_t> read_offsets(const CallMemory& memory, const char* name, const heedful_tensor& offsets,
                                    const TensorArgument& tokens, int32_t batch) {
-  check_packing(tokens, name, offsets);
+  check_varlen(tokens, name, offsets);
   if (!is_given(offsets)) return {};
   const TensorArgument argument = memory.lengths(name, offsets);
   argument.require_shape({int64_t{batch} + 1}, "[batch + 1]");
@@ -106,7 +106,7 @@ void read_key_batching(const CallMemory& memory, const heedful_batching& options
                        core::Batching& batching) {
   if (is_given(options.cu_seqlens_k)) {
     forbid(is_given(options.page_table), "page_table", "cannot go with cu_seqlens_k; give paged lengths as seqlens_k");
-    forbid(is_given(options.cache_rows), "cache_rows", "cannot go with cu_seqlens_k, since packed keys have no rows");
+    forbid(is_given(options.cache_rows), "cache_rows", "cannot go with cu_seqlens_k, since varlen keys have no rows");
   }
   batching.seqlens_k = read_per_sequence(memory, "seqlens_k", options.seqlens_k, batching.batch);
   batching.leftpad_k = read_per_sequence(memory, "leftpad_k", options.leftpad_k, batching.batch);

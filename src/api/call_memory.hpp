@@ -35,12 +35,12 @@ class CallMemory {
   void check_place(const TensorArgument& tensor, bool needs_data) const;
   void check_apart(const TensorArgument& tensor, const TensorArgument* replaced_by) const;
 
-  static constexpr size_t kMostWritten = 5;  // out, lse, two caches and a buffer
+  static constexpr size_t kMaxWritten = 5;  // out, lse, two caches and a buffer
 
   Name leader_;
   heedful_device device_;
   Touches touches_;
-  std::array<const TensorArgument*, kMostWritten> written_{};
+  std::array<const TensorArgument*, kMaxWritten> written_{};
   size_t written_count_ = 0;
 };
 

@@ -27,8 +27,8 @@ void check_new_tokens(const CallMemory& memory, const NewTokens& tokens, const T
 
 void check_head_axes(const TensorArgument& tensor) {
   tensor.require_type(kFloats);
-  if (!tensor.is_batched() && !tensor.is_packed()) {
-    tensor.refuse_shape("[batch, len, ", tensor.inner_axes(), "], or packed [tokens, ", tensor.inner_axes(), "]");
+  if (!tensor.is_batched() && !tensor.is_varlen()) {
+    tensor.refuse_shape("[batch, len, ", tensor.inner_axes(), "], or varlen [tokens, ", tensor.inner_axes(), "]");
   }
   if (tensor.heads() == 0 || tensor.size(-1) == 0) tensor.refuse_shape("at least one head, and a dim of at least 1");
 }

@@ -14,7 +14,7 @@
 namespace heedful::api {
 namespace {
 
-constexpr int32_t kMostThreads = 4096;  // OpenMP ends the process if it cannot start the threads that it is asked for
+constexpr int32_t kMaxThreads = 4096;  // OpenMP ends the process if it cannot start the threads that it is asked for
 
 void check_index(int32_t index, int32_t count) {
   if (index < 0 || index >= count) {
@@ -70,8 +70,8 @@ heedful_device_info describe_device(int32_t index) {
 }
 
 void set_cpu_threads(int32_t threads) {
-  if (threads < 0 || threads > kMostThreads) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "threads: got ", threads, "; expected 1 to ", kMostThreads,
+  if (threads < 0 || threads > kMaxThreads) {
+    core::fail(HEEDFUL_INVALID_ARGUMENT, "threads: got ", threads, "; expected 1 to ", kMaxThreads,
                ", or 0 for the default");
   }
   cpu::set_thread_count(threads);

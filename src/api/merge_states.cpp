@@ -13,7 +13,7 @@
 namespace heedful::api {
 namespace {
 
-constexpr size_t kPartsOnStack = 16;  // any more go to the heap
+constexpr size_t kStatesOnStack = 16;  // any more go to the heap
 
 void merge_states(const heedful_merge_states_args& args, const heedful_execution& execution) {
   if (args.count < 1 || args.count > core::kMaxTokens) {
@@ -38,18 +38,18 @@ void merge_states(const heedful_merge_states_args& args, const heedful_execution
     memory.write(*lse);
   }
 
-  alignas(core::AttentionState) std::array<std::byte, kPartsOnStack * sizeof(core::AttentionState)> stack;
+  alignas(core::AttentionState) std::array<std::byte, kStatesOnStack * sizeof(core::AttentionState)> stack;
   std::pmr::monotonic_buffer_resource storage(stack.data(), stack.size());
   std::pmr::vector<core::AttentionState> states(&storage);
   states.reserve(args.count);
   for (int64_t index = 0; index < args.count; ++index) {
-    const TensorArgument part_out({"outs", index}, args.outs[index]);
-    const TensorArgument part_lse({"lses", index}, args.lses[index]);
-    part_out.require_type_of(first);
-    part_out.require_shape(first.shape(), "the shape of outs[0]");
-    states.push_back({part_out.head_tensor(), read_lse(part_lse, part_out)});
-    memory.read(part_out, &out);
-    memory.read(part_lse, lse ? &*lse : nullptr);
+    const TensorArgument state_out({"outs", index}, args.outs[index]);
+    const TensorArgument state_lse({"lses", index}, args.lses[index]);
+    state_out.require_type_of(first);
+    state_out.require_shape(first.shape(), "the shape of outs[0]");
+    states.push_back({state_out.head_tensor(), read_lse(state_lse, state_out)});
+    memory.read(state_out, &out);
+    memory.read(state_lse, lse ? &*lse : nullptr);
   }
 
   const Target target = choose_target(execution, memory.device());

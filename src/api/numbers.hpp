@@ -25,14 +25,14 @@ bool is_present(const char* name, const Optional& option) {
 }
 
 // No length exceeds kMaxTokens, so any larger count of tokens means the same.
-inline int32_t count_at_least(const char* name, int64_t value, int32_t least) {
-  if (value < least) core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", value, "; it must be at least ", least);
+inline int32_t count_at_least(const char* name, int64_t value, int32_t lower) {
+  if (value < lower) core::fail(HEEDFUL_INVALID_ARGUMENT, name, ": got ", value, "; it must be at least ", lower);
   return static_cast<int32_t>(std::min<int64_t>(value, core::kMaxTokens));
 }
 
-inline std::optional<int32_t> count_at_least(const char* name, const heedful_optional_int& option, int32_t least) {
+inline std::optional<int32_t> count_at_least(const char* name, const heedful_optional_int& option, int32_t lower) {
   if (!is_present(name, option)) return std::nullopt;
-  return count_at_least(name, option.value, least);
+  return count_at_least(name, option.value, lower);
 }
 
 inline std::optional<float> finite_float(const char* name, const heedful_optional_real& option) {

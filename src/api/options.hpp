@@ -70,7 +70,7 @@ void check_divisor(const char* name, const core::Factor& factor);
 // ---- rotary.cpp ----
 
 bool is_given(const heedful_rotary& rotary);
-// The tables and the pairing, for turning `data`.
+// Reads the tables and the pairing that rotate `data`.
 core::Rotary read_rotary_tables(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& data);
 // One for each of `tokens`: [batch, len] or [tokens].
 core::Matrix<int32_t> read_positions(const CallMemory& memory, const char* name, const heedful_tensor& positions,

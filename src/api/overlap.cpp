@@ -10,7 +10,7 @@
 namespace heedful::api {
 namespace {
 
-// The sums of step x count over some terms, each count running from 0 to its term's `most`.
+// The sums of step x count over some terms, each count running from 0 to its term's `max_count`.
 class BoundedSums {
  public:
   // The offsets of a tensor's bytes from its lowest.
@@ -24,41 +24,41 @@ class BoundedSums {
 
   bool may_contain(int64_t target) {
     int64_t reach = 0;
-    for (int index = 0; index < count_; ++index) reach += terms_[index].step * terms_[index].most;
+    for (int index = 0; index < count_; ++index) reach += terms_[index].step * terms_[index].max_count;
     return search(0, target, reach);
   }
 
  private:
   struct Term {
     int64_t step;
-    int64_t most;
+    int64_t max_count;
   };
 
   // Views of one array take one or two tries a term; this bounds the rest to about a millisecond.
-  static constexpr int kMostTries = 100000;
+  static constexpr int kMaxTries = 100000;
 
   // Keeps the terms in falling order of step.
-  void add_term(int64_t step, int64_t most) {
-    if (step == 0 || most == 0) return;
+  void add_term(int64_t step, int64_t max_count) {
+    if (step == 0 || max_count == 0) return;
     int place = 0;
     while (place < count_ && terms_[place].step > step) ++place;
     if (place < count_ && terms_[place].step == step) {
-      terms_[place].most += most;
+      terms_[place].max_count += max_count;
       return;
     }
     for (int index = count_++; index > place; --index) terms_[index] = terms_[index - 1];
-    terms_[place] = {step, most};
+    terms_[place] = {step, max_count};
   }
 
   // `reach` is the largest sum of the terms from `index` on.
   bool search(int index, int64_t target, int64_t reach) {
     if (index == count_) return target == 0;
-    const auto [step, most] = terms_[index];
-    const int64_t reach_of_rest = reach - (step * most);
-    for (int64_t count = std::min(most, target / step); count >= 0; --count) {
+    const auto [step, max_count] = terms_[index];
+    const int64_t reach_of_rest = reach - (step * max_count);
+    for (int64_t count = std::min(max_count, target / step); count >= 0; --count) {
       const int64_t remainder = target - (count * step);
       if (remainder > reach_of_rest) break;
-      if (++tries_ > kMostTries || search(index + 1, remainder, reach_of_rest)) return true;
+      if (++tries_ > kMaxTries || search(index + 1, remainder, reach_of_rest)) return true;
     }
     return false;
   }

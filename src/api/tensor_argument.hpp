@@ -79,11 +79,11 @@ class TensorArgument {
   // 0 where it never matters, so that such an axis broadcasts and passes any test of alignment.
   int64_t stride(int axis) const { return empty_ || size(axis) == 1 ? 0 : tensor_->strides[rank() + axis]; }
 
-  // Of [outer, token, head, channel], which may lack `outer` (it is then packed) or its head axis.
+  // Of [outer, token, head, channel], which may lack `outer` (it is then varlen) or its head axis.
   int32_t outers() const { return size(token_axis() - 1); }
   int32_t tokens() const { return size(token_axis()); }
   int32_t heads() const { return has_heads_ ? size(-2) : 1; }
-  bool is_packed() const { return rank() == -token_axis(); }
+  bool is_varlen() const { return rank() == -token_axis(); }
   bool is_batched() const { return rank() == 1 - token_axis(); }
   Axes token_shape() const { return shape().less_last(-token_axis() - 1); }
   // The axes that follow the token's, for messages.
@@ -124,7 +124,7 @@ class TensorArgument {
 
   // The channels must be adjacent.
   core::HeadTensor head_tensor() const;
-  // From [outer, token, head], or packed.
+  // From [outer, token, head], or varlen.
   core::HeadTensor lse_tensor() const { return tokens_at(-2); }
   core::ScoreTensor score_tensor() const {
     return {contents(), stride(-4), stride(-3), stride(-2), stride(-1), dtype()};

@@ -1,4 +1,4 @@
-// One attention call: check, append, run the tasks, merge their parts and write the rows.
+// One attention call: check, append, run the tasks, combine their partials and write the rows.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -39,7 +39,7 @@ class Buffer {
   size_t bytes_ = 0;
 };
 
-constexpr size_t kMostStateNumbers = size_t{kMaxBlockRows} * (kMaxDim + kLineFloats);
+constexpr size_t kMaxStateNumbers = size_t{kMaxBlockRows} * (kMaxDim + kLineFloats);
 
 // A thread keeps these between calls: fresh pages would cost a small call more than its arithmetic.
 struct ThreadMemory {
@@ -50,32 +50,32 @@ struct ThreadMemory {
 };
 thread_local ThreadMemory thread_memory;
 
-// Merges the first `rows` states of each part, in the order given.
-class PartMerger {
+// Combines the first `rows` rows of each partial, in the order given.
+class Combiner {
  public:
-  PartMerger(const Kernels& kernels, int rows, int dim)
+  Combiner(const Kernels& kernels, int rows, int dim)
       : kernels_(kernels),
         rows_(rows),
         dim_(dim),
-        totals_(static_cast<double*>(thread_memory.totals.at_least(kMostStateNumbers * sizeof(double))), dim_) {
+        totals_(static_cast<double*>(thread_memory.totals.at_least(kMaxStateNumbers * sizeof(double))), dim_) {
     std::fill_n(totals_.data, rows_ * totals_.stride(), 0.0);
     for (int row = 0; row < rows_; ++row) totals_.row_max(row) = -std::numeric_limits<double>::infinity();
   }
 
-  void add(RowStates<float> part) const {
+  void add(RowStates<float> partial) const {
     for (int row = 0; row < rows_; ++row) {
       const auto before = static_cast<float>(totals_.row_max(row));
-      const float largest = std::max(before, part.row_max(row));
+      const float largest = std::max(before, partial.row_max(row));
       const double old_weight = core::relative_weight(before, largest);
-      const double new_weight = core::relative_weight(part.row_max(row), largest);
-      kernels_.merge_row(totals_.values(row), old_weight, part.values(row), new_weight, dim_);
-      totals_.sum(row) = (totals_.sum(row) * old_weight) + (part.sum(row) * new_weight);
+      const double new_weight = core::relative_weight(partial.row_max(row), largest);
+      kernels_.merge_row(totals_.values(row), old_weight, partial.values(row), new_weight, dim_);
+      totals_.row_sum(row) = (totals_.row_sum(row) * old_weight) + (partial.row_sum(row) * new_weight);
       totals_.row_max(row) = largest;
     }
   }
 
-  void write(RowStates<float> merged) const {
-    std::transform(totals_.data, totals_.values(rows_), merged.data, [](double x) { return static_cast<float>(x); });
+  void write(RowStates<float> combined) const {
+    std::transform(totals_.data, totals_.values(rows_), combined.data, [](double x) { return static_cast<float>(x); });
   }
 
  private:
@@ -102,11 +102,11 @@ class Attention {
       if (task.spread == Task::kWhole) {
         run_whole(task.block);
       } else {
-        run_part(task);
+        run_split(task);
       }
     });
-    run_tasks(std::ssize(schedule_.merges), schedule_.threads,
-              [this](int64_t index) { merge(schedule_.merges[index]); });
+    run_tasks(std::ssize(schedule_.combines), schedule_.threads,
+              [this](int64_t index) { combine(schedule_.combines[index]); });
     for (const core::Sequence& sequence : sequences_) {
       const core::TokenSpan& rows = sequence.rows;
       write_empty({rows.outer, rows.start + sequence.len_q, rows.count - sequence.len_q});
@@ -116,8 +116,7 @@ class Attention {
 
  private:
   RowStates<float> own_states() const {
-    return {static_cast<float*>(thread_memory.states.at_least(kMostStateNumbers * sizeof(float))),
-            problem_.shape.dim_v};
+    return {static_cast<float*>(thread_memory.states.at_least(kMaxStateNumbers * sizeof(float))), problem_.shape.dim_v};
   }
 
   void run_kernel(Block block, core::KeyRange keys, RowStates<float> states) const {
@@ -127,43 +126,44 @@ class Attention {
   }
 
   void run_whole(const Block& block) const {
-    const KeyParts parts(problem_, block.sequence_index, *block.sequence);
+    const KeySplits splits(problem_, block.sequence_index, *block.sequence);
     const core::VisibleKeys reach = block.reach(0, block.rows - 1);
     const int32_t keys = count_within(reach, {0, block.sequence->len_k});
     const RowStates<float> states = own_states();
-    int32_t part = 0;
-    while (part < parts.count() && count_within(reach, parts[part]) == 0) ++part;
-    const core::KeyRange first = keys > 0 ? parts[part] : core::KeyRange{};
+    int32_t split = 0;
+    while (split < splits.count() && count_within(reach, splits[split]) == 0) ++split;
+    const core::KeyRange first = keys > 0 ? splits[split] : core::KeyRange{};
     run_kernel(block, first, states);
-    // Merging a lone part would change no bit of it.
+    // Combining a lone split would change no bit of it.
     if (count_within(reach, first) < keys) {
-      const PartMerger merger(kernels_, block.all_rows(), problem_.shape.dim_v);
-      merger.add(states);
-      while (++part < parts.count()) {
-        if (count_within(reach, parts[part]) == 0) continue;
-        run_kernel(block, parts[part], states);
-        merger.add(states);
+      const Combiner combiner(kernels_, block.all_rows(), problem_.shape.dim_v);
+      combiner.add(states);
+      while (++split < splits.count()) {
+        if (count_within(reach, splits[split]) == 0) continue;
+        run_kernel(block, splits[split], states);
+        combiner.add(states);
       }
-      merger.write(states);
+      combiner.write(states);
     }
     write_rows(block, {0, block.all_rows()}, states);
   }
 
-  RowStates<float> spread_states(const SpreadBlock& spread, int32_t slot) const {
-    return {spread_states_ + spread.first_float + (slot * spread.part_floats), problem_.shape.dim_v};
+  RowStates<float> spread_states(const SpreadBlock& spread, int32_t partial) const {
+    return {spread_states_ + spread.first_float + (partial * spread.partial_floats), problem_.shape.dim_v};
   }
 
-  void run_part(const Task& task) const {
+  void run_split(const Task& task) const {
     const Block& block = task.block;
-    run_kernel(block, KeyParts(problem_, block.sequence_index, *block.sequence)[task.part],
-               spread_states(schedule_.spreads[task.spread], task.slot));
+    run_kernel(block, KeySplits(problem_, block.sequence_index, *block.sequence)[task.split],
+               spread_states(schedule_.spreads[task.spread], task.partial));
   }
 
-  void merge(const Merge& task) const {
+  void combine(const Combine& task) const {
     const SpreadBlock& spread = schedule_.spreads[task.spread];
-    const PartMerger merger(kernels_, task.rows.count, problem_.shape.dim_v);
-    for (int32_t slot = 0; slot < spread.parts; ++slot) merger.add(spread_states(spread, slot).from(task.rows.first));
-    merger.write(own_states());
+    const Combiner combiner(kernels_, task.rows.count, problem_.shape.dim_v);
+    for (int32_t partial = 0; partial < spread.splits; ++partial)
+      combiner.add(spread_states(spread, partial).from(task.rows.first));
+    combiner.write(own_states());
     write_rows(spread.block, task.rows, own_states());
   }
 
@@ -200,9 +200,9 @@ class Attention {
         prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
       }
       const auto [query, head] = block.place(kv_head, row);
-      const core::RowResult result = core::finish_row({states.row_max(index), states.sum(index)}, sink_logit(head));
+      const core::RowResult result = core::finish_row({states.row_max(index), states.row_sum(index)}, sink_logit(head));
       void* out = problem_.out.row(span.outer, span.start + query, head);
-      if (states.sum(index) == 0.0F) {
+      if (states.row_sum(index) == 0.0F) {
         clear(out);
       } else {
         kernels_.store_floats(states.values(index), result.factor * scale, problem_.shape.dim_v, out,

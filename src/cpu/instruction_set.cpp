@@ -67,17 +67,17 @@ bool has_lines_of_bfloat16(const core::Problem& problem) {
 
 MiddleKernel one_tile_kernel(const core::Problem& problem) {
   if (!has_lines_of_bfloat16(problem)) return {};
-  return {&amx::kOneTile, kLeastOneTileRows};
+  return {&amx::kOneTile, kMinOneTileRows};
 }
 
 MiddleKernel banded_kernel(const core::Problem& problem) {
   if (!has_lines_of_bfloat16(problem)) return {};
-  return {&avx512_bf16::kBandedRows, kLeastBandedRows};
+  return {&avx512_bf16::kBandedRows, kMinBandedRows};
 }
 
 MiddleKernel one_panel_kernel(const core::Problem& problem) {
-  if (!dims_are_multiples(problem.shape, kSlabChannels)) return {};
-  return {&avx2::kOnePanel, kLeastOnePanelRows};
+  if (!dims_are_multiples(problem.shape, kSubtileChannels)) return {};
+  return {&avx2::kOnePanel, kMinOnePanelRows};
 }
 #endif
 

@@ -14,15 +14,15 @@ inline constexpr int kMaxDim = core::kLargestDim;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 inline constexpr int kLineNumbers = kLineBytes / sizeof(uint16_t);  // in BF16
-// Enough rows to hide the cost of widening K and V, and few enough for their queries and sums to stay in L2.
+// Enough rows to hide the cost of converting K and V, and few enough for their queries and accumulators to stay in L2.
 inline constexpr int kMaxBlockRows = 288;
 // Rows per KV head for the banded kernel. With fewer, memory is the limit, and the few-rows kernel draws more from it.
-inline constexpr int kLeastBandedRows = 5;
-inline constexpr int kMostBandedRows = 16;
-inline constexpr int kLeastOneTileRows = 8;  // likewise, on AMX
+inline constexpr int kMinBandedRows = 5;
+inline constexpr int kMaxBandedRows = 16;
+inline constexpr int kMinOneTileRows = 8;  // likewise, on AMX
 // For the one-panel kernel. With fewer rows, its idle lanes cost more than it gains on the few-rows kernel.
-inline constexpr int kLeastOnePanelRows = 14;
-inline constexpr int kSlabChannels = 16;  // its dims are multiples of this
+inline constexpr int kMinOnePanelRows = 14;
+inline constexpr int kSubtileChannels = 16;  // that kernel's dims are multiples of this
 // Rows that lie a token apart defeat the hardware's prefetchers, so a loop that copies them asks this far ahead.
 inline constexpr int kRowsAhead = 8;
 
@@ -36,7 +36,7 @@ using Interrupt = const volatile int32_t*;
 // Throws core::Error. It is not inline, so that no kernel compiles it for its own instruction set.
 [[noreturn]] void fail_as_interrupted();
 
-// A sequence has len_q x group rows for each KV head: the query heads of a group are adjacent rows.
+// A sequence has len_q x gqa_ratio rows for each KV head: the query heads that share it are adjacent rows.
 struct RowPlace {
   int32_t query;
   int32_t head;
@@ -56,9 +56,9 @@ struct Block {
   HEEDFUL_RULE int32_t all_rows() const { return kv_heads * rows; }
 
   HEEDFUL_RULE RowPlace place(int32_t kv_head, int32_t row) const {
-    const int32_t group = problem->shape.gqa_ratio();
+    const int32_t gqa_ratio = problem->shape.gqa_ratio();
     const int64_t index = first_row + row;
-    return {static_cast<int32_t>(index / group), (kv_head * group) + static_cast<int32_t>(index % group)};
+    return {static_cast<int32_t>(index / gqa_ratio), (kv_head * gqa_ratio) + static_cast<int32_t>(index % gqa_ratio)};
   }
 
   // In q, the output or the LSE.
@@ -85,8 +85,8 @@ HEEDFUL_RULE int32_t count_within(const core::VisibleKeys& keys, core::KeyRange 
   return overlap(keys.sinks, range).size() + overlap(keys.window, range).size();
 }
 
-// The softmaxes of a block's rows over some keys, KV head by KV head. A row is its sum of exp(score - reference) x
-// value, then a cache line that holds the two numbers of a core::SoftmaxState.
+// The softmaxes of a block's rows over some keys, KV head by KV head. A row is its accumulator, the sum of
+// exp(score - row_max) x value, then a cache line that holds the two numbers of a core::SoftmaxState.
 template <class Real>
 struct RowStates {
   Real* data;
@@ -97,7 +97,7 @@ struct RowStates {
   HEEDFUL_RULE Real* values(int64_t row) const { return data + (row * stride()); }
   HEEDFUL_RULE RowStates from(int64_t row) const { return {values(row), static_cast<int>(padded_dim)}; }
   HEEDFUL_RULE Real& row_max(int64_t row) const { return values(row)[padded_dim]; }
-  HEEDFUL_RULE Real& sum(int64_t row) const { return values(row)[padded_dim + 1]; }
+  HEEDFUL_RULE Real& row_sum(int64_t row) const { return values(row)[padded_dim + 1]; }
 };
 
 // One row of channels, rotated, divided and rounded once, in that order.
@@ -116,8 +116,8 @@ struct BlockKernel {
   const char* name;
   int32_t panel_rows;         // a block of several queries starts at a multiple of this
   int32_t row_multiple;       // each KV head's rows take the room of a multiple of this
-  int32_t block_rows;         // the most, over all its KV heads
-  int32_t held_keys;          // that it takes through all those heads before it goes on
+  int32_t block_rows;         // the most rows of a block, over all its KV heads
+  int32_t held_keys;          // the keys that it takes through all those heads before it goes on
   int32_t memory_bound_rows;  // with at most this many rows per KV head, it waits on memory
   size_t scratch_bytes;       // aligned to a cache line, zeroed before its first use, and used by no other kernel
   // Writes the states of the block's rows over those of `keys` that they see.
@@ -139,10 +139,10 @@ constexpr BlockKernel block_kernel(const char* name) {
           }};
 }
 
-// A kernel that takes sequences with from `least_rows` to its panel's rows per KV head, in place of the other two.
+// A kernel that takes sequences with from `min_rows` to its panel's rows per KV head, in place of the other two.
 struct MiddleKernel {
   const BlockKernel* kernel = nullptr;
-  int32_t least_rows = 0;
+  int32_t min_rows = 0;
 };
 
 struct Kernels {
@@ -154,8 +154,8 @@ struct Kernels {
   // The float side of these two has room for `count` rounded up to kLineFloats.
   void (*load_floats)(const void* from, core::DType type, int64_t stride, int count, float* to);
   void (*store_floats)(const float* from, float factor, int count, void* to, core::DType type);
-  // total = total x old_weight + part x new_weight
-  void (*merge_row)(double* total, double old_weight, const float* part, double new_weight, int count);
+  // total = total x old_weight + partial x new_weight
+  void (*merge_row)(double* total, double old_weight, const float* partial, double new_weight, int count);
   void (*transfer_row)(const RowTransfer& transfer);
 };
 

@@ -83,18 +83,18 @@ void pack_block(const Kernels& kernels, const core::PackProblem& problem, int32_
   const int32_t first_token = (index * kBlockTokens) - problem.offset;  // of the source
   block.load(-first_token);
   const DType type = problem.source.dtype;
-  std::array<float, core::kMaxPackedDim> turned{};  // in the source's type
+  std::array<float, core::kMaxPackedDim> rotated{};  // in the source's type
   std::array<float, core::kMaxPackedDim> row{};
   for (int32_t token = core::max(first_token, 0); token < problem.length(outer) && token - first_token < kBlockTokens;
        ++token) {
     kernels.transfer_row({.from = problem.source.row(outer, token, head),
-                          .to = turned.data(),
+                          .to = rotated.data(),
                           .from_type = type,
                           .to_type = type,
                           .dim = problem.dim,
                           .rotary = problem.rotary ? &problem.rotary : nullptr,
                           .position = problem.position(outer, token)});
-    kernels.load_floats(turned.data(), type, 1, problem.dim, row.data());
+    kernels.load_floats(rotated.data(), type, 1, problem.dim, row.data());
     for (int32_t channel = 0; channel < problem.dim; ++channel) block.at(token - first_token, channel) = row[channel];
   }
   block.store();

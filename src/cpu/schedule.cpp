@@ -12,22 +12,22 @@ namespace {
 
 // A sequence on its own should give this many tasks, to fill a large machine,
 constexpr int64_t kWantedTasks = 128;
-// counting on blocks of this many rows, the fewest that hide the cost of widening K and V,
-constexpr int32_t kLeastBlockRows = 96;
-// and on parts of this many keys, the fewest that hide the cost of starting and merging one. That grows with the rows.
-constexpr int32_t kLeastPartKeys = 512;
-constexpr int32_t kLeastPartKeysOfManyRows = 2048;
-// Parts are merged in double precision, so this bounds the rounding error of FP32 sums at any length.
-constexpr int32_t kMostPartKeys = 8192;
+// counting on blocks of this many rows, the fewest that hide the cost of converting K and V,
+constexpr int32_t kMinBlockRows = 96;
+// and on splits of this many keys, the fewest that hide the cost of starting and combining one, which grows with rows.
+constexpr int32_t kMinSplitKeys = 512;
+constexpr int32_t kMinSplitKeysOfManyRows = 2048;
+// Partials are combined in double precision, so this bounds the rounding error of FP32 sums at any length.
+constexpr int32_t kMaxSplitKeys = 8192;
 
 // With this many tasks each, threads finish at nearly the same time.
 constexpr double kTasksPerThread = 8;
-// Past this many floats of waiting states, blocks are no longer spread.
-constexpr size_t kMostSpreadFloats = size_t{4} << 20;
-// A few microseconds of merging.
-constexpr size_t kMergeFloats = 8192;
-// Of K and V, over all the heads of a block. Two tiles must fit in L2.
-constexpr int kMostTileBytes = 512 << 10;
+// Past this many floats of waiting partials, blocks are no longer spread.
+constexpr size_t kMaxSpreadFloats = size_t{4} << 20;
+// A combine task reads about this many floats, which takes a few microseconds.
+constexpr size_t kCombineFloats = 8192;
+// The limit on a tile of K and V, over all the heads of a block. Two tiles must fit in L2.
+constexpr int kMaxTileBytes = 512 << 10;
 
 int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.gqa_ratio(); }
 
@@ -64,44 +64,45 @@ class Scheduler {
   }
 
   // Heads are read together only where a token's are adjacent.
-  int32_t most_heads(const BlockKernel& kernel, int32_t rows) const {
+  int32_t max_heads(const BlockKernel& kernel, int32_t rows) const {
     const core::Shape& shape = problem_.shape;
     if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
     const int32_t padded_rows = core::round_up(rows, kernel.row_multiple);
-    return std::clamp(kMostTileBytes / kernel.held_keys / std::max(bytes, 1), 1, kernel.block_rows / padded_rows);
+    return std::clamp(kMaxTileBytes / kernel.held_keys / std::max(bytes, 1), 1, kernel.block_rows / padded_rows);
   }
 
-  // How many threads one part of a sequence must keep busy, where `share` of it makes a task of the right size.
-  static double threads_for_part(double share) {
+  // How many threads one split of a sequence must keep busy, where `fraction` of it makes a task of the right size.
+  static double threads_for_split(double fraction) {
     constexpr double kRoundingMargin = 1.001;
-    return kRoundingMargin / (share * kTasksPerThread);
+    return kRoundingMargin / (fraction * kTasksPerThread);
   }
 
   // Half of each token is read at little more than two thirds of the speed of the whole. So where memory is the limit,
-  // heads are parted only for threads that would otherwise have no task at all.
-  double wanted_heads(const BlockKernel& kernel, int32_t rows, double share) const {
+  // heads are divided only for threads that would otherwise have no task at all.
+  double wanted_heads(const BlockKernel& kernel, int32_t rows, double fraction) const {
     const double heads = problem_.shape.kv_heads;
-    if (rows > kernel.memory_bound_rows) return share * heads;
-    return std::ceil(heads / std::max(std::floor(threads_for_part(share)), 1.0));
+    if (rows > kernel.memory_bound_rows) return fraction * heads;
+    return std::ceil(heads / std::max(std::floor(threads_for_split(fraction)), 1.0));
   }
 
-  // The size of the fewest equal pieces of `count` that are at most `most`, and if possible at most `wanted`.
-  static int32_t even_share(int64_t count, double wanted, int32_t least, int32_t most) {
-    const auto limit = static_cast<int64_t>(std::clamp<double>(wanted, least, most));
+  // The size of the fewest equal pieces of `count` that are at most `upper`, and if possible at most `wanted`.
+  static int32_t even_size(int64_t count, double wanted, int32_t lower, int32_t upper) {
+    const auto limit = static_cast<int64_t>(std::clamp<double>(wanted, lower, upper));
     return static_cast<int32_t>(core::ceil_div(count, core::ceil_div(count, limit)));
   }
 
-  // Of a KV head with more than a panel. A block has under kLeastBlockRows only for threads that would otherwise idle.
-  int32_t rows_per_block(int32_t panel, int32_t len_q, double share) const {
+  // This serves a KV head with more than a panel of rows. A block has under kMinBlockRows only for threads that would
+  // otherwise idle.
+  int32_t rows_per_block(int32_t panel, int32_t len_q, double fraction) const {
     const core::Shape& shape = problem_.shape;
     const int64_t rows = row_count(shape, len_q);
     const int64_t panels = core::ceil_div<int64_t>(rows, panel);
-    const double wanted = share * shape.kv_heads * static_cast<double>(panels);
-    const int32_t usual = panel * even_share(panels, wanted, kLeastBlockRows / panel, kMaxBlockRows / panel);
+    const double wanted = fraction * shape.kv_heads * static_cast<double>(panels);
+    const int32_t usual = panel * even_size(panels, wanted, kMinBlockRows / panel, kMaxBlockRows / panel);
 
-    const int64_t threads = std::max<int64_t>(static_cast<int64_t>(threads_for_part(share)) / shape.kv_heads, 1);
+    const int64_t threads = std::max<int64_t>(static_cast<int64_t>(threads_for_split(fraction)) / shape.kv_heads, 1);
     // The keys that a panel's rows see between them affect their bits, but a lone query's rows all see the same.
     const int64_t multiple = len_q == 1 ? kLineFloats : panel;
     return static_cast<int32_t>(std::min<int64_t>(usual, core::round_up(core::ceil_div(rows, threads), multiple)));
@@ -110,10 +111,10 @@ class Scheduler {
   void add_sequence(int32_t index) {
     const core::Shape& shape = problem_.shape;
     const core::Sequence& sequence = sequences_[index];
-    const KeyParts parts(problem_, index, sequence);
+    const KeySplits splits(problem_, index, sequence);
     const int64_t rows = row_count(shape, sequence.len_q);
-    // The share of one part of the sequence that makes a task of the right size.
-    const double share = grain_ * std::max(parts.count(), 1) / sequence_cost(sequence);
+    // The fraction of one split of the sequence that makes a task of the right size.
+    const double fraction = grain_ * std::max(splits.count(), 1) / sequence_cost(sequence);
 
     int32_t block_heads = 1;
     int32_t block_rows = 0;
@@ -121,9 +122,9 @@ class Scheduler {
     if (rows <= kernel.panel_rows) {
       block_rows = static_cast<int32_t>(rows);
       block_heads =
-          even_share(shape.kv_heads, wanted_heads(kernel, block_rows, share), 1, most_heads(kernel, block_rows));
+          even_size(shape.kv_heads, wanted_heads(kernel, block_rows, fraction), 1, max_heads(kernel, block_rows));
     } else {
-      block_rows = rows_per_block(kernel.panel_rows, sequence.len_q, share);
+      block_rows = rows_per_block(kernel.panel_rows, sequence.len_q, fraction);
     }
 
     for (int64_t head = 0; head < shape.kv_heads; head += block_heads) {
@@ -135,12 +136,12 @@ class Scheduler {
                    .first_kv_head = static_cast<int32_t>(head),
                    .kv_heads = static_cast<int32_t>(std::min<int64_t>(block_heads, shape.kv_heads - head)),
                    .rows = static_cast<int32_t>(std::min<int64_t>(block_rows, rows - row))},
-                  parts);
+                  splits);
       }
     }
   }
 
-  void add_block(const Block& block, const KeyParts& parts) {
+  void add_block(const Block& block, const KeySplits& splits) {
     const core::VisibleKeys reach = block.reach(0, block.rows - 1);
     const auto cost = [&](core::KeyRange keys) {
       return cost_of(problem_.shape, block.kv_heads, block.rows, count_within(reach, keys));
@@ -148,32 +149,33 @@ class Scheduler {
     const double whole_cost = cost({0, block.sequence->len_k});
 
     SpreadBlock spread{.block = block, .first_float = schedule_.spread_floats};
-    spread.part_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.all_rows();
+    spread.partial_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.all_rows();
     if (whole_cost > grain_) {
-      for (int32_t part = 0; part < parts.count(); ++part) spread.parts += count_within(reach, parts[part]) > 0 ? 1 : 0;
+      for (int32_t split = 0; split < splits.count(); ++split)
+        spread.splits += count_within(reach, splits[split]) > 0 ? 1 : 0;
     }
-    const size_t floats = spread.first_float + (spread.parts * spread.part_floats);
-    if (spread.parts < 2 || floats > kMostSpreadFloats) {
+    const size_t floats = spread.first_float + (spread.splits * spread.partial_floats);
+    if (spread.splits < 2 || floats > kMaxSpreadFloats) {
       schedule_.tasks.push_back({block, whole_cost});
       return;
     }
     const auto spread_index = static_cast<int32_t>(schedule_.spreads.size());
-    for (int32_t part = 0, slot = 0; part < parts.count(); ++part) {
-      if (count_within(reach, parts[part]) == 0) continue;
-      schedule_.tasks.push_back({block, cost(parts[part]), spread_index, part, slot++});
+    for (int32_t split = 0, partial = 0; split < splits.count(); ++split) {
+      if (count_within(reach, splits[split]) == 0) continue;
+      schedule_.tasks.push_back({block, cost(splits[split]), spread_index, split, partial++});
     }
     schedule_.spreads.push_back(spread);
     schedule_.spread_floats = floats;
-    add_merges(spread_index);
+    add_combines(spread_index);
   }
 
-  void add_merges(int32_t spread_index) {
+  void add_combines(int32_t spread_index) {
     const SpreadBlock& spread = schedule_.spreads[spread_index];
     const int32_t rows = spread.block.all_rows();
-    const auto merges = static_cast<int32_t>(core::ceil_div(spread.parts * spread.part_floats, kMergeFloats));
-    const int32_t each = core::ceil_div(rows, merges);
+    const auto combines = static_cast<int32_t>(core::ceil_div(spread.splits * spread.partial_floats, kCombineFloats));
+    const int32_t each = core::ceil_div(rows, combines);
     for (int32_t first = 0; first < rows; first += each) {
-      schedule_.merges.push_back({spread_index, {first, std::min(each, rows - first)}});
+      schedule_.combines.push_back({spread_index, {first, std::min(each, rows - first)}});
     }
   }
 
@@ -186,28 +188,28 @@ class Scheduler {
 
 }  // namespace
 
-KeyParts::KeyParts(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence)
+KeySplits::KeySplits(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence)
     : reach_(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k)),
       keys_(reach_.sinks.size() + reach_.window.size()) {
   if (keys_ == 0) return;
   const core::Scheduling& scheduling = problem.scheduling;
-  int64_t parts = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;
-  if (parts == 0) {
-    const int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kLeastBlockRows);
-    const int32_t most_parts = keys_ / (row_blocks > 1 ? kLeastPartKeysOfManyRows : kLeastPartKeys);
-    parts = std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), most_parts);
+  int64_t splits = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;
+  if (splits == 0) {
+    const int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kMinBlockRows);
+    const int32_t max_splits = keys_ / (row_blocks > 1 ? kMinSplitKeysOfManyRows : kMinSplitKeys);
+    splits = std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), max_splits);
   }
-  parts = std::max<int64_t>(parts, core::ceil_div(keys_, kMostPartKeys));
-  part_keys_ = core::round_up(static_cast<int32_t>(core::ceil_div<int64_t>(keys_, parts)), kLineFloats);
-  count_ = core::ceil_div(keys_, part_keys_);
+  splits = std::max<int64_t>(splits, core::ceil_div(keys_, kMaxSplitKeys));
+  split_keys_ = core::round_up(static_cast<int32_t>(core::ceil_div<int64_t>(keys_, splits)), kLineFloats);
+  count_ = core::ceil_div(keys_, split_keys_);
 }
 
-core::KeyRange KeyParts::operator[](int32_t part) const {
-  const int32_t first = part * part_keys_;
-  return {nth_key(first), nth_key(first + std::min(part_keys_, keys_ - first) - 1) + 1};
+core::KeyRange KeySplits::operator[](int32_t split) const {
+  const int32_t first = split * split_keys_;
+  return {nth_key(first), nth_key(first + std::min(split_keys_, keys_ - first) - 1) + 1};
 }
 
-int32_t KeyParts::nth_key(int32_t n) const {
+int32_t KeySplits::nth_key(int32_t n) const {
   const int32_t sinks = reach_.sinks.size();
   return n < sinks ? reach_.sinks.begin + n : reach_.window.begin + (n - sinks);
 }
@@ -215,7 +217,7 @@ int32_t KeyParts::nth_key(int32_t n) const {
 const BlockKernel& kernel_for(const Kernels& kernels, const core::Shape& shape, int32_t len_q) {
   const int64_t rows = row_count(shape, len_q);
   const MiddleKernel& middle = kernels.for_middle_rows;
-  if (middle.kernel != nullptr && rows >= middle.least_rows && rows <= middle.kernel->panel_rows) return *middle.kernel;
+  if (middle.kernel != nullptr && rows >= middle.min_rows && rows <= middle.kernel->panel_rows) return *middle.kernel;
   return *(rows <= kernels.few_rows ? kernels.for_few_rows : kernels.for_many_rows);
 }
 

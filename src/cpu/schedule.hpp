@@ -1,8 +1,8 @@
 // Divides a call into tasks for the threads.
 //
-// Only the cut of a sequence's keys into parts affects the bits of its result, and that depends on the sequence alone.
-// How rows and heads are grouped, and whether one thread runs a block's parts or several do, is then free to follow the
-// batch and the thread count.
+// Only the way in which a sequence's keys are split affects the bits of its result, and that depends on the sequence
+// alone. How rows and heads are grouped, and whether one thread runs a block's splits or several do, is then free to
+// follow the batch and the thread count.
 #pragma once
 
 #include <cstddef>
@@ -14,30 +14,30 @@
 
 namespace heedful::cpu {
 
-// A sequence's reachable keys, cut into parts of equal size. Each has a softmax of its own; they are merged in order.
-class KeyParts {
+// A sequence's reachable keys, in splits of equal size. Each has a softmax of its own; they are combined in order.
+class KeySplits {
  public:
-  KeyParts(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence);
+  KeySplits(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence);
 
   int32_t count() const { return count_; }
-  // It may span the gap between the sink tokens and the window.
-  core::KeyRange operator[](int32_t part) const;
+  // A split may span the gap between the sink tokens and the window.
+  core::KeyRange operator[](int32_t split) const;
 
  private:
   int32_t nth_key(int32_t n) const;
 
   core::VisibleKeys reach_;
   int32_t keys_ = 0;
-  int32_t part_keys_ = 0;
+  int32_t split_keys_ = 0;
   int32_t count_ = 0;
 };
 
-// A block whose parts are tasks of their own. Their states wait in a shared buffer until all have ended.
+// A block whose splits are tasks of their own. Their partials wait in a shared buffer until all have ended.
 struct SpreadBlock {
   Block block;
-  int32_t parts = 0;
+  int32_t splits = 0;
   size_t first_float = 0;
-  size_t part_floats = 0;
+  size_t partial_floats = 0;
 };
 
 struct RowRange {
@@ -45,8 +45,9 @@ struct RowRange {
   int32_t count;
 };
 
-// The parts lie in other cores' caches, so one thread would be slow to merge a whole block.
-struct Merge {
+// A task that combines some of a block's rows. The partials lie in other cores' caches, so one thread would be slow to
+// combine a whole block.
+struct Combine {
   int32_t spread;  // an index into Schedule::spreads
   RowRange rows;   // counted over all the block's KV heads
 };
@@ -57,15 +58,15 @@ struct Task {
   Block block;
   double cost = 0;
   int32_t spread = kWhole;  // an index into Schedule::spreads
-  int32_t part = 0;         // if spread: which part of the sequence,
-  int32_t slot = 0;         // and which of those that the block sees
+  int32_t split = 0;        // if spread: which split of the sequence,
+  int32_t partial = 0;      // and which of those that the block sees
 };
 
 struct Schedule {
   int32_t threads = 1;
   std::vector<Task> tasks;  // the longest first
   std::vector<SpreadBlock> spreads;
-  std::vector<Merge> merges;  // after all tasks
+  std::vector<Combine> combines;  // after all tasks
   size_t spread_floats = 0;
 };
 

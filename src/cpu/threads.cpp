@@ -19,7 +19,7 @@ namespace heedful::cpu {
 namespace {
 
 // About ten microseconds of one core: less is not worth handing to another.
-constexpr double kLeastSharedCost = 400e3;
+constexpr double kMinSharedCost = 400e3;
 
 std::atomic<int32_t> chosen_threads{0};
 
@@ -71,7 +71,7 @@ int32_t thread_count() {
 
 void set_thread_count(int32_t threads) { chosen_threads.store(threads, std::memory_order_relaxed); }
 
-int32_t threads_for(double cost) { return cost < 2 * kLeastSharedCost ? 1 : thread_count(); }
+int32_t threads_for(double cost) { return cost < 2 * kMinSharedCost ? 1 : thread_count(); }
 
 void run_tasks(int64_t count, int32_t threads, const std::function<void(int64_t)>& run) {
   if (threads == 1 || count <= 1) {
@@ -101,7 +101,7 @@ void run_tasks(int64_t count, int32_t threads, const std::function<void(int64_t)
 
 void run_tokens(const core::HeadTensor& tensor, double token_cost, const std::function<void(int32_t, int32_t)>& run) {
   const int64_t count = int64_t{tensor.outers} * tensor.tokens;
-  const auto step = static_cast<int64_t>(kLeastSharedCost / std::max(token_cost, 1.0)) + 1;
+  const auto step = static_cast<int64_t>(kMinSharedCost / std::max(token_cost, 1.0)) + 1;
   run_tasks(core::ceil_div(count, step), threads_for(static_cast<double>(count) * token_cost), [&](int64_t task) {
     for (int64_t index = task * step; index < std::min((task + 1) * step, count); ++index) {
       run(static_cast<int32_t>(index / tensor.tokens), static_cast<int32_t>(index % tensor.tokens));

@@ -9,8 +9,8 @@ target_link_libraries(heedful_tests PRIVATE heedful::heedful GTest::gtest_main)
 gtest_discover_tests(heedful_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(heedful_fuzz
-  fuzz/call.cpp fuzz/draw.cpp fuzz/elements.cpp fuzz/fuzz_test.cpp fuzz/openmp_order.cpp fuzz/reference.cpp
-  fuzz/spoil.cpp)
+  fuzz/call.cpp fuzz/corrupt.cpp fuzz/draw.cpp fuzz/elements.cpp fuzz/fuzz_test.cpp fuzz/openmp_order.cpp
+  fuzz/reference.cpp)
 target_compile_features(heedful_fuzz PRIVATE cxx_std_20)
 target_compile_options(heedful_fuzz PRIVATE -Og -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_fuzz PRIVATE heedful::heedful GTest::gtest_main ${CMAKE_DL_LIBS})

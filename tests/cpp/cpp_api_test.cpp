@@ -248,12 +248,12 @@ TEST(CppApi, MergesAnyNumberOfStates) {
   for (const int count : {1, 2, 16, 17, 100}) {
     Floats outs(count);
     Floats lses(count);
-    std::vector<State> parts;
+    std::vector<State> states;
     for (int index = 0; index < count; ++index) {
       outs[index] = static_cast<float>(index);
-      parts.push_back({{&outs[index], HEEDFUL_FLOAT32, {1, 1, 1}}, {&lses[index], HEEDFUL_FLOAT32, {1, 1}}});
+      states.push_back({{&outs[index], HEEDFUL_FLOAT32, {1, 1, 1}}, {&lses[index], HEEDFUL_FLOAT32, {1, 1}}});
     }
-    merge_states(parts, parts[0]);
+    merge_states(states, states[0]);
     EXPECT_NEAR(outs[0], (count - 1) / 2.0, 1e-4);
     EXPECT_NEAR(lses[0], std::log(count), 1e-5);
   }

@@ -41,7 +41,7 @@ class CpuSchedule : public testing::TestWithParam<int32_t> {
   }
 
   // Of the time until the last task ends, if each goes to the first thread that is free.
-  double busy_share(const Call& call) {
+  double busy_fraction(const Call& call) {
     std::vector<double> ends(call.threads);
     for (const Task& task : tasks_of(call)) *std::ranges::min_element(ends) += task.cost;
     return std::reduce(ends.begin(), ends.end()) / call.threads / std::ranges::max(ends);
@@ -55,8 +55,8 @@ class CpuSchedule : public testing::TestWithParam<int32_t> {
 TEST_P(CpuSchedule, ALoneQueryWithManyHeadsKeepsEveryThreadBusy) {
   for (const Call call : {Call{2, 128, 2048}, Call{4, 128, 2048}, Call{8, 128, 2048}, Call{8, 128, 4096},
                           Call{16, 128, 4096}, Call{32, 128, 8192}, Call{4, 64, 512}, Call{16, 256, 1024}}) {
-    EXPECT_GT(busy_share(call), 0.8) << call.threads << " threads, " << call.heads << " heads, " << call.len_k
-                                     << " keys";
+    EXPECT_GT(busy_fraction(call), 0.8) << call.threads << " threads, " << call.heads << " heads, " << call.len_k
+                                        << " keys";
   }
 }
 

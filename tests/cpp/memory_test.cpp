@@ -12,7 +12,7 @@ namespace heedful::test {
 namespace {
 
 constexpr ExpectRefusal invalid{&Step::attend, HEEDFUL_INVALID_ARGUMENT};
-constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
 TEST(Overlap, IsRefusedForWhateverIsWritten) {
   invalid("out: is written, but overlaps q", [](Step& s) { s.args.out = s.args.q; });
@@ -118,8 +118,8 @@ struct Limit : testing::Test {
 };
 
 TEST_F(Limit, OfTokens) {
-  EXPECT_TRUE(succeeded(explain({1, kMostTokens, 1, 8}, {1, kMostTokens, 1, 8})));
-  EXPECT_TRUE(failed(explain({1, 1, 1, 8}, {1, kMostTokens + 1, 1, 8}), HEEDFUL_INVALID_ARGUMENT, "k: got shape"));
+  EXPECT_TRUE(succeeded(explain({1, kMaxTokens, 1, 8}, {1, kMaxTokens, 1, 8})));
+  EXPECT_TRUE(failed(explain({1, 1, 1, 8}, {1, kMaxTokens + 1, 1, 8}), HEEDFUL_INVALID_ARGUMENT, "k: got shape"));
   EXPECT_TRUE(failed(explain({1 << 16, 1 << 15, 1, 8}, {1 << 16, 1, 1, 8}), HEEDFUL_INVALID_ARGUMENT, "q: got shape"));
 }
 

@@ -1,4 +1,4 @@
-// A small, valid serving step on the CPU, for tests to vary or spoil.
+// A small, valid serving step on the CPU, for tests to vary or corrupt.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -92,14 +92,14 @@ testing::AssertionResult succeeded(heedful_status status);
 // `beginning` is how the message must begin: the argument's name, and then what came.
 testing::AssertionResult failed(heedful_status status, heedful_status expected, std::string_view beginning);
 
-// Expects that, after `spoil`, the operation fails in this way and writes nothing.
+// Expects that, after `corrupt`, the operation fails in this way and writes nothing.
 template <class AnyStep>
 struct ExpectRefusalOf {
-  void operator()(std::string_view beginning, void (*spoil)(AnyStep&),
+  void operator()(std::string_view beginning, void (*corrupt)(AnyStep&),
                   std::source_location place = std::source_location::current()) const {
     const testing::ScopedTrace trace(place.file_name(), static_cast<int>(place.line()), "this case");
     AnyStep step;
-    spoil(step);
+    corrupt(step);
     const Arena before = step;
     EXPECT_TRUE(failed((step.*operation)(), status, beginning));
     EXPECT_TRUE(step.contents() == before.contents()) << "it wrote before it failed";

@@ -12,10 +12,10 @@ from harness.memory import bits
 from harness.values import draw_values
 
 PROMPT = Case([(200, 333)], heads=2, kv_heads=1)
-STEP = Case([(1, 700), (1, 130), (2, 33)], heads=8, kv_heads=2, q_form="packed", k_form="paged")
+STEP = Case([(1, 700), (1, 130), (2, 33)], heads=8, kv_heads=2, q_form="varlen", k_form="paged")
 MLA_STEP = MlaCase([(1, 700), (1, 65)], k_form="paged", page_size=64)
 # Two right kernels differ by as much as each errs. The same kernel must agree with itself better than that.
-MOST_OF_ERROR = 0.5
+MAX_FRACTION_OF_ERROR = 0.5
 
 
 def cases(backend):
@@ -27,7 +27,7 @@ def cases(backend):
         "prefill, dim 256": PROMPT.but(dim=256),
         "prefill, score terms": PROMPT.but(softcap=5.0, alibi_slopes="h", mask="qk"),
         "prefill, FP8 cache": PROMPT.but(kv_dtype=E4M3),
-        "prefill, narrow sums": PROMPT.but(dtype=E4M3) if is_hopper else PROMPT.but(dtype=FP16, accumulate="fp16"),
+        "prefill, short sums": PROMPT.but(dtype=E4M3) if is_hopper else PROMPT.but(dtype=FP16, accumulate="fp16"),
         "decode": STEP,
         "decode, FP8 cache": STEP.but(kv_dtype=E4M3),
         "decode, rotary": STEP.but(rotary=RotaryCase(keys="all")),
@@ -56,8 +56,8 @@ def record(backend, path):
 
 
 def compare(backend, path):
-    multiprocessors, shared_kb, recorded = torch.load(path)
-    gpu = simulator.Gpu(simulator.GPUS[backend.name].capability, multiprocessors, shared_kb)
+    sms, shared_kb, recorded = torch.load(path)
+    gpu = simulator.Gpu(simulator.GPUS[backend.name].capability, sms, shared_kb)
     print(f"{backend.name:28}{'same bits':>12}{'difference / error':>20}{'LSE difference':>16}")
     failures = []
     for name, real in recorded.items():
@@ -68,8 +68,8 @@ def compare(backend, path):
         print(f"{name:28}{same:12.2%}{share:20.3f}{float((simulated['lse'] - real['lse']).abs().max()):16.1e}")
         if simulated["work"] != real["work"]:
             failures.append(f"{name}: the GPU ran {real['work']}, and the simulator {simulated['work']}")
-        elif not share <= MOST_OF_ERROR:
-            failures.append(f"{name}: they differ by more than {MOST_OF_ERROR} of the GPU's own error")
+        elif not share <= MAX_FRACTION_OF_ERROR:
+            failures.append(f"{name}: they differ by more than {MAX_FRACTION_OF_ERROR} of the GPU's own error")
     sys.exit("\n".join(failures) or None)
 
 

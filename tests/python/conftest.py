@@ -16,7 +16,7 @@ GPU_BACKENDS = ("sm75", "sm80", "sm90")
 MLA_GPU_BACKENDS = (*GPU_BACKENDS, "sm100")  # for the tests in mla/
 QUICK_SEEDS = "0:150"
 HANG_SECONDS = 40
-MOST_KEPT_BYTES = 2**30  # of the GPU's memory, by a worker between tests: the others may need it
+MAX_KEPT_BYTES = 2**30  # of the GPU's memory, by a worker between tests: the others may need it
 _TERMINAL = pytest.StashKey[int]()
 
 
@@ -39,8 +39,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulated-gpu",
         type=simulator.Gpu.parse,
-        metavar="CAPABILITY,MULTIPROCESSORS,KB",
-        help="the simulated GPU and the shared memory of each multiprocessor (default: one that suits the back end)",
+        metavar="CAPABILITY,SMS,KB",
+        help="the simulated GPU and the shared memory of each SM (default: one that suits the back end)",
     )
     parser.addoption("--replays", type=int, default=600, help="how many graph replays each GPU back end gets")
 
@@ -173,7 +173,7 @@ def _guard_gpu(request):
         request.session.shouldstop = reason
     else:
         heedful.check_errors()
-        if WORKERS > 1 and torch.cuda.memory_reserved() > MOST_KEPT_BYTES:
+        if WORKERS > 1 and torch.cuda.memory_reserved() > MAX_KEPT_BYTES:
             torch.cuda.empty_cache()
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -11,7 +11,7 @@ from harness.memory import bits
 SIZES = {"k_form": "paged", "k_tokens": 2048, "causal": True}
 STEPS = {
     "decode": (Case([], heads=8, kv_heads=2, **SIZES), [1], 4),
-    "mixed": (Case([], heads=8, kv_heads=2, q_form="packed", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150], 4),
+    "mixed": (Case([], heads=8, kv_heads=2, q_form="varlen", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150], 4),
     "many_heads": (Case([], heads=47, kv_heads=1, **SIZES), [1], 4),
     "mla": (MlaCase([], heads=128, page_size=64, **SIZES), [1], 4),
     "mla_few_heads": (MlaCase([], heads=16, page_size=64, **SIZES), [1], 4),

@@ -9,7 +9,7 @@ import torch
 
 import heedful
 
-MOST_ERROR = 1e-2  # against the CPU; the suite has the real bounds
+MAX_ERROR = 1e-2  # against the CPU; the suite has the real bounds
 PAGE = 16
 
 
@@ -46,11 +46,11 @@ def mla(lengths, heads):
 
 def calls():
     offsets = integers([0, 200, 201, 300])
-    packed = [normal(300, heads, 64) for heads in (4, 2, 2)]
+    varlen = [normal(300, heads, 64) for heads in (4, 2, 2)]
     return {
         "causal prompt": prompt(128, causal=True),
         "softcap": prompt(256, softcap=30.0),
-        "ragged prompts": (heedful.attention, packed, {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}),
+        "ragged prompts": (heedful.attention, varlen, {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}),
         "many short prompts": (heedful.attention, [normal(170, 20, 4, 64)] * 3, {}),
         "prompt over an FP8 cache": step([200], queries=70, cache_type=torch.float8_e4m3fn),
         "prompts over long caches": step([3000, 2500], queries=40),
@@ -80,7 +80,7 @@ def main(backend):
         expected = function(*tensors, **options).float()
         error = float((out - expected).norm() / expected.norm())
         print(f"{name}: error {error:.1e}", flush=True)
-        assert error < MOST_ERROR
+        assert error < MAX_ERROR
 
 
 if __name__ == "__main__":

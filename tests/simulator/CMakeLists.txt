@@ -14,7 +14,7 @@ if(NOT HEEDFUL_CUTLASS_INCLUDE)
 endif()
 
 set(gemms cutlass/bfloat16.cu cutlass/float16_transposed.cu cutlass/fp8.cu cutlass/fp8_transposed.cu
-  cutlass/widening.cu)
+  cutlass/mixed_input.cu)
 add_executable(cutlass_gemms ${gemms} cutlass/gemms_test.cpp)
 target_include_directories(cutlass_gemms SYSTEM PRIVATE ${HEEDFUL_CUTLASS_INCLUDE})
 target_compile_definitions(cutlass_gemms PRIVATE NDEBUG)  # an assertion is a call, which is not simulated

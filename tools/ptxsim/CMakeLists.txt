@@ -18,7 +18,7 @@ add_library(ptxsim STATIC
   instructions/tcgen05.cpp
   instructions/tcgen05_mma.cpp
   instructions/wgmma.cpp
-  machine/block.cpp
+  machine/cta.cpp
   machine/chip_memory.cpp
   machine/machine.cpp
   machine/rendezvous.cpp

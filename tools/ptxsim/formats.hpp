@@ -1,4 +1,4 @@
-// The narrow floating-point formats, from their definitions.
+// The 16-bit and 8-bit floating-point formats, from their definitions.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,11 @@
 namespace ptxsim {
 
 template <class Storage, int kFractionBits, uint32_t kLargest, bool kHasInfinity>
-struct NarrowFloat {
+struct SmallFloat {
   using Bits = Storage;
   static constexpr int kWidth = 8 * sizeof(Bits);
 
-  static float widen(Bits bits) {
+  static float to_float(Bits bits) {
     const uint32_t size = bits & kSizeMask;
     const uint32_t moved = size << (kFloatFractionBits - kFractionBits);
     const auto finite = std::bit_cast<uint32_t>(std::bit_cast<float>(moved) * power_of_two(kFloatBias - kBias));
@@ -45,15 +45,15 @@ struct NarrowFloat {
   }
 };
 
-using Float16 = NarrowFloat<uint16_t, 10, 0x7BFF, true>;
-using BFloat16 = NarrowFloat<uint16_t, 7, 0x7F7F, true>;
-using E5M2 = NarrowFloat<uint8_t, 2, 0x7B, true>;
-using E4M3 = NarrowFloat<uint8_t, 3, 0x7E, false>;
+using Float16 = SmallFloat<uint16_t, 10, 0x7BFF, true>;
+using BFloat16 = SmallFloat<uint16_t, 7, 0x7F7F, true>;
+using E5M2 = SmallFloat<uint8_t, 2, 0x7B, true>;
+using E4M3 = SmallFloat<uint8_t, 3, 0x7E, false>;
 
 // Element `index` of those packed in a register, the first in the lowest bits.
 template <class Format>
 float unpack(uint32_t word, int index) {
-  return Format::widen(static_cast<typename Format::Bits>(word >> (index * Format::kWidth)));
+  return Format::to_float(static_cast<typename Format::Bits>(word >> (index * Format::kWidth)));
 }
 
 template <class Format>

@@ -9,8 +9,8 @@
 extern "C" {
 #pragma GCC visibility push(default)
 
-// Returns the new GPU's index. `capability` is 90 for 9.0, and `shared_bytes` is that of a multiprocessor.
-int ptxsim_add_device(int capability, int multiprocessors, size_t shared_bytes);
+// Returns the new GPU's index. `capability` is 90 for 9.0, and `shared_bytes` is that of an SM.
+int ptxsim_add_device(int capability, int sms, size_t shared_bytes);
 // Decides the order of warps and of asynchronous work from now on.
 void ptxsim_seed(uint64_t seed);
 // Global memory is the host's, as far as it is mapped.

@@ -24,14 +24,14 @@ import transformers
 
 from . import models, verdicts
 
-MOST_SECONDS = 30  # of processor time, for one architecture
-MOST_BYTES = 6 * 2**30
+MAX_SECONDS = 30  # of processor time, for one architecture
+MAX_BYTES = 6 * 2**30
 Row = tuple[str, ...]  # the architecture, the class, the verdict and its details
 
 
 def _send_rows(architecture: str, pipe: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (MAX_SECONDS, MAX_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     try:
         kinds = list(models.classes(architecture))
     except Exception as error:

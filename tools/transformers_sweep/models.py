@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-MOST_PARAMETERS = 30_000_000
+MAX_PARAMETERS = 30_000_000
 _FOLDER = Path(transformers.__file__).parent / "models"
 _HEADS = r"(\w+_)?heads|(n|num|\w*attention)_head"
 _WIDTH = r"(\w+_)?(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model|n_embd|d_embed)|dim|width"
@@ -136,7 +136,7 @@ def tiny_config(kind: Any, recipe: Recipe) -> Any:
     config = _shrunk(kind.config_class(), recipe)
     with torch.device("meta"):
         size = sum(each.numel() for each in _construct(kind, config, "eager").parameters())
-    if size > MOST_PARAMETERS:
+    if size > MAX_PARAMETERS:
         raise ValueError(f"it has {size} parameters")
     return config
 

@@ -115,11 +115,11 @@ class Adapter(abc.ABC):
             raise ValueError(f"{name}: a list cannot be captured in a CUDA graph; pass an array on the GPU, or an int")
         return self.upload(like, host)
 
-    def narrow(self, array: Array) -> Array:
-        """int64 as int32, saturating."""
-        narrowed = self.empty(array, tuple(array.shape), "int32")
-        narrowed[...] = array.clip(INT32_MIN, INT32_MAX)
-        return narrowed
+    def to_int32(self, array: Array) -> Array:
+        """Converts int64 to int32, saturating."""
+        converted = self.empty(array, tuple(array.shape), "int32")
+        converted[...] = array.clip(INT32_MIN, INT32_MAX)
+        return converted
 
     def padded_copy(self, array: Array, width: int) -> Array:
         """A copy whose last axis has room for `width` elements."""

@@ -29,7 +29,7 @@ class CuPyAdapter(Adapter):
         with like.device:
             return cupy.full((), value, cupy.int32)
 
-    def narrow(self, array: Array) -> Array:
+    def to_int32(self, array: Array) -> Array:
         # One kernel, and no intermediate array that a captured graph would go on writing to.
         with array.device:
             return _SATURATE(array, self.empty(array, array.shape, "int32"))

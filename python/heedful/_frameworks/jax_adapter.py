@@ -33,7 +33,7 @@ class JaxAdapter(Adapter):
     def scalar(self, like: Array, value: int) -> Array:
         return self.upload(like, np.array(value, np.int32))
 
-    def narrow(self, array: Array) -> Array:
+    def to_int32(self, array: Array) -> Array:
         return jnp.clip(array, INT32_MIN, INT32_MAX).astype(jnp.int32)
 
     def padded_copy(self, array: Array, width: int) -> Array:

@@ -120,7 +120,7 @@ def _by_sequence(array: Array, workload: Workload) -> Array:
     return array.reshape(len(workload.lengths_q), -1, *array.shape[-2:])
 
 
-def _packing(device: Device, side: str, lengths: Integers) -> dict[str, Any]:
+def _varlen_options(device: Device, side: str, lengths: Integers) -> dict[str, Any]:
     return {f"cu_seqlens_{side}": _indices(device, offsets(lengths)), f"max_seqlen_{side}": int(lengths.max())}
 
 
@@ -128,7 +128,7 @@ def _contiguous(workload: Workload, device: Device, q: Array, k: Array, v: Array
     slots = np.arange(len(k))
     if workload.is_uniform:
         return Case(workload, device, Tensors(*(_by_sequence(x, workload) for x in (q, k, v))), slots)
-    arrays = _packing(device, "q", workload.lengths_q) | _packing(device, "k", workload.lengths_k)
+    arrays = _varlen_options(device, "q", workload.lengths_q) | _varlen_options(device, "k", workload.lengths_k)
     return Case(workload, device, Tensors(q, k, v), slots, arrays)
 
 
@@ -147,7 +147,7 @@ def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case
     if (lengths_q == lengths_q[0]).all():
         q = _by_sequence(q, workload)
     else:
-        arrays |= _packing(device, "q", lengths_q)
+        arrays |= _varlen_options(device, "q", lengths_q)
     k, v = _random_keys(workload, device, (int(pages.sum()), page_size), workload.kv_dtype)
     return Case(workload, device, Tensors(q, k, v), slots, arrays)
 

@@ -14,7 +14,7 @@ BATCH_SECONDS = 4e-3
 REST_SECONDS = 25e-3
 WARM_UP_SECONDS = 0.2  # NumPy's threads go on spinning after the reference, and would take a core from the timings
 COLD_BYTES = 200e6  # several times the last-level cache
-MOST_COPIES = 128
+MAX_COPIES = 128
 ADDED_ELEMENTS = 1024
 HOST_CALLS = 100  # too few to fill a GPU's launch queue, which would make the host wait
 HOST_ROUNDS = 21
@@ -25,7 +25,7 @@ Timer = Callable[[], float]
 
 def cold_copies(case: Case) -> list[Case]:
     """Enough copies that a call which takes them in turn finds none in the cache."""
-    count = min(-(-int(COLD_BYTES) // case.workload.input_bytes()), MOST_COPIES)
+    count = min(-(-int(COLD_BYTES) // case.workload.input_bytes()), MAX_COPIES)
     return [case, *(case.clone() for _ in range(count - 1))]
 
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from heedful._frameworks.base import numpy_dtype
 
 KINDS = ("prefill", "decode", "mla", "feature")
-MOST_BANDWIDTH_BOUND_ROWS = 128  # with more query rows to each cached token, arithmetic limits MLA
+MAX_BANDWIDTH_BOUND_ROWS = 128  # with more query rows to each cached token, arithmetic limits MLA
 
 Integers = npt.NDArray[np.int64]
 
@@ -60,7 +60,7 @@ class Workload:
 
     @property
     def rotary_dim(self) -> int:
-        """How many of a head's last channels rotary turns."""
+        """How many of a head's last channels RoPE rotates."""
         return self.head_dim - self.dim_v if self.is_mla else self.head_dim
 
     @property
@@ -132,7 +132,7 @@ class Workload:
 
     def rate(self, seconds: float) -> tuple[float, str]:
         """In the unit of what limits it: bandwidth for most decodes, and otherwise arithmetic."""
-        few_rows = self.heads * self.lengths_q.max() <= MOST_BANDWIDTH_BOUND_ROWS
+        few_rows = self.heads * self.lengths_q.max() <= MAX_BANDWIDTH_BOUND_ROWS
         if (self.plain or self).kind == "decode" or (self.is_mla and few_rows):
             return (self.input_bytes() + self.output_bytes()) / seconds / 1e9, "GB/s"
         return self.flops() / seconds / 1e12, "TFLOP/s"

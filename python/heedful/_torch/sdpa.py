@@ -132,7 +132,7 @@ def attend(
             raise ValueError(f"{name}: got shape {list(tensor.shape)}; expected [..., heads, len, dim]")
     query, key, value = autocast(query), autocast(key), autocast(value)
     if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > LARGEST_PACKED_DIM:
-        accumulate = "fp32"  # the option allows narrow sums, and one model may have heads of both kinds
+        accumulate = "fp32"  # the option allows FP16 sums, and one model may have heads of both kinds
     masks = [] if attn_mask is None else [attn_mask]
     lacking = lack(query, key, value, masks, dropout_p, enable_gqa, accumulate, training=bool(training))
     if lacking is not None:

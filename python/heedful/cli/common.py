@@ -52,7 +52,7 @@ def open_device(arguments: argparse.Namespace, *, prefer_torch: bool = False) ->
 def describe(device: heedful.DeviceInfo) -> str:
     if device.kind == "cpu":
         return f"{device.name}, {device.processors} thread{'s' * (device.processors != 1)}"
-    return f"{device.name}, compute capability {device.compute_capability / 10}, {device.processors} multiprocessors"
+    return f"{device.name}, compute capability {device.compute_capability / 10}, {device.processors} SMs"
 
 
 def microseconds(seconds: float) -> str:

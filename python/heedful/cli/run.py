@@ -24,7 +24,7 @@ from heedful.cli.stored_case import load_case
 NAIVE_ALLOWANCE = 2
 """Real activations may exceed the bound for random data, but not this many times the error of naive attention."""
 
-MOST_SCORES_CHECKED = 2**27  # a few seconds of FP64; beyond it rows are sampled
+MAX_SCORES_CHECKED = 2**27  # a few seconds of FP64; beyond it rows are sampled
 ROUNDS = 5
 
 
@@ -71,7 +71,7 @@ def _report(case: Case, unused: list[str]) -> bool:
     seconds = timing.median_seconds({"": timing.make_timer(device, [case.call()])}, ROUNDS)[""]
     print(f"  time     {microseconds(seconds)} us, {format_rate(*workload.rate(seconds))}", flush=True)
 
-    sampled = workload.heads * int(workload.lengths_q @ workload.lengths_k) > MOST_SCORES_CHECKED
+    sampled = workload.heads * int(workload.lengths_q @ workload.lengths_k) > MAX_SCORES_CHECKED
     reference = Reference(case, sampled_blocks(workload) if sampled else all_blocks(workload))
     error, naive = reference.errors(out).overall, reference.naive_errors().overall
     passed = error <= np.fmax(BOUNDS[workload.dtype], NAIVE_ALLOWANCE * naive)  # naive attention may overflow

@@ -56,7 +56,7 @@ def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int
     return {"scale": scale, "causal": bool(causal), "window": window, "softcap": cap if cap and not cap < 0 else None}
 
 
-def packing(
+def varlen_options(
     cu_seqlens_q: torch.Tensor | None,
     cu_seqlens_k: torch.Tensor | None,
     max_seqlen_q: int | None,
@@ -97,7 +97,7 @@ def batch_size(tokens: torch.Tensor, offsets: torch.Tensor | None) -> Any:
 
 
 def locate_tokens(count: int, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each of so many packed tokens: its sequence, and its index there."""
+    """For each of so many varlen tokens: its sequence, and its index there."""
     index = torch.arange(count, dtype=torch.int32, device=offsets.device)
     sequence = torch.bucketize(index, offsets[1:-1].contiguous(), right=True)
     return sequence, index - offsets[sequence]

@@ -52,8 +52,8 @@ def decode(
     len_k = torch.zeros_like(len_q) + by_query("seqlens_k", seqlens_k, slots) - leftpad
     positions = index + len_k - len_q
     if rotary is not None:
-        turns = leftpad + positions if rotary.positions_q is None else rotary.positions_q
-        rotary = Rotary(rotary.cos, rotary.sin, rotary.interleaved, turns.reshape(-1, 1), keys="none")
+        rotary_positions = leftpad + positions if rotary.positions_q is None else rotary.positions_q
+        rotary = Rotary(rotary.cos, rotary.sin, rotary.interleaved, rotary_positions.reshape(-1, 1), keys="none")
     first, end = _visible_keys(positions, len_k, window[0], 0 if causal else window[1], chunk)
     # Bad lengths must still reach heedful as bad index data.
     sound = (len_k >= 0) & (len_q <= rows_of_q) & (leftpad >= 0)

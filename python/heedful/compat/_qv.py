@@ -33,7 +33,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, qv: torch.Tenso
         options["append"] = options["append"][::-1]
 
     names, offsets = _NAMES, options.pop("cu_seqlens_k", None)
-    if offsets is not None:  # packed keys are one cache row, in which the earlier sequences are left padding
+    if offsets is not None:  # varlen keys are one cache row, in which the earlier sequences are left padding
         starts, ends, used = offsets[:-1], offsets[1:], options["seqlens_k"]
         names = names | {"leftpad_k": "cu_seqlens_k"}
         if used is None:

@@ -94,9 +94,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
 ) -> Any:
-    """Attention on packed `[tokens, heads, dim]`. With `block_table`, `k` and `v` are paged."""
+    """Attention on varlen `[tokens, heads, dim]`. With `block_table`, `k` and `v` are paged."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
-    options.update(_flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q))
+    options.update(_flash.varlen_options(cu_seqlens_q, cu_seqlens_k, max_seqlen_q))
     if block_table is not None:
         options.update(page_table=block_table, seqlens_k=cu_seqlens_k.diff(), cu_seqlens_k=None)
         if not _padding.is_needed(k):  # Padding makes a readable copy anyway.

@@ -107,10 +107,10 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on packed `[tokens, heads, dim]`, of which each sequence may use only its first `seqused_*`."""
+    """Attention on varlen `[tokens, heads, dim]`, of which each sequence may use only its first `seqused_*`."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(_own_options(q_descale, k_descale, v_descale, attention_chunk, num_splits, sm_margin))
-    options.update(_flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, seqused_q))
+    options.update(_flash.varlen_options(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, seqused_q))
     options.update(seqlens_q=seqused_q, seqlens_k=seqused_k)
     if seqused_k is not None or qv is not None:
         k, v = readable(k, "k"), readable(v, "v")
@@ -158,7 +158,7 @@ def flash_attn_with_kvcache(
     options.update(_flash.cache_places(q, cu_seqlens_q, cache_seqlens, cache_batch_idx, cache_leftpad))
     options["page_table"] = page_table
     if cu_seqlens_q is not None:
-        options.update(_flash.packing(cu_seqlens_q, None, max_seqlen_q))
+        options.update(_flash.varlen_options(cu_seqlens_q, None, max_seqlen_q))
     if k is not None:  # servers pass these offsets in every step, whether it appends or not
         options.update(append=_flash.appended(k, v), cu_seqlens_new=cu_seqlens_k_new)
     options.update(rotary=_flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options, rotary_seqlens))

@@ -117,14 +117,16 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     is_varlen: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention on packed `[tokens, heads, dim]`. Returns the output, and the LSE as `[tokens, heads]`.
+    """Attention on varlen `[tokens, heads, dim]`. Returns the output, and the LSE as `[tokens, heads]`.
 
     With `is_varlen=False` the sequences share the tokens equally, and the offsets tell only how many they are.
     """
     refuse_dropout(dropout_p, "dropout_p")
     options = {"scale": number(softmax_scale, "softmax_scale"), "causal": bool(causal), "return_lse": True}
     if is_varlen:
-        options.update(call_renaming(_flash.packing, _PREFILL_NAMES, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo))
+        options.update(
+            call_renaming(_flash.varlen_options, _PREFILL_NAMES, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo)
+        )
     else:
         batch = _flash.batch_size(q, cu_seqlens_qo)
         if batch < 1 or q.shape[0] % batch != 0 or k.shape[0] % batch != 0 or v.shape[0] % batch != 0:

@@ -48,37 +48,37 @@ class BandSoftmax {
  public:
   struct Step {
     Floats shift;    // to subtract from the tile's scores
-    Floats rescale;  // for the sums of earlier tiles
+    Floats rescale;  // for the accumulators of earlier tiles
   };
 
   HEEDFUL_RULE void reset() {
-    largest_ = splat(kHidden);
-    total_ = Floats{};
+    row_max_ = splat(kHidden);
+    row_sum_ = Floats{};
   }
 
-  HEEDFUL_RULE Floats largest() const { return largest_; }
+  HEEDFUL_RULE Floats largest() const { return row_max_; }
 
   // `largest` is the maximum, lane by lane, of largest() and a tile's scores.
   HEEDFUL_RULE Step raise_to(Floats largest) {
     largest = across_lanes<kQuad / 2>(largest, [](Floats a, Floats b) { return larger(a, b); });
     const Floats shift = softmax_shift(largest);
-    const Floats rescale = exp_of_negative(largest_ - shift);
-    largest_ = largest;
-    total_ *= rescale;
+    const Floats rescale = exp_of_negative(row_max_ - shift);
+    row_max_ = largest;
+    row_sum_ *= rescale;
     return {shift, rescale};
   }
 
-  HEEDFUL_RULE void add(Floats weights) { total_ += weights; }
+  HEEDFUL_RULE void add(Floats probs) { row_sum_ += probs; }
 
   HEEDFUL_RULE void write(int band_row, RowStates<float> states, int row) const {
     const int lane = band_row * kQuad;
-    states.row_max(row) = largest_[lane];
-    states.sum(row) = across_lanes<kQuad / 2>(total_, [](Floats a, Floats b) { return a + b; })[lane];
+    states.row_max(row) = row_max_[lane];
+    states.row_sum(row) = across_lanes<kQuad / 2>(row_sum_, [](Floats a, Floats b) { return a + b; })[lane];
   }
 
  private:
-  Floats largest_;  // in all of a row's lanes
-  Floats total_;    // of the weights, lane by lane
+  Floats row_max_;  // in all of a row's lanes
+  Floats row_sum_;  // lane by lane
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

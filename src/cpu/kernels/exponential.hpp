@@ -5,11 +5,11 @@
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
-// Below this exp counts as 0. It is 2^-100: no float sum that holds a 1 can tell, and products of such weights with
+// Below this exp counts as 0. It is 2^-100: no float sum that holds a 1 can tell, and products of such a P with
 // ordinary values would be subnormal, which some CPUs compute a hundred times slower.
-inline constexpr float kLeastExponent = -100.0F * core::kLn2;
+inline constexpr float kMinExponent = -100.0F * core::kLn2;
 
-// exp(x) = power x (1 + excess), for x from kLeastExponent to 0.
+// exp(x) = power x (1 + excess), for x from kMinExponent to 0.
 struct ExpParts {
   Floats power;
   Floats excess;
@@ -32,12 +32,12 @@ HEEDFUL_RULE ExpParts exp_parts(Floats x) {
 // For x <= 0. Exactly 1 at 0.
 HEEDFUL_RULE Floats exp_of_negative(Floats x) {
   const auto [power, excess] = exp_parts(x);
-  return x < kLeastExponent ? Floats{} : power * (excess + 1.0F);
+  return x < kMinExponent ? Floats{} : power * (excess + 1.0F);
 }
 
 // Through exp(x) - 1, which keeps its relative accuracy near 0, where a softcap's scores mostly are.
 HEEDFUL_RULE Floats tanh(Floats x) {
-  const auto [power, excess] = exp_parts(larger(splat(kLeastExponent), magnitude(x) * -2.0F));
+  const auto [power, excess] = exp_parts(larger(splat(kMinExponent), magnitude(x) * -2.0F));
   const Floats less_one = (power * excess) + (power - 1.0F);
   const Floats size = magnitude(less_one / (less_one + 2.0F));
   return bits_as<Floats>(bits_as<Words>(size) | (bits_as<Words>(x) & kSignBit));

@@ -21,9 +21,9 @@ class FewRows {
  public:
   static constexpr int kPanelRows = kFewRows;
   static constexpr int kRowMultiple = 1;
-  // Each token needs the queries or the sums of them all, which should take a small part of L2.
+  // Each token needs the queries or the accumulators of them all, which should take a small part of L2.
   static constexpr int kBlockRows = 128;
-  static constexpr int kHeldKeys = kMostDepth * kStripKeys;
+  static constexpr int kHeldKeys = kMaxDepth * kStripKeys;
   static constexpr int kMemoryBoundRows = kFewRows / 2;
 
   void attend(const Block& block, core::KeyRange keys, RowStates<float> states) {
@@ -36,17 +36,17 @@ class FewRows {
     Strips k(block, CacheKind::kKeys);
     Strips v(block, CacheKind::kValues);
     for (KeyTiles tiles(block, keys); tiles.advance();) {
-      k.turn_to(tiles);
-      v.turn_to(tiles);
+      k.start_tile(tiles);
+      v.start_tile(tiles);
       score(k, queries_.data());
       if (problem.q_latent) score(v, latent_queries_.data());
       const int strips = k.count();
       adjust_scores(block, std::span(rows_).first(block.all_rows()), tiles.current().keys, plain,
                     {score_quads(), strips, strip_bands() * kBandRows},
                     [strips](int strip, int stream) { return strip_key(strips, strip, stream); });
-      weigh(strips);
+      make_probs(strips);
       sum_values(v);
-      add_tile_sums(states);
+      add_tile_acc(states);
     }
     for (int row = 0; row < block.all_rows(); ++row) {
       reorder<Order::kAsStored>(problem.v.dtype, group_rows(row % block.rows), states.values(row), value_vectors());
@@ -56,15 +56,15 @@ class FewRows {
 
  private:
   static constexpr int kBlockBands = kBlockRows / kBandRows;
-  static constexpr int kMostRowVectors = kMaxDim / kLanes;
+  static constexpr int kMaxRowVectors = kMaxDim / kLanes;
 
   int band_count() const { return core::ceil_div(block_->all_rows(), kBandRows); }
-  // Odd, to keep a band's scores off each other's cache sets.
+  // The count is odd, to keep a band's scores off each other's cache sets.
   int64_t strip_bands() const { return band_count() | 1; }
   int value_vectors() const { return core::ceil_div(block_->problem->shape.dim_v, kLanes); }
   Quad* score_quads() { return reinterpret_cast<Quad*>(scores_.data()); }
 
-  // Of the group that holds this row of a KV head. That is also the distance between the row's vectors.
+  // The size of the group that holds this row of a KV head. That is also the distance between the row's vectors.
   int group_rows(int row) const { return core::min(block_->rows - row + (row % kGroupRows), kGroupRows); }
   int first_vector(int head, int row, int row_vectors) const {
     return (((head * block_->rows) + row - (row % kGroupRows)) * row_vectors) + (row % kGroupRows);
@@ -113,7 +113,7 @@ class FewRows {
     const Product whole = by_rows.back();
     const Product rest = by_rows[group_rows(block_->rows - 1) - 1];
     strips.sweep(
-        stage_, [&](const Sweep& sweep) { whole(sweep, operands); },
+        staging_, [&](const Sweep& sweep) { whole(sweep, operands); },
         [&](const Sweep& sweep) { rest(sweep, operands); });
   }
 
@@ -123,17 +123,17 @@ class FewRows {
     if (is_paired(strips.cache().dim)) return multiply(strips, kProducts<KeyProduct, Paired>, queries, vectors);
 #endif
     with_float_type(strips.cache().type,
-                    [&](auto type) { multiply(strips, kProducts<KeyProduct, Widened<type()>>, queries, vectors); });
+                    [&](auto type) { multiply(strips, kProducts<KeyProduct, Converted<type()>>, queries, vectors); });
   }
 
   void sum_values(Strips& strips) {
     with_float_type(strips.cache().type, [&](auto type) {
-      multiply(strips, kProducts<ValueProduct, Widened<type()>>, tile_sums_.data(), value_vectors());
+      multiply(strips, kProducts<ValueProduct, Converted<type()>>, tile_acc_.data(), value_vectors());
     });
   }
 
-  // Turns the scores into weights, and notes the factors that earlier sums now need.
-  [[gnu::noinline]] void weigh(int strips) {
+  // Turns the scores into P, and notes the factors that the accumulators now need.
+  [[gnu::noinline]] void make_probs(int strips) {
     const int64_t stride = strip_bands();
     for (int band = 0; band < band_count(); ++band) {
       Floats* const scores = &scores_[band];
@@ -153,18 +153,18 @@ class FewRows {
   }
 
   // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
-  [[gnu::noinline]] void add_tile_sums(RowStates<float> states) {
+  [[gnu::noinline]] void add_tile_acc(RowStates<float> states) {
     const int vectors = value_vectors();
-    const float unit = unit_of(block_->problem->v.dtype);
+    const float load_scale = load_scale_of(block_->problem->v.dtype);
     for (int head = 0, index = 0; head < block_->kv_heads; ++head) {
       for (int row = 0; row < block_->rows; ++row, ++index) {
         const float rescale = rescales_[index][0];
         const int stride = group_rows(row);
-        float* sums = states.values(index);
-        Floats* tile_sums = &tile_sums_[first_vector(head, row, vectors)];
-        for (int vector = 0; vector < vectors; ++vector, sums += kLanes, tile_sums += stride) {
-          store(sums, (load(sums) * rescale) + (*tile_sums * unit));
-          *tile_sums = Floats{};
+        float* acc = states.values(index);
+        Floats* tile_acc = &tile_acc_[first_vector(head, row, vectors)];
+        for (int vector = 0; vector < vectors; ++vector, acc += kLanes, tile_acc += stride) {
+          store(acc, (load(acc) * rescale) + (*tile_acc * load_scale));
+          *tile_acc = Floats{};
         }
       }
     }
@@ -175,11 +175,11 @@ class FewRows {
   std::array<Quad, kBlockRows + kBandRows> scales_;  // a band may be read from the last row on
   std::array<Quad, kBlockRows> rescales_;
   std::array<BandSoftmax, kBlockBands> softmaxes_;
-  alignas(kLineBytes) std::array<Floats, kTileStrips*(kBlockBands + 1)> scores_;    // then the weights
-  alignas(kLineBytes) std::array<Floats, kBlockRows * kMostRowVectors> tile_sums_;  // zero between tiles
-  alignas(kLineBytes) std::array<Floats, kBlockRows * kMostRowVectors> queries_;
-  alignas(kLineBytes) std::array<Floats, kFewRows * kMostRowVectors> latent_queries_;  // MLA has one KV head
-  Stage stage_;
+  alignas(kLineBytes) std::array<Floats, kTileStrips*(kBlockBands + 1)> scores_;  // then P
+  alignas(kLineBytes) std::array<Floats, kBlockRows * kMaxRowVectors> tile_acc_;  // zero between tiles
+  alignas(kLineBytes) std::array<Floats, kBlockRows * kMaxRowVectors> queries_;
+  alignas(kLineBytes) std::array<Floats, kFewRows * kMaxRowVectors> latent_queries_;  // MLA has one KV head
+  Staging staging_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

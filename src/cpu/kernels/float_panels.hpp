@@ -1,4 +1,4 @@
-// The queries and weights of ManyRows, for products that take them in FP32.
+// The queries and P of ManyRows, for products that take them in FP32.
 #pragma once
 
 #include <array>
@@ -21,7 +21,7 @@ class FloatPanels {
   }
 
   // What a stored score must still be multiplied by.
-  static float unit() { return 1.0F; }
+  static float softmax_scale() { return 1.0F; }
 
   // For a vector of rows from `first` on.
   void set_queries(Term term, int first, const float* by_row) {
@@ -33,16 +33,16 @@ class FloatPanels {
     }
   }
 
-  // The weights take the place of the scores. Returns their totals.
+  // P takes the place of the scores. Returns each row's sum of P.
   template <int Vectors>
-  HEEDFUL_RULE static PerRow<Vectors> set_weights(const Step& step, PerRow<Vectors> shift, Prefetchers& /*next*/) {
+  HEEDFUL_RULE static PerRow<Vectors> set_probs(const Step& step, PerRow<Vectors> shift, Prefetchers& /*next*/) {
     const float* const end = step.scores + (step.keys.size() * kPanelRows);
     PerRow<Vectors> total{};
     for (float* scores = step.scores; scores != end; scores += kPanelRows) {
       for (int vector = 0; vector < Vectors; ++vector) {
-        const Floats weights = exp_of_negative(load(scores + (vector * kLanes)) - shift[vector]);
-        store(scores + (vector * kLanes), weights);
-        total[vector] += weights;
+        const Floats probs = exp_of_negative(load(scores + (vector * kLanes)) - shift[vector]);
+        store(scores + (vector * kLanes), probs);
+        total[vector] += probs;
       }
     }
     return total;

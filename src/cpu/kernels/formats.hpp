@@ -46,13 +46,13 @@ HEEDFUL_RULE Words round_off(Words bits) {
 template <SmallFloat Format>
 HEEDFUL_RULE Words encode(Floats x) {
   constexpr int kDropped = kFloatFraction - Format.fraction;
-  constexpr int32_t kLeastNormal = (kFloatBias + 1 - Format.bias) << kFloatFraction;
+  constexpr int32_t kMinNormal = (kFloatBias + 1 - Format.bias) << kFloatFraction;
   // Adding this float rounds a subnormal, and leaves its code in the low bits.
-  constexpr int32_t kAligner = kLeastNormal + (kDropped << kFloatFraction);
+  constexpr int32_t kAligner = kMinNormal + (kDropped << kFloatFraction);
   const Ints size = bits_as<Ints>(magnitude(x));
   const Ints subnormal = bits_as<Ints>(magnitude(x) + bits_as<float>(kAligner)) - kAligner;
-  const Ints normal = bits_as<Ints>(round_off<kDropped>(bits_as<Words>(size - kLeastNormal + (1 << kFloatFraction))));
-  Ints code = size < kLeastNormal ? subnormal : normal;
+  const Ints normal = bits_as<Ints>(round_off<kDropped>(bits_as<Words>(size - kMinNormal + (1 << kFloatFraction))));
+  Ints code = size < kMinNormal ? subnormal : normal;
   code = code > Format.overflow ? Format.overflow : code;
   code = size > kInfinityBits ? Format.nan : code;
   return bits_as<Words>(code) | ((bits_as<Words>(x) & kSignBit) >> (32 - Format.bits));
@@ -134,8 +134,8 @@ HEEDFUL_RULE HalfWords to_float16(Floats x) { return __builtin_convertvector(enc
 inline constexpr bool kHasPairedDots = true;
 
 // Each lane of `a` and `b` is two BF16 numbers, whose two products are added to its sum. Subnormals count as zero.
-HEEDFUL_RULE Floats add_pairs(Floats sums, Floats a, Floats b) {
-  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+HEEDFUL_RULE Floats add_pairs(Floats acc, Floats a, Floats b) {
+  return _mm512_dpbf16_ps(acc, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
 
 // To nearest even. Subnormals become zero.
@@ -144,8 +144,8 @@ HEEDFUL_RULE HalfWords round_to_bfloat16(Floats x) { return bits_as<HalfWords>(_
 inline constexpr bool kHasPairedDots = false;
 #endif
 
-// E4M3 is widened through a float16 of 1/256 its value. A loop that adds up products applies the factor once.
-HEEDFUL_RULE constexpr float unit_of(DType type) { return type == DType::kE4M3 ? 256.0F : 1.0F; }
+// E4M3 is converted through a float16 of 1/256 its value. A loop that adds up products applies the factor once.
+HEEDFUL_RULE constexpr float load_scale_of(DType type) { return type == DType::kE4M3 ? 256.0F : 1.0F; }
 
 // From sign-extended bytes. The top exponent bit must be clear but for NaN. After the shift that bit repeats the sign,
 // and adding one to the code carries into it only for NaN.
@@ -155,9 +155,9 @@ HEEDFUL_RULE Codes e4m3_as_float16(Codes codes) {
   return shifted ^ ((shifted + 0x80) & 0x4000);
 }
 
-// kLanes elements, over unit_of(Type). A bool is 0 when false.
+// Loads kLanes elements, divided by load_scale_of(Type). A bool is 0 when false.
 template <DType Type>
-HEEDFUL_RULE Floats load_in_units(const void* from) {
+HEEDFUL_RULE Floats load_unscaled(const void* from) {
   if constexpr (Type == DType::kFloat32) {
     return load(from);
   } else if constexpr (Type == DType::kBFloat16) {
@@ -176,7 +176,7 @@ HEEDFUL_RULE Floats load_in_units(const void* from) {
 
 template <DType Type>
 HEEDFUL_RULE Floats load_as_floats(const void* from) {
-  return load_in_units<Type>(from) * unit_of(Type);
+  return load_unscaled<Type>(from) * load_scale_of(Type);
 }
 
 template <int... Lane>
@@ -185,9 +185,9 @@ HEEDFUL_RULE std::array<Floats, 2> two_from_float16(TwoHalfWords both, std::inte
           from_float16(__builtin_shufflevector(both, both, (kLanes + Lane)...))};
 }
 
-// Two vectors of load_in_units(), in the order that is cheapest to widen.
+// Two vectors of load_unscaled(), in the order that is cheapest to convert.
 template <DType Type>
-HEEDFUL_RULE std::array<Floats, 2> load_two_in_units(const std::byte* from) {
+HEEDFUL_RULE std::array<Floats, 2> load_two_unscaled(const std::byte* from) {
 #if defined(HEEDFUL_AVX512) || defined(HEEDFUL_AVX2)
   if constexpr (Type == DType::kBFloat16) {
     return two_from_bfloat16(load_once(from));
@@ -195,7 +195,7 @@ HEEDFUL_RULE std::array<Floats, 2> load_two_in_units(const std::byte* from) {
     return two_from_float16(e4m3_as_float16(sign_extend_two(from)), LaneSequence{});
   }
 #endif
-  return {load_in_units<Type>(from), load_in_units<Type>(from + (kLanes * core::element_bytes(Type)))};
+  return {load_unscaled<Type>(from), load_unscaled<Type>(from + (kLanes * core::element_bytes(Type)))};
 }
 
 enum class Order : uint8_t { kAsRead, kAsStored };

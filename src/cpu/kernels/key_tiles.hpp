@@ -124,7 +124,7 @@ struct CacheForm {
 };
 
 // Copies of a tile's rows in their stored type, rotated if need be, and padded with zeros to whole vectors.
-class Stage {
+class Staging {
  public:
   // All of a KV head's rows, copied only if they must be.
   [[gnu::noinline]] HeadRows rows(const Block& block, const CacheForm& cache, const KeyTile& tile, int head) {

@@ -1,6 +1,6 @@
 // The kernel for prefill. Query rows lie along the vector lanes, a panel of a few vectors at a time:
 //   scores[key][row] = K[key][channel] x queries[channel][row]
-//   sums[channel][row] += V[key][channel] x weights[key][row]
+//   acc[channel][row] += V[key][channel] x probs[key][row]
 // So the softmax never crosses lanes. `Products` holds the operands of both lines in its own form, and multiplies them.
 // MLA's scores go on over the channels of V.
 #pragma once
@@ -28,7 +28,7 @@ class ManyRows {
     block_ = &block;
     dim_v_ = core::round_up(block.problem->shape.dim_v, Products::kOverrun);
     for (int head = 0; head < block.kv_heads; ++head) start_head(head);
-    std::memset(sums_.data(), 0, sizeof(float) * first_row_of(block.kv_heads) * dim_v_);
+    std::memset(acc_.data(), 0, sizeof(float) * first_row_of(block.kv_heads) * dim_v_);
 
     const CacheForm k(block, CacheKind::kKeys);
     const CacheForm v(block, CacheKind::kValues);
@@ -39,14 +39,14 @@ class ManyRows {
       const int count = tile.keys.size();
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
       for (int head = 0; head < block.kv_heads; ++head) {
-        turn_to(head);
-        products_.set_keys(stage_.rows(block, k, tile, head), count, next);
-        products_.set_values(stage_.rows(block, v, tile, head), count, next);
+        select_head(head);
+        products_.set_keys(staging_.rows(block, k, tile, head), count, next);
+        products_.set_values(staging_.rows(block, v, tile, head), count, next);
         for (int row = first_row_of(head); row < end_row_; row += kPanelRows) attend_tile(row, tile.keys, next);
       }
     }
     for (int head = 0; head < block.kv_heads; ++head) {
-      turn_to(head);
+      select_head(head);
       for (int row = 0; row < block.rows; row += kLanes) {
         write_states(first_row_of(head) + row, states, (head * block.rows) + row);
       }
@@ -57,8 +57,8 @@ class ManyRows {
   // Here each head's rows start a panel.
   int first_row_of(int head) const { return head * core::round_up(block_->rows, kPanelRows); }
 
-  // Returns the factor of its queries.
-  float turn_to(int head) {
+  // Readies the products for a KV head, and returns the factor of its queries.
+  float select_head(int head) {
     const DotScale scale = dot_scale(*block_, block_->first_kv_head + head);
     products_.start(*block_, scale.product);
     end_row_ = first_row_of(head) + block_->rows;
@@ -66,7 +66,7 @@ class ManyRows {
   }
 
   void start_head(int head) {
-    const float factor = turn_to(head);
+    const float factor = select_head(head);
     const int first = first_row_of(head);
     for (int row = 0; row < core::round_up(block_->rows, kLanes); ++row) {
       rows_[first + row] = row_info(*block_, block_->first_kv_head + head, core::min(row, block_->rows - 1));
@@ -90,24 +90,24 @@ class ManyRows {
       }
       products_.set_queries(Term::kLatents, first, by_row_.data());
     }
-    store(&largest_[first], splat(kHidden));
-    store(&total_[first], Floats{});
+    store(&row_max_[first], splat(kHidden));
+    store(&row_sum_[first], Floats{});
   }
 
   void write_states(int first, RowStates<float> states, int first_state) const {
     const int count = core::min(kLanes, end_row_ - first);
-    const float* sums = &sums_[panel_offset<kPanelRows>(first, dim_v_)];
-    if constexpr (requires { &Products::write_row; }) {  // it keeps the sums in an order of its own
-      for (int lane = 0; lane < count; ++lane) products_.write_row(sums, lane, states.values(first_state + lane));
+    const float* acc = &acc_[panel_offset<kPanelRows>(first, dim_v_)];
+    if constexpr (requires { &Products::write_row; }) {  // it keeps the accumulators in an order of its own
+      for (int lane = 0; lane < count; ++lane) products_.write_row(acc, lane, states.values(first_state + lane));
     } else {
       for (int channel = 0; channel < block_->problem->shape.dim_v; channel += kLanes) {
-        const auto rows = load_transposed(sums + (channel * kPanelRows), kPanelRows);
+        const auto rows = load_transposed(acc + (channel * kPanelRows), kPanelRows);
         for (int lane = 0; lane < count; ++lane) store(states.values(first_state + lane) + channel, rows[lane]);
       }
     }
     for (int lane = 0; lane < count; ++lane) {
-      states.row_max(first_state + lane) = largest_[first + lane] * products_.unit();
-      states.sum(first_state + lane) = total_[first + lane];
+      states.row_max(first_state + lane) = row_max_[first + lane] * products_.softmax_scale();
+      states.row_sum(first_state + lane) = row_sum_[first + lane];
     }
   }
 
@@ -115,22 +115,22 @@ class ManyRows {
     const int last_row = core::min(first_row + kPanelRows, end_row_) - 1;
     const core::VisibleKeys reach = core::reachable_keys(block_->problem->rules, rows_[first_row].position,
                                                          rows_[last_row].position, block_->sequence->len_k);
-    float* sums = &sums_[panel_offset<kPanelRows>(first_row, dim_v_)];
+    float* acc = &acc_[panel_offset<kPanelRows>(first_row, dim_v_)];
     for (const core::KeyRange run : {reach.sinks, reach.window}) {
       const core::KeyRange seen = overlap(run, tile);
-      if (seen.size() > 0) take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), sums}, next);
+      if (seen.size() > 0) take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), acc}, next);
     }
   }
 
   // The last panel of a block may be narrower.
   template <int Vectors = kPanelRows / kLanes>
   void take_step(const Step& step, Prefetchers& next) {
-    if constexpr (Vectors > core::ceil_div(Products::kLeastRows, kLanes)) {
+    if constexpr (Vectors > core::ceil_div(Products::kMinRows, kLanes)) {
       if (step.last_row - step.first_row < (Vectors - 1) * kLanes) return take_step<Vectors - 1>(step, next);
     }
     products_.template score<Vectors>(step, next);
     adjust_scores(step);
-    const PerRow<Vectors> rescale = weigh<Vectors>(step, next);
+    const PerRow<Vectors> rescale = make_probs<Vectors>(step, next);
     products_.template accumulate<Vectors>(step, rescale, next);
   }
 
@@ -160,29 +160,29 @@ class ManyRows {
     }
   }
 
-  // Turns a panel's scores into weights. Returns the factors that its rows' earlier sums now need.
+  // Turns a panel's scores into P. Returns the factors that its rows' accumulators now need.
   template <int Vectors>
-  [[gnu::noinline]] PerRow<Vectors> weigh(const Step& step, Prefetchers& next) {
+  [[gnu::noinline]] PerRow<Vectors> make_probs(const Step& step, Prefetchers& next) {
     const PerRow<Vectors> largest = largest_scores<Vectors>(step);
     PerRow<Vectors> shift;
     for (int vector = 0; vector < Vectors; ++vector) shift[vector] = softmax_shift(largest[vector]);
-    const PerRow<Vectors> total = products_.template set_weights<Vectors>(step, shift, next);
+    const PerRow<Vectors> total = products_.template set_probs<Vectors>(step, shift, next);
     PerRow<Vectors> rescale;
     for (int vector = 0; vector < Vectors; ++vector) {
       const int row = step.first_row + (vector * kLanes);
-      rescale[vector] = exp_of_negative((load(&largest_[row]) - shift[vector]) * products_.unit());
-      store(&largest_[row], largest[vector]);
-      store(&total_[row], (load(&total_[row]) * rescale[vector]) + total[vector]);
+      rescale[vector] = exp_of_negative((load(&row_max_[row]) - shift[vector]) * products_.softmax_scale());
+      store(&row_max_[row], largest[vector]);
+      store(&row_sum_[row], (load(&row_sum_[row]) * rescale[vector]) + total[vector]);
     }
     return rescale;
   }
 
-  // So far. Several keys are taken at a time, to hide the latency of a comparison.
+  // Returns the row_max so far. Several keys are taken at a time, to hide the latency of a comparison.
   template <int Vectors>
   HEEDFUL_RULE PerRow<Vectors> largest_scores(const Step& step) const {
     PerRow<Vectors> largest;
     for (int vector = 0; vector < Vectors; ++vector) {
-      largest[vector] = load(&largest_[step.first_row + (vector * kLanes)]);
+      largest[vector] = load(&row_max_[step.first_row + (vector * kLanes)]);
     }
     const auto score = [&](int key, int vector) { return load(&scores_[(key * kPanelRows) + (vector * kLanes)]); };
     int key = 0;
@@ -203,13 +203,13 @@ class ManyRows {
   int dim_v_;                                // padded
   int end_row_;                              // of the head in hand
   std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
-  alignas(kLineBytes) std::array<float, kMaxBlockRows> largest_;
-  alignas(kLineBytes) std::array<float, kMaxBlockRows> total_;  // of the weights
+  alignas(kLineBytes) std::array<float, kMaxBlockRows> row_max_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows> row_sum_;
   alignas(kLineBytes) std::array<float, (kMaxTileKeys + Products::kOverrun) * kPanelRows> scores_;
   alignas(kLineBytes) std::array<float, kLanes * kByRowStride> by_row_;
-  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> sums_;
+  alignas(kLineBytes) std::array<float, kMaxBlockRows * kMaxDim> acc_;
   Products products_;
-  Stage stage_;
+  Staging staging_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

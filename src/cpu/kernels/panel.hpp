@@ -15,14 +15,14 @@ struct Step {
   core::KeyRange keys;
   int tile_offset;
   float* scores;  // [key][row]
-  float* sums;    // [channel][row]
+  float* acc;     // [channel][row]
 };
 
 // A number for each of a panel's rows.
 template <int Vectors>
 using PerRow = std::array<Floats, Vectors>;
 
-// The tensors that meet in a term of the scores: Q and K, or in MLA also the latent queries and V.
+// The tensors that are multiplied in a term of the scores: Q and K, or in MLA also the latent queries and V.
 enum class Term : uint8_t { kKeys, kLatents };
 
 // Between the rows of a vector on their way to be transposed.

@@ -18,7 +18,10 @@ class Prefetcher {
   static constexpr int kFetchBytes = kStreams * kLineBytes;
 
   Prefetcher(const TileRows& rows, int count, int64_t row_bytes)
-      : part_(core::ceil_div(count, kStreams)), row_(rows.data()), end_(row_ + part_), row_bytes_(row_bytes) {}
+      : stream_rows_(core::ceil_div(count, kStreams)),
+        row_(rows.data()),
+        end_(row_ + stream_rows_),
+        row_bytes_(row_bytes) {}
 
   HEEDFUL_RULE void fetch() {
     if (!has_more()) return;
@@ -40,13 +43,13 @@ class Prefetcher {
       return true;
     }
     if (row_ == end_) return false;
-    for (int stream = 0; stream < kStreams; ++stream) row_ends_[stream] = row_[stream * part_] + row_bytes_;
+    for (int stream = 0; stream < kStreams; ++stream) row_ends_[stream] = row_[stream * stream_rows_] + row_bytes_;
     ++row_;
     offset_ = -row_bytes_;
     return true;
   }
 
-  int64_t part_;
+  int64_t stream_rows_;
   const std::byte* const* row_;  // the first stream's next
   const std::byte* const* end_;
   int64_t row_bytes_;

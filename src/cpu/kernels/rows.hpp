@@ -1,4 +1,4 @@
-// Whole rows of any length and type: widened, rounded, merged and rotated. No byte outside a stored row is touched.
+// Whole rows of any length and type: converted, rounded, merged and rotated. No byte outside a stored row is touched.
 #pragma once
 
 #include <array>
@@ -53,10 +53,11 @@ HEEDFUL_RULE void read_vectors(const void* row, int64_t stride, int count, Consu
   });
 }
 
-// One copy of the code, so that parts give the same bits whichever threads ran them.
-[[gnu::noinline]] inline void merge_row(double* total, double old_weight, const float* part, double new_weight,
+// One copy of the code, so that splits give the same bits whichever threads ran them.
+[[gnu::noinline]] inline void merge_row(double* total, double old_weight, const float* partial, double new_weight,
                                         int count) {
-  for (int index = 0; index < count; ++index) total[index] = (total[index] * old_weight) + (part[index] * new_weight);
+  for (int index = 0; index < count; ++index)
+    total[index] = (total[index] * old_weight) + (partial[index] * new_weight);
 }
 
 using FloatRow = std::array<float, kMaxDim>;
@@ -75,9 +76,9 @@ inline void rotate_row(const core::Rotary& tables, int32_t position, FloatRow& r
 #pragma GCC ivdep
   for (int pair = 0; pair < pairs; ++pair) {
     const auto [first, second] = core::paired_channels(rotary, pair);
-    const core::Pair<float> turned = core::rotate<float>({row[first], row[second]}, cos[pair], sin[pair]);
-    row[first] = turned.first;
-    row[second] = turned.second;
+    const core::Pair<float> rotated = core::rotate<float>({row[first], row[second]}, cos[pair], sin[pair]);
+    row[first] = rotated.first;
+    row[second] = rotated.second;
   }
 }
 

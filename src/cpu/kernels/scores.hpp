@@ -1,4 +1,4 @@
-// From queries to scores, and from scores to weights: what all attention kernels do alike.
+// From queries to scores, and from scores to P: what all attention kernels do alike.
 #pragma once
 
 #include <array>
@@ -69,7 +69,7 @@ HEEDFUL_RULE RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) 
   load_scaled(stored, problem.q.dtype, problem.shape.dim, factor, to);
 }
 
-// Likewise MLA's second query, which meets V and is never rotated.
+// Likewise MLA's second query, which multiplies V and is never rotated.
 inline void load_latent_query(const Block& block, RowPlace place, float factor, float* to) {
   const core::Problem& problem = *block.problem;
   load_scaled(block.row_of(problem.q_latent, place), problem.q_latent.dtype, problem.shape.dim_v, factor, to);

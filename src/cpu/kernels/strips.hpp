@@ -16,13 +16,13 @@ inline constexpr int kTileStrips = kMaxTileKeys / kStripKeys;
 // A group of rows shares each vector of K or V.
 inline constexpr int kGroupRows = 4;
 
-// The queries or sums of a KV head with several groups would leave L1 between one strip and the next, so it takes two
-// at a time. More would evict each other, since a token's size is usually a large power of two.
-inline constexpr int kMostDepth = 2;
-HEEDFUL_RULE int depth_for(int rows) { return rows > kGroupRows ? kMostDepth : 1; }
+// The queries or accumulators of a KV head with several groups would leave L1 between one strip and the next, so it
+// takes two at a time. More would evict each other, since a token's size is usually a large power of two.
+inline constexpr int kMaxDepth = 2;
+HEEDFUL_RULE int depth_for(int rows) { return rows > kGroupRows ? kMaxDepth : 1; }
 
 HEEDFUL_RULE int strip_count(core::KeyRange tile) {
-  return core::ceil_div(tile.size(), kMostDepth * kStripKeys) * kMostDepth;
+  return core::ceil_div(tile.size(), kMaxDepth * kStripKeys) * kMaxDepth;
 }
 
 // Counted from the tile's first. In the last streams it may lie past the tile's end, and then repeats its last row.
@@ -50,9 +50,9 @@ class Strips {
  public:
   Strips(const Block& block, CacheKind kind) : block_(block), cache_(block, kind) {
     constexpr int kAheadBytes = 8192;  // enough to cover memory's latency
-    constexpr int kLeastRowBytes = 2 * kLineBytes;
-    static_assert(kAheadBytes / kStripKeys / kLeastRowBytes + kMostDepth <= kTileStrips);
-    const int steps = core::ceil_div(kAheadBytes, kStripKeys * core::max(cache_.row_bytes, kLeastRowBytes));
+    constexpr int kMinRowBytes = 2 * kLineBytes;
+    static_assert(kAheadBytes / kStripKeys / kMinRowBytes + kMaxDepth <= kTileStrips);
+    const int steps = core::ceil_div(kAheadBytes, kStripKeys * core::max(cache_.row_bytes, kMinRowBytes));
     strips_ahead_ = (steps / block.kv_heads) + depth_for(block.rows) - 1;
     heads_ahead_ = steps % block.kv_heads;
   }
@@ -61,7 +61,7 @@ class Strips {
   int count() const { return strip_count(tile_->keys); }
 
   // Prefetches go on into the next tile. Past that there is nothing to fetch, and any rows will do.
-  [[gnu::noinline]] void turn_to(const KeyTiles& tiles) {
+  [[gnu::noinline]] void start_tile(const KeyTiles& tiles) {
     tile_ = &tiles.current();
     const int wanted = count() + strips_ahead_ + 1;
     int listed = 0;
@@ -79,7 +79,7 @@ class Strips {
 
   // Calls whole(sweep) for the groups of kGroupRows, and rest(sweep) for a head's last group if it has fewer.
   template <class Whole, class Rest>
-  HEEDFUL_RULE void sweep(Stage& stage, Whole whole, Rest rest) {
+  HEEDFUL_RULE void sweep(Staging& stage, Whole whole, Rest rest) {
     const int rows = block_.rows;
     const int heads = block_.kv_heads;
     const int depth = depth_for(rows);
@@ -119,7 +119,7 @@ class Strips {
     }
   };
 
-  [[gnu::noinline]] Strip copy(Stage& stage, int index, int head) {
+  [[gnu::noinline]] Strip copy(Staging& stage, int index, int head) {
     for (int strip = 0; strip < depth_for(block_.rows); ++strip) {
       for (int stream = 0; stream < kStripKeys; ++stream) {
         const int key = core::min(strip_key(count(), index + strip, stream), tile_->keys.size() - 1);
@@ -135,7 +135,7 @@ class Strips {
   int heads_ahead_;
   const KeyTile* tile_ = nullptr;
   std::array<StripRows, 2 * kTileStrips> list_;
-  std::array<StripRows, kMostDepth> copies_;
+  std::array<StripRows, kMaxDepth> copies_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -33,7 +33,7 @@ class KeyProduct {
   }
 
  private:
-  // At a time, so that their sums take at most half of the registers.
+  // It takes this many keys at a time, so that their accumulators take at most half of the registers.
   static constexpr int kKeys = Rows * kStripKeys <= kVectorRegisters / 2 ? kStripKeys : kStripKeys / 2;
   // For each row, the lanes' sums of two keys to a vector.
   using Dots = std::array<std::array<Floats, Depth * kStripKeys / 2>, Rows>;
@@ -42,7 +42,7 @@ class KeyProduct {
   template <int First = 0>
   HEEDFUL_RULE static void find_dots(const Sweep& sweep, int64_t offset, int64_t bytes, const Floats* queries,
                                      Dots& dots) {
-    std::array<std::array<Floats, kKeys>, Rows> sums{};
+    std::array<std::array<Floats, kKeys>, Rows> acc{};
     const Floats* next = queries;
     const SweepRows<Reader, First, kKeys> rows(sweep);
     rows.template along<step_vectors(Rows, Reader::kVectorBytes)>(offset, bytes, [&]<int Count>(auto read) {
@@ -54,7 +54,7 @@ class KeyProduct {
         const Floats query = load_once(next++);
 #pragma GCC unroll 4
         for (int key = 0; key < kKeys; ++key) {
-          Floats& sum = sums[index % Rows][key];
+          Floats& sum = acc[index % Rows][key];
           sum = Reader::add(sum, keys[key][index / Rows], query);
         }
       }
@@ -63,7 +63,7 @@ class KeyProduct {
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 2
       for (int key = 0; key < kKeys; key += 2) {
-        dots[row][(First + key) / 2] = fold<2>(sums[row][key], sums[row][key + 1], LaneSequence{});
+        dots[row][(First + key) / 2] = fold<2>(acc[row][key], acc[row][key + 1], LaneSequence{});
       }
     }
     if constexpr (First + kKeys < Depth * kStripKeys) find_dots<First + kKeys>(sweep, offset, bytes, queries, dots);
@@ -79,7 +79,7 @@ class KeyProduct {
         const auto& pairs = dots[core::min(first + row, Rows - 1)];
         rows[row] = add_neighbours<1, kQuad>(pairs[2 * strip], pairs[(2 * strip) + 1], LaneSequence{});
       }
-      Floats band = sum_across_quads<kTogether>(rows.data()) * Reader::kUnit * load(scales + first);
+      Floats band = sum_across_quads<kTogether>(rows.data()) * Reader::kLoadScale * load(scales + first);
       if (adds) band += load(scores + first);
       std::memcpy(scores + first, &band, core::min(kTogether, Rows - first) * sizeof(Quad));
     }

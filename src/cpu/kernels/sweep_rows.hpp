@@ -1,4 +1,4 @@
-// What the two products of FewRows share. Channels lie along the lanes, and K and V are widened in registers on their
+// What the two products of FewRows share. Channels lie along the lanes, and K and V are converted in registers on their
 // way from the cache.
 #pragma once
 
@@ -13,8 +13,8 @@ namespace heedful::cpu::HEEDFUL_ISA {
 
 // What a product needs besides the cache.
 struct Operands {
-  Floats* vectors;     // the queries or the sums, as [group][vector of channels][row]
-  Quad* scores;        // or the weights, as [strip][row]
+  Floats* vectors;     // the queries or the accumulators, as [group][vector of channels][row]
+  Quad* scores;        // or P, as [strip][row]
   const Quad* scales;  // of the scores, by row
   int64_t row_vectors;
   int64_t strip_quads;
@@ -28,53 +28,53 @@ struct Operands {
 
 using Product = void (*)(const Sweep& sweep, const Operands& operands);
 // By depth and by the rows of a group, each less one.
-using Products = std::array<std::array<Product, kGroupRows>, kMostDepth>;
+using Products = std::array<std::array<Product, kGroupRows>, kMaxDepth>;
 
 template <template <class, int, int> class Kind, class Reader>
 inline constexpr Products kProducts = []<int... Row>(std::integer_sequence<int, Row...>) {
-  return Products{{{Kind<Reader, Row + 1, 1>::multiply...}, {Kind<Reader, Row + 1, kMostDepth>::multiply...}}};
+  return Products{{{Kind<Reader, Row + 1, 1>::multiply...}, {Kind<Reader, Row + 1, kMaxDepth>::multiply...}}};
 }(std::make_integer_sequence<int, kGroupRows>{});
 
-// Of one strip. AVX2 has too few registers for those of a large group.
-HEEDFUL_RULE constexpr bool can_hold_weights(int rows) { return kLanes != 8 || rows <= kGroupRows / 2; }
+// Whether the P of one strip stays in registers. AVX2 has too few for that of a large group.
+HEEDFUL_RULE constexpr bool can_hold_probs(int rows) { return kLanes != 8 || rows <= kGroupRows / 2; }
 
-// Two vectors of channels at a time share each broadcast of a weight. With AVX-512, BF16 and E4M3 also widen faster so.
+// Two vectors of channels at a time share each broadcast of P. With AVX-512, BF16 and E4M3 also convert faster so.
 HEEDFUL_RULE constexpr int step_vectors(int rows, int64_t vector_bytes) {
-  return vector_bytes < kLineBytes && (kLanes == 16 || !can_hold_weights(rows)) ? 2 : 1;
+  return vector_bytes < kLineBytes && (kLanes == 16 || !can_hold_probs(rows)) ? 2 : 1;
 }
 
 // Reads a cache of any type as floats.
 template <DType Type>
-struct Widened {
+struct Converted {
   static constexpr int64_t kVectorBytes = int64_t{kLanes} * core::element_bytes(Type);
-  static constexpr float kUnit = unit_of(Type);
+  static constexpr float kLoadScale = load_scale_of(Type);
 
   template <int Count>
   static HEEDFUL_RULE std::array<Floats, Count> read(const std::byte* from) {
     if constexpr (Count == 1) {
-      return {load_in_units<Type>(from)};
+      return {load_unscaled<Type>(from)};
     } else {
-      return load_two_in_units<Type>(from);
+      return load_two_unscaled<Type>(from);
     }
   }
-  static HEEDFUL_RULE Floats add(Floats sums, Floats a, Floats b) { return sums + (a * b); }
+  static HEEDFUL_RULE Floats add(Floats acc, Floats a, Floats b) { return acc + (a * b); }
 };
 
 #ifdef __AVX512BF16__
 // Reads BF16 keys for BF16 queries, two channels to a lane.
 struct Paired {
   static constexpr int64_t kVectorBytes = sizeof(Floats);
-  static constexpr float kUnit = 1.0F;
+  static constexpr float kLoadScale = 1.0F;
 
   template <int Count>
   static HEEDFUL_RULE std::array<Floats, Count> read(const std::byte* from) {
     return {load(from)};
   }
-  static HEEDFUL_RULE Floats add(Floats sums, Floats a, Floats b) { return add_pairs(sums, a, b); }
+  static HEEDFUL_RULE Floats add(Floats acc, Floats a, Floats b) { return add_pairs(acc, a, b); }
 };
 #endif
 
-// Turns a row's channels into the order in which a group of `rows` reads them, or back.
+// Puts a row's channels into the order in which a group of `rows` reads them, or back.
 template <Order To>
 void reorder(DType cache_type, int rows, float* channels, int vectors) {
   const int vector_bytes = kLanes * core::element_bytes(cache_type);

@@ -1,4 +1,4 @@
-// The weighted sums of FewRows, a sweep at a time. They are left in the reader's units.
+// The PV product of FewRows, a sweep at a time. The accumulators are left divided by the reader's kLoadScale.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@ template <class Reader, int Rows, int Depth>
 class ValueProduct {
  public:
   [[gnu::noinline, gnu::flatten]] static void multiply(const Sweep& sweep, const Operands& operands) {
-    if constexpr (kHoldsWeights && Depth > 1) {
+    if constexpr (kHoldsProbs && Depth > 1) {
       Sweep single = sweep;
       for (; single.index < sweep.index + Depth; ++single.index, ++single.strip.rows) {
         ValueProduct<Reader, Rows, 1>::multiply(single, operands);
@@ -21,13 +21,13 @@ class ValueProduct {
       const SweepRows<Reader, 0, kKeys> values(sweep);
       const int64_t bytes = operands.row_vectors * Reader::kVectorBytes;
       const int heads = Depth == 1 ? sweep.heads : 1;
-      Floats* sums = operands.vectors_of(sweep);
+      Floats* acc = operands.vectors_of(sweep);
 #pragma GCC unroll 1
       for (int head = 0; head < heads; ++head) {
-        const Weights weights(operands.scores_of(sweep) + (head * Rows), operands.strip_quads);
+        const Probs probs(operands.scores_of(sweep) + (head * Rows), operands.strip_quads);
         values.template along<kStep>(head * bytes, bytes, [&]<int Count>(auto read) {
-          add<Count>(read, weights, sums);
-          sums += Count * Rows;
+          add<Count>(read, probs, acc);
+          acc += Count * Rows;
         });
       }
     }
@@ -36,23 +36,23 @@ class ValueProduct {
  private:
   static constexpr int kKeys = Depth * kStripKeys;
   static constexpr int kStep = step_vectors(Rows, Reader::kVectorBytes);
-  // Where two vectors share each broadcast, two strips at once gain more than holding the weights of one.
-  static constexpr bool kHoldsWeights = can_hold_weights(Rows) && (Depth == 1 || kStep == 1);
+  // Where two vectors share each broadcast, two strips at once gain more than holding the P of one.
+  static constexpr bool kHoldsProbs = can_hold_probs(Rows) && (Depth == 1 || kStep == 1);
 
-  class Weights {
+  class Probs {
    public:
-    HEEDFUL_RULE Weights(const Quad* quads, int64_t strip_quads) {
+    HEEDFUL_RULE Probs(const Quad* quads, int64_t strip_quads) {
       for (int strip = 0; strip < Depth; ++strip) strips_[strip] = opaque(quads + (strip * strip_quads));
 #pragma GCC unroll 16
       for (int index = 0; index < kHeld; ++index) held_[index] = broadcast(index / kKeys, index % kKeys);
     }
 
     HEEDFUL_RULE Floats at(int row, int key) const {
-      return kHoldsWeights ? held_[(row * kKeys) + key] : broadcast(row, key);
+      return kHoldsProbs ? held_[(row * kKeys) + key] : broadcast(row, key);
     }
 
    private:
-    static constexpr int kHeld = kHoldsWeights ? Rows * kKeys : 0;
+    static constexpr int kHeld = kHoldsProbs ? Rows * kKeys : 0;
 
     HEEDFUL_RULE Floats broadcast(int row, int key) const {
       return splat(reinterpret_cast<const float*>(strips_[key / kStripKeys] + row)[key % kStripKeys]);
@@ -62,24 +62,24 @@ class ValueProduct {
     std::array<Floats, kHeld> held_;
   };
 
-  // To `Count` vectors of each row's sums.
+  // Adds to `Count` vectors of each row's accumulator.
   template <int Count, class Read>
-  HEEDFUL_RULE static void add(Read read, const Weights& weights, Floats* to) {
-    std::array<Floats, Count * Rows> sums;
+  HEEDFUL_RULE static void add(Read read, const Probs& probs, Floats* to) {
+    std::array<Floats, Count * Rows> acc;
 #pragma GCC unroll 8
-    for (int index = 0; index < Count * Rows; ++index) sums[index] = load(to + index);
+    for (int index = 0; index < Count * Rows; ++index) acc[index] = load(to + index);
 #pragma GCC unroll 8
     for (int key = 0; key < kKeys; ++key) {
       const std::array<Floats, Count> values = read(key);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
-        const Floats weight = weights.at(row, key);
+        const Floats prob = probs.at(row, key);
 #pragma GCC unroll 2
-        for (int vector = 0; vector < Count; ++vector) sums[(vector * Rows) + row] += values[vector] * weight;
+        for (int vector = 0; vector < Count; ++vector) acc[(vector * Rows) + row] += values[vector] * prob;
       }
     }
 #pragma GCC unroll 8
-    for (int index = 0; index < Count * Rows; ++index) store(to + index, sums[index]);
+    for (int index = 0; index < Count * Rows; ++index) store(to + index, acc[index]);
   }
 };
 

@@ -8,8 +8,8 @@
 namespace heedful::test {
 namespace {
 
-constexpr double kMostBytes = 1 << 23;
-constexpr double kMostSpoiledElements = 1 << 19;
+constexpr double kMaxBytes = 1 << 23;
+constexpr double kMaxCorruptedElements = 1 << 19;
 
 // Quarters are exact in every type, and so are their products in FP32. They repeat after a prime count, to save time.
 void fill_randomly(heedful_dtype dtype, std::span<std::byte> bytes, Dice& dice) {
@@ -49,7 +49,8 @@ bool allocate_tensor(Backing& backing, Dice& dice, Call::Health health) {
     elements *= length;
     empty |= tensor.shape[axis] <= 0;
   }
-  if ((health == Call::Health::kSpoiled && elements > kMostSpoiledElements) || (!empty && below + above > kMostBytes)) {
+  if ((health == Call::Health::kCorrupted && elements > kMaxCorruptedElements) ||
+      (!empty && below + above > kMaxBytes)) {
     tensor.data = &tensor;  // any address will do for `explain`
     return false;
   }
@@ -129,7 +130,7 @@ Call::Call(uint64_t seed, Health health) {
   args.scheduling = &scheduling;
   Dice dice(seed);
   draw(*this, dice, health);
-  if (health == Health::kSpoiled) spoil(*this, dice);
+  if (health == Health::kCorrupted) corrupt(*this, dice);
   allocate(*this, dice, health);
 }
 
@@ -161,7 +162,7 @@ heedful_status Call::run() {
         batching.seqlens_q, batching.seqlens_k, scales.out_scale, scheduling.sm_margin, &masking, &scoring};
     return heedful_attention_packed(&own, nullptr);
   }
-  const heedful_merge_states_args own{sizeof own, parts, outs.data(), lses.data(), args.out, args.lse};
+  const heedful_merge_states_args own{sizeof own, states, outs.data(), lses.data(), args.out, args.lse};
   return heedful_merge_states(&own, nullptr);
 }
 

@@ -16,7 +16,9 @@ class Dice {
   explicit Dice(uint64_t seed) : engine_(seed) {}
 
   // Not by the standard's distributions, which differ between libraries.
-  int64_t between(int64_t least, int64_t most) { return least + static_cast<int64_t>(engine_() % (most - least + 1)); }
+  int64_t between(int64_t lower, int64_t upper) {
+    return lower + static_cast<int64_t>(engine_() % (upper - lower + 1));
+  }
   bool one_in(int64_t count) { return between(1, count) == 1; }
   template <class T>
   T among(std::initializer_list<T> choices) {
@@ -51,7 +53,7 @@ struct Backing {
 // The other operations borrow attention's fields: MLA's rope parts are q and k, and its latents v; apply_rotary's x is
 // q.
 struct Call {
-  enum class Health : uint8_t { kValid, kSpoiled };
+  enum class Health : uint8_t { kValid, kCorrupted };
 
   Call(uint64_t seed, Health health);
   Call(const Call&) = delete;
@@ -76,7 +78,7 @@ struct Call {
   std::array<heedful_tensor, 3> outs{};
   std::array<heedful_tensor, 3> lses{};
   std::array<heedful_packed, 3> packed{};  // by Operand
-  int64_t parts = 0;
+  int64_t states = 0;
   bool planned = false;
 
   std::vector<Backing> backings;
@@ -86,7 +88,7 @@ struct Call {
 
 // The three stages of making one.
 void draw(Call& call, Dice& dice, Call::Health health);
-void spoil(Call& call, Dice& dice);
+void corrupt(Call& call, Dice& dice);
 void allocate(Call& call, Dice& dice, Call::Health health);
 
 // Throws unless `done` holds what `fresh`, of the same seed, should become. Uses `fresh` up.

@@ -12,7 +12,7 @@ namespace {
 using Sizes = std::vector<int64_t>;
 using Contents = std::vector<double>;
 
-constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
 Sizes operator+(Sizes sizes, const Sizes& more) {
   for (const int64_t size : more) sizes.push_back(size);
@@ -39,7 +39,7 @@ class Drawing {
     factor(call_.scales.out_scale, false);
     cache_scales();
     if (dice_.one_in(4)) {
-      call_.scheduling.splits = {1, dice_.among<int64_t>({1, 2, 7, kMostTokens})};
+      call_.scheduling.splits = {1, dice_.among<int64_t>({1, 2, 7, kMaxTokens})};
     } else if (dice_.one_in(5)) {
       integers(call_.scheduling.splits_per_sequence, {batch_}, 1, 5);
     }
@@ -76,8 +76,8 @@ class Drawing {
       tensor(lse, HEEDFUL_FLOAT32, {batch_, len_q_, heads_}).contents =
           several(7, [&] { return dice_.among<double>({-HUGE_VAL, -3, 0, 0.5, 200}); });
     };
-    call_.parts = dice_.between(1, std::ssize(call_.outs));
-    for (int part = 0; part < call_.parts; ++part) state(call_.outs[part], call_.lses[part]);
+    call_.states = dice_.between(1, std::ssize(call_.outs));
+    for (int index = 0; index < call_.states; ++index) state(call_.outs[index], call_.lses[index]);
     state(call_.args.out, call_.args.lse);
   }
 
@@ -142,8 +142,8 @@ class Drawing {
     return call_.backings.emplace_back(Backing{&tensor});
   }
 
-  void integers(heedful_tensor& to, const Sizes& shape, int64_t least, int64_t most) {
-    tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(least, most); });
+  void integers(heedful_tensor& to, const Sizes& shape, int64_t lower, int64_t upper) {
+    tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(lower, upper); });
   }
 
   // Returns the backing of its exponents.
@@ -156,9 +156,9 @@ class Drawing {
     return tensor(to.exponents, HEEDFUL_INT32, blocks, true);
   }
 
-  // The leading axes of a tensor with `len` tokens for each sequence, packed if `offsets` are to be given.
-  Sizes tokens(int64_t len, heedful_tensor& offsets, bool packed) {
-    if (!packed) return {batch_, len};
+  // The leading axes of a tensor with `len` tokens for each sequence, varlen if `offsets` are to be given.
+  Sizes tokens(int64_t len, heedful_tensor& offsets, bool varlen) {
+    if (!varlen) return {batch_, len};
     tensor(offsets, HEEDFUL_INT32, {batch_ + 1}).contents =
         several(batch_ + 1, [len, start = -len]() mutable { return start += len; });
     return {(batch_ * len) + dice_.between(0, 2)};
@@ -187,12 +187,12 @@ class Drawing {
 
   void cache(bool appends) {
     heedful_batching& batching = call_.batching;
-    const bool packed = !mla_ && dice_.one_in(4);
-    const int64_t rows = !packed && dice_.one_in(3) ? batch_ + 1 : batch_;
+    const bool varlen = !mla_ && dice_.one_in(4);
+    const int64_t rows = !varlen && dice_.one_in(3) ? batch_ + 1 : batch_;
     if (rows != batch_) integers(batching.cache_rows, {batch_}, 0, batch_);
-    Sizes stored = packed ? tokens(slots_, batching.cu_seqlens_k, true) : Sizes{rows, slots_};
+    Sizes stored = varlen ? tokens(slots_, batching.cu_seqlens_k, true) : Sizes{rows, slots_};
     cache_tokens_ = stored;
-    if (!packed && dice_.one_in(2)) {
+    if (!varlen && dice_.one_in(2)) {
       const auto page_size = dice_.among<int64_t>({1, 3, 16, 50});
       const int64_t columns = (slots_ + page_size - 1) / page_size;
       slots_ = columns * page_size;
@@ -207,10 +207,10 @@ class Drawing {
       new_tokens_ = tokens(appended, call_.append.cu_seqlens_new, dice_.one_in(3));
       keys_and_values(call_.append.k, call_.append.v, new_tokens_, type_);
     }
-    const int64_t least_used = (slots_ - appended) / 3;
-    if (appends || dice_.one_in(2)) integers(batching.seqlens_k, {batch_}, least_used, slots_ - appended);
+    const int64_t min_used = (slots_ - appended) / 3;
+    if (appends || dice_.one_in(2)) integers(batching.seqlens_k, {batch_}, min_used, slots_ - appended);
     if (call_.operation != Operation::kAppendKv && dice_.one_in(4)) {
-      integers(batching.leftpad_k, {batch_}, 0, least_used);
+      integers(batching.leftpad_k, {batch_}, 0, min_used);
     }
   }
 
@@ -218,11 +218,11 @@ class Drawing {
   void far_cache() {
     keys_and_values(call_.args.k, call_.args.v, {batch_, 1}, cache_type_);
     for (heedful_tensor* cache : {&call_.args.k, &call_.args.v}) {
-      cache->shape[1] = kMostTokens;
+      cache->shape[1] = kMaxTokens;
       cache->strides[1] = 0;
     }
-    integers(call_.batching.seqlens_k, {batch_}, kMostTokens - dice_.among({0, 200}), kMostTokens);
-    if (dice_.one_in(2)) integers(call_.batching.leftpad_k, {batch_}, kMostTokens - 500, kMostTokens - 200);
+    integers(call_.batching.seqlens_k, {batch_}, kMaxTokens - dice_.among({0, 200}), kMaxTokens);
+    if (dice_.one_in(2)) integers(call_.batching.leftpad_k, {batch_}, kMaxTokens - 500, kMaxTokens - 200);
   }
 
   void rotary_tables(int64_t positions) {
@@ -249,9 +249,9 @@ class Drawing {
     heedful_masking& masking = call_.masking;
     masking.align = !far && dice_.one_in(4) ? HEEDFUL_ALIGN_START : HEEDFUL_ALIGN_END;
     if (far || dice_.one_in(3)) masking.window_left = {1, size_up_to(20, 300)};
-    if (dice_.one_in(4)) masking.window_right = {1, dice_.among<int64_t>({0, 9, kMostTokens - 1})};
+    if (dice_.one_in(4)) masking.window_right = {1, dice_.among<int64_t>({0, 9, kMaxTokens - 1})};
     if (dice_.one_in(3)) masking.sink_tokens = dice_.between(0, 9);
-    if (dice_.one_in(6)) masking.chunk = {1, dice_.among<int64_t>({1, 7, 64, kMostTokens - 1})};
+    if (dice_.one_in(6)) masking.chunk = {1, dice_.among<int64_t>({1, 7, 64, kMaxTokens - 1})};
     if (dice_.one_in(6)) tensor(masking.tree_mask, HEEDFUL_BOOL, {batch_, len_q_, len_q_});
     if (dice_.one_in(5)) call_.scoring.softcap = {1, dice_.among({0.5, 30.0})};
     if (dice_.one_in(5)) tensor(call_.scoring.sink_logits, wide_type(), {heads_});
@@ -313,7 +313,7 @@ void draw(Call& call, Dice& dice, Call::Health health) {
     case kPackQ: return drawing.pack({kQ});
     case kPackKv: return drawing.pack({kK, kV});
     case kAttentionPacked: return drawing.attention_packed();
-    // Spoiling the window of a far cache would leave hours of work.
+    // Corrupting the window of a far cache would leave hours of work.
     default: return drawing.attention(health == Call::Health::kValid);
   }
 }

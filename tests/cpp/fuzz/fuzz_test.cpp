@@ -1,5 +1,5 @@
-// Random calls of the C API, valid and spoiled: each gives a clear error or a right answer. They matter most under the
-// sanitizers. HEEDFUL_SEEDS=FIRST:END in the environment picks other calls.
+// Random calls of the C API, valid and corrupted: each gives a clear error or a right answer. They matter most under
+// the sanitizers. HEEDFUL_SEEDS=FIRST:END in the environment picks other calls.
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -31,7 +31,7 @@ heedful_status run_and_check(uint64_t seed, Health health) {
   const heedful_status status = call.run();
   if (status != HEEDFUL_OK) {
     const std::string_view message = heedful_last_error();
-    EXPECT_TRUE(health == Health::kSpoiled && status != HEEDFUL_RUNTIME_ERROR) << message;
+    EXPECT_TRUE(health == Health::kCorrupted && status != HEEDFUL_RUNTIME_ERROR) << message;
     EXPECT_LT(message.find(": "), message.find(' ')) << "no argument is named: " << message;
     EXPECT_TRUE(call.same_bytes(fresh)) << "it wrote before it failed: " << message;
   } else if (!call.too_large && !call.extreme_factor) {
@@ -58,10 +58,10 @@ TEST_P(ValidCalls, GiveRightAnswers) {
 INSTANTIATE_TEST_SUITE_P(Fuzz, ValidCalls, testing::Values("amx", "avx512_bf16", "avx512", "avx2", "baseline"),
                          [](const auto& set) { return set.param; });
 
-TEST(Fuzz, SpoiledCallsGiveClearErrorsOrRightAnswers) {
+TEST(Fuzz, CorruptedCallsGiveClearErrorsOrRightAnswers) {
   const auto [first, end] = seeds(5000);
   std::array<uint64_t, HEEDFUL_RUNTIME_ERROR + 1> outcomes{};
-  for (uint64_t seed = first; seed < end; ++seed) ++outcomes.at(run_and_check(seed, Health::kSpoiled));
+  for (uint64_t seed = first; seed < end; ++seed) ++outcomes.at(run_and_check(seed, Health::kCorrupted));
   for (heedful_status status = HEEDFUL_OK; status < HEEDFUL_RUNTIME_ERROR; ++status) {
     EXPECT_GE(outcomes[status], (end - first) / 2000) << "too few calls reach status " << status;
   }
@@ -71,7 +71,7 @@ TEST(Fuzz, SpoiledCallsGiveClearErrorsOrRightAnswers) {
 // library's first uses race too.
 TEST(Fuzz, ConcurrentCallsGiveTheBitsOfLoneOnes) {
   const auto [first, end] = seeds(800);
-  const auto health = [](uint64_t seed) { return seed % 3 == 0 ? Health::kSpoiled : Health::kValid; };
+  const auto health = [](uint64_t seed) { return seed % 3 == 0 ? Health::kCorrupted : Health::kValid; };
   std::deque<Call> calls;
   for (uint64_t seed = first; seed < end; ++seed) calls.emplace_back(seed, health(seed));
   std::vector<std::string> errors(calls.size());

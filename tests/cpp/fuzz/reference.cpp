@@ -151,12 +151,12 @@ class Reference {
   void merge_states() const {
     for (const Token token : tokens_of(args_.out)) {
       for (int64_t head = 0; head < axis_size(args_.out, -2); ++head) {
-        Terms parts;
-        for (int part = 0; part < call_.parts; ++part) {
-          parts.push_back(
-              {at(call_.lses[part], {token.outer, token.index, head}), read(call_.outs[part], token, head)});
+        Terms states;
+        for (int index = 0; index < call_.states; ++index) {
+          states.push_back(
+              {at(call_.lses[index], {token.outer, token.index, head}), read(call_.outs[index], token, head)});
         }
-        expect_row(token, head, parts);
+        expect_row(token, head, states);
       }
     }
   }
@@ -173,17 +173,17 @@ class Reference {
       return read_rotated(source, from, head, integer_or(positions, {from.outer, from.index}, to.index));
     };
     const int64_t heads = axis_size(source, -2);
-    for (int64_t column = 0; column < source.shape[0] * heads; ++column) {
-      const int64_t outer = column / heads;
+    for (int64_t flat_head = 0; flat_head < source.shape[0] * heads; ++flat_head) {
+      const int64_t outer = flat_head / heads;
       const int64_t length = integer_or(lengths, {outer}, tokens_in(source));
       if (length < 0 || length > tokens_in(source)) throw std::out_of_range("it accepted a length out of range");
       const int64_t end = packed.length + tokens_in(source);
       for (int64_t first = packed.length / kBlockTokens * kBlockTokens; first < end; first += kBlockTokens) {
         std::vector<Row> rows;
         for (int64_t token = first; token < std::min(first + kBlockTokens, packed.length + length); ++token) {
-          rows.push_back(row_at({outer, token}, column % heads));
+          rows.push_back(row_at({outer, token}, flat_head % heads));
         }
-        write_block(packed, operand, {outer, first}, column % heads, rows);
+        write_block(packed, operand, {outer, first}, flat_head % heads, rows);
       }
     }
   }
@@ -236,9 +236,9 @@ class Reference {
       double& second = row[rotary_.interleaved != 0 ? (2 * pair) + 1 : pair + pairs];
       const double cos = at(rotary_.cos, {position, pair});
       const double sin = at(rotary_.sin, {position, pair});
-      const double turned = (first * cos) - (second * sin);
+      const double new_first = (first * cos) - (second * sin);
       second = (first * sin) + (second * cos);
-      first = turned;
+      first = new_first;
     }
     return row;
   }
@@ -328,9 +328,9 @@ class Reference {
     const int64_t at_end = query + sequence.len_k - sequence.len_q;
     const int64_t position = masking_.align == HEEDFUL_ALIGN_START ? query : at_end;
     const Token row = sequence.rows[query];
-    const int64_t turn =
+    const int64_t rotary_position =
         integer_or(rotary_.positions_q, {row.outer, row.index}, std::max(sequence.leftpad + at_end, {}));
-    const Row q = given(rotary_.cos) ? read_rotated(args_.q, row, head, turn) : read(args_.q, row, head);
+    const Row q = given(rotary_.cos) ? read_rotated(args_.q, row, head, rotary_position) : read(args_.q, row, head);
     const Row q_latent = mla_ ? read(call_.q_latent, row, head) : Row{};
     const double scale = call_.scoring.scale.present != 0 ? call_.scoring.scale.value : 1 / std::sqrt(q.size());
 
@@ -363,22 +363,22 @@ class Reference {
     double largest = std::max(sink, -1e300);
     for (const Term& term : terms) largest = std::max(largest, term.score);
     double total = std::exp(sink - largest);
-    Row sums(axis_size(args_.out, -1));
-    Row sizes(sums.size());
+    Row acc(axis_size(args_.out, -1));
+    Row sizes(acc.size());
     for (const Term& term : terms) {
       const double weight = std::exp(term.score - largest);
       total += weight;
-      for (size_t channel = 0; channel < sums.size(); ++channel) {
-        sums[channel] += weight * term.value[channel];
+      for (size_t channel = 0; channel < acc.size(); ++channel) {
+        acc[channel] += weight * term.value[channel];
         sizes[channel] += weight * std::abs(term.value[channel]);
       }
     }
-    // Weights may be rounded to BF16, unless the data is finer than that.
+    // P may be rounded to BF16, unless the data is finer than that.
     const bool coarse = given(args_.q) && args_.q.dtype != HEEDFUL_FLOAT32 && args_.q.dtype != HEEDFUL_FLOAT16;
     const double inverse = total == 0 ? 0 : 1 / total;
-    for (int channel = 0; channel < std::ssize(sums); ++channel) {
+    for (int channel = 0; channel < std::ssize(acc); ++channel) {
       const double slack = (((coarse ? 0x1p-8 : 0) + 1e-4) * sizes[channel] * inverse) + (terms.empty() ? 0 : 1e-20);
-      expect(&heedful_attention_args::out, {row.outer, row.index, head, channel}, sums[channel] * inverse, slack);
+      expect(&heedful_attention_args::out, {row.outer, row.index, head, channel}, acc[channel] * inverse, slack);
     }
     if (given(args_.lse)) {
       expect(&heedful_attention_args::lse, {row.outer, row.index, head}, largest + std::log(total), 1e-3);

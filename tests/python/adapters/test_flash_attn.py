@@ -70,7 +70,7 @@ def test_stacked_qkv(backend):
     assert_attends(out, None, *(x.split([15, 25]) for x in qkv[0].unbind(1)), **RULES)
 
 
-def test_packed_sequences(backend, dtype):
+def test_varlen_sequences(backend, dtype):
     lens_q, lens_k, random = [5, 0, 70], [3, 9, 130], backend.random()
     q, kv = random.normal(75, 4, 64, dtype=dtype), random.normal(142, 2, 2, 64, dtype=dtype)
     lengths = offsets(backend, lens_q), offsets(backend, lens_k), ints(backend, lens_q).max(), 130
@@ -79,7 +79,7 @@ def test_packed_sequences(backend, dtype):
     assert_attends(out, as_ours(lse), q.split(lens_q), *(x.split(lens_k) for x in kv.unbind(1)), **RULES)
 
 
-def test_packed_queries_on_pages(backend):
+def test_varlen_queries_on_pages(backend):
     lens_q, lens_k, random = [5, 20], [40, 21], backend.random()
     q, (k, v) = random.normal(25, 4, 64, dtype=backend.half), random.normal(2, 6, 16, 2, 64, dtype=backend.half)
     table = shuffled_pages(backend, 2, 3)
@@ -246,7 +246,7 @@ def test_a_step_over_a_cache_of_head_dim_59(backend, paged):
 
 @pytest.mark.usefixtures("_padded")
 @pytest.mark.filterwarnings("ignore:.*heedful copied")
-def test_packed_queries_on_pages_of_head_dim_59(backend):
+def test_varlen_queries_on_pages_of_head_dim_59(backend):
     lens_q, lens_k, random, table = [5, 20], [40, 21], backend.random(), shuffled_pages(backend, 2, 3)
     q, (k, v) = random.normal(25, 4, 59, dtype=backend.half), random.normal(2, 6, 16, 2, 59, dtype=backend.half)
     lengths = offsets(backend, lens_q), offsets(backend, lens_k), 20, 40
@@ -254,7 +254,7 @@ def test_packed_queries_on_pages_of_head_dim_59(backend):
     assert_attends(out, None, q.split(lens_q), *(paged_rows(x, table, lens_k) for x in (k, v)))
 
 
-def test_packed_queries_on_strided_pages(backend):
+def test_varlen_queries_on_strided_pages(backend):
     random, table = backend.random(), shuffled_pages(backend, 1, 3)
     q, (k, v) = random.normal(5, 4, 64, dtype=backend.half), random.normal(2, 3, 16, 64, 2, dtype=backend.half).mT
     with pytest.warns(UserWarning, match="heedful copied"):
@@ -264,7 +264,7 @@ def test_packed_queries_on_strided_pages(backend):
     assert_attends(out, None, [q], *(paged_rows(x, table, [40]) for x in (k, v)))
 
 
-def test_rotary_tables_of_no_width_turn_nothing(backend):
+def test_rotary_tables_of_no_width_rotate_nothing(backend):
     (q, k, v), caches = (backend.random(n).normal(n, 2, 4, 2, 64, dtype=backend.half) for n in (3, 2))
     tables = q.new_empty(2, 4, 0)
     assert_attends(fa.flash_attn_with_kvcache(q, *caches, k, v, *tables, cache_seqlens=0), None, q, k, v)

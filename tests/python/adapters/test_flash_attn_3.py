@@ -66,7 +66,7 @@ def test_stacked_qkv(backend):
     assert_attends(fa.flash_attn_qkvpacked_func(qkv, num_heads_q=4), None, *qkv.split([4, 1, 1], 2))
 
 
-def test_packed_sequences_used_in_part(backend, dtype):
+def test_varlen_sequences_used_in_part(backend, dtype):
     random = backend.random()
     q, (k, v) = random.normal(30, 4, 64, dtype=dtype), random.normal(2, 90, 2, 64, dtype=dtype)
     lengths = offsets(backend, [10, 20]), offsets(backend, [40, 50]), 20, 50, ints(backend, [10, 15])
@@ -77,7 +77,7 @@ def test_packed_sequences_used_in_part(backend, dtype):
 
 @pytest.mark.parametrize("own_positions", [False, True])
 @pytest.mark.parametrize(("options", "rules"), [({}, {}), ({"attention_chunk": 64}, {"chunk": 64})])
-def test_a_packed_step_with_rotary(backend, own_positions, options, rules):
+def test_a_varlen_step_with_rotary(backend, own_positions, options, rules):
     random, lengths, new, table = backend.random(), [5, 9, 30], [3, 0, 2], shuffled_pages(backend, 3, 3)
     q, (k, v) = random.normal(5, 4, 64, dtype=backend.half), random.normal(2, 5, 2, 64, dtype=backend.half)
     caches = random.normal(2, 9, 16, 2, 64, dtype=backend.half)
@@ -150,7 +150,7 @@ def test_qv_is_mla(backend, dtype):
 
 @pytest.mark.parametrize("used", [None, [33, 41]])
 @pytest.mark.parametrize(("options", "rules"), [({}, {}), ({"window_size": (9, -1)}, {"window": (9, None)})])
-def test_qv_on_packed_keys(backend, used, options, rules):
+def test_qv_on_varlen_keys(backend, used, options, rules):
     random = backend.random()
     q, kv = random.normal(3, 16, 576, dtype=backend.half), random.normal(90, 1, 576, dtype=backend.half)
     (qv, q_rope), (v, k) = q.split([512, 64], -1), kv.split([512, 64], -1)
@@ -256,18 +256,18 @@ def test_qv_with_several_kv_heads_windows_and_chunks(backend, options, rules, le
 
 @pytest.mark.parametrize(("options", "rules"), QV_RULES[1:])
 @pytest.mark.parametrize("own_positions", [False, True])
-def test_a_packed_qv_step_under_a_window_or_chunks(backend, options, rules, own_positions):
+def test_a_varlen_qv_step_under_a_window_or_chunks(backend, options, rules, own_positions):
     random, new, table, results = backend.random(), [3, 0, 2], shuffled_pages(backend, 4, 3), []
     q, kv = random.normal(6, 4, 576, dtype=backend.half), random.normal(6, 2, 576, dtype=backend.half)
     cache = random.normal(12, 16, 2, 576, dtype=backend.half)
     (qv, q_rope), (v, k), (v_cache, k_cache) = (x.split([512, 64], -1) for x in (q, kv, cache))
     cos, sin = rotary_tables(128, 64, backend.half, backend.device)
     lengths, rows, leftpad = (ints(backend, values) for values in ([2, 0, 7], [3, 0, 1], [2, 0, 7]))
-    starts, packed = ints(backend, [100, 0, 7]) if own_positions else None, offsets(backend, new)
+    starts, varlen = ints(backend, [100, 0, 7]) if own_positions else None, offsets(backend, new)
 
     def step():
         results[:] = fa.flash_attn_with_kvcache(
-            q_rope, k_cache, v_cache, k, v, qv, cos, sin, lengths, rows, leftpad, table, packed, packed, 3, starts,
+            q_rope, k_cache, v_cache, k, v, qv, cos, sin, lengths, rows, leftpad, table, varlen, varlen, 3, starts,
             return_softmax_lse=True, **options,
         )  # fmt: skip
 

@@ -135,7 +135,7 @@ def test_fp8_results_and_caches(backend):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "obstacle"),
+    ("corrupt", "obstacle"),
     [
         (torch.Tensor.requires_grad_, "a leaf"),
         (lambda out: out.requires_grad_()[:], "a view of one"),
@@ -143,10 +143,10 @@ def test_fp8_results_and_caches(backend):
         (torch.Tensor.numpy, "no PyTorch tensor"),
     ],
 )
-def test_a_write_that_autograd_cannot_record_is_refused_first(spoil, obstacle):
+def test_a_write_that_autograd_cannot_record_is_refused_first(corrupt, obstacle):
     new, (k, v) = torch.ones(1, 1, 2, 16, requires_grad=True), torch.zeros(2, 1, 9, 2, 16)
     with pytest.raises(ValueError, match=f"^out: .*{obstacle}"):
-        heedful.attention(new, k, v, append=(new, new), seqlens_k=0, out=spoil(torch.zeros(1, 1, 2, 16)))
+        heedful.attention(new, k, v, append=(new, new), seqlens_k=0, out=corrupt(torch.zeros(1, 1, 2, 16)))
     assert not k.any()
     assert not k.requires_grad
 

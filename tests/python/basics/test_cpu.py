@@ -42,18 +42,18 @@ def test_bits_do_not_depend_on_how_heads_are_grouped(cpu_backend, set_threads, l
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(35, 5), (48, 3), (100, 1)])
-def test_merges_that_share_out_a_blocks_rows(cpu_backend, set_threads, heads, kv_heads):
+def test_combines_that_divide_a_blocks_rows(cpu_backend, set_threads, heads, kv_heads):
     case = Case([(1, 4200)], heads=heads, kv_heads=kv_heads, dim=96, v_scale="h", sink_logits=FP32)
     assert_same_bits_on_any_threads(cpu_backend.prepare(case), set_threads)
 
 
 @pytest.mark.parametrize("case", [Case([(1, 700)], heads=71, kv_heads=1, dim=64), MlaCase([(1, 2100)], heads=128)])
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_bits_do_not_depend_on_how_a_lone_querys_heads_are_cut(cpu_backend, set_threads, case, dtype):
+def test_bits_do_not_depend_on_how_a_lone_querys_heads_are_divided(cpu_backend, set_threads, case, dtype):
     assert_same_bits_on_any_threads(cpu_backend.prepare(case.but(dtype=dtype)), set_threads)
 
 
-def test_a_lone_querys_heads_keep_their_own_masks_when_cut(cpu_backend, set_threads):
+def test_a_lone_querys_heads_keep_their_own_masks_when_divided(cpu_backend, set_threads):
     case = Case(
         [(1, 900)], heads=142, kv_heads=2, dim=64, window=(500, 0), sink_tokens=37, alibi_slopes="h", sink_logits=FP32
     )

@@ -8,7 +8,7 @@ import torch
 import heedful
 from harness import Case
 
-RAGGED = Case([(300, 300), (1, 2000), (77, 513), (4, 90)], heads=8, kv_heads=2, q_form="packed", k_form="packed")
+RAGGED = Case([(300, 300), (1, 2000), (77, 513), (4, 90)], heads=8, kv_heads=2, q_form="varlen", k_form="varlen")
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (100, 0), "softcap": 5.0}])
@@ -26,7 +26,7 @@ def test_batch_invariant_bits_ignore_the_neighbours(backend, causal):
 
 
 def test_batch_invariant_bits_survive_sharp_scores(backend):
-    # Such scores move a row's reference at times that must not depend on what its worker did before.
+    # Such scores raise a row's row_max at times that must not depend on what its CTA did before.
     lengths = [(400, 300), (300, 700), (513, 130)] * backend.sized(cpu=1, gpu=4)
     options = {"causal": True, "scale": 0.35, "softcap": 60.0, "batch_invariant": True}
     backend.check_each_sequence_alone(RAGGED.but(lengths=lengths, **options))

@@ -29,7 +29,7 @@ assert (out == 2).all()
 """
 
 # At the larger sizes, an FP32 copy of the largest tensor would exceed this, and the scores by far.
-MOST_EXTRA_BYTES = 6 * 2**20
+MAX_EXTRA_BYTES = 6 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -40,5 +40,5 @@ def test_extra_memory_is_small_at_any_size(batch, len_q, len_k):
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     peak, workspace_bytes, plan_bytes = map(int, run.stdout.split())
-    assert peak < MOST_EXTRA_BYTES
+    assert peak < MAX_EXTRA_BYTES
     assert (workspace_bytes, plan_bytes) == (0, 8 * batch)

@@ -53,7 +53,7 @@ def test_a_million_causal_tokens_need_little_memory(gpu_backend):
 
 @pytest.mark.parametrize("options", [{}, {"dtype": E4M3}, {"dim": 256}, {"softcap": 30.0}])
 def test_a_long_causal_prompt_with_no_grouped_heads(gpu_backend, options):
-    """Hopper pairs its blocks here, so that the first of a pair has a tile of which it sees nothing."""
+    """Hopper runs clusters of two CTAs here, so that the first CTA has a tile of which it sees nothing."""
     gpu_backend.require_hardware()
     case = Case([(8300, 8411)], heads=9, kv_heads=9, causal=True).but(**options)
     gpu_backend.check_variant(case, sm90="prefill" if case.dtype == E4M3 else "multicast")
@@ -61,7 +61,7 @@ def test_a_long_causal_prompt_with_no_grouped_heads(gpu_backend, options):
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_many_prompts_of_a_thousand_tokens(gpu_backend, dim):
-    """The shortest that Hopper pairs its blocks for."""
+    """These are the shortest prompts for which Hopper runs clusters with multicast."""
     gpu_backend.require_hardware()
     case = Case([(1250 if dim == 128 else 1100, 1031)] * 9, heads=16, kv_heads=16, dim=dim)
     gpu_backend.check_variant(case, sm90="multicast")

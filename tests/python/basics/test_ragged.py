@@ -1,4 +1,4 @@
-"""Sequences packed end to end, with `cu_seqlens_q` and `cu_seqlens_k`."""
+"""Varlen batches: sequences that lie end to end, with `cu_seqlens_q` and `cu_seqlens_k`."""
 
 import math
 import random
@@ -11,7 +11,7 @@ MIXED = [(130, 130), (1, 300), (0, 17), (257, 64), (64, 0), (5, 5), (0, 0), (200
 
 
 def ragged(lengths, **options):
-    return Case(lengths, q_form="packed", k_form="packed", **options)
+    return Case(lengths, q_form="varlen", k_form="varlen", **options)
 
 
 @pytest.mark.parametrize(
@@ -24,12 +24,12 @@ def test_mixed_lengths(backend, dtype, options):
 
 @pytest.mark.parametrize("dims", [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)])
 def test_many_sequences(backend, dims):
-    count, most, heads = backend.sized(cpu=(12, 300, 3), gpu=(40, 1500, 12))
-    lengths = [(length, length) for length in random.Random(0).sample(range(most), count)]
+    count, max_len, heads = backend.sized(cpu=(12, 300, 3), gpu=(40, 1500, 12))
+    lengths = [(length, length) for length in random.Random(0).sample(range(max_len), count)]
     backend.check(ragged(lengths, heads=heads, kv_heads=heads // 3, dim=dims[0], dim_v=dims[1], causal=True))
 
 
-def test_more_sequences_than_a_block_has_threads(backend):
+def test_more_sequences_than_a_cta_has_threads(backend):
     backend.check(ragged([(b % 3, b % 7) for b in range(1100)], dim=64))
 
 
@@ -54,12 +54,12 @@ def test_no_sequences_but_trailing_rows(backend):
     backend.check(ragged([], q_tokens=70, k_tokens=9))
 
 
-def test_only_queries_packed(backend):
-    backend.check(Case([(1, 200), (150, 200), (0, 200), (31, 200)], heads=2, causal=True, q_form="packed"))
+def test_only_queries_varlen(backend):
+    backend.check(Case([(1, 200), (150, 200), (0, 200), (31, 200)], heads=2, causal=True, q_form="varlen"))
 
 
-def test_only_keys_packed(backend):
-    backend.check(Case([(70, 1), (70, 300), (70, 0), (70, 64)], heads=2, causal=True, k_form="packed"))
+def test_only_keys_varlen(backend):
+    backend.check(Case([(70, 1), (70, 300), (70, 0), (70, 64)], heads=2, causal=True, k_form="varlen"))
 
 
 def test_a_neighbours_nan_stays_there(backend):

@@ -109,7 +109,7 @@ def test_a_gpu_refuses_fp32_by_name(gpu_backend):
 
 @pytest.mark.parametrize("lengths", [(16, 16), (128, 77), (197, 197), (300, 20)])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 5.0}, {"batch_invariant": True}], ids=",".join)
-def test_many_short_sequences_for_each_worker(backend, options, lengths):
+def test_many_short_sequences_for_each_cta(backend, options, lengths):
     backend.check(Case([lengths] * backend.sized(cpu=13, gpu=701), heads=7, dim=64, **options))
 
 
@@ -119,6 +119,6 @@ def test_many_short_sequences_for_each_worker(backend, options, lengths):
 )
 def test_hopper_drops_a_consumer_that_would_idle(length, options, tile):
     backend = Backend("sm90")
-    call = backend.prepare(Case([(length, length)] * 2, heads=backend.multiprocessors, dim=64, **options))
+    call = backend.prepare(Case([(length, length)] * 2, heads=backend.sms, dim=64, **options))
     assert f"tile {tile}" in call.kernel
     call.check()

@@ -10,13 +10,13 @@ from harness import FP16, Case
 SELF_ATTENTION = Case([(150, 150)] * 2, heads=4, kv_heads=2, causal=True)
 
 
-@pytest.mark.parametrize("form", ["batched", "packed"])
+@pytest.mark.parametrize("form", ["batched", "varlen"])
 @pytest.mark.parametrize("strides", ["transposed", "outer_last", "padded", "fused"])
 def test_views_run_without_a_copy(backend, strides, form):
     backend.check(SELF_ATTENTION.but(q_form=form, k_form=form, strides=strides))
 
 
-@pytest.mark.parametrize("form", ["batched", "packed"])
+@pytest.mark.parametrize("form", ["batched", "varlen"])
 @pytest.mark.parametrize("strides", ["transposed", "outer_last", "padded"])
 def test_strided_output_and_lse(backend, strides, form):
     backend.check(SELF_ATTENTION.but(q_form=form, k_form=form, out_strides=strides))

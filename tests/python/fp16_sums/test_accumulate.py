@@ -37,9 +37,9 @@ def test_dims(backend, data_type, dims, causal):
 
 @in_both_kernels
 @pytest.mark.parametrize("lengths", [(100, 333), (33, 65)])
-@pytest.mark.parametrize("last_wave", [0, 0.25, 0.5, 0.75, 1], ids="{}_of_the_multiprocessors".format)
-def test_a_last_wave_that_is_cut_into_halves_or_quarters(backend, last_wave, lengths, kernel):
-    heads = int((2 + last_wave) * backend.multiprocessors)
+@pytest.mark.parametrize("last_wave", [0, 0.25, 0.5, 0.75, 1], ids="{}_of_the_sms".format)
+def test_a_last_wave_that_is_divided_into_halves_or_quarters(backend, last_wave, lengths, kernel):
+    heads = int((2 + last_wave) * backend.sms)
     backend.check(IMAGE.but(lengths=[lengths], heads=heads, kv_heads=1, **kernel))
 
 
@@ -59,8 +59,8 @@ def test_padding_is_not_counted(backend, length):
         {"mask": "bqk"},
         {"window": (100, 30)},
         {"leftpad": [200, 3, 0, 9]},
-        {"q_form": "packed", "k_form": "packed", "spare_rows": 3},
-        {"k_form": "paged", "appended": [5, 1, 0, 0], "new_form": "packed", "rotary": RotaryCase()},
+        {"q_form": "varlen", "k_form": "varlen", "spare_rows": 3},
+        {"k_form": "paged", "appended": [5, 1, 0, 0], "new_form": "varlen", "rotary": RotaryCase()},
         {"rotary": RotaryCase(width=24, interleaved=True, keys="all", positions="qk")},
         {"sm_margin": 100},
     ],
@@ -86,7 +86,7 @@ def test_sums_never_overflow(backend, data_type, qk, v, kernel):
 
 
 @in_both_kernels
-def test_weights_at_their_ceiling_do_not_overflow(backend, kernel):
+def test_probs_at_their_ceiling_do_not_overflow(backend, kernel):
     # Later keys score just under each growth that would make a kernel rescale.
     for growth in (5.99, 7.99):
         case = Case([(16, 512)], dtype=FP16, scale=math.log(2), accumulate="fp16", **kernel)
@@ -124,31 +124,31 @@ def test_a_real_nan_shows_and_spreads_no_further(backend, data_type, poison):
     clean = heedful.attention(q, k, v, accumulate="fp16", backend=backend.name)
     q[0, 5, 0, 9], k[0, 150, 1, 9], v[0, 150, 2, 9] = math.nan, math.nan, poison
     out = heedful.attention(q, k, v, accumulate="fp16", backend=backend.name)
-    spoiled = torch.zeros_like(out, dtype=torch.bool)
-    spoiled[0, 5, 0] = spoiled[0, :, 1] = spoiled[0, :, 2, 9] = True
-    assert torch.equal(~out.isfinite(), spoiled)
-    torch.testing.assert_close(out[~spoiled], clean[~spoiled], atol=4e-3, rtol=0)
+    poisoned = torch.zeros_like(out, dtype=torch.bool)
+    poisoned[0, 5, 0] = poisoned[0, :, 1] = poisoned[0, :, 2, 9] = True
+    assert torch.equal(~out.isfinite(), poisoned)
+    torch.testing.assert_close(out[~poisoned], clean[~poisoned], atol=4e-3, rtol=0)
 
 
 def test_a_sequence_does_not_depend_on_its_neighbours(backend):
-    backend.check_each_sequence_alone(PADDED.but(q_form="packed", k_form="packed", batch_invariant=True))
+    backend.check_each_sequence_alone(PADDED.but(q_form="varlen", k_form="varlen", batch_invariant=True))
 
 
-def test_a_bad_page_spoils_its_sequence_alone(backend):
+def test_a_bad_page_poisons_its_sequence_alone(backend):
     call = backend.prepare(IMAGE.but(k_form="paged"))
     call.options["page_table"][1, 3] = 10**6
     call.expect_bad_sequence(1, "page_table")
 
 
-def test_a_bad_length_spoils_its_sequence_alone(backend):
+def test_a_bad_length_poisons_its_sequence_alone(backend):
     call = backend.prepare(PADDED)
     call.options["seqlens_k"][0] = 334
     call.expect_bad_sequence(0, "seqlens_k")
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-def test_bad_offsets_spoil_everything(gpu_backend, name):
-    call = gpu_backend.prepare(PADDED.but(q_form="packed", k_form="packed"))
+def test_bad_offsets_poison_everything(gpu_backend, name):
+    call = gpu_backend.prepare(PADDED.but(q_form="varlen", k_form="varlen"))
     call.options[name][2] = -(2**31)
     call.memory.remember()
     gpu_backend.expect_bad_index_data(call.launch, f"^{name}")

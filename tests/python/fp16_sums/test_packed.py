@@ -136,8 +136,8 @@ def test_rotary_in_the_same_pass(backend, interleaved, width):
     packed_q = heedful.pack_q(q[:, :70], rotary=rotary, capacity=333)
     packed_q = heedful.pack_q(q[:, 70:], rotary=rotary, out=packed_q, offset=70)
     packed = packed_q, *heedful.pack_kv(k, v, rotary=rotary._replace(positions_k=positions))
-    turned_q = oracle.rotate(q, *rotary[:2], torch.arange(333, device=backend.device), interleaved).half()
-    assert_attends(backend, packed, turned_q, oracle.rotate(k, *rotary[:2], positions, interleaved).half(), v)
+    rotated_q = oracle.rotate(q, *rotary[:2], torch.arange(333, device=backend.device), interleaved).half()
+    assert_attends(backend, packed, rotated_q, oracle.rotate(k, *rotary[:2], positions, interleaved).half(), v)
 
 
 def test_keys_are_only_read_and_nothing_else_is_written(backend):

@@ -8,7 +8,7 @@ from .case import BF16, E4M3, E5M2, FP16, FP32
 from .oracle import round_to
 
 RELATIVE_L2 = {BF16: 4e-3, FP16: 6e-4, FP32: 1e-5, E4M3: 5e-2, E5M2: 5e-2}  # by Q's type
-LEAST_WITH_FP16_SUMS = 3e-3
+MIN_BOUND_WITH_FP16_SUMS = 3e-3
 ROW_FACTOR = 5
 FP32_ROUNDINGS = 4 * torch.finfo(FP32).eps
 # The overall bound is one on an average. A few numbers that carry the whole norm answer to the row bound alone.
@@ -19,7 +19,7 @@ def judge(out, lse, expected, dtype, lens_q, accumulate="fp32"):
     """`out` is [queries, heads, dim], for sequences of `lens_q` queries of type `dtype`. `lse` may be None."""
     if out.numel() == 0:
         return None
-    bound = max(RELATIVE_L2[dtype], LEAST_WITH_FP16_SUMS if accumulate == "fp16" else 0)
+    bound = max(RELATIVE_L2[dtype], MIN_BOUND_WITH_FP16_SUMS if accumulate == "fp16" else 0)
     lse_bound = 2e-2 if dtype.itemsize == 1 or accumulate == "fp16" else 1e-3
     return _judge_out(out, expected, bound, lens_q) or (
         None if lse is None else _judge_lse(lse, expected, lse_bound, lens_q)
@@ -46,12 +46,12 @@ def locate(wrong, lens):
     )
 
 
-def runs(indices, most=4):
+def runs(indices, limit=4):
     """Like 0-63,128."""
     numbered = enumerate(indices.unique().tolist())
     groups = [[index for _, index in run] for _, run in itertools.groupby(numbered, lambda pair: pair[1] - pair[0])]
     names = [f"{group[0]}-{group[-1]}" if len(group) > 1 else str(group[0]) for group in groups]
-    return ",".join(names if len(names) <= most else [*names[: most - 1], "..", names[-1]])
+    return ",".join(names if len(names) <= limit else [*names[: limit - 1], "..", names[-1]])
 
 
 def _judge_out(out, expected, bound, lens_q):

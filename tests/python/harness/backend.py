@@ -44,10 +44,10 @@ class Backend:
         return self.half_types[0]
 
     @property
-    def multiprocessors(self):
+    def sms(self):
         if self.is_real_gpu:
             return torch.cuda.get_device_properties().multi_processor_count
-        return simulator.current_gpu().multiprocessors if self.is_gpu else 1
+        return simulator.current_gpu().sms if self.is_gpu else 1
 
     def require_bfloat16(self):
         if self.half != BF16:
@@ -58,9 +58,9 @@ class Backend:
             pytest.skip("needs a real GPU")
 
     def adapt(self, case):
-        """Turing runs in FP16 what the others run in BF16. A simulated GPU has few multiprocessors to spare."""
+        """Turing runs in FP16 what the others run in BF16. A simulated GPU has few SMs to spare."""
         if gpu := simulator.current_gpu():
-            case = case.but(sm_margin=min(case.sm_margin, gpu.multiprocessors // 2))
+            case = case.but(sm_margin=min(case.sm_margin, gpu.sms // 2))
         if case.dtype != BF16 or self.half == BF16 or case.accumulate == "fp16":
             return case
         swap = {BF16: FP16}.get
@@ -70,7 +70,7 @@ class Backend:
         return case.but(dtype=FP16, out_dtype=swap(case.out_dtype, case.out_dtype), rotary=rotary)
 
     def sized(self, *, cpu, gpu):
-        """A GPU needs more work than a CPU has time for before it runs several waves of blocks."""
+        """A GPU needs more work than a CPU has time for before it runs several waves of CTAs."""
         return gpu if self.is_real_gpu else cpu
 
     def random(self, seed=0):

@@ -56,12 +56,12 @@ class Call(Layout):
             self.plan = self.invoke(self.make_plan)
         self.invoke(self.attend, out=self.out, lse=self.lse, workspace=self.workspace, plan=self.plan)
 
-    def expect_bad_sequence(self, spoiled, argument):
+    def expect_bad_sequence(self, poisoned, argument):
         """The CPU raises before any write. A GPU gives that sequence NaN and serves the others."""
         self.memory.remember()
-        self.backend.expect_bad_index_data(self.launch, f"^{argument}: sequence {spoiled} ")
+        self.backend.expect_bad_index_data(self.launch, f"^{argument}: sequence {poisoned} ")
         if self.backend.is_gpu:
-            self.verify(spoiled=spoiled)
+            self.verify(poisoned=poisoned)
         else:
             self.complain(self.memory.stray_writes())
 
@@ -89,41 +89,41 @@ class Call(Layout):
             bits(tensor).fill_(POISON)
         return result, stored
 
-    def verify(self, spoiled=None):
-        """Judges the last launch. `spoiled` is a sequence that had bad index data."""
+    def verify(self, poisoned=None):
+        """Judges the last launch. `poisoned` is a sequence that had bad index data."""
         case = self.case
-        if self.backend.is_gpu and spoiled is None:
+        if self.backend.is_gpu and poisoned is None:
             heedful.check_errors()
-        padding_complaint = self._judge_padding(spoiled)
+        padding_complaint = self._judge_padding(poisoned)
         result, stored = self.collect()
-        values = self.values if case.appended is None else self._with_appended(stored, spoiled)
+        values = self.values if case.appended is None else self._with_appended(stored, poisoned)
         expected = oracle.attention(case, values)
-        if spoiled is not None:
-            rows = oracle.spans(case.lens_q)[spoiled]
+        if poisoned is not None:
+            rows = oracle.spans(case.lens_q)[poisoned]
             if not result.out[rows].float().isnan().all():
-                self.complain(f"the output of seq {spoiled} is not all NaN")
+                self.complain(f"the output of seq {poisoned} is not all NaN")
             for tensor in (*result, *expected):
                 tensor[rows] = 0
         self.complain(accuracy.judge(*result, expected, case.dtype, case.lens_q, case.accumulate))
         self.complain(padding_complaint or self.memory.stray_writes())
         return result
 
-    def verify_append(self, spoiled=None):
+    def verify_append(self, poisoned=None):
         """Judges an append on its own."""
-        self._with_appended(self.collect()[1], spoiled)
+        self._with_appended(self.collect()[1], poisoned)
         self.complain(self.memory.stray_writes())
 
     def complain(self, complaint):
         if complaint:
             pytest.fail(f"{complaint} [{self.kernel}] {self.case}", pytrace=False)
 
-    def _judge_padding(self, spoiled):
+    def _judge_padding(self, poisoned):
         """Rows that belong to no query are empty."""
         empty_lse = -math.inf if self.values.sink_logits is None else self.values.sink_logits.float()
         wrong = (self.out.float() != 0).any(-1) | (self.lse != empty_lse)
         wrong[self.q_places] = False
-        if spoiled is not None and self.case.q_form == "batched":
-            wrong[spoiled] = False
+        if poisoned is not None and self.case.q_form == "batched":
+            wrong[poisoned] = False
         if not wrong.any():
             return None
         lens = [wrong.shape[-2]] * (len(wrong) if wrong.ndim == 3 else 1)
@@ -133,13 +133,13 @@ class Call(Layout):
             f" out {float(self.out[first][0]):.4g}, LSE {float(self.lse[first]):.4g}"
         )
 
-    def _with_appended(self, stored, spoiled):
+    def _with_appended(self, stored, poisoned):
         """Checks the appended slots, and returns the values with what they hold: a rounding may go either way."""
         caches = {}
         for name, rows, exact in zip("kv", stored, oracle.appended_tokens(self.case, self.values), strict=True):
             wrong = accuracy.misrounded(rows, exact)
-            if spoiled is not None:
-                wrong[oracle.spans(self.case.appended)[spoiled]] = False
+            if poisoned is not None:
+                wrong[oracle.spans(self.case.appended)[poisoned]] = False
             if wrong.any():
                 self.complain(
                     f"appended {name} wrong in {accuracy.locate(wrong.any(-1), self.case.appended)}"

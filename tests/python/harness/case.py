@@ -70,9 +70,9 @@ class Case:
     accumulate: str = "fp32"
 
     # The layout. Length tensors are passed wherever the shapes do not tell the lengths.
-    q_form: str = "batched"  # or "packed"
-    k_form: str = "batched"  # or "packed", or "paged"
-    new_form: str = "batched"  # or "packed"
+    q_form: str = "batched"  # or "varlen"
+    k_form: str = "batched"  # or "varlen", or "paged"
+    new_form: str = "batched"  # or "varlen"
     page_size: int = 16
     q_tokens: int | None = None  # the size of q's token axis; None: just enough
     k_tokens: int | None = None  # likewise k's, or the slots of a page-table row

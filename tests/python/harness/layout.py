@@ -59,7 +59,7 @@ class Layout:
     def _add_indices(self, name, numbers):
         self.options[name] = self.memory.indices(name, numbers)
 
-    def _pack(self, name, room):
+    def _add_offsets(self, name, room):
         offsets = np.concatenate([[0], np.cumsum(room)])
         self._add_indices(name, offsets)
         return offsets
@@ -69,8 +69,8 @@ class Layout:
         lens = _integers(case.lens_q)
         room = lens + case.spare_rows
         sequences, rows = _number_tokens(lens)
-        if case.q_form == "packed":
-            offsets = self._pack("cu_seqlens_q", room)
+        if case.q_form == "varlen":
+            offsets = self._add_offsets("cu_seqlens_q", room)
             outer_shape = (case.q_tokens or int(offsets[-1]),)
             self.q_places = self._on_device(offsets[sequences] + rows)
         else:
@@ -89,8 +89,8 @@ class Layout:
         slots = leftpads[sequences] + keys
         (self.appended_keys,) = self._on_device(np.flatnonzero(keys >= (lens - lens_new)[sequences]))
 
-        if case.k_form == "packed":
-            offsets = self._pack("cu_seqlens_k", room)
+        if case.k_form == "varlen":
+            offsets = self._add_offsets("cu_seqlens_k", room)
             outer_shape = self._slot_shape = (case.k_tokens or int(offsets[-1]),)
             self._slot_places = self._on_device(offsets[sequences] + slots)
         else:
@@ -154,8 +154,8 @@ class Layout:
     def _add_append(self):
         case = self.case
         lens = _integers(case.appended)
-        if case.new_form == "packed":
-            self._new_shape = (int(self._pack("cu_seqlens_new", lens)[-1]),)
+        if case.new_form == "varlen":
+            self._new_shape = (int(self._add_offsets("cu_seqlens_new", lens)[-1]),)
             self._new_places = self._on_device(np.arange(lens.sum()))
         else:
             self._new_shape = (case.batch, int(lens.max()))

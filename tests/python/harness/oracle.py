@@ -36,10 +36,10 @@ def rotate(x, cos, sin, positions, interleaved):
     x = x.double()
     cos, sin = (table[positions.long()].double().unsqueeze(-2) for table in (cos, sin))
     first, second = paired_channels(2 * cos.shape[-1], interleaved)
-    turned = x.clone()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
-    return turned
+    rotated = x.clone()
+    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+    rotated[..., second] = x[..., second] * cos + x[..., first] * sin
+    return rotated
 
 
 def reachable_keys(case, device):

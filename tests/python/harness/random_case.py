@@ -18,11 +18,11 @@ class Dice(random.Random):
     def maybe(self, probability, *choices):
         return self.choice(choices) if self.chance(probability) else None
 
-    def length(self, most):
+    def length(self, max_len):
         """Often tiny or next to a tile's edge."""
         edge = self.choice(TILE_WIDTHS) * self.randint(1, 3) + self.randint(-1, 1)
-        anything = self.randint(1, most)
-        return self.choices([0, self.randint(1, 8), edge if edge <= most else anything, anything], [1, 3, 6, 8])[0]
+        anything = self.randint(1, max_len)
+        return self.choices([0, self.randint(1, 8), edge if edge <= max_len else anything, anything], [1, 3, 6, 8])[0]
 
 
 def basic_case(seed, backend):
@@ -31,7 +31,7 @@ def basic_case(seed, backend):
     case = _basic_options(dice, backend).but(seed=seed)
     if dice.chance(0.5):
         return case.but(lengths=[case.lengths[0]] * case.batch)
-    case = case.but(q_form="packed", k_form="packed", max_seqlen_slack=dice.maybe(0.5, 0, 0, 100))
+    case = case.but(q_form="varlen", k_form="varlen", max_seqlen_slack=dice.maybe(0.5, 0, 0, 100))
     return case.but(q_tokens=sum(case.lens_q) + dice.choice([0, 0, 5, 200]), k_tokens=sum(case.lens_k) + 3)
 
 
@@ -78,12 +78,12 @@ def _with_every_option(seed, backend, resize):
 
 
 def _mla_options(dice, backend):
-    most = backend.sized(cpu=300, gpu=3000)
+    max_len = backend.sized(cpu=300, gpu=3000)
     usual_len_q = dice.choice([1, 1, 1, 2, 3, 4])
     choices_q = [usual_len_q] if dice.chance(0.6) else [0, 1, 1, 2, 5, 9]
     dim_v, dim = dice.choice(MLA_DIMS) if dice.chance(0.8) else (16 * dice.randint(1, 32), 16 * dice.randint(1, 4))
     return MlaCase(
-        [(dice.choice(choices_q), dice.length(most)) for _ in range(dice.choice([1, 1, 2, 3, 5]))],
+        [(dice.choice(choices_q), dice.length(max_len)) for _ in range(dice.choice([1, 1, 2, 3, 5]))],
         heads=dice.choice(MLA_HEADS),
         dim=dim,
         dim_v=dim_v,
@@ -112,8 +112,8 @@ def _mla_layout(dice, case):
 
 
 def _basic_options(dice, backend):
-    most = backend.sized(cpu=300, gpu=800)
-    lengths = [(dice.length(most), dice.length(most)) for _ in range(dice.choice([1, 1, 2, 3, 5]))]
+    max_len = backend.sized(cpu=300, gpu=800)
+    lengths = [(dice.length(max_len), dice.length(max_len)) for _ in range(dice.choice([1, 1, 2, 3, 5]))]
     heads, kv_heads = dice.choice(HEAD_COUNTS)
     dim, dim_v = dice.choice(TILE_DIMS) if dice.chance(0.6) else (16 * dice.randint(1, 16) for _ in "kv")
     return Case(
@@ -126,7 +126,7 @@ def _basic_options(dice, backend):
         scale=dice.maybe(0.2, 0.0, 0.05, -0.05),
         causal=dice.chance(0.5),
         align=dice.choice(["end", "end", "start"]),
-        window=(dice.maybe(0.35, dice.length(most)), dice.maybe(0.2, dice.length(most))),
+        window=(dice.maybe(0.35, dice.length(max_len)), dice.maybe(0.2, dice.length(max_len))),
         softcap=dice.maybe(0.2, 1.5, 30.0),
         strides=dice.choice(["dense", "dense", "transposed", "outer_last", "padded", "fused"]),
         out_strides=dice.choice(["dense", "dense", "transposed", "padded"]),
@@ -151,10 +151,16 @@ def _decodes(dice, case):
 
 def _long_caches(dice, case):
     heads, kv_heads = dice.choice(HEAD_COUNTS[:5])
-    turns = [(dice.randint(65, 200), dice.randint(700, 5000)) for _ in case.lengths]
-    others = [new if dice.chance(0.3) else old for new, old in zip(turns[1:], case.lengths[1:], strict=True)]
+    long_caches = [(dice.randint(65, 200), dice.randint(700, 5000)) for _ in case.lengths]
+    others = [new if dice.chance(0.3) else old for new, old in zip(long_caches[1:], case.lengths[1:], strict=True)]
     window = (dice.maybe(0.3, dice.length(4000)), case.window[1])
-    return {"lengths": [turns[0], *others], "heads": heads, "kv_heads": kv_heads, "align": "end", "window": window}
+    return {
+        "lengths": [long_caches[0], *others],
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "align": "end",
+        "window": window,
+    }
 
 
 def _many_rows(dice, case):
@@ -191,16 +197,16 @@ def _masks_and_terms(dice, case):
     } | ({"bias": dice.choice(axes), "bias_dtype": dice.choice([FP32, FP16, BF16])} if dice.chance(0.12) else {})
 
 
-def _layout(dice, case, k_forms=("batched", "packed", "paged", "paged")):
+def _layout(dice, case, k_forms=("batched", "varlen", "paged", "paged")):
     k_form = dice.choice(k_forms)
     return {
-        "q_form": dice.choice(["batched", "packed"]),
+        "q_form": dice.choice(["batched", "varlen"]),
         "k_form": k_form,
         "page_size": dice.choice([1, 3, 16, 16, 17, 48, 64, 256]) if k_form == "paged" else Case.page_size,
         "spare_rows": dice.choice([0, 0, 0, 3]),
         "spare_slots": dice.choice([0, 1, 70]),
         "leftpad": dice.maybe(0.25, [dice.length(200) for _ in case.lengths]),
-        "cache_rows": k_form != "packed" and dice.chance(0.3),
+        "cache_rows": k_form != "varlen" and dice.chance(0.3),
         "max_seqlen_slack": dice.maybe(0.3, 0, 100),
     }
 
@@ -211,7 +217,7 @@ def _append(dice, case):
     counts = [min(dice.choice([len_q, len_q, dice.length(50)]), len_k) if len_q else 0 for len_q, len_k in case.lengths]
     if min(counts) > 0 and dice.chance(0.6):
         return {"appended": [min(counts)] * case.batch}
-    return {"appended": counts, "new_form": "packed"}
+    return {"appended": counts, "new_form": "varlen"}
 
 
 def _rotary(dice, case):

@@ -17,7 +17,7 @@ IS_LOADED = hasattr(_LIBRARY, "ptxsim_synchronize")
 
 @functools.cache
 def _index_of(gpu):
-    return _LIBRARY.ptxsim_add_device(gpu.capability, gpu.multiprocessors, ctypes.c_size_t(1024 * gpu.shared_kb))
+    return _LIBRARY.ptxsim_add_device(gpu.capability, gpu.sms, ctypes.c_size_t(1024 * gpu.shared_kb))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Gpu:
     """heedful lists the GPUs only once, so make these before any test runs."""
 
     capability: int
-    multiprocessors: int
-    shared_kb: int  # of a multiprocessor
+    sms: int
+    shared_kb: int  # of an SM
 
     def __post_init__(self):
         if IS_LOADED:
@@ -37,7 +37,7 @@ class Gpu:
         return cls(*map(int, text.split(",")))
 
 
-# Few multiprocessors, so that small problems give each block several items.
+# Few SMs, so that small problems give each CTA several items.
 GPUS = {"sm75": Gpu(75, 4, 64), "sm80": Gpu(80, 4, 164), "sm90": Gpu(90, 4, 228), "sm100": Gpu(100, 4, 228)}
 
 

@@ -28,11 +28,11 @@ def command(capsys):
 
 
 @pytest.fixture
-def spoil_attention(monkeypatch):
+def corrupt_attention(monkeypatch):
     """Has `heedful.attention` pass its result, and its options, through a function."""
 
-    def install(spoil):
+    def install(corrupt):
         attention = heedful.attention
-        monkeypatch.setattr(heedful, "attention", lambda *qkv, **options: spoil(attention(*qkv, **options), options))
+        monkeypatch.setattr(heedful, "attention", lambda *qkv, **options: corrupt(attention(*qkv, **options), options))
 
     return install

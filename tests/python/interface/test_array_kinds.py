@@ -89,8 +89,8 @@ def test_merge_states_and_apply_rotary(library):
     merged = heedful.merge_states(*zip(*parts, strict=True))
     assert type(merged) is type(q)
     assert_attends(library, merged, q, k, v)
-    half_turn = heedful.Rotary(*(library.array(np.full((5, 32), value, np.float32)) for value in (-1, 0)))
-    library.assert_same(heedful.apply_rotary(q, half_turn), -q)
+    by_180_degrees = heedful.Rotary(*(library.array(np.full((5, 32), value, np.float32)) for value in (-1, 0)))
+    library.assert_same(heedful.apply_rotary(q, by_180_degrees), -q)
 
 
 @on_writable_libraries

@@ -32,7 +32,7 @@ def small_bench(command, monkeypatch, tmp_path):
     monkeypatch.setattr(bench, "load_workloads", lambda table: list(map(shrunk, load_workloads(table))))
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
     monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(timing, "MOST_COPIES", 2)
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
     monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
 
     def run(*words):
@@ -85,13 +85,13 @@ def test_every_contender_can_be_timed_behind_an_addition(small_bench, monkeypatc
     assert results["behind_addition"] == behind == ("per addition and call" in text)
 
 
-def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, spoil_attention):
+def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, corrupt_attention):
     def refuse_softcap(out, options):
         if options["softcap"]:
             raise ValueError("softcap: no kernel has it")
         return out
 
-    spoil_attention(refuse_softcap)
+    corrupt_attention(refuse_softcap)
     code, text, results = small_bench("*-softcap", "*-alibi", "--peers", "none", *CPU)
     assert code == 1
     assert "heedful cannot run (softcap: no kernel has it): llama-1k-softcap" in text
@@ -99,8 +99,8 @@ def test_a_refused_row_is_shown_and_the_run_goes_on(small_bench, spoil_attention
 
 
 @pytest.mark.parametrize("factor", [1.02, np.nan])
-def test_a_wrong_result_gets_no_ratio(small_bench, spoil_attention, factor):
-    spoil_attention(lambda out, _: out * factor)
+def test_a_wrong_result_gets_no_ratio(small_bench, corrupt_attention, factor):
+    corrupt_attention(lambda out, _: out * factor)
     code, text, results = small_bench("llama-1k", *CPU)
     assert code == 1
     assert "heedful is WRONG: llama-1k" in text
@@ -115,13 +115,13 @@ def test_a_wrong_peer_is_left_out_of_the_means(small_bench, monkeypatch):
     assert results["summaries"] == []
 
 
-def test_an_interrupted_run_keeps_its_rows(small_bench, spoil_attention):
+def test_an_interrupted_run_keeps_its_rows(small_bench, corrupt_attention):
     def interrupt_at_window(out, options):
         if options["window"][0]:
             raise KeyboardInterrupt
         return out
 
-    spoil_attention(interrupt_at_window)
+    corrupt_attention(interrupt_at_window)
     code, _, results = small_bench("llama-1k", "window-*", *CPU)
     assert code == 130
     assert [row["name"] for row in results["rows"]] == ["llama-1k"]
@@ -150,24 +150,24 @@ def test_results_replace_a_file_only_by_force(small_bench, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "expected_code"), [(KeyboardInterrupt, 130), (MemoryError, 2)])
-def test_a_run_that_finishes_no_row_replaces_nothing(small_bench, spoil_attention, tmp_path, fault, expected_code):
+def test_a_run_that_finishes_no_row_replaces_nothing(small_bench, corrupt_attention, tmp_path, fault, expected_code):
     def fail(*_):
         raise fault
 
-    spoil_attention(fail)
+    corrupt_attention(fail)
     for name in ("results.json", "chart.svg"):
         (tmp_path / name).write_text('"earlier"')
     code, _, results = small_bench("llama-1k", "--force", "--chart", tmp_path / "chart.svg", *CPU)
     assert (code, results, (tmp_path / "chart.svg").read_text()) == (expected_code, "earlier", '"earlier"')
 
 
-def test_files_made_during_the_run_are_kept_and_so_are_the_results(small_bench, spoil_attention, tmp_path):
+def test_files_made_during_the_run_are_kept_and_so_are_the_results(small_bench, corrupt_attention, tmp_path):
     def make_files(out, _):
         for name in ("results.json", "chart.svg"):
             (tmp_path / name).write_text('"theirs"')
         return out
 
-    spoil_attention(make_files)
+    corrupt_attention(make_files)
     code, text, results = small_bench("llama-1k", "--chart", tmp_path / "chart.svg", *CPU)
     assert (code, results, (tmp_path / "chart.svg").read_text()) == (2, "theirs", '"theirs"')
     for pattern in ("results-*.json", "chart-*.svg"):

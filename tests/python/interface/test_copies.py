@@ -91,9 +91,9 @@ def test_new_keys_are_copied(library):
 @on_writable_libraries
 def test_the_inputs_of_apply_rotary_and_merge_states_are_copied(library):
     x = strided(*library.normal(WIDE_Q))
-    no_turn = heedful.Rotary(*(strided(library.array(np.full((5, 64), value, np.float32))) for value in (1, 0)))
+    identity = heedful.Rotary(*(strided(library.array(np.full((5, 64), value, np.float32))) for value in (1, 0)))
     with one_warning("x"):
-        library.assert_same(heedful.apply_rotary(x, no_turn), x)
+        library.assert_same(heedful.apply_rotary(x, identity), x)
     with one_warning("outs[0]"):
         library.assert_same(heedful.merge_states([x], [library.array(np.zeros(Q[:-1], np.float32))]), x)
 

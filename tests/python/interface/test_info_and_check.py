@@ -60,10 +60,10 @@ def refuse(*_):
     raise ValueError("softcap: no kernel")
 
 
-@pytest.mark.parametrize("spoil", [one_bad_row, lambda result, _: (result[0], result[1] + 2e-3), refuse])
-def test_check_fails_on_a_fault(command, spoil_attention, monkeypatch, spoil):
+@pytest.mark.parametrize("corrupt", [one_bad_row, lambda result, _: (result[0], result[1] + 2e-3), refuse])
+def test_check_fails_on_a_fault(command, corrupt_attention, monkeypatch, corrupt):
     monkeypatch.setattr(check, "load_workloads", lambda table: load_workloads(table)[:1])
-    spoil_attention(spoil)
+    corrupt_attention(corrupt)
     code, out, _ = command("check", "--backend", "cpu")
     assert code == 1
     assert "0 passed, 3 failed" in out

@@ -76,12 +76,12 @@ def test_options_come_from_entries_unless_given(command, save_either):
 
 
 @pytest.mark.parametrize("shape", [(50,), (40, 50), (4, 40, 1), (2, 1, 1, 50), (2, 4, 40, 50)])
-def test_a_mask_and_a_bias_are_honoured(command, save_either, spoil_attention, backend, shape):
+def test_a_mask_and_a_bias_are_honoured(command, save_either, corrupt_attention, backend, shape):
     backend.require_hardware()
     random, qkv, outs = torch.Generator().manual_seed(1), tensors(torch.float16), []
     mask, bias = torch.rand(shape, generator=random) < 0.7, torch.randn(shape, generator=random)
     expected = heedful.attention(*qkv.values(), mask=mask, bias=bias)
-    spoil_attention(lambda out, _: outs.append(out) or out)
+    corrupt_attention(lambda out, _: outs.append(out) or out)
     path = save_either(qkv | {"mask": mask, "bias": bias.double()})
     code, out, _ = command("run", path, "--device", backend.device.type)
     assert code == 0, out
@@ -145,8 +145,8 @@ def test_npz_heads_first_without_a_batch_axis(command, tmp_path):
     assert "q [1, 40, 4, 64], k [1, 50, 2, 64], v [1, 50, 2, 32], float16" in out
 
 
-def test_a_wrong_result_fails(command, save, spoil_attention):
-    spoil_attention(lambda out, _: out * 1.1)
+def test_a_wrong_result_fails(command, save, corrupt_attention):
+    corrupt_attention(lambda out, _: out * 1.1)
     code, out, _ = command("run", save(tensors(torch.float16)), *CPU)
     assert code == 1
     assert reported_error(out) == pytest.approx(0.1, rel=0.02)

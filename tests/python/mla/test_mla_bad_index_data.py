@@ -7,7 +7,7 @@ from harness import MlaCase, RotaryCase
 from harness.memory import POISON, bits
 
 LARGEST = 2**31 - 1
-SPOILED = 1
+POISONED = 1
 
 
 @pytest.fixture(params=[2, 16], ids="{}_heads".format)
@@ -23,49 +23,49 @@ def three(request):
 def test_lengths_and_rows_out_of_range(backend, three, name, value):
     splits = [2] * 3 if name == "splits" else None
     call = backend.prepare(three.but(k_tokens=256, spare_rows=1, leftpad=[0] * 3, cache_rows=True, splits=splits))
-    call.options[name][SPOILED] = value
-    call.expect_bad_sequence(SPOILED, name)
+    call.options[name][POISONED] = value
+    call.expect_bad_sequence(POISONED, name)
 
 
 @pytest.mark.parametrize("options", [{}, {"page_size": 5}, {"page_size": 64, "heads": 128}, {"splits": 3}])
 @pytest.mark.parametrize(("column", "page"), [(0, -1), (2, LARGEST), (-1, "one past the last")])
 def test_a_page_out_of_range(backend, three, column, page, options):
     call = backend.prepare(three.but(k_form="paged", **options))
-    call.options["page_table"][SPOILED, column] = len(call.k) if isinstance(page, str) else page
-    call.expect_bad_sequence(SPOILED, "page_table")
+    call.options["page_table"][POISONED, column] = len(call.k) if isinstance(page, str) else page
+    call.expect_bad_sequence(POISONED, "page_table")
 
 
-def test_one_bad_page_in_a_sequence_that_many_blocks_share(backend):
+def test_one_bad_page_in_a_sequence_that_many_ctas_share(backend):
     call = backend.prepare(MlaCase([(1, 100), (1, backend.sized(cpu=1000, gpu=20000)), (1, 300)], k_form="paged"))
-    call.options["page_table"][SPOILED, 55] = -1
-    call.expect_bad_sequence(SPOILED, "page_table")
+    call.options["page_table"][POISONED, 55] = -1
+    call.expect_bad_sequence(POISONED, "page_table")
 
 
 def test_an_append_to_a_full_cache(backend):
     call = backend.prepare(MlaCase([(1, 10), (1, 64), (1, 64)], appended=[1] * 3, k_form="paged", strides="fused"))
-    call.options["seqlens_k"][SPOILED] = 64
-    call.expect_bad_sequence(SPOILED, "append")
+    call.options["seqlens_k"][POISONED] = 64
+    call.expect_bad_sequence(POISONED, "append")
 
 
 @pytest.mark.parametrize("name", ["positions_q", "positions_k"])
 def test_a_position_outside_the_rotary_table(backend, three, name):
     call = backend.prepare(three.but(appended=[2] * 3, rotary=RotaryCase(positions="qk")))
-    getattr(call.options["rotary"], name)[SPOILED, 1] = 250
-    call.expect_bad_sequence(SPOILED, "rotary")
+    getattr(call.options["rotary"], name)[POISONED, 1] = 250
+    call.expect_bad_sequence(POISONED, "rotary")
 
 
 def test_a_plan_made_for_other_lengths(backend, three):
     call = backend.prepare(three.but(k_form="paged"))
-    call.options["seqlens_k"][SPOILED] = 20
+    call.options["seqlens_k"][POISONED] = 20
     call.plan = call.invoke(heedful.plan_mla)
-    call.options["seqlens_k"][SPOILED] = 250
-    call.expect_bad_sequence(SPOILED, "plan")
+    call.options["seqlens_k"][POISONED] = 250
+    call.expect_bad_sequence(POISONED, "plan")
     call.plan.update()
     call.check()
 
 
-def test_bad_offsets_spoil_the_whole_call(backend, three):
-    call = backend.prepare(three.but(q_form="packed", appended=[2] * 3))
+def test_bad_offsets_poison_the_whole_call(backend, three):
+    call = backend.prepare(three.but(q_form="varlen", appended=[2] * 3))
     call.options["cu_seqlens_q"][2] = 1
     call.memory.remember()
     backend.expect_bad_index_data(call.launch, "^cu_seqlens_q: ")

@@ -61,7 +61,7 @@ def test_append(backend, rotary, strides, k_form, heads):
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": E4M3, "kv_scale": 0.75}, {"leftpad": [5, 0, 0, 70]}])
 def test_a_ragged_append_with_rotary(backend, options, heads):
     case = MlaCase([(1, 130), (3, 64), (0, 9), (2, 2)], heads=heads, appended=[1, 3, 0, 2], rotary=RotaryCase())
-    backend.check(case.but(q_form="packed", new_form="packed", k_form="paged", strides="fused", **options))
+    backend.check(case.but(q_form="varlen", new_form="varlen", k_form="paged", strides="fused", **options))
 
 
 @pytest.mark.parametrize("heads", [16, 128])

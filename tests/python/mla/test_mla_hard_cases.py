@@ -51,14 +51,14 @@ def test_the_page_table_is_not_read_past_a_sequence(backend, len_k, heads, loadi
 
 @pytest.mark.parametrize("types", [{}, {"dtype": E4M3}], ids=["16_bits", "fp8"])
 def test_nothing_is_read_past_a_tiny_cache(backend, types):
-    """In place of a tile's missing rows, Blackwell's copy engine may read anywhere in 128 KB from the cache's start."""
+    """In place of a tile's missing rows, Blackwell's TMA may read anywhere in 128 KB from the cache's start."""
     backend.check(MlaCase([(1, 5)], **types))
 
 
 @few_and_many_heads
 @pytest.mark.parametrize("loading", [{}, *LOADINGS.values()], ids=["contiguous", *LOADINGS])
 def test_unused_latents_are_not_multiplied_in(backend, loading, heads):
-    """Unused slots lie before and after the keys, in the same pages and tiles. A zero weight does not cancel them."""
+    """Unused slots lie before and after the keys, in the same pages and tiles. A P of zero does not cancel them."""
     case = MlaCase([(1, 1), (1, 65), (1, 129), (1, 3)], leftpad=[0, 0, 0, 5], k_tokens=256, **loading)
     call = backend.prepare(case.but(heads=heads))
     with_nan = call.check()
@@ -72,7 +72,7 @@ def test_unused_latents_are_not_multiplied_in(backend, loading, heads):
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("kind", [BF16, FP16, E4M3])
 def test_scores_that_keep_rising(backend, kind, heads):
-    """Every tile rescales the sums of every other row. The rest fall, and so never do."""
+    """Every tile rescales the accumulators of every other row. The rest fall, and so never do."""
     case = MlaCase([(1, 640)], heads=heads, dtype=kind, scale=1.0, splits=1)
     slopes = along_first_channel([[1, -1][head % 2] for head in range(heads)], 64)[:, 0]
     backend.check(case, q_latent=0, q=slopes, k=along_first_channel(torch.arange(640) // 64 * 4, 64))
@@ -103,7 +103,7 @@ def test_more_queries_than_keys(backend):
 
 
 @pytest.mark.parametrize("splits", [1, 4])
-def test_small_fp8_weights_do_not_vanish(backend, splits):
+def test_small_fp8_probs_do_not_vanish(backend, splits):
     case = MlaCase([(1, 4096)], heads=1, dtype=E4M3, scale=1.0, splits=splits)
     result = backend.check(case, q_latent=0, q=1, k=along_first_channel([0] + [-8] * 4095, 64), v=1)
     assert result.out.float().flatten().tolist() == pytest.approx([1] * 512, rel=0.05)
@@ -118,7 +118,7 @@ def test_a_long_fp8_sum_keeps_its_bits(backend, splits):
 
 @pytest.mark.parametrize("splits", [2, 20])
 @pytest.mark.parametrize(("kind", "size"), [(BF16, 2.0**100), (BF16, 2.0**-80), (FP16, 65504.0), (FP16, 2.0**-14)])
-def test_parts_keep_the_range_of_their_values(backend, kind, size, splits):
+def test_partials_keep_the_range_of_their_values(backend, kind, size, splits):
     """Hopper stores them as FP16."""
     if kind == BF16:
         backend.require_bfloat16()
@@ -127,14 +127,14 @@ def test_parts_keep_the_range_of_their_values(backend, kind, size, splits):
 
 
 @pytest.mark.parametrize("size", [2.0**-108, 2.0**-118])
-def test_tiny_parts_keep_their_unequal_weights(backend, size):
+def test_tiny_partials_keep_their_unequal_weights(backend, size):
     backend.require_bfloat16()
     result = backend.check(MlaCase([(1, 256)], dtype=BF16, splits=4), v=size)
     assert (result.out.double().cpu() / size - 1).abs().max() < 2**-6
 
 
 @pytest.mark.parametrize("large", [5, 300])
-def test_parts_keep_small_channels_beside_a_large_one(backend, large):
+def test_partials_keep_small_channels_beside_a_large_one(backend, large):
     values = torch.full([512], 3 * 2.0**-10).index_fill(0, torch.tensor(large), 2.0**12)
     result = backend.check(MlaCase([(1, 256)], dtype=FP16, splits=4), q=0, q_latent=0, v=values)
     assert (result.out.cpu() == values).all()

@@ -12,9 +12,9 @@ def test_without_splits(backend, options):
 
 
 @pytest.mark.parametrize("heads", [16, 64, 128])
-@pytest.mark.parametrize("multiprocessors", [1, 4])
-def test_few_multiprocessors_with_many_keys_each(gpu_backend, multiprocessors, heads):
+@pytest.mark.parametrize("sms", [1, 4])
+def test_few_sms_with_many_keys_each(gpu_backend, sms, heads):
     gpu_backend.require_hardware()
     case = MlaCase([(1, 2**19), (1, 2**15 + 1), (1, 50)], heads=heads, dtype=FP16, k_form="paged", page_size=64)
-    spare = gpu_backend.multiprocessors - max(multiprocessors, 2 if gpu_backend.name == "sm100" else 1)
+    spare = gpu_backend.sms - max(sms, 2 if gpu_backend.name == "sm100" else 1)
     gpu_backend.check_with_mean(case.but(sm_margin=spare))

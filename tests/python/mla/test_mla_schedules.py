@@ -7,7 +7,7 @@ import heedful
 from harness import E4M3, FP16, Case, MlaCase, RotaryCase
 
 DECODES = MlaCase([(1, 1100), (1, 1), (1, 0), (1, 130), (1, 513)], dtype=FP16, k_form="paged", page_size=64)
-STEP = MlaCase([(1, 500), (4, 130), (2, 64), (1, 0)], q_form="packed", k_form="paged", q_tokens=12, k_tokens=640)
+STEP = MlaCase([(1, 500), (4, 130), (2, 64), (1, 0)], q_form="varlen", k_form="paged", q_tokens=12, k_tokens=640)
 LATER_STEPS = [[(1, 501), (1, 131), (1, 65), (7, 7)], [(0, 0), (0, 0), (1, 640), (0, 0)], [(3, 300)] * 4]
 
 
@@ -20,7 +20,7 @@ def test_splits(backend, splits, heads):
 @pytest.mark.parametrize("heads", [16, 40, 128])
 @pytest.mark.parametrize("options", [{}, {"out_dtype": torch.float32, "dim_v": 256}, {"kv_dtype": E4M3}])
 def test_a_long_sequence_among_many_short_ones(backend, heads, options):
-    """With so many sequences, Hopper merges the parts in the launch that wrote them."""
+    """With so many sequences, Hopper combines the partials in the launch that wrote them."""
     longest, others = backend.sized(cpu=(1500, 3), gpu=(50_000, 50))
     lengths = [(1, 200)] * others + [(1, longest), (1, 0), (1, 400)]
     call = backend.prepare(DECODES.but(lengths=lengths, heads=heads, **options))
@@ -45,7 +45,7 @@ def test_splits_with_no_work_never_hang(backend):
 @pytest.mark.parametrize("heads", [16, 128])
 def test_batch_invariance(backend, heads):
     lengths = [(1, backend.sized(cpu=1100, gpu=9000)), (2, 70), (1, 1), (3, 300)]
-    case = MlaCase(lengths, heads=heads, q_form="packed", k_form="paged", batch_invariant=True)
+    case = MlaCase(lengths, heads=heads, q_form="varlen", k_form="paged", batch_invariant=True)
     backend.check_each_sequence_alone(case)
 
 

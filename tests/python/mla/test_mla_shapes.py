@@ -35,7 +35,7 @@ def test_several_query_tokens(backend, heads, len_q, causal):
 
 
 @pytest.mark.parametrize("heads", [1, 4, 20, 128])
-@pytest.mark.parametrize("form", [{"q_form": "packed", "q_tokens": 20}, {"q_form": "packed", "spare_rows": 1}, {}])
+@pytest.mark.parametrize("form", [{"q_form": "varlen", "q_tokens": 20}, {"q_form": "varlen", "spare_rows": 1}, {}])
 def test_ragged_query_tokens(backend, form, heads):
     backend.check(MlaCase([(1, 200), (4, 66), (0, 9), (5, 3), (2, 128)], heads=heads, k_form="paged", **form))
 

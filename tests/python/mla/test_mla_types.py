@@ -34,7 +34,7 @@ def test_bfloat16_queries_keep_their_range_over_an_fp8_cache(backend, q_size, sc
 
 
 @pytest.mark.parametrize("dim_v", [256, 512])
-def test_the_next_queries_never_overwrite_a_widened_tile(gpu_backend, dim_v):
+def test_the_next_queries_never_overwrite_a_converted_tile(gpu_backend, dim_v):
     copies, repeats = gpu_backend.sized(cpu=(1, 1), gpu=(6, 50))
     lengths = [(1, 2382), (5, 529), (5, 2826), (2, 130)] * copies
     call = gpu_backend.prepare(STEP.but(lengths=lengths, heads=64, dim_v=dim_v, kv_dtype=E4M3, page_size=3))

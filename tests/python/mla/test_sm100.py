@@ -36,13 +36,13 @@ def test_it_refuses_packing():
         heedful.pack_q(q, backend="sm100")
 
 
-def test_it_needs_two_multiprocessors():
-    multiprocessors = next(info for info in heedful.devices() if info.compute_capability == 100).processors
+def test_it_needs_two_sms():
+    sms = next(info for info in heedful.devices() if info.compute_capability == 100).processors
     call = SM100.prepare(STEP)
-    call.options["sm_margin"] = multiprocessors - 2
+    call.options["sm_margin"] = sms - 2
     call.check()
     with pytest.raises(ValueError, match=r"^sm_margin: .* needs two"):
-        call.invoke(call.attend, sm_margin=multiprocessors - 1)
+        call.invoke(call.attend, sm_margin=sms - 1)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_which_kernel_runs(options, kernel):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("heads", "len_q"), [(1, 16), (3, 5), (5, 3), (8, 2), (9, 1)])
 def test_rows(heads, len_q, causal):
-    case = STEP.but(lengths=[(len_q, 300), (1, 40), (len_q, 3)], heads=heads, causal=causal, q_form="packed")
+    case = STEP.but(lengths=[(len_q, 300), (1, 40), (len_q, 3)], heads=heads, causal=causal, q_form="varlen")
     check_slim(case.but(max_seqlen_slack=0))
 
 
@@ -58,32 +58,32 @@ def test_narrow_latents_end_in_zeros(latent, rope):
 
 
 def test_an_item_longer_than_one_look_at_the_page_table():
-    """With one worker, these have 31 to 33 tiles, and 66."""
+    """With one CTA, these have 31 to 33 tiles, and 66."""
     lengths = [(1, 496), (1, 512), (1, 513), (1, 1050)]
-    check_slim(STEP.but(lengths=lengths, sm_margin=SM90.multiprocessors - 1))
+    check_slim(STEP.but(lengths=lengths, sm_margin=SM90.sms - 1))
 
 
 @pytest.mark.parametrize("kind", [BF16, FP16])
 def test_scores_that_keep_rising(kind):
-    """Every tile rescales the sums of every other row."""
-    case = MlaCase([(1, 320)], dtype=kind, scale=1.0, sm_margin=SM90.multiprocessors - 2)
+    """Every tile rescales the accumulators of every other row."""
+    case = MlaCase([(1, 320)], dtype=kind, scale=1.0, sm_margin=SM90.sms - 2)
     slopes = along_first_channel([[1, -1][head % 2] for head in range(case.heads)], 64)[:, 0]
     check_slim(case, q_latent=0, q=slopes, k=along_first_channel(torch.arange(320) // 16 * 8, 64))
 
 
 @pytest.mark.parametrize("heads", [1, 16])
-def test_a_part_from_every_multiprocessor(heads):
-    case = STEP.but(lengths=[(1, 48 * SM90.multiprocessors)], heads=heads)
+def test_a_split_on_every_sm(heads):
+    case = STEP.but(lengths=[(1, 48 * SM90.sms)], heads=heads)
     assert check_slim(case).same_bits(check_slim(case))
 
 
 @pytest.mark.parametrize("length", [100, 700])
 @pytest.mark.parametrize("out_dtype", [torch.float32, E4M3])
-def test_output_types_of_whole_items_and_of_parts(length, out_dtype):
+def test_output_types_of_whole_items_and_of_splits(length, out_dtype):
     check_slim(STEP.but(lengths=[(1, length)], out_dtype=out_dtype))
 
 
-@pytest.mark.parametrize("q_form", ["batched", "packed"])
+@pytest.mark.parametrize("q_form", ["batched", "varlen"])
 def test_rows_with_no_query(q_form):
     case = STEP.but(lengths=[(2, 300), (0, 9), (1, 40)], heads=2, q_form=q_form, spare_rows=3)
     check_slim(case.but(max_seqlen_slack=0))

@@ -10,7 +10,7 @@ CACHES = [
     {},
     {"cache_rows": True, "strides": "transposed"},
     {"leftpad": [3, 0, 70]},
-    {"k_form": "packed", "spare_slots": 2},
+    {"k_form": "varlen", "spare_slots": 2},
     {"k_form": "paged"},
     {"k_form": "paged", "page_size": 1, "cache_rows": True},
     {"k_form": "paged", "page_size": 17, "leftpad": [20, 1, 0], "strides": "fused"},
@@ -26,8 +26,8 @@ def test_uniform_append(backend, cache, count):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_ragged_append(backend, cache):
-    case = Case([(1, 200), (150, 170), (3, 48)], heads=4, kv_heads=2, causal=True, q_form="packed", **cache)
-    backend.check(case.but(appended=[1, 150, 0], new_form="packed"))
+    case = Case([(1, 200), (150, 170), (3, 48)], heads=4, kv_heads=2, causal=True, q_form="varlen", **cache)
+    backend.check(case.but(appended=[1, 150, 0], new_form="varlen"))
 
 
 @pytest.mark.parametrize("dims", [(8, 8), (64, 64), (192, 128), (72, 256)])
@@ -47,13 +47,13 @@ def test_a_sequence_with_seqlens_q_of_zero_appends_nothing(backend):
     call.check()
 
 
-def test_a_packed_sequence_with_no_queries_still_appends(backend):
-    backend.check(Case([(1, 30), (0, 20)], q_form="packed", appended=[2, 2], k_form="paged"))
+def test_a_varlen_sequence_with_no_queries_still_appends(backend):
+    backend.check(Case([(1, 30), (0, 20)], q_form="varlen", appended=[2, 2], k_form="paged"))
 
 
 @pytest.mark.parametrize("heads", [8, 160])
 @pytest.mark.parametrize("count", [1, 16])
-def test_new_keys_across_tiles_and_parts(backend, count, heads):
+def test_new_keys_across_tiles_and_splits(backend, count, heads):
     lengths = [(1, len_k) for len_k in (16, 33, 40, 64, 1000, 2056)] * backend.sized(cpu=1, gpu=6)
     case = Case(lengths, heads=heads, kv_heads=1, k_form="paged", appended=[count] * len(lengths), k_scale=0.75)
     backend.check_variant(case.but(rotary=RotaryCase()), sm90="appending")

@@ -8,7 +8,7 @@ from harness.memory import POISON, bits
 
 PLACING = ("seqlens_k", "cu_seqlens_new", "cu_seqlens_k", "cache_rows", "page_table")
 UNIFORM = Case([(1, 3), (1, 17), (1, 200)], heads=2, dim=64, dim_v=96, appended=[3] * 3)
-PACKED = UNIFORM.but(appended=[1, 0, 150], new_form="packed")
+VARLEN = UNIFORM.but(appended=[1, 0, 150], new_form="varlen")
 CONVERSIONS = [
     {},
     {"kv_dtype": E4M3, "k_scale": 0.3, "v_scale": "h"},
@@ -29,8 +29,8 @@ def slots_of(call):
 
 
 @pytest.mark.parametrize("conversion", [*CONVERSIONS, {"rotary": RotaryCase(interleaved=True), "v_scale": "bh"}])
-@pytest.mark.parametrize("cache", [{"cache_rows": True}, {"k_form": "packed"}, {"k_form": "paged", "page_size": 7}])
-@pytest.mark.parametrize("case", [UNIFORM, PACKED], ids=["uniform", "packed"])
+@pytest.mark.parametrize("cache", [{"cache_rows": True}, {"k_form": "varlen"}, {"k_form": "paged", "page_size": 7}])
+@pytest.mark.parametrize("case", [UNIFORM, VARLEN], ids=["uniform", "varlen"])
 def test_by_lengths(backend, case, cache, conversion):
     call = backend.prepare(case.but(**cache, **conversion))
     append_kv(call)
@@ -38,7 +38,7 @@ def test_by_lengths(backend, case, cache, conversion):
 
 
 @pytest.mark.parametrize("conversion", CONVERSIONS)
-@pytest.mark.parametrize("case", [UNIFORM, PACKED], ids=["uniform", "packed"])
+@pytest.mark.parametrize("case", [UNIFORM, VARLEN], ids=["uniform", "varlen"])
 def test_by_slots(backend, case, conversion):
     call = backend.prepare(case.but(k_form="paged", strides="transposed", **conversion))
     append_kv(call, slots=slots_of(call))
@@ -46,33 +46,33 @@ def test_by_slots(backend, case, conversion):
 
 
 def test_a_slot_of_minus_one_skips_its_token(backend):
-    call = backend.prepare(PACKED.but(k_form="paged"))
+    call = backend.prepare(VARLEN.but(k_form="paged"))
     slots = slots_of(call)
     slots[0] = -1
     append_kv(call, slots=slots)
     assert (bits(call.k)[call.appended_places][0] == POISON).all()
-    call.verify_append(spoiled=0)
+    call.verify_append(poisoned=0)
 
 
 def test_on_the_cpu_the_later_token_for_a_slot_stays(cpu_backend):
-    call = cpu_backend.prepare(PACKED)
+    call = cpu_backend.prepare(VARLEN)
     slots = slots_of(call)
     slots[0] = slots[-1]
     append_kv(call, slots=slots)
-    call.verify_append(spoiled=0)
+    call.verify_append(poisoned=0)
 
 
 @pytest.mark.parametrize("slot", [-2, 600])
 def test_a_slot_out_of_range(backend, slot):
-    call = backend.prepare(PACKED)
+    call = backend.prepare(VARLEN)
     slots = slots_of(call)
     slots[0] = slot
     backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {slot}")
-    call.verify_append(spoiled=0) if backend.is_gpu else call.complain(call.memory.stray_writes())
+    call.verify_append(poisoned=0) if backend.is_gpu else call.complain(call.memory.stray_writes())
 
 
 def test_a_full_cache(backend):
     call = backend.prepare(UNIFORM)
     call.options["seqlens_k"][2] += 1
     backend.expect_bad_index_data(lambda: append_kv(call), "^append: sequence 2 ")
-    call.verify_append(spoiled=2) if backend.is_gpu else call.complain(call.memory.stray_writes())
+    call.verify_append(poisoned=2) if backend.is_gpu else call.complain(call.memory.stray_writes())

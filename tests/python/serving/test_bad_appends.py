@@ -36,7 +36,7 @@ def expect_shared_slot(call, argument, sequences):
     [
         STEP,
         STEP.but(accumulate="fp16"),
-        STEP.but(lengths=[(140, 150), (1, 40), (3, 130)], appended=[140, 1, 3], q_form="packed", new_form="packed"),
+        STEP.but(lengths=[(140, 150), (1, 40), (3, 130)], appended=[140, 1, 3], q_form="varlen", new_form="varlen"),
         MlaCase(STEP.lengths, appended=STEP.appended, planned=True),
     ],
     ids=["decode", "fp16 sums", "mixed", "mla"],
@@ -112,7 +112,7 @@ def test_append_kv_under_a_bad_scale_tensor(backend, scale):
     call.memory.remember()
     backend.expect_bad_index_data(lambda: append_kv(call), "^v_scale: sequence 1 has .* for KV head 1")
     assert (bits(call.v)[call.appended_places][1, 1] == POISON).all()
-    call.verify_append(spoiled=1) if backend.is_gpu else call.complain(call.memory.stray_writes())
+    call.verify_append(poisoned=1) if backend.is_gpu else call.complain(call.memory.stray_writes())
 
 
 def test_mla_names_its_own_scale(backend):

@@ -10,13 +10,13 @@ PREFILLS = [(130, 130), (70, 400), (0, 50), (200, 129), (33, 0)]
 DECODES = [(1, 1), (1, 700), (1, 0), (1, 129), (1, 64)]
 FORMS = [
     {},
-    {"q_form": "packed"},
-    {"q_form": "packed", "spare_rows": 3},
+    {"q_form": "varlen"},
+    {"q_form": "varlen", "spare_rows": 3},
     {"spare_rows": 140, "spare_slots": 300},
-    {"k_form": "packed", "spare_slots": 5},
+    {"k_form": "varlen", "spare_slots": 5},
     {"cache_rows": True},
     {"leftpad": [0, 131, 7, 64, 1]},
-    {"leftpad": [9, 1, 0, 300, 17], "k_form": "packed"},
+    {"leftpad": [9, 1, 0, 300, 17], "k_form": "varlen"},
     {"leftpad": [5, 0, 3, 77, 128], "cache_rows": True, "strides": "transposed", "max_seqlen_slack": 0},
 ]
 
@@ -35,7 +35,7 @@ def test_keys_are_numbered_from_the_left_padding(backend, lengths, options):
 
 @pytest.mark.parametrize("len_q", [1, 130])
 @pytest.mark.parametrize("len_k", [1, 65, 129])
-def test_zero_weight_times_garbage(backend, len_k, len_q):
+def test_zero_prob_times_garbage(backend, len_k, len_q):
     call = backend.prepare(Case([(len_q, len_k)], k_tokens=256), v=2)
     results = []
     for garbage in (0, math.nan, math.inf):
@@ -60,7 +60,7 @@ def test_nothing_to_do(backend, lengths):
 
 def test_padding_sequences_may_hold_any_index_data(backend):
     case = Case([(2, 40), (0, 0), (1, 9)], k_form="paged", cache_rows=True, leftpad=[0, 0, 0], appended=[1, 0, 1])
-    call = backend.prepare(case.but(new_form="packed"))
+    call = backend.prepare(case.but(new_form="varlen"))
     for name in ("seqlens_k", "leftpad_k", "cache_rows"):
         call.options[name][1] = -1
     call.check()

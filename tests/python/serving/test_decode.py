@@ -33,19 +33,19 @@ def test_one_long_sequence(backend, k_form):
 
 
 def test_a_large_batch_of_unequal_lengths(backend):
-    count, most, kv_heads = backend.sized(cpu=(12, 1000, 2), gpu=(100, 4000, 8))
-    lengths = [(1, len_k) for len_k in random.Random(0).sample(range(most), count)]
+    count, max_len, kv_heads = backend.sized(cpu=(12, 1000, 2), gpu=(100, 4000, 8))
+    lengths = [(1, len_k) for len_k in random.Random(0).sample(range(max_len), count)]
     backend.check(Case(lengths, heads=4 * kv_heads, kv_heads=kv_heads, k_form="paged"))
 
 
 @pytest.mark.parametrize("options", [{}, {"window": (200, 0)}, {"softcap": 4.0}, {"max_seqlen_slack": 0}])
-@pytest.mark.parametrize("k_form", ["batched", "packed", "paged"])
+@pytest.mark.parametrize("k_form", ["batched", "varlen", "paged"])
 def test_prefills_decodes_and_drafts_in_one_batch(backend, k_form, options):
-    case = Case(STEP * backend.sized(cpu=1, gpu=3), heads=8, kv_heads=2, causal=True, q_form="packed", k_form=k_form)
+    case = Case(STEP * backend.sized(cpu=1, gpu=3), heads=8, kv_heads=2, causal=True, q_form="varlen", k_form=k_form)
     backend.check(case.but(**options))
 
 
 @pytest.mark.parametrize("options", [{}, {"splits": 3}, {"window": (300, 0)}])
 def test_batch_invariant_bits_in_a_mixed_batch(backend, options):
-    case = Case(STEP, heads=8, kv_heads=2, causal=True, q_form="packed", k_form="paged", batch_invariant=True)
+    case = Case(STEP, heads=8, kv_heads=2, causal=True, q_form="varlen", k_form="paged", batch_invariant=True)
     backend.check_each_sequence_alone(case.but(**options))

@@ -24,8 +24,8 @@ def test_several_waves_of_fp8_work(backend):
     [
         {"lengths": [(520, 300)] * 2},
         {"lengths": [(520, 300)], "dim": 64, "dim_v": 48, "v_scale": "h", "rotary": RotaryCase(keys="all")},
-        {"lengths": [(520, 333), (1, 0), (70, 129)], "q_form": "packed", "k_form": "packed", "causal": True},
-        {"lengths": [(520, 333), (1, 90)], "q_form": "packed", "k_form": "packed", "batch_invariant": True},
+        {"lengths": [(520, 333), (1, 0), (70, 129)], "q_form": "varlen", "k_form": "varlen", "causal": True},
+        {"lengths": [(520, 333), (1, 90)], "q_form": "varlen", "k_form": "varlen", "batch_invariant": True},
     ],
 )
 def test_thousands_of_rows_on_each_key(backend, options):
@@ -48,7 +48,7 @@ def test_no_room_is_kept_for_a_copy_of_v_that_no_kernel_reads(options):
     "options",
     [
         {},
-        {"k_form": "packed", "window": (100, 0)},
+        {"k_form": "varlen", "window": (100, 0)},
         {"k_form": "paged"},
         {"k_form": "paged", "page_size": 7, "splits": 3},
         {"softcap": 3.0},
@@ -56,7 +56,7 @@ def test_no_room_is_kept_for_a_copy_of_v_that_no_kernel_reads(options):
     ],
 )
 def test_fp8_mixed_batch(backend, options):
-    case = Case([(1, 1000), (150, 333), (4, 65)], heads=8, kv_heads=2, dtype=E4M3, causal=True, q_form="packed")
+    case = Case([(1, 1000), (150, 333), (4, 65)], heads=8, kv_heads=2, dtype=E4M3, causal=True, q_form="varlen")
     backend.check(case.but(**options))
 
 
@@ -72,14 +72,14 @@ def test_random_data_at_128k_keys(backend):
 
 
 @pytest.mark.parametrize("len_q", [1, 130])
-def test_small_weights_do_not_vanish(backend, len_q):
+def test_small_probs_do_not_vanish(backend, len_q):
     contents = {"q": along_first_channel([1], 128), "k": along_first_channel([0] + [-8] * 4095, 128)}
     result = backend.check(Case([(len_q, 4096)], dtype=E4M3, scale=1.0, splits=1), **contents, v=1)
     assert (result.out.float() - 1).abs().max() <= 0.05
 
 
 @pytest.mark.gpu("sm90")
-def test_hopper_widens_the_values_of_a_long_prompt_beforehand():
+def test_hopper_converts_the_values_of_a_long_prompt_beforehand():
     """One case that no sample of the tests leaves out."""
     call = Backend("sm90").prepare(Case([(520, 130)], heads=8, kv_heads=1, dim=64, dtype=E4M3))
     assert "copied v" in call.kernel

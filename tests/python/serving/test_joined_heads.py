@@ -1,11 +1,11 @@
-"""A decode with many items for each worker, whose neighbouring KV heads then share one on Hopper."""
+"""A decode with many items for each CTA, whose neighbouring KV heads then share one on Hopper."""
 
 import pytest
 import torch
 
 from harness import E4M3, FP16, Case, RotaryCase
 
-WORKERS = 3
+CTAS = 3
 LENGTHS = [(1, len_k) for len_k in (70, 0, 33, 500, 1, 32, 129, 257)]
 STEP = Case(LENGTHS, heads=24, kv_heads=8, dtype=FP16, k_form="paged")
 
@@ -16,15 +16,15 @@ def check(backend, case, joins=True):
     call.check()
 
 
-def on_few_workers(backend, case):
-    return case.but(sm_margin=max(backend.multiprocessors - WORKERS, 0))
+def on_few_ctas(backend, case):
+    return case.but(sm_margin=max(backend.sms - CTAS, 0))
 
 
 @pytest.mark.parametrize("dim", [40, 128, 256, 512])
 @pytest.mark.parametrize(("group", "kv_heads"), [(1, 16), (4, 8), (7, 4), (16, 6), (17, 4), (40, 2)])
 def test_groups_and_dims(backend, group, kv_heads, dim):
     case = STEP.but(heads=group * kv_heads, kv_heads=kv_heads, dim=dim)
-    check(backend, on_few_workers(backend, case), joins=group <= {40: 64, 128: 64, 256: 32, 512: 16}[dim])
+    check(backend, on_few_ctas(backend, case), joins=group <= {40: 64, 128: 64, 256: 32, 512: 16}[dim])
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_groups_and_dims(backend, group, kv_heads, dim):
         {"alibi_slopes": "bh", "bias": "bhk", "mask": "hk"},
         {"window": (40, 0), "sink_tokens": 3},
         {"rotary": RotaryCase(keys="all")},
-        {"rotary": RotaryCase(keys="new"), "new_form": "packed", "appended": [min(len_k, 1) for _, len_k in LENGTHS]},
-        {"lengths": [*LENGTHS, (0, 50)], "q_form": "packed", "max_seqlen_slack": 0, "spare_rows": 2},
+        {"rotary": RotaryCase(keys="new"), "new_form": "varlen", "appended": [min(len_k, 1) for _, len_k in LENGTHS]},
+        {"lengths": [*LENGTHS, (0, 50)], "q_form": "varlen", "max_seqlen_slack": 0, "spare_rows": 2},
         {"lengths": [(1, 20)] * 9, "k_form": "batched"},
         {"k_form": "batched", "cache_rows": True, "leftpad": [5] * len(LENGTHS)},
         {"page_size": 1, "planned": True},
@@ -44,30 +44,30 @@ def test_groups_and_dims(backend, group, kv_heads, dim):
     ids=",".join,
 )
 def test_each_option(backend, options):
-    check(backend, on_few_workers(backend, STEP.but(**options)))
+    check(backend, on_few_ctas(backend, STEP.but(**options)))
 
 
 @pytest.mark.parametrize(
     "options", [{"splits": 2}, {"batch_invariant": True}, {"lengths": [(2, 90)] * 8}, {"kv_heads": 3}], ids=",".join
 )
 def test_what_keeps_heads_apart(backend, options):
-    check(backend, on_few_workers(backend, STEP.but(**options)), joins=False)
+    check(backend, on_few_ctas(backend, STEP.but(**options)), joins=False)
 
 
-def test_a_bad_page_spoils_only_its_sequence(backend):
-    call = backend.prepare(on_few_workers(backend, STEP))
+def test_a_bad_page_poisons_only_its_sequence(backend):
+    call = backend.prepare(on_few_ctas(backend, STEP))
     call.options["page_table"][3, 20] = -7
     call.expect_bad_sequence(3, "page_table")
 
 
 def test_the_workspace_of_a_call_with_more_queries_serves(backend):
-    longer = backend.prepare(on_few_workers(backend, STEP.but(lengths=[(2, 500)] * len(LENGTHS))))
-    call = backend.prepare(on_few_workers(backend, STEP))
+    longer = backend.prepare(on_few_ctas(backend, STEP.but(lengths=[(2, 500)] * len(LENGTHS))))
+    call = backend.prepare(on_few_ctas(backend, STEP))
     call.workspace = call.memory.blank("workspace", longer.workspace.shape, torch.uint8)
     call.check()
 
 
 @pytest.mark.parametrize("kv_dtype", [None, E4M3])
 def test_a_whole_gpu_of_short_sequences(backend, kv_dtype):
-    lengths = [(1, 37 * index % 150) for index in range(2 * backend.multiprocessors + 1)]
+    lengths = [(1, 37 * index % 150) for index in range(2 * backend.sms + 1)]
     check(backend, STEP.but(lengths=lengths, dim=64, kv_dtype=kv_dtype))

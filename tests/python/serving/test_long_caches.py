@@ -1,4 +1,4 @@
-"""Few queries over many keys, which a prefill kernel cuts into parts so as to fill the GPU."""
+"""Few queries over many keys, which a prefill kernel splits so as to fill the GPU."""
 
 import pytest
 import torch
@@ -6,12 +6,12 @@ import torch
 from harness import E4M3, FP16, FP32, Case, RotaryCase
 from harness.values import per_token
 
-TURN = Case([(70, 2100)], causal=True)
+PREFILL = Case([(70, 2100)], causal=True)
 
 
 def ragged(backend, lengths):
-    """Enough heads that the parts of such a batch fill the GPU."""
-    return TURN.but(lengths=lengths, heads=max(backend.multiprocessors // 16, 1), q_form="packed", k_form="paged")
+    """Enough heads that the splits of such a batch fill the GPU."""
+    return PREFILL.but(lengths=lengths, heads=max(backend.sms // 16, 1), q_form="varlen", k_form="paged")
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
@@ -40,16 +40,16 @@ def ragged(backend, lengths):
     ],
 )
 def test_options(backend, k_form, options):
-    call = backend.prepare(TURN.but(k_form=k_form, **options))
-    would_idle = TURN.lengths[0][0] + call.case.spare_rows <= 64 * backend.multiprocessors
-    older_gpus_cut = would_idle and call.case.dim <= 256 and not {"window", "chunk"} & set(options)
-    assert ("split-KV" in call.kernel) == (backend.name == "sm90" or (backend.is_gpu and older_gpus_cut))
+    call = backend.prepare(PREFILL.but(k_form=k_form, **options))
+    would_idle = PREFILL.lengths[0][0] + call.case.spare_rows <= 64 * backend.sms
+    older_gpus_split = would_idle and call.case.dim <= 256 and not {"window", "chunk"} & set(options)
+    assert ("split-KV" in call.kernel) == (backend.name == "sm90" or (backend.is_gpu and older_gpus_split))
     call.check()
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])
-def test_a_gpu_cuts_the_keys_unless_told_not_to(backend, k_form):
-    case = TURN.but(k_form=k_form, out_dtype=FP32)
+def test_a_gpu_splits_the_keys_unless_told_not_to(backend, k_form):
+    case = PREFILL.but(k_form=k_form, out_dtype=FP32)
     values = backend.draw(case)
     chosen, whole, invariant = (
         backend.check(case.but(**schedule), values) for schedule in ({}, {"splits": 1}, {"batch_invariant": True})
@@ -66,7 +66,7 @@ def test_a_gpu_cuts_the_keys_unless_told_not_to(backend, k_form):
     [
         [(70, 4500), (90, 90), (1, 700), (0, 900), (130, 0)],
         [(70, 4500), (100, 4400), (80, 100)],
-        [(600, 9000), (70, 70)],  # in pairs of blocks
+        [(600, 9000), (70, 70)],  # in clusters of two CTAs
         [(70, 9000), (900, 900)],
     ],
 )
@@ -76,24 +76,24 @@ def test_among_other_sequences(backend, lengths, dim, planned):
 
 @pytest.mark.parametrize("share", [0.3, 0.4, 0.5, 0.6, 0.7])
 def test_any_share_of_the_gpu(backend, share):
-    heads = max(round(share * backend.multiprocessors), 1)
-    backend.check(TURN.but(lengths=[(70, backend.sized(cpu=4000, gpu=20_000))], heads=heads))
+    heads = max(round(share * backend.sms), 1)
+    backend.check(PREFILL.but(lengths=[(70, backend.sized(cpu=4000, gpu=20_000))], heads=heads))
 
 
 @pytest.mark.parametrize("length", [800, 1100, 2000])
-def test_early_queries_of_a_prompt_have_fewer_parts(backend, length):
-    backend.check(TURN.but(lengths=[(length, length)]))
+def test_early_queries_of_a_prompt_have_fewer_splits(backend, length):
+    backend.check(PREFILL.but(lengths=[(length, length)]))
 
 
 @pytest.mark.parametrize("first", [0, 1000, 2000])
-def test_one_part_outweighs_the_others(backend, first):
+def test_one_split_outweighs_the_others(backend, first):
     tokens = torch.arange(2100)
     chosen = (tokens >= first) & (tokens < first + 16)
-    result = backend.check(TURN.but(scale=10.0), q=1, k=per_token(chosen), v=per_token(chosen))
+    result = backend.check(PREFILL.but(scale=10.0), q=1, k=per_token(chosen), v=per_token(chosen))
     assert (result.out == 1).all()
 
 
-def test_parts_meet_alike_in_every_launch(backend):
+def test_partials_combine_alike_in_every_launch(backend):
     call = backend.prepare(ragged(backend, [(70, 4500), (100, 3000)]))
     first = call.check()
     for _ in range(backend.sized(cpu=2, gpu=200)):

@@ -109,7 +109,7 @@ def test_a_segment_with_no_visible_key(backend, len_q, hidden):
 @pytest.mark.parametrize("len_q", [1, 70])
 def test_splits_of_several_segments(gpu_backend, len_q, dim):
     gpu_backend.require_hardware()
-    case = Case([(len_q, 2**19)], dim=dim, dtype=FP16, causal=True, sm_margin=gpu_backend.multiprocessors - 3)
+    case = Case([(len_q, 2**19)], dim=dim, dtype=FP16, causal=True, sm_margin=gpu_backend.sms - 3)
     gpu_backend.check_with_mean(case)
 
 
@@ -118,11 +118,11 @@ def test_long_and_short_sequences_in_one_step(gpu_backend, dim):
     """Hopper's prefill draws these items from a counter, in clusters."""
     gpu_backend.require_hardware()
     lengths = [(900, 70_000), (1, 70_000), (2000, 2000), (300, SEGMENT + 100)]
-    case = Case(lengths, heads=4, kv_heads=2, dim=dim, dtype=FP16, causal=True, q_form="packed", k_form="paged")
-    gpu_backend.check_with_mean(case.but(sm_margin=gpu_backend.multiprocessors - 6))
+    case = Case(lengths, heads=4, kv_heads=2, dim=dim, dtype=FP16, causal=True, q_form="varlen", k_form="paged")
+    gpu_backend.check_with_mean(case.but(sm_margin=gpu_backend.sms - 6))
 
 
 def test_segments_are_batch_invariant(gpu_backend):
     gpu_backend.require_hardware()
-    case = Case([(200, 70_000), (1, 2**22), (130, 100)], dim=64, q_form="packed", k_form="packed")
+    case = Case([(200, 70_000), (1, 2**22), (130, 100)], dim=64, q_form="varlen", k_form="varlen")
     gpu_backend.check_each_sequence_alone(case.but(causal=True, batch_invariant=True))

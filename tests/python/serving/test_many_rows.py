@@ -9,11 +9,11 @@ import heedful
 from harness import E4M3, FP16, FP32, Case, RotaryCase
 from harness.values import per_token
 
-PRIME = 47  # heads that no kernel can divide into packs
+PRIME = 47  # heads that no kernel can divide into head groups
 STEP = Case([(1, 700), (1, 1300)], heads=PRIME, kv_heads=1, dtype=FP16, causal=True, k_form="paged")
 
 
-def check_shared_merge(backend, case):
+def check_cooperative_combine(backend, case):
     return backend.check_variant(case, sm90="cooperative combine", sm80="split-KV", sm75="split-KV")
 
 
@@ -26,7 +26,7 @@ def test_heads_and_dims(backend, dtype, heads, dim, kv_dtype):
     if backend.name == "sm75" and kv_dtype and heads > 64:  # no tile holds them all
         backend.check(case)
     else:
-        check_shared_merge(backend, case)
+        check_cooperative_combine(backend, case)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_heads_and_dims(backend, dtype, heads, dim, kv_dtype):
         {"window": (400, 0), "sink_tokens": 3},
         {"dim": 128, "dim_v": 24, "out_dtype": FP32},
         {"rotary": RotaryCase(keys="all")},
-        {"rotary": RotaryCase(), "appended": [1, 1], "new_form": "packed"},
-        {"lengths": [(1, 1300), (0, 50)], "q_form": "packed", "max_seqlen_slack": 0, "spare_rows": 2},
+        {"rotary": RotaryCase(), "appended": [1, 1], "new_form": "varlen"},
+        {"lengths": [(1, 1300), (0, 50)], "q_form": "varlen", "max_seqlen_slack": 0, "spare_rows": 2},
         {"lengths": [(1, 1300), (1, 0)]},
         {"lengths": [(1, 1300)], "k_form": "batched"},
         {"page_size": 1, "planned": True},
@@ -46,13 +46,13 @@ def test_heads_and_dims(backend, dtype, heads, dim, kv_dtype):
     ids=",".join,
 )
 def test_each_option(backend, options):
-    check_shared_merge(backend, STEP.but(**options))
+    check_cooperative_combine(backend, STEP.but(**options))
 
 
 @pytest.mark.parametrize("appends", [False, True])
 @pytest.mark.parametrize("len_k", [70, 600, 5000])
 @pytest.mark.parametrize(("len_q", "group", "dim"), [(1, 16, 128), (1, 48, 64), (4, 8, 128), (8, 8, 128), (3, 6, 256)])
-def test_a_short_step_in_packs_of_heads(backend, len_q, group, dim, len_k, appends):
+def test_a_short_step_in_head_groups(backend, len_q, group, dim, len_k, appends):
     case = STEP.but(lengths=[(len_q, len_k)], heads=2 * group, kv_heads=2, dim=dim)
     divided = "divided heads" if len_k == 70 else ""  # longer steps divide them only where SMs are to spare
     backend.check_variant(case.but(appended=[len_q], rotary=RotaryCase()) if appends else case, sm90=divided)
@@ -60,14 +60,14 @@ def test_a_short_step_in_packs_of_heads(backend, len_q, group, dim, len_k, appen
 
 @pytest.mark.parametrize("appended", [None, [1]])
 @pytest.mark.parametrize("heads", [4, 16, PRIME])
-def test_a_part_from_every_multiprocessor(backend, heads, appended):
+def test_a_split_on_every_sm(backend, heads, appended):
     case = STEP.but(lengths=[(1, backend.sized(cpu=3000, gpu=150_000))], heads=heads, appended=appended)
     call = backend.prepare(case)
     assert call.check().same_bits(call.check())
 
 
 @pytest.mark.parametrize("first", [0, 640, 1280])
-def test_one_part_outweighs_the_others(backend, first):
+def test_one_split_outweighs_the_others(backend, first):
     chosen = per_token(torch.arange(1300) // 16 == first // 16)
     result = backend.check(STEP.but(lengths=[(1, 1300)], scale=10.0), q=1, k=chosen, v=chosen)
     assert (result.out == 1).all()
@@ -76,17 +76,17 @@ def test_one_part_outweighs_the_others(backend, first):
 @pytest.mark.parametrize("splits", [None, 3])
 def test_batch_invariance(backend, splits):
     lengths = [(1, 2500), (40, 2100), (1, 3)]
-    backend.check_each_sequence_alone(STEP.but(lengths=lengths, q_form="packed", batch_invariant=True, splits=splits))
+    backend.check_each_sequence_alone(STEP.but(lengths=lengths, q_form="varlen", batch_invariant=True, splits=splits))
 
 
 @pytest.mark.parametrize("len_q", [1, 5])
-def test_a_bad_page_spoils_only_its_sequence(backend, len_q):
+def test_a_bad_page_poisons_only_its_sequence(backend, len_q):
     call = backend.prepare(STEP.but(lengths=[(len_q, 700), (len_q, 2300)]))
     call.options["page_table"][1, 70] = -7
     call.expect_bad_sequence(1, "page_table")
 
 
-def test_layers_share_a_plan_however_they_merge(gpu_backend):
+def test_layers_share_a_plan_however_they_combine(gpu_backend):
     case = STEP.but(lengths=[(1, 400)] * 2, appended=[1, 1], rotary=RotaryCase())
     planned, call = gpu_backend.prepare(case), gpu_backend.prepare(case.but(rotary=RotaryCase(keys="all"), softcap=3.0))
     assert planned.kernel != call.kernel
@@ -103,5 +103,8 @@ def test_no_smaller_call_needs_more_workspace(gpu_backend, group, dim, splits):
         return heedful.explain(q, k, k, splits=splits, backend=gpu_backend.name).workspace_bytes
 
     needs = {size: need(*size) for size in itertools.product((1, 3, 70), (1, 2, 5, 8, 17, 130), (100, 700, 9000))}
-    for (small, least), (large, most) in itertools.product(needs.items(), repeat=2):
-        assert least <= most or any(own > other for own, other in zip(small, large, strict=True)), (small, large)
+    for (small, small_need), (large, large_need) in itertools.product(needs.items(), repeat=2):
+        assert small_need <= large_need or any(own > other for own, other in zip(small, large, strict=True)), (
+            small,
+            large,
+        )

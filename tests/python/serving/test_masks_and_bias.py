@@ -9,7 +9,7 @@ from harness import BF16, FP16, FP32, Case
 from harness.values import per_token
 
 UNIFORM = Case([(150, 333)] * 2, heads=4, kv_heads=2, dtype=FP16)
-MIXED = UNIFORM.but(lengths=[(1, 700), (140, 200), (4, 65), (30, 9)], q_form="packed", k_form="paged", causal=True)
+MIXED = UNIFORM.but(lengths=[(1, 700), (140, 200), (4, 65), (30, 9)], q_form="varlen", k_form="paged", causal=True)
 DRAFTS = UNIFORM.but(lengths=[(7, 300), (7, 7), (7, 130)])
 AXES = ["bhqk", "bqk", "hqk", "qk", "bk", "k", "bhq", ""]
 

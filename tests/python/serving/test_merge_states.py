@@ -23,9 +23,9 @@ def random_states(backend, count, shape, data_type):
 
 
 def assert_merged(out, lse, expected, data_type):
-    packed = oracle.Expected(*(tensor.flatten(0, lse.ndim - 2) for tensor in expected))
+    flat = oracle.Expected(*(tensor.flatten(0, lse.ndim - 2) for tensor in expected))
     out, lse = out.flatten(0, -3), lse.flatten(0, -2)
-    assert accuracy.judge(out, lse, packed, data_type, [len(out)]) is None
+    assert accuracy.judge(out, lse, flat, data_type, [len(out)]) is None
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 256])

@@ -18,7 +18,7 @@ STEPS = {
     "append": STEP.but(appended=[1] * len(LENGTHS)),
     "mla": MlaCase(STEP.lengths, heads=16, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
     "mla_wide": MlaCase(STEP.lengths, heads=64, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
-    "mla_pairs": MlaCase(STEP.lengths, heads=128, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
+    "mla_multicast": MlaCase(STEP.lengths, heads=128, dtype=FP16, k_form="paged", page_size=64, k_tokens=1536),
 }
 STALE = {
     "right": ("seqlens_k", lambda final: final),
@@ -40,13 +40,13 @@ def slow_writer(backend, target, contents):
 
 
 @pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
-@pytest.mark.parametrize(("name", "spoil"), STALE.values(), ids=STALE)
-def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, spoil):
-    repeats = gpu_backend.sized(cpu=1, gpu=10)  # the wide MLA kernel guesses only with many sequences
+@pytest.mark.parametrize(("name", "corrupt"), STALE.values(), ids=STALE)
+def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, corrupt):
+    repeats = gpu_backend.sized(cpu=1, gpu=10)  # the wide MLA kernel prefetches speculatively only with many sequences
     appended = case.appended and case.appended * repeats
     call = gpu_backend.prepare(case.but(lengths=case.lengths * repeats, appended=appended))
     final = call.options[name].clamp(0, 2**14).contiguous()
-    stale = spoil(final)
+    stale = corrupt(final)
     written = call.options[name] = torch.empty_like(final)
     write = slow_writer(gpu_backend, written, final)
 
@@ -61,16 +61,16 @@ def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, sp
 
 
 @pytest.mark.parametrize("others", [0, 47])
-@pytest.mark.parametrize("name", ["many_heads", "mla", "mla_wide", "mla_pairs"])
-def test_parts_are_merged_while_another_stream_holds_multiprocessors(gpu_backend, name, others):
-    """The workers of the long sequence then do not all run at once."""
+@pytest.mark.parametrize("name", ["many_heads", "mla", "mla_wide", "mla_multicast"])
+def test_partials_are_combined_while_another_stream_holds_sms(gpu_backend, name, others):
+    """The CTAs of the long sequence then do not all run at once."""
     gpu_backend.require_hardware()
     call = gpu_backend.prepare(STEPS[name].but(lengths=[(1, 60_000)] + [(1, 300)] * others, k_tokens=None))
-    variant = {"many_heads": "cooperative combine", "mla": "slim mla", "mla_pairs": "multicast"}.get(name, "mla")
+    variant = {"many_heads": "cooperative combine", "mla": "slim mla", "mla_multicast": "multicast"}.get(name, "mla")
     assert gpu_backend.name != "sm90" or (variant in call.kernel and "+ combine" not in call.kernel)
     alone = call.check()
     prompt = torch.zeros(1, 2**15, 8, 128, dtype=FP16, device=gpu_backend.device)
-    margin = gpu_backend.multiprocessors // 3
+    margin = gpu_backend.sms // 3
     for _ in range(3):
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -26,7 +26,7 @@ def test_many_heads_on_one_paged_kv_head(backend, heads):
 @pytest.mark.parametrize("dims", [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)])
 def test_paged_prefill_in_every_tile(backend, dims, page_size):
     repeats, heads = backend.sized(cpu=(1, 2), gpu=(3, 16))
-    case = paged([(300, 1111), (129, 129), (190, 500)] * repeats, heads=heads, kv_heads=heads // 2, q_form="packed")
+    case = paged([(300, 1111), (129, 129), (190, 500)] * repeats, heads=heads, kv_heads=heads // 2, q_form="varlen")
     case = case.but(dim=dims[0], dim_v=dims[1], page_size=page_size, causal=True)
     backend.check_variant(case, sm90="gathered" if page_size == 5 else "prefill")
 
@@ -63,7 +63,7 @@ def test_freed_pages(backend, freed):
 
 
 def test_sequences_may_share_a_prefix(backend):
-    call = backend.prepare(paged([(1, 200), (70, 300)], heads=2, causal=True, q_form="packed"))
+    call = backend.prepare(paged([(1, 200), (70, 300)], heads=2, causal=True, q_form="varlen"))
     table = call.options["page_table"]
     table[1, :8] = table[0, :8]
     for tokens in (call.values.k, call.values.v):

@@ -1,4 +1,4 @@
-"""One query for each sequence and no other option, for which a GPU has kernels and ways to cut the work of its own."""
+"""One query for each sequence and no other option, for which a GPU has kernels and schedules of its own."""
 
 import pytest
 
@@ -47,7 +47,7 @@ def test_bad_index_data_is_still_found(backend, case, name, place):
     call.expect_bad_sequence(2, name)
 
 
-def test_a_workspace_serves_calls_that_are_cut_otherwise(backend):
+def test_a_workspace_serves_calls_that_are_scheduled_otherwise(backend):
     calls = [
         backend.prepare(STEP.but(lengths=[(1, len_k)] * batch)) for batch, len_k in ((1, 3000), (5, 900), (2, 400))
     ]

@@ -10,7 +10,7 @@ STEP = Case(
     heads=8,
     kv_heads=2,
     causal=True,
-    q_form="packed",
+    q_form="varlen",
     k_form="paged",
     q_tokens=400,
     k_tokens=2048,
@@ -52,8 +52,8 @@ def test_a_plan_for_other_pages_is_right_or_an_error(backend, page_sizes):
 
 
 @pytest.mark.parametrize("len_q", [3, 200])
-def test_offsets_that_go_bad_after_planning_spoil_a_call_that_appends(gpu_backend, len_q):
-    call = gpu_backend.prepare(Case([(len_q, 300)] * 4, k_form="paged", appended=[3] * 4, new_form="packed"))
+def test_offsets_that_go_bad_after_planning_poison_a_call_that_appends(gpu_backend, len_q):
+    call = gpu_backend.prepare(Case([(len_q, 300)] * 4, k_form="paged", appended=[3] * 4, new_form="varlen"))
     call.plan = call.invoke(heedful.plan)
     call.options["cu_seqlens_new"][-1] = 1000
     gpu_backend.expect_bad_index_data(call.launch, "^(cu_seqlens_new|plan|append): ")

@@ -26,10 +26,10 @@ def test_as_if_rotated_beforehand(backend, interleaved):
     values = backend.draw(case)
     fused = backend.check(case, values)
 
-    def turned(x):
+    def rotated(x):
         return oracle.rotate(x, values.cos, values.sin, torch.tensor([5, 6, 7], device=x.device), interleaved)
 
-    contents = {"q": turned(values.q), "k_new": turned(values.k_new), "k": values.k, "v": values.v}
+    contents = {"q": rotated(values.q), "k_new": rotated(values.k_new), "k": values.k, "v": values.v}
     beforehand = backend.check(case.but(rotary=None), **contents, v_new=values.v_new)
     assert (fused.out - beforehand.out).abs().max() <= 2**-6
 
@@ -48,7 +48,7 @@ def test_widths_at_a_far_position(backend, dim, width, interleaved):
     [
         {"leftpad": [7, 0, 100]},
         {"k_form": "paged", "cache_rows": True, "spare_rows": 2},
-        {"q_form": "packed", "new_form": "packed", "appended": [1, 2, 0]},
+        {"q_form": "varlen", "new_form": "varlen", "appended": [1, 2, 0]},
     ],
 )
 def test_positions(backend, form, positions):
@@ -66,7 +66,7 @@ def test_all_keys_are_rotated_in_a_call_without_a_cache(backend, lengths, positi
     "form",
     [
         {"appended": None, "leftpad": [7, 0, 100]},
-        {"appended": None, "q_form": "packed", "k_form": "packed"},
+        {"appended": None, "q_form": "varlen", "k_form": "varlen"},
         {"k_form": "paged", "window": (40, 0)},
     ],
 )
@@ -76,8 +76,8 @@ def test_named_keys(backend, form, keys):
 
 def test_prefill_with_append_and_rotary(backend):
     tokens, heads = backend.sized(cpu=(400, 4), gpu=(2000, 32))
-    case = Case([(tokens, tokens + 50), (1, 99)], heads=heads, kv_heads=heads // 4, q_form="packed", k_form="paged")
-    backend.check(case.but(causal=True, appended=[tokens, 1], new_form="packed", rotary=RotaryCase()))
+    case = Case([(tokens, tokens + 50), (1, 99)], heads=heads, kv_heads=heads // 4, q_form="varlen", k_form="paged")
+    backend.check(case.but(causal=True, appended=[tokens, 1], new_form="varlen", rotary=RotaryCase()))
 
 
 def test_a_cache_without_an_append_needs_keys_named(backend):

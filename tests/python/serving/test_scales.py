@@ -6,7 +6,7 @@ import torch
 from harness import BF16, E4M3, E5M2, FP16, FP32, Case
 from harness.values import along_first_channel, per_token
 
-MIXED = Case([(1, 700), (140, 200), (3, 0)], heads=4, kv_heads=2, dtype=FP16, causal=True, q_form="packed")
+MIXED = Case([(1, 700), (140, 200), (3, 0)], heads=4, kv_heads=2, dtype=FP16, causal=True, q_form="varlen")
 
 
 @pytest.mark.parametrize("form", [0.6, -1.25, "", "b", "h", "bh"])

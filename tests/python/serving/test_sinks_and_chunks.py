@@ -8,7 +8,7 @@ import torch
 from harness import BF16, FP16, FP32, Case
 from harness.values import per_token
 
-MIXED = Case([(1, 1500), (300, 900), (200, 130), (5, 70), (2, 0)], heads=4, kv_heads=2, dtype=FP16, q_form="packed")
+MIXED = Case([(1, 1500), (300, 900), (200, 130), (5, 70), (2, 0)], heads=4, kv_heads=2, dtype=FP16, q_form="varlen")
 
 
 @pytest.mark.parametrize("k_form", ["batched", "paged"])

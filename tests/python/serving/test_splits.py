@@ -1,4 +1,4 @@
-"""Cutting a sequence's keys into parts changes nothing but the schedule."""
+"""Splitting a sequence's keys changes nothing but the schedule."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def test_split_decode(backend, k_form, splits):
 @pytest.mark.parametrize("splits", [2, 7])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (200, 0)}, {"out_dtype": FP32}])
 def test_split_prefill(backend, options, splits):
-    backend.check(Case([(300, 1100), (150, 100)], heads=4, kv_heads=2, q_form="packed", splits=splits, **options))
+    backend.check(Case([(300, 1100), (150, 100)], heads=4, kv_heads=2, q_form="varlen", splits=splits, **options))
 
 
 @pytest.mark.parametrize("splits", [1, 8])

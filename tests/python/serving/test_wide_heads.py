@@ -5,7 +5,7 @@ import pytest
 import heedful
 from harness import E4M3, Case
 
-WIDE = Case([(1, 500), (140, 200), (4, 65)], heads=4, kv_heads=2, dim=512, causal=True, q_form="packed")
+WIDE = Case([(1, 500), (140, 200), (4, 65)], heads=4, kv_heads=2, dim=512, causal=True, q_form="varlen")
 
 
 @pytest.mark.parametrize("causal", [False, True])

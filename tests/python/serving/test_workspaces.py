@@ -46,9 +46,7 @@ def test_after_two_streams_shared_one(gpu_backend, name, in_graphs):
     gpu_backend.require_hardware()
     case = CASES[name].but(lengths=[(len_q, 10 * len_k) for len_q, len_k in CASES[name].lengths])
     case = case.but(heads=48) if name == "prefill" else case
-    call, other = (
-        gpu_backend.prepare(case.but(seed=seed, sm_margin=gpu_backend.multiprocessors // 2)) for seed in (0, 1)
-    )
+    call, other = (gpu_backend.prepare(case.but(seed=seed, sm_margin=gpu_backend.sms // 2)) for seed in (0, 1))
     right = right_output(call)
     other.workspace = call.workspace
     launches = [gpu_backend.capture(each.launch) if in_graphs else each.launch for each in (call, other)]

@@ -7,7 +7,7 @@
 
 namespace calibration {
 
-inline constexpr int kMultiprocessors = 4;
+inline constexpr int kSms = 4;
 
 // product[m][n] = a[m][k] . b[n][k], whichever way round a GEMM stores them.
 struct Problem {

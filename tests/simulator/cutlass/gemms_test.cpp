@@ -17,7 +17,7 @@ std::vector<float> small_integers(int count, std::mt19937& random) {
   return values;
 }
 
-// Each axis ends inside a tile, and each pair of blocks goes round its rings and takes several tiles.
+// Each axis ends inside a tile, and each CTA pair reuses its stages and takes several tiles.
 Problem random_problem(uint32_t seed) {
   std::mt19937 random(seed);
   Problem problem{.m = 300, .n = 400, .k = 592, .a = {}, .b = {}, .product = {}};
@@ -29,7 +29,7 @@ Problem random_problem(uint32_t seed) {
 
 class CutlassGemm : public testing::TestWithParam<Gemm> {
  public:
-  static void SetUpTestSuite() { ptxsim_add_device(100, kMultiprocessors, size_t{228} * 1024); }
+  static void SetUpTestSuite() { ptxsim_add_device(100, kSms, size_t{228} * 1024); }
 };
 
 TEST_P(CutlassGemm, IsExact) {

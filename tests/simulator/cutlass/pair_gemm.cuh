@@ -37,7 +37,7 @@ template <class Element>
 constexpr auto kFormat =
     std::is_same_v<Element, E4M3> ? cute::UMMA::MXF8F6F4Format::E4M3 : cute::UMMA::MXF8F6F4Format::E5M2;
 
-// A pair of blocks shares each tile of 128 x kN, with 128 bytes of K. An A that is narrower than B is widened into
+// A CTA pair shares each tile of 128 x kN, with 128 bytes of K. An A that is narrower than B is converted into
 // tensor memory.
 template <int kN, class A, class B, Major kMajorB>
 class PairGemm {
@@ -61,7 +61,7 @@ class PairGemm {
       arguments.mainloop.runtime_data_type_a = kFormat<ActualA>;
       arguments.mainloop.runtime_data_type_b = kFormat<ActualB>;
     }
-    arguments.hw_info.sm_count = kMultiprocessors;
+    arguments.hw_info.sm_count = kSms;
     if (Device().run(arguments) != cutlass::Status::kSuccess) throw std::runtime_error("CUTLASS could not launch");
     ptxsim::synchronize();
   }
@@ -71,16 +71,16 @@ class PairGemm {
   using Columns = cutlass::layout::ColumnMajor;
   using Tile = cute::Shape<cute::_128, cute::Int<kN>, cute::Int<128 / sizeof(B)>>;
   using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
-  static constexpr bool kWidens = sizeof(A) < sizeof(B);
+  static constexpr bool kConverts = sizeof(A) < sizeof(B);
 
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, Tile, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, Rows, 4, float, Rows, 4,
       cutlass::epilogue::TmaWarpSpecialized2Sm>::CollectiveOp;
-  using Schedule = std::conditional_t<kWidens, cutlass::gemm::KernelTmaWarpSpecialized2SmMixedInputSm100,
+  using Schedule = std::conditional_t<kConverts, cutlass::gemm::KernelTmaWarpSpecialized2SmMixedInputSm100,
                                       cutlass::gemm::KernelTmaWarpSpecialized2SmSm100>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, std::conditional_t<kWidens, cute::tuple<A>, A>, Rows,
+      cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, std::conditional_t<kConverts, cute::tuple<A>, A>, Rows,
       16 / sizeof(A), B, std::conditional_t<kMajorB == Major::kK, Columns, Rows>, 16 / sizeof(B), float, Tile, Cluster,
       cutlass::gemm::collective::StageCount<2>, Schedule>::CollectiveOp;
   using Device = cutlass::gemm::device::GemmUniversalAdapter<cutlass::gemm::kernel::GemmUniversal<

@@ -1,6 +1,6 @@
 // Branches, and waits for other warps and grids.
 #include "ptxsim/instructions/lanewise.hpp"
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 namespace {
@@ -10,7 +10,7 @@ Action branch(Decoder& decoder) {
   return [target = static_cast<uint32_t>(decoder.constant())](Warp& warp) { warp.jump(target); };
 }
 
-// A block outlives its stores of boxes: CUTLASS's GEMMs count on that.
+// A CTA outlives its stores of boxes: CUTLASS's GEMMs count on that.
 Action leave(Decoder& /*decoder*/) {
   return [](Warp& warp) {
     if (warp.bulk_stores.wait_for_all()) warp.exit();
@@ -28,16 +28,16 @@ template <Arrival kArrival, bool kIsAligned = true>
 Action named_barrier(Decoder& decoder) {
   const bool is_aligned = decoder.take("aligned") || kIsAligned;
   const Operand result = kArrival == Arrival::kVotes ? decoder.operand() : Operand{};
-  std::vector<Operand> operands;  // the barrier, its threads unless they are the whole block, and the vote
+  std::vector<Operand> operands;  // the barrier, its threads unless they are the whole CTA, and the vote
   while (decoder.has_operand()) operands.push_back(decoder.operand());
   const bool is_counted = operands.size() == (kArrival == Arrival::kVotes ? 3 : 2);
   return [=](Warp& warp) {
     if (!warp.converge_aligned()) return;
     const auto number = static_cast<uint32_t>(warp.read_uniform(operands[0]));
     const auto threads = static_cast<uint32_t>(is_counted ? warp.read_uniform(operands[1]) : 0);
-    if (number >= warp.block.barriers.size() || threads % kLanes != 0)
+    if (number >= warp.cta.barriers.size() || threads % kLanes != 0)
       fail("bad operand: barrier ", number, " of ", threads, " threads");
-    Rendezvous& barrier = warp.block.barriers[number];
+    Rendezvous& barrier = warp.cta.barriers[number];
     if (!barrier.has_arrived(warp)) {
       const bool vote = kArrival == Arrival::kVotes && (warp.registers.read_predicate(operands.back()) & warp.active());
       if (is_aligned && kArrival != Arrival::kGoesOn) barrier.require_same_instruction(warp);
@@ -59,8 +59,8 @@ Action cluster_barrier(Decoder& decoder) {
   };
 }
 
-Action let_next_grid_start(Decoder& /*decoder*/) {
-  return [](Warp& warp) { warp.block.let_next_grid_start(); };
+Action launch_dependents(Decoder& /*decoder*/) {
+  return [](Warp& warp) { warp.cta.launch_dependents(); };
 }
 
 Action wait_for_earlier_grids(Decoder& /*decoder*/) {
@@ -74,12 +74,12 @@ template <bool kClaims>
 Action set_registers(Decoder& decoder) {
   return [count = static_cast<uint32_t>(decoder.constant())](Warp& warp) {
     if (!warp.converge_aligned()) return;
-    uint32_t& spare = warp.block.spare_registers;
+    uint32_t& spare = warp.cta.spare_registers;
     if (kClaims ? count < warp.register_allowance : count > warp.register_allowance)
       fail("bad operand: the warp has ", warp.register_allowance, " registers a thread");
     if (spare + warp.register_allowance < count) return warp.wait([] { return std::string("spare registers"); });
     spare += std::exchange(warp.register_allowance, count) - count;
-    if (!kClaims) warp.block.wake();
+    if (!kClaims) warp.cta.wake();
   };
 }
 
@@ -99,7 +99,7 @@ Forms control_forms() {
       {"bar.red.or.pred", named_barrier<Arrival::kVotes>},
       {"barrier.cluster.arrive", cluster_barrier<Arrival::kGoesOn>},
       {"barrier.cluster.wait", cluster_barrier<Arrival::kWaits>},
-      {"griddepcontrol.launch_dependents", let_next_grid_start},
+      {"griddepcontrol.launch_dependents", launch_dependents},
       {"griddepcontrol.wait", wait_for_earlier_grids},
       {"setmaxnreg.inc.sync.aligned.u32", set_registers<true>},
       {"setmaxnreg.dec.sync.aligned.u32", set_registers<false>},

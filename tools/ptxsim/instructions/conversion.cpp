@@ -83,12 +83,12 @@ Action round_one(Decoder& decoder) {
 }
 
 template <class Format>
-Action widen_one(Decoder& decoder) {
+Action convert_one(Decoder& decoder) {
   return lanewise<float, uint32_t>(decoder, [](uint32_t word) { return unpack<Format>(word, 0); });
 }
 
 template <class Format>
-Action widen_pair(Decoder& decoder) {
+Action convert_pair(Decoder& decoder) {
   return lanewise<uint32_t, uint32_t>(
       decoder, [](uint32_t word) { return pack<Float16>(unpack<Format>(word, 0), unpack<Format>(word, 1)); });
 }
@@ -123,13 +123,13 @@ Forms conversion_forms() {
       {"cvt.rn.f32", float_of_integer},
       {"cvt.rzi", truncate, "f32"},
       {"cvt.sat.f32.f32", saturate},
-      {"cvt.f32.f16", widen_one<Float16>},
+      {"cvt.f32.f16", convert_one<Float16>},
       {"cvt.rn.f16.f32", round_one<Float16>},
       {"cvt.rn.f16x2.f32", round_pair<Float16>},
       {"cvt.rn.bf16x2.f32", round_pair<BFloat16>},
       {"cvt.rn.satfinite.e4m3x2.f32", round_pair<E4M3, true>},
       {"cvt.rn.satfinite.e5m2x2.f32", round_pair<E5M2, true>},
-      {"cvt.rn.f16x2.e4m3x2", widen_pair<E4M3>},
+      {"cvt.rn.f16x2.e4m3x2", convert_pair<E4M3>},
   };
 }
 

@@ -1,4 +1,4 @@
-// Asynchronous copies: cp.async, and the copy engine's boxes.
+// Asynchronous copies: cp.async, and TMA's boxes.
 #include <algorithm>
 #include <cstring>
 
@@ -37,7 +37,7 @@ Action copy_chunks(Decoder& decoder) {
     each_lane(warp.active(), [&](int lane) {
       if (sizes[lane] > kChunkBytes) fail("bad operand: ", sizes[lane], " bytes of a chunk of ", kChunkBytes);
       const SharedPlace place = SharedPlace::of(warp, destinations[lane], reach, kChunkBytes);
-      std::byte* const chunk = work.hold(warp.block.shared, place.offset, kChunkBytes, Access::kWrite);
+      std::byte* const chunk = work.hold(warp.cta.shared, place.offset, kChunkBytes, Access::kWrite);
       std::memset(chunk, 0, kChunkBytes);
       if (sizes[lane] == 0) return;
       if (sources[lane] % kChunkBytes != 0) fail("misaligned: address ", Hex{sources[lane]}, " needs ", kChunkBytes);
@@ -55,7 +55,7 @@ class Box {
     return address;
   }
 
-  Box(const Warp& warp, const Address& address, int lane) : global_(warp.block.cluster.grid.global) {
+  Box(const Warp& warp, const Address& address, int lane) : global_(warp.cta.cluster.grid.global) {
     constexpr uint32_t kHalfMap = 64;  // its alignment
     std::array<std::byte, size_t{2} * kHalfMap> bytes;
     for (const uint32_t half : {0U, kHalfMap})
@@ -121,18 +121,17 @@ Action load_box(Decoder& decoder, Reach reach) {
       const Box box(warp, from, lane);
       const SharedPlace named = SharedPlace::of(warp, warp.read(to)[lane], reach, kBoxAlignment);
       const Mbarrier barrier(warp, warp.read(barrier_address)[lane], Reach::kCluster);
-      const uint32_t may_differ = is_for_pair ? 1 : 0;  // a pair's bytes may be counted in either block
-      if (!is_multicast && (barrier.rank() | may_differ) != (named.block->rank | may_differ))
-        fail("bad operand: the box and its mbarrier are in different blocks");
-      each_lane(is_multicast ? warp.read<uint16_t>(ranks)[lane] : 1U << named.block->rank, [&](uint32_t rank) {
+      const uint32_t may_differ = is_for_pair ? 1 : 0;  // a pair's bytes may be counted in either CTA
+      if (!is_multicast && (barrier.rank() | may_differ) != (named.cta->rank | may_differ))
+        fail("bad operand: the box and its mbarrier are in different CTAs");
+      each_lane(is_multicast ? warp.read<uint16_t>(ranks)[lane] : 1U << named.cta->rank, [&](uint32_t rank) {
         Work& work = warp.bulk_loads.issue();
-        std::byte* const tile =
-            work.hold(named.in_block(rank).block->shared, named.offset, box.bytes(), Access::kWrite);
+        std::byte* const tile = work.hold(named.in_cta(rank).cta->shared, named.offset, box.bytes(), Access::kWrite);
         box.each_chunk(named.offset, [&](uint32_t offset, const std::byte* data, uint32_t size) {
           std::fill(std::copy_n(data, size, tile + offset), tile + offset + kChunkBytes, std::byte{0});
         });
         const uint32_t counter = (rank & ~may_differ) | (barrier.rank() & may_differ);
-        work.on_completion = barrier.in_block(counter).completion_of(box.bytes());
+        work.on_completion = barrier.in_cta(counter).completion_of(box.bytes());
       });
     });
   };
@@ -147,7 +146,7 @@ Action store_box(Decoder& decoder, Reach reach) {
       const Box box(warp, to, lane);
       const uint32_t start = SharedPlace::of(warp, warp.read(from)[lane], reach, kBoxAlignment).offset;
       Work& work = warp.bulk_stores.issue();
-      work.on_completion = [box, start, tile = work.read_by_proxy(warp.block.shared, start, box.bytes())] {
+      work.on_completion = [box, start, tile = work.read_by_proxy(warp.cta.shared, start, box.bytes())] {
         box.each_chunk(
             start, [&](uint32_t offset, std::byte* data, uint32_t size) { std::copy_n(tile + offset, size, data); });
       };

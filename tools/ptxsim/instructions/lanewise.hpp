@@ -50,16 +50,16 @@ Action with_bits_type(Decoder& decoder, Make make) {
 // `.ftz`: subnormal inputs and results become zeros.
 class Flush {
  public:
-  explicit Flush(Decoder& decoder) : least_(decoder.take("ftz") ? 0x00800000 : 0) {}
+  explicit Flush(Decoder& decoder) : min_(decoder.take("ftz") ? 0x00800000 : 0) {}
 
   float operator()(float value) const {
     constexpr int32_t kSize = INT32_MAX;
     const auto bits = std::bit_cast<int32_t>(value);
-    return std::bit_cast<float>((bits & kSize) < least_ ? bits & ~kSize : bits);
+    return std::bit_cast<float>((bits & kSize) < min_ ? bits & ~kSize : bits);
   }
 
  private:
-  int32_t least_;
+  int32_t min_;
 };
 
 inline Action do_nothing(Decoder& decoder) {

@@ -3,18 +3,18 @@
 #include <cstring>
 
 #include "ptxsim/formats.hpp"
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 #include "ptxsim/machine/tensor_map.hpp"
 
 namespace ptxsim {
 namespace {
 
 template <class Format>
-void widen_as(const std::byte* __restrict from, int count, float* __restrict to) {
+void to_float_as(const std::byte* __restrict from, int count, float* __restrict to) {
   for (int index = 0; index < count; ++index) {
     typename Format::Bits bits;
     std::memcpy(&bits, from + (index * sizeof(bits)), sizeof(bits));
-    to[index] = Format::widen(bits);
+    to[index] = Format::to_float(bits);
   }
 }
 
@@ -28,15 +28,15 @@ Element take_element(Decoder& decoder) {
   decoder.refuse();
 }
 
-void widen(Element element, const void* from, int count, float* to) {
-  constexpr std::array kByElement{widen_as<Float16>, widen_as<BFloat16>, widen_as<E4M3>, widen_as<E5M2>};
+void to_float(Element element, const void* from, int count, float* to) {
+  constexpr std::array kByElement{to_float_as<Float16>, to_float_as<BFloat16>, to_float_as<E4M3>, to_float_as<E5M2>};
   kByElement[static_cast<size_t>(element)](static_cast<const std::byte*>(from), count, to);
 }
 
-void multiply_band(float* sums, int column_stride, MatrixView a, MatrixView b, int columns, int depth) {
+void multiply_band(float* acc, int column_stride, MatrixView a, MatrixView b, int columns, int depth) {
   using Vector = float __attribute__((vector_size(32), aligned(4), may_alias));
   constexpr int kVectorRows = sizeof(Vector) / sizeof(float);
-  constexpr int kAtOnce = 4;  // columns: with two vectors each, as many sums as hide an addition's latency
+  constexpr int kAtOnce = 4;  // columns: with two vectors each, as many accumulators as hide an addition's latency
   Vector band[kStepBytes][2];
   for (int k = 0; k < depth; ++k) {
     for (int row = 0; row < kBandRows; ++row) band[k][row / kVectorRows][row % kVectorRows] = a.at(row, k);
@@ -49,7 +49,7 @@ void multiply_band(float* sums, int column_stride, MatrixView a, MatrixView b, i
       }
     }
     for (int column = 0; column < kAtOnce; ++column) {
-      auto* const own = reinterpret_cast<Vector*>(sums + (ptrdiff_t{first + column} * column_stride));
+      auto* const own = reinterpret_cast<Vector*>(acc + (ptrdiff_t{first + column} * column_stride));
       for (int half = 0; half < 2; ++half) own[half] += products[column][half];
     }
   }
@@ -74,9 +74,9 @@ SharedMatrix::SharedMatrix(Work& work, ChipMemory& memory, Layout layout, int fi
   const uint32_t lines = layout.is_transposed ? depth : rows;
   const uint32_t first_byte = layout.is_transposed ? first_row * size : 0;
   const uint32_t line_bytes = layout.is_transposed ? rows * size : kStepBytes;
-  if (line_bytes % kChunkBytes != 0) fail("bad operand: a transposed matrix of ", rows, " rows in a block");
+  if (line_bytes % kChunkBytes != 0) fail("bad operand: a transposed matrix of ", rows, " rows in a CTA");
 
-  std::array<std::byte, size_t{kMostRows} * kStepBytes> gathered{};
+  std::array<std::byte, size_t{kMaxRows} * kStepBytes> gathered{};
   std::byte* next = gathered.data();
   for (uint32_t line = first_line; line < first_line + lines; ++line) {
     const uint32_t line_start = start + (line / kAtomLines * stride) + (line % kAtomLines * kSpan);
@@ -85,7 +85,7 @@ SharedMatrix::SharedMatrix(Work& work, ChipMemory& memory, Layout layout, int fi
       std::memcpy(next, work.read_by_proxy(memory, swizzled(offset, kSpan), kChunkBytes), kChunkBytes);
     }
   }
-  widen(layout.element, gathered.data(), rows * depth, values_.data());
+  to_float(layout.element, gathered.data(), rows * depth, values_.data());
   row_stride_ = layout.is_transposed ? 1 : depth;
   depth_stride_ = layout.is_transposed ? rows : 1;
 }
@@ -102,7 +102,7 @@ fragment::Matrix::Matrix(const Warp& warp, std::span<const Operand> registers, E
       std::copy_n(&own[row * kRowWords], kRowWords, &words[place]);
     }
   }
-  widen(element, words.data(), rows * kDepth, values_.data());
+  to_float(element, words.data(), rows * kDepth, values_.data());
 }
 
 }  // namespace ptxsim

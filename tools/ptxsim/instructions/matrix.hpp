@@ -14,7 +14,7 @@ constexpr int bytes_of(Element element) { return element == Element::kE4M3 || el
 constexpr int depth_of(Element element) { return kStepBytes / bytes_of(element); }
 
 Element take_element(Decoder& decoder);
-void widen(Element element, const void* from, int count, float* to);
+void to_float(Element element, const void* from, int count, float* to);
 
 // An operand's rows are M or N.
 struct MatrixView {
@@ -26,11 +26,11 @@ struct MatrixView {
   MatrixView from_row(int row) const { return {values + (ptrdiff_t{row} * row_stride), row_stride, depth_stride}; }
 };
 
-// Products are worked out in bands of 16 rows, which are a warp's share of a wgmma.
+// Products are worked out in bands of 16 rows, which are a warp's slice of a wgmma.
 inline constexpr int kBandRows = 16;
 
-// sums[n * column_stride + row] += a[row] . b[n], for a band of `a` and a multiple of four columns.
-void multiply_band(float* sums, int column_stride, MatrixView a, MatrixView b, int columns, int depth);
+// acc[n * column_stride + row] += a[row] . b[n], for a band of `a` and a multiple of four columns.
+void multiply_band(float* acc, int column_stride, MatrixView a, MatrixView b, int columns, int depth);
 
 // An operand that one of Hopper's descriptors names.
 class SharedMatrix {
@@ -46,9 +46,9 @@ class SharedMatrix {
   MatrixView view() const { return {values_.data(), row_stride_, depth_stride_}; }
 
  private:
-  static constexpr int kMostRows = 256;
+  static constexpr int kMaxRows = 256;
 
-  std::array<float, size_t{kMostRows} * kStepBytes> values_;
+  std::array<float, size_t{kMaxRows} * kStepBytes> values_;
   int row_stride_;
   int depth_stride_;
 };
@@ -69,8 +69,8 @@ class Matrix {
   std::array<float, size_t{kBandRows} * kDepth> values_;
 };
 
-// Where a lane's sum `index` is, among columns of kBandRows.
-constexpr int place_of_sum(int index, int lane) {
+// Where a lane's accumulator value `index` is, among columns of kBandRows.
+constexpr int place_of_acc(int index, int lane) {
   const int column = (index / 4 * 8) + (lane % 4 * 2) + (index % 2);
   return (column * kBandRows) + (index / 2 % 2 * 8) + (lane / 4);
 }

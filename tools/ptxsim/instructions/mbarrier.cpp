@@ -73,7 +73,7 @@ Action arrive_after_copies(Decoder& decoder) {
   };
 }
 
-// The word lands late, with its bytes on a barrier of the same block.
+// The word lands late, with its bytes on a barrier of the same CTA.
 Action send_word(Decoder& decoder) {
   decoder.ignore({"weak"});
   decoder.need({"shared::cluster", "mbarrier::complete_tx::bytes"});
@@ -85,7 +85,7 @@ Action send_word(Decoder& decoder) {
       const uint32_t word = warp.read<uint32_t>(value)[lane];
       const SharedPlace place = SharedPlace::of(warp, warp.read(address)[lane], Reach::kCluster, sizeof(word));
       const Mbarrier barrier(warp, warp.read(barrier_address)[lane], Reach::kCluster);
-      if (barrier.rank() != place.block->rank) fail("bad operand: the word and its mbarrier are in different blocks");
+      if (barrier.rank() != place.cta->rank) fail("bad operand: the word and its mbarrier are in different CTAs");
       warp.bulk_loads.issue().on_completion = [=, count = barrier.completion_of(sizeof(word))] {
         std::memcpy(place.touch(sizeof(word), Access::kWrite), &word, sizeof(word));
         count();

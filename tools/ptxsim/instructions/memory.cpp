@@ -9,7 +9,7 @@
 namespace ptxsim {
 namespace {
 
-constexpr size_t kMostElements = 4;
+constexpr size_t kMaxElements = 4;
 
 void ignore_orderings(Decoder& decoder) {
   decoder.ignore({"volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu", "sys"});
@@ -27,7 +27,7 @@ Action with_element_type(Decoder& decoder, Make make) {
 
 std::vector<Operand> elements(Decoder& decoder, size_t element_bytes) {
   std::vector<Operand> list = decoder.operands();
-  if (list.size() > kMostElements || list.size() * element_bytes > kChunkBytes) decoder.refuse();
+  if (list.size() > kMaxElements || list.size() * element_bytes > kChunkBytes) decoder.refuse();
   return list;
 }
 
@@ -51,7 +51,7 @@ Action load(Decoder& decoder) {
     return [=](Warp& warp) {
       const Lanes<uint64_t> addresses = warp.read(address);
       const bool is_broadcast = space != Space::kLocal && is_uniform(addresses, warp.active());
-      std::array<Lanes<Value>, kMostElements> values{};
+      std::array<Lanes<Value>, kMaxElements> values{};
       each_lane(is_broadcast ? 1U << first_lane(warp.active()) : warp.active(), [&](int lane) {
         const std::byte* data =
             locate_for_lane(warp, lane, space, addresses[lane], results.size() * sizeof(Value), Access::kRead);
@@ -73,7 +73,7 @@ Action store(Decoder& decoder) {
     const std::vector<Operand> sources = elements(decoder, sizeof(Value));
     return [=](Warp& warp) {
       const Lanes<uint64_t> addresses = warp.read(address);
-      std::array<Lanes<Value>, kMostElements> values;
+      std::array<Lanes<Value>, kMaxElements> values;
       for (size_t index = 0; index < sources.size(); ++index) values[index] = warp.read<Value>(sources[index]);
       each_lane(warp.active(), [&](int lane) {
         std::byte* data =
@@ -127,7 +127,7 @@ Action convert_address(Decoder& decoder) {
   return lanewise<uint64_t, uint64_t>(decoder, [=](uint64_t from) { return to_space ? from - window : from + window; });
 }
 
-Action address_in_block(Decoder& decoder) {
+Action address_in_cta(Decoder& decoder) {
   return lanewise<uint32_t, uint32_t, uint32_t>(
       decoder, [](uint32_t address, uint32_t rank) { return (address % (1U << kRankShift)) | (rank << kRankShift); });
 }
@@ -142,8 +142,8 @@ Action proxy_fence(Decoder& decoder) {
   const Space space = take_space(decoder);
   if (space == Space::kGlobal) return do_nothing(decoder);
   return [=](Warp& warp) {
-    for (Block& block : warp.cluster().blocks) {
-      if (&block == &warp.block || space != Space::kShared) block.shared.fence();
+    for (Cta& cta : warp.cluster().ctas) {
+      if (&cta == &warp.cta || space != Space::kShared) cta.shared.fence();
     }
   };
 }
@@ -157,7 +157,7 @@ Forms memory_forms() {
       {"atom", atomic},
       {"red", atomic},
       {"cvta", convert_address, "u64"},
-      {"mapa.shared::cluster.u32", address_in_block},
+      {"mapa.shared::cluster.u32", address_in_cta},
       {"membar", fence},
       {"fence", fence},
       {"fence.proxy.async", proxy_fence},

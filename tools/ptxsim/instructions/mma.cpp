@@ -46,33 +46,33 @@ Action move_matrices(Decoder& decoder) {
 }
 
 Action multiply(Decoder& decoder) {
-  constexpr int kSums = 4;
+  constexpr int kAccValues = 4;
   const int depth = decoder.take_number("m16n8k");
   decoder.need({"row", "col"});
-  const std::string_view sum_type = decoder.take_next();
+  const std::string_view acc_type = decoder.take_next();
   const Element element = take_element(decoder);
   if (depth == 0 || bytes_of(element) != 2 || take_element(decoder) != element) decoder.refuse();
-  decoder.need({sum_type});
-  const bool sums_in_pairs = sum_type == "f16";
-  const std::vector<Operand> results = decoder.operands(sums_in_pairs ? kSums / 2 : kSums);
+  decoder.need({acc_type});
+  const bool is_fp16_acc = acc_type == "f16";
+  const std::vector<Operand> results = decoder.operands(is_fp16_acc ? kAccValues / 2 : kAccValues);
   const std::vector<Operand> a = decoder.operands(2 * depth / kSide);
   const std::vector<Operand> b = decoder.operands(depth / kSide);
   const std::vector<Operand> addends = decoder.operands(results.size());
   return [=](Warp& warp) {
     if (!warp.converge_aligned()) return;
-    std::array<float, size_t{kBandRows} * kSide> sums;
-    const auto sum = [&](int index, int lane) -> float& { return sums[fragment::place_of_sum(index, lane)]; };
-    for (int index = 0; index < kSums; ++index) {
-      const Words words = warp.read<uint32_t>(addends[sums_in_pairs ? index / 2 : index]);
+    std::array<float, size_t{kBandRows} * kSide> acc;
+    const auto sum = [&](int index, int lane) -> float& { return acc[fragment::place_of_acc(index, lane)]; };
+    for (int index = 0; index < kAccValues; ++index) {
+      const Words words = warp.read<uint32_t>(addends[is_fp16_acc ? index / 2 : index]);
       for (int lane = 0; lane < kLanes; ++lane)
-        sum(index, lane) = sums_in_pairs ? unpack<Float16>(words[lane], index % 2) : std::bit_cast<float>(words[lane]);
+        sum(index, lane) = is_fp16_acc ? unpack<Float16>(words[lane], index % 2) : std::bit_cast<float>(words[lane]);
     }
-    multiply_band(sums.data(), kBandRows, fragment::Matrix(warp, a, element, kBandRows).view(),
+    multiply_band(acc.data(), kBandRows, fragment::Matrix(warp, a, element, kBandRows).view(),
                   fragment::Matrix(warp, b, element, kSide).view(), kSide, depth);
     for (int index = 0; index < static_cast<int>(results.size()); ++index) {
       warp.write(results[index], lanes_of([&](int lane) {
-                   return sums_in_pairs ? pack<Float16>(sum(2 * index, lane), sum((2 * index) + 1, lane))
-                                        : std::bit_cast<uint32_t>(sum(index, lane));
+                   return is_fp16_acc ? pack<Float16>(sum(2 * index, lane), sum((2 * index) + 1, lane))
+                                      : std::bit_cast<uint32_t>(sum(index, lane));
                  }));
     }
   };

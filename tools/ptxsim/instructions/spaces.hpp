@@ -1,7 +1,7 @@
 // State spaces: what an address means.
 #pragma once
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 
@@ -19,7 +19,7 @@ inline Space take_space(Decoder& decoder) {
 inline Reach take_shared_space(Decoder& decoder) {
   const Space space = take_space(decoder);
   if (space != Space::kShared && space != Space::kClusterShared) decoder.refuse();
-  return space == Space::kShared ? Reach::kOwnBlock : Reach::kCluster;
+  return space == Space::kShared ? Reach::kOwnCta : Reach::kCluster;
 }
 
 // Where a space starts among generic addresses. No host memory lies so high.
@@ -37,11 +37,11 @@ inline std::byte* locate(const Warp& warp, Space space, uint64_t address, uint32
                                                                : Space::kGlobal;
   }
   if (space == Space::kShared || space == Space::kClusterShared) {
-    const Reach reach = space == Space::kShared ? Reach::kOwnBlock : Reach::kCluster;
+    const Reach reach = space == Space::kShared ? Reach::kOwnCta : Reach::kCluster;
     return SharedPlace::of(warp, offset, reach, bytes).touch(bytes, access);
   }
   if ((address & (bytes - 1)) != 0) fail("misaligned: address ", Hex{address}, " needs ", bytes);
-  Grid& grid = warp.block.cluster.grid;
+  Grid& grid = warp.cta.cluster.grid;
   if (space == Space::kGlobal) return grid.global.at(address, bytes);
   if (access == Access::kWrite || uint64_t{offset} + bytes > grid.launch.parameters.size())
     fail("out of bounds: ", bytes, " bytes at ", offset, " of the ", grid.launch.parameters.size(), " of parameters");

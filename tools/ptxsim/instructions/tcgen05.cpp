@@ -10,18 +10,18 @@ namespace {
 
 constexpr uint32_t kQuarters = TensorMemory::kRows / kLanes;
 
-// The blocks of a pair allocate alike, so each keeps its own books. Neither goes on until both have allocated.
+// The CTAs of a pair allocate alike, so each keeps its own books. Neither goes on until both have allocated.
 Action allocate(Decoder& decoder) {
   const Space space = take_space(decoder);
   const Address result = decoder.address();
   return perhaps_aligned(decoder, [=, columns = decoder.operand()](Warp& warp) {
-    Rendezvous& pair = warp.cluster().block(warp.block.rank / kPairBlocks * kPairBlocks).pair_barrier;
+    Rendezvous& pair = warp.cluster().cta(warp.cta.rank / kPairCtas * kPairCtas).pair_barrier;
     if (!pair.has_arrived(warp)) {
-      const std::optional<uint32_t> first = warp.block.tensor.allocate(warp.read_uniform(columns));
+      const std::optional<uint32_t> first = warp.cta.tensor.allocate(warp.read_uniform(columns));
       if (!first) return warp.wait([] { return std::string("free tensor memory"); });
       const uint64_t address = warp.read(result)[first_lane(warp.active())];
       std::memcpy(locate(warp, space, address, sizeof(*first), Access::kWrite), &*first, sizeof(*first));
-      pair.arrive(warp, kPairBlocks, true);
+      pair.arrive(warp, kPairCtas, true);
     }
     pair.wait(warp);
   });
@@ -30,13 +30,13 @@ Action allocate(Decoder& decoder) {
 Action deallocate(Decoder& decoder) {
   const Operand first = decoder.operand();
   return perhaps_aligned(decoder, [=, columns = decoder.operand()](Warp& warp) {
-    warp.block.tensor.free(warp.read_uniform(first), warp.read_uniform(columns));
-    warp.block.wake();
+    warp.cta.tensor.free(warp.read_uniform(first), warp.read_uniform(columns));
+    warp.cta.wake();
   });
 }
 
 Action give_up_permit(Decoder& decoder) {
-  return perhaps_aligned(decoder, [](Warp& warp) { warp.block.tensor.may_allocate = false; });
+  return perhaps_aligned(decoder, [](Warp& warp) { warp.cta.tensor.may_allocate = false; });
 }
 
 // Each lane has a row of its warp's quarter, and each register a column.
@@ -57,7 +57,7 @@ Action move_columns(Decoder& decoder) {
     for (int index = 0; index < count; ++index) {
       // A store may overwrite what the warp has just loaded, since it depends on those registers.
       std::byte* const rows =
-          warp.block.tensor.hold_rows(work, corner.column + index, own_row, kAccess, &warp.tensor_loads);
+          warp.cta.tensor.hold_rows(work, corner.column + index, own_row, kAccess, &warp.tensor_loads);
       Words words;
       if constexpr (kAccess == Access::kRead) {
         std::memcpy(words.data(), rows, sizeof(words));

@@ -1,7 +1,7 @@
-// Blackwell's asynchronous matrix product of 128 rows, which one thread issues for a pair of blocks.
+// Blackwell's asynchronous matrix product of 128 rows, which one thread issues for a CTA pair.
 //
-// A block has 64 rows of A and of the sums, and half of B. Lanes 0-63 of its tensor memory hold the sums of the first
-// half of N, and lanes 64-127 those of the second.
+// A CTA has 64 rows of A and of the accumulator, and half of B. Lanes 0-63 of its tensor memory accumulate the first
+// half of N, and lanes 64-127 the second.
 #include <algorithm>
 #include <cstring>
 
@@ -14,7 +14,7 @@ namespace ptxsim {
 namespace {
 
 constexpr int kRows = TensorMemory::kRows;
-constexpr int kBlockRows = kRows / kPairBlocks;
+constexpr int kCtaRows = kRows / kPairCtas;
 
 // The instruction descriptor.
 struct Shape {
@@ -30,8 +30,8 @@ struct Shape {
     columns = field(17, 6) * 8;
 
     constexpr uint32_t kFields = 0x007F0480;
-    constexpr uint32_t kFloat32SumsOf128Rows = 0x08000010;
-    if ((bits & ~kFields) != kFloat32SumsOf128Rows) fail("not simulated: the instruction descriptor ", Hex{bits});
+    constexpr uint32_t kFloat32AccOf128Rows = 0x08000010;
+    if ((bits & ~kFields) != kFloat32AccOf128Rows) fail("not simulated: the instruction descriptor ", Hex{bits});
     if (columns == 0 || columns > 256 || columns % (has_a_in_tensor_memory ? 32 : 16) != 0 || (!is_fp8 && a != b))
       fail("bad operand: the instruction descriptor ", Hex{bits}, ", with N = ", columns);
   }
@@ -65,7 +65,7 @@ class TensorMatrix {
     for (size_t index = 0; index < words.size(); ++index)
       std::memcpy(&words[(index % kRows * kColumns) + (index / kRows)], columns + (index * sizeof(uint32_t)),
                   sizeof(uint32_t));
-    widen(element, words.data(), kRows * depth_, values_.data());
+    to_float(element, words.data(), kRows * depth_, values_.data());
   }
 
   MatrixView view() const { return {values_.data(), depth_, 1}; }
@@ -78,7 +78,7 @@ class TensorMatrix {
 struct Product {
   explicit Product(Decoder& decoder)
       : is_fp8(decoder.take("kind::f8f6f4")),
-        sums(decoder.address()),
+        acc(decoder.address()),
         has_a_in_tensor_memory(decoder.has_address()),
         a(has_a_in_tensor_memory ? decoder.address() : Address{decoder.operand(), 0, {}}),
         b(decoder.operand()),
@@ -89,7 +89,7 @@ struct Product {
   }
 
   void operator()(Warp& warp) const {
-    if (warp.block.rank % kPairBlocks != 0) fail("bad operand: the first block of a pair issues its products");
+    if (warp.cta.rank % kPairCtas != 0) fail("bad operand: the first CTA of a pair issues its products");
     each_lane(warp.active(), [&](int lane) { issue(warp, lane); });
   }
 
@@ -98,22 +98,22 @@ struct Product {
       if (warp.read<uint32_t>(mask)[lane] != 0) fail("not simulated: disabled output lanes");
     }
     const Shape shape(warp.read<uint32_t>(descriptor)[lane], is_fp8, has_a_in_tensor_memory);
-    const auto block = [&](int index) -> Block& { return warp.cluster().block(warp.block.rank + index); };
+    const auto cta = [&](int index) -> Cta& { return warp.cluster().cta(warp.cta.rank + index); };
     Work& work = warp.products.issue();
 
-    const int width = shape.columns / kPairBlocks;
+    const int width = shape.columns / kPairCtas;
     const auto right_layout = layout_of(warp.read<uint64_t>(b)[lane], shape.b, shape.transposes_b);
-    const std::array right{SharedMatrix(work, block(0).shared, right_layout, 0, width),
-                           SharedMatrix(work, block(1).shared, right_layout, 0, width)};
+    const std::array right{SharedMatrix(work, cta(0).shared, right_layout, 0, width),
+                           SharedMatrix(work, cta(1).shared, right_layout, 0, width)};
     const uint64_t left_operand = warp.read(a)[lane];
-    const uint32_t column = column_of(warp.read(sums)[lane]);
-    for (int index = 0; index < kPairBlocks; ++index) {
-      TensorMemory& tensor = block(index).tensor;
+    const uint32_t column = column_of(warp.read(acc)[lane]);
+    for (int index = 0; index < kPairCtas; ++index) {
+      TensorMemory& tensor = cta(index).tensor;
       auto* const own = reinterpret_cast<float*>(tensor.hold(work, column, width, Access::kWrite, &warp.products));
       if (warp.read<uint32_t>(accumulates)[lane] == 0) std::fill_n(own, width * kRows, 0.0F);
       const auto multiply = [&](MatrixView left, int left_rows) {
         for (int row = 0; row < kRows; row += kBandRows) {
-          multiply_band(own + row, kRows, left.from_row(row % left_rows), right[row / kBlockRows].view(), width,
+          multiply_band(own + row, kRows, left.from_row(row % left_rows), right[row / kCtaRows].view(), width,
                         depth_of(shape.a));
         }
       };
@@ -121,13 +121,13 @@ struct Product {
         multiply(TensorMatrix(work, tensor, column_of(left_operand), shape.a, warp.products).view(), kRows);
       } else {
         const auto layout = layout_of(left_operand, shape.a, false);
-        multiply(SharedMatrix(work, block(index).shared, layout, 0, kBlockRows).view(), kBlockRows);
+        multiply(SharedMatrix(work, cta(index).shared, layout, 0, kCtaRows).view(), kCtaRows);
       }
     }
   }
 
   bool is_fp8;
-  Address sums;
+  Address acc;
   bool has_a_in_tensor_memory;
   Address a;
   Operand b;
@@ -147,7 +147,7 @@ Action commit(Decoder& decoder) {
     each_lane(warp.active(), [&](int lane) {
       const Mbarrier barrier(warp, warp.read(address)[lane], reach);
       each_lane(is_multicast ? warp.read<uint16_t>(ranks)[lane] : 1U << barrier.rank(), [&](int rank) {
-        warp.products.issue().on_completion = [own = barrier.in_block(rank)] { own.arrive(1); };
+        warp.products.issue().on_completion = [own = barrier.in_cta(rank)] { own.arrive(1); };
       });
     });
   };

@@ -5,12 +5,12 @@
 #include "ptxsim/instructions/families.hpp"
 #include "ptxsim/instructions/matrix.hpp"
 #include "ptxsim/instructions/queues.hpp"
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 namespace {
 
-constexpr int kMostColumns = 256;
+constexpr int kMaxColumns = 256;
 constexpr uint32_t kWarpgroupWarps = 4;
 
 // Hopper sums FP8 products with 13 bits below the largest term's exponent, and cuts the result as short. A product's
@@ -18,10 +18,10 @@ constexpr uint32_t kWarpgroupWarps = 4;
 float add_e4m3_products(float sum, MatrixView a, MatrixView b) {
   constexpr int kFractionBits = 13;
   constexpr uint32_t kDroppedBits = (1U << (23 - kFractionBits)) - 1;
-  constexpr float kLeastNormal = 0x1p-6F;
+  constexpr float kMinNormal = 0x1p-6F;
   const auto power = [](float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0x7F800000U); };
-  const auto factor = [&](float x) { return x == 0 ? 0 : std::max(power(x), kLeastNormal); };
-  float largest = std::max(power(sum), kLeastNormal * kLeastNormal);
+  const auto factor = [&](float x) { return x == 0 ? 0 : std::max(power(x), kMinNormal); };
+  float largest = std::max(power(sum), kMinNormal * kMinNormal);
   for (int k = 0; k < kStepBytes; ++k) largest = std::max(largest, factor(a.at(0, k)) * factor(b.at(0, k)));
   const float unit = largest / (1 << kFractionBits);
   float units = std::trunc(sum / unit);
@@ -29,10 +29,10 @@ float add_e4m3_products(float sum, MatrixView a, MatrixView b) {
   return std::bit_cast<float>(std::bit_cast<uint32_t>(units * unit) & ~kDroppedBits);
 }
 
-void multiply_e4m3_band(float* sums, MatrixView a, MatrixView b, int columns) {
+void multiply_e4m3_band(float* acc, MatrixView a, MatrixView b, int columns) {
   for (int column = 0; column < columns; ++column) {
-    for (int row = 0; row < kBandRows; ++row, ++sums)
-      *sums = add_e4m3_products(*sums, a.from_row(row), b.from_row(column));
+    for (int row = 0; row < kBandRows; ++row, ++acc)
+      *acc = add_e4m3_products(*acc, a.from_row(row), b.from_row(column));
   }
 }
 
@@ -41,7 +41,7 @@ struct Product {
     const std::string_view shape = decoder.take_next();
     decoder.need({"f32"});
     element = take_element(decoder);
-    sums = decoder.operands();
+    acc = decoder.operands();
     a = decoder.operands();
     b = decoder.operand();
     accumulates = decoder.operand();
@@ -54,20 +54,20 @@ struct Product {
     }
   }
 
-  int columns() const { return 2 * static_cast<int>(sums.size()); }
+  int columns() const { return 2 * static_cast<int>(acc.size()); }
 
   void operator()(Warp& warp) const {
     if (!warp.converge_aligned()) return;
-    const int count = static_cast<int>(sums.size());
-    std::array<float, size_t{kMostColumns} * kBandRows> band;
-    const bool keeps_sums = static_cast<uint32_t>(warp.read_uniform(accumulates)) != 0;
+    const int count = static_cast<int>(acc.size());
+    std::array<float, size_t{kMaxColumns} * kBandRows> band;
+    const bool keeps_acc = static_cast<uint32_t>(warp.read_uniform(accumulates)) != 0;
     for (int index = 0; index < count; ++index) {
-      const Lanes<float> own = keeps_sums ? warp.registers.read_sum(sums[index]) : Lanes<float>{};
-      for (int lane = 0; lane < kLanes; ++lane) band[fragment::place_of_sum(index, lane)] = own[lane];
+      const Lanes<float> own = keeps_acc ? warp.registers.read_acc(acc[index]) : Lanes<float>{};
+      for (int lane = 0; lane < kLanes; ++lane) band[fragment::place_of_acc(index, lane)] = own[lane];
     }
 
     Work& work = warp.products.issue();
-    ChipMemory& shared = warp.block.shared;
+    ChipMemory& shared = warp.cta.shared;
     const SharedMatrix right(work, shared, {warp.read_uniform(b), element, transposes_b}, 0, columns());
     const auto multiply = [&](const auto& left) {
       if (element == Element::kE4M3) return multiply_e4m3_band(band.data(), left.view(), right.view(), columns());
@@ -81,13 +81,13 @@ struct Product {
     }
 
     for (int index = 0; index < count; ++index) {
-      warp.write(sums[index], lanes_of([&](int lane) { return band[fragment::place_of_sum(index, lane)]; }));
-      warp.registers.await_product(sums[index]);
+      warp.write(acc[index], lanes_of([&](int lane) { return band[fragment::place_of_acc(index, lane)]; }));
+      warp.registers.await_product(acc[index]);
     }
   }
 
   Element element;
-  std::vector<Operand> sums;
+  std::vector<Operand> acc;
   std::vector<Operand> a;  // a descriptor, or four registers
   Operand b;
   Operand accumulates;

@@ -47,7 +47,7 @@ void ChipMemory::require_fence(uint32_t offset, uint32_t bytes) const {
 }
 
 void ChipMemory::refuse_range(uint32_t offset, uint32_t bytes) const {
-  fail("out of bounds: ", bytes, " bytes of ", name_, " at ", Hex{offset}, "; the block's runs from ", Hex{start_},
+  fail("out of bounds: ", bytes, " bytes of ", name_, " at ", Hex{offset}, "; the CTA's runs from ", Hex{start_},
        " to ", Hex{bytes_.size()});
 }
 

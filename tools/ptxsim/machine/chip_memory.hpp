@@ -1,4 +1,4 @@
-// A block's shared or tensor memory. It starts poisoned, and knows which parts asynchronous work still holds.
+// A CTA's shared or tensor memory. It starts poisoned, and knows which parts asynchronous work still holds.
 #pragma once
 
 #include <cstddef>
@@ -40,7 +40,7 @@ class ChipMemory {
   void require_no_holds(uint32_t offset, uint32_t bytes, const char* event) const;
   void require_no_holds(const char* event) const { require_no_holds(0, bytes_.size(), event); }
 
-  // The copy engine and the tensor cores see ordinary writes only after a proxy fence.
+  // TMA and the tensor cores see ordinary writes only after a proxy fence.
   void fence() { ++next_fence_; }
   void require_fence(uint32_t offset, uint32_t bytes) const;
 

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 
 struct Device {
   int capability;
-  int multiprocessors;
-  size_t shared_bytes;  // of a multiprocessor
+  int sms;
+  size_t shared_bytes;  // of an SM
 };
 
 class Machine {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 
@@ -14,8 +14,8 @@ class Mbarrier {
   Mbarrier(const Warp& warp, uint64_t address, SharedPlace::Reach reach)
       : place_(SharedPlace::of(warp, address, reach, sizeof(State))) {}
 
-  uint32_t rank() const { return place_.block->rank; }
-  Mbarrier in_block(uint32_t rank) const { return Mbarrier(place_.in_block(rank)); }
+  uint32_t rank() const { return place_.cta->rank; }
+  Mbarrier in_cta(uint32_t rank) const { return Mbarrier(place_.in_cta(rank)); }
 
   void init(uint32_t arrivals) const {
     if (arrivals == 0 || arrivals > UINT16_MAX) fail("wrong arrival count: an mbarrier of ", arrivals);
@@ -26,9 +26,9 @@ class Mbarrier {
   bool has_completed(uint32_t parity) const { return load().parity != parity % 2; }
 
   void expect_bytes(int64_t bytes) const {
-    constexpr int64_t kMostBytes = (1 << 20) - 1;
+    constexpr int64_t kMaxBytes = (1 << 20) - 1;
     State state = load();
-    if (std::abs(state.bytes + bytes) > kMostBytes) fail("wrong byte count: ", bytes, " more overflow ", describe());
+    if (std::abs(state.bytes + bytes) > kMaxBytes) fail("wrong byte count: ", bytes, " more overflow ", describe());
     state.bytes = static_cast<int32_t>(state.bytes + bytes);
     advance(state);
   }
@@ -71,11 +71,11 @@ class Mbarrier {
 
   explicit Mbarrier(SharedPlace place) : place_(place) {}
 
-  std::string name() const { return concat("the mbarrier at ", Hex{place_.offset}, " of ", place_.block->name()); }
+  std::string name() const { return concat("the mbarrier at ", Hex{place_.offset}, " of ", place_.cta->name()); }
 
   State load() const {
     State state;
-    std::memcpy(&state, place_.in_block(rank()).touch(sizeof(state), Access::kRead), sizeof(state));
+    std::memcpy(&state, place_.in_cta(rank()).touch(sizeof(state), Access::kRead), sizeof(state));
     if (state.tag != kTag) fail("not initialised: ", name());
     return state;
   }
@@ -86,7 +86,7 @@ class Mbarrier {
     if (state.pending == 0 && state.bytes == 0) {
       state.pending = state.arrivals;
       state.parity ^= 1U;
-      place_.block->wake();
+      place_.cta->wake();
     }
     store(state);
   }

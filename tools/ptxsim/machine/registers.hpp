@@ -47,14 +47,14 @@ class Registers {
     }
   }
 
-  // A sum of wgmma may be used only once the warp has waited for it. Until then it can be moved, since ptxas removes
-  // such moves, or be added to by another wgmma.
-  void await_product(Operand sum) {
+  // A wgmma's accumulator may be used only once the warp has waited for it. Until then it can be moved, since ptxas
+  // removes such moves, or be added to by another wgmma.
+  void await_product(Operand acc) {
     product_of_.resize(slots_.size());
-    product_of_[sum.slot] = latest_product_ = products_.issued();
+    product_of_[acc.slot] = latest_product_ = products_.issued();
   }
 
-  Lanes<float> read_sum(Operand sum) const { return std::bit_cast<Lanes<float>>(slots_[sum.slot]); }
+  Lanes<float> read_acc(Operand acc) const { return std::bit_cast<Lanes<float>>(slots_[acc.slot]); }
 
   void move(Operand to, Operand from, LaneMask lanes) {
     const Words* const words = from.constant != nullptr ? from.constant : &slots_[from.slot];

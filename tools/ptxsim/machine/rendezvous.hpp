@@ -1,4 +1,4 @@
-// A barrier that counts warps: one of a block's sixteen, or a cluster's.
+// A barrier that counts warps: one of a CTA's sixteen, or a cluster's.
 #pragma once
 
 #include <cstdint>

@@ -42,13 +42,13 @@ class Schedule {
     return static_cast<uint32_t>((mixed >> 32U) * bound >> 32U);
   }
 
-  void add(Actor& actor, uint32_t least_pace_bits = 0) {
+  void add(Actor& actor, uint32_t min_pace_bits = 0) {
     constexpr uint32_t kPaceBits = 20;
-    constexpr uint32_t kMostTurnsAtOnePace = 32;
+    constexpr uint32_t kMaxTurnsAtOnePace = 32;
     if (actor.is_scheduled_) return;
     if (actor.turns_at_this_pace_-- == 0) {
-      actor.turns_at_this_pace_ = random_below(kMostTurnsAtOnePace);
-      actor.pace_ = uint64_t{1} << (least_pace_bits + random_below(kPaceBits));
+      actor.turns_at_this_pace_ = random_below(kMaxTurnsAtOnePace);
+      actor.pace_ = uint64_t{1} << (min_pace_bits + random_below(kPaceBits));
     }
     actor.is_scheduled_ = true;
     turns_.push({now_ + actor.pace_ + random_below(actor.pace_), ++tickets_, &actor});

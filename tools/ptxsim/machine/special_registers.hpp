@@ -4,13 +4,13 @@
 #include <map>
 #include <string_view>
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 
 using SpecialRegister = decltype(Preset::value);
 
-inline uint32_t start_of_shared_memory(const Warp& warp, int /*lane*/) { return warp.block.rank << kRankShift; }
+inline uint32_t start_of_shared_memory(const Warp& warp, int /*lane*/) { return warp.cta.rank << kRankShift; }
 
 template <int kAxis>
 std::map<std::string_view, SpecialRegister> special_registers_of_axis() {
@@ -19,17 +19,17 @@ std::map<std::string_view, SpecialRegister> special_registers_of_axis() {
       {"%tid",
        [](const Warp& warp, int lane) { return launch(warp).threads.coordinate((warp.index * kLanes) + lane, kAxis); }},
       {"%ntid", [](const Warp& warp, int) { return launch(warp).threads.axes[kAxis]; }},
-      {"%ctaid", [](const Warp& warp, int) { return warp.block.coordinate(kAxis); }},
+      {"%ctaid", [](const Warp& warp, int) { return warp.cta.coordinate(kAxis); }},
       {"%nctaid",
-       [](const Warp& warp, int) { return launch(warp).clusters.axes[kAxis] * launch(warp).blocks.axes[kAxis]; }},
-      {"%cluster_ctaid", [](const Warp& warp, int) { return launch(warp).blocks.coordinate(warp.block.rank, kAxis); }},
-      {"%cluster_nctaid", [](const Warp& warp, int) { return launch(warp).blocks.axes[kAxis]; }},
+       [](const Warp& warp, int) { return launch(warp).clusters.axes[kAxis] * launch(warp).ctas.axes[kAxis]; }},
+      {"%cluster_ctaid", [](const Warp& warp, int) { return launch(warp).ctas.coordinate(warp.cta.rank, kAxis); }},
+      {"%cluster_nctaid", [](const Warp& warp, int) { return launch(warp).ctas.axes[kAxis]; }},
   };
 }
 
 inline SpecialRegister special_register(std::string_view name) {
   if (name == "%laneid") return [](const Warp&, int lane) { return static_cast<uint32_t>(lane); };
-  if (name == "%cluster_ctarank") return [](const Warp& warp, int) { return warp.block.rank; };
+  if (name == "%cluster_ctarank") return [](const Warp& warp, int) { return warp.cta.rank; };
   if (name == "%gridid") return [](const Warp& warp, int) { return warp.cluster().grid.id; };
   const auto of_axis = name.ends_with(".x")   ? special_registers_of_axis<0>()
                        : name.ends_with(".y") ? special_registers_of_axis<1>()

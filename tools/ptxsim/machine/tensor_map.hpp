@@ -11,18 +11,18 @@ constexpr uint32_t swizzled(uint32_t offset, uint32_t span) { return offset ^ ((
 
 struct TensorMap {
   static constexpr uint32_t kTag = 0x50414D54;
-  static constexpr size_t kMostAxes = 5;
-  // On Blackwell this flag lets the copy engine read so many bytes from the base on, in place of what is out of bounds.
+  static constexpr size_t kMaxAxes = 5;
+  // On Blackwell this flag lets TMA read so many bytes from the base on, in place of what is out of bounds.
   // It lies where the driver's does, since callers clear it.
   static constexpr uint64_t kIsLarge = uint64_t{1} << 21U;
   static constexpr uint64_t kLargeBytes = 128 << 10;
-  using Corner = std::array<int32_t, kMostAxes>;
+  using Corner = std::array<int32_t, kMaxAxes>;
 
   uint64_t base = 0;
   uint64_t flags = 0;
-  std::array<uint64_t, kMostAxes> sizes{1, 1, 1, 1, 1};
-  std::array<uint64_t, kMostAxes> byte_strides{};  // the first is the size of an element
-  std::array<uint16_t, kMostAxes> box{1, 1, 1, 1, 1};
+  std::array<uint64_t, kMaxAxes> sizes{1, 1, 1, 1, 1};
+  std::array<uint64_t, kMaxAxes> byte_strides{};  // the first is the size of an element
+  std::array<uint16_t, kMaxAxes> box{1, 1, 1, 1, 1};
   uint16_t axes = 0;
   uint32_t swizzle_span = 16;
   uint32_t tag = kTag;

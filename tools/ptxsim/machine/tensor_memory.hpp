@@ -25,7 +25,7 @@ class TensorMemory {
   std::optional<uint32_t> allocate(uint32_t count) {
     if (count < kLanes || count > kColumns || !std::has_single_bit(count))
       fail("bad operand: ", count, " columns of tensor memory; expected a power of two from 32 to 512");
-    if (!may_allocate) fail("bad operand: the block has given up its permit to allocate tensor memory");
+    if (!may_allocate) fail("bad operand: the CTA has given up its permit to allocate tensor memory");
     if (!memory_) memory_.emplace("tensor memory", 0, kColumns * kColumnBytes, sizeof(Words));
     for (uint32_t first = 0; first < kColumns; first += count) {
       if ((allocated_ & columns(first, count)).any()) continue;

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 
-Warp::Warp(Block& own_block, uint32_t own_index, LaneMask lanes)
-    : block(own_block),
+Warp::Warp(Cta& own_cta, uint32_t own_index, LaneMask lanes)
+    : cta(own_cta),
       index(own_index),
-      registers(block.cluster.grid.kernel->slots, products),
-      register_allowance(block.cluster.grid.registers_per_thread()),
-      local_memory(size_t{kLanes} * block.cluster.grid.kernel->local_bytes, kPoison),
-      kernel_(*block.cluster.grid.kernel),
+      registers(cta.cluster.grid.kernel->slots, products),
+      register_allowance(cta.cluster.grid.registers_per_thread()),
+      local_memory(size_t{kLanes} * cta.cluster.grid.kernel->local_bytes, kPoison),
+      kernel_(*cta.cluster.grid.kernel),
       paths_{{.lanes = lanes}},
       live_(lanes) {
   for (const Preset& preset : kernel_.presets)
@@ -21,7 +21,7 @@ Warp::Warp(Block& own_block, uint32_t own_index, LaneMask lanes)
   cluster().grid.schedule.add(*this);
 }
 
-Cluster& Warp::cluster() const { return block.cluster; }
+Cluster& Warp::cluster() const { return cta.cluster; }
 
 uint64_t Warp::read_uniform(Operand operand) const {
   const Lanes<uint64_t> values = read<uint64_t>(operand);
@@ -53,7 +53,7 @@ void Warp::act() {
   is_acting_ = false;
 }
 
-void Warp::run_path(uint32_t next_meeting, uint64_t end_of_turn) {
+void Warp::run_path(uint32_t reconvergence_point, uint64_t end_of_turn) {
   is_interrupted_ = false;
   do {
     const Instruction& current = kernel_.instructions[running_.instruction];
@@ -62,7 +62,7 @@ void Warp::run_path(uint32_t next_meeting, uint64_t end_of_turn) {
     if (active_ != 0) current.action(*this);
     ++executed_;
     if (!running_.waits_for) ++running_.instruction;
-  } while (!is_interrupted_ && running_.instruction != next_meeting && executed_ < end_of_turn);
+  } while (!is_interrupted_ && running_.instruction != reconvergence_point && executed_ < end_of_turn);
 }
 
 void Warp::add_path(Path path) {
@@ -87,7 +87,7 @@ void Warp::exit() {
   running_.lanes &= ~active_;
   is_interrupted_ = true;
   wake();
-  if (live_ == 0) block.note_exit();
+  if (live_ == 0) cta.note_exit();
 }
 
 void Warp::wait(std::function<std::string()> for_what) {
@@ -122,7 +122,7 @@ bool Warp::is_spinning() {
 }
 
 std::string Warp::describe(uint32_t instruction) const {
-  return concat(block.name(), " warp ", index, ": ", kernel_.describe(instruction));
+  return concat(cta.name(), " warp ", index, ": ", kernel_.describe(instruction));
 }
 
 std::string Warp::describe_paths() const {

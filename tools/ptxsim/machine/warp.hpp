@@ -1,4 +1,4 @@
-// A warp. Lanes that branch apart become paths; the path that is furthest back runs first, so they meet again.
+// A warp. Lanes that branch apart become paths; the path that is furthest back runs first, so they reconverge.
 #pragma once
 
 #include <functional>
@@ -10,11 +10,11 @@
 
 namespace ptxsim {
 
-struct Block;
+struct Cta;
 
 class Warp final : public Actor {
  public:
-  Warp(Block& own_block, uint32_t own_index, LaneMask lanes);
+  Warp(Cta& own_cta, uint32_t own_index, LaneMask lanes);
 
   // The lanes that execute the current instruction.
   LaneMask active() const { return active_; }
@@ -52,7 +52,7 @@ class Warp final : public Actor {
   // A line for each path: where it is, and what it waits for.
   std::string describe_paths() const;
 
-  Block& block;
+  Cta& cta;
   const uint32_t index;
   WorkQueue copies{*this};
   WorkQueue bulk_loads{*this, WorkQueue::Order::kAny};
@@ -71,7 +71,7 @@ class Warp final : public Actor {
     std::function<std::string()> waits_for{};
   };
 
-  void run_path(uint32_t next_meeting, uint64_t end_of_turn);
+  void run_path(uint32_t reconvergence_point, uint64_t end_of_turn);
   void add_path(Path path);
 
   const Kernel& kernel_;

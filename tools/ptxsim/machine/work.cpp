@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 namespace ptxsim {
 

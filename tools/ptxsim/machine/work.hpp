@@ -25,7 +25,7 @@ class Work {
     return memory.hold(offset, bytes, access, holder_, follows);
   }
 
-  // For the copy engine and the tensor cores.
+  // For TMA and the tensor cores.
   const std::byte* read_by_proxy(ChipMemory& memory, uint32_t offset, uint32_t bytes) {
     const std::byte* const data = hold(memory, offset, bytes, Access::kRead);
     memory.require_fence(offset, bytes);

@@ -59,7 +59,7 @@ struct Preset {
   uint32_t offset;
 };
 
-// The driver keeps the start of a block's shared memory to itself.
+// The driver keeps the start of a CTA's shared memory to itself.
 inline constexpr uint32_t kReservedSharedBytes = 1024;
 
 std::string demangled(const std::string& symbol);

@@ -21,8 +21,8 @@ std::map<void*, std::vector<std::byte>> host_allocations;
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-int ptxsim_add_device(int capability, int multiprocessors, size_t shared_bytes) {
-  Machine::instance().devices.push_back({capability, multiprocessors, shared_bytes});
+int ptxsim_add_device(int capability, int sms, size_t shared_bytes) {
+  Machine::instance().devices.push_back({capability, sms, shared_bytes});
   return static_cast<int>(Machine::instance().devices.size()) - 1;
 }
 
@@ -63,7 +63,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   std::snprintf(properties->name, sizeof(properties->name), "simulated sm_%d", device.capability);
   properties->major = device.capability / 10;
   properties->minor = device.capability % 10;
-  properties->multiProcessorCount = device.multiprocessors;
+  properties->multiProcessorCount = device.sms;
   properties->sharedMemPerMultiprocessor = device.shared_bytes;
   return cudaSuccess;
 }
@@ -71,7 +71,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
   return guarded([&] {
     if (attribute != cudaDevAttrMultiProcessorCount) ptxsim::fail("not simulated: device attribute ", attribute);
-    *value = Machine::instance().devices.at(index).multiprocessors;
+    *value = Machine::instance().devices.at(index).sms;
   });
 }
 

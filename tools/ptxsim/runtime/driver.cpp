@@ -51,9 +51,9 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
                            const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
                            CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                            CUtensorMapFloatOOBfill fill) {
-  constexpr uint64_t kMostSize = uint64_t{1} << 32U;
+  constexpr uint64_t kMaxSize = uint64_t{1} << 32U;
   constexpr uint64_t kStrideLimit = uint64_t{1} << 40U;
-  constexpr uint32_t kMostBox = 256;
+  constexpr uint32_t kMaxBox = 256;
   constexpr int kBlackwell = 100;
   if (bytes_of(type) == 0 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || swizzle > CU_TENSOR_MAP_SWIZZLE_128B ||
       fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
@@ -62,12 +62,12 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
   TensorMap map{.base = std::bit_cast<uint64_t>(base),
                 .axes = static_cast<uint16_t>(axes),
                 .swizzle_span = kChunkBytes << swizzle};
-  if (axes == 0 || axes > TensorMap::kMostAxes || map.base % kChunkBytes != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (axes == 0 || axes > TensorMap::kMaxAxes || map.base % kChunkBytes != 0) return CUDA_ERROR_INVALID_VALUE;
   for (size_t axis = 0; axis < axes; ++axis) {
     if (element_strides[axis] != 1) return CUDA_ERROR_NOT_SUPPORTED;
     const uint64_t stride = axis == 0 ? 0 : byte_strides[axis - 1];
-    if (sizes[axis] == 0 || sizes[axis] > kMostSize || box[axis] == 0 || box[axis] > kMostBox ||
-        stride >= kStrideLimit || stride % kChunkBytes != 0) {
+    if (sizes[axis] == 0 || sizes[axis] > kMaxSize || box[axis] == 0 || box[axis] > kMaxBox || stride >= kStrideLimit ||
+        stride % kChunkBytes != 0) {
       return CUDA_ERROR_INVALID_VALUE;
     }
     map.sizes[axis] = sizes[axis];

@@ -39,7 +39,7 @@ class Function {
   int target_for(int capability) const { return binary_.image_for(capability).target; }
   std::shared_ptr<const Kernel> kernel_to_launch(int capability);
 
-  size_t most_dynamic_shared_bytes = size_t{48} * 1024;
+  size_t max_dynamic_shared_bytes = size_t{48} * 1024;
 
  private:
   struct Version {

@@ -11,13 +11,13 @@
 namespace ptxsim {
 namespace {
 
-void apply_cluster(Launch& launch, const Extent& blocks) {
-  constexpr uint64_t kMostBlocks = 8;
-  launch.blocks = blocks;
-  for (size_t axis = 0; axis < blocks.axes.size(); ++axis) {
-    if (blocks.size() == 0 || blocks.size() > kMostBlocks || launch.clusters.axes[axis] % blocks.axes[axis] != 0)
-      fail("bad launch: clusters of ", blocks.axes[axis], " blocks along an axis of ", launch.clusters.axes[axis]);
-    launch.clusters.axes[axis] /= blocks.axes[axis];
+void apply_cluster(Launch& launch, const Extent& ctas) {
+  constexpr uint64_t kMaxCtas = 8;
+  launch.ctas = ctas;
+  for (size_t axis = 0; axis < ctas.axes.size(); ++axis) {
+    if (ctas.size() == 0 || ctas.size() > kMaxCtas || launch.clusters.axes[axis] % ctas.axes[axis] != 0)
+      fail("bad launch: clusters of ", ctas.axes[axis], " CTAs along an axis of ", launch.clusters.axes[axis]);
+    launch.clusters.axes[axis] /= ctas.axes[axis];
   }
 }
 
@@ -26,33 +26,33 @@ void apply(Launch& launch, const cudaLaunchAttribute& attribute) {
   if (attribute.id == cudaLaunchAttributeClusterDimension) {
     apply_cluster(launch, {{cluster.x, cluster.y, cluster.z}});
   } else if (attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization) {
-    launch.starts_early = attribute.val.programmaticStreamSerializationAllowed != 0;
+    launch.uses_pdl = attribute.val.programmaticStreamSerializationAllowed != 0;
   } else if (attribute.id != cudaLaunchAttributePreferredClusterDimension) {
     fail("not simulated: launch attribute ", attribute.id);
   }
 }
 
-// Registers are not counted, so more blocks may run at once than would on hardware.
+// Registers are not counted, so more CTAs may run at once than would on hardware.
 uint64_t resident_clusters(const Launch& launch, const Kernel& kernel, const Device& device) {
-  constexpr uint64_t kMostBlockThreads = 1024;
-  constexpr uint64_t kMostThreads = 2048;
+  constexpr uint64_t kMaxCtaThreads = 1024;
+  constexpr uint64_t kMaxThreads = 2048;
   constexpr int kFirstCapabilityThatReserves = 80;
-  if (launch.clusters.size() == 0 || launch.threads.size() == 0 || launch.threads.size() > kMostBlockThreads)
-    fail("bad launch: ", launch.clusters.size(), " clusters, with blocks of ", launch.threads.size(), " threads");
+  if (launch.clusters.size() == 0 || launch.threads.size() == 0 || launch.threads.size() > kMaxCtaThreads)
+    fail("bad launch: ", launch.clusters.size(), " clusters, with CTAs of ", launch.threads.size(), " threads");
   const uint64_t shared = uint64_t{kernel.static_shared_bytes} + launch.dynamic_shared_bytes +
                           (device.capability >= kFirstCapabilityThatReserves ? kReservedSharedBytes : 0);
   if (shared > device.shared_bytes)
-    fail("bad launch: a block needs ", shared, " bytes of shared memory, and the GPU has ", device.shared_bytes);
+    fail("bad launch: a CTA needs ", shared, " bytes of shared memory, and the GPU has ", device.shared_bytes);
   const uint64_t each =
-      std::min(device.shared_bytes / std::max<uint64_t>(shared, 1), kMostThreads / launch.threads.size());
-  return std::max<uint64_t>(each * device.multiprocessors / launch.blocks.size(), 1);
+      std::min(device.shared_bytes / std::max<uint64_t>(shared, 1), kMaxThreads / launch.threads.size());
+  return std::max<uint64_t>(each * device.sms / launch.ctas.size(), 1);
 }
 
 void enqueue(const cudaLaunchConfig_t& config, const void* host_stub, void** arguments) {
   const Device& device = RuntimeState::instance().device();
   Function& function = Function::of(host_stub);
   const std::shared_ptr<const Kernel> kernel = function.kernel_to_launch(device.capability);
-  if (config.dynamicSmemBytes > function.most_dynamic_shared_bytes)
+  if (config.dynamicSmemBytes > function.max_dynamic_shared_bytes)
     fail("bad launch: ", config.dynamicSmemBytes, " bytes of shared memory, which no attribute has allowed");
 
   Launch launch;
@@ -93,7 +93,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ho
 cudaError_t cudaFuncSetAttribute(const void* host_stub, cudaFuncAttribute attribute, int value) {
   return guarded([&] {
     if (attribute == cudaFuncAttributeMaxDynamicSharedMemorySize) {
-      Function::of(host_stub).most_dynamic_shared_bytes = value;
+      Function::of(host_stub).max_dynamic_shared_bytes = value;
     } else if (attribute != cudaFuncAttributeNonPortableClusterSizeAllowed) {
       ptxsim::fail("not simulated: function attribute ", attribute);
     }
@@ -118,14 +118,14 @@ void __cudaRegisterFunction(void** binary, const char* host_stub, char* /*unused
   Function::add(host_stub, *reinterpret_cast<ptxsim::FatBinary*>(binary), symbol);
 }
 
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
-  ptxsim::pushed_config = {grid, block, shared_bytes, stream, nullptr, 0};
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 cta, size_t shared_bytes, cudaStream_t stream) {
+  ptxsim::pushed_config = {grid, cta, shared_bytes, stream, nullptr, 0};
   return 0;
 }
 
-cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes, void* /*stream*/) {
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* cta, size_t* shared_bytes, void* /*stream*/) {
   *grid = ptxsim::pushed_config.gridDim;
-  *block = ptxsim::pushed_config.blockDim;
+  *cta = ptxsim::pushed_config.blockDim;
   *shared_bytes = ptxsim::pushed_config.dynamicSmemBytes;
   return cudaSuccess;
 }
@@ -135,15 +135,15 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* host_stub) {
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 cta, void** arguments, size_t shared_bytes,
                                cudaStream_t stream) {
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, nullptr, 0};
+  const cudaLaunchConfig_t config{grid, cta, shared_bytes, stream, nullptr, 0};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 cta, void** arguments, size_t shared_bytes,
                              cudaStream_t stream) {
-  return __cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
+  return __cudaLaunchKernel(kernel, grid, cta, arguments, shared_bytes, stream);
 }
 
 }  // extern "C"

@@ -33,7 +33,7 @@ class BandDots {
   // A vector for each band, as [row][key].
   HEEDFUL_RULE void write(float scale, Floats* scores) const {
 #pragma GCC unroll 4
-    for (int band = 0; band < Bands; ++band) scores[band] = sum_within_quads(sums_[band]) * scale;
+    for (int band = 0; band < Bands; ++band) scores[band] = sum_within_quads(acc_[band]) * scale;
   }
 
  private:
@@ -45,13 +45,13 @@ class BandDots {
         const Floats channels = broadcast_quad(keys[key] + offset + (quad * sizeof(Quad)));
 #pragma GCC unroll 4
         for (int band = 0; band < Bands; ++band) {
-          sums_[band][key] = add_pairs(sums_[band][key], channels, queries[(quad * Bands) + band]);
+          acc_[band][key] = add_pairs(acc_[band][key], channels, queries[(quad * Bands) + band]);
         }
       }
     }
   }
 
-  std::array<std::array<Floats, kQuad>, Bands> sums_{};
+  std::array<std::array<Floats, kQuad>, Bands> acc_{};
 };
 
 inline constexpr int kQuadPairs = kQuad / 2;
@@ -72,33 +72,33 @@ HEEDFUL_RULE void interleave_values(HeadRows cache, int first_key, int lines, In
   }
 }
 
-// A row's weights for four keys.
-using QuadWeights = std::array<Pairs, kQuadPairs>;
+// A row's P for four keys.
+using QuadProbs = std::array<Pairs, kQuadPairs>;
 
-// The sums of `Rows` rows, out of a KV head's `AllRows`, in one line of channels.
+// The accumulators of `Rows` rows, out of a KV head's `AllRows`, in one line of channels.
 template <int Rows, int AllRows>
-class LineSums {
+class LineAcc {
  public:
-  // `rescales` holds the factor that each row's earlier sums need.
-  HEEDFUL_RULE LineSums(const Interleaved* before, const Quad* rescales) {
+  // `rescales` holds the factor that each row's accumulator needs.
+  HEEDFUL_RULE LineAcc(const Interleaved* before, const Quad* rescales) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      sums_[row] = {before[row].low * rescales[row][0], before[row].high * rescales[row][0]};
+      acc_[row] = {before[row].low * rescales[row][0], before[row].high * rescales[row][0]};
     }
   }
 
-  // `weights` is [four keys][row]. Once all the rows are done, it has prefetched as much as they have read.
-  HEEDFUL_RULE void add(const Interleaved* values, const QuadWeights* weights, int quads, Prefetcher& next) {
+  // `probs` is [four keys][row]. Once all the rows are done, it has prefetched as much as they have read.
+  HEEDFUL_RULE void add(const Interleaved* values, const QuadProbs* probs, int quads, Prefetcher& next) {
 #pragma GCC unroll 1
-    for (int quad = 0; quad < quads; ++quad, values += kQuadPairs, weights += AllRows) {
+    for (int quad = 0; quad < quads; ++quad, values += kQuadPairs, probs += AllRows) {
       if (quad % (AllRows / Rows) == 0) next.fetch();
 #pragma GCC unroll 2
       for (int pair = 0; pair < kQuadPairs; ++pair) {
 #pragma GCC unroll 16
         for (int row = 0; row < Rows; ++row) {
-          const auto both = bits_as<Floats>(Words{} + weights[row][pair]);
-          sums_[row].low = add_pairs(sums_[row].low, values[pair].low, both);
-          sums_[row].high = add_pairs(sums_[row].high, values[pair].high, both);
+          const auto both = bits_as<Floats>(Words{} + probs[row][pair]);
+          acc_[row].low = add_pairs(acc_[row].low, values[pair].low, both);
+          acc_[row].high = add_pairs(acc_[row].high, values[pair].high, both);
         }
       }
     }
@@ -106,11 +106,11 @@ class LineSums {
 
   HEEDFUL_RULE void write(Interleaved* to) const {
 #pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) to[row] = {sums_[row].low, sums_[row].high};
+    for (int row = 0; row < Rows; ++row) to[row] = {acc_[row].low, acc_[row].high};
   }
 
  private:
-  std::array<Interleaved, Rows> sums_;
+  std::array<Interleaved, Rows> acc_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -1,6 +1,6 @@
 // The kernel for decode over a BF16 cache with too many rows for FewRows to keep up with memory, and too few to pay for
 // the copy of ManyRows. It takes one KV head at a time through a short tile, while it fetches the next tile's tokens as
-// they lie in memory. As on a GPU, the weights are rounded to BF16.
+// they lie in memory. As on a GPU, P is rounded to BF16.
 #pragma once
 
 #include <array>
@@ -15,10 +15,11 @@ namespace heedful::cpu::HEEDFUL_ISA {
 
 class BandedRows {
  public:
-  static constexpr int kPanelRows = kMostBandedRows;
+  static constexpr int kPanelRows = kMaxBandedRows;
   static constexpr int kRowMultiple = kBandRows;
   static constexpr int kBlockRows = 128;
-  // Enough to hide the loads and stores of the sums. The first tile of a task is not prefetched, so more cost more.
+  // A tile has enough keys to hide the loads and stores of the accumulators. The first tile of a task is not
+  // prefetched, so more keys would cost more.
   static constexpr int kHeldKeys = 32;
   static constexpr int kMemoryBoundRows = kPanelRows;
 
@@ -36,14 +37,14 @@ class BandedRows {
   }
 
  private:
-  static constexpr int kMostBands = kPanelRows / kBandRows;
+  static constexpr int kMaxBands = kPanelRows / kBandRows;
   static constexpr int kBlockBands = kBlockRows / kBandRows;
-  static constexpr int kMostLines = kMaxDim / kLineNumbers;
+  static constexpr int kMaxLines = kMaxDim / kLineNumbers;
   static constexpr int kLinePairs = (kHeldKeys / 2) + 1;  // the spare one keeps the lines off each other's cache sets
 
   int padded_rows() const { return bands_ * kBandRows; }
   Floats* queries_of(int head) { return &queries_[head * query_lines_ * kLineQuads * bands_]; }
-  Interleaved* sums_of(int head, int line) { return &sums_[((head * value_lines_) + line) * padded_rows()]; }
+  Interleaved* acc_of(int head, int line) { return &acc_[((head * value_lines_) + line) * padded_rows()]; }
   RowInfo& row_of(int head, int row) { return rows_[(head * block_->rows) + row]; }
 
   // The last row is repeated up to a whole band.
@@ -61,7 +62,7 @@ class BandedRows {
       keep_query(query.data(), reinterpret_cast<Quad*>(queries_of(head)) + row);
     }
     for (int band = head * bands_; band < (head + 1) * bands_; ++band) softmaxes_[band].reset();
-    std::memset(sums_of(head, 0), 0, sizeof(Interleaved) * value_lines_ * padded_rows());
+    std::memset(acc_of(head, 0), 0, sizeof(Interleaved) * value_lines_ * padded_rows());
   }
 
   // Its factor is a power of two, so it loses nothing in BF16.
@@ -79,16 +80,16 @@ class BandedRows {
       const int index = (head * block_->rows) + row;
       for (int line = 0; line < value_lines_; ++line) {
         float* const channels = states.values(index) + (line * kLineNumbers);
-        store(channels, sums_of(head, line)[row]);
+        store(channels, acc_of(head, line)[row]);
         reorder_two<Order::kAsStored>(DType::kBFloat16, channels);
       }
       softmaxes_[(head * bands_) + (row / kBandRows)].write(row % kBandRows, states, index);
     }
   }
 
-  template <int Bands = kMostBands>
+  template <int Bands = kMaxBands>
   void attend_tiles(core::KeyRange keys) {
-    if constexpr (Bands > core::ceil_div(kLeastBandedRows, kBandRows)) {
+    if constexpr (Bands > core::ceil_div(kMinBandedRows, kBandRows)) {
       if (bands_ < Bands) return attend_tiles<Bands - 1>(keys);
     }
     const Block& block = *block_;
@@ -101,11 +102,11 @@ class BandedRows {
       const int quads = core::ceil_div(tile.keys.size(), kQuad);
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
       for (int head = 0; head < block.kv_heads; ++head) {
-        score<Bands>(head, stage_.rows(block, k, tile, head), v.rows(tile, head), quads, next);
+        score<Bands>(head, staging_.rows(block, k, tile, head), v.rows(tile, head), quads, next);
         adjust_scores(block, std::span(&row_of(head, 0), block.rows), tile.keys, plain_,
                       {reinterpret_cast<Quad*>(scores_.data()), quads, padded_rows()},
                       [](int quad, int lane) { return (quad * kQuad) + lane; });
-        weigh<Bands>(head, quads);
+        make_probs<Bands>(head, quads);
         sum_values<Bands>(head, quads, next.values);
       }
     }
@@ -126,10 +127,10 @@ class BandedRows {
     }
   }
 
-  // Turns a head's scores into weights, and notes the factors that its earlier sums now need. The totals are of the
-  // weights before they are rounded, which keeps the LSE exact.
+  // Turns a head's scores into P, and notes the factors that its accumulators now need. The row_sum adds up P
+  // before it is rounded, which keeps the LSE exact.
   template <int Bands>
-  [[gnu::noinline]] void weigh(int head, int quads) {
+  [[gnu::noinline]] void make_probs(int head, int quads) {
     std::array<BandSoftmax, Bands> softmaxes;
     std::array<Floats, Bands> largest;
     for (int band = 0; band < Bands; ++band) {
@@ -148,9 +149,9 @@ class BandedRows {
     for (int quad = 0; quad < quads; ++quad) {
       for (int band = 0; band < Bands; ++band) {
         const int vector = (quad * Bands) + band;
-        const Floats weights = power_of_two((scores_[vector] - shift[band]) * core::kLog2E);
-        softmaxes[band].add(weights);
-        store(&weights_[vector * kBandRows], round_to_bfloat16(weights));
+        const Floats probs = power_of_two((scores_[vector] - shift[band]) * core::kLog2E);
+        softmaxes[band].add(probs);
+        store(&probs_[vector * kBandRows], round_to_bfloat16(probs));
       }
     }
     for (int band = 0; band < Bands; ++band) softmaxes_[(head * Bands) + band] = softmaxes[band];
@@ -159,14 +160,14 @@ class BandedRows {
   template <int Bands>
   [[gnu::noinline]] void sum_values(int head, int quads, Prefetcher& next) {
     constexpr int kAllRows = Bands * kBandRows;
-    constexpr int kRows = 2 * kAllRows < kVectorRegisters ? kAllRows : kAllRows / 2;  // whose sums fit in registers
-    Interleaved* to = sums_of(head, 0);
+    constexpr int kRows = 2 * kAllRows < kVectorRegisters ? kAllRows : kAllRows / 2;  // so that `acc` fits in registers
+    Interleaved* to = acc_of(head, 0);
     for (int line = 0; line < value_lines_; ++line) {
 #pragma GCC unroll 1
       for (int row = 0; row < kAllRows; row += kRows, to += kRows) {
-        LineSums<kRows, kAllRows> sums(to, &rescales_[row]);
-        sums.add(&values_[line * kLinePairs], &weights_[row], quads, next);
-        sums.write(to);
+        LineAcc<kRows, kAllRows> acc(to, &rescales_[row]);
+        acc.add(&values_[line * kLinePairs], &probs_[row], quads, next);
+        acc.write(to);
       }
     }
   }
@@ -181,13 +182,13 @@ class BandedRows {
   std::array<RowInfo, kBlockRows> rows_;
   std::array<BandSoftmax, kBlockBands> softmaxes_;
   // The next four are of the head and tile in hand.
-  std::array<Floats, kHeldKeys / kQuad * kMostBands> scores_;  // [four keys][band]
-  std::array<Interleaved, kMostLines * kLinePairs> values_;    // [line][pair of keys]
-  alignas(kLineBytes) std::array<QuadWeights, kHeldKeys / kQuad * kPanelRows> weights_;
+  std::array<Floats, kHeldKeys / kQuad * kMaxBands> scores_;  // [four keys][band]
+  std::array<Interleaved, kMaxLines * kLinePairs> values_;    // [line][pair of keys]
+  alignas(kLineBytes) std::array<QuadProbs, kHeldKeys / kQuad * kPanelRows> probs_;
   alignas(kLineBytes) std::array<Quad, kPanelRows> rescales_;
-  std::array<Floats, kBlockBands * kMostLines * kLineQuads> queries_;  // MLA's longer ones are of one KV head
-  std::array<Interleaved, kBlockRows * kMostLines> sums_;              // [head][line][row]
-  Stage stage_;
+  std::array<Floats, kBlockBands * kMaxLines * kLineQuads> queries_;  // MLA's longer ones are of one KV head
+  std::array<Interleaved, kBlockRows * kMaxLines> acc_;               // [head][line][row]
+  Staging staging_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

@@ -14,7 +14,7 @@ struct OnVectors {
   HEEDFUL_RULE static void multiply(LeftOperand left, const Pairs* right, int chunks, float* to, Prefetchers& next) {
     constexpr int kHeight = kVectorRegisters / 2 / Vectors;
     for (int first = 0; first < kSquare; first += kHeight, to += kHeight * kSquare) {
-      std::array<PerRow<Vectors>, kHeight> sums{};
+      std::array<PerRow<Vectors>, kHeight> acc{};
       const auto* rows = reinterpret_cast<const std::byte*>(left.data) + (first * left.row_bytes);
       for (int chunk = 0; chunk < chunks; ++chunk, rows += left.chunk_bytes) {
         next.fetch();
@@ -31,7 +31,7 @@ struct OnVectors {
                 bits_as<Floats>(Words{} + load<Pairs>(rows + (row * left.row_bytes) + (pair * sizeof(Pairs))));
 #pragma GCC unroll 2
             for (int vector = 0; vector < Vectors; ++vector) {
-              sums[row][vector] = add_pairs(sums[row][vector], columns[vector], pairs);
+              acc[row][vector] = add_pairs(acc[row][vector], columns[vector], pairs);
             }
           }
         }
@@ -41,7 +41,7 @@ struct OnVectors {
 #pragma GCC unroll 2
         for (int vector = 0; vector < Vectors; ++vector) {
           float* const sum = to + (row * kSquare) + (vector * kLanes);
-          store(sum, Adds ? load(sum) + sums[row][vector] : sums[row][vector]);
+          store(sum, Adds ? load(sum) + acc[row][vector] : acc[row][vector]);
         }
       }
     }

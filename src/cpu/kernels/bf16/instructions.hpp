@@ -47,7 +47,7 @@ HEEDFUL_RULE Floats scale_by_power(Floats x, Floats exponent, float least) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(exponent, splat(least), _CMP_NLT_UQ), x, exponent);
 }
 
-// For x <= 0, within 3e-6, and exactly 1 at 0. The exponentials take longer than the products, and BF16 weights have
+// For x <= 0, within 3e-6, and exactly 1 at 0. The exponentials take longer than the products, and P in BF16 has
 // no use for the last digits of exp_of_negative.
 HEEDFUL_RULE Floats power_of_two(Floats x) {
   const Floats f = fraction(x);
@@ -55,7 +55,7 @@ HEEDFUL_RULE Floats power_of_two(Floats x) {
   Floats fit = (f * 0.01342678F) + 0.05224232F;
   fit = (fit * f) + 0.24128027F;
   fit = (fit * f) + 0.69304484F;
-  return scale_by_power((fit * f) + 1.0F, x, kLeastExponent * core::kLog2E);
+  return scale_by_power((fit * f) + 1.0F, x, kMinExponent * core::kLog2E);
 }
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

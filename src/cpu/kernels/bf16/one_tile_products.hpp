@@ -1,6 +1,6 @@
 // The products of ManyRows for decode on AMX, where a KV head's rows fill at most one tile, so that each key is used
-// once. K goes to the tiles straight from the cache. V is only paired, and the weights are transposed in its stead:
-//   sums[row][channel] += weights[row][key] x V[key][channel]
+// once. K goes to the tiles straight from the cache. V is only paired, and P is transposed instead:
+//   acc[row][channel] += probs[row][key] x V[key][channel]
 // The cache is BF16, and its dims are whole chunks.
 #pragma once
 
@@ -35,31 +35,31 @@ class OneTileProducts : public Bf16Panels<kLanes> {
     scale_scores<Vectors>(step);
   }
 
-  // The sums are [chunk of channels][half][row], with the halves of Interleaved.
+  // The accumulators are [chunk of channels][half][row], with the halves of Interleaved.
   template <int Vectors>
   [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
-    store(weights_.data(), load_transposed(reinterpret_cast<const float*>(weights_.data()), kPanelRows));
-    rescale_sums(step.sums, rescale[0]);
-    // What a key past the last meets has no weight, but must be finite.
+    store(probs_.data(), load_transposed(reinterpret_cast<const float*>(probs_.data()), kPanelRows));
+    rescale_acc(step.acc, rescale[0]);
+    // Past the last key P is 0, but the values must still be finite.
     std::array<const std::byte*, kTileKeys> rows;
     for (int key = 0; key < kTileKeys; ++key)
       rows[key] = values_[step.tile_offset + core::min(key, step.keys.size() - 1)];
     // A tile cannot load what is still being stored, so the pairing runs a chunk ahead.
     const int chunks = problem_->shape.dim_v / kChunk;
     pair_values(rows, 0, next);
-    load_tile<kWeights>(weights_.data(), kLineBytes);
+    load_tile<kProbs>(probs_.data(), kLineBytes);
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (chunk + 1 < chunks) pair_values(rows, chunk + 1, next);
-      float* const sums = step.sums + (chunk * 2 * kTileFloats);
-      add_values<0>(sums, &paired_[chunk % 2][0].low);
-      add_values<1>(sums + kTileFloats, &paired_[chunk % 2][0].high);
+      float* const acc = step.acc + (chunk * 2 * kTileFloats);
+      add_values<0>(acc, &paired_[chunk % 2][0].low);
+      add_values<1>(acc + kTileFloats, &paired_[chunk % 2][0].high);
     }
   }
 
-  void write_row(const float* sums, int row, float* to) const {
-    for (int channel = 0; channel < problem_->shape.dim_v; channel += kChunk, sums += 2 * kTileFloats) {
-      store(to + channel, load(sums + (row * kLanes)));
-      store(to + channel + kLanes, load(sums + kTileFloats + (row * kLanes)));
+  void write_row(const float* acc, int row, float* to) const {
+    for (int channel = 0; channel < problem_->shape.dim_v; channel += kChunk, acc += 2 * kTileFloats) {
+      store(to + channel, load(acc + (row * kLanes)));
+      store(to + channel + kLanes, load(acc + kTileFloats + (row * kLanes)));
       reorder_two<Order::kAsStored>(DType::kBFloat16, to + channel);
     }
   }
@@ -69,7 +69,7 @@ class OneTileProducts : public Bf16Panels<kLanes> {
   // Tile registers are not renamed, so each product takes two sets of operands in turn.
   static constexpr int kFirstScores = 6;
   static constexpr int kSecondScores = 7;
-  static constexpr int kWeights = 4;
+  static constexpr int kProbs = 4;
   // A call to Prefetchers::fetch asks for so many lines. Both products ask for as many as they read.
   static constexpr int kFetchLines = 2 * Prefetcher::kStreams;
 
@@ -119,12 +119,12 @@ class OneTileProducts : public Bf16Panels<kLanes> {
   }
 
   // Few rows have a new maximum in a tile.
-  HEEDFUL_RULE void rescale_sums(float* sums, Floats factors) const {
+  HEEDFUL_RULE void rescale_acc(float* acc, Floats factors) const {
     const int64_t floats = int64_t{problem_->shape.dim_v} * kPanelRows;
     for (int row = 0; row < kPanelRows; ++row) {
       const float factor = factors[row];
       if (factor == 1.0F) continue;
-      for (int64_t at = row * kLanes; at < floats; at += kTileFloats) store(sums + at, load(sums + at) * factor);
+      for (int64_t at = row * kLanes; at < floats; at += kTileFloats) store(acc + at, load(acc + at) * factor);
     }
   }
 
@@ -141,13 +141,13 @@ class OneTileProducts : public Bf16Panels<kLanes> {
   }
 
   template <int Set>
-  HEEDFUL_RULE static void add_values(float* sums, const Floats* values) {
-    constexpr int kSums = 2 * Set;
-    constexpr int kValues = kSums + 1;
-    load_tile<kSums>(sums, kLineBytes);
+  HEEDFUL_RULE static void add_values(float* acc, const Floats* values) {
+    constexpr int kAcc = 2 * Set;
+    constexpr int kValues = kAcc + 1;
+    load_tile<kAcc>(acc, kLineBytes);
     load_tile<kValues>(values, sizeof(Interleaved));
-    multiply_tiles<kSums, kWeights, kValues>();
-    store_tile<kSums>(sums, kLineBytes);
+    multiply_tiles<kAcc, kProbs, kValues>();
+    store_tile<kAcc>(acc, kLineBytes);
   }
 
   HeadRows keys_;

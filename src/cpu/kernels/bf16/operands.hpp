@@ -82,7 +82,7 @@ class PackedKeys {
   alignas(kLineBytes) std::array<uint16_t, kChunkNumbers * (2 * kMaxDim / kChunk)> numbers_;
 };
 
-// [channel][key]. A product may start at any key and runs on to a whole chunk. What it meets there has no weight, but
+// [channel][key]. A product may start at any key and runs on to a whole chunk. P is 0 there, but the values
 // must be finite, so the keys are followed by zeros.
 class PackedValues {
  public:

@@ -1,5 +1,5 @@
-// The queries and weights of ManyRows in BF16, as [pair of channels or keys][row of a panel]. As on a GPU, the weights
-// are rounded to BF16.
+// The queries and P of ManyRows in BF16, as [pair of channels or keys][row of a panel]. As on a GPU, P is
+// rounded to BF16.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ template <int PanelRows>
 class Bf16Panels {
  public:
   static constexpr int kPanelRows = PanelRows;
-  static constexpr int kLeastRows = 1;
+  static constexpr int kMinRows = 1;
   // Keys and channels are written in multiples of this.
   static constexpr int kOverrun = kChunk;
 
@@ -24,14 +24,14 @@ class Bf16Panels {
     problem_ = block.problem;
     key_chunks_ = core::ceil_div(problem_->shape.dim, kChunk);
     chunks_ = key_chunks_ + (problem_->q_latent ? core::ceil_div(problem_->shape.dim_v, kChunk) : 0);
-    // A product is not scaled, so where it can the softmax takes the scale in its stride.
+    // A product is not scaled, so where it can the softmax applies the scale inside its exponential.
     const bool late = !core::changes_scores(*problem_) && core::can_be_softmax_scale(scale);
     scale_ = late ? 1.0F : scale;
-    unit_ = late ? scale : 1.0F;
+    softmax_scale_ = late ? scale : 1.0F;
   }
 
   // What a stored score must still be multiplied by.
-  float unit() const { return unit_; }
+  float softmax_scale() const { return softmax_scale_; }
 
   // For a vector of rows from `first` on.
   void set_queries(Term term, int first, const float* by_row) {
@@ -43,17 +43,17 @@ class Bf16Panels {
     }
   }
 
-  // Returns the totals of the weights before they are rounded, which keeps the LSE exact.
+  // Returns each row's sum of P before it is rounded, which keeps the LSE exact.
   template <int Vectors>
-  HEEDFUL_RULE PerRow<Vectors> set_weights(const Step& step, PerRow<Vectors> shift, Prefetchers& next) {
+  HEEDFUL_RULE PerRow<Vectors> set_probs(const Step& step, PerRow<Vectors> shift, Prefetchers& next) {
     const int count = step.keys.size();
     const float* scores = step.scores;
     for (int vector = 0; vector < Vectors; ++vector) {
       store(step.scores + (count * kPanelRows) + (vector * kLanes), splat(kHidden));  // a partner for an odd key
     }
-    const float factor = unit_ * core::kLog2E;
+    const float factor = softmax_scale_ * core::kLog2E;
     PerRow<Vectors> total{};
-    Pairs* to = weights_.data();
+    Pairs* to = probs_.data();
     for (int key = 0; key < count; key += 2, scores += 2 * kPanelRows, to += kPanelRows) {
       if (key % 8 == 0) next.fetch();
       for (int vector = 0; vector < Vectors; ++vector) {
@@ -63,7 +63,7 @@ class Bf16Panels {
         store(to + (vector * kLanes), pair_up(bits_as<Words>(first) + kHalfStep, bits_as<Words>(second) + kHalfStep));
       }
     }
-    for (; (to - weights_.data()) % kChunkPairs<kPanelRows> != 0; to += kLanes) store(to, Words{});
+    for (; (to - probs_.data()) % kChunkPairs<kPanelRows> != 0; to += kLanes) store(to, Words{});
     return total;
   }
 
@@ -94,9 +94,9 @@ class Bf16Panels {
   int key_chunks_;
   int chunks_;  // with MLA's latents
   float scale_;
-  float unit_;
+  float softmax_scale_;
   alignas(kLineBytes) std::array<Pairs, kMaxBlockRows * kMaxDim> queries_;
-  alignas(kLineBytes) std::array<Pairs, kMaxTileKeys / 2 * kPanelRows> weights_;
+  alignas(kLineBytes) std::array<Pairs, kMaxTileKeys / 2 * kPanelRows> probs_;
 };
 
 }  // namespace heedful::cpu::HEEDFUL_ISA

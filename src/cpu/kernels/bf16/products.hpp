@@ -1,12 +1,12 @@
-// The products of ManyRows with BF16 operands and FP32 sums, over packed copies of K and V.
+// The products of ManyRows with BF16 operands and FP32 accumulators, over packed copies of K and V.
 #pragma once
 
 #include "cpu/kernels/bf16/panels.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
 
-// Engine::multiply<Vectors, Adds>(left, right, chunks, to, prefetchers) writes a product to a square of a panel's sums,
-// or adds it: kSquare rows of `left` by `Vectors` vectors of `right`.
+// Engine::multiply<Vectors, Adds>(left, right, chunks, to, prefetchers) writes a product to a square of a panel's
+// accumulators, or adds it: kSquare rows of `left` by `Vectors` vectors of `right`.
 template <class Engine>
 class Bf16Products : public Bf16Panels<kSquare> {
  public:
@@ -36,10 +36,10 @@ class Bf16Products : public Bf16Panels<kSquare> {
   [[gnu::noinline]] void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
     const int dim_v = problem_->shape.dim_v;
     const int chunks = core::ceil_div(step.keys.size(), kChunk);
-    scale_rows<Vectors>(step.sums, dim_v, rescale);
+    scale_rows<Vectors>(step.acc, dim_v, rescale);
     for (int channel = 0; channel < dim_v; channel += kSquare) {
-      float* sums = step.sums + (channel * kPanelRows);
-      Engine::template multiply<Vectors, true>(values_.from(channel, step.tile_offset), weights_.data(), chunks, sums,
+      float* acc = step.acc + (channel * kPanelRows);
+      Engine::template multiply<Vectors, true>(values_.from(channel, step.tile_offset), probs_.data(), chunks, acc,
                                                next);
     }
   }

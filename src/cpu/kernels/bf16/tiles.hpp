@@ -89,13 +89,13 @@ class OnTiles {
  private:
   static constexpr int64_t kPanelRowBytes = kSquare * sizeof(float);
 
-  // Tiles 0 to 3 are the square of sums.
+  // Tiles 0 to 3 are the square of accumulators.
   static constexpr int kUpperLeft = 4;
   static constexpr int kLowerLeft = 5;
   static constexpr int kFirstRight = 6;
   static constexpr int kSecondRight = 7;
 
-  // Calls visit(tile, its offset in a panel's floats) for the square of sums, or for its first column.
+  // Calls visit(tile, its offset in a panel's floats) for the square of accumulators, or for its first column.
   template <int Vectors, class Visit>
   HEEDFUL_RULE static void for_square(Visit visit) {
     visit(std::integral_constant<int, 0>{}, 0);

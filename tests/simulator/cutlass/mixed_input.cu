@@ -6,7 +6,7 @@ namespace {
 
 using Kernel = PairGemm<128, E4M3, Float16, Major::kK>;
 const Listing kListing{
-    {"FP16_WidenedA", Kernel::multiply<>},
+    {"FP16_ConvertedA", Kernel::multiply<>},
 };
 
 }  // namespace

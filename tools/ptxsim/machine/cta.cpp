@@ -1,4 +1,4 @@
-#include "ptxsim/machine/block.hpp"
+#include "ptxsim/machine/cta.hpp"
 
 #include <utility>
 
@@ -9,7 +9,7 @@ constexpr size_t kNamedBarriers = 16;
 
 }  // namespace
 
-Block::Block(Cluster& own_cluster, uint32_t own_rank)
+Cta::Cta(Cluster& own_cluster, uint32_t own_rank)
     : cluster(own_cluster),
       rank(own_rank),
       shared("shared memory", kReservedSharedBytes,
@@ -21,21 +21,19 @@ Block::Block(Cluster& own_cluster, uint32_t own_rank)
   cluster.unfinished += live_warps;
 }
 
-uint32_t Block::coordinate(int axis) const {
+uint32_t Cta::coordinate(int axis) const {
   const Launch& launch = cluster.grid.launch;
-  return (launch.clusters.coordinate(cluster.number, axis) * launch.blocks.axes[axis]) +
-         launch.blocks.coordinate(rank, axis);
+  return (launch.clusters.coordinate(cluster.number, axis) * launch.ctas.axes[axis]) +
+         launch.ctas.coordinate(rank, axis);
 }
 
-std::string Block::name() const {
-  return concat("block (", coordinate(0), ", ", coordinate(1), ", ", coordinate(2), ")");
-}
+std::string Cta::name() const { return concat("CTA (", coordinate(0), ", ", coordinate(1), ", ", coordinate(2), ")"); }
 
-void Block::wake() {
+void Cta::wake() {
   for (Warp& warp : warps) warp.wake();
 }
 
-void Block::note_exit() {
+void Cta::note_exit() {
   --live_warps;
   --cluster.live_warps;
   --cluster.unfinished;
@@ -45,21 +43,21 @@ void Block::note_exit() {
   shared.require_no_holds("exited too early");
   if (tensor.allocated_columns() != 0)
     fail("exited too early: ", tensor.allocated_columns(), " columns of tensor memory are still allocated");
-  let_next_grid_start();
+  launch_dependents();
 }
 
-void Block::let_next_grid_start() {
-  if (!std::exchange(lets_next_grid_start, true)) ++cluster.grid.blocks_that_let_next_start;
+void Cta::launch_dependents() {
+  if (!std::exchange(has_launched_dependents, true)) ++cluster.grid.ctas_that_launched_dependents;
 }
 
 Cluster::Cluster(Grid& own_grid, uint64_t own_number) : grid(own_grid), number(own_number) {
-  for (uint32_t rank = 0; rank < grid.launch.blocks.size(); ++rank) blocks.emplace_back(*this, rank);
+  for (uint32_t rank = 0; rank < grid.launch.ctas.size(); ++rank) ctas.emplace_back(*this, rank);
 }
 
-Block& Cluster::block(uint32_t rank) {
-  if (rank >= blocks.size()) fail("out of bounds: a cluster of ", blocks.size(), " has no block of rank ", rank);
-  if (blocks[rank].live_warps == 0) fail("exited too early: ", blocks[rank].name(), " is gone, but is still used");
-  return blocks[rank];
+Cta& Cluster::cta(uint32_t rank) {
+  if (rank >= ctas.size()) fail("out of bounds: a cluster of ", ctas.size(), " has no CTA of rank ", rank);
+  if (ctas[rank].live_warps == 0) fail("exited too early: ", ctas[rank].name(), " is gone, but is still used");
+  return ctas[rank];
 }
 
 }  // namespace ptxsim

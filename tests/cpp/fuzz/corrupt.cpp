@@ -1,5 +1,5 @@
 // The mistakes of a caller. Some leave the call valid. None lies about memory, which no library could survive: a tensor
-// is allocated afterwards, as its spoiled description has it.
+// is allocated afterwards, as its corrupted description has it.
 #include <cmath>
 #include <limits>
 
@@ -11,25 +11,25 @@ namespace {
 template <class Int>
 Int odd_number(Dice& dice, Int near) {
   using Limits = std::numeric_limits<Int>;
-  constexpr Int kMost32 = std::numeric_limits<int32_t>::max();
+  constexpr Int kMax32 = std::numeric_limits<int32_t>::max();
   if (dice.one_in(2)) return static_cast<Int>((near % 1000) + dice.among({-2, -1, 1, 2, 17}));
-  return dice.among<Int>({0, 1, -1, 513, kMost32, kMost32 - 1, Limits::max() / 64, Limits::max(), Limits::min()});
+  return dice.among<Int>({0, 1, -1, 513, kMax32, kMax32 - 1, Limits::max() / 64, Limits::max(), Limits::min()});
 }
 
 template <class Int>
-void spoil_number(Dice& dice, Int& number) {
+void corrupt_number(Dice& dice, Int& number) {
   number = odd_number(dice, number);
 }
 
 Backing& any_backing(Call& call, Dice& dice) { return call.backings[dice.between(0, std::ssize(call.backings) - 1)]; }
 
-void spoil_tensor(Call& call, Dice& dice) {
+void corrupt_tensor(Call& call, Dice& dice) {
   Backing& backing = any_backing(call, dice);
   heedful_tensor& tensor = *backing.tensor;
   const int64_t axis = dice.between(0, tensor.rank > 0 && tensor.rank <= HEEDFUL_MAX_RANK ? tensor.rank - 1 : 0);
   switch (dice.between(0, 11)) {
     case 0: tensor.dtype = static_cast<heedful_dtype>(dice.between(-1, 8)); break;
-    case 1: spoil_number(dice, tensor.rank); break;
+    case 1: corrupt_number(dice, tensor.rank); break;
     case 2: tensor.device.kind = dice.among({-1, 2}); break;
     case 3: backing.misaligned = true; break;
     case 4: backing.null = true; break;
@@ -39,22 +39,22 @@ void spoil_tensor(Call& call, Dice& dice) {
       break;
     case 6: backing.alias_of = any_backing(call, dice).tensor; break;
     case 7:
-    case 8: spoil_number(dice, tensor.shape[axis]); break;
-    default: spoil_number(dice, tensor.strides[axis]);
+    case 8: corrupt_number(dice, tensor.shape[axis]); break;
+    default: corrupt_number(dice, tensor.strides[axis]);
   }
 }
 
-// Shapes that must agree are spoiled alike, to get past the checks that they do.
-void spoil_size_everywhere(Call& call, Dice& dice) {
+// Shapes that must agree are corrupted alike, to get past the checks that they do.
+void corrupt_size_everywhere(Call& call, Dice& dice) {
   const heedful_tensor& example = *any_backing(call, dice).tensor;
   const int64_t size = example.shape[dice.between(0, 2)];
-  const int64_t spoiled = odd_number(dice, size);
+  const int64_t corrupted = odd_number(dice, size);
   for (const Backing& backing : call.backings) {
-    for (int64_t& each : backing.tensor->shape) each = each == size ? spoiled : each;
+    for (int64_t& each : backing.tensor->shape) each = each == size ? corrupted : each;
   }
 }
 
-void spoil_index_data(Call& call, Dice& dice) {
+void corrupt_index_data(Call& call, Dice& dice) {
   for (size_t tries = 0; tries < call.backings.size(); ++tries) {
     Backing& backing = any_backing(call, dice);
     if (backing.tensor->dtype != HEEDFUL_INT32 || backing.contents.empty()) continue;
@@ -64,13 +64,13 @@ void spoil_index_data(Call& call, Dice& dice) {
   }
 }
 
-void spoil_option(Call& call, Dice& dice) {
+void corrupt_option(Call& call, Dice& dice) {
   heedful_masking& masking = call.masking;
   heedful_scales& scales = call.scales;
   const int32_t present = dice.among({1, 1, 1, -1, 0});
   heedful_packed& packed = call.packed[dice.between(kQ, kV)];
   if (given(packed.data) && !dice.one_in(3)) {
-    spoil_number(dice, *dice.among({&packed.length, &packed.dim}));
+    corrupt_number(dice, *dice.among({&packed.length, &packed.dim}));
   } else if (dice.one_in(3)) {
     heedful_optional_int* option = dice.among({&call.batching.max_seqlen_q, &call.batching.max_seqlen_k, &masking.chunk,
                                                &masking.window_left, &masking.window_right, &call.scheduling.splits});
@@ -82,14 +82,15 @@ void spoil_option(Call& call, Dice& dice) {
     *option = {present, dice.among<double>({0, -3e38, 3e38, 1e39, 1e-38, 1e-50, INFINITY, NAN})};
     call.extreme_factor = true;
   } else if (dice.one_in(4)) {
-    spoil_number(dice, masking.sink_tokens);
+    corrupt_number(dice, masking.sink_tokens);
   } else {
-    spoil_number(dice, *dice.among({&masking.causal, &masking.align, &call.scoring.accumulate, &call.rotary.interleaved,
-                                    &call.rotary.keys, &call.scheduling.batch_invariant, &call.scheduling.sm_margin}));
+    corrupt_number(dice,
+                   *dice.among({&masking.causal, &masking.align, &call.scoring.accumulate, &call.rotary.interleaved,
+                                &call.rotary.keys, &call.scheduling.batch_invariant, &call.scheduling.sm_margin}));
   }
 }
 
-void spoil_struct_size(Call& call, Dice& dice) {
+void corrupt_struct_size(Call& call, Dice& dice) {
   size_t* size = dice.among({&call.args.struct_size, &call.batching.struct_size, &call.masking.struct_size,
                              &call.scoring.struct_size, &call.scales.struct_size, &call.append.struct_size,
                              &call.rotary.struct_size, &call.scheduling.struct_size});
@@ -98,11 +99,11 @@ void spoil_struct_size(Call& call, Dice& dice) {
 
 }  // namespace
 
-void spoil(Call& call, Dice& dice) {
+void corrupt(Call& call, Dice& dice) {
   for (int mistakes = dice.among({1, 1, 1, 2, 3}); mistakes > 0; --mistakes) {
     const auto mistake =
-        dice.among({spoil_tensor, spoil_tensor, spoil_size_everywhere, spoil_index_data, spoil_option});
-    (dice.one_in(50) ? spoil_struct_size : mistake)(call, dice);
+        dice.among({corrupt_tensor, corrupt_tensor, corrupt_size_everywhere, corrupt_index_data, corrupt_option});
+    (dice.one_in(50) ? corrupt_struct_size : mistake)(call, dice);
   }
 }
 
