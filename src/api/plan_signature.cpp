@@ -32,40 +32,45 @@ Entry hash_of(const char* option, std::string_view text) {
 }
 
 auto signature(const core::Problem& problem, const Target& target, const core::KernelChoice& choice) {
-  const core::Batching& batching = problem.batching;
-  const core::Scheduling& scheduling = problem.scheduling;
+  // The bindings name every field, so a new option does not compile until it is listed below, or left unused because
+  // layers may differ in it.
+  const auto& [batch, q_tokens, k_slots, k_rows, new_tokens, max_len_q, max_len_k, page_size, pages, cu_seqlens_q,
+               cu_seqlens_k, cu_seqlens_new, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table] =
+      problem.batching;
+  const auto& [left, right, sink_tokens, chunk, align_start] = problem.rules;
+  const auto& [splits, splits_per_sequence, sm_margin, batch_invariant, plan, clashes] = problem.scheduling;
   const bool mla = static_cast<bool>(problem.q_latent);
   return std::to_array<Entry>({
       {"operation", mla ? 1 : 0, Form::kOperation},
       hash_of("backend", target.name),
       {"device index", target.device},
-      {"batch", batching.batch},
-      {"query tokens", batching.q_tokens},
+      {"batch", batch},
+      {"query tokens", q_tokens},
       {"heads", problem.shape.heads},
       {"kv_heads", problem.shape.kv_heads},
       {mla ? "dim of k_rope" : "dim", problem.shape.dim},
       {mla ? "dim of kv_latent" : "dim of v", problem.shape.dim_v},
       type_of(mla ? "type of q_latent" : "type of q", problem.q.dtype),
       type_of(mla ? "type of kv_latent" : "type of k", problem.k.dtype),
-      given_or_not("cu_seqlens_q", batching.cu_seqlens_q),
-      given_or_not("cu_seqlens_k", batching.cu_seqlens_k),
-      given_or_not("cu_seqlens_new", batching.cu_seqlens_new),
-      given_or_not("seqlens_q", batching.seqlens_q),
-      given_or_not("seqlens_k", batching.seqlens_k),
-      given_or_not("leftpad_k", batching.leftpad_k),
-      {"tokens to append", batching.new_tokens},
-      {"max_seqlen_q (by default from the shapes)", batching.max_len_q},
-      {"max_seqlen_k (by default from the shapes)", batching.max_len_k},
-      on_or_off("causal (a right window bound of 0)", problem.rules.right == 0),
-      {"left window bound", problem.rules.left, Form::kBound},
-      {"right window bound", problem.rules.right, Form::kBound},
-      {"sink_tokens", problem.rules.sink_tokens},
-      {"chunk", problem.rules.chunk, Form::kZeroIsNone},
-      {"align", problem.rules.align_start ? 1 : 0, Form::kAlignment},
-      {"splits", scheduling.splits, Form::kZeroIsNone},
-      given_or_not("splits_per_sequence", scheduling.splits_per_sequence),
-      on_or_off("batch_invariant", scheduling.batch_invariant),
-      {"sm_margin", scheduling.sm_margin},
+      given_or_not("cu_seqlens_q", cu_seqlens_q),
+      given_or_not("cu_seqlens_k", cu_seqlens_k),
+      given_or_not("cu_seqlens_new", cu_seqlens_new),
+      given_or_not("seqlens_q", seqlens_q),
+      given_or_not("seqlens_k", seqlens_k),
+      given_or_not("leftpad_k", leftpad_k),
+      {"tokens to append", new_tokens},
+      {"max_seqlen_q (by default from the shapes)", max_len_q},
+      {"max_seqlen_k (by default from the shapes)", max_len_k},
+      on_or_off("causal (a right window bound of 0)", right == 0),
+      {"left window bound", left, Form::kBound},
+      {"right window bound", right, Form::kBound},
+      {"sink_tokens", sink_tokens},
+      {"chunk", chunk, Form::kZeroIsNone},
+      {"align", align_start ? 1 : 0, Form::kAlignment},
+      {"splits", splits, Form::kZeroIsNone},
+      given_or_not("splits_per_sequence", splits_per_sequence),
+      on_or_off("batch_invariant", batch_invariant),
+      {"sm_margin", sm_margin},
       // A work list suits one kernel's tiles, and any option may lead to another kernel.
       {"kernel", choice.plan_shape, Form::kHash},
   });

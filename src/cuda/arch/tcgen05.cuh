@@ -14,8 +14,8 @@
 
 namespace heedful::arch {
 
-inline constexpr int kPairCtas = 2;
-inline constexpr int kPairRows = 128;
+inline constexpr int kClusterCtas = 2;
+inline constexpr int kClusterRows = 128;
 inline constexpr int kTensorColumns = 512;  // a column is one word in every lane
 
 // Allocates all tensor memory, and writes its address to shared memory. The same warp of both CTAs must call this, once
@@ -86,7 +86,7 @@ struct PairMma {
     constexpr uint32_t kFloat32Acc = 1U << 4U;
     const auto format = [](DType type) { return type == DType::kBFloat16 || type == DType::kE5M2 ? 1U : 0U; };
     return {kFloat32Acc | (format(a) << 7U) | (format(b) << 10U) | ((b_along == Along::kN ? 1U : 0U) << 16U) |
-            (columns / 8 << 17U) | (uint32_t{kPairRows} / 16 << 24U)};
+            (columns / 8 << 17U) | (uint32_t{kClusterRows} / 16 << 24U)};
   }
 
   // Issues one step of kStepBytes, from one thread of the cluster's first CTA. MMAs on one accumulator run in order.

@@ -41,7 +41,7 @@ struct RaggedTensorMap {
 
   // Returns the coordinates of the box whose row 0 is at `place`, and which reads only its rows low .. high - 1. It can
   // be clipped at one end only: `low` must be 0, or `high` must be box_tokens.
-  HEEDFUL_RULE RaggedCoordinates corner(core::CachePlace place, int32_t head, int32_t low, int32_t high) const {
+  HEEDFUL_RULE RaggedCoordinates coordinates(core::CachePlace place, int32_t head, int32_t low, int32_t high) const {
     if (low >= high) return {0, box_tokens, 0, 0};
     const int32_t row = box_tokens - high - low;
     const int32_t slide = (place.outer * outer_steps) + ((place.token - row) * token_steps);

@@ -30,7 +30,7 @@ class TileBoxes {
     if (iteration != 0 && first_lane_ + boxes_ <= arch::kWarpThreads) return {};
     first_lane_ = 0;
     head_ = arch::uniform(item.kv_head);
-    own_ = map_.corner({}, 0, 0, 0);
+    own_ = map_.coordinates({}, 0, 0, 0);
     const int own_iteration = iteration + (arch::lane() / boxes_);
     const int column = arch::lane() % boxes_ * map_.box_tokens;
     const core::KeyTile keys = keys_of(min(own_iteration, iterations - 1));
@@ -39,7 +39,7 @@ class TileBoxes {
     if (low >= high) return {};
     const core::CachePlace place = plan::locate_key(batching, item, keys.first_key + column, in_copy);
     const core::Fault fault = in_copy ? core::Fault{} : core::check_page(batching, item.sequence, place.outer);
-    if (!fault) own_ = map_.corner(place, 0, low, high);
+    if (!fault) own_ = map_.coordinates(place, 0, low, high);
     return fault;
   }
 

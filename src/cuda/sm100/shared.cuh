@@ -9,7 +9,7 @@ namespace heedful::sm100 {
 
 using core::DType;
 
-static_assert(kCtas == arch::kPairCtas && kRows == arch::kPairRows);
+static_assert(kCtas == arch::kClusterCtas && kRows == arch::kClusterRows);
 
 // A tile of latents has four quarters: two halves of its keys by two halves of its channels. A CTA needs both quarters
 // of its own keys for QK, and both quarters of its own channels for PV.

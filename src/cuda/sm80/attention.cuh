@@ -24,7 +24,7 @@ class Attention {
         shared_(shared),
         item_(shared.item),
         warp_(warp),
-        corner_{warp % kConfig.row_warps() * kMTiles * kMTileRows,
+        origin_{warp % kConfig.row_warps() * kMTiles * kMTileRows,
                 warp / kConfig.channel_warps() % kConfig.key_warps() * kConfig.warp_keys,
                 warp % kConfig.channel_warps() * kConfig.warp_channels()} {}
 
@@ -58,7 +58,7 @@ class Attention {
       const int m_tile = index / HeldQueries::kSteps;
       const int step = index % HeldQueries::kSteps;
       tile::load_operand_a<kConfig.type, kConfig.type>(queries_[m_tile].steps[step], shared_.queries(),
-                                                       corner_.row + (m_tile * kMTileRows), step);
+                                                       origin_.row + (m_tile * kMTileRows), step);
     }
   }
 
@@ -70,18 +70,18 @@ class Attention {
     with_cache_type([&]<DType kCache>() {
       if constexpr (kConfig.role == Role::kLatent) {
         constexpr int kRopeSlice = kConfig.fp8_cache ? 32 : 16;  // the fewest channels that gemm_qk takes
-        const int first_rope = corner_.channel / kChannels * kRopeSlice;
+        const int first_rope = origin_.channel / kChannels * kRopeSlice;
         tile::gemm_qk<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.latent_queries(), shared_.values(stage),
-                                                                corner_);
+                                                                origin_);
         if (first_rope >= kConfig.key_dim()) return;
         tile::gemm_qk<kConfig.type, kCache, kRopeSlice, kUnroll>(scores, shared_.queries(), shared_.keys(stage),
-                                                                 {corner_.row, corner_.key, first_rope});
+                                                                 {origin_.row, origin_.key, first_rope});
       } else {
         if constexpr (kConfig.held > 0) {
-          tile::gemm_qk<kConfig.type, kCache, kConfig.held, kUnroll>(scores, queries_, shared_.keys(stage), corner_);
+          tile::gemm_qk<kConfig.type, kCache, kConfig.held, kUnroll>(scores, queries_, shared_.keys(stage), origin_);
         }
         tile::gemm_qk<kConfig.type, kCache, kChannels - kConfig.held, kUnroll>(
-            scores, shared_.queries(), shared_.keys(stage), {corner_.row, corner_.key, corner_.channel + kConfig.held});
+            scores, shared_.queries(), shared_.keys(stage), {origin_.row, origin_.key, origin_.channel + kConfig.held});
       }
     });
   }
@@ -108,7 +108,7 @@ class Attention {
       if (softmax_[m_tile].update(scores[m_tile], shared_.scale.softmax_scale))
         acc_[m_tile].scale_rows(softmax_[m_tile].correction);
     }
-    with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc_, scores, shared_.values(stage), corner_); });
+    with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc_, scores, shared_.values(stage), origin_); });
   }
 
   // Writes the output, or a split's partial. All warps call it, once none uses the tiles.
@@ -129,7 +129,7 @@ class Attention {
   }
 
   HEEDFUL_DEVICE tile::WarpRows rows_of(int m_tile) const {
-    return gpu::rows_from(call_, corner_.row + (m_tile * kMTileRows));
+    return gpu::rows_from(call_, origin_.row + (m_tile * kMTileRows));
   }
 
   HEEDFUL_DEVICE void finish_scores(TileScores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
@@ -149,8 +149,8 @@ class Attention {
   HEEDFUL_DEVICE core::KeyTile own_keys(int index) const {
     const core::KeyTile keys = item_.work.tiles.at(index, kConfig.tile_keys());
     if (kConfig.key_warps() == 1) return keys;
-    if (corner_.key >= keys.keys.end - keys.first_key) return {};
-    return {keys.first_key + corner_.key, keys.keys};
+    if (origin_.key >= keys.keys.end - keys.first_key) return {};
+    return {keys.first_key + origin_.key, keys.keys};
   }
 
   // The general epilogue, for any output or partial. It merges the warps that share rows, through shared memory.
@@ -227,7 +227,7 @@ class Attention {
   Shared<kConfig>& shared_;
   gpu::DecodeItem& item_;
   const int warp_;
-  const tile::WarpCorner corner_;
+  const tile::WarpOrigin origin_;
   HeldQueries queries_[kMTiles];
   tile::OnlineSoftmax softmax_[kMTiles];
   core::SoftmaxState states_[kMTiles][tile::kLaneRows];  // set by the mainloop

@@ -13,7 +13,7 @@
 namespace heedful::tile {
 
 // Where a warp's slice of a tile starts.
-struct WarpCorner {
+struct WarpOrigin {
   int row;
   int key;
   int channel;
@@ -22,17 +22,17 @@ struct WarpCorner {
 // Adds QK over kChannels channels to each M tile's scores. The M tiles share each load of K. `queries` is a tile in
 // shared memory, or an OperandA for each M tile.
 template <DType kType, DType kCache, int kChannels, int kUnroll, int kMTiles, int kKeys, class Queries, class Keys>
-HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries, const Keys& keys, WarpCorner corner) {
+HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries, const Keys& keys, WarpOrigin origin) {
   constexpr bool kFp8 = core::is_fp8(kCache);
   constexpr bool kQueriesInRegisters = std::is_array_v<Queries>;
   constexpr int kSteps = kFp8 ? 2 : 1;  // MMA steps in two chunks of a key
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
-  const int first_chunk = corner.channel / kChunkChannels;
-  const uint32_t own_keys = keys.address(corner.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
+  const int first_chunk = origin.channel / kChunkChannels;
+  const uint32_t own_keys = keys.address(origin.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
   uint32_t own_queries = 0;
   if constexpr (!kQueriesInRegisters)
-    own_queries = queries.address(corner.row + (lane % 16), first_chunk + (lane / 16));
+    own_queries = queries.address(origin.row + (lane % 16), first_chunk + (lane / 16));
 #pragma unroll(kUnroll)
   for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) {
     uint32_t a[kMTiles][kSteps][4];
@@ -49,7 +49,7 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
           const int row = index % kLaneRows;
           const int byte = (((first_chunk + chunk + step) * 16) + (4 * quad_lane())) * 2;
           const uint2 four =
-              *static_cast<const uint2*>(queries.at(corner.row + (m_tile * kWarpRows) + row_in_warp(row), byte));
+              *static_cast<const uint2*>(queries.at(origin.row + (m_tile * kWarpRows) + row_in_warp(row), byte));
           a[m_tile][step][row] = four.x;
           a[m_tile][step][row + 2] = four.y;
         }
@@ -78,12 +78,12 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
 // Adds PV to each M tile's accumulator; `scores` holds P. With an FP8 cache, P is rounded to FP16 whatever Q is.
 template <DType kCache, int kMTiles, int kKeys, int kChannels, class Values>
 HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<kKeys> (&scores)[kMTiles],
-                            const Values& values, WarpCorner corner) {
+                            const Values& values, WarpOrigin origin) {
   constexpr bool kFp8 = core::is_fp8(kCache);
   constexpr DType kType = kFp8 ? DType::kFloat16 : kCache;
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = arch::lane();
-  const uint32_t own = values.address(corner.key + (lane % 16), (corner.channel / kChunkChannels) + (lane / 16));
+  const uint32_t own = values.address(origin.key + (lane % 16), (origin.channel / kChunkChannels) + (lane / 16));
   OperandA<kKeys> probs[kMTiles];
 #pragma unroll
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) probs[m_tile].template round_from<kType>(scores[m_tile]);

@@ -68,7 +68,7 @@ class Consumer {
     const int kv_head = teams.kv_head_of(warp_);
     const int first_row = teams.first_row_of(warp_);
     const tile::WarpRows rows = gpu::rows_from(parameters_.call, (kv_head * teams.head_rows) + first_row);
-    const tile::WarpCorner corner{rows.first_row, 0, teams.first_channel_of(warp_)};
+    const tile::WarpOrigin origin{rows.first_row, 0, teams.first_channel_of(warp_)};
     const auto scale = tile::ScoreScale::of(problem_, work, kv_head);
     tile::Alibi alibi;
     alibi.load(problem_.scoring.alibi_slopes, work, rows);
@@ -93,13 +93,13 @@ class Consumer {
           // Warps run this code at different times, so it has to fit the instruction cache.
           constexpr int kUnroll = kConfig.fp8_cache ? 1 : 4;
           tile::gemm_qk<kConfig.type, kCache, kConfig.warp_channels(), kUnroll>(m_tiles, shared_.q,
-                                                                                shared_.k[stage.index()], corner);
+                                                                                shared_.k[stage.index()], origin);
         });
         if constexpr (kConfig.channel_warps() > 1) reduce_score_slices(scores, (step & teams.count()) != 0 ? 1 : 0);
         tile::apply_score_terms(scores, scale, alibi, problem_.scoring, rows, work, keys);
         if (!work.inner.contains(index)) tile::hide_invisible(scores, rows, work, keys);
         if (softmax.update(scores, scale.softmax_scale) && step >= teams.count()) out.scale_rows(softmax.correction);
-        with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc, m_tiles, shared_.v[stage.index()], corner); });
+        with_cache_type([&]<DType kCache>() { tile::gemm_pv<kCache>(acc, m_tiles, shared_.v[stage.index()], origin); });
       }
       __syncwarp();
       if (arrives_for_warp()) barriers.empty.arrive(teams.count());

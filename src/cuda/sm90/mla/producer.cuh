@@ -91,8 +91,8 @@ class Producer {
       const int32_t first_channel = has_ropes() ? 0 : warp_ * Buffers::kHalfChannels;
       const uint32_t destination = has_ropes() ? ropes().address() : half(warp_).address();
       const RaggedCoordinates corner =
-          map.corner({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
-                     min(item.len_q - item.first_query, map.box_tokens));
+          map.coordinates({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
+                          min(item.len_q - item.first_query, map.box_tokens));
       own_barrier().arrive_expecting(panels * map.box_tokens * call_.schedule.packing.heads * arch::kPanelRowBytes);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {

@@ -7,7 +7,7 @@
 #include "cuda/sm90/mla/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/operand_a.cuh"
-#include "cuda/tile/row_range.cuh"
+#include "cuda/tile/row_exponent.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace heedful::sm90::mla {
@@ -86,7 +86,7 @@ class QkWarpgroup {
       for (int half = 0; half < kPvGroups; ++half) visit_tile(shared_.halves[tile_.half(half)]);
       visit_tile(shared_.ropes[tile_.stage.index()]);
     };
-    tile::RangeOfRow range;
+    tile::RowExponent range;
     each_chunk([&](uint4 chunk) { range.include(chunk); });
     range.include_lane(arch::lane() ^ tile::kWarpRows);
     each_chunk([&](uint4& chunk) { chunk = range.to_float16(chunk); });

@@ -54,7 +54,7 @@ class EpilogueWarp {
     const int32_t before = m_tile_of<kConfig>(consumer) * parameters_.packing.queries;
     const int32_t count = min(max(tokens - item.first_query, 0) - before, parameters_.packing.queries);
     const int32_t token = item.rows.start + item.first_query + (count > 0 ? before : 0);
-    return map.corner({item.rows.outer, token}, item.first_head, 0, count);
+    return map.coordinates({item.rows.outer, token}, item.first_head, 0, count);
   }
 
   HEEDFUL_DEVICE arch::BoxCoordinates query_box(const core::WorkItem& item, int consumer, int panel) const {

@@ -26,12 +26,12 @@ class CacheBoxes {
     const core::KeyTile keys = work.tiles.window.at(item.tiles.first + own_iteration, kTileKeys);
     const int32_t low = max(keys.keys.begin - keys.first_key, 0);
     const int32_t high = min(keys.keys.end - keys.first_key, kTileKeys);
-    latents_ = ropes_ = parameters_.latent_map.corner({}, 0, 0, 0);
+    latents_ = ropes_ = parameters_.latent_map.coordinates({}, 0, 0, 0);
     if (low >= high) return {};
     const core::CachePlace place = plan::locate_key(batching, work, keys.first_key, false);
     if (const core::Fault fault = core::check_page(batching, work.sequence, place.outer)) return fault;
-    latents_ = parameters_.latent_map.corner(place, 0, low, high);
-    ropes_ = parameters_.rope_map.corner(
+    latents_ = parameters_.latent_map.coordinates(place, 0, low, high);
+    ropes_ = parameters_.rope_map.coordinates(
         plan::reads_key_copy(problem_) ? plan::locate_key(batching, work, keys.first_key, true) : place, 0, low, high);
     tile::prefetch_pages(batching, work, keys, arch::kWarpThreads * kTileKeys);
     return {};

@@ -6,7 +6,7 @@
 namespace heedful::tile {
 
 // Tracks the largest exponent in a row, which decides the scale.
-class RangeOfRow {
+class RowExponent {
  public:
   HEEDFUL_DEVICE void include(uint4 chunk) {
     for (const uint32_t pair : {chunk.x, chunk.y, chunk.z, chunk.w}) {
