@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 import heedful
 from heedful._frameworks.base import Array
@@ -50,6 +51,11 @@ class Case:
         q, k, _ = self.tensors
         return (*self._latent_and_rope(q), *self._mla_keys(k)) if self.workload.is_mla else self.tensors
 
+    @property
+    def table_tokens(self) -> int:
+        """The most keys that the page table has room for, which is all that the host knows of a sequence's length."""
+        return int(self.arrays["page_table"].shape[1] * self.tensors.k.shape[1])
+
     def call(self, **options: Any) -> Call:
         if self.workload.packed:
             q, k, v = self.tensors
@@ -58,6 +64,10 @@ class Case:
             return partial(heedful.attention_packed, *packed, **(self.options | options))
         function: Callable[..., Array] = heedful.mla_decode if self.workload.is_mla else heedful.attention
         return partial(function, *self.arguments, **(self.options | options))
+
+    def plan(self) -> heedful.Plan:
+        function: Callable[..., heedful.Plan] = heedful.plan_mla if self.workload.is_mla else heedful.plan
+        return function(*self.arguments, **self.options)
 
     def explain(self, **options: Any) -> heedful.Explanation:
         if self.workload.packed:  # it has one kernel on each back end
@@ -112,7 +122,7 @@ def _random_keys(workload: Workload, device: Device, tokens: tuple[int, ...], dt
     return k, k[..., : workload.dim_v] if workload.is_mla else device.normal((*shape, workload.dim_v), dtype)
 
 
-def _indices(device: Device, values: Integers) -> Array:
+def upload_indices(device: Device, values: npt.NDArray[np.integer[Any]]) -> Array:
     return device.upload(values.astype(np.int32))
 
 
@@ -121,7 +131,7 @@ def _by_sequence(array: Array, workload: Workload) -> Array:
 
 
 def _varlen_options(device: Device, side: str, lengths: Integers) -> dict[str, Any]:
-    return {f"cu_seqlens_{side}": _indices(device, offsets(lengths)), f"max_seqlen_{side}": int(lengths.max())}
+    return {f"cu_seqlens_{side}": upload_indices(device, offsets(lengths)), f"max_seqlen_{side}": int(lengths.max())}
 
 
 def _contiguous(workload: Workload, device: Device, q: Array, k: Array, v: Array) -> Case:
@@ -135,21 +145,21 @@ def _contiguous(workload: Workload, device: Device, q: Array, k: Array, v: Array
 def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case:
     lengths_q, lengths_k = workload.lengths_q, workload.lengths_k
     pages = -(-lengths_k // page_size)
-    table = np.zeros((len(pages), pages.max()), np.int64)
-    table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(0).permutation(int(pages.sum()))
-    keys = map(np.arange, lengths_k)
-    slots = np.concatenate(
-        [row[j // page_size] * page_size + j % page_size for row, j in zip(table, keys, strict=True)]
-    )
+    table = np.zeros((len(pages), max(pages.max(), workload.table_tokens // page_size)), np.int32)
+    shuffled = np.split(np.random.default_rng(0).permutation(int(pages.sum())), np.cumsum(pages)[:-1])
+    slots = []
+    for row, own, length in zip(table, shuffled, lengths_k, strict=True):
+        row[: len(own)] = own
+        slots.append((own[:, None] * page_size + np.arange(page_size)).ravel()[:length])
 
     cached = lengths_k - lengths_q if workload.append else lengths_k
-    arrays = {"page_table": _indices(device, table), "seqlens_k": _indices(device, cached)}
+    arrays = {"page_table": upload_indices(device, table), "seqlens_k": upload_indices(device, cached)}
     if (lengths_q == lengths_q[0]).all():
         q = _by_sequence(q, workload)
     else:
         arrays |= _varlen_options(device, "q", lengths_q)
     k, v = _random_keys(workload, device, (int(pages.sum()), page_size), workload.kv_dtype)
-    return Case(workload, device, Tensors(q, k, v), slots, arrays)
+    return Case(workload, device, Tensors(q, k, v), np.concatenate(slots), arrays)
 
 
 def _features(case: Case) -> dict[str, Any]:

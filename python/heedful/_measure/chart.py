@@ -1,4 +1,4 @@
-"""The benchmark as a chart: a panel for each kind of row, with each rival's speed as a share of heedful's."""
+"""The benchmark as a chart: a panel for each family or kind of row, with each rival's speed over heedful's."""
 
 import io
 from collections.abc import Sequence
@@ -8,21 +8,27 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from heedful._measure.benchmark import HEEDFUL, Row
-from heedful._measure.workload import KINDS
 
 SUFFIXES = (".png", ".svg", ".pdf")
 MARKERS = "os^Dv"
+MAX_COLUMNS = 4
 
 
 def draw_chart(rows: Sequence[Row], rivals: dict[str, str], heading: str, suffix: str) -> bytes:
     """`rivals` has each one's title. Only results that were right are drawn."""
-    panels = {kind: own for kind in KINDS if (own := [row for row in rows if row.workload.kind == kind])}
-    height = 1.5 + 0.2 * max(map(len, panels.values()))
-    figure = Figure(figsize=(max(4 * len(panels), 8), height), layout="constrained")
+    panels: dict[str, list[Row]] = {}
+    for row in rows:
+        panels.setdefault(row.workload.family or row.workload.kind, []).append(row)
+    sizes = [len(own) for own in panels.values()]
+    columns = min(len(panels), MAX_COLUMNS)
+    heights = [1 + 0.2 * max(sizes[first : first + columns]) for first in range(0, len(panels), columns)]
+    figure = Figure(figsize=(max(4 * columns, 8), 0.5 + sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     marks: dict[str, Line2D] = {}
-    for axes, (kind, own) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    for place, (title, own) in enumerate(panels.items()):
+        axes = figure.add_subplot(grid[place])
         marks |= _draw_panel(axes, own, rivals)
-        axes.set_title(kind, fontsize=10)
+        axes.set_title(title, fontsize=10)
     figure.suptitle(heading, fontsize=9)
     figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks), frameon=False)
     image = io.BytesIO()

@@ -15,9 +15,16 @@ from heedful._frameworks.base import Array, numpy_dtype
 Call: TypeAlias = Callable[[], Array]
 Reals: TypeAlias = npt.NDArray[np.float64]
 
+COLD_BYTES = 200_000_000  # several times the last-level cache
+
 
 class UnavailableError(Exception):
     """This machine, this build or this library cannot do what was asked."""
+
+
+def require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise UnavailableError(otherwise)
 
 
 class Device(abc.ABC):
@@ -67,6 +74,14 @@ class Device(abc.ABC):
 
     def release(self) -> None:  # noqa: B027
         """Gives back the memory of arrays and batches that are gone."""
+
+    def works(self) -> bool:
+        """After a fault in a kernel, a GPU fails every later call of the process."""
+        try:
+            self.wait()
+        except RuntimeError:
+            return False
+        return True
 
 
 class NumPyCpu(Device):

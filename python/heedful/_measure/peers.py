@@ -1,13 +1,14 @@
-"""Other attention libraries. Each turns a case into a call, or raises UnavailableError with the reason."""
+"""Other attention libraries. Each turns the copies of a case into calls, or raises UnavailableError with the reason."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from heedful._frameworks.base import Array
+from heedful._measure import flashinfer_peers
 from heedful._measure.case import Case
-from heedful._measure.device import Call, UnavailableError
+from heedful._measure.device import Call, require
 
 
 class Peer(NamedTuple):
@@ -15,27 +16,27 @@ class Peer(NamedTuple):
     title: str
     device: str
     module: str
-    prepare: Callable[[Any, Case], Call]
+    prepare: Callable[[Any, Sequence[Case]], list[Call]]
     """Takes the imported module."""
 
     def why_missing(self) -> str | None:
         try:
             importlib.import_module(self.module)
-        except (ImportError, OSError) as error:
+        except (ImportError, OSError, RuntimeError) as error:
             return str(error)
         return None
 
-    def call(self, case: Case) -> Call:
-        return self.prepare(importlib.import_module(self.module), case)
+    def calls(self, copies: Sequence[Case]) -> list[Call]:
+        return self.prepare(importlib.import_module(self.module), copies)
 
 
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise UnavailableError(otherwise)
+def _each(prepare: Callable[[Any, Case], Call]) -> Callable[[Any, Sequence[Case]], list[Call]]:
+    """For a library that has no plan for the copies to share."""
+    return lambda module, copies: [prepare(module, copy) for copy in copies]
 
 
 def _require_no_fp8(case: Case) -> None:
-    _require(not case.workload.kv_dtype.startswith("float8"), "no FP8")
+    require(not case.workload.kv_dtype.startswith("float8"), "no FP8")
 
 
 def _sdpa(torch: Any, case: Case) -> Call:
@@ -43,10 +44,10 @@ def _sdpa(torch: Any, case: Case) -> Call:
     _, len_q, len_k = workload.sequences[0]
     causal = workload.causal and len_q > 1
     _require_no_fp8(case)
-    _require(not workload.is_mla, "no MLA")
-    _require(workload.is_uniform, "no ragged batches through SDPA")
-    _require(workload.window_left is None, "no window through SDPA")
-    _require(not causal or len_q == len_k, "no causal mask aligned at the end through SDPA")
+    require(not workload.is_mla, "no MLA")
+    require(workload.is_uniform, "no ragged batches through SDPA")
+    require(workload.window_left is None, "no window through SDPA")
+    require(not causal or len_q == len_k, "no causal mask aligned at the end through SDPA")
     q, k, v = (x.transpose(1, 2) for x in case.unpaged().tensors)
     attend = torch.nn.functional.scaled_dot_product_attention
     grouped = workload.heads != workload.kv_heads
@@ -55,6 +56,7 @@ def _sdpa(torch: Any, case: Case) -> Call:
 
 def _cudnn(torch: Any, case: Case) -> Call:
     attention = importlib.import_module("torch.nn.attention")
+    require(case.workload.page_size is None, "no pages through SDPA")
     call = _sdpa(torch, case)
 
     def call_cudnn() -> Array:
@@ -67,9 +69,9 @@ def _cudnn(torch: Any, case: Case) -> Call:
 def _flash_attention_2(torch: Any, case: Case) -> Call:
     workload = case.workload
     _require_no_fp8(case)
-    _require(not workload.is_mla, "no MLA")
-    _require(workload.head_dim == workload.dim_v, "V's dim must equal K's")
-    case = case.unpaged()
+    require(not workload.is_mla, "no MLA")
+    require(workload.head_dim == workload.dim_v, "V's dim must equal K's")
+    require(workload.page_size is None, "no pages in PyTorch's build")
     offsets = (case.arrays.get("cu_seqlens_q"), case.arrays.get("cu_seqlens_k"))
     longest = (int(workload.lengths_q.max()), int(workload.lengths_k.max()))
     window = {} if workload.window_left is None else {"window_size_left": workload.window_left, "window_size_right": 0}
@@ -78,45 +80,64 @@ def _flash_attention_2(torch: Any, case: Case) -> Call:
     return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
 
 
-def _flash_attention_3(interface: Any, case: Case) -> Call:
-    workload, arrays = case.workload, dict(case.arrays)
-    if workload.page_size is not None:
-        function = partial(interface.flash_attn_with_kvcache, cache_seqlens=arrays.pop("seqlens_k"))
-    else:
+def _flash_attention_3(interface: Any, copies: Sequence[Case]) -> list[Call]:
+    workload, options = copies[0].workload, dict(copies[0].arrays)
+    options["causal"] = workload.causal
+    options["window_size"] = (-1, -1) if workload.window_left is None else (workload.window_left, 0)
+    if workload.page_size is None:
         function = interface.flash_attn_func if workload.is_uniform else interface.flash_attn_varlen_func
-    window = (-1, -1) if workload.window_left is None else (workload.window_left, 0)
-    q, k, v = case.tensors
-    if workload.is_mla:  # it takes the rope parts as Q and K
-        arrays |= {"qv": q[..., : workload.dim_v], "softmax_scale": workload.score_scale}
-        q, k = q[..., workload.dim_v :], k[..., workload.dim_v :]
+    else:
+        function = interface.flash_attn_with_kvcache
+        options["cache_seqlens"] = options.pop("seqlens_k")
+        options["scheduler_metadata"] = interface.get_scheduler_metadata(
+            batch_size=len(workload.lengths_q),
+            max_seqlen_q=int(workload.lengths_q.max()),
+            max_seqlen_k=copies[0].table_tokens,
+            num_heads_q=workload.heads,
+            num_heads_kv=workload.kv_heads,
+            headdim=workload.rotary_dim if workload.is_mla else workload.head_dim,
+            headdim_v=workload.dim_v,
+            qkv_dtype=copies[0].tensors.k.dtype,
+            page_size=workload.page_size,
+            **{name: options.get(name) for name in ("cache_seqlens", "cu_seqlens_q", "causal", "window_size")},
+        )
 
-    def call() -> Array:
-        result = function(q, k, v, causal=workload.causal, window_size=window, **arrays)
-        return result[0] if isinstance(result, tuple) else result  # earlier versions add the LSE
+    def prepare(q: Array, k: Array, v: Array) -> Call:
+        q, latent = q.to(k.dtype), {}  # It reads an FP8 cache only with FP8 queries, whose conversion is not timed.
+        if workload.is_mla:  # it takes the rope parts as Q and K
+            latent = {"qv": q[..., : workload.dim_v], "softmax_scale": workload.score_scale}
+            q, k = q[..., workload.dim_v :], k[..., workload.dim_v :]
+        return lambda: _output(function(q, k, v, **options, **latent))
 
-    return call
+    return [prepare(*copy.tensors) for copy in copies]
 
 
-def _flash_mla(flash_mla: Any, case: Case) -> Call:
-    workload, (q, cache, _) = case.workload, case.tensors
-    _require(workload.is_mla, "only MLA")
-    _require_no_fp8(case)
-    plan, _ = flash_mla.get_mla_metadata()
-    arguments = (q, cache, case.arrays["page_table"], case.arrays["seqlens_k"], workload.dim_v, plan)
+def _flash_mla(flash_mla: Any, copies: Sequence[Case]) -> list[Call]:
+    workload, arrays = copies[0].workload, copies[0].arrays
+    require(workload.is_mla, "only MLA")
+    plan, _ = flash_mla.get_mla_metadata()  # The first call fills the plan, which later ones only read.
+    step = (arrays["page_table"], arrays["seqlens_k"], workload.dim_v, plan)
+    rules = {"softmax_scale": workload.score_scale, "causal": workload.causal}
 
-    def call() -> Array:
-        return flash_mla.flash_mla_with_kvcache(*arguments, softmax_scale=workload.score_scale, causal=workload.causal)[
-            0
-        ]
+    def call(q: Array, cache: Array) -> Array:
+        return _output(flash_mla.flash_mla_with_kvcache(q, cache, *step, **rules))
 
-    call()  # the first call fills the plan, which later ones only read
-    return call
+    return [partial(call, *copy.tensors[:2]) for copy in copies]
+
+
+def _output(result: Any) -> Array:
+    """Some functions return the LSE too."""
+    return result[0] if isinstance(result, tuple) else result
 
 
 PEERS = (
-    Peer("cudnn", "cuDNN", "cuda", "torch", _cudnn),
-    Peer("fa2", "FlashAttention-2", "cuda", "torch", _flash_attention_2),
+    Peer("cudnn", "cuDNN", "cuda", "torch", _each(_cudnn)),
+    Peer("fa2", "FlashAttention-2", "cuda", "torch", _each(_flash_attention_2)),
     Peer("fa3", "FlashAttention-3", "cuda", "flash_attn_interface", _flash_attention_3),
     Peer("flashmla", "FlashMLA", "cuda", "flash_mla", _flash_mla),
-    Peer("sdpa", "PyTorch SDPA", "cpu", "torch", _sdpa),
+    Peer("fi-fa2", "FlashInfer fa2", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa2")),
+    Peer("fi-fa3", "FlashInfer fa3", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa3")),
+    Peer("fi-mla", "FlashInfer MLA", "cuda", "flashinfer", flashinfer_peers.mla),
+    Peer("xqa", "FlashInfer XQA", "cuda", "flashinfer", flashinfer_peers.xqa),
+    Peer("sdpa", "PyTorch SDPA", "cpu", "torch", _each(_sdpa)),
 )

@@ -47,15 +47,35 @@ def lse_bound(workload: Workload) -> float:
     return 2e-2 if workload.dtype.startswith("float8") or workload.sums_in_fp16 else 1e-3
 
 
+def peer_bound(workload: Workload) -> float:
+    """A peer only has to compute the same thing, and may round Q and P to the type of an FP8 cache."""
+    return ROW_ALLOWANCE * max(output_bound(workload), BOUNDS[workload.kv_dtype])
+
+
 def sampled_blocks(workload: Workload) -> Iterator[Block]:
     """The last row and random others, of the first and last sequence of each length, in the first and last KV head."""
     random = np.random.default_rng(0)
     first = 0
     for count, len_q, _ in workload.sequences:
-        rows = np.union1d(random.integers(len_q, size=SAMPLED_ROWS - 1), [len_q - 1])
+        rows = _sampled_rows(random, len_q)
         yield Block(first, 0, rows)
         yield Block(first + count - 1, workload.kv_heads - 1, rows)
         first += count
+
+
+def extreme_blocks(workload: Workload) -> Iterator[Block]:
+    """Sampled rows of the first and last sequence, and of those with the most and the fewest queries and keys."""
+    random = np.random.default_rng(0)
+    lengths_q, lengths_k = workload.lengths_q, workload.lengths_k
+    extremes = [int(pick(lengths)) for lengths in (lengths_q, lengths_k) for pick in (np.argmax, np.argmin)]
+    last = (len(lengths_q) - 1, workload.kv_heads - 1)
+    others = [(sequence, int(random.integers(workload.kv_heads))) for sequence in sorted(set(extremes))]
+    for sequence, kv_head in dict.fromkeys([(0, 0), last, *others]):
+        yield Block(sequence, kv_head, _sampled_rows(random, int(lengths_q[sequence])))
+
+
+def _sampled_rows(random: np.random.Generator, len_q: int) -> Integers:
+    return np.union1d(random.integers(len_q, size=SAMPLED_ROWS - 1), [len_q - 1])
 
 
 def all_blocks(workload: Workload) -> Iterator[Block]:
@@ -66,37 +86,7 @@ def all_blocks(workload: Workload) -> Iterator[Block]:
                 yield Block(sequence, kv_head, np.arange(first, min(first + step, len_q)))
 
 
-class Reference:
-    def __init__(self, case: Case, blocks: Iterator[Block]) -> None:
-        self._case = case
-        self._blocks = [_BlockData(case, block) for block in blocks]
-        exact = [block.exact() for block in self._blocks]
-        self._out, self._lse, self._row_sizes = (np.concatenate(parts) for parts in zip(*exact, strict=True))
-
-    def errors(self, out: Array) -> Errors:
-        """Both are NaN if any element at all is not finite."""
-        if not self._case.device.all_finite(out):
-            return Errors(math.nan, math.nan)
-        return self._errors_of(np.concatenate([block.rows_of(by_token(out)) for block in self._blocks]))
-
-    def lse_error(self, lse: Array) -> float:
-        by_head = lse.reshape(-1, self._case.workload.heads, 1)
-        got = np.concatenate([block.rows_of(by_head) for block in self._blocks])[:, 0]
-        differs = got != self._lse  # empty rows are -inf in both
-        return float(np.abs(got[differs] - self._lse[differs]).max(initial=0))
-
-    def naive_errors(self) -> Errors:
-        """Of matmul-softmax-matmul in the data's own type."""
-        return self._errors_of(np.concatenate([block.naive() for block in self._blocks]))
-
-    def _errors_of(self, rows: Reals) -> Errors:
-        tiny = np.finfo(np.float32).tiny
-        by_row = np.linalg.norm(rows - self._out, axis=-1)
-        overall = np.linalg.norm(by_row) / max(np.linalg.norm(self._out), tiny)
-        return Errors(float(overall), float((by_row / np.maximum(self._row_sizes, tiny)).max()))
-
-
-class _BlockData:
+class BlockData:
     """Reads a block's data from the device. Its rows are (query, head) pairs, with the head running fastest."""
 
     def __init__(self, case: Case, block: Block) -> None:
@@ -107,6 +97,7 @@ class _BlockData:
         self._len_q, self._len_k = int(workload.lengths_q[block.sequence]), int(workload.lengths_k[block.sequence])
         self._first_query = offsets(workload.lengths_q)[block.sequence]
         self._positions = np.repeat(block.rows + self._len_k - self._len_q, group)
+        self._slots = case.slots[offsets(workload.lengths_k)[block.sequence] :][: self._len_k]
 
     def rows_of(self, by_query: Array) -> Reals:
         rows = self._read(by_query[:, self._heads], self._first_query + self._block.rows)
@@ -134,10 +125,9 @@ class _BlockData:
         return self._case.device.download(self._case.device.take(array, indices))
 
     def _operands(self) -> tuple[Reals, Reals, Reals]:
-        case, (sequence, kv_head, _) = self._case, self._block
+        case, kv_head = self._case, self._block.kv_head
         q = self.rows_of(by_token(case.tensors.q))
-        slots = case.slots[offsets(case.workload.lengths_k)[sequence] :][: self._len_k]
-        k, v = (self._read(by_token(x)[:, kv_head], slots) for x in case.tensors[1:])
+        k, v = (self._read(by_token(x)[:, kv_head], self._slots) for x in case.tensors[1:])
         first_new = 0
         if "append" in case.arrays:
             first_new = self._len_k - self._len_q
@@ -179,6 +169,36 @@ class _BlockData:
         own = array[sequence % batch, self._heads if heads > 1 else slice(None), :, : self._len_k]
         shape = (len(rows), self._heads.stop - self._heads.start, self._len_k)
         return np.broadcast_to(self._read(own.swapaxes(0, 1), rows % len_q), shape).reshape(-1, self._len_k)
+
+
+class Reference:
+    def __init__(self, case: Case, blocks: Iterator[Block], reader: type[BlockData] = BlockData) -> None:
+        self._case = case
+        self._blocks = [reader(case, block) for block in blocks]
+        exact = [block.exact() for block in self._blocks]
+        self._out, self._lse, self._row_sizes = (np.concatenate(parts) for parts in zip(*exact, strict=True))
+
+    def errors(self, out: Array) -> Errors:
+        """Both are NaN if any element at all is not finite."""
+        if not self._case.device.all_finite(out):
+            return Errors(math.nan, math.nan)
+        return self._errors_of(np.concatenate([block.rows_of(by_token(out)) for block in self._blocks]))
+
+    def lse_error(self, lse: Array) -> float:
+        by_head = lse.reshape(-1, self._case.workload.heads, 1)
+        got = np.concatenate([block.rows_of(by_head) for block in self._blocks])[:, 0]
+        differs = got != self._lse  # empty rows are -inf in both
+        return float(np.abs(got[differs] - self._lse[differs]).max(initial=0))
+
+    def naive_errors(self) -> Errors:
+        """Of matmul-softmax-matmul in the data's own type."""
+        return self._errors_of(np.concatenate([block.naive() for block in self._blocks]))
+
+    def _errors_of(self, rows: Reals) -> Errors:
+        tiny = np.finfo(np.float32).tiny
+        by_row = np.linalg.norm(rows - self._out, axis=-1)
+        overall = np.linalg.norm(by_row) / max(np.linalg.norm(self._out), tiny)
+        return Errors(float(overall), float((by_row / np.maximum(self._row_sizes, tiny)).max()))
 
 
 def _softmax(scores: Reals) -> tuple[Reals, Reals]:

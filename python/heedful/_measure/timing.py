@@ -5,16 +5,23 @@ import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from heedful._frameworks.base import Array
 from heedful._measure.case import Case
-from heedful._measure.device import Call, Device
+from heedful._measure.device import COLD_BYTES, Call, Device
 
-BATCH_SECONDS = 4e-3
-REST_SECONDS = 25e-3
+
+class Pace(NamedTuple):
+    batch_seconds: float
+    rest_seconds: float
+
+
+PACE = Pace(4e-3, 25e-3)
+TRAFFIC_PACE = Pace(2e-3, 10e-3)  # Traffic has many rows, and most of its calls take tens of microseconds.
 WARM_UP_SECONDS = 0.2  # NumPy's threads go on spinning after the reference, and would take a core from the timings
-COLD_BYTES = 200e6  # several times the last-level cache
-MAX_COPIES = 128
+MAX_COPIES = 256  # A batch of traffic has no more calls than this.
 ADDED_ELEMENTS = 1024
 HOST_CALLS = 100  # too few to fill a GPU's launch queue, which would make the host wait
 HOST_ROUNDS = 21
@@ -25,25 +32,25 @@ Timer = Callable[[], float]
 
 def cold_copies(case: Case) -> list[Case]:
     """Enough copies that a call which takes them in turn finds none in the cache."""
-    count = min(-(-int(COLD_BYTES) // case.workload.input_bytes()), MAX_COPIES)
+    count = min(-(-COLD_BYTES // case.workload.input_bytes()), MAX_COPIES)
     return [case, *(case.clone() for _ in range(count - 1))]
 
 
-def behind_an_addition(device: Device, call: Call) -> Call:
+def behind_an_addition(device: Device, calls: Sequence[Call]) -> list[Call]:
     """On a GPU, the addition is a kernel that does not let the call start early."""
     operand = device.normal((ADDED_ELEMENTS,), "float32")
 
-    def both() -> Array:
+    def both(call: Call) -> Array:
         operator.add(operand, operand)
         return call()
 
-    return both
+    return [partial(both, call) for call in calls]
 
 
-def make_timer(device: Device, calls: Sequence[Call]) -> Timer:
+def make_timer(device: Device, calls: Sequence[Call], pace: Pace = PACE) -> Timer:
     """`calls` do the same work on different copies, and one of them has run before."""
     in_turn = itertools.cycle(calls)
-    count = max(round(BATCH_SECONDS / device.batch(in_turn, 1)()), 1)
+    count = max(round(pace.batch_seconds / device.batch(in_turn, 1)()), 1)
     batch = device.batch(in_turn, count)
     warm_up = WARM_UP_SECONDS if device.kind == "cpu" else 0.0
     while warm_up > 0:
@@ -51,7 +58,7 @@ def make_timer(device: Device, calls: Sequence[Call]) -> Timer:
 
     def timer() -> float:
         if device.kind == "cuda":  # a CPU would fall asleep, and run the next milliseconds at half its speed
-            time.sleep(REST_SECONDS)
+            time.sleep(pace.rest_seconds)
         return batch() / count
 
     return timer

@@ -1,6 +1,7 @@
 """The CPU and the GPU through PyTorch."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy.typing as npt
 import torch
 
 from heedful._frameworks.base import Array
-from heedful._measure.device import Call, Device, Reals, UnavailableError
+from heedful._measure.device import COLD_BYTES, Call, Device, Reals, UnavailableError
+
+KEPT_SHARE = 0.25  # PyTorch keeps this much of the GPU's memory between rows, since allocating it anew is slow.
 
 
 class TorchDevice(Device):
@@ -51,6 +54,10 @@ class TorchGpu(TorchDevice):
         super().__init__()
         self._capture_stream = torch.cuda.Stream()
 
+    @cached_property
+    def _filler(self) -> Array:
+        return torch.zeros(COLD_BYTES // 4, dtype=torch.float32, device=self.kind)
+
     def batch(self, calls: Iterator[Call], count: int) -> Callable[[], float]:
         graph = torch.cuda.CUDAGraph()
         self.wait()
@@ -64,6 +71,8 @@ class TorchGpu(TorchDevice):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def replay() -> float:
+            # This read evicts the last replay's data from L2, and keeps the GPU busy while the host launches the graph.
+            self._filler.sum()
             start.record()
             graph.replay()
             end.record()
@@ -77,4 +86,5 @@ class TorchGpu(TorchDevice):
         torch.cuda.synchronize()
 
     def release(self) -> None:
-        torch.cuda.empty_cache()
+        if torch.cuda.memory_reserved() > KEPT_SHARE * torch.cuda.get_device_properties(0).total_memory:
+            torch.cuda.empty_cache()

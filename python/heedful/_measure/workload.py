@@ -13,6 +13,7 @@ from heedful._frameworks.base import numpy_dtype
 
 KINDS = ("prefill", "decode", "mla", "feature")
 MAX_BANDWIDTH_BOUND_ROWS = 128  # with more query rows to each cached token, arithmetic limits MLA
+MAX_BANDWIDTH_BOUND_FLOPS_PER_BYTE = 250  # An H100 reaches about 800 TFLOP/s and 3100 GB/s.
 
 Integers = npt.NDArray[np.int64]
 
@@ -49,6 +50,14 @@ class Workload:
     """The same work without the feature that this one measures."""
     quick: bool = False
     """Part of the short benchmark."""
+    family: str | None = None
+    """The family of traffic that the row was drawn from."""
+    table_tokens: int = 0
+    """The page table has room for at least this many tokens of each sequence."""
+
+    @property
+    def is_traffic(self) -> bool:
+        return self.family is not None
 
     @property
     def dim_v(self) -> int:
@@ -122,8 +131,19 @@ class Workload:
         return 2 * scores * self.heads * (self.head_dim + self.dim_v)
 
     def input_bytes(self) -> int:
+        return self._input_bytes(self.lengths_k)
+
+    def moved_bytes(self) -> int:
+        """Of the output, and of the inputs but for the keys and values that lie before every query's window."""
+        keys = self.lengths_k
+        reached = (
+            keys if self.window_left is None else np.minimum(keys, self.lengths_q + min(self.window_left, keys.max()))
+        )
+        return self._input_bytes(reached) + self.output_bytes()
+
+    def _input_bytes(self, lengths_k: Integers) -> int:
         q = int(self.lengths_q.sum()) * self.heads * self.head_dim
-        kv = int(self.lengths_k.sum()) * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
+        kv = int(lengths_k.sum()) * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
         return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
 
     def output_bytes(self) -> int:
@@ -132,16 +152,27 @@ class Workload:
 
     def rate(self, seconds: float) -> tuple[float, str]:
         """In the unit of what limits it: bandwidth for most decodes, and otherwise arithmetic."""
-        few_rows = self.heads * self.lengths_q.max() <= MAX_BANDWIDTH_BOUND_ROWS
-        if (self.plain or self).kind == "decode" or (self.is_mla and few_rows):
-            return (self.input_bytes() + self.output_bytes()) / seconds / 1e9, "GB/s"
+        if self._is_bandwidth_bound():
+            return self.moved_bytes() / seconds / 1e9, "GB/s"
         return self.flops() / seconds / 1e12, "TFLOP/s"
+
+    def _is_bandwidth_bound(self) -> bool:
+        if self.is_traffic:  # One family has rows of both sorts.
+            return self.flops() <= MAX_BANDWIDTH_BOUND_FLOPS_PER_BYTE * self.moved_bytes()
+        few_rows = self.heads * int(self.lengths_q.max()) <= MAX_BANDWIDTH_BOUND_ROWS
+        return (self.plain or self).kind == "decode" or (self.is_mla and few_rows)
 
 
 def load_workloads(table: str) -> list[Workload]:
-    """The rows of rows/TABLE.json. A row that names an earlier one as `plain` takes the fields it lacks from it."""
+    """The rows of rows/TABLE.json. A row that names an earlier one as `plain` takes the fields it lacks from it.
+
+    A row marked `plain_only` serves for that alone, and is not returned.
+    """
     rows: dict[str, Workload] = {}
+    listed = []
     for fields in json.loads(resources.files("heedful._measure").joinpath(f"rows/{table}.json").read_text()):
+        if not fields.pop("plain_only", False):
+            listed.append(fields["name"])
         plain = rows[fields.pop("plain")] if "plain" in fields else None
         rows[fields["name"]] = replace(plain, plain=plain, quick=False, **fields) if plain else Workload(**fields)
-    return list(rows.values())
+    return [rows[name] for name in listed]

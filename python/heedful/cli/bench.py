@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import heedful
-from heedful._measure.benchmark import HEEDFUL, PLAIN, measure_host_time, measure_row
+from heedful._measure.benchmark import OURS, measure_host_time, measure_row
 from heedful._measure.device import UnavailableError
 from heedful._measure.peers import PEERS, Peer
+from heedful._measure.traffic import draw_traffic
 from heedful._measure.workload import KINDS, Workload, load_workloads
 from heedful.cli.bench_report import Report
 from heedful.cli.common import FAILED, PASSED, UsageError, add_device_arguments, open_device, positive_int
@@ -21,15 +22,21 @@ QUICK_ROUNDS = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     peers = ", ".join(peer.name for peer in PEERS)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="names, or patterns such as 'gqa-*' (default: all)")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="such as drafts, drafts-6 or 'llama-*' (default: all)")
+    parser.add_argument("--traffic", action="store_true", help="only the rows of traffic, which are for a GPU")
+    parser.add_argument("--seed", type=int, default=1, help="draws the traffic (default: 1)")
     parser.add_argument("--kind", choices=KINDS, action="append", help="only rows of this kind; may be repeated")
     parser.add_argument("--quick", action="store_true", help="fewer rounds and, unless rows are named, a few rows")
     parser.add_argument("--batch-times", type=positive_int, default=1, metavar="N", help="N times the sequences")
     parser.add_argument("--length-times", type=positive_int, default=1, metavar="N", help="sequences N times as long")
-    parser.add_argument("--behind-addition", action="store_true", help="time a small addition before each call too")
+    parser.add_argument("--behind-addition", action="store_true", help="put a small addition before every call")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and run nothing")
     parser.add_argument("--peers", metavar="A,B", help=f"some of {peers}; or none (default: all that are installed)")
-    parser.add_argument("--rounds", type=positive_int, help=f"timings to take the median of (default: {ROUNDS})")
+    parser.add_argument(
+        "--rounds",
+        type=positive_int,
+        help=f"timings to take the median of (default: {ROUNDS}; {QUICK_ROUNDS} for traffic alone)",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
     parser.add_argument("--force", action="store_true", help="let --json and --chart replace existing files")
@@ -40,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     if arguments.list:
         for workload in _chosen_rows(arguments, arguments.device or open_device(arguments).kind):
-            print(f"{workload.name:27} {workload.kind:9}{workload.plain.name if workload.plain else ''}".rstrip())
+            print(f"{workload.name:30} {workload.kind:9}{workload.plain.name if workload.plain else ''}".rstrip())
         return PASSED
 
     device = open_device(arguments, prefer_torch=arguments.peers != "none")
@@ -49,20 +56,25 @@ def execute(arguments: argparse.Namespace) -> int:
         print("Turing has no bfloat16 arithmetic, so those rows run in float16", file=sys.stderr)
         workloads = [workload.in_float16() for workload in workloads]
     peers = _chosen_peers(arguments.peers, device.kind)
-    rounds = arguments.rounds or (QUICK_ROUNDS if arguments.quick else ROUNDS)
-    report = Report(device, peers, rounds, arguments.behind_addition)
+    is_brief = arguments.quick or all(workload.is_traffic for workload in workloads)
+    rounds = arguments.rounds or (QUICK_ROUNDS if is_brief else ROUNDS)
+    report = Report(device, peers, rounds, arguments.behind_addition, arguments.seed)
     report.print_heading(workloads)
     try:
         for index, workload in enumerate(workloads):
             report.print_progress(index, workloads)
             report.add(measure_row(workload, device, peers, rounds, arguments.behind_addition))
+            if not device.works():
+                left = " ".join(later.name for later in workloads[index + 1 :]) or "none"
+                print(f"{workload.name} left the GPU unusable to this process; rows not run: {left}", file=sys.stderr)
+                return FAILED
             device.release()
         report.host_times = measure_host_time(device)
     finally:  # what was measured before an interruption or a fault is kept
         report.print_summary()
         if report.rows:
             write_files(_outputs(report, arguments), force=arguments.force)
-    ours = [row.outcomes[name] for row in report.rows for name in (HEEDFUL, PLAIN) if name in row.outcomes]
+    ours = [row.outcomes[name] for row in report.rows for name in OURS if name in row.outcomes]
     return PASSED if all(outcome.correct for outcome in ours) else FAILED
 
 
@@ -95,20 +107,28 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def _chosen_rows(arguments: argparse.Namespace, device: str) -> list[Workload]:
-    workloads = load_workloads(device)
-    names = [workload.name for workload in workloads]
-    matches = {pattern: fnmatch.filter(names, pattern) for pattern in arguments.rows}
-    for pattern, matched in matches.items():
-        if not matched:
-            raise UsageError(f"no row for {device} matches {pattern!r}; the rows are {', '.join(names)}")
-    if matches:
-        workloads = [workload for workload in workloads if any(workload.name in found for found in matches.values())]
+    if arguments.traffic and device != "cuda":
+        raise UsageError("--traffic: its rows are sized for a GPU, and the device is the CPU")
+    workloads = draw_traffic(arguments.seed) if device == "cuda" else []
+    workloads += [] if arguments.traffic else load_workloads(device)
+    for pattern in arguments.rows:
+        if not any(_matches(workload, pattern) for workload in workloads):
+            names = ", ".join(workload.name for workload in workloads)
+            raise UsageError(f"no row for {device} matches {pattern!r}; the rows are {names}")
+    if arguments.rows:
+        workloads = [row for row in workloads if any(_matches(row, pattern) for pattern in arguments.rows)]
     elif arguments.quick and not arguments.kind:
         workloads = [workload for workload in workloads if workload.quick]
     workloads = [workload for workload in workloads if workload.kind in (arguments.kind or KINDS)]
     if not workloads:
         raise UsageError(f"none of the named rows is of kind {' or '.join(arguments.kind)}")
     return [workload.enlarged(arguments.batch_times, arguments.length_times) for workload in workloads]
+
+
+def _matches(workload: Workload, pattern: str) -> bool:
+    """A row of traffic also goes by the start of its name, such as its family, or its family and index."""
+    name = workload.name
+    return fnmatch.fnmatch(name, pattern) or (workload.is_traffic and fnmatch.fnmatch(name, f"{pattern}-*"))
 
 
 def _chosen_peers(names: str | None, device: str) -> list[Peer]:

@@ -9,9 +9,10 @@ from dataclasses import asdict
 from typing import Any
 
 import heedful
-from heedful._measure.benchmark import HEEDFUL, PLAIN, Outcome, Row, summarise
+from heedful._measure.benchmark import HEEDFUL, PLAIN, UNPLANNED, Outcome, Row
 from heedful._measure.device import Device
 from heedful._measure.peers import Peer
+from heedful._measure.summaries import Ratios, by_family, by_kind_and_peer
 from heedful._measure.workload import Workload
 from heedful.cli.common import describe, format_rate, microseconds
 
@@ -20,20 +21,26 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 class Report:
-    def __init__(self, device: Device, peers: Sequence[Peer], rounds: int, behind_addition: bool) -> None:
+    def __init__(self, device: Device, peers: Sequence[Peer], rounds: int, behind_addition: bool, seed: int) -> None:
         self.rows: list[Row] = []
         self.host_times: dict[str, Outcome] = {}
-        self._device, self._peers, self._rounds = device, peers, rounds
-        self._behind_addition = behind_addition
+        self._library, self._peers, self._rounds = device.library, peers, rounds
+        self._device = device.info  # A GPU may not answer after a fault.
+        self._behind_addition, self._seed = behind_addition, seed
         self._rivals = {peer.name: peer.title for peer in peers}
-        self._heading = f"heedful {heedful.__version__} on {describe(device.info)}"
+        self._heading = f"heedful {heedful.__version__} on {describe(self._device)}"
         self._name_width = 0
 
     def print_heading(self, workloads: Sequence[Workload]) -> None:
+        has_traffic = any(workload.is_traffic for workload in workloads)
+        if has_traffic:
+            self._rivals[UNPLANNED] = "without a plan"
         if any(workload.plain for workload in workloads):
             self._rivals[PLAIN] = "plain row"
         self._name_width = max(len(workload.name) for workload in workloads) + 1
-        print(f"{self._heading}; {self._device.library}")
+        print(f"{self._heading}; {self._library}")
+        if has_traffic:
+            print(f"Traffic of seed {self._seed}. Its times include a small addition before each call.")
         ratios = " A ratio is heedful's speed over that column's." if self._rivals else ""
         timed = "addition and call" if self._behind_addition else "call"
         print(f"Microseconds per {timed}, median of {self._rounds}; relative error against FP64.{ratios}\n")
@@ -59,12 +66,10 @@ class Report:
     def print_summary(self) -> None:
         _clear_progress()
         print()
-        for summary in summarise(self.rows, self._peers):
-            print(
-                f"{summary.kind} against {self._rivals[summary.peer]}: geometric mean {summary.geometric_mean:.3f}x "
-                f"over {summary.rows} row{'s' * (summary.rows != 1)}, "
-                f"least {summary.worst_ratio:.2f}x ({summary.worst_row})"
-            )
+        for family, ratios in by_family(self.rows):
+            print(f"{family} against the best peer of each row: {_describe_ratios(ratios)}")
+        for kind, peer, ratios in by_kind_and_peer(self.rows, self._peers):
+            print(f"{kind} rows against {self._rivals[peer]}: {_describe_ratios(ratios)}")
         for name, outcome in self.host_times.items():
             cost = f"refused: {outcome.refusal}" if outcome.refusal else f"{microseconds(outcome.seconds)} us"
             print(f"host time of one Python call, {name}: {cost}")
@@ -74,12 +79,18 @@ class Report:
     def as_json(self) -> bytes:
         results = {
             "heedful": heedful.__version__,
-            "device": self._device.info._asdict(),
-            "library": self._device.library,
+            "device": self._device._asdict(),
+            "library": self._library,
             "rounds": self._rounds,
             "behind_addition": self._behind_addition,
+            "seed": self._seed,
+            "peers": {peer.name: peer.title for peer in self._peers},
             "rows": [_row_fields(row) for row in self.rows],
-            "summaries": [summary._asdict() for summary in summarise(self.rows, self._peers)],
+            "families": [{"family": family, **ratios._asdict()} for family, ratios in by_family(self.rows)],
+            "summaries": [
+                {"kind": kind, "peer": peer, **ratios._asdict()}
+                for kind, peer, ratios in by_kind_and_peer(self.rows, self._peers)
+            ],
             "host_microseconds": {name: _finite(outcome.seconds * 1e6) for name, outcome in self.host_times.items()},
         }
         return (json.dumps(results, indent=1) + "\n").encode()
@@ -104,6 +115,13 @@ class Report:
 def _clear_progress() -> None:
     if sys.stdout.isatty():
         print(CLEAR_LINE, end="")
+
+
+def _describe_ratios(ratios: Ratios) -> str:
+    return (
+        f"geometric mean {ratios.geometric_mean:.3f}x over {ratios.rows} row{'s' * (ratios.rows != 1)}, "
+        f"least {ratios.worst_ratio:.2f}x ({ratios.worst_row})"
+    )
 
 
 def _rival_cell(row: Row, name: str) -> str:
@@ -131,4 +149,12 @@ def _row_fields(row: Row) -> dict[str, Any]:
         contenders[name] = {"microseconds": outcome.seconds * 1e6, "rate": rate, "unit": unit}
         contenders[name] |= {"error": _finite(outcome.error), "correct": outcome.correct, "ratio": row.ratio(name)}
     fields = asdict(workload) | {"plain": workload.plain and workload.plain.name}
-    return {"name": workload.name, "workload": fields, "kernel": row.kernel, "contenders": contenders}
+    return {
+        "name": workload.name,
+        "workload": fields,
+        "kernel": row.kernel,
+        "behind_addition": row.behind_addition,
+        "contenders": contenders,
+        "best_peer": row.best_peer,
+        "ratio_to_best": row.ratio_to_best,
+    }

@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import statistics
@@ -9,44 +8,28 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from bench_runner import CPU, make_runner
 from heedful._measure import timing
 from heedful._measure.case import random_case
 from heedful._measure.device import NumPyCpu
 from heedful._measure.peers import Peer
+from heedful._measure.traffic import draw_traffic
 from heedful._measure.workload import Workload, load_workloads
 from heedful.cli import bench
 from heedful.cli.output_files import write_files
 
-CPU = ("--device", "cpu")
-
-
-def shrunk(workload):
-    sequences = [[min(count, 2), min(len_q, 24), min(len_k, 24)] for count, len_q, len_k in workload.sequences]
-    window = workload.window_left and 7
-    return replace(workload, sequences=sequences, window_left=window, plain=workload.plain and shrunk(workload.plain))
-
 
 @pytest.fixture
 def small_bench(command, monkeypatch, tmp_path):
-    """Runs the benchmark on small versions of its rows, and returns its JSON too."""
-    monkeypatch.setattr(bench, "load_workloads", lambda table: list(map(shrunk, load_workloads(table))))
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
-    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(timing, "MAX_COPIES", 2)
-    monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
-
-    def run(*words):
-        code, out, err = command("bench", "--rounds", 2, "--json", tmp_path / "results.json", *words)
-        return code, out + err, json.loads((tmp_path / "results.json").read_text())
-
-    return run
+    return make_runner(command, monkeypatch, tmp_path)
 
 
 def test_every_row_runs_and_is_right(small_bench, backend):
     code, text, results = small_bench("--device", backend.device.type)
     assert code == 0, text
     assert "WRONG" not in text
-    assert [row["name"] for row in results["rows"]] == [row.name for row in load_workloads(backend.device.type)]
+    rows = (draw_traffic(1) if backend.device.type == "cuda" else []) + load_workloads(backend.device.type)
+    assert [row["name"] for row in results["rows"]] == [row.name for row in rows]
     assert all(row["kernel"].startswith(backend.name) for row in results["rows"])
     assert all(microseconds > 0 for microseconds in results["host_microseconds"].values())
 
@@ -78,7 +61,9 @@ def test_rows_can_be_enlarged(small_bench):
 def test_every_contender_can_be_timed_behind_an_addition(small_bench, monkeypatch, behind):
     events = []
     monkeypatch.setattr(timing, "operator", SimpleNamespace(add=lambda *_: events.append("addition")))
-    monkeypatch.setattr(timing, "make_timer", lambda _, calls: lambda: (events.append("timed"), calls[0](), 1.0)[-1])
+    monkeypatch.setattr(
+        timing, "make_timer", lambda _, calls, __: lambda: (events.append("timed"), calls[0](), 1.0)[-1]
+    )
     code, text, results = small_bench("llama-1k", *CPU, *["--behind-addition"] * behind)
     assert code == 0, text
     assert events[events.index("timed") :] == (["timed", "addition"] if behind else ["timed"]) * 4
@@ -108,7 +93,8 @@ def test_a_wrong_result_gets_no_ratio(small_bench, corrupt_attention, factor):
 
 
 def test_a_wrong_peer_is_left_out_of_the_means(small_bench, monkeypatch):
-    monkeypatch.setattr(bench, "PEERS", [Peer("echo", "Echo", "cpu", "numpy", lambda _, case: lambda: case.tensors.q)])
+    echo = Peer("echo", "Echo", "cpu", "numpy", lambda _, copies: [lambda: copies[0].tensors.q])
+    monkeypatch.setattr(bench, "PEERS", [echo])
     code, text, results = small_bench("llama-1k", *CPU)
     assert code == 0
     assert "Echo is WRONG: llama-1k" in text
@@ -205,6 +191,7 @@ def test_force_writes_through_links_and_into_pipes(tmp_path):
     [
         (["llama-9k"], "no row for cpu matches 'llama-9k'"),
         (["llama-1k", "--kind", "decode"], "none of the named rows"),
+        (["--traffic"], "sized for a GPU"),
         (["--peers", "cudnn"], "some of sdpa"),
         (["--rounds", "0"], "a whole number from 1"),
         (["--length-times", "0.5"], "a whole number from 1"),
@@ -257,7 +244,7 @@ def test_an_mla_cache_is_counted_and_copied_once():
     assert not any(map(np.shares_memory, case.tensors, copy))
 
 
-@pytest.mark.parametrize(("kind", "rests"), [("cuda", [timing.REST_SECONDS]), ("cpu", [])])
+@pytest.mark.parametrize(("kind", "rests"), [("cuda", [timing.PACE.rest_seconds]), ("cpu", [])])
 def test_a_gpu_rests_and_a_cpu_warms_up(monkeypatch, kind, rests):
     slept, ran = [], []
     monkeypatch.setattr(timing.time, "sleep", slept.append)
