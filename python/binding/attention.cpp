@@ -23,13 +23,15 @@ Role role_of_keys(Arguments<kAttention> in) {
 
 class AttentionCall : public PlannedCall<AttentionAbi> {
  public:
-  explicit AttentionCall(Arguments<kAttention> in) : PlannedCall(in["q"], &Args::q, in) {
+  AttentionCall(Arguments<kAttention> in, Placeholders placeholders)
+      : PlannedCall(in["q"], &Args::q, in, placeholders) {
     const Role keys = role_of_keys(in);
     call_.require(in["k"], keys, args_.k);
     call_.require(in["v"], keys, args_.v);
     heedful_tensor like = args_.q;
     if (like.rank > 0 && args_.v.rank > 0) like.shape[like.rank - 1] = args_.v.shape[args_.v.rank - 1];
     read_outputs(like);
+    call_.follow_leader(args_.out);
     read_options(masking_, scoring_, scales_);
     args_.masking = &masking_;
     args_.scoring = &scoring_;
@@ -47,8 +49,8 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
 
 }  // namespace
 
-Object attention(Arguments<kAttention> in) { return AttentionCall(in).attend(); }
-Object explain(Arguments<kAttention> in) { return AttentionCall(in).explain(); }
-Object update_plan(Arguments<kAttention> in) { return AttentionCall(in).update_plan(); }
+Object attention(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kRefused).attend(); }
+Object explain(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kTaken).explain(); }
+Object update_plan(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kTaken).update_plan(); }
 
 }  // namespace heedful::python

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "binding/machine.hpp"
+#include "binding/stand_ins.hpp"
 #include "core/tensor.hpp"
 
 namespace heedful::python {
@@ -39,6 +40,19 @@ bool is_contiguous(const heedful_tensor& tensor) {
   return true;
 }
 
+// Goes between [batch, heads, len, dim] and [batch, len, heads, dim].
+heedful_tensor transposed(heedful_tensor tensor) {
+  std::swap(tensor.shape[1], tensor.shape[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
+  return tensor;
+}
+
+Object transposed(const Object& array) { return call_method(array.get(), "transpose", "ii", 1, 2); }
+
+bool same_shape_and_type(const heedful_tensor& a, const heedful_tensor& b) {
+  return a.dtype == b.dtype && std::ranges::equal(shape_of(a), shape_of(b));
+}
+
 void require_writable(const char* name, const Framework& framework, const ArrayView& view) {
   if (view.writable) return;
   raise(PyExc_ValueError, name, ": this call writes to it, but ",
@@ -58,9 +72,12 @@ std::string without(std::string text, std::string_view part) {
 
 }  // namespace
 
-Call::Call(Argument leader, Role role, heedful_tensor& slot, Argument backend) : leader_(&slot) {
+Call::Call(Argument leader, Role role, heedful_tensor& slot, Argument backend, Placeholders placeholders)
+    : leader_(&slot), placeholders_(placeholders) {
   operands_.reserve(kUsualOperands);
-  framework_ = &framework_of(leader, kArrays);
+  PyObject* array = array_of_heads_first(leader.value);
+  if (array == nullptr && placeholders == Placeholders::kTaken) array = array_of_placeholder(leader.value);
+  framework_ = &framework_of({leader.name, array == nullptr ? leader.value : array}, kArrays);
   framework_->refuse_tracing(leader.name);
   require(leader, role, slot);
   execution_.backend = to_optional_text(backend);
@@ -104,6 +121,25 @@ void Call::record_callers(Argument array, Role role, const Framework& framework,
   record_own(array.name, call_method(array.value, "resolve_neg", nullptr), framework, slot);
 }
 
+void Call::record_heads_first(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
+  record_array(array, role, slot, types);
+  if (slot.rank != 4)
+    raise(PyExc_ValueError, array.name, ": got ", slot.rank, " axes; expected [batch, heads, len, dim]");
+  slot = transposed(slot);
+  operands_.back().heads_first = true;
+}
+
+// Its rows are padded as a copy's would be, so the library finds no fault with its layout.
+void Call::record_placeholder(Argument placeholder, PyObject* like, heedful_tensor& slot) {
+  const Argument model{placeholder.name, like};
+  const Framework& framework = framework_of(model, kArrays);
+  slot = read_placeholder(placeholder);
+  slot.device = framework.view(model).tensor.device;
+  // The library refuses any other size by the shape, and padding it could overflow.
+  if (slot.rank > 0 && slot.shape[slot.rank - 1] <= core::kMaxTokens) set_dense_strides(slot, padded_width(slot));
+  operands_.push_back({placeholder.name, Role::kCache, &slot, &framework, Object::share(like)});
+}
+
 void Call::note_gradients(const Framework& framework, PyObject* array) {
   if (framework.requires_grad(array)) requiring_grad_.push_back(Object::share(array));
 }
@@ -123,6 +159,16 @@ void Call::tell_autograd(const char* function) const {
 }
 
 void Call::require(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
+  if (PyObject* inner = array_of_heads_first(array.value)) {
+    record_heads_first({array.name, inner}, role, slot, types);
+  } else if (PyObject* like = placeholders_ == Placeholders::kTaken ? array_of_placeholder(array.value) : nullptr) {
+    record_placeholder(array, like, slot);
+  } else {
+    record_array(array, role, slot, types);
+  }
+}
+
+void Call::record_array(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
   const Framework& framework = framework_of(array, kArrays);
   const ArrayView view = framework.view(array);
   if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) raise_wrong_dtype(array, types);
@@ -190,17 +236,38 @@ void Call::add_output(Argument array, heedful_dtype dtype, std::span<const int64
   operands_.push_back({array.name, Role::kResult, &slot, framework_, Object(), true});
 }
 
-void Call::allocate(Operand& result) {
-  const heedful_tensor& description = *result.slot;
-  const bool like_leader = !operands_.front().padded && description.dtype == leader_->dtype &&
-                           std::ranges::equal(shape_of(description), shape_of(*leader_)) && is_contiguous(*leader_);
-  result.array = like_leader ? framework_->empty_like(like()) : framework_->empty(like(), description);
-  result.slot->data = framework_->view({result.name, result.array.get()}).tensor.data;
+void Call::follow_leader(heedful_tensor& output) {
+  if (!operands_.front().heads_first) return;
+  Operand& result = *std::ranges::find(operands_, &output, &Operand::slot);
+  if (result.role != Role::kResult) return;
+  result.heads_first = true;
+  if (!is_contiguous(transposed(*leader_))) return;
+  heedful_tensor stored = transposed(output);
+  set_dense_strides(stored, stored.shape[3]);
+  output = transposed(stored);
+}
+
+// empty_like, which is the cheapest way to allocate, keeps the strides of a tensor that has no gaps.
+Object Call::new_heads_first(const heedful_tensor& description) const {
+  const bool gapless = is_contiguous(*leader_) || is_contiguous(transposed(*leader_));
+  if (!operands_.front().padded && same_shape_and_type(description, *leader_) && gapless) {
+    return framework_->empty_like(like());
+  }
+  const heedful_tensor stored = transposed(description);
+  return is_contiguous(stored) ? framework_->empty(like(), stored) : transposed(framework_->empty(like(), description));
+}
+
+Object Call::new_contiguous(const heedful_tensor& description) const {
+  const bool like_leader =
+      !operands_.front().padded && same_shape_and_type(description, *leader_) && is_contiguous(*leader_);
+  return like_leader ? framework_->empty_like(like()) : framework_->empty(like(), description);
 }
 
 void Call::allocate_results() {
   for (Operand& operand : operands_) {
-    if (operand.role == Role::kResult) allocate(operand);
+    if (operand.role != Role::kResult) continue;
+    operand.array = operand.heads_first ? new_heads_first(*operand.slot) : new_contiguous(*operand.slot);
+    operand.slot->data = framework_->view({operand.name, operand.array.get()}).tensor.data;
   }
 }
 
@@ -275,6 +342,7 @@ void Call::cure_layout(Operand& operand, std::string_view complaint) {
   operand.ours = true;
   set_dense_strides(slot, width);
   warn_of_copy(operand.name, "its rows are strided or misaligned");
+  if (std::exchange(operand.heads_first, false)) operand.array = transposed(operand.array);
   operand.array = call_method(operand.framework->adapter(), "padded_copy", "OL", operand.array.get(),
                               static_cast<long long>(width));
   slot.data = operand.framework->view({operand.name, operand.array.get()}).tensor.data;

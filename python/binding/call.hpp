@@ -22,11 +22,15 @@ enum class Role : uint8_t {
   kResult,   // allocated by the call
 };
 
+// Only a call that computes nothing takes a heedful.Placeholder for an array.
+enum class Placeholders : uint8_t { kRefused, kTaken };
+
 // Functions that take a `slot` fill it, or leave it absent for None. Slots must stay in place during the call.
 class Call {
  public:
   // The leading array decides the device, the stream and the type of the results.
-  Call(Argument leader, Role role, heedful_tensor& slot, Argument backend);
+  Call(Argument leader, Role role, heedful_tensor& slot, Argument backend,
+       Placeholders placeholders = Placeholders::kRefused);
 
   // `types` is the advice for a type that the C ABI cannot name. The library judges the others.
   void add(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes) {
@@ -40,6 +44,8 @@ class Call {
   heedful_optional_real read_real(Argument number);
   // Takes the caller's array or, for None, describes a contiguous one that has no memory until allocate_results.
   void add_output(Argument array, heedful_dtype dtype, std::span<const int64_t> shape, heedful_tensor& slot);
+  // Gives a new output the form of the leader, if that came as a HeadsFirst.
+  void follow_leader(heedful_tensor& output);
   void allocate_results();
   // The array behind an output.
   Object result(const heedful_tensor& slot) const;
@@ -88,8 +94,9 @@ class Call {
     heedful_tensor* slot;
     const Framework* framework;
     Object array;
-    bool ours = false;    // made by this call
-    bool padded = false;  // the array's last axis is longer than the slot's
+    bool ours = false;         // made by this call
+    bool padded = false;       // the array's last axis is longer than the slot's
+    bool heads_first = false;  // the array's two middle axes are in the other order than the slot's
   };
 
   // If Python's handler for the signal raises nothing, attention starts again, which changes none of its results.
@@ -113,12 +120,16 @@ class Call {
   void record(Operand operand, const ArrayView& view);
   void record_callers(Argument array, Role role, const Framework& framework, const ArrayView& view,
                       heedful_tensor& slot);
+  void record_array(Argument array, Role role, heedful_tensor& slot, std::string_view types);
+  void record_heads_first(Argument array, Role role, heedful_tensor& slot, std::string_view types);
+  void record_placeholder(Argument placeholder, PyObject* like, heedful_tensor& slot);
   void record_own(const char* name, Object array, const Framework& framework, heedful_tensor& slot);
   void read_indices(Argument indices, heedful_tensor& slot);
   void note_gradients(const Framework& framework, PyObject* array);
   void tell_autograd(const char* function) const;
   void warn_of_copy(const char* name, const char* reason);
-  void allocate(Operand& result);
+  Object new_heads_first(const heedful_tensor& description) const;
+  Object new_contiguous(const heedful_tensor& description) const;
   bool succeeded(heedful_status status);
   void cure_layout(Operand& operand, std::string_view complaint);
   void prepare_launch();
@@ -131,6 +142,7 @@ class Call {
   Scratch workspace_;
   heedful_execution execution_ = versioned<heedful_execution>();
   std::string_view omitted_prefix_;
+  Placeholders placeholders_;
   bool warned_ = false;
   bool interruptible_ = false;
 };

@@ -16,7 +16,8 @@ struct MlaAbi {
 
 class MlaCall : public PlannedCall<MlaAbi> {
  public:
-  explicit MlaCall(Arguments<kMla> in) : PlannedCall(in["q_latent"], &Args::q_latent, in) {
+  MlaCall(Arguments<kMla> in, Placeholders placeholders)
+      : PlannedCall(in["q_latent"], &Args::q_latent, in, placeholders) {
     const bool appends = given(in["append"]);
     const Role cache = appends ? Role::kWritten : Role::kCache;
     call_.require(in["q_rope"], Role::kInput, args_.q_rope);
@@ -34,8 +35,8 @@ class MlaCall : public PlannedCall<MlaAbi> {
 
 }  // namespace
 
-Object mla_decode(Arguments<kMla> in) { return MlaCall(in).attend(); }
-Object explain_mla(Arguments<kMla> in) { return MlaCall(in).explain(); }
-Object update_mla_plan(Arguments<kMla> in) { return MlaCall(in).update_plan(); }
+Object mla_decode(Arguments<kMla> in) { return MlaCall(in, Placeholders::kRefused).attend(); }
+Object explain_mla(Arguments<kMla> in) { return MlaCall(in, Placeholders::kTaken).explain(); }
+Object update_mla_plan(Arguments<kMla> in) { return MlaCall(in, Placeholders::kTaken).update_plan(); }
 
 }  // namespace heedful::python

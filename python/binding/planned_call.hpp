@@ -67,8 +67,8 @@ class PlannedCall {
   using Args = typename Abi::Args;
 
   // The queries go to `slot`.
-  PlannedCall(Argument queries, heedful_tensor Args::* slot, Arguments<Abi::kOperation> in)
-      : call_(queries, Role::kInput, args_.*slot, in["backend"]), in_(in), queries_(args_.*slot) {}
+  PlannedCall(Argument queries, heedful_tensor Args::* slot, Arguments<Abi::kOperation> in, Placeholders placeholders)
+      : call_(queries, Role::kInput, args_.*slot, in["backend"], placeholders), in_(in), queries_(args_.*slot) {}
 
   // `like` has the output's shape and the queries' type.
   void read_outputs(const heedful_tensor& like) {

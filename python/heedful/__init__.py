@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from heedful import _native
 from heedful._attention import attention, explain, plan
+from heedful._frameworks.stand_ins import Placeholder
 from heedful._machine import BackendInfo, DeviceInfo, backends, check_errors, devices, set_cpu_threads
 from heedful._mla import explain_mla, mla_decode, plan_mla
 from heedful._packed import Packed, attention_packed, pack_kv, pack_q
@@ -17,6 +18,7 @@ __all__ = [
     "DeviceInfo",
     "Explanation",
     "Packed",
+    "Placeholder",
     "Plan",
     "Rotary",
     "append_kv",

@@ -102,19 +102,20 @@ def attention(
     )  # fmt: skip
 
 
-_ORDER = ArgumentOrder(attention)
+ORDER = ArgumentOrder(attention)
 
 
 @with_parameters_of(attention)
 def explain(q: Array, k: Array, v: Array, **options: Any) -> Explanation:
     """Which kernel `attention` would run on these arguments. If none can, raises what `attention` would raise."""
-    return Explanation(*_native.explain(*_ORDER.arrange((q, k, v), options)))
+    return Explanation(*_native.explain(*ORDER.arrange((q, k, v), options)))
 
 
 @with_parameters_of(attention)
 def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
     """Plans one step from `attention`'s arguments for any one layer.
 
-    It reads the shapes, types, lengths and mask rules, and keeps the arguments for `Plan.update`.
+    It reads the shapes, types, lengths and mask rules, and keeps the arguments for `Plan.update`. Only index data is
+    read, so a `Placeholder` may stand for any other array.
     """
-    return Plan(_native.update_plan, _ORDER, (q, k, v), options)
+    return Plan(_native.update_plan, ORDER, (q, k, v), options)

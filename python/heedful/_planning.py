@@ -30,12 +30,17 @@ class ArgumentOrder:
 
     def __init__(self, operation: Callable[..., Any]) -> None:
         self._name = operation.__name__
+        parameters = inspect.signature(operation).parameters
+        self.tensor_names = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
         # A required option that is left out goes as None, which the library refuses by name.
         self._defaults = {
             name: None if parameter.default is parameter.empty else parameter.default
-            for name, parameter in inspect.signature(operation).parameters.items()
+            for name, parameter in parameters.items()
             if parameter.kind is parameter.KEYWORD_ONLY
         }
+
+    def defaults_after(self, name: str) -> tuple[Any, ...]:
+        return tuple(self._defaults.values())[list(self._defaults).index(name) + 1 :]
 
     def arrange(self, tensors: tuple[Array, ...], options: dict[str, Any]) -> tuple[Any, ...]:
         for name in options.keys() - self._defaults.keys():
@@ -60,14 +65,21 @@ class Plan:
     def __init__(
         self, fill: Callable[..., None], order: ArgumentOrder, tensors: tuple[Array, ...], options: dict[str, Any]
     ) -> None:
-        if options.get("plan") is not None:
-            raise ValueError("plan: a new plan is made from no other; to refill a plan, call its update()")
-        self._fill, self._order, self._tensors, self._options = fill, order, tensors, options
+        self._fill, self._order, self._tensors = fill, order, tensors
+        self._options: dict[str, Any] = {}
         # The extension sets both.
         self._memory: Array | None = None
         self._state: bytes | None = None
-        self.update()
+        self.update(**options)
 
-    def update(self) -> None:
-        """Refills the plan in place from what its index arrays hold now. This can be captured in a CUDA graph."""
-        self._fill(*self._order.arrange(self._tensors, self._options | {"plan": self}))
+    def update(self, **changes: Any) -> None:
+        """Refills the plan in place from what its index arrays hold now. This can be captured in a CUDA graph.
+
+        `changes` replace the plan's arguments of those names from now on. Its memory neither moves nor grows.
+        """
+        if changes.get("plan") is not None:
+            raise ValueError("plan: a plan is made from no other; to refill a plan, call its update()")
+        tensors = tuple(map(changes.pop, self._order.tensor_names, self._tensors))
+        options = self._options | changes
+        self._fill(*self._order.arrange(tensors, options | {"plan": self}))
+        self._tensors, self._options = tensors, options
