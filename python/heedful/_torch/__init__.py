@@ -13,12 +13,17 @@ from heedful._native import GPU_ROW_ALIGNMENT
 from heedful._torch import traced
 
 _warned: set[str] = set()
+_is_compiling = torch.compiler.is_compiling
+
+
+def is_watched() -> bool:
+    """Whether PyTorch is tracing or intercepting operations, and so must see each call as an op."""
+    return bool(_is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing())
 
 
 def api() -> Any:
     """heedful's functions: as custom ops while PyTorch watches, and otherwise without the cost of its dispatcher."""
-    watched = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
-    return traced if watched else heedful
+    return traced if is_watched() else heedful
 
 
 def call_renaming(function: Callable[..., Any], names: dict[str, str], /, *operands: Any, **options: Any) -> Any:
@@ -57,8 +62,10 @@ def readable(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """Keys or values in a layout that heedful reads. Given lengths, it takes them for a cache and copies nothing."""
     step = GPU_ROW_ALIGNMENT // tensor.element_size() if tensor.is_cuda else 1
     *strides, last = tensor.stride()
-    offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset()  # which it cannot trace
-    if last == 1 and (step == 1 or all(each % step == 0 for each in (offset, *strides))):
+    excess = 0 if _is_compiling() else tensor.storage_offset() % step  # torch.compile cannot trace the offset.
+    for stride in strides:
+        excess += stride % step
+    if last == 1 and excess == 0:
         return tensor
     warn_once(f"{name}: its rows are strided or misaligned (heedful copied it, which costs time)")
     dim = tensor.shape[-1]
@@ -70,8 +77,14 @@ def refuse_dropout(probability: float, name: str) -> None:
         raise ValueError(f"{name}: got {probability}, but heedful has no dropout; pass 0, as a model does after eval()")
 
 
-def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """An input of attention in the type that `torch.autocast` would give it."""
+def autocast(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The inputs of attention in the types that `torch.autocast` would give them."""
+    if _is_compiling() or torch._C._is_any_autocast_enabled():
+        return _autocast(query), _autocast(key), _autocast(value)
+    return query, key, value
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cpu or tensor.is_cuda) or not torch.is_autocast_enabled(tensor.device.type):
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64

@@ -10,15 +10,16 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 import heedful
-from heedful._frameworks.torch_gradients import has_tangent, needs_gradients
+from heedful._frameworks.torch_gradients import has_tangent
 from heedful._native import LARGEST_DIM, LARGEST_PACKED_DIM
-from heedful._torch import api, autocast, number, sdpa_op, warn_once
+from heedful._torch import api, autocast, direct_sdpa, number, sdpa_name, sdpa_op, warn_once
+from heedful._torch.sdpa_name import PYTORCH_SDPA
 
-_PYTORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # its name in torch.nn.functional may be reassigned
 _TURING = 75
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # torch.export traces with the last
 
-_replaced = _PYTORCH_SDPA  # what restore_sdpa puts back
+_replaced = PYTORCH_SDPA  # what restore_sdpa puts back
 
 
 def scaled_dot_product_attention(
@@ -38,7 +39,7 @@ def scaled_dot_product_attention(
     """
     if _stands_in() and any(isinstance(mode, Route) for mode in _get_current_function_mode_stack()):
         # A route has options of its own, and sees only PyTorch's function.
-        return _PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return attend("fp32", query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
@@ -49,33 +50,19 @@ def replace_sdpa() -> None:
     """
     global _replaced
     if not _stands_in():
-        _replaced = torch.nn.functional.scaled_dot_product_attention
-        torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
-    _keep_causal_bias_working()
+        _replaced = sdpa_name.current()
+        sdpa_name.assign(scaled_dot_product_attention)
+    sdpa_name.keep_causal_bias_working()
 
 
 def restore_sdpa() -> None:
     """Undoes `replace_sdpa`."""
     if _stands_in():
-        torch.nn.functional.scaled_dot_product_attention = _replaced
+        sdpa_name.assign(_replaced)
 
 
 def _stands_in() -> bool:
-    return torch.nn.functional.scaled_dot_product_attention is scaled_dot_product_attention
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _keep_causal_bias_working() -> None:
-    """`causal_lower_right` knows SDPA by its name, and any other function would read its uninitialised elements."""
-    handle = CausalBias.__torch_function__.__func__
-    if handle.__module__ == __name__:
-        return
-
-    def handle_either(kind: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = torch.nn.functional.scaled_dot_product_attention if function is _PYTORCH_SDPA else function
-        return handle(kind, named, types, args, kwargs)
-
-    CausalBias.__torch_function__ = classmethod(handle_either)
+    return sdpa_name.current() is scaled_dot_product_attention
 
 
 def route_sdpa(*, accumulate: Literal["fp32", "fp16"] = "fp32") -> "Route":
@@ -98,11 +85,9 @@ class Route(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, target: Callable[..., torch.Tensor]) -> None:
         super().__init__()
         self.target = target
-        self.used = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _PYTORCH_SDPA:
-            self.used = True
+        if function is PYTORCH_SDPA:
             function = self.target
         elif function is torch.nn.functional.multi_head_attention_forward and not _stands_in():
             warn_once("heedful cannot reach the attention inside torch.nn.MultiheadAttention, so PyTorch computes it")
@@ -125,21 +110,25 @@ def attend(
     training: bool | None = None,
 ) -> torch.Tensor:
     """`training` is the mode of the calling layer, if known. In evaluation, the backward pass raises."""
+    if dropout_p == 0:
+        out = direct_sdpa.attempt(query, key, value, attn_mask, is_causal, scale, enable_gqa, accumulate)
+        if out is not None:
+            return out
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name}: got {type(tensor).__name__}; expected a PyTorch tensor")
         if tensor.ndim < (3 if enable_gqa else 2):
             raise ValueError(f"{name}: got shape {list(tensor.shape)}; expected [..., heads, len, dim]")
-    query, key, value = autocast(query), autocast(key), autocast(value)
+    query, key, value = autocast(query, key, value)
     if accumulate == "fp16" and max(query.shape[-1], value.shape[-1]) > LARGEST_PACKED_DIM:
         accumulate = "fp32"  # the option allows FP16 sums, and one model may have heads of both kinds
     masks = [] if attn_mask is None else [attn_mask]
     lacking = lack(query, key, value, masks, dropout_p, enable_gqa, accumulate, training=bool(training))
     if lacking is not None:
         warn_once(f"heedful does not support {lacking}, so PyTorch computes such calls of scaled_dot_product_attention")
-        if isinstance(attn_mask, CausalBias) and torch.nn.functional.scaled_dot_product_attention is not _PYTORCH_SDPA:
-            _keep_causal_bias_working()
-        return _PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if isinstance(attn_mask, CausalBias) and torch.nn.functional.scaled_dot_product_attention is not PYTORCH_SDPA:
+            sdpa_name.keep_causal_bias_working()
+        return PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     scale = number(scale, "scale")
     # PyTorch's result follows the query's layout, and callers view() it accordingly.
@@ -165,22 +154,24 @@ def lack(
     """What this call needs that only PyTorch has."""
     if torch._C._are_functorch_transforms_active():
         return "vmap and the other transforms of torch.func"
+    trains = training and torch.is_grad_enabled()
     for tensor in (query, key, value, *others):
         if type(tensor) not in _PLAIN_TENSORS or tensor.is_nested:
             return "nested tensors or tensor subclasses"
         if has_tangent(tensor):
             return "gradients in forward mode"
-        if training and needs_gradients(tensor):
+        if trains and tensor.requires_grad:
             return "gradients for a layer in training mode"
     if dropout_p != 0:
         return "dropout"
-    if not (query.is_cpu or (query.is_cuda and _has_gpu_backend())):
+    dtype, on_gpu = query.dtype, query.is_cuda
+    if not (_has_gpu_backend() if on_gpu else query.is_cpu):
         return f"this {query.device.type} device"
-    if query.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        return f"{query.dtype} inputs"
-    if query.dtype == torch.float32 and query.is_cuda:
+    if dtype not in _TYPES:
+        return f"{dtype} inputs"
+    if on_gpu and dtype == torch.float32:
         return "FP32 on a GPU"
-    if query.is_cuda and query.dtype == torch.bfloat16 and accumulate == "fp32" and _is_turing(query.device.index):
+    if on_gpu and dtype == torch.bfloat16 and accumulate == "fp32" and _is_turing(query.get_device()):
         return "BF16 with FP32 sums on a Turing GPU"
     if not (0 < query.shape[-1] <= LARGEST_DIM and 0 < value.shape[-1] <= LARGEST_DIM):
         return f"head dims outside 1 to {LARGEST_DIM}"

@@ -8,8 +8,9 @@ import inspect
 from typing import Any, Literal
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 
-from heedful._torch import sdpa, warn_once
+from heedful._torch import sdpa, sdpa_name, warn_once
 
 _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
@@ -60,19 +61,39 @@ class _Routed(torch.nn.Module):  # type: ignore[misc]
 
     A wrapper of `forward` is lost when a cache or an offloading hook puts back the one that it found, and a pair of
     forward hooks would leave the route open after a KeyboardInterrupt.
+
+    A mode finds SDPA however it is called, but slows each of the layer's operations. So once a mode has seen the
+    processor call SDPA only by its name in `torch.nn.functional`, that name is redirected instead.
     """
 
     _heedful_accumulate: str | None
+    _heedful_calls_by_name: type | None = None  # the class of that processor
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._heedful_accumulate is None:
             return super().__call__(*args, **kwargs)
-        route = _LayerRoute(functools.partial(sdpa.attend, self._heedful_accumulate, training=self.training))
+        attend = functools.partial(sdpa.attend, self._heedful_accumulate, training=self.training)
+        processor = getattr(self, "processor", None)
+        may_redirect = not torch.compiler.is_compiling() and self._compiled_call_impl is None and _may_redirect()
+        if may_redirect and self._heedful_calls_by_name is type(processor):
+            by_name = _Counted(attend)
+            result = sdpa_name.call_with(by_name.call, super().__call__, args, kwargs)
+            if by_name.calls == 0:  # Only a mode can tell why.
+                self._heedful_calls_by_name = None
+            return result
+
+        by_name, routed = _Counted(sdpa_name.PYTORCH_SDPA), _Counted(attend)
+        route = _LayerRoute(routed.call)
         with route:
-            result = super().__call__(*args, **kwargs)
-        if route.read_weights and not route.used:
+            if may_redirect:
+                result = sdpa_name.call_with(by_name.call, super().__call__, args, kwargs)
+            else:
+                result = super().__call__(*args, **kwargs)
+        if may_redirect and by_name.calls == routed.calls > 0:
+            self._heedful_calls_by_name = type(processor)
+        if route.read_weights and routed.calls == 0:
             warn_once(
-                f"heedful is not used by {type(getattr(self, 'processor', self)).__name__}, which did not call"
+                f"heedful is not used by {type(self if processor is None else processor).__name__}, which did not call"
                 ' scaled_dot_product_attention; use the default processor and the attention back end "native"'
             )
         return result
@@ -90,6 +111,22 @@ def _routed_class(kind: type) -> type:
 
 def _new_routed(kind: type) -> Any:
     return object.__new__(_routed_class(kind))
+
+
+def _may_redirect() -> bool:
+    """Code that is compiled after a graph break needs the mode, and a user's function under the name must still run."""
+    compiler = set_eval_frame(None)  # Older PyTorch has no other way to read it.
+    set_eval_frame(compiler)
+    return compiler is None and sdpa_name.current() in (sdpa_name.PYTORCH_SDPA, sdpa.scaled_dot_product_attention)
+
+
+class _Counted:
+    def __init__(self, function: sdpa_name.Function) -> None:
+        self.function, self.calls = function, 0
+
+    def call(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.calls += 1
+        return self.function(*args, **kwargs)
 
 
 class _LayerRoute(sdpa.Route):

@@ -1,19 +1,28 @@
+import inspect
+
 import pytest
 
 import heedful
-from heedful import _torch
+from heedful import _native, _torch
+from heedful._torch import direct_sdpa
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The options of each call of `heedful.attention`, which still runs."""
+    """The options of each call of `heedful.attention`, or of its extension by SDPA. The calls still run."""
     seen, attention = [], heedful.attention
 
     def record(*qkv, **options):
         seen.append(options)
         return attention(*qkv, **options)
 
+    def record_by_position(*values):
+        out = _native.attention(*values)
+        seen.append(dict(zip(inspect.signature(attention).parameters, values, strict=True)))
+        return out
+
     monkeypatch.setattr(heedful, "attention", record)
+    monkeypatch.setattr(direct_sdpa, "attention", record_by_position)
     return seen
 
 

@@ -1,11 +1,15 @@
 """Small diffusion models with random weights give what their default attention gives."""
 
+import concurrent.futures
 import copy
 import pickle
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
+import heedful
 from expectations import assert_as_close_as_the_default, goes_to_pytorch
 from heedful.integrations.diffusers import disable, enable
 
@@ -184,6 +188,105 @@ def test_fp32_on_a_gpu_goes_to_pytorch(gpu_backend, calls):
     enable(model)
     with goes_to_pytorch(calls, "FP32 on a GPU"):
         assert torch.equal(run_flux(gpu_backend, model), default)
+
+
+class Probe(torch.nn.Module):
+    """Calls SDPA by its name, then `also`, and notes whether a mode was watching."""
+
+    def __init__(self, also=lambda x: None):
+        super().__init__()
+        self.also, self.watched = also, []
+
+    def forward(self, x):
+        self.watched.append(torch._C._len_torch_function_stack() > 0)
+        out = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        self.also(x)
+        return out
+
+
+def probe(steps, *also):
+    layer = Probe(*also)
+    enable(layer)
+    for _ in range(steps):
+        layer(torch.ones(1, 2, 3, 16))
+    return layer
+
+
+def test_only_the_first_call_pays_for_a_mode(calls):
+    assert probe(3).watched == [True, False, False]
+    assert len(calls) == 3
+    assert torch.nn.functional.scaled_dot_product_attention is pytorch_sdpa
+
+
+def test_an_earlier_reference_to_sdpa_keeps_the_mode(calls):
+    assert probe(3, lambda x: pytorch_sdpa(x, x, x)).watched == [True] * 3
+    assert len(calls) == 6
+
+
+def test_other_threads_keep_pytorchs_function(calls):
+    def attend(x):
+        attention, q = torch.nn.functional.scaled_dot_product_attention, x[:, :, :2]
+        torch.testing.assert_close(attention(q, x, x, causal_lower_right(2, 3)), q)
+
+    with concurrent.futures.ThreadPoolExecutor() as other:
+        assert probe(2, lambda x: other.submit(attend, x).result()).watched == [True, False]
+    assert len(calls) == 2
+
+
+def test_an_interrupt_leaves_pytorchs_function_in_place():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    layer = probe(1)
+    layer.also = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        layer(torch.ones(1, 2, 3, 16))
+    assert torch.nn.functional.scaled_dot_product_attention is pytorch_sdpa
+
+
+def test_sdpa_can_be_replaced_and_restored_while_a_layer_runs():
+    probe(2, lambda _: heedful.replace_sdpa())
+    assert torch.nn.functional.scaled_dot_product_attention is heedful.scaled_dot_product_attention
+    probe(2, lambda _: heedful.restore_sdpa())
+    assert torch.nn.functional.scaled_dot_product_attention is pytorch_sdpa
+
+
+def test_a_function_of_the_users_is_still_called(calls, monkeypatch):
+    def wrapper(*operands):
+        seen.append(len(calls))
+        return pytorch_sdpa(*operands)
+
+    layer, seen = probe(2), []
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", wrapper)
+    layer(torch.ones(1, 2, 3, 16))
+    assert (seen, len(calls)) == ([2], 3)
+
+
+def test_a_layer_can_be_compiled_after_it_has_run(calls):
+    layer, x = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=16), torch.ones(1, 5, 8)
+    enable(layer)
+    expected = layer(x)
+    layer.compile(fullgraph=True, backend="eager")
+    assert torch.equal(layer(x), expected)
+    assert len(calls) == 2
+
+
+def test_a_graph_may_break_inside_a_layer(calls):
+    layer = probe(1, lambda _: torch._dynamo.graph_break())
+    compiled = torch.compile(lambda x: layer(x + 1), backend="eager")
+    for _ in range(3):
+        compiled(torch.ones(1, 2, 3, 16))
+    assert len(calls) == 4
+    assert torch.nn.functional.scaled_dot_product_attention is pytorch_sdpa
+
+
+def test_a_processor_that_stops_calling_sdpa_is_reported():
+    layer, x = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=16), torch.ones(1, 5, 8)
+    enable(layer)
+    layer(x)
+    layer.set_processor(diffusers.models.attention_processor.AttnProcessor())
+    with pytest.warns(UserWarning, match="not used by AttnProcessor,"):
+        layer(x)
 
 
 def test_refusals():

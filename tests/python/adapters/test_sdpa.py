@@ -1,6 +1,7 @@
 """heedful.scaled_dot_product_attention means what PyTorch's does, and route_sdpa sends PyTorch's to it."""
 
 import concurrent.futures
+import inspect
 import subprocess
 import sys
 import threading
@@ -16,7 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import heedful
 from harness import BF16, FP32, accuracy
-from heedful._torch import sdpa
+from heedful import _torch
+from heedful._torch import direct_sdpa, sdpa
 
 pytestmark = pytest.mark.filterwarnings("error:heedful")
 
@@ -73,6 +75,43 @@ def test_the_result_has_the_layout_of_the_query(backend):
     assert heedful.scaled_dot_product_attention(x, x, x).is_contiguous()
     x = x.transpose(1, 2)
     assert heedful.scaled_dot_product_attention(x, x, x).transpose(1, 2).is_contiguous()
+
+
+QUERY_LAYOUTS = {
+    "contiguous": lambda x: x[0].contiguous(),
+    "heads innermost": lambda x: x[0].transpose(1, 2).contiguous().transpose(1, 2),
+    "gaps": lambda x: x[0, :, :, ::2],
+    "one query": lambda x: x[0, :, :, :1].contiguous(),
+    "expanded": lambda x: x[0, :1].expand(2, -1, -1, -1),
+    "copied": lambda x: x[0].mT.contiguous().mT,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*heedful copied")
+@pytest.mark.parametrize("dim_v", [64, 32])
+@pytest.mark.parametrize("layout", QUERY_LAYOUTS)
+def test_the_direct_path_gives_what_the_general_one_does(backend, monkeypatch, layout, dim_v):
+    random = backend.random()
+    x = random.normal(3, 2, 4, 10, 64, dtype=backend.half)
+    q, k, v = QUERY_LAYOUTS[layout](x), x[1, :, :2], x[2, :, :2, :, :dim_v]
+    if layout == "copied":
+        k = k.mT.contiguous().mT
+    call = q, k, v, random.normal(10, dtype=backend.half)
+    direct = direct_sdpa.attempt(*call, True, 0.1, True, "fp32")
+    monkeypatch.setattr(direct_sdpa, "attempt", lambda *_: None)
+    general = heedful.scaled_dot_product_attention(*call, 0.0, True, 0.1, True)
+    assert torch.equal(direct, general)
+    for axes in ((0, 1, 2, 3), (0, 2, 1, 3)):
+        assert direct.permute(axes).is_contiguous() == general.permute(axes).is_contiguous()
+
+
+def test_the_direct_path_passes_its_options_and_no_others(calls):
+    x, mask = torch.zeros(1, 2, 3, 16, dtype=BF16), torch.ones(3, 3, dtype=torch.bool)
+    direct_sdpa.attempt(x, x, x, mask, True, 0.5, False, "fp16")
+    defaults = inspect.signature(heedful.explain).parameters
+    (options,) = calls
+    changed = {name for name, value in options.items() if value is not defaults[name].default}
+    assert changed == {"q", "k", "v", "mask", "causal", "align", "scale", "accumulate"}
 
 
 def test_autocast(backend):
@@ -183,6 +222,10 @@ def test_what_else_goes_to_pytorch(cpu_backend):
     assert_goes_to_pytorch("head dims", wide, wide, wide)
     assert_goes_to_pytorch("subclasses", x[:, :, :4], x, x, causal_lower_right(4, 9))
     assert_goes_to_pytorch("numbers of heads", x, x[:, :2], x[:, :1], enable_gqa=True)
+    nested = torch.nested.nested_tensor([x[0, :, :4], x[0]])
+    _torch._warned.clear()
+    with pytest.warns(UserWarning, match="nested"):
+        assert heedful.scaled_dot_product_attention(nested, nested, nested).is_nested
     with pytest.warns(UserWarning, match="meta device"):
         assert heedful.scaled_dot_product_attention(*[x.to("meta")] * 3).is_meta
 
@@ -282,6 +325,16 @@ F.scaled_dot_product_attention = attend
 assert torch.equal(F.scaled_dot_product_attention(*call), expected)
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
+
+
+def test_routes_stay_traceable_if_the_replacement_comes_first():
+    script = """
+import heedful, torch, torch.nn.functional as F
+original = F.scaled_dot_product_attention
+heedful.replace_sdpa()
+assert original in torch.overrides.get_overridable_functions()[F]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_heedful_imports_pytorch_only_on_demand():

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+import heedful
+from heedful._frameworks.stand_ins import HeadsFirst
 from heedful._torch import api, autocast, readable, sdpa, warn_once
 from heedful.integrations.transformers import _empty_rows, _fallback
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
@@ -15,6 +17,7 @@ _UNSUPPORTED = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
 }
+_NO_RULES = Rules(False, (None, None))
 
 
 def attention_forward(
@@ -48,37 +51,40 @@ def attention_forward(
         attention_mask = attention_mask.tensor
     if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    dropout = dropout if module.training else 0.0  # as in "eager"
+    query, key, value = autocast(query, key, value)
+    training = module.training
+    dropout = dropout if training else 0.0  # as in "eager"
     tensors = [each for each in (attention_mask, position_bias, s_aux) if isinstance(each, torch.Tensor)]
-    lack = sdpa.lack(query, key, value, tensors, dropout, training=module.training)
+    lack = sdpa.lack(query, key, value, tensors, dropout, training=training)
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes the attention of such layers")
         out = _fallback.attention(query, key, value, attention_mask, position_bias, s_aux, scaling, softcap, dropout)
         return out.contiguous(), None
 
-    options: dict[str, Any]
+    rules, bias = _NO_RULES, position_bias
     if isinstance(attention_mask, ImplicitMask):
-        options = dict(zip(Rules._fields, attention_mask.rules, strict=True))
-    elif attention_mask is None:
-        options = {}
+        rules = attention_mask.rules
+    elif attention_mask is not None and attention_mask.dtype == torch.bool:
+        rules = Rules(False, (None, None), mask=attention_mask)
+    elif attention_mask is not None:
+        bias = attention_mask if bias is None else attention_mask + bias
+    causal, window, align, seqlens, leftpad, mask = rules
+    if bias is not None and leftpad is not None:  # The bias has columns for the padding, and heedful's start after it.
+        mask, leftpad = torch.arange(key.shape[2], device=key.device) >= leftpad[:, None, None, None], None
+    if seqlens is not None or leftpad is not None:
+        key, value = readable(key, "key"), readable(value, "value")
+
+    functions = api()
+    if functions is heedful:
+        k, v = HeadsFirst((key,)), HeadsFirst((value,))
     else:
-        options = {"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask}
-    if position_bias is not None:
-        _add_bias(options, position_bias, key)
-
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if options.get("seqlens_k") is not None or options.get("leftpad_k") is not None:
-        k, v = readable(k, "key"), readable(v, "value")
-    options.update(scale=scaling, softcap=softcap, sink_logits=s_aux)
-    if s_aux is not None or not _empty_rows.may_occur(attention_mask, q.shape[1]):  # a sink leaves no row empty
-        return api().attention(q, k, v, **options).contiguous(), None
-    out, lse = api().attention(q, k, v, return_lse=True, **options)
-    return _empty_rows.fill(out, lse[..., None].isneginf(), v).contiguous(), None
-
-
-def _add_bias(options: dict[str, Any], bias: torch.Tensor, key: torch.Tensor) -> None:
-    options["bias"] = options["bias"] + bias if "bias" in options else bias
-    leftpad = options.pop("leftpad_k", None)
-    if leftpad is not None:  # this bias has columns for the padding, and heedful's would start after it
-        options["mask"] = torch.arange(key.shape[2], device=key.device) >= leftpad[:, None, None, None]
+        k, v = key.transpose(1, 2), value.transpose(1, 2)
+    may_be_empty = s_aux is None and _empty_rows.may_occur(attention_mask, query.shape[2])  # A sink fills every row.
+    result = functions.attention(
+        query.transpose(1, 2), k, v, scale=scaling, causal=causal, align=align, window=window, mask=mask,
+        softcap=softcap, bias=bias, sink_logits=s_aux, seqlens_k=seqlens, leftpad_k=leftpad, return_lse=may_be_empty,
+    )  # fmt: skip
+    if not may_be_empty:
+        return result, None
+    out, lse = result
+    return _empty_rows.fill(out, lse[..., None].isneginf(), value.transpose(1, 2)).contiguous(), None
