@@ -8,7 +8,7 @@ import torch
 
 from heedful._frameworks import numbers
 from heedful._parts import Rotary
-from heedful._torch import api, call_renaming, number
+from heedful._torch import api, call_renaming, is_watched, number
 
 SCORING_NAMES = {
     "scale": "softmax_scale",
@@ -107,6 +107,15 @@ def unstack(stacked: torch.Tensor, count: int, name: str) -> tuple[torch.Tensor,
     if stacked.ndim < 4 or stacked.shape[-3] != count:
         raise ValueError(f"{name}: got shape {list(stacked.shape)}; expected [..., {count}, heads, dim]")
     return tuple(stacked.unbind(-3))
+
+
+def lse_options(q: torch.Tensor, wanted: bool) -> dict[str, Any]:
+    """Asks for the LSE in a layout that `heads_first` need not copy. A traced op has only heedful's own."""
+    if not wanted or is_watched() or q.ndim not in (3, 4) or q.shape[-3] == 1:
+        return {"return_lse": bool(wanted)}
+    *batch, tokens, heads, _ = q.shape
+    strides = (*[tokens * heads] * len(batch), 1, tokens)
+    return {"return_lse": True, "lse": q.new_empty_strided((*batch, tokens, heads), strides, dtype=torch.float32)}
 
 
 def heads_first(lse: torch.Tensor) -> torch.Tensor:

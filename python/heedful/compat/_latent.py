@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from heedful._torch import api
+from heedful.compat import _flash
 
 
 def decode(
@@ -19,6 +20,8 @@ def decode(
     if (append := options.pop("append", None)) is not None:
         keys += [_heads(append[0], "append.latent", kv_heads), _heads(append[1], "append.rope", kv_heads)]
     queries = [(q,) if kv_heads == 1 else q.tensor_split(kv_heads, -2) for q in (q_latent, q_rope)]
+    if kv_heads == 1:
+        options.update(_flash.lse_options(q_latent, options["return_lse"]))
     results = [
         api().mla_decode(*tensors[:4], append=tensors[4:] or None, **options)
         for tensors in zip(*queries, *keys, strict=True)

@@ -176,7 +176,7 @@ def flash_attn_with_kvcache(
     options["page_table"], options["append"] = block_table, _flash.appended(k, v)
     options["rotary"] = _flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, q, options)
     options["alibi_slopes"], options["splits"] = alibi_slopes, _flash.positive_or_none(num_splits, "num_splits")
-    options["return_lse"] = bool(return_softmax_lse)
+    options.update(_flash.lse_options(q, return_softmax_lse))
     if block_table is None and cache_batch_idx is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     result = call_renaming(_cache_attention(k_cache), _CACHE_NAMES, q, k_cache, v_cache, **options)
@@ -188,7 +188,7 @@ def _attend(
 ) -> Any:
     refuse_dropout(max(dropout_p, 0.0), "dropout_p")  # The original drops nothing if it is negative.
     attention = _cache_attention(k) if "page_table" in options else api().attention
-    result = call_renaming(attention, _NAMES, q, k, v, return_lse=bool(return_attn_probs), **options)
+    result = call_renaming(attention, _NAMES, q, k, v, **_flash.lse_options(q, return_attn_probs), **options)
     # The third value is the dropout mask, which is empty without dropout.
     return (*_with_their_lse(*result), q.new_empty(0)) if return_attn_probs else result
 

@@ -238,9 +238,9 @@ def _attend(
     for name, tensor in (("q_scale", q), ("k_scale", k), ("v_scale", v)):
         if options[name] is not None and tensor.dtype.itemsize != 1:
             options[name] = None
-    options["return_lse"] = bool(return_lse)
     if qv is None:
-        result = call_renaming(api().attention, names, q, k, v, **options)
+        result = call_renaming(api().attention, names, q, k, v, **_flash.lse_options(q, return_lse), **options)
     else:
+        options["return_lse"] = bool(return_lse)
         result = call_renaming(_qv.attention, names, q, k, v, qv, options)
     return (result[0], _flash.heads_first(result[1])) if return_lse else result

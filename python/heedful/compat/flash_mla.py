@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from heedful._torch import api, call_renaming, number, refuse_dropout
+import heedful
+from heedful._torch import api, call_renaming, is_watched, number, refuse_dropout
 from heedful.compat import _flash, _latent
 
 __all__ = [
@@ -26,6 +27,7 @@ _NAMES = {
     "page_table": "block_table",
     "seqlens_k": "cache_seqlens",
     "scale": "softmax_scale",
+    "plan": "tile_scheduler_metadata",
 }
 _PREFILL_NAMES = {
     "cu_seqlens_q": "cu_seqlens_qo",
@@ -36,7 +38,31 @@ _PREFILL_NAMES = {
 
 
 class FlashMLASchedMeta:
-    """It holds nothing, and so never goes stale: each call schedules itself from the lengths on the device."""
+    """Holds the plan that its first call makes. As in the original, later calls must have the same lengths.
+
+    A call that the host can tell from the first one goes without the plan, and so is right whatever its lengths.
+    """
+
+    def __init__(self) -> None:
+        self._plan: heedful.Plan | None = None
+        self._made_for: tuple[Any, ...] = ()
+
+    def _plan_for(self, parts: tuple[torch.Tensor, ...], options: dict[str, Any]) -> heedful.Plan | None:
+        (q_latent, q_rope, kv_latent, k_rope), table, lengths = parts, options["page_table"], options["seqlens_k"]
+        if not (isinstance(table, torch.Tensor) and isinstance(lengths, torch.Tensor)):
+            return None
+        # The plan keeps the lengths alive, so no other tensor can take their address.
+        step = (
+            q_latent.shape, q_latent.stride(), q_latent.dtype, kv_latent.shape, kv_latent.stride(), kv_latent.dtype,
+            q_rope.shape, table.shape, options["causal"], lengths.data_ptr(), lengths.stride(), lengths.dtype,
+            None if lengths.is_inference() else lengths._version,
+            # Replays change the lengths unseen, so a graph uses only a plan that is refilled in a graph.
+            q_latent.is_cuda and torch.cuda.is_current_stream_capturing(),
+        )  # fmt: skip
+        if self._plan is None:
+            self._plan = heedful.plan_mla(q_latent, q_rope, kv_latent.squeeze(2), k_rope.squeeze(2), **options)
+            self._made_for = step
+        return self._plan if step == self._made_for else None
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -93,13 +119,14 @@ def flash_mla_with_kvcache(
 
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     options = {"scale": scale, "causal": bool(causal), "page_table": block_table, "seqlens_k": cache_seqlens}
-    options["return_lse"] = True
     if width == dim:  # With no rope part, this is plain attention whose keys are its values.
-        out, lse = call_renaming(api().attention, _NAMES, q, k_cache, k_cache, **options)
+        out, lse = call_renaming(api().attention, _NAMES, q, k_cache, k_cache, **_flash.lse_options(q, True), **options)
     else:
         widths = [width, dim - width]
         parts = *q.split_with_sizes(widths, -1), *k_cache.split_with_sizes(widths, -1)
-        out, lse = call_renaming(_latent.decode, _NAMES, *parts, options)
+        if not is_watched() and k_cache.shape[2] == 1:  # A traced call takes no plan.
+            options["plan"] = call_renaming(tile_scheduler_metadata._plan_for, _NAMES, parts, options)
+        out, lse = call_renaming(_latent.decode, _NAMES, *parts, options | {"return_lse": True})
     return out, _flash.empty_rows_positive(_flash.heads_first(lse))
 
 
@@ -122,7 +149,8 @@ def flash_attn_varlen_func(
     With `is_varlen=False` the sequences share the tokens equally, and the offsets tell only how many they are.
     """
     refuse_dropout(dropout_p, "dropout_p")
-    options = {"scale": number(softmax_scale, "softmax_scale"), "causal": bool(causal), "return_lse": True}
+    options = {"scale": number(softmax_scale, "softmax_scale"), "causal": bool(causal)}
+    options.update(_flash.lse_options(q, True))
     if is_varlen:
         options.update(
             call_renaming(_flash.varlen_options, _PREFILL_NAMES, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo)
@@ -132,6 +160,8 @@ def flash_attn_varlen_func(
         if batch < 1 or q.shape[0] % batch != 0 or k.shape[0] % batch != 0 or v.shape[0] % batch != 0:
             raise ValueError(f"is_varlen: got False, but {batch} sequences cannot share q, k and v's tokens equally")
         q, k, v = (x.unflatten(0, (batch, x.shape[0] // batch)) for x in (q, k, v))
+        if "lse" in options:
+            options["lse"] = options["lse"].unflatten(0, q.shape[:2])
     out, lse = call_renaming(api().attention, _PREFILL_NAMES, q, k, v, **options)
     # The original's LSE is a transposed view.
     return out.flatten(0, -3), _flash.heads_first(lse.flatten(0, -2)).T

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
+import heedful
 from expectations import assert_attends, ints, offsets, paged_rows, shuffled_pages, spelled
-from heedful.compat import flash_mla
+from heedful.compat import flash_attn, flash_attn_3, flash_mla
 from heedful.compat.cutlass_mla import cutlass_mla_decode, cutlass_mla_get_workspace_size
 from heedful.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
@@ -45,6 +47,74 @@ def test_flash_mla(backend, dtype):
         assert (lse[0] == math.inf).all()
         lse[0] = -math.inf
         assert_decodes(out, lse.mT, q, cache, table, lengths, **rules)
+
+
+def test_flash_mla_plans_once_for_the_layers_of_a_step(backend, monkeypatch):
+    def record(*tensors, plan, **options):
+        plans.append(plan)
+        return mla_decode(*tensors, plan=plan, **options)
+
+    def layer():
+        q, cache = (random.normal(*shape, 576, dtype=backend.half) for shape in ((2, 2, 16), (4, 64, 1)))
+        out, lse = flash_mla_with_kvcache(q, cache, table, lengths[:2], 512, *metadata)
+        assert_decodes(out, lse.mT, q, cache, table, lengths.tolist())
+
+    random, table, lengths = backend.random(), shuffled_pages(backend, 2, 2), ints(backend, [70, 5])
+    plans, mla_decode, metadata = [], heedful.mla_decode, get_mla_metadata()
+    monkeypatch.setattr(heedful, "mla_decode", record)
+    layer()
+    layer()
+    lengths += 1
+    layer()
+    assert isinstance(plans[0], heedful.Plan)
+    assert plans[1:] == [plans[0], None]
+
+
+def test_flash_mla_refuses_lengths_that_changed_unseen(backend):
+    def layer():
+        flash_mla_with_kvcache(q, cache, table, lengths, 512, *metadata)
+
+    q, cache = (backend.random().normal(*shape, 576, dtype=backend.half) for shape in ((2, 1, 16), (4, 64, 1)))
+    table, lengths, metadata = shuffled_pages(backend, 2, 2), ints(backend, [70, 5]), get_mla_metadata()
+    layer()
+    lengths.data.add_(1)
+    backend.expect_bad_index_data(layer, "^(tile_scheduler_metadata|plan): ")
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+def test_flash_mla_in_a_graph_follows_the_lengths(gpu_backend, fresh):
+    def step():
+        used = get_mla_metadata() if fresh else metadata
+        results[:] = [flash_mla_with_kvcache(q, cache, table, lengths, 512, *used) for _ in range(2)]
+
+    gpu_backend.require_hardware()
+    q, cache = (gpu_backend.random().normal(*shape, 576, dtype=torch.float16) for shape in ((2, 2, 16), (4, 64, 1)))
+    table, lengths = shuffled_pages(gpu_backend, 2, 2), ints(gpu_backend, [70, 5])
+    metadata, results, graph = get_mla_metadata(), [], torch.cuda.CUDAGraph()
+    step()
+    with torch.cuda.graph(graph):
+        step()
+    lengths += 50
+    graph.replay()
+    for out, lse in results:
+        assert_decodes(out, lse.mT, q, cache, table, [120, 55])
+
+
+def test_no_drop_in_copies_its_lse(cpu_backend):
+    q, cache = torch.zeros(2, 3, 4, 576), torch.zeros(2, 8, 1, 576)
+    lengths, starts = ints(cpu_backend, [5, 8]), offsets(cpu_backend, [3, 3])
+    table, x, (latent, rope) = shuffled_pages(cpu_backend, 2, 1), q[..., :64], cache.split([512, 64], -1)
+    varlen = *[x.flatten(0, 1)] * 3, starts, starts, 3, 3
+    with profile(activities=[ProfilerActivity.CPU]) as profiled:
+        flash_mla_with_kvcache(q, cache, table, lengths, 512, *get_mla_metadata())
+        flash_mla.flash_attn_varlen_func(*varlen)
+        flash_mla.flash_attn_varlen_func(*varlen, is_varlen=False)
+        flash_attn_3.flash_attn_with_kvcache(x, rope, latent, qv=q[..., :512], return_softmax_lse=True)
+        for module in (flash_attn, flash_attn_3):
+            module.flash_attn_func(x, x, x, return_attn_probs=True)
+            module.flash_attn_varlen_func(*varlen, return_attn_probs=True)
+            module.flash_attn_with_kvcache(x, x, x, return_softmax_lse=True)
+    assert "aten::copy_" not in {event.name for event in profiled.events()}
 
 
 @pytest.mark.parametrize(("kv_heads", "dim"), [(2, 576), (1, 512), (4, 512)])
