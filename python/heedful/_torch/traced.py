@@ -19,7 +19,7 @@ _KINDS = {
 }
 _DIVISORS_OF_AN_APPEND = ("k_scale", "v_scale", "kv_scale")
 _MAX_FACTOR = torch.finfo(torch.float32).max
-_ROUNDS_TO_ZERO = 2.0**-150  # half of the least float32
+_MIN_DIVISOR = torch.finfo(torch.float32).smallest_normal
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
@@ -93,8 +93,8 @@ def _from_number(value: float, like: torch.Tensor, name: str, *, divides: bool) 
     """The library cannot check a factor that has become a tensor, so its checks of a number are made here."""
     if not abs(value) <= _MAX_FACTOR:
         raise ValueError(f"{name}: it must be finite as a float32")
-    if divides and abs(value) <= _ROUNDS_TO_ZERO:
-        raise ValueError(f"{name}: got 0; an append divides by it, so it must not be 0")
+    if divides and abs(value) < _MIN_DIVISOR:
+        raise ValueError(f"{name}: an append divides by it, so it must be neither 0 nor subnormal")
     return like.new_full((), value, dtype=torch.float32)
 
 

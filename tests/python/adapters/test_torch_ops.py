@@ -272,7 +272,8 @@ def test_other_tracers_record_the_call_or_are_refused(trace):
 
 
 @pytest.mark.parametrize(
-    ("scale", "complaint"), [(0.0, "got 0"), (-1e-50, "got 0"), (float("nan"), ".*finite"), (1e39, ".*finite")]
+    ("scale", "complaint"),
+    [(0.0, ".*neither 0"), (-1e-40, ".*subnormal"), (float("nan"), ".*finite"), (1e39, ".*finite")],
 )
 def test_a_bad_scale_is_refused_as_in_a_direct_call(scale, complaint):
     new, caches = torch.ones(1, 1, 2, 16), torch.zeros(2, 1, 9, 2, 16)
