@@ -34,7 +34,7 @@ void attend(const Args* args, const heedful_execution* given_execution) {
   const AttentionCall& call = accepted.call;
   const heedful_execution& execution = *accepted.execution;
   if (const heedful_plan* plan = call.plan()) {
-    check_plan_signature(*plan, call.problem(), accepted.target, accepted.choice);
+    check_plan_signature(*plan, call.problem(), accepted.target);
     check_buffer("plan", plan->data, plan->bytes, accepted.choice.plan_bytes);
   }
   check_buffer("workspace", execution.workspace, execution.workspace_bytes, accepted.choice.workspace_bytes);

@@ -182,7 +182,9 @@ void AttentionCall::read_scheduling(const heedful_scheduling* given) {
     const heedful_tensor bytes = plan_bytes(*plan_, device());
     if (bytes.data != nullptr) memory_.read({"plan", bytes});
   }
-  if (plan_ != nullptr) result.plan = plan_->data;
+  if (plan_ == nullptr) return;
+  result.plan = plan_->data;
+  result.plan_shape = planned_shape(*plan_);
 }
 
 }  // namespace heedful::api

@@ -11,7 +11,7 @@
 namespace heedful::api {
 namespace {
 
-constexpr int64_t kSigned = 0x6865656466756c02;  // "heedful", then the version of this list
+constexpr int64_t kSigned = 0x6865656466756c03;  // "heedful", then the version of this list
 
 // How a value reads in a message.
 enum class Form : uint8_t { kNumber, kBound, kZeroIsNone, kSwitch, kType, kAlignment, kOperation, kHash };
@@ -31,14 +31,14 @@ Entry hash_of(const char* option, std::string_view text) {
   return {option, static_cast<int64_t>(std::hash<std::string_view>{}(text)), Form::kHash};
 }
 
-auto signature(const core::Problem& problem, const Target& target, const core::KernelChoice& choice) {
+auto signature(const core::Problem& problem, const Target& target) {
   // The bindings name every field, so a new option does not compile until it is listed below, or left unused because
   // layers may differ in it.
   const auto& [batch, q_tokens, k_slots, k_rows, new_tokens, max_len_q, max_len_k, page_size, pages, cu_seqlens_q,
                cu_seqlens_k, cu_seqlens_new, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table] =
       problem.batching;
   const auto& [left, right, sink_tokens, chunk, align_start] = problem.rules;
-  const auto& [splits, splits_per_sequence, sm_margin, batch_invariant, plan, clashes] = problem.scheduling;
+  const auto& [splits, splits_per_sequence, sm_margin, batch_invariant, plan, plan_shape, clashes] = problem.scheduling;
   const bool mla = static_cast<bool>(problem.q_latent);
   return std::to_array<Entry>({
       {"operation", mla ? 1 : 0, Form::kOperation},
@@ -58,7 +58,7 @@ auto signature(const core::Problem& problem, const Target& target, const core::K
       given_or_not("seqlens_q", seqlens_q),
       given_or_not("seqlens_k", seqlens_k),
       given_or_not("leftpad_k", leftpad_k),
-      {"tokens to append", new_tokens},
+      {"tokens to append", problem.k_new ? new_tokens : core::kUnbounded, Form::kBound},
       {"max_seqlen_q (by default from the shapes)", max_len_q},
       {"max_seqlen_k (by default from the shapes)", max_len_k},
       on_or_off("causal (a right window bound of 0)", right == 0),
@@ -71,8 +71,6 @@ auto signature(const core::Problem& problem, const Target& target, const core::K
       given_or_not("splits_per_sequence", splits_per_sequence),
       on_or_off("batch_invariant", batch_invariant),
       {"sm_margin", sm_margin},
-      // A work list suits one kernel's tiles, and any option may lead to another kernel.
-      {"kernel", choice.plan_shape, Form::kHash},
   });
 }
 
@@ -98,26 +96,28 @@ void check_plan_struct(const heedful_plan& plan) {
 
 void sign_plan(heedful_plan& plan, const core::Problem& problem, const Target& target,
                const core::KernelChoice& choice) {
-  const auto entries = signature(problem, target, choice);
-  static_assert(entries.size() < std::extent_v<decltype(plan.made_for)>);
+  const auto entries = signature(problem, target);
+  static_assert(entries.size() + 2 <= std::extent_v<decltype(plan.made_for)>);
   int64_t* word = plan.made_for;
   *word++ = kSigned;
   for (const Entry& entry : entries) *word++ = entry.value;
+  std::end(plan.made_for)[-1] = choice.plan_shape;
 }
 
-void check_plan_signature(const heedful_plan& plan, const core::Problem& problem, const Target& target,
-                          const core::KernelChoice& choice) {
+int64_t planned_shape(const heedful_plan& plan) { return std::end(plan.made_for)[-1]; }
+
+void check_plan_signature(const heedful_plan& plan, const core::Problem& problem, const Target& target) {
   const int64_t* word = plan.made_for;
   if (*word++ != kSigned) {
     core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: is empty; fill it with ",
                problem.q_latent ? "heedful_mla_decode_plan_update" : "heedful_plan_update");
   }
-  for (const Entry& entry : signature(problem, target, choice)) {
+  for (const Entry& entry : signature(problem, target)) {
     const int64_t planned = *word++;
     if (planned == entry.value) continue;
     if (entry.form == Form::kHash) {
       core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: was made for another ", entry.option, " than this call's (",
-                 target.name, ", ", choice.kernel, "); make a plan with this call's options");
+                 target.name, "); make a plan with this call's options");
     }
     core::fail(HEEDFUL_INVALID_ARGUMENT, "plan: was made for other options: ", entry.option, " was ",
                spell(planned, entry.form), ", and here is ", spell(entry.value, entry.form),

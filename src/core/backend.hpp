@@ -27,7 +27,7 @@ struct KernelChoice {
   std::string_view kernel;  // valid until this thread next calls the back end
   size_t workspace_bytes = 0;
   size_t plan_bytes = 0;
-  int64_t plan_shape = 0;  // a plan serves only calls that agree on this, since they divide their work alike
+  int64_t plan_shape = 0;  // calls that agree on this divide their work alike, and so can share a plan's tasks
 };
 
 class Backend {

@@ -11,6 +11,13 @@
 #define HEEDFUL_RULE __attribute__((always_inline)) inline
 #endif
 
+// This keeps a GPU's compiler from unrolling a loop.
+#ifdef __CUDA_ARCH__
+#define HEEDFUL_ONE_COPY _Pragma("unroll 1")
+#else
+#define HEEDFUL_ONE_COPY
+#endif
+
 namespace heedful::core {
 
 inline constexpr int32_t kMaxTokens = std::numeric_limits<int32_t>::max();
@@ -19,6 +26,8 @@ inline constexpr float kLargestFloat = std::numeric_limits<float>::max();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
+// This is 2^64 over the golden ratio. Its multiples spread evenly over 64 bits, which makes it a good hash.
+inline constexpr uint64_t kGoldenRatio = 0x9E3779B9'7F4A7C15;
 
 template <class T>
 HEEDFUL_RULE constexpr T min(T a, T b) {

@@ -17,6 +17,7 @@ struct Shape {
 
   // Query heads per KV head.
   HEEDFUL_RULE int32_t gqa_ratio() const { return heads / kv_heads; }
+  bool operator==(const Shape&) const = default;
 };
 
 // Where sequences lie in the tensors.
@@ -44,6 +45,7 @@ struct Batching {
   HEEDFUL_RULE bool uniform_q() const { return !cu_seqlens_q && !seqlens_q; }
   HEEDFUL_RULE bool uniform_k() const { return !cu_seqlens_k && !cu_seqlens_new && !seqlens_k && !leftpad_k; }
   HEEDFUL_RULE bool uniform() const { return uniform_q() && uniform_k(); }
+  bool operator==(const Batching&) const = default;
 };
 
 // A window bound that hides no key: no query is further than this from one.
@@ -59,6 +61,7 @@ struct MaskRules {
 
   // Whether a query's window can start after key 0.
   HEEDFUL_RULE bool is_local() const { return left != kUnbounded || chunk != 0; }
+  bool operator==(const MaskRules&) const = default;
 };
 
 struct Scoring {
@@ -109,10 +112,12 @@ struct Scheduling {
   int32_t sm_margin = 0;
   bool batch_invariant = false;
   const void* plan = nullptr;          // filled by Backend::update_plan for the same options
+  int64_t plan_shape = 0;              // the KernelChoice::plan_shape of the call that it was made for
   const SlotClash* clashes = nullptr;  // in that plan, one for each sequence; a GPU back end sets this
 
   // Whether the planner may choose the split-KV count from the whole batch.
   HEEDFUL_RULE bool planner_chooses_splits() const { return splits == 0 && !splits_per_sequence && !batch_invariant; }
+  bool operator==(const Scheduling&) const = default;
 };
 
 struct Problem {

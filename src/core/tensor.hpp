@@ -92,6 +92,7 @@ struct Vector {
 
   HEEDFUL_RULE explicit operator bool() const { return data != nullptr; }
   HEEDFUL_RULE T operator[](int64_t index) const { return data[index * stride]; }
+  bool operator==(const Vector&) const = default;
 };
 
 template <class T>
@@ -102,6 +103,7 @@ struct Matrix {
 
   HEEDFUL_RULE explicit operator bool() const { return data != nullptr; }
   HEEDFUL_RULE T at(int64_t row, int64_t column) const { return data[(row * row_stride) + (column * column_stride)]; }
+  bool operator==(const Matrix&) const = default;
 };
 
 // Floats whose type is known only at run time.

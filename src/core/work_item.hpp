@@ -76,7 +76,11 @@ struct WorkItem {
   int32_t leftpad;
   int32_t poisoned;  // nonzero if its index data is bad: the output is then NaN
   KeyTiles tiles;
-  TileRange inner;  // tiles in which the MaskRules hide no key from any query
+  TileRange inner;        // tiles in which the MaskRules hide no key from any query
+  KeyRange first_window;  // see first_window_of
+  int32_t partial_token;  // where a split leaves its rows in the workspace; negative if the item has all their keys
+
+  HEEDFUL_RULE bool is_split() const { return partial_token >= 0; }
 };
 
 HEEDFUL_RULE void assign_sequence(WorkItem& item, const Sequence& sequence) {
@@ -93,21 +97,27 @@ HEEDFUL_RULE KeyRange first_window_of(const WorkItem& item, const MaskRules& rul
   return sliding_window(rules, query_position(rules, item.first_query, item.len_q, item.len_k), item.len_k);
 }
 
-// Finds the tiles for `queries` queries from item.first_query on. An item with no keys gets one fully masked tile, so
-// that a kernel's pipeline needs no special case for it.
-HEEDFUL_RULE void assign_keys(WorkItem& item, const MaskRules& rules, int32_t queries, int32_t box_keys,
-                              int32_t tile_keys) {
-  const int32_t live = item.poisoned != 0 ? 0 : min(queries, item.len_q - item.first_query);
-  if (live <= 0) item.len_k = 0;
-  const int32_t first = query_position(rules, item.first_query, item.len_q, item.len_k);
-  const int32_t last = first + max(live - 1, 0);
-  const VisibleKeys keys = reachable_keys(rules, first, last, item.len_k);
-  item.tiles.sinks = tile_range_of(keys.sinks, item.leftpad, box_keys, tile_keys);
-  item.tiles.window = tile_range_of(keys.window, item.leftpad, box_keys, tile_keys);
-  if (item.tiles.count() == 0) item.tiles.window.tiles = 1;
+// The keys that some query of a block sees, and those that all of its queries see.
+struct BlockKeys {
+  VisibleKeys reachable;
+  KeyRange common;
+};
 
-  const KeyRange common = common_keys(rules, first, last, item.len_k);
-  item.inner = item.tiles.window.within(common, item.tiles.sinks.tiles, tile_keys);
+// A block has at least one query.
+HEEDFUL_RULE BlockKeys block_keys(const MaskRules& rules, int32_t first_query, int32_t queries, int32_t len_q,
+                                  int32_t len_k) {
+  const int32_t first = query_position(rules, first_query, len_q, len_k);
+  const int32_t last = first + (queries - 1);
+  return {reachable_keys(rules, first, last, len_k), common_keys(rules, first, last, len_k)};
+}
+
+// An item with no keys gets one fully masked tile, so that a kernel's pipeline needs no special case for it.
+HEEDFUL_RULE void assign_keys(WorkItem& item, const BlockKeys& keys, int32_t box_keys, int32_t tile_keys) {
+  const KeyRange sinks = keys.reachable.sinks;
+  item.tiles.sinks = sinks.size() == 0 ? TiledRange{} : tile_range_of(sinks, item.leftpad, box_keys, tile_keys);
+  item.tiles.window = tile_range_of(keys.reachable.window, item.leftpad, box_keys, tile_keys);
+  if (item.tiles.count() == 0) item.tiles.window.tiles = 1;
+  item.inner = item.tiles.window.within(keys.common, item.tiles.sinks.tiles, tile_keys);
 }
 
 // Restricts an item to some of its tiles, which then count from 0.
@@ -122,7 +132,7 @@ HEEDFUL_RULE void keep_tiles(WorkItem& item, TileRange kept, int32_t tile_keys) 
   item.inner.first -= kept.first;
 }
 
-// Gives one fully masked tile to a split that has no tiles of its own.
+// Gives one fully masked tile to an item that has no tiles to read.
 HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
   item.tiles = {};
   item.tiles.window.tiles = 1;

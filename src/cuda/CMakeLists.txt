@@ -1,6 +1,6 @@
-set(sm75_kernels sm80/turing.cu)
-set(sm75_host sm80/backend.cpp sm80/route.cpp sm80/selector.cpp)
-set(sm80_kernels sm80/bfloat16.cu sm80/float16.cu)
+set(sm75_kernels decode/sm75_float16.cu sm80/turing.cu)
+set(sm75_host sm80/backend.cpp sm80/launch.cpp)
+set(sm80_kernels decode/sm80_bfloat16.cu decode/sm80_float16.cu sm80/bfloat16.cu sm80/float16.cu)
 set(sm80_host ${sm75_host})
 if(HEEDFUL_SM80_CODE)
   set(sm75_targets -gencode=arch=compute_75,code=sm_${HEEDFUL_SM80_CODE})
@@ -12,46 +12,44 @@ else()
 endif()
 
 set(sm90_kernels
-  sm90/decode/bfloat16.cu
-  sm90/decode/float16.cu
+  decode/sm90_bfloat16.cu
+  decode/sm90_float16.cu
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
-  sm90/mla/combine_kernel.cu
   sm90/prefill/bfloat16.cu
   sm90/prefill/float16.cu
   sm90/prefill/value_copy.cu
   sm90/slim_mla/bfloat16.cu
   sm90/slim_mla/float16.cu)
 set(sm90_host
-  common/mla_layout.cpp
   pipeline/ragged_tensor_map.cpp
   sm90/backend.cpp
-  sm90/decode/launch.cpp
   sm90/mla/launch.cpp
   sm90/prefill/launch.cpp
-  sm90/route.cpp
   sm90/slim_mla/launch.cpp)
 set(sm90_targets -gencode=arch=compute_90a,code=sm_90a)
 
 set(sm100_kernels sm100/bfloat16.cu sm100/float16.cu sm100/fp8.cu)
-set(sm100_host common/mla_layout.cpp pipeline/ragged_tensor_map.cpp sm100/backend.cpp)
+set(sm100_host pipeline/ragged_tensor_map.cpp sm100/backend.cpp)
 set(sm100_targets -gencode=arch=compute_100a,code=sm_100a)
 
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
 set(exact_kernels
   common/append.cu
-  common/make_plan.cu
   common/merge_states.cu
   common/rotary.cu
   common/slot_clashes.cu
   packed/pack.cu)
-set(fast_kernels common/combine_kernel.cu packed/attention.cu)
+set(fast_kernels common/combine.cu common/make_plan.cu packed/attention.cu)
 
 add_library(heedful_cuda OBJECT
   ${exact_kernels}
   ${fast_kernels}
-  ../plan/decode_schedule.cpp
+  ../plan/memory.cpp
+  ../plan/route.cpp
   common/gpu_backend.cpp
+  common/support.cpp
+  decode/launch.cpp
   packed/launch.cpp
   runtime.cpp)
 set(all_targets "")

@@ -16,6 +16,9 @@ struct Device {
   int32_t sms = 0;
   size_t memory_bytes = 0;
   size_t shared_bytes = 0;  // shared memory per SM
+  size_t l2_bytes = 0;
+  float megahertz = 0;
+  float dram_bytes_per_microsecond = 0;  // the peak
 
   // The shared memory that the driver reserves for each CTA.
   size_t reserved_bytes() const { return compute_capability < 80 ? 0 : 1024; }

@@ -13,9 +13,6 @@ inline constexpr int kVecChannels = 8;          // a vec is the adjacent channel
 inline constexpr int kMaxLatentChannels = 512;  // in MLA
 inline constexpr int kMaxRopeChannels = 64;     // in MLA
 
-// The workspace's regions start on lines of L2: rows that straddle them cost TMA 7% of a prefill.
-inline constexpr size_t kLineAlignment = 128;
-
 class SharedCounter;
 inline constexpr size_t kCounterBytes = 8;
 
@@ -46,6 +43,11 @@ inline bool can_vectorize_rotary(const core::Rotary& rotary) {
                {.data = const_cast<void*>(table.data), .token_stride = table.row_stride, .dtype = table.dtype});
   };
   return !rotary || (rotary.width % (2 * kVecChannels) == 0 && is_aligned(rotary.cos) && is_aligned(rotary.sin));
+}
+
+inline bool has_vectorized_queries(const core::Problem& problem) {
+  return can_vectorize(problem.q, problem.shape.dim) && can_vectorize_rotary(problem.rotary) &&
+         (!problem.q_latent || can_vectorize(problem.q_latent, problem.shape.dim_v));
 }
 
 inline bool can_vectorize_append(const core::AppendProblem& problem) {

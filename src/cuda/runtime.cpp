@@ -49,11 +49,21 @@ Devices query_devices() {
   for (int index = 0; status == cudaSuccess && index < count; ++index) {
     cudaDeviceProp properties{};
     status = cudaGetDeviceProperties(&properties, index);
+    const auto megahertz = [&](cudaDeviceAttr clock) {
+      int kilohertz = 0;
+      if (status == cudaSuccess) status = cudaDeviceGetAttribute(&kilohertz, clock, index);
+      return static_cast<float>(kilohertz) / 1000;
+    };
+    // Memory moves data on both edges of its clock.
+    const float bytes_per_clock = static_cast<float>(properties.memoryBusWidth) / 4;
     found.list.push_back({.name = properties.name,
                           .compute_capability = (properties.major * 10) + properties.minor,
                           .sms = properties.multiProcessorCount,
                           .memory_bytes = properties.totalGlobalMem,
-                          .shared_bytes = properties.sharedMemPerMultiprocessor});
+                          .shared_bytes = properties.sharedMemPerMultiprocessor,
+                          .l2_bytes = static_cast<size_t>(properties.l2CacheSize),
+                          .megahertz = megahertz(cudaDevAttrClockRate),
+                          .dram_bytes_per_microsecond = megahertz(cudaDevAttrMemoryClockRate) * bytes_per_clock});
   }
   if (status != cudaSuccess) {
     cudaGetLastError();

@@ -22,6 +22,12 @@ inline core::HeadTensor key_copy(const core::Problem& problem, void* data) {
   return {data, token_stride * tokens, token_stride, head_stride, varlen ? 1 : batching.batch, tokens, problem.k.dtype};
 }
 
+inline int64_t key_copy_bytes(const core::Problem& problem) {
+  if (!reads_key_copy(problem)) return 0;
+  const core::HeadTensor copy = key_copy(problem, nullptr);
+  return copy.outers * copy.outer_stride * core::element_bytes(copy.dtype);
+}
+
 HEEDFUL_RULE core::CachePlace locate_in_copy(const core::Batching& batching, int32_t sequence,
                                              const core::TokenSpan& slots, int32_t key) {
   return {batching.cu_seqlens_k ? 0 : sequence, slots.start + key};

@@ -1,4 +1,4 @@
-// What a plan remembers of each sequence, and whether the decode or the prefill kernel takes that sequence.
+// What a plan remembers of each sequence, so that a call can tell if the lengths have changed since.
 #pragma once
 
 #include <cstddef>
@@ -18,13 +18,6 @@ struct PlannedSequence {
   int32_t len_k;
   int32_t bad_offsets;  // cu_seqlens were bad: nothing can be resolved
 };
-
-inline size_t planned_sequences_bytes(int32_t batch) { return (batch + size_t{1}) * sizeof(PlannedSequence); }
-
-// Returns the sequences of a plan that holds nothing else; null without a plan, or if the host knows all lengths.
-inline const PlannedSequence* planned_sequences(const core::Problem& problem) {
-  return static_cast<const PlannedSequence*>(problem.batching.uniform() ? nullptr : problem.scheduling.plan);
-}
 
 // Resolves a sequence, or for index `batch` the rows past the last one. With bad offsets, which are reported elsewhere,
 // every sequence gets a fault.
@@ -71,18 +64,12 @@ HEEDFUL_RULE core::Sequence resolve_planned(const core::Batching& batching, cons
     compare(now.rows.count, planned.rows.count);
     compare(now.rows.start, planned.rows.start);
     // The key offsets may have been checked only when the plan was made.
-    if (now.slots.start < 0 || now.slots.count > batching.k_slots - now.slots.start) compare(now.slots.start, -1);
+    if (!now.fault && (now.slots.start < 0 || now.slots.count > batching.k_slots - now.slots.start)) {
+      now.fault = {core::FaultKind::kStalePlan, planned.index, now.slots.start, 0};
+    }
   }
   now.rows = planned.rows;
   return now;
 }
-
-// The query lengths that send a sequence to the decode kernel. The prefill kernel takes the others.
-struct DecodedLengths {
-  int32_t min_len_q = 1;
-  int32_t max_len_q = 0;
-
-  HEEDFUL_RULE bool contains(int32_t len_q) const { return len_q >= min_len_q && len_q <= max_len_q; }
-};
 
 }  // namespace heedful::plan

@@ -13,6 +13,9 @@ namespace heedful::plan {
 
 inline constexpr int32_t kSegmentKeys = 1 << 15;
 
+// Pages and sink tokens can each add a tile to those planned.
+HEEDFUL_RULE bool has_one_segment(int32_t tiles, int32_t tile_keys) { return tiles <= (kSegmentKeys / tile_keys) - 3; }
+
 // An item's place among the segments, in a kernel that takes each segment as an item of its own.
 struct Segment {
   int32_t index = 0;

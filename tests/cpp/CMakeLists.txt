@@ -23,6 +23,12 @@ target_compile_options(heedful_schedule_tests PRIVATE -O0)
 target_link_libraries(heedful_schedule_tests PRIVATE heedful_internal OpenMP::OpenMP_CXX GTest::gtest_main)
 gtest_discover_tests(heedful_schedule_tests DISCOVERY_MODE PRE_TEST)
 
+add_executable(heedful_planner_tests
+  planner_test.cpp ${PROJECT_SOURCE_DIR}/src/plan/memory.cpp ${PROJECT_SOURCE_DIR}/src/plan/route.cpp)
+target_compile_options(heedful_planner_tests PRIVATE -Og)
+target_link_libraries(heedful_planner_tests PRIVATE heedful_internal GTest::gtest_main)
+gtest_discover_tests(heedful_planner_tests DISCOVERY_MODE PRE_TEST)
+
 add_executable(frozen_layout frozen_layout.c)
 set_target_properties(frozen_layout PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(frozen_layout PRIVATE -Wall -Wextra -pedantic-errors)

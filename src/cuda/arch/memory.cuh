@@ -130,38 +130,9 @@ HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
 // Orders ordinary accesses to shared memory against those of the tensor cores and TMA.
 HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// These loads are volatile so that they stay in order: ptxas would move an ordinary load down to its use.
-HEEDFUL_DEVICE float4 load_in_order(const float4* address) {
-  float4 value;
-  asm volatile("ld.volatile.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "l"(address)
-               : "memory");
-  return value;
-}
-
-HEEDFUL_DEVICE float2 load_in_order(const float2* address) {
-  float2 value;
-  asm volatile("ld.volatile.global.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "l"(address) : "memory");
-  return value;
-}
-
 HEEDFUL_DEVICE uint64_t load_relaxed(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
-
-HEEDFUL_DEVICE uint64_t load_acquiring(const uint64_t* address) {
-  uint64_t value;
-  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
-
-// An atomic add that both releases and acquires. It returns the old value.
-HEEDFUL_DEVICE uint64_t add_in_order(uint64_t* address, uint64_t step) {
-  uint64_t value;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(value) : "l"(address), "l"(step) : "memory");
   return value;
 }
 

@@ -17,9 +17,6 @@ inline constexpr int kProductsPerAddition = 8;
 inline constexpr int kProductsPerAddition = 16;
 #endif
 
-// 2^64 over the golden ratio. Its multiples spread evenly over 64 bits, which makes it a good hash.
-inline constexpr uint64_t kGoldenRatio = 0x9E3779B9'7F4A7C15;
-
 using core::DType;
 
 HEEDFUL_DEVICE float exp2(float x) {

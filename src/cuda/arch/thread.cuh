@@ -110,17 +110,6 @@ HEEDFUL_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// This is __syncthreads for the CTA's first kWarps warps.
-template <int kWarps>
-HEEDFUL_DEVICE void sync_first_warps() {
-  named_barrier_sync(0, kWarps * kWarpThreads);
-}
-
-// This named barrier is for warps that reach it at different instructions.
-HEEDFUL_DEVICE void barrier_sync_from_anywhere(int barrier, int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Syncs, and returns whether `condition` holds in any of the threads.
 HEEDFUL_DEVICE bool named_barrier_any(int barrier, int threads, bool condition) {
   uint32_t any;

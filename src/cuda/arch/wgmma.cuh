@@ -53,7 +53,8 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
 #define HEEDFUL_EIGHT(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3]), \
                          "+f"(acc[i + 4]), "+f"(acc[i + 5]), "+f"(acc[i + 6]), "+f"(acc[i + 7])
 #define HEEDFUL_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define HEEDFUL_NAMES_64 HEEDFUL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define HEEDFUL_NAMES_48 HEEDFUL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define HEEDFUL_NAMES_64 HEEDFUL_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define HEEDFUL_NAMES_80 HEEDFUL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define HEEDFUL_NAMES_96 HEEDFUL_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define HEEDFUL_NAMES_128 HEEDFUL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -62,7 +63,8 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
 #define HEEDFUL_NAMES_256 HEEDFUL_NAMES_192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define HEEDFUL_ACC_32 HEEDFUL_EIGHT(0), HEEDFUL_EIGHT(8)
-#define HEEDFUL_ACC_64 HEEDFUL_ACC_32, HEEDFUL_EIGHT(16), HEEDFUL_EIGHT(24)
+#define HEEDFUL_ACC_48 HEEDFUL_ACC_32, HEEDFUL_EIGHT(16)
+#define HEEDFUL_ACC_64 HEEDFUL_ACC_48, HEEDFUL_EIGHT(24)
 #define HEEDFUL_ACC_80 HEEDFUL_ACC_64, HEEDFUL_EIGHT(32)
 #define HEEDFUL_ACC_96 HEEDFUL_ACC_80, HEEDFUL_EIGHT(40)
 #define HEEDFUL_ACC_128 HEEDFUL_ACC_96, HEEDFUL_EIGHT(48), HEEDFUL_EIGHT(56)
@@ -90,6 +92,7 @@ struct WgmmaLayouts<DType::kE4M3, Along::kK> {
   }
 
 HEEDFUL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22", "%23")
+HEEDFUL_DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30", "%31")
 HEEDFUL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39")
 HEEDFUL_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46", "%47")
 HEEDFUL_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54", "%55")

@@ -1,86 +1,94 @@
 #include "cuda/common/gpu_backend.hpp"
 
 #include "core/error.hpp"
-#include "cuda/common/make_plan.hpp"
+#include "cuda/common/combine.hpp"
 #include "cuda/common/operations.hpp"
 #include "cuda/common/slot_clashes.hpp"
-#include "cuda/devices.hpp"
+#include "cuda/common/support.hpp"
 #include "cuda/packed/launch.hpp"
-#include "plan/key_copy.hpp"
+#include "plan/planner.hpp"
 
 namespace heedful::gpu {
 namespace {
 
-void check_type(const char* name, const core::HeadTensor& tensor) {
-  if (tensor.dtype != core::DType::kFloat32) return;
-  core::fail(HEEDFUL_INVALID_TYPE, name,
-             ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
+// A caller's plan.
+struct Plan {
+  std::byte* clashes;
+  plan::PlanMemory lists;
+  size_t bytes;
+
+  static Plan at(const void* memory, const core::Problem& problem, int32_t sms) {
+    plan::Allocator allocator(memory);
+    return {allocator.take<std::byte>(slot_clashes_bytes(problem)), plan::take_plan(allocator, problem, sms),
+            allocator.bytes()};
+  }
+};
+
+struct Workspace {
+  SharedCounter* counter;
+  std::byte* scratch;
+  std::byte* key_copy;
+  plan::PlanMemory own_plan;  // for a call that has none that fits
+  plan::Partials partials;
+  size_t bytes;
+
+  static Workspace at(void* memory, const core::Problem& problem, int32_t sms, size_t scratch_bytes) {
+    plan::Allocator allocator(memory);
+    return {reinterpret_cast<SharedCounter*>(allocator.take<std::byte>(kCounterBytes)),
+            allocator.take<std::byte>(core::max<size_t>(scratch_bytes, 1)),
+            allocator.take<std::byte>(plan::key_copy_bytes(problem)),
+            plan::take_plan(allocator, problem, sms),
+            plan::take_partials(allocator, problem, sms),
+            allocator.bytes()};
+  }
+};
+
+// The result is valid until this thread's next call.
+std::string_view kernel_names(const Offers& offers, const plan::Route& route) {
+  thread_local std::string names;
+  names.clear();
+  for (const int index : {plan::kPrompts, plan::kSteps}) {
+    const plan::ListRoute& list = route.at(index);
+    if (!list) continue;
+    names.append(names.empty() ? "" : " + ").append(offers[list].name);
+    if (offers.pairs_groups(list) || (index == plan::kPrompts && list.cluster > 1)) names += " multicast";
+    if (offers[list].gathers) names += " gathered";
+  }
+  if (route[plan::kSteps].splits > 1 || route[plan::kPrompts].splits > 1) names += ", split-KV";
+  return names;
 }
 
-void check_layout(const char* name, const core::HeadTensor& tensor) {
-  for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
-    if (stride < 0)
-      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
-  }
-  if (!has_aligned_rows(tensor)) {
-    core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
-               ", ", tensor.token_stride, ", ", tensor.head_stride, ") in ", core::name_of(tensor.dtype),
-               "; on a GPU each head's row must start at a multiple of ", kAlignment, " bytes");
-  }
+Call call_of(const core::Problem& problem, const plan::ListRoute& list, const plan::Task* table,
+             const Workspace& workspace, const core::Execution& execution) {
+  Call call{.tasks = plan::task_list(problem, list, table),
+            .planned_queue = nullptr,
+            .queue = {},
+            .counter = workspace.counter,
+            .partials = workspace.partials,
+            .predecessor = Predecessor::kUnknown,
+            .queries_vectorized = has_vectorized_queries(problem),
+            .output_in_chunks = has_16_bit_output_in_chunks(problem),
+            .errors = execution.errors,
+            .problem = problem};
+  if (list.dispatch == plan::Dispatch::kQueue && table == nullptr) call.queue = plan::uniform_queue(problem, list);
+  return call;
 }
 
-void check_width(const char* name, int32_t width, int32_t max_width) {
-  if (width <= max_width && width % kVecChannels == 0) return;
-  core::fail(HEEDFUL_UNSUPPORTED, name, ": got a width of ", width, "; a GPU takes multiples of ", kVecChannels,
-             " up to ", max_width);
+Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Machine& machine) {
+  const bool follows_chains = list.dispatch == plan::Dispatch::kChains;
+  return {.ctas = static_cast<uint32_t>((follows_chains ? list.group_clusters : list.clusters) * list.cluster),
+          .cluster = static_cast<uint32_t>(offers.pairs_groups(list) ? 2 : list.cluster),
+          .rows = static_cast<uint32_t>(follows_chains ? list.chains : 1),
+          .uses_pdl = machine.has_pdl};
 }
 
 }  // namespace
 
-int32_t check_support(const core::Problem& problem, int32_t device) {
-  const bool mla = static_cast<bool>(problem.q_latent);
-  check_type(mla ? "q_latent" : "q", problem.q);
-  if (mla) {
-    check_width("q_latent", problem.shape.dim_v, kMaxLatentChannels);
-    check_width("q_rope", problem.shape.dim, kMaxRopeChannels);
-    check_layout("q_latent", problem.q_latent);
-  }
-  check_layout(mla ? "q_rope" : "q", problem.q);
-  check_layout(mla ? "k_rope" : "k", problem.k);
-  check_layout(mla ? "kv_latent" : "v", problem.v);
-  return usable_sms(problem.scheduling, device);
-}
-
-int32_t usable_sms(const core::Scheduling& scheduling, int32_t device) {
-  const int32_t sms = devices().list[device].sms;
-  if (scheduling.sm_margin >= sms) {
-    core::fail(HEEDFUL_INVALID_ARGUMENT, "sm_margin: got ", scheduling.sm_margin, "; this GPU has ", sms,
-               " SMs, and the call needs one");
-  }
-  return sms - scheduling.sm_margin;
-}
-
-std::byte* first_line(void* workspace) {
-  return std::bit_cast<std::byte*>(whole_lines(std::bit_cast<uintptr_t>(workspace)));
-}
-
-size_t key_copy_bytes(const core::Problem& problem) {
-  if (!plan::reads_key_copy(problem)) return 0;
-  const core::HeadTensor copy = plan::key_copy(problem, nullptr);
-  return whole_lines(copy.outers * copy.outer_stride * core::element_bytes(copy.dtype));
-}
-
-std::optional<PreparedCall> prepare_keys(const core::Problem& problem, bool appends, std::byte* key_copy,
-                                         const core::Execution& execution) {
-  const bool appended = appends && problem.k_new && append_kv(core::append_of(problem), execution);
-  if (problem.q.outers == 0 || problem.q.tokens == 0) return {};
-  if (!plan::reads_key_copy(problem))
-    return PreparedCall{problem, appended ? Predecessor::kAppend : Predecessor::kUnknown};
-  PreparedCall call{problem, Predecessor::kUnknown};
-  call.problem.k = plan::key_copy(problem, key_copy);
-  copy_rotated_keys(problem, call.problem.k, execution);
-  return call;
-}
+struct GpuBackend::Routed {
+  plan::Machine machine;
+  Offers offers;
+  plan::Route route{};  // empty for the kernel of FP16 sums, which has no tasks
+};
 
 std::string GpuBackend::detail(int32_t device) const {
   const Device& gpu = devices().list[device];
@@ -89,33 +97,80 @@ std::string GpuBackend::detail(int32_t device) const {
                       gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
 }
 
+GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t device) const {
+  check_support(problem);
+  const Device& gpu = devices().list[device];
+  Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
+  if (sums_in_fp16(problem)) return routed;
+  offer_kernels(problem, {gpu, routed.machine}, routed.offers);
+  routed.route = plan::choose_route(problem, routed.machine, routed.offers.shapes());
+  return routed;
+}
+
 core::KernelChoice GpuBackend::choose(const core::Problem& problem, int32_t device) const {
-  core::KernelChoice choice = choose_kernels(problem, device);
-  choice.plan_bytes += slot_clashes_bytes(problem);
-  return choice;
+  const Routed routed = route(problem, device);
+  const int32_t sms = routed.machine.sms;
+  const size_t plan_bytes = Plan::at(nullptr, problem, sms).bytes;
+  if (sums_in_fp16(problem)) {
+    const packed::Route chosen = packed::route(problem);
+    return {chosen.kernel, chosen.workspace_bytes, plan_bytes, plan::plan_shape(routed.route)};
+  }
+  return {kernel_names(routed.offers, routed.route), Workspace::at(nullptr, problem, sms, scratch_bytes(problem)).bytes,
+          plan_bytes, plan::plan_shape(routed.route)};
 }
 
-void GpuBackend::attend(const core::Problem& problem, const core::Execution& execution) const {
+void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* memory) const {
+  if (!plan::needs_plan(problem)) return;
   const DeviceScope scope(execution.device);
-  const void* const plan = problem.scheduling.plan;
-  if (plan == nullptr || !problem.k_new) return launch_kernels(problem, execution);
-  core::Problem planned = problem;
-  planned.scheduling.clashes = static_cast<const core::SlotClash*>(plan);
-  planned.scheduling.plan = static_cast<const std::byte*>(plan) + slot_clashes_bytes(problem);
-  launch_kernels(planned, execution);
+  const Routed routed = route(problem, execution.device);
+  const Plan plan = Plan::at(memory, problem, routed.machine.sms);
+  find_slot_clashes(problem, plan.clashes, execution);
+  make_plan(problem, plan::PlanRequest::of(problem, routed.machine, routed.route, plan.lists), execution);
 }
 
-void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const {
-  if (problem.batching.uniform()) return;
+void GpuBackend::attend(const core::Problem& given, const core::Execution& execution) const {
   const DeviceScope scope(execution.device);
-  find_slot_clashes(problem, plan, execution);
-  plan_kernels(problem, execution, static_cast<std::byte*>(plan) + slot_clashes_bytes(problem));
-}
+  const Routed routed = route(given, execution.device);
+  const plan::Machine& machine = routed.machine;
+  core::Problem problem = given;
+  plan::PlanMemory lists{};
+  if (problem.scheduling.plan != nullptr) {
+    const Plan plan = Plan::at(problem.scheduling.plan, problem, machine.sms);
+    if (problem.k_new) problem.scheduling.clashes = reinterpret_cast<const core::SlotClash*>(plan.clashes);
+    lists = plan.lists;
+  }
+  if (sums_in_fp16(problem)) return packed::pack_and_attend(problem, lists.sequences, execution);
 
-void GpuBackend::plan_kernels(const core::Problem& problem, const core::Execution& execution, void* plan) const {
-  PlanRequest request;
-  request.sequences = static_cast<plan::PlannedSequence*>(plan);
-  make_plan(problem, request, execution);
+  const Workspace workspace = Workspace::at(execution.workspace, problem, machine.sms, scratch_bytes(problem));
+  const bool has_queries = problem.q.outers != 0 && problem.q.tokens != 0;
+  // A layer whose options lead to other tiles than its plan's needs tasks of its own.
+  const bool has_tasks =
+      problem.scheduling.plan != nullptr && problem.scheduling.plan_shape == plan::plan_shape(routed.route);
+  if (has_queries && plan::needs_plan(problem) && !has_tasks) {
+    lists = plan::warps_can_plan(problem, routed.route, machine.sms) ? plan::PlanMemory{} : workspace.own_plan;
+    if (lists.header != nullptr)
+      make_plan(problem, plan::PlanRequest::of(problem, machine, routed.route, lists), execution);
+  }
+  const bool appended = problem.k_new && gpu::append_kv(core::append_of(problem), execution);
+  if (!has_queries) return;
+  Predecessor predecessor = appended ? Predecessor::kAppend : Predecessor::kUnknown;
+  if (plan::reads_key_copy(problem)) {
+    problem.k = plan::key_copy(given, workspace.key_copy);
+    copy_rotated_keys(given, problem.k, execution);
+    predecessor = Predecessor::kUnknown;
+  }
+
+  for (const int index : {plan::kPrompts, plan::kSteps}) {
+    const plan::ListRoute& list = routed.route.at(index);
+    if (!list) continue;
+    Call call = call_of(problem, list, lists.lists[index].tasks, workspace, execution);
+    call.predecessor = predecessor;
+    if (lists.header != nullptr) call.planned_queue = &lists.header->queue;
+    const Offer& offer = routed.offers[list];
+    offer.launch({offer, list, call, grid_of(routed.offers, list, machine), workspace.scratch, execution});
+    predecessor = Predecessor::kPrompts;
+  }
+  combine(problem, machine, routed.route, lists, workspace.partials, execution);
 }
 
 void GpuBackend::pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const {

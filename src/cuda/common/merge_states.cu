@@ -11,6 +11,7 @@ namespace heedful::gpu {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kMergedChannels = 4;  // by each thread at a time
 // The states travel as kernel parameters, which hold 32 KB. Fewer bytes launch faster, so there are two capacities.
 constexpr size_t kFewStates = 8;
 constexpr size_t kMaxStates = 256;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kWarps* arch::kWarpThreads)
     const core::CachePlace place{token / out.tokens, token % out.tokens};
     const auto head = static_cast<int32_t>(row % parameters.heads);
     if (parameters.vectorized) {
-      merge_row<tile::kAccVecChannels>(parameters, place, head);
+      merge_row<kMergedChannels>(parameters, place, head);
     } else {
       merge_row<1>(parameters, place, head);
     }
@@ -80,7 +81,7 @@ void launch_merge(const core::MergeProblem& problem, const core::Execution& exec
   if (rows == 0) return;
 
   const auto is_aligned = [](const core::AttentionState& state) { return has_aligned_rows(state.out); };
-  const bool vectorized = problem.dim % tile::kAccVecChannels == 0 && is_aligned(problem.result) &&
+  const bool vectorized = problem.dim % kMergedChannels == 0 && is_aligned(problem.result) &&
                           std::ranges::all_of(problem.states, is_aligned);
   Parameters<kCapacity> parameters{
       problem.result, problem.heads, problem.dim, static_cast<int32_t>(problem.states.size()), vectorized, {}};

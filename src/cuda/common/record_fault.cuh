@@ -28,10 +28,10 @@ HEEDFUL_DEVICE bool finds_bad_offset(const core::Batching& batching, core::Fault
   return bad;
 }
 
-// The CTA's first `threads` threads call this together.
-HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record, int threads = blockDim.x) {
+// The whole CTA calls this.
+HEEDFUL_DEVICE bool has_bad_offsets(const core::Batching& batching, core::Fault* record) {
   if (!batching.cu_seqlens_q && !batching.cu_seqlens_k && !batching.cu_seqlens_new) return false;
-  return arch::named_barrier_any(0, threads, finds_bad_offset(batching, record, threadIdx.x, threads));
+  return __syncthreads_or(finds_bad_offset(batching, record, threadIdx.x, blockDim.x)) != 0;
 }
 
 }  // namespace heedful::gpu

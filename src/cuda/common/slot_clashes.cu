@@ -1,6 +1,5 @@
 // Finds new tokens that share a cache slot. One CTA puts each into a hash table keyed by its slot, with linear probing.
 #include "core/append.hpp"
-#include "cuda/common/gpu_backend.hpp"
 #include "cuda/common/slot_clashes.hpp"
 #include "cuda/common/token_kernel.cuh"
 
@@ -35,7 +34,7 @@ HEEDFUL_DEVICE void insert(const Parameters& parameters, int32_t number) {
   if (!own.exists()) return;
   const core::CachePlace place = own.destination(batching);
   if (core::check_page(batching, own.index, place.outer)) return;
-  const uint64_t hash = __builtin_bit_cast(uint64_t, place) * arch::kGoldenRatio;
+  const uint64_t hash = __builtin_bit_cast(uint64_t, place) * core::kGoldenRatio;
   const uint64_t last = (uint64_t{1} << parameters.log_entries) - 1;
   for (uint64_t entry = hash >> (64 - parameters.log_entries);; entry = (entry + 1) & last) {
     const int32_t holder = atomicCAS(&parameters.entries[entry], kFree, number);
@@ -48,7 +47,7 @@ HEEDFUL_DEVICE void insert(const Parameters& parameters, int32_t number) {
   }
 }
 
-// The attention kernels report any other bad index data.
+// The combine kernel reports any other bad index data.
 __global__ void __launch_bounds__(kThreads, 1) slot_clashes_kernel(const __grid_constant__ Parameters parameters) {
   const core::Batching& batching = parameters.batching;
   arch::pdl_launch_dependents();
@@ -77,7 +76,7 @@ int32_t log_entries(const core::Problem& problem) {
 
 size_t slot_clashes_bytes(const core::Problem& problem) {
   if (!problem.k_new) return 0;
-  return whole_lines((problem.batching.batch * sizeof(core::SlotClash)) + (sizeof(int32_t) << log_entries(problem)));
+  return (problem.batching.batch * sizeof(core::SlotClash)) + (sizeof(int32_t) << log_entries(problem));
 }
 
 void find_slot_clashes(const core::Problem& problem, void* memory, const core::Execution& execution) {

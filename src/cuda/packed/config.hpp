@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/packed.hpp"
-#include "plan/block_order.hpp"
+#include "plan/item_order.hpp"
 #include "plan/planned_sequence.hpp"
 
 namespace heedful::packed {
@@ -69,7 +69,7 @@ struct Parameters {
   int32_t query_blocks;  // per outer index and head; Q may have room for more
   int32_t items;
   Pieces pieces;
-  plan::BlockOrder order;
+  plan::ItemOrder order;
   bool output_in_chunks;
   const plan::PlannedSequence* plan;  // may be null; only compared with the lengths
   core::Fault* errors;

@@ -17,7 +17,6 @@ struct Item {
   core::WorkItem work;  // keys count from the first packed one, and no tile straddles a block
   core::Sequence sequence;
   core::GqaPacking packing;
-  core::KeyRange first_window;
   int64_t query_block;  // this and `first_key_block` index the packed tensors' blocks
   int64_t first_key_block;
   int32_t query_exponent;
@@ -43,17 +42,17 @@ struct Item {
     key_warps = kWarps / row_warps;
     const core::Problem& problem = parameters.problem;
     const core::Batching& batching = problem.batching;
-    const int32_t head_groups = parameters.items / parameters.query_blocks;
-    const plan::BlockPlace place = parameters.order.place(index, head_groups, parameters.query_blocks);
-    const int32_t outer = place.head_group / problem.shape.heads;
+    const plan::ItemPlace place = parameters.order.place(index);
+    const int32_t block = parameters.query_blocks - 1 - place.task;  // the last blocks see the most keys
+    const int32_t outer = place.group / problem.shape.heads;
     // With bad offsets, the entry after the last sequence takes all varlen rows.
     const BlockMap queries{bad_offsets ? core::Vector<int32_t>{} : batching.cu_seqlens_q};
     core::WorkItem found{};
     found.sequence =
-        bad_offsets && batching.cu_seqlens_q ? batching.batch : queries.sequence_of(batching.batch, outer, place.block);
+        bad_offsets && batching.cu_seqlens_q ? batching.batch : queries.sequence_of(batching.batch, outer, block);
     found.first_query = static_cast<int32_t>(core::min<int64_t>(
-        int64_t{place.block - queries.first_block(found.sequence)} * core::kBlockTokens, core::kMaxTokens));
-    found.first_head = place.head_group % problem.shape.heads;
+        int64_t{block - queries.first_block(found.sequence)} * core::kBlockTokens, core::kMaxTokens));
+    found.first_head = place.group % problem.shape.heads;
     found.kv_head = found.first_head / problem.shape.gqa_ratio();
     sequence = plan::resolve_any(batching, found.sequence, bad_offsets);
     if (parameters.plan != nullptr && !bad_offsets) {
@@ -61,7 +60,14 @@ struct Item {
     }
     core::assign_sequence(found, sequence);
     found.leftpad = 0;
-    core::assign_keys(found, problem.rules, core::kBlockTokens, tile_keys, tile_keys);
+    const int32_t live_queries = min(found.len_q - found.first_query, core::kBlockTokens);
+    core::BlockKeys seen{};
+    if (live_queries > 0) {
+      seen = core::block_keys(problem.rules, found.first_query, live_queries, found.len_q, found.len_k);
+    } else {
+      found.len_k = 0;
+    }
+    core::assign_keys(found, seen, tile_keys, tile_keys);
     for (core::TiledRange* range : {&found.tiles.sinks, &found.tiles.window})
       range->origin -= range->origin % tile_keys;
     work = found;
@@ -71,10 +77,10 @@ struct Item {
 
     const BlockMap keys{batching.cu_seqlens_k};
     const core::PackedOperands& operands = parameters.operands;
-    query_block = operands.q.index(outer, found.first_head, place.block);
+    query_block = operands.q.index(outer, found.first_head, block);
     first_key_block = operands.k.index(keys.outer(found.sequence), found.kv_head, keys.first_block(found.sequence));
     query_exponent = core::clamp(operands.q.exponents[query_block], -core::kMaxExponent, core::kMaxExponent);
-    first_window = core::first_window_of(found, problem.rules);
+    work.first_window = core::first_window_of(found, problem.rules);
   }
 
   // All threads check the index data. Packing skipped what bad index data points to; here it is reported.

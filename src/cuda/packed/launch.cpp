@@ -1,8 +1,12 @@
 #include "cuda/packed/launch.hpp"
 
 #include "core/error.hpp"
-#include "cuda/common/gpu_backend.hpp"
+#include "core/score_options.hpp"
+#include "core/softmax_state.hpp"
 #include "cuda/common/operations.hpp"
+#include "cuda/common/support.hpp"
+#include "cuda/layout.hpp"
+#include "plan/memory.hpp"
 
 namespace heedful::packed {
 namespace {
@@ -45,17 +49,15 @@ struct Workspace {
   core::PackedOperands operands;
   size_t bytes = 0;
 
-  Workspace(const core::Problem& problem, uintptr_t start) {
+  Workspace(const core::Problem& problem, void* memory) {
     const core::Batching& batching = problem.batching;
     const core::Shape& shape = problem.shape;
     const int32_t width = core::packed_width(core::max(shape.dim, shape.dim_v));
+    plan::Allocator allocator(memory);
     const auto place = [&](int64_t outers, int32_t heads, int32_t blocks) {
-      const size_t count = outers * heads * blocks;
-      const uintptr_t data = start + bytes;
-      const size_t data_bytes = count * core::kBlockTokens * width * sizeof(uint16_t);
-      bytes += data_bytes + gpu::whole_lines(count * sizeof(int32_t));
-      return core::PackedTensor{std::bit_cast<uint16_t*>(data), std::bit_cast<int32_t*>(data + data_bytes), heads,
-                                blocks, width};
+      const int64_t count = outers * heads * blocks;
+      return core::PackedTensor{allocator.take<uint16_t>(count * core::kBlockTokens * width),
+                                allocator.take<int32_t>(count), heads, blocks, width};
     };
     const int64_t key_outers = batching.cu_seqlens_k ? 1 : batching.batch;
     const int32_t max_keys = batching.cu_seqlens_k ? batching.k_slots : batching.max_len_k;
@@ -64,40 +66,45 @@ struct Workspace {
     operands.q = place(problem.q.outers, shape.heads, query_blocks(problem));
     operands.k = place(key_outers, shape.kv_heads, key_blocks);
     operands.v = place(key_outers, shape.kv_heads, key_blocks);
+    bytes = allocator.bytes();
   }
 };
 
 }  // namespace
 
-Route route(const core::Problem& problem, int32_t device) {
-  gpu::check_support(problem, device);
+Route route(const core::Problem& problem) {
   if (const int32_t dim = core::max(problem.shape.dim, problem.shape.dim_v); dim > core::kMaxPackedDim) {
     core::fail(HEEDFUL_UNSUPPORTED, "accumulate: got fp16 with a head dim of ", dim, "; it takes up to ",
                core::kMaxPackedDim, ", so use fp32");
   }
-  if (gpu::must_split(problem.scheduling)) {
+  if (problem.scheduling.splits > 1 || problem.scheduling.splits_per_sequence) {
     core::fail(HEEDFUL_UNSUPPORTED,
                "splits: the kernel of FP16 sums never splits; give 1 or none, or accumulate in fp32");
   }
-  const Workspace workspace(problem, 0);
-  return {kernel_name(choose_config(problem, workspace.operands.q.width)), gpu::kLineAlignment + workspace.bytes};
+  const Workspace workspace(problem, nullptr);
+  return {kernel_name(choose_config(problem, workspace.operands.q.width)), workspace.bytes};
 }
 
-void pack_and_attend(const core::Problem& problem, const core::Execution& execution) {
+void pack_and_attend(const core::Problem& problem, const plan::PlannedSequence* plan,
+                     const core::Execution& execution) {
   if (problem.k_new) gpu::append_kv(core::append_of(problem), execution);
-  const Workspace workspace(problem, std::bit_cast<uintptr_t>(gpu::first_line(execution.workspace)));
-  const Launch launch = prepare(problem, workspace.operands, execution);
+  const Workspace workspace(problem, execution.workspace);
+  Launch launch = prepare(problem, workspace.operands, execution);
   if (launch.ctas == 0) return;
+  launch.parameters.plan = plan;
   pack_call(problem, workspace.operands, execution);
   run(launch, execution);
 }
 
 Launch prepare(const core::Problem& problem, const core::PackedOperands& operands, const core::Execution& execution) {
-  const int32_t sms = gpu::usable_sms(problem.scheduling, execution.device);
+  const int32_t sms = gpu::usable_sms(problem.scheduling, gpu::devices().list[execution.device]);
   const int32_t blocks = query_blocks(problem);
   const int32_t items = blocks == 0 ? 0 : problem.q.outers * problem.shape.heads * blocks;
   const bool blocks_cost_the_same = problem.rules.right == core::kUnbounded;
   const Pieces pieces = blocks_cost_the_same ? divide_last_wave(problem.scheduling, items, sms) : Pieces{items};
+  // With two items for each CTA in a section, longest-first order lets the CTAs finish together.
+  const int32_t section_heads =
+      core::ceil_div(blocks_cost_the_same ? 1 : 2 * kResidentCtas * sms, core::max(blocks, 1));
   return {.config = choose_config(problem, operands.q.width),
           // CTAs spread over all SMs, so only launching fewer of them leaves some SMs free.
           .ctas = problem.scheduling.sm_margin != 0 ? core::min(items, sms) : pieces.count(),
@@ -105,9 +112,10 @@ Launch prepare(const core::Problem& problem, const core::PackedOperands& operand
                          .query_blocks = blocks,
                          .items = items,
                          .pieces = pieces,
-                         .order = {problem.shape.gqa_ratio(), blocks_cost_the_same ? 1 : 2 * kResidentCtas * sms},
+                         .order = plan::ItemOrder(items / core::max(blocks, 1), blocks,
+                                                  core::round_up(section_heads, problem.shape.gqa_ratio())),
                          .output_in_chunks = gpu::has_output_in_chunks(problem),
-                         .plan = plan::planned_sequences(problem),
+                         .plan = nullptr,
                          .errors = execution.errors,
                          .problem = problem}};
 }

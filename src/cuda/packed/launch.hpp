@@ -15,8 +15,9 @@ struct Route {
   size_t workspace_bytes;
 };
 
-Route route(const core::Problem& problem, int32_t device);
-void pack_and_attend(const core::Problem& problem, const core::Execution& execution);
+Route route(const core::Problem& problem);
+// `plan` may be null.
+void pack_and_attend(const core::Problem& problem, const plan::PlannedSequence* plan, const core::Execution& execution);
 
 void pack(std::span<const core::PackProblem> problems, const core::Execution& execution);
 // Packs whatever of the call's own q, k and v some query can reach, with RoPE where the call asks for it.

@@ -182,8 +182,8 @@ class PlainSoftmax {
 
     each_row([&](int m_tile, int row) {
       const int slide = item_.rows_of(problem_.rules, warp_, m_tile).query_in_item(tile::row_in_warp(row));
-      const int begin = tile::sliding_column<kKeys>(item_.first_window.begin, keys) + slide;
-      const int end = tile::sliding_column<kKeys>(item_.first_window.end, keys) + slide;
+      const int begin = tile::sliding_column<kKeys>(item_.work.first_window.begin, keys) + slide;
+      const int end = tile::sliding_column<kKeys>(item_.work.first_window.end, keys) + slide;
 #pragma unroll
       for (int word = 0; word < kRowWords; ++word) {
         const int span = word / 4;

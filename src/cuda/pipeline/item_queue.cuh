@@ -1,45 +1,68 @@
-// The queue in shared memory through which one thread of a decode kernel hands items to the CTA's warps.
+// The queue in shared memory through which one warp of an MLA kernel hands items to the CTA's warps.
 #pragma once
 
-#include "cuda/common/stream_k_range.cuh"
+#include "cuda/common/items.cuh"
 #include "cuda/pipeline/stages.cuh"
 
 namespace heedful::inline pipeline {
 
-struct ItemQueue {
-  static constexpr int kStages = 3;
-  using State = PipelineState<kStages>;
+inline constexpr int kItemStages = 3;
+using ItemQueueState = PipelineState<kItemStages>;
 
-  StageBarriers barriers[kStages];  // full: one arrival by the publishing lane; empty: one by each warp
-  gpu::DecodeItem items[kStages];
+// kCluster CTAs work on each item.
+template <int kCluster = 1>
+struct ItemQueue {
+  using State = ItemQueueState;
+  using Cursor = gpu::ChainCursor<kCluster>;
+
+  StageBarriers barriers[kItemStages];  // full: one arrival by the publishing lane; empty: one by each warp
+  core::WorkItem items[kItemStages];
+  Cursor cursor;
 
   HEEDFUL_DEVICE void init(int warps) {
     for (StageBarriers& stage : barriers) stage.init(1, warps * kArrivingLanes);
   }
 
-  // One lane calls fill(item). Whole warps call `publish`, `open` and `close`, because after a wait in one lane alone,
-  // ptxas stops using uniform registers.
-  template <class Fill>
-  HEEDFUL_DEVICE void publish(State state, Fill fill) {
+  // All of the CTA's threads call this, after `init`. The barriers can then be used.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid) {
+    gpu::wait_for_inputs(call);
+    if (arch::warp() == 0) make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid);
+    __syncthreads();
+    if (threadIdx.x == 0) barriers[0].full.arrive();
+    __syncwarp();
+  }
+
+  // Whole warps call `publish`, `open` and `close`, because after a wait in one lane alone, ptxas stops using uniform
+  // registers.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void publish(State state, const gpu::Call& call, int32_t key_grid) {
     barriers[state.index()].empty.wait(state.phase() ^ 1U);
-    if (arch::lane() == 0) {
-      fill(items[state.index()]);
-      barriers[state.index()].full.arrive();
-    }
+    make_item<kTileKeys>(cursor, items[state.index()], call, key_grid);
+    if (arch::lane() == 0) barriers[state.index()].full.arrive();
     __syncwarp();
   }
 
   // Waits for the next item. Returns null after the last.
-  HEEDFUL_DEVICE gpu::DecodeItem* open(State state) {
+  HEEDFUL_DEVICE core::WorkItem* open(State state) {
     barriers[state.index()].full.wait(state.phase());
-    gpu::DecodeItem& item = items[state.index()];
-    return arch::uniform(item.work.sequence) == gpu::DecodeItem::kNoMore ? nullptr : &item;
+    core::WorkItem& item = items[state.index()];
+    return arch::uniform(item.sequence) == plan::kNone ? nullptr : &item;
   }
 
   HEEDFUL_DEVICE void close(State& state) {
     __syncwarp();
     if (arrives_for_warp()) barriers[state.index()].empty.arrive();
     state.advance();
+  }
+
+ private:
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void make_item(Cursor from, core::WorkItem& item, const gpu::Call& call, int32_t key_grid) {
+    from.template make_next<kTileKeys>(item, call, key_grid, arch::lane() == 0);
+    __syncwarp();
+    if (arch::lane() == 0) cursor = from;
+    __syncwarp();
   }
 };
 

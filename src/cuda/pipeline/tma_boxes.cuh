@@ -4,7 +4,7 @@
 
 #include "cuda/arch/tma.cuh"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
-#include "plan/key_copy.hpp"
+#include "cuda/tile/gather.cuh"
 
 namespace heedful::inline pipeline {
 
@@ -21,13 +21,17 @@ class TileBoxes {
  public:
   HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
 
-  // Moves on to the tile of `iteration`; keys_of(i) gives the tile of any of the item's `iterations`. Returns the fault
-  // of a bad page that this lane has looked up, whose box then reads zeros.
-  template <class KeysOf>
-  HEEDFUL_DEVICE core::Fault advance(const core::Batching& batching, const core::WorkItem& item, bool in_copy,
-                                     int iteration, int iterations, KeysOf keys_of) {
+  // Moves on to an item's tile of `iteration`. Returns whether `look_up` must follow.
+  HEEDFUL_DEVICE bool advance(int iteration) {
     first_lane_ += boxes_;
-    if (iteration != 0 && first_lane_ + boxes_ <= arch::kWarpThreads) return {};
+    return iteration == 0 || first_lane_ + boxes_ > arch::kWarpThreads;
+  }
+
+  // keys_of(i) gives the tile of any of the item's `iterations`. Returns the fault of a bad page that this lane has
+  // looked up, whose box then reads zeros.
+  template <class KeysOf>
+  HEEDFUL_DEVICE core::Fault look_up(const core::Batching& batching, const core::WorkItem& item, bool in_copy,
+                                     int iteration, int iterations, KeysOf keys_of) {
     first_lane_ = 0;
     head_ = arch::uniform(item.kv_head);
     own_ = map_.coordinates({}, 0, 0, 0);
@@ -39,6 +43,8 @@ class TileBoxes {
     if (low >= high) return {};
     const core::CachePlace place = plan::locate_key(batching, item, keys.first_key + column, in_copy);
     const core::Fault fault = in_copy ? core::Fault{} : core::check_page(batching, item.sequence, place.outer);
+    // The next look-up then finds its part of the page table in L1.
+    tile::prefetch_pages(batching, item, keys, column + (arch::kWarpThreads * map_.box_tokens));
     if (!fault) own_ = map_.coordinates(place, 0, low, high);
     return fault;
   }
@@ -48,7 +54,7 @@ class TileBoxes {
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& full, int32_t first_channel, int cluster) const {
     __syncwarp();
-    if (arch::lane() == 0) full.arrive_expecting(sizeof(Tile));
+    if (arch::elect_one()) full.arrive_expecting(sizeof(Tile));
     each_box<kType, Tile>(first_channel, cluster, [&](arch::BoxCoordinates source, uint32_t offset) {
       if (cluster > 1) {
         arch::tma_load_multicast(tile.address() + offset, map_.map, source, full, kReuse);

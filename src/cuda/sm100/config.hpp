@@ -3,8 +3,7 @@
 
 #include <span>
 
-#include "cuda/common/combine_kernel.hpp"
-#include "cuda/common/decode_call.hpp"
+#include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
 #include "plan/segments.hpp"
@@ -33,8 +32,7 @@ struct Parameters {
   Loading loading;
   // Key tiles start at multiples of this many slots, so that no box crosses a page.
   int32_t key_grid;
-  gpu::PartialList* partials;  // null when nothing is ever split
-  gpu::DecodeCall call;
+  gpu::Call call;
 };
 
 // A kernel is compiled for the type of P: that of the queries, or E4M3 for FP8 queries of either format.

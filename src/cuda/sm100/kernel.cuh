@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
   __syncwarp();
   if (warp == kMmaWarp) arch::allocate_tensor_memory(shared.tensor_memory);
   arch::fence_tensor_work_before_sync();
-  shared.range.template find<kWarps, kTileKeys>(parameters.call, shared.exchange);
+  __syncthreads();
   arch::fence_tensor_work_after_sync();
   // If the next kernel started any sooner, it could take the tensor memory and then wait for this one.
   arch::pdl_launch_dependents();

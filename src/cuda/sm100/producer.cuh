@@ -27,9 +27,9 @@ class Producer {
   HEEDFUL_DEVICE void run() {
     if (parameters_.loading == Loading::kTma) {
       Boxes boxes(kHasRopes ? parameters_.rope_map : parameters_.latent_map);
-      each_tile([&](gpu::DecodeItem& item, int iteration) { load_boxes(boxes, item, iteration); });
+      each_tile([&](core::WorkItem& item, int iteration) { load_boxes(boxes, item, iteration); });
     } else {
-      each_tile([&](gpu::DecodeItem& item, int iteration) { gather(item, iteration); });
+      each_tile([&](core::WorkItem& item, int iteration) { gather(item, iteration); });
       arch::cp_async_wait_all();
     }
     // The CTA must not exit while arrivals on its `empty` barriers are still to come.
@@ -65,18 +65,19 @@ class Producer {
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
-    shared_.each_item([&](gpu::DecodeItem& item) {
-      const int iterations = arch::uniform(item.tiles.count);
+    shared_.each_item([&](core::WorkItem& item) {
+      const int iterations = arch::uniform(item.tiles.count());
 #pragma unroll 1
       for (int iteration = 0; iteration < iterations; ++iteration, stage_.advance()) load(item, iteration);
     });
   }
 
-  HEEDFUL_DEVICE void load_boxes(Boxes& boxes, gpu::DecodeItem& item, int iteration) const {
+  HEEDFUL_DEVICE void load_boxes(Boxes& boxes, core::WorkItem& item, int iteration) const {
     const auto keys_of = [&](int own_iteration) { return half_of_tile(item, own_iteration, key_half_); };
-    gpu::poison(
-        call_, item,
-        boxes.advance(problem_.batching, item.work, reads_rotated_copy(), iteration, item.tiles.count, keys_of));
+    if (boxes.advance(iteration)) {
+      gpu::poison(call_, item,
+                  boxes.look_up(problem_.batching, item, reads_rotated_copy(), iteration, item.tiles.count(), keys_of));
+    }
 #pragma unroll 1
     for (int index = 0; index < kOwnBuffers; ++index) {
       wait_until_empty(index);
@@ -85,10 +86,10 @@ class Producer {
   }
 
   // The pages are looked up before the wait for an empty buffer, and so while the tile before is in flight.
-  HEEDFUL_DEVICE void gather(gpu::DecodeItem& item, int iteration) const {
+  HEEDFUL_DEVICE void gather(core::WorkItem& item, int iteration) const {
     const core::KeyTile keys = half_of_tile(item, iteration, key_half_);
-    tile::prefetch_pages(problem_.batching, item.work, keys, kTileKeys + (2 * arch::lane()));
-    const Rows rows(problem_.batching, item.work, keys, 0, reads_rotated_copy());
+    tile::prefetch_pages(problem_.batching, item, keys, kTileKeys + (2 * arch::lane()));
+    const Rows rows(problem_.batching, item, keys, 0, reads_rotated_copy());
     gpu::poison(call_, item, rows.fault);
     if constexpr (core::is_16_bit(kType)) {
       if (parameters_.loading == Loading::kConverted) return gather_and_convert(rows);
@@ -132,7 +133,7 @@ class Producer {
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   const core::Problem& problem_;
   Buffers& shared_;
   const int first_subtile_;

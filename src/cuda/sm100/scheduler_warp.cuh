@@ -1,9 +1,9 @@
-// The scheduler warp divides the cluster's stream-K range into items, loads the CTA's rows of their queries, and
+// The scheduler warp makes the cluster's items, loads the CTA's rows of their queries, and
 // applies RoPE. Both CTAs' scheduler warps compute the same items, so they need not communicate.
 #pragma once
 
-#include "cuda/common/list_partials.cuh"
 #include "cuda/sm100/shared.cuh"
+#include "cuda/tile/channels.cuh"
 
 namespace heedful::sm100 {
 
@@ -14,26 +14,15 @@ class SchedulerWarp {
       : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared) {}
 
   HEEDFUL_DEVICE void run() {
-    const uint32_t first_head_group = blockIdx.x / kCtas;
-    const bool lists_partials = parameters_.partials != nullptr && arch::cluster_rank() == kLeader;
-    if (lists_partials && arch::lane() == 0)
-      gpu::start_partial_list(*parameters_.partials, call_, shared_.range, first_head_group);
-    __syncwarp();
-    auto walk = gpu::RangeWalk::along(shared_.range, first_head_group);
     PipelineState<1> queries;
-    for (ItemQueue::State state;; state.advance(), queries.advance()) {
-      shared_.items.publish(state, [&](gpu::DecodeItem& item) {
-        walk.make_next_item<kTileKeys>(call_, shared_.range, parameters_.key_grid, item);
-        if (item.work.sequence == gpu::DecodeItem::kNoMore) return;
-        gpu::ensure_a_tile(item);
-        if (lists_partials) gpu::list_partial(*parameters_.partials, call_, shared_.range, item);
-      });
-      const gpu::DecodeItem* const item = shared_.items.open(state);
+    for (ItemQueueState state;; state.advance(), queries.advance()) {
+      shared_.items.template publish<kTileKeys>(state, call_, parameters_.key_grid);
+      const core::WorkItem* const item = shared_.items.open(state);
       const auto wait_until_empty = [&] { shared_.queries.empty.wait(queries.phase() ^ 1U); };
       // The CTA must not exit while an arrival on `queries.empty` is still to come.
       if (item == nullptr) return wait_until_empty();
-      load_queries(item->work, wait_until_empty);
-      if (problem_.rotary && item->work.len_k != 0) rotate_queries(item->work);
+      load_queries(*item, wait_until_empty);
+      if (problem_.rotary) rotate_queries(*item);
       arrive_in_leader(shared_.queries.full);
     }
   }
@@ -85,7 +74,7 @@ class SchedulerWarp {
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   const core::Problem& problem_;
   Shared<kType>& shared_;
 };

@@ -68,8 +68,7 @@ struct Shared {
   arch::Barrier probs_ready;
   arch::Barrier pv_done;  // tensor cores -> softmax warps
 
-  ItemQueue items;
-  gpu::StreamKRange range;
+  ItemQueue<kCtas> items;
   uint32_t tensor_memory;
   float exchange[kSoftmaxWarps * arch::kWarpThreads];  // between the two threads of a row
 
@@ -85,14 +84,15 @@ struct Shared {
     probs_ready.init(kCtas * kSoftmaxWarps);
     pv_done.init(1);
     items.init(kWarps - 1);
+    items.cursor = gpu::ChainCursor<kCtas>::start();
     arch::publish_barriers();
   }
 
   // Every warp but the scheduler runs its items through this loop.
   template <class Work>
   HEEDFUL_DEVICE void each_item(Work work) {
-    for (ItemQueue::State state;; items.close(state)) {
-      gpu::DecodeItem* const item = items.open(state);
+    for (ItemQueueState state;; items.close(state)) {
+      core::WorkItem* const item = items.open(state);
       if (item == nullptr) return;
       work(*item);
     }
@@ -107,12 +107,12 @@ HEEDFUL_DEVICE void arrive_in_leader(arch::Barrier& barrier) {
 }
 
 // Returns one half of the keys of the item's tile number `iteration`.
-HEEDFUL_DEVICE core::KeyTile half_of_tile(const gpu::DecodeItem& item, int iteration, int half) {
-  const core::KeyTile tile = item.work.tiles.window.at(item.tiles.first + iteration, kTileKeys);
+HEEDFUL_DEVICE core::KeyTile half_of_tile(const core::WorkItem& item, int iteration, int half) {
+  const core::KeyTile tile = item.tiles.window.at(iteration, kTileKeys);
   return {tile.first_key + min(half * kHalfKeys, tile.keys.end - tile.first_key), tile.keys};
 }
 
-HEEDFUL_DEVICE tile::WarpRows rows_of_cta(const gpu::DecodeCall& call) {
+HEEDFUL_DEVICE tile::WarpRows rows_of_cta(const gpu::Call& call) {
   return gpu::rows_from(call, arch::cluster_rank() * kCtaRows);
 }
 

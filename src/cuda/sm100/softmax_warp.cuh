@@ -3,8 +3,9 @@
 // Two threads share a row, in warps that are two apart. Each has half of a tile's keys, and half of the channels.
 #pragma once
 
-#include "cuda/common/partials.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/sm100/shared.cuh"
+#include "cuda/tile/merge.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -68,13 +69,7 @@ class SoftmaxWarp {
         warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    shared_.each_item([&](gpu::DecodeItem& item) {
-      gpu::fill_empty_rows(call_, item, {(arch::cluster_rank() * kSoftmaxWarps) + warp_, kCtas * kSoftmaxWarps});
-      const core::Slice threads{static_cast<int32_t>(threadIdx.x), kSoftmaxWarps * arch::kWarpThreads};
-      if (gpu::has_bad_lookups(call_, item, threads)) item.work.poisoned = 1;
-      __syncwarp();
-      finish(item, run_softmax(item));
-    });
+    shared_.each_item([&](const core::WorkItem& item) { finish(item, run_softmax(item)); });
   }
 
  private:
@@ -97,8 +92,8 @@ class SoftmaxWarp {
   }
 
   // Runs the softmax segment by segment (plan/segments.hpp), and leaves their total in the accumulator.
-  HEEDFUL_DEVICE core::SoftmaxState run_softmax(const gpu::DecodeItem& item) {
-    const int tiles = arch::uniform(item.tiles.count);
+  HEEDFUL_DEVICE core::SoftmaxState run_softmax(const core::WorkItem& item) {
+    const int tiles = arch::uniform(item.tiles.count());
     tile::SegmentTotals<kHalfChannels, 1> totals;
     core::SoftmaxState states[1];
     for (int done = 0; done < tiles; done += kSegmentTiles) {
@@ -115,9 +110,8 @@ class SoftmaxWarp {
     return states[0];
   }
 
-  // `tiles` count from the item's first tile.
-  HEEDFUL_DEVICE void run_segment(const gpu::DecodeItem& item, core::TileRange tiles, core::SoftmaxState (&states)[1]) {
-    const tile::ScoreScale scale = tile::ScoreScale::of(problem_, item.work);
+  HEEDFUL_DEVICE void run_segment(const core::WorkItem& item, core::TileRange tiles, core::SoftmaxState (&states)[1]) {
+    const tile::ScoreScale scale = tile::ScoreScale::of(problem_, item);
     tile::SoftmaxOver<RowOfTwoWarps<kType>> softmax;
     softmax.reset();
 #pragma unroll 1
@@ -125,7 +119,7 @@ class SoftmaxWarp {
          ++iteration, scores_.advance(), probs_.advance()) {
       HalfRow scores = load_scores();
       if (scale.factor != 1.0F) scores.each([&](float& score, int) { score *= scale.factor; });
-      if (!item.work.inner.contains(item.tiles.first + iteration)) hide_invisible(scores, item, iteration);
+      if (!item.inner.contains(iteration)) hide_invisible(scores, item, iteration);
       const bool corrected = softmax.update(scores, scale.softmax_scale);
       wait_for_acc();
       store_probs(scores);
@@ -148,10 +142,10 @@ class SoftmaxWarp {
     return scores;
   }
 
-  HEEDFUL_DEVICE void hide_invisible(HalfRow& scores, const gpu::DecodeItem& item, int iteration) const {
+  HEEDFUL_DEVICE void hide_invisible(HalfRow& scores, const core::WorkItem& item, int iteration) const {
     const core::KeyTile keys = half_of_tile(item, iteration, half());
-    const int32_t position = rows_of_cta(call_).at(item.work, own_row()).position;
-    const core::KeyRange seen = core::visible_keys(problem_.rules, position, item.work.len_k).window;
+    const int32_t position = rows_of_cta(call_).at(item, own_row()).position;
+    const core::KeyRange seen = core::visible_keys(problem_.rules, position, item.len_k).window;
     const core::KeyRange columns{tile::tile_column<kHalfKeys>(max(seen.begin, keys.keys.begin), keys),
                                  tile::tile_column<kHalfKeys>(min(seen.end, keys.keys.end), keys)};
 #pragma unroll
@@ -190,59 +184,77 @@ class SoftmaxWarp {
     arch::wait_for_tensor_stores();
   }
 
-  // The epilogue writes the output, or a split's partial. The rows with no query have already been filled.
-  HEEDFUL_DEVICE void finish(const gpu::DecodeItem& item, core::SoftmaxState state) const {
-    wait_for_acc();  // by then every warp has checked the index data, so `poisoned` is final
-    const core::WorkItem& work = item.work;
-    const tile::WarpRows rows = rows_of_cta(call_);
-    const tile::Row row = rows.at(work, own_row());
-    const bool whole = item.split.is_whole();
-    void* channels = nullptr;
-    float factor = 1.0F / kProbFactor<kType>;
-    if (row.live && whole) {
-      const core::RowResult result = tile::finish_row(state, problem_, work, row);
-      if (problem_.lse && half() == 0) tile::store_lse(result.lse, problem_, work, row);
-      factor *= result.factor * tile::output_scale(problem_.scales, work);
-      channels = problem_.out.row(work.rows.outer, row.out_token, row.head);
-    } else if (row.live) {
-      const plan::SplitGroup split_group = shared_.range.split_group_of(call_, item);
-      float* const partial_row = call_.partial_row(split_group.partial(split_group.own), rows.first_row + own_row());
-      if (work.poisoned != 0) state.row_sum = core::kNaN;
-      if (half() == 0) gpu::store_partial_state(partial_row, state);
-      channels = partial_row + plan::kLineFloats;
-    }
-    if (__any_sync(arch::kAllLanes, row.live))
-      store_acc(channels, whole ? problem_.out.dtype : DType::kFloat32, factor);
+  HEEDFUL_DEVICE void finish(const core::WorkItem& item, core::SoftmaxState state) const {
+    wait_for_acc();  // by then every page has been checked, so `poisoned` is final
+    const tile::Row row = rows_of_cta(call_).at(item, own_row());
+    if (!__any_sync(arch::kAllLanes, row.live)) return;
+    if (item.is_split()) return store_partial(item, row, state);
+    const core::RowResult result = tile::finish_row(state, problem_, item, row);
+    if (problem_.lse && half() == 0) tile::store_lse(result.lse, problem_, item, row);
+    store_output(row.live ? problem_.out.row(item.rows.outer, row.out_token, row.head) : nullptr,
+                 result.factor * tile::output_scale(problem_.scales, item) / kProbFactor<kType>);
   }
 
-  // A thread has a row, but neighbouring lanes should write neighbouring channels. So each vec of the accumulator
-  // passes through the warp's rows of P's tile, which it fills exactly. `channels` is this thread's output row, or
-  // null.
-  HEEDFUL_DEVICE void store_acc(void* channels, DType type, float factor) const {
-    constexpr int kRowLanes = kVecColumns / tile::kAccVecChannels;
-    static_assert(kRowLanes == arch::kChunksPerPanelRow);
-    const int own_vec = arch::lane() % kRowLanes;
-    each_acc_vec(factor, [&](int column, const float* acc) {
+  // The thread's pieces all get one scale.
+  HEEDFUL_DEVICE void store_partial(const core::WorkItem& item, const tile::Row& row, core::SoftmaxState state) const {
+    float largest = 0.0F;
+    each_acc_vec(1.0F / kProbFactor<kType>, [&](int, const float (&acc)[kVecColumns]) {
 #pragma unroll
-      for (int vec = 0; vec < kRowLanes; ++vec) {
-        const auto stored =
-            tile::StoredVec<DType::kFloat32, tile::kAccVecChannels>::of(acc + (vec * tile::kAccVecChannels));
-        arch::store_chunk(probs_address(own_row(), vec), std::bit_cast<uint4>(stored));
-      }
-      __syncwarp();
-      const int vec = (((half() * kHalfChannels) + column) / tile::kAccVecChannels) + own_vec;
-#pragma unroll 4
-      for (int first = 0; first < arch::kWarpThreads; first += arch::kWarpThreads / kRowLanes) {
-        const int row = first + (arch::lane() / kRowLanes);
-        const auto values = std::bit_cast<tile::AccVec>(arch::load_chunk(probs_address(first_row() + row, own_vec)));
-        const uintptr_t target = __shfl_sync(arch::kAllLanes, reinterpret_cast<uintptr_t>(channels), row);
-        if (target != 0) tile::store_acc_vec(reinterpret_cast<void*>(target), type, problem_.shape.dim_v, values, vec);
+      for (const float value : acc) largest = fmaxf(largest, fabsf(value));
+    });
+    const float scale = gpu::partial_scale(largest);
+    std::byte* const target = gpu::partial_row(call_, item, row);
+    each_acc_vec(arch::reciprocal(scale) / kProbFactor<kType>, [&](int column, const float* acc) {
+      constexpr int kRun = plan::Partials::kChannelMultiple;
+#pragma unroll
+      for (int first = 0; first < kVecColumns; first += kRun) {
+        const int channel = (half() * kHalfChannels) + column + first;
+        if (!row.live || channel >= problem_.shape.dim_v) return;
+        for (int part = 0; part < 2 && channel % plan::kPieceChannels == 0; ++part) {
+          gpu::store_piece_header(target, channel, part, state, scale, item.poisoned != 0);
+        }
+        float stored[kRun];
+#pragma unroll
+        for (int index = 0; index < kRun; ++index) stored[plan::Partials::place_of(index)] = acc[first + index];
+        tile::store_vec<kRun>(target + call_.partials.channel_offset(channel), DType::kFloat16, stored);
       }
     });
     __syncwarp();
   }
 
-  const gpu::DecodeCall& call_;
+  // A thread has a row, but neighbouring lanes should write neighbouring channels. So each vec of the accumulator
+  // passes through the warp's rows of P's tile, which it fills exactly. `channels` is this thread's output row, or
+  // null.
+  HEEDFUL_DEVICE void store_output(void* channels, float factor) const {
+    constexpr int kLaneChannels = arch::kChunkBytes / sizeof(float);
+    constexpr int kRowLanes = kVecColumns / kLaneChannels;
+    static_assert(kRowLanes == arch::kChunksPerPanelRow);
+    const int own_vec = arch::lane() % kRowLanes;
+    each_acc_vec(factor, [&](int column, const float* acc) {
+#pragma unroll
+      for (int vec = 0; vec < kRowLanes; ++vec) {
+        const auto stored = tile::StoredVec<DType::kFloat32, kLaneChannels>::of(acc + (vec * kLaneChannels));
+        arch::store_chunk(probs_address(own_row(), vec), std::bit_cast<uint4>(stored));
+      }
+      __syncwarp();
+      const int vec = (((half() * kHalfChannels) + column) / kLaneChannels) + own_vec;
+#pragma unroll 4
+      for (int first = 0; first < arch::kWarpThreads; first += arch::kWarpThreads / kRowLanes) {
+        const int row = first + (arch::lane() / kRowLanes);
+        float values[kLaneChannels];
+        std::bit_cast<tile::StoredVec<DType::kFloat32, kLaneChannels>>(
+            arch::load_chunk(probs_address(first_row() + row, own_vec)))
+            .read(values);
+        const uintptr_t target = __shfl_sync(arch::kAllLanes, reinterpret_cast<uintptr_t>(channels), row);
+        if (target != 0)
+          tile::store_channels(reinterpret_cast<void*>(target), problem_.out.dtype, problem_.shape.dim_v, values,
+                               vec * kLaneChannels);
+      }
+    });
+    __syncwarp();
+  }
+
+  const gpu::Call& call_;
   const core::Problem& problem_;
   Shared<kType>& shared_;
   const uint32_t tensor_memory_;

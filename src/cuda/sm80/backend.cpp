@@ -2,34 +2,14 @@
 
 #include "core/error.hpp"
 #include "cuda/common/gpu_backend.hpp"
-#include "cuda/devices.hpp"
-#include "cuda/packed/launch.hpp"
-#include "cuda/sm80/route.hpp"
+#include "cuda/common/support.hpp"
+#include "cuda/decode/launch.hpp"
+#include "cuda/sm80/launch.hpp"
 
 namespace heedful::sm80 {
 namespace {
 
 constexpr int32_t kOnlyCapability = HEEDFUL_SM80_CODE;  // 0 unless the build names one
-
-void launch(const core::Problem& problem, const Choice& choice, std::byte* workspace,
-            const core::Execution& execution) {
-  const plan::PartialSpace& partials = choice.layout.partials;
-  const Parameters parameters{
-      .output_in_chunks = stores_in_chunks(problem),
-      .rows_evenly_spaced =
-          problem.batching.page_size == 0 && !plan::reads_key_copy(problem) &&
-          (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype) % gpu::kAlignment == 0,
-      .stages = choice.stages,
-      .order = choice.order,
-      .counters = gpu::counters_after(partials, workspace),
-      .partials = lists_partials(choice.role()) ? gpu::PartialList::after(partials, workspace) : nullptr,
-      .call = gpu::DecodeCall::of(problem, choice.layout.schedule, plan::planned_sequences(problem), workspace,
-                                  gpu::Predecessor::kUnknown, execution)};
-  gpu::Grid grid = parameters.call.grid();
-  grid.shared_bytes = choice.shared_bytes();
-  gpu::launch(choice.instance->kernel, grid, execution, parameters);
-  gpu::combine_partials(parameters.call, parameters.partials, partials.count, execution);
-}
 
 class MmaBackend : public gpu::GpuBackend {
  public:
@@ -39,26 +19,8 @@ class MmaBackend : public gpu::GpuBackend {
   }
 
  private:
-  core::KernelChoice choose_kernels(const core::Problem& problem, int32_t device) const final {
-    const size_t plan_bytes = plan::planned_sequences_bytes(problem.batching.batch);
-    if (problem.scoring.sums_in_fp16) {
-      const packed::Route chosen = packed::route(problem, device);
-      return {chosen.kernel, chosen.workspace_bytes, plan_bytes};
-    }
-    const Route chosen = route(problem, instances(problem), device);
-    return {gpu::kernel_names(chosen.prompts, chosen.steps), chosen.workspace_bytes, plan_bytes};
-  }
-
-  void launch_kernels(const core::Problem& problem, const core::Execution& execution) const final {
-    if (problem.scoring.sums_in_fp16) return packed::pack_and_attend(problem, execution);
-    const Route chosen = route(problem, instances(problem), execution.device);
-    std::byte* const workspace = gpu::first_line(execution.workspace);
-    const auto prepared = gpu::prepare_keys(problem, true, workspace, execution);
-    if (!prepared) return;
-    for (const std::optional<Choice>& choice : {chosen.prompts, chosen.steps}) {
-      if (choice) launch(prepared->problem, *choice, workspace + chosen.partials_offset, execution);
-    }
-  }
+  bool has_pdl() const final { return false; }
+  bool sums_in_fp16(const core::Problem& problem) const final { return problem.scoring.sums_in_fp16; }
 
   std::string capabilities() const final {
     return kOnlyCapability != 0 ? core::concat(kOnlyCapability / 10, ".", kOnlyCapability % 10) : usual_capabilities();
@@ -66,7 +28,6 @@ class MmaBackend : public gpu::GpuBackend {
 
   virtual bool serves(int32_t capability) const = 0;
   virtual const char* usual_capabilities() const = 0;
-  virtual std::span<const Instance> instances(const core::Problem& problem) const = 0;
 };
 
 #ifdef HEEDFUL_WITH_SM80
@@ -74,8 +35,13 @@ class AmpereBackend final : public MmaBackend {
   // Hopper is left out: it has kernels of its own, and its driver would have to compile these first.
   bool serves(int32_t capability) const override { return capability >= 80 && capability != 90; }
   const char* usual_capabilities() const override { return "8.x, or 10.0 and up"; }
-  std::span<const Instance> instances(const core::Problem& problem) const override {
-    return problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
+
+  void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
+    const size_t budget = gpu::shared_budget(target.device);
+    decode::offer<80>(problem, target, budget, offers);
+    if (problem.q_latent) return;
+    const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16;
+    offer_prefill(problem, target, is_bfloat16 ? bfloat16_instances() : float16_instances(), budget, offers);
   }
 };
 #endif
@@ -84,11 +50,16 @@ class AmpereBackend final : public MmaBackend {
 class TuringBackend final : public MmaBackend {
   bool serves(int32_t capability) const override { return capability == 75; }
   const char* usual_capabilities() const override { return "7.5"; }
-  std::span<const Instance> instances(const core::Problem& problem) const override {
-    if (problem.q.dtype != core::DType::kBFloat16) return turing_instances();
-    core::fail(HEEDFUL_INVALID_TYPE, problem.q_latent ? "q_latent" : "q",
-               ": got bfloat16, for which Turing has no arithmetic; use float16",
-               problem.q_latent ? "" : R"(, or accumulate="fp16")");
+
+  void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
+    if (problem.q.dtype == core::DType::kBFloat16) {
+      core::fail(HEEDFUL_INVALID_TYPE, problem.q_latent ? "q_latent" : "q",
+                 ": got bfloat16, for which Turing has no arithmetic; use float16",
+                 problem.q_latent ? "" : R"(, or accumulate="fp16")");
+    }
+    const size_t budget = gpu::shared_budget(target.device);
+    decode::offer<75>(problem, target, budget, offers);
+    if (!problem.q_latent) offer_prefill(problem, target, turing_instances(), budget, offers);
   }
 };
 #endif

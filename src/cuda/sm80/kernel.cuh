@@ -1,103 +1,128 @@
-// The mma.sync kernel, for prefill, decode and MLA on GPUs without wgmma. There is no warp specialisation: a CTA's four
-// warps load and compute one item together, and two CTAs on an SM hide each other's waits.
+// The prefill kernel of GPUs without wgmma. There is no warp specialisation: a CTA's four warps load and compute one
+// item together, and two persistent CTAs on an SM hide each other's waits.
 #pragma once
 
-#include "cuda/common/list_partials.cuh"
-#include "cuda/sm80/pipelines.cuh"
+#include "cuda/common/queries.cuh"
+#include "cuda/sm80/attention.cuh"
+#include "cuda/sm80/loads.cuh"
 
 namespace heedful::sm80 {
 
-// One thread takes the next item of the CTA's stream-K range, and describes it in shared memory.
+// One lane describes an item of the queue.
 template <Config kConfig>
-HEEDFUL_DEVICE void make_item(const Parameters& parameters, Shared<kConfig>& shared) {
-  const gpu::DecodeCall& call = parameters.call;
+HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters, const gpu::QueueCursor& cursor, int32_t index) {
+  const gpu::Call& call = parameters.call;
   const core::Problem& problem = call.problem;
-  const core::WorkItem& work = shared.item.work;
-  shared.walk.template make_next_item<kConfig.tile_keys()>(call, shared.range, 1, shared.item);
-  if (work.sequence == gpu::DecodeItem::kNoMore) return;
-  shared.scale = tile::ScoreScale::of(problem, work);
-  shared.has_terms = core::needs_general_kernel(problem) || shared.scale.factor != 1.0F;
-  if constexpr (kConfig.role == Role::kPrefill) {
-    shared.first_window = core::first_window_of(work, problem.rules);
-    const core::TiledRange& window = work.tiles.window;
-    shared.strided_tiles = parameters.rows_evenly_spaced
-                               ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys())
-                               : core::TileRange{};
-    const int64_t first_slot =
-        int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys());
-    shared.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
-    shared.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
-  }
-  if (lists_partials(kConfig.role) && parameters.partials != nullptr) {
-    gpu::list_partial(*parameters.partials, call, shared.range, shared.item);
-  }
-  if (!shared.item.split.is_whole()) shared.split_group = shared.range.split_group_of(call, shared.item);
+  core::WorkItem& work = item.work;
+  work.sequence = plan::kNone;
+  if (index >= cursor.items()) return;
+  call.tasks.make_queued_item(work, problem, cursor.queue.order.place(index), 1, kConfig.tile_keys);
+  item.scale = tile::ScoreScale::of(problem, work);
+  item.has_terms = kConfig.general || item.scale.factor != 1.0F;
+  const core::TiledRange& window = work.tiles.window;
+  item.strided_tiles = parameters.rows_evenly_spaced
+                           ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys)
+                           : core::TileRange{};
+  const int64_t first_slot =
+      int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys);
+  item.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
+  item.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
 }
 
+// Makes the CTA's next item the current one. Returns false after the last.
 template <Config kConfig>
-HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
-  const gpu::DecodeCall& call = parameters.call;
-  gpu::DecodeItem& item = shared.item;
-  load_queries<kConfig, false>(shared.queries(), call, item.work);
-  if constexpr (kConfig.role == Role::kLatent) load_queries<kConfig, true>(shared.latent_queries(), call, item.work);
-  gpu::fill_empty_rows(call, item, {warp, kWarps});
-  if (gpu::has_bad_lookups(call, item, all_threads())) item.work.poisoned = 1;
-  __syncwarp();
-
-  Attention<kConfig> attention(parameters, shared, warp);
-  if constexpr (kConfig.role == Role::kPrefill) {
-    attend_alternating(attention, parameters, shared, warp);
-  } else {
-    attend_multistage(attention, parameters, shared, warp);
+HEEDFUL_DEVICE bool take_item(const Parameters& parameters, Shared<kConfig>& shared) {
+  constexpr int kItems = Shared<kConfig>::kItems;
+  const int32_t round = shared.rounds;
+  const gpu::QueueCursor& cursor = shared.cursor;
+  const auto lane = static_cast<int32_t>(threadIdx.x);
+  if (lane < (cursor.deals_ahead() ? (round % kItems == 0 ? kItems : 0) : 1)) {
+    const int32_t index = round != 0 && cursor.draws()
+                              ? cursor.draw(parameters.call)
+                              : cursor.queue.dealt(static_cast<int32_t>(blockIdx.x), round + lane);
+    describe<kConfig>(shared.next[(round + lane) % kItems], parameters, cursor, index);
   }
-  arch::cp_async_wait_all();
   __syncthreads();
-  attention.finish();
+  // The main loop has no register for an item's address, so the item moves to a fixed one.
+  static_assert(sizeof(Item) / sizeof(int32_t) <= kThreads);
+  if (threadIdx.x < sizeof(Item) / sizeof(int32_t)) {
+    __builtin_memcpy(reinterpret_cast<int32_t*>(&shared.item) + lane,
+                     reinterpret_cast<int32_t*>(&shared.next[round % kItems]) + lane, sizeof(int32_t));
+  }
+  if (lane == 0) shared.rounds = round + 1;
+  __syncthreads();
+  return shared.item.work.sequence != plan::kNone;
 }
 
-// The CTA that writes the last partial of a split group combines them all.
+// Asks L2 for an item's queries and its first keys and values. A thread takes a row of each.
 template <Config kConfig>
-HEEDFUL_DEVICE void combine_if_last(const Parameters& parameters, Shared<kConfig>& shared, int warp) {
-  const plan::SplitGroup& split_group = shared.split_group;
-  const bool is_last = is_counter_thread() && parameters.counters[split_group.counter].draw(
-                                                  split_group.splits, parameters.call.errors) == split_group.splits - 1;
-  if (__syncthreads_or(is_last) == 0) return;
-  gpu::Combiner<arch::kWarpThreads, 1, false, 34>(parameters.call, shared.item.work, split_group).run({warp, kWarps});
+HEEDFUL_DEVICE void prefetch_start(const gpu::Call& call, const core::WorkItem& item) {
+  if (item.sequence == plan::kNone) return;
+  const core::Problem& problem = call.problem;
+  const auto own = static_cast<int>(threadIdx.x);
+  const auto prefetch = [&](const core::HeadTensor& tensor, core::CachePlace place, int32_t head, int32_t dim) {
+    tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
+  };
+  const tile::Row row = gpu::rows_from(call, 0).at(item, own);
+  if (row.live) prefetch(problem.q, {item.rows.outer, row.out_token}, row.head, problem.shape.dim);
+  const core::KeyTile keys = item.tiles.at(0, kConfig.tile_keys);
+  if (problem.batching.page_size != 0 || plan::reads_key_copy(problem) || !keys.holds(own)) return;
+  const core::CachePlace place = plan::locate_key(problem.batching, item, keys.first_key + own, false);
+  prefetch(problem.k, place, item.kv_head, problem.shape.dim);
+  prefetch(problem.v, place, item.kv_head, problem.shape.dim_v);
+}
+
+// The kernel is compute-bound, so one stage is enough: V loads during QK, and the next K during the softmax and PV.
+template <Config kConfig>
+HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared) {
+  const auto warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
+  const gpu::Call& call = parameters.call;
+  const core::WorkItem& work = shared.item.work;
+  const int tiles = work.tiles.count();
+  TileLoader<kConfig> loader(parameters, shared, warp);
+  gpu::load_queries<kConfig.padded_dim(), kThreads, false, true, 4>(
+      [&](int row, int byte) { return shared.queries().at(row, byte); }, kConfig.rows(),
+      kConfig.fp8_cache ? call.problem.q.dtype : kConfig.type, kConfig.type, call, work);
+  loader.template start<true>(0);
+  if (shared.rounds == 1 && threadIdx.x == 0) shared.cursor.join(call);
+  if (shared.cursor.deals_ahead() && shared.rounds % Shared<kConfig>::kItems != 0) {
+    prefetch_start<kConfig>(call, shared.next[shared.rounds % Shared<kConfig>::kItems].work);
+  }
+  __syncwarp();
+  Attention<kConfig> attention(call, shared, warp);
+  if constexpr (kConfig.held > 0) {
+    arch::cp_async_wait_all();
+    __syncthreads();
+    attention.hold_queries();
+  }
+  attention.run_mainloop(tiles, [&](int index) {
+    typename Attention<kConfig>::Scores scores;
+    loader.template finish<true>(index);
+    loader.template start<false>(index);
+    attention.gemm_qk(scores);
+    loader.template finish<false>(index);
+    if (index + 1 < tiles) loader.template start<true>(index + 1);
+    attention.softmax_and_pv(scores, index);
+  });
+  attention.store();
 }
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
-  const gpu::DecodeCall& call = parameters.call;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  plan::BlockPlace place{static_cast<int32_t>(blockIdx.x), static_cast<int32_t>(blockIdx.y)};
-  if constexpr (kConfig.role == Role::kPrefill) {
-    place = parameters.order.place((blockIdx.y * gridDim.x) + blockIdx.x, gridDim.x, gridDim.y);
-  }
-  shared.range.template find<kWarps, kConfig.tile_keys()>(call, shared.results, place.block);
   if (threadIdx.x == 0) {
-    shared.walk = gpu::RangeWalk::along(shared.range, place.head_group);
-    if (lists_partials(kConfig.role) && parameters.partials != nullptr) {
-      gpu::start_partial_list(*parameters.partials, call, shared.range, place.head_group, place.block);
-    }
+    shared.cursor.read(parameters.call);
+    shared.rounds = 0;
   }
-  if (!lists_partials(kConfig.role) && is_counter_thread()) shared.range.start_time = arch::nanoseconds();
-  const int warp = arch::warp();
-  while (true) {
-    if (threadIdx.x == 0) make_item(parameters, shared);
-    __syncthreads();
-    if (shared.item.work.sequence == gpu::DecodeItem::kNoMore) return;
-    attend(parameters, shared, warp);
-    if (!lists_partials(kConfig.role) && !shared.item.split.is_whole()) combine_if_last(parameters, shared, warp);
-    __syncthreads();
-  }
+  arch::prefetch_parameters<kThreads>(parameters);
+  __syncthreads();
+  while (take_item(parameters, shared)) attend(parameters, shared);
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <Generation kGeneration, core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, kMaxCtas) kernel(const __grid_constant__ Parameters parameters) {
-  constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
-  arch::prefetch_parameters<kThreads>(parameters);
-  run_cta<kConfig>(gpu::as_plain_step_if<kConfig.is_plain_step()>(parameters, kConfig.step_types()));
+  run_cta<configs<kGeneration>(kType)[kIndex]>(parameters);
 }
 
 template <Generation kGeneration, core::DType kType>

@@ -16,67 +16,68 @@ struct MergedVec {
 #pragma unroll
     for (int index = 0; index < kChannels; ++index) acc[index] = weights.add(acc[index], other_acc[index]);
   }
-};
 
-inline constexpr int kAccVecChannels = 4;
+  // Puts the sums against a `row_max` that is no smaller.
+  HEEDFUL_DEVICE void raise_row_max(float row_max) {
+    const float weight = core::relative_weight(state.row_max, row_max);
+    state = {row_max, state.row_sum * weight};
+    scale(weight);
+  }
 
-// Four adjacent channels of a row's accumulator.
-struct AccVec {
-  float values[kAccVecChannels] = {};
+  // Like `add`, for a state whose `row_max` is no larger. Its accumulator is `other_acc` times `factor`.
+  HEEDFUL_DEVICE void add_below(core::SoftmaxState other, const float (&other_acc)[kChannels], float factor = 1.0F) {
+    const float weight = core::relative_weight(other.row_max, state.row_max);
+    state.row_sum += other.row_sum * weight;
+#pragma unroll
+    for (int index = 0; index < kChannels; ++index) acc[index] += other_acc[index] * (weight * factor);
+  }
 
   HEEDFUL_DEVICE void scale(float factor) {
 #pragma unroll
-    for (float& value : values) value *= factor;
-  }
-
-  HEEDFUL_DEVICE void add_weighted(float4 other, float weight) {
-    values[0] += other.x * weight;
-    values[1] += other.y * weight;
-    values[2] += other.z * weight;
-    values[3] += other.w * weight;
+    for (float& value : acc) value *= factor;
   }
 };
 
-// Stores vec number `vec` into a row of `dim` channels, aligned or not.
-HEEDFUL_DEVICE void store_acc_vec(void* row, DType type, int32_t dim, AccVec acc, int vec) {
-  const int first = vec * kAccVecChannels;
-  const int count = min(dim - first, kAccVecChannels);
-  if (count == kAccVecChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
-    return store_vec<kAccVecChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, acc.values);
+// Stores the channels from `first` on into a row of `dim` channels, aligned or not.
+template <int kChannels>
+HEEDFUL_DEVICE void store_channels(void* row, DType type, int32_t dim, float (&values)[kChannels], int first) {
+  const int count = min(dim - first, kChannels);
+  if (count == kChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
+    return store_vec<kChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, values);
   }
 #pragma unroll 1
   for (int index = 0; index < count; ++index) {
-    arch::store_float(row, type, first + index, acc.values[0]);
-    acc = {{acc.values[1], acc.values[2], acc.values[3], 0.0F}};  // registers cannot be indexed
+    arch::store_float(row, type, first + index, values[0]);
+#pragma unroll
+    for (int next = 1; next < kChannels; ++next) values[next - 1] = values[next];  // registers cannot be indexed
   }
 }
 
-// Normalises and writes a finished row, one vec at a time. The LSE is written with vec 0.
-class RowOutput {
+// One row of the output. The constructor reads all that does not depend on the keys.
+class OutputRow {
  public:
-  HEEDFUL_DEVICE RowOutput(const core::Problem& problem, const core::WorkItem& item, const Row& row,
-                           core::SoftmaxState state)
-      : problem_(problem),
-        item_(item),
-        row_(row),
-        result_(finish_row(state, problem, item, row)),
-        channels_(problem.out.row(item.rows.outer, row.out_token, row.head)) {
-    const int own_kv_head = problem.scales.v.table ? (row.head - item.first_head) / problem.shape.gqa_ratio() : 0;
-    result_.factor *= output_scale(problem.scales, item, own_kv_head);
-  }
+  HEEDFUL_DEVICE OutputRow(const core::Problem& problem, core::CachePlace place, int32_t head, float scale)
+      : problem_(problem), place_(place), head_(head), scale_(scale), sink_logit_(sink_logit(problem, head)) {}
 
-  HEEDFUL_DEVICE void store(AccVec acc, int vec) const {
-    if (problem_.lse && vec == 0) store_lse(result_.lse, problem_, item_, row_);
-    acc.scale(result_.factor);
-    store_acc_vec(channels_, problem_.out.dtype, problem_.shape.dim_v, acc, vec);
+  // Normalises a vec and stores it. The LSE goes with channel 0.
+  template <int kChannels>
+  HEEDFUL_DEVICE void store(MergedVec<kChannels>& vec, int channel, bool writes = true) const {
+    const core::RowResult result = core::finish_row(vec.state, sink_logit_);
+    if (writes && problem_.lse && channel == 0) {
+      static_cast<float*>(problem_.lse.data)[problem_.lse.offset(place_.outer, place_.token, head_)] = result.lse;
+    }
+    vec.scale(result.factor * scale_);
+    if (!writes) return;
+    store_channels(problem_.out.row(place_.outer, place_.token, head_), problem_.out.dtype, problem_.shape.dim_v,
+                   vec.acc, channel);
   }
 
  private:
   const core::Problem& problem_;
-  const core::WorkItem& item_;
-  const Row row_;
-  core::RowResult result_;
-  void* const channels_;
+  core::CachePlace place_;
+  int32_t head_;
+  float scale_;
+  float sink_logit_;
 };
 
 }  // namespace heedful::tile

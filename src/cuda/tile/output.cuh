@@ -7,13 +7,16 @@
 
 namespace heedful::tile {
 
+HEEDFUL_DEVICE float sink_logit(const core::Problem& problem, int32_t head) {
+  const core::FloatMatrix& sinks = problem.scoring.sink_logits;
+  return sinks ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, head)) : -core::kInfinity;
+}
+
 HEEDFUL_DEVICE core::RowResult finish_row(core::SoftmaxState state, const core::Problem& problem,
                                           const core::WorkItem& item, const Row& row) {
-  const core::FloatMatrix& sinks = problem.scoring.sink_logits;
-  const float sink = sinks ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, row.head)) : -core::kInfinity;
   if (!row.live) state.row_sum = 0.0F;
   if (item.poisoned != 0) state.row_sum = core::kNaN;
-  return core::finish_row(state, sink);
+  return core::finish_row(state, sink_logit(problem, row.head));
 }
 
 HEEDFUL_DEVICE void store_lse(float lse, const core::Problem& problem, const core::WorkItem& item, const Row& row) {
@@ -22,8 +25,8 @@ HEEDFUL_DEVICE void store_lse(float lse, const core::Problem& problem, const cor
 }
 
 // Returns V's scale times the output's. An item with no keys may belong to no sequence, so it reads neither.
-HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item, int own_kv_head = 0) {
-  return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head + own_kv_head) * scales.out.at(0, 0);
+HEEDFUL_DEVICE float output_scale(const core::Scales& scales, const core::WorkItem& item) {
+  return item.len_k == 0 ? 1.0F : scales.v.at(item.sequence, item.kv_head) * scales.out.at(0, 0);
 }
 
 // Stores a warp's 16 rows into a swizzled tile in shared memory.
@@ -43,31 +46,41 @@ HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& 
   store_in_tile(rounded, tile, first_row);
 }
 
-// Stores a 16-bit output whose rows are whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades
-// pairs of columns so that each lane writes a chunk.
+// Stores a lane row, times `factor`, in a 16-bit type. Only its first `columns` exist,
+// in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of columns so that each lane
+// writes a chunk.
+template <DType kType, int kColumns>
+HEEDFUL_DEVICE void store_row_in_chunks(Fragment<kColumns>& acc, int row, float factor, void* target, int columns) {
+  constexpr int kChunkColumns = 8;
+  constexpr int kChunks = kColumns / kChunkColumns;
+  uint4* const chunks = static_cast<uint4*>(target) + quad_lane();
+  const int columns_left =
+      (kChunks % kQuadLanes == 0 ? columns : min(columns, kColumns)) - (quad_lane() * kChunkColumns);
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; chunk += kQuadLanes) {
+    uint32_t words[kQuadLanes] = {};
+#pragma unroll
+    for (int word = 0; word < core::min(kQuadLanes, kChunks - chunk); ++word) {
+      const int first = 2 * (chunk + word);
+      words[word] = arch::pack<kType>(acc.at(row, first) * factor, acc.at(row, first + 1) * factor);
+    }
+    transpose_in_quad(words);
+    if (chunk * kChunkColumns < columns_left) chunks[chunk] = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+// Stores a 16-bit output whose rows are whole, aligned chunks.
 template <DType kType, int kColumns>
 HEEDFUL_DEVICE void store_in_chunks(Fragment<kColumns>& acc, const float (&factors)[kLaneRows],
                                     const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
                                     int first_channel) {
-  constexpr int kChunkColumns = 8;
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const Row at = rows.of_lane(item, row);
     uint16_t* const channels =
         static_cast<uint16_t*>(problem.out.data) + problem.out.offset(item.rows.outer, at.out_token, at.head);
-    uint4* const chunks = reinterpret_cast<uint4*>(channels + first_channel) + quad_lane();
-    const int columns_left = (at.stored ? problem.shape.dim_v - first_channel : 0) - (quad_lane() * kChunkColumns);
-#pragma unroll
-    for (int chunk = 0; chunk < kColumns / kChunkColumns; chunk += kQuadLanes) {
-      uint32_t words[kQuadLanes];
-#pragma unroll
-      for (int word = 0; word < kQuadLanes; ++word) {
-        const int first = 2 * (chunk + word);
-        words[word] = arch::pack<kType>(acc.at(row, first) * factors[row], acc.at(row, first + 1) * factors[row]);
-      }
-      transpose_in_quad(words);
-      if (chunk * kChunkColumns < columns_left) chunks[chunk] = {words[0], words[1], words[2], words[3]};
-    }
+    store_row_in_chunks<kType>(acc, row, factors[row], channels + first_channel,
+                               at.stored ? problem.shape.dim_v - first_channel : 0);
   }
 }
 
@@ -119,26 +132,6 @@ HEEDFUL_DEVICE void store_elements(Fragment<kColumns>& acc, const float (&factor
     const int columns = (at.stored ? problem.shape.dim_v : 0) - first_column;
     arch::with_float_type(out.dtype,
                           [&]<DType kType>() { store_row_elements<kType>(acc, row, factors[row], channels, columns); });
-  }
-}
-
-// Stores in chunks or by element, and skips the rows that have no query, which are filled elsewhere.
-template <int kFragments, int kColumns>
-HEEDFUL_DEVICE void store_live_rows(Fragment<kColumns> (&acc)[kFragments], const float (&factors)[kLaneRows],
-                                    const core::Problem& problem, const core::WorkItem& item, const WarpRows& rows,
-                                    int first_channel, bool in_chunks) {
-  core::WorkItem live = item;
-  live.rows.count = item.len_q;
-#pragma unroll
-  for (int index = 0; index < kFragments; ++index) {
-    const int channel = first_channel + (index * kColumns);
-    if (!in_chunks) {
-      store_elements(acc[index], factors, problem, live, rows, channel);
-    } else if (problem.out.dtype == DType::kFloat16) {
-      store_in_chunks<DType::kFloat16>(acc[index], factors, problem, live, rows, channel);
-    } else {
-      store_in_chunks<DType::kBFloat16>(acc[index], factors, problem, live, rows, channel);
-    }
   }
 }
 

@@ -31,14 +31,12 @@ struct ScoreScale {
   float factor;       // applied before the softmax
   float tanh_factor;  // applied inside a softcap's tanh
 
-  // `own_kv_head` counts from the item's first KV head, for items that have several.
-  static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item, int own_kv_head = 0) {
+  static HEEDFUL_DEVICE ScoreScale of(const core::Problem& problem, const core::WorkItem& item) {
     // An item with no keys may belong to no sequence, so it must not read the scales.
     if (item.len_k == 0) return {1.0F, 1.0F, 1.0F};
     const core::Scoring& scoring = problem.scoring;
-    const int32_t kv_head = item.kv_head + own_kv_head;
-    const float scale =
-        scoring.scale * problem.scales.q.at(item.sequence, kv_head) * problem.scales.k.at(item.sequence, kv_head);
+    const float scale = scoring.scale * problem.scales.q.at(item.sequence, item.kv_head) *
+                        problem.scales.k.at(item.sequence, item.kv_head);
     const float last = scoring.softcap != 0.0F ? scoring.softcap : scale;
     if (core::can_be_softmax_scale(last) && !core::ScoreOptions::of(problem).adds_terms)
       return {last, 1.0F, scale / last};

@@ -8,7 +8,7 @@
 
 #include "cuda/arch/memory.cuh"
 #include "cuda/arch/mma.cuh"
-#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/operand_a.cuh"
 
 namespace heedful::tile {
 
@@ -18,6 +18,22 @@ struct WarpOrigin {
   int key;
   int channel;
 };
+
+// Loads one step of a warp's queries, with the channels in the order that gemm_qk needs for the cache.
+template <bool kFp8, class Queries>
+HEEDFUL_DEVICE void load_query_step(uint32_t (&words)[4], Queries& queries, int first_row, int step) {
+  if constexpr (kFp8) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const int byte = ((step * 16) + (4 * quad_lane())) * 2;
+      const uint2 four = *static_cast<const uint2*>(queries.at(first_row + row_in_warp(row), byte));
+      words[row] = four.x;
+      words[row + 2] = four.y;
+    }
+  } else {
+    load_operand_a<DType::kFloat16, DType::kFloat16>(words, queries, first_row, step);  // BF16 loads alike
+  }
+}
 
 // Adds QK over kChannels channels to each M tile's scores. The M tiles share each load of K. `queries` is a tile in
 // shared memory, or an OperandA for each M tile.
@@ -39,19 +55,16 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       if constexpr (kQueriesInRegisters) {
-        static_assert(!kFp8 && kUnroll * 16 >= kChannels);
+        static_assert(kUnroll * 16 >= kChannels);
 #pragma unroll
-        for (int word = 0; word < 4; ++word) a[m_tile][0][word] = queries[m_tile].steps[chunk / 2][word];
+        for (int word = 0; word < 4 * kSteps; ++word) {
+          a[m_tile][word / 4][word % 4] = queries[m_tile].steps[(chunk * kSteps / 2) + (word / 4)][word % 4];
+        }
       } else if constexpr (kFp8) {
 #pragma unroll
-        for (int index = 0; index < kSteps * kLaneRows; ++index) {
-          const int step = index / kLaneRows;
-          const int row = index % kLaneRows;
-          const int byte = (((first_chunk + chunk + step) * 16) + (4 * quad_lane())) * 2;
-          const uint2 four =
-              *static_cast<const uint2*>(queries.at(origin.row + (m_tile * kWarpRows) + row_in_warp(row), byte));
-          a[m_tile][step][row] = four.x;
-          a[m_tile][step][row + 2] = four.y;
+        for (int step = 0; step < kSteps; ++step) {
+          load_query_step<true>(a[m_tile][step], queries, origin.row + (m_tile * kWarpRows),
+                                first_chunk + chunk + step);
         }
       } else {
         arch::ldmatrix(a[m_tile][0], Queries::moved_along(own_queries, chunk) + Queries::offset(m_tile * kWarpRows, 0));
@@ -159,6 +172,30 @@ HEEDFUL_DEVICE void with_cache_type(DType stored, Body body) {
     arch::with_fp8_type(stored, body);
   } else {
     body.template operator()<kType>();
+  }
+}
+
+// After gemm_pv on an FP8 cache, lane i of a quad has channels 4i to 4i + 3 of every 16. This gives it a Fragment's.
+template <int kChannels>
+HEEDFUL_DEVICE void restore_channel_order(Fragment<kChannels>& acc) {
+  const int source = (arch::lane() & -kQuadLanes) + (quad_lane() / 2);
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+#pragma unroll
+    for (int first = 0; first < Fragment<kChannels>::kPerRow; first += 4) {
+      float ordered[4];
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const auto of_source = [&](int pair) {
+          return __shfl_sync(arch::kAllLanes, acc.at(row, first + (index % 2 * 2) + pair), source + (index / 2 * 2));
+        };
+        const float low = of_source(0);
+        const float high = of_source(1);
+        ordered[index] = quad_lane() % 2 == 0 ? low : high;
+      }
+#pragma unroll
+      for (int index = 0; index < 4; ++index) acc.at(row, first + index) = ordered[index];
+    }
   }
 }
 

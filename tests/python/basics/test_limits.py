@@ -61,7 +61,7 @@ def test_a_long_causal_prompt_with_no_grouped_heads(gpu_backend, options):
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_many_prompts_of_a_thousand_tokens(gpu_backend, dim):
-    """These are the shortest prompts for which Hopper runs clusters with multicast."""
+    """On Hopper the last cluster of each prompt has a CTA with few queries or none."""
     gpu_backend.require_hardware()
-    case = Case([(1250 if dim == 128 else 1100, 1031)] * 9, heads=16, kv_heads=16, dim=dim)
+    case = Case([(1200 if dim == 128 else 1100, 1031)] * 33, heads=16, kv_heads=16, dim=dim)
     gpu_backend.check_variant(case, sm90="multicast")

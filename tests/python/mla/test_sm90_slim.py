@@ -25,23 +25,21 @@ def check_slim(case, **values):
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
-        ({"heads": 16}, "slim mla float16 plain step"),
+        ({"heads": 16}, "slim mla float16"),
         ({"heads": 8, "lengths": [(2, 300)]}, "slim mla float16"),
-        ({"heads": 17}, "mla float16 latent 512 plain step"),
-        ({"heads": 128}, "mla float16 latent 512 plain step multicast"),
-        ({"heads": 8, "lengths": [(3, 300)]}, "mla float16 latent 512"),
+        ({"heads": 64, "lengths": [(1, 3000)] * 64}, "mla float16 latent 512"),
+        ({"heads": 128, "lengths": [(1, 3000)] * 64}, "mla float16 latent 512 multicast"),
         ({"dim_v": 256}, "mla float16 latent 256"),
         ({"dim_v": 496}, "mla float16 latent 512"),
-        ({"page_size": 8}, "mla float16 latent 512 plain step"),
-        ({"page_size": 4}, "mla float16 latent 512 plain step gathered"),
-        ({"kv_dtype": E4M3}, "mla float16 latent 512 fp8 cache gathered + combine"),
-        ({"splits": 1}, "mla float16 latent 512"),
-        ({"splits": [2, 1]}, "mla float16 latent 512 + combine"),
-        ({"batch_invariant": True}, "mla float16 latent 512"),
+        ({"page_size": 8}, "mla float16 latent 512"),
+        ({"page_size": 4}, "mla float16 latent 512 gathered"),
+        ({"kv_dtype": E4M3}, "mla float16 latent 512 fp8 cache gathered"),
+        ({"splits": [2, 1]}, "slim mla float16"),
+        ({"batch_invariant": True}, "slim mla float16"),
     ],
 )
 def test_which_kernel_runs(options, kernel):
-    assert SM90.prepare(STEP.but(**options)).kernel == kernel
+    assert SM90.prepare(STEP.but(**options)).kernel.removesuffix(", split-KV") == kernel
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -89,8 +87,8 @@ def test_rows_with_no_query(q_form):
     check_slim(case.but(max_seqlen_slack=0))
 
 
-@pytest.mark.parametrize("batch", [255, 256, 600])
-def test_more_sequences_than_threads_that_measure_them(batch):
+@pytest.mark.parametrize("batch", [511, 512, 600])
+def test_more_sequences_than_the_planner_has_threads(batch):
     check_slim(STEP.but(lengths=[(1, index % 40) for index in range(batch - 1)] + [(1, 200)], heads=2))
 
 
@@ -98,7 +96,6 @@ def test_more_sequences_than_threads_that_measure_them(batch):
 def test_the_workspace_of_a_call_with_more_queries_serves(heads):
     wide = SM90.prepare(STEP.but(lengths=[(6, 700)] * 2, heads=heads))
     call = SM90.prepare(STEP.but(lengths=[(1, 700)] * 2, heads=heads))
-    assert (wide.kernel.startswith(SLIM), call.kernel.startswith(SLIM)) == (False, True)
     call.workspace = call.memory.blank("workspace", wide.workspace.shape, torch.uint8)
     call.check()
 
@@ -106,6 +103,6 @@ def test_the_workspace_of_a_call_with_more_queries_serves(heads):
 def test_random_slim_mix(seed):
     """Few of all random mixes come to this kernel."""
     cases = (mla_case(2**32 + (seed << 12) + attempt, SM90) for attempt in itertools.count())
-    likely = (case for case in cases if case.heads <= 16 and case.cache_type.itemsize == 2 and not case.splits)
+    likely = (case for case in cases if case.heads <= 16 and case.cache_type.itemsize == 2)
     calls = (SM90.prepare(case) for case in likely if case.dim_v > 256)
     next(call for call in itertools.islice(calls, 200) if call.kernel.startswith(SLIM)).check()

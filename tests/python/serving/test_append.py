@@ -56,7 +56,7 @@ def test_a_varlen_sequence_with_no_queries_still_appends(backend):
 def test_new_keys_across_tiles_and_splits(backend, count, heads):
     lengths = [(1, len_k) for len_k in (16, 33, 40, 64, 1000, 2056)] * backend.sized(cpu=1, gpu=6)
     case = Case(lengths, heads=heads, kv_heads=1, k_form="paged", appended=[count] * len(lengths), k_scale=0.75)
-    backend.check_variant(case.but(rotary=RotaryCase()), sm90="appending")
+    backend.check(case.but(rotary=RotaryCase()))
 
 
 def test_append_into_splits(backend):

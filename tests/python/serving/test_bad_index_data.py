@@ -104,6 +104,13 @@ def test_a_plan_made_for_other_lengths(backend, len_q):
     call.check()
 
 
+def test_key_offsets_that_leave_the_tensor_after_planning(gpu_backend):
+    call = gpu_backend.prepare(Case([(3, 100)], q_form="varlen", k_form="varlen"))
+    call.plan = call.invoke(heedful.plan)
+    call.options["cu_seqlens_k"].sub_(1)
+    call.expect_bad_sequence(0, "plan")
+
+
 @pytest.mark.parametrize(("index", "offset"), [(0, 1), (1, -5), (2, 1), (3, LARGEST)])
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_new"])
 def test_bad_offsets_poison_the_whole_call(backend, name, index, offset):

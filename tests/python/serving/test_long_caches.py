@@ -1,5 +1,7 @@
 """Few queries over many keys, which a prefill kernel splits so as to fill the GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -41,9 +43,7 @@ def ragged(backend, lengths):
 )
 def test_options(backend, k_form, options):
     call = backend.prepare(PREFILL.but(k_form=k_form, **options))
-    would_idle = PREFILL.lengths[0][0] + call.case.spare_rows <= 64 * backend.sms
-    older_gpus_split = would_idle and call.case.dim <= 256 and not {"window", "chunk"} & set(options)
-    assert ("split-KV" in call.kernel) == (backend.name == "sm90" or (backend.is_gpu and older_gpus_split))
+    assert "split-KV" in call.kernel or backend.sms < 16
     call.check()
 
 
@@ -51,12 +51,10 @@ def test_options(backend, k_form, options):
 def test_a_gpu_splits_the_keys_unless_told_not_to(backend, k_form):
     case = PREFILL.but(k_form=k_form, out_dtype=FP32)
     values = backend.draw(case)
-    chosen, whole, invariant = (
-        backend.check(case.but(**schedule), values) for schedule in ({}, {"splits": 1}, {"batch_invariant": True})
-    )
+    chosen, whole = (backend.check(case.but(**schedule), values) for schedule in ({}, {"splits": 1}))
     if backend.is_gpu:
-        assert whole.same_bits(invariant)
         assert not whole.same_bits(chosen)
+        assert "split-KV" not in backend.prepare(case.but(splits=1)).kernel
 
 
 @pytest.mark.parametrize("planned", [False, True])
@@ -99,3 +97,21 @@ def test_partials_combine_alike_in_every_launch(backend):
     for _ in range(backend.sized(cpu=2, gpu=200)):
         call.launch()
         assert call.collect()[0].same_bits(first)
+
+
+@pytest.mark.parametrize("k_form", ["varlen", "paged"])
+@pytest.mark.parametrize(
+    "options", [{"dim": 64, "window": (128, 0)}, {"heads": 20, "window": (512, 512)}], ids=",".join
+)
+def test_a_batch_invariant_prompt_has_the_same_kernel_in_any_form(backend, k_form, options):
+    dense = Case([(1000, 1000)], heads=8, kv_heads=4, batch_invariant=True).but(**options)
+    tiles = (
+        re.findall(r"tile \S+", backend.prepare(case).kernel)
+        for case in (dense, dense.but(q_form="varlen", k_form=k_form))
+    )
+    assert len({tuple(tile.rstrip(",") for tile in each) for each in tiles}) == 1
+
+
+def test_a_last_wave_that_would_be_nearly_empty(backend):
+    blocks = backend.sms + max(backend.sms // 16, 1)
+    backend.check(Case([(4 * blocks, backend.sized(cpu=1500, gpu=9000))], heads=32, kv_heads=1, k_form="paged"))

@@ -13,8 +13,8 @@ PRIME = 47  # heads that no kernel can divide into head groups
 STEP = Case([(1, 700), (1, 1300)], heads=PRIME, kv_heads=1, dtype=FP16, causal=True, k_form="paged")
 
 
-def check_cooperative_combine(backend, case):
-    return backend.check_variant(case, sm90="cooperative combine", sm80="split-KV", sm75="split-KV")
+def check_split(backend, case):
+    return backend.check_variant(case, sm90="split-KV", sm80="split-KV", sm75="split-KV")
 
 
 @pytest.mark.parametrize("kv_dtype", [None, E4M3])
@@ -22,11 +22,7 @@ def check_cooperative_combine(backend, case):
 def test_heads_and_dims(backend, dtype, heads, dim, kv_dtype):
     if dtype == FP32 and kv_dtype:
         pytest.skip("an FP8 cache takes 16-bit queries")
-    case = STEP.but(heads=heads, dim=dim, dtype=dtype, kv_dtype=kv_dtype)
-    if backend.name == "sm75" and kv_dtype and heads > 64:  # no tile holds them all
-        backend.check(case)
-    else:
-        check_cooperative_combine(backend, case)
+    check_split(backend, STEP.but(heads=heads, dim=dim, dtype=dtype, kv_dtype=kv_dtype))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +42,7 @@ def test_heads_and_dims(backend, dtype, heads, dim, kv_dtype):
     ids=",".join,
 )
 def test_each_option(backend, options):
-    check_cooperative_combine(backend, STEP.but(**options))
+    check_split(backend, STEP.but(**options))
 
 
 @pytest.mark.parametrize("appends", [False, True])
@@ -54,8 +50,7 @@ def test_each_option(backend, options):
 @pytest.mark.parametrize(("len_q", "group", "dim"), [(1, 16, 128), (1, 48, 64), (4, 8, 128), (8, 8, 128), (3, 6, 256)])
 def test_a_short_step_in_head_groups(backend, len_q, group, dim, len_k, appends):
     case = STEP.but(lengths=[(len_q, len_k)], heads=2 * group, kv_heads=2, dim=dim)
-    divided = "divided heads" if len_k == 70 else ""  # longer steps divide them only where SMs are to spare
-    backend.check_variant(case.but(appended=[len_q], rotary=RotaryCase()) if appends else case, sm90=divided)
+    backend.check(case.but(appended=[len_q], rotary=RotaryCase()) if appends else case)
 
 
 @pytest.mark.parametrize("appended", [None, [1]])
@@ -86,7 +81,7 @@ def test_a_bad_page_poisons_only_its_sequence(backend, len_q):
     call.expect_bad_sequence(1, "page_table")
 
 
-def test_layers_share_a_plan_however_they_combine(gpu_backend):
+def test_layers_share_a_plan_whatever_their_kernels(gpu_backend):
     case = STEP.but(lengths=[(1, 400)] * 2, appended=[1, 1], rotary=RotaryCase())
     planned, call = gpu_backend.prepare(case), gpu_backend.prepare(case.but(rotary=RotaryCase(keys="all"), softcap=3.0))
     assert planned.kernel != call.kernel

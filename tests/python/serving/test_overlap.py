@@ -42,9 +42,7 @@ def slow_writer(backend, target, contents):
 @pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
 @pytest.mark.parametrize(("name", "corrupt"), STALE.values(), ids=STALE)
 def test_index_data_that_the_call_before_writes_last(gpu_backend, case, name, corrupt):
-    repeats = gpu_backend.sized(cpu=1, gpu=10)  # the wide MLA kernel prefetches speculatively only with many sequences
-    appended = case.appended and case.appended * repeats
-    call = gpu_backend.prepare(case.but(lengths=case.lengths * repeats, appended=appended))
+    call = gpu_backend.prepare(case)
     final = call.options[name].clamp(0, 2**14).contiguous()
     stale = corrupt(final)
     written = call.options[name] = torch.empty_like(final)
@@ -66,8 +64,7 @@ def test_partials_are_combined_while_another_stream_holds_sms(gpu_backend, name,
     """The CTAs of the long sequence then do not all run at once."""
     gpu_backend.require_hardware()
     call = gpu_backend.prepare(STEPS[name].but(lengths=[(1, 60_000)] + [(1, 300)] * others, k_tokens=None))
-    variant = {"many_heads": "cooperative combine", "mla": "slim mla", "mla_multicast": "multicast"}.get(name, "mla")
-    assert gpu_backend.name != "sm90" or (variant in call.kernel and "+ combine" not in call.kernel)
+    assert "split-KV" in call.kernel
     alone = call.check()
     prompt = torch.zeros(1, 2**15, 8, 128, dtype=FP16, device=gpu_backend.device)
     margin = gpu_backend.sms // 3

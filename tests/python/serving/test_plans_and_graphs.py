@@ -1,6 +1,7 @@
 """One plan for all layers, and graphs that replay with other lengths."""
 
 import pytest
+import torch
 
 import heedful
 from harness import Case, RotaryCase
@@ -40,15 +41,25 @@ def test_a_plan_for_other_options_is_an_error(backend, other):
     call.complain(call.memory.stray_writes())
 
 
+def test_a_plan_for_an_empty_append_does_not_serve_a_call_without_one(backend):
+    call = backend.prepare(STEP)
+    call.plan = call.invoke(heedful.plan, append=(call.k[:4, :0], call.v[:4, :0]))
+    with pytest.raises(ValueError, match="tokens to append was 0, and here is none"):
+        call.launch()
+
+
 @pytest.mark.parametrize("page_sizes", [(16, 4), (4, 16)])
-def test_a_plan_for_other_pages_is_right_or_an_error(backend, page_sizes):
+def test_a_plan_for_other_pages_is_right(backend, page_sizes):
     planned, call = (backend.prepare(STEP.but(page_size=size, q_scale="b")) for size in page_sizes)
     call.plan = planned.invoke(heedful.plan)
-    if ("multicast" in call.kernel) == ("multicast" in planned.kernel):  # a cluster's items have twice the rows
-        call.check()
-    else:
-        with pytest.raises(ValueError, match="plan"):
-            call.launch()
+    call.check()
+
+
+@pytest.mark.parametrize("other", [{"softcap": 5.0}, {"bias": "hk"}, {"out_dtype": torch.float32}], ids=",".join)
+def test_a_layer_with_other_tiles_than_its_plan_is_right(backend, other):
+    planned, call = (backend.prepare(STEP.but(dim=64, **options)) for options in ({}, other))
+    call.plan = planned.invoke(heedful.plan)
+    call.check()
 
 
 @pytest.mark.parametrize("len_q", [3, 200])

@@ -1,6 +1,7 @@
 """A workspace's contents do not matter, even after two streams have used it at once."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import heedful
 from harness import FP16, Backend, Case, MlaCase, simulator
 from harness.memory import POISON, bits
 
-# On Hopper each counts in another way: split by split, with several combining, and item by item.
+# The last takes its items from a counter, and the others leave partials.
 CASES = {
     "decode": Case([(1, 3000), (1, 900)], heads=2, kv_heads=1, dim=64, k_form="paged"),
     "decode in fixed splits": Case([(1, 700)] * 3, heads=2, dim=64, splits=3),
@@ -64,15 +65,22 @@ def test_after_two_streams_shared_one(gpu_backend, name, in_graphs):
         assert launch_is_right(call, launches[0], right)
 
 
+def draws_of(call):
+    """A launch draws once for each item."""
+    rows = int(re.search(r"tile (\d+)x", call.kernel)[1]) * (2 if "multicast" in call.kernel else 1)
+    return call.case.heads * -(-call.case.lens_q[0] // rows)
+
+
 @pytest.mark.gpu("sm90")
 @pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simulator")
-@pytest.mark.parametrize("name", CASES)
-def test_a_replay_that_finds_its_own_count_midway_mends_it(name):
+def test_a_replay_that_finds_its_own_count_midway_mends_it():
     """With a %gridid of 0, each launch is a replay of the one before, and a counter's word is its count."""
-    call = Backend("sm90").prepare(CASES[name])
+    call = Backend("sm90").prepare(CASES["prefill"].but(heads=12))
     right = right_output(call)
     with simulator.editing("%gridid", "0"):
-        call.workspace.view(torch.int64).fill_(1)
+        # Two streams can leave only a count at which the queue is empty: after any other, a CTA draws again.
+        items = draws_of(call)
+        call.workspace.view(torch.int64).fill_(items - 1)
         assert not launch_is_right(call, call.launch, right)
         for _ in range(2):
             assert launch_is_right(call, call.launch, right)

@@ -23,10 +23,8 @@ Action trap(Decoder& /*decoder*/) {
 
 enum class Arrival : uint8_t { kGoesOn, kWaits, kVotes };
 
-// The `bar` forms are aligned without saying so.
-template <Arrival kArrival, bool kIsAligned = true>
+template <Arrival kArrival>
 Action named_barrier(Decoder& decoder) {
-  const bool is_aligned = decoder.take("aligned") || kIsAligned;
   const Operand result = kArrival == Arrival::kVotes ? decoder.operand() : Operand{};
   std::vector<Operand> operands;  // the barrier, its threads unless they are the whole CTA, and the vote
   while (decoder.has_operand()) operands.push_back(decoder.operand());
@@ -40,7 +38,7 @@ Action named_barrier(Decoder& decoder) {
     Rendezvous& barrier = warp.cta.barriers[number];
     if (!barrier.has_arrived(warp)) {
       const bool vote = kArrival == Arrival::kVotes && (warp.registers.read_predicate(operands.back()) & warp.active());
-      if (is_aligned && kArrival != Arrival::kGoesOn) barrier.require_same_instruction(warp);
+      if (kArrival != Arrival::kGoesOn) barrier.require_same_instruction(warp);
       barrier.arrive(warp, threads / kLanes, kArrival != Arrival::kGoesOn, vote);
     }
     if (kArrival == Arrival::kGoesOn) return;
@@ -94,7 +92,6 @@ Forms control_forms() {
       {"nanosleep.u32", do_nothing},
       {"pmevent", do_nothing},
       {"bar.sync", named_barrier<Arrival::kWaits>},
-      {"barrier.sync", named_barrier<Arrival::kWaits, false>},
       {"bar.arrive", named_barrier<Arrival::kGoesOn>},
       {"bar.red.or.pred", named_barrier<Arrival::kVotes>},
       {"barrier.cluster.arrive", cluster_barrier<Arrival::kGoesOn>},

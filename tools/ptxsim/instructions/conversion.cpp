@@ -104,6 +104,13 @@ Action truncate(Decoder& decoder) {
       decoder, [](double value) { return std::isnan(value) ? 0 : std::clamp<double>(value, INT32_MIN, INT32_MAX); });
 }
 
+template <bool kUp>
+Action round_to_whole(Decoder& decoder) {
+  decoder.ignore({"ftz"});
+  decoder.need({"f32"});
+  return lanewise<float, float>(decoder, [](float value) { return kUp ? std::ceil(value) : std::floor(value); });
+}
+
 Action saturate(Decoder& decoder) {
   return lanewise<float, float>(decoder, [](float value) { return value > 0 ? std::min(value, 1.0F) : 0.0F; });
 }
@@ -122,6 +129,8 @@ Forms conversion_forms() {
       {"cvt", between_integers},
       {"cvt.rn.f32", float_of_integer},
       {"cvt.rzi", truncate, "f32"},
+      {"cvt.rpi", round_to_whole<true>, "f32"},
+      {"cvt.rmi", round_to_whole<false>, "f32"},
       {"cvt.sat.f32.f32", saturate},
       {"cvt.f32.f16", convert_one<Float16>},
       {"cvt.rn.f16.f32", round_one<Float16>},

@@ -65,13 +65,20 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   properties->minor = device.capability % 10;
   properties->multiProcessorCount = device.sms;
   properties->sharedMemPerMultiprocessor = device.shared_bytes;
+  // Each SM gets an H100's share of L2 and of the memory bus, so that small simulated GPUs plan as large ones do.
+  properties->l2CacheSize = device.sms * 384 * 1024;
+  properties->memoryBusWidth = device.sms * 40;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
   return guarded([&] {
-    if (attribute != cudaDevAttrMultiProcessorCount) ptxsim::fail("not simulated: device attribute ", attribute);
-    *value = Machine::instance().devices.at(index).sms;
+    switch (attribute) {
+      case cudaDevAttrMultiProcessorCount: *value = Machine::instance().devices.at(index).sms; break;
+      case cudaDevAttrClockRate: *value = 1'980'000; break;
+      case cudaDevAttrMemoryClockRate: *value = 2'619'000; break;
+      default: ptxsim::fail("not simulated: device attribute ", attribute);
+    }
   });
 }
 

@@ -5,8 +5,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/common/combine_kernel.hpp"
-#include "cuda/common/plain_step.hpp"
+#include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
 
@@ -24,27 +23,19 @@ struct Config {
   // second half is "late": its buffer is freed one tile later than the first half's.
   int halves;
   int fp8_stages;  // stages of unconverted FP8; each has half of a tile's keys
-  bool plain_step = false;
 
-  HEEDFUL_RULE constexpr gpu::StepTypes step_types() const { return {type, fp8_cache, kRopeChannels, latent}; }
-  // Converting FP8 leaves no registers for a combine inside the kernel.
-  HEEDFUL_RULE constexpr bool can_combine() const { return !fp8_cache; }
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
-// The kernels that are built for a type, by rising latent dim; the last is for a plain step. Each has as many stages as
+// The kernels that are built for a type, by rising latent dim. Each has as many stages as
 // fit in shared memory.
 template <core::DType kType>
 constexpr auto configs() {
   if constexpr (kType == core::DType::kBFloat16) {
-    return std::to_array<Config>(
-        {{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}, {kType, false, 512, 5, 0, true}});
+    return std::to_array<Config>({{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}});
   } else {
-    return std::to_array<Config>({{kType, false, 256, 10, 0},
-                                  {kType, true, 256, 6, 8},
-                                  {kType, false, 512, 5, 0},
-                                  {kType, true, 512, 4, 3},
-                                  {kType, false, 512, 5, 0, true}});
+    return std::to_array<Config>(
+        {{kType, false, 256, 10, 0}, {kType, true, 256, 6, 8}, {kType, false, 512, 5, 0}, {kType, true, 512, 4, 3}});
   }
 }
 
@@ -58,10 +49,7 @@ struct Parameters {
   int32_t cluster;   // 2: the CTAs of neighbouring head groups form a cluster, and multicast their loads
   int32_t key_grid;  // tiles start at multiples of this many slots
   bool gathers;
-  bool output_in_chunks;
-  gpu::PartialList* partials;    // null unless a second launch combines the partials
-  gpu::SharedCounter* counters;  // one for each split group; unused with a second launch
-  gpu::DecodeCall call;
+  gpu::Call call;
 };
 
 using Instance = gpu::Instance<Config>;

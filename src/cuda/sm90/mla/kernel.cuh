@@ -8,7 +8,6 @@
 // little else. That leaves shared memory for two and a half tiles, each of which is loaded once for both QK and PV.
 #pragma once
 
-#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/mla/producer.cuh"
 #include "cuda/sm90/mla/pv_warpgroup.cuh"
 #include "cuda/sm90/mla/qk_warpgroup.cuh"
@@ -21,10 +20,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   constexpr int kPvRegisters = kConfig.latent == 512 ? 160 : 128;
   constexpr int kQkRegisters = 168;
   constexpr int kProducerRegisters = 512 - kQkRegisters - (kPvGroups * kPvRegisters);
-  constexpr int kCombineRegisters = 128;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  const gpu::DecodeCall& call = gpu::as_plain_step_if<kConfig.plain_step>(parameters.call, kConfig.step_types());
-  arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == kThreads - 1) shared.init(parameters);
   if (threadIdx.x == kThreads - 1 - arch::kWarpThreads) {
@@ -34,36 +30,23 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   if (parameters.cluster > 1) arch::arrive_at_cluster();
-  publish_first_item<kWarps, kTileKeys>(call, shared, shared.corrections, [&](gpu::DecodeItem& item) {
-    shared.make_next_item(call, parameters.key_grid, item);
-  });
+  shared.items.template publish_first<kTileKeys>(parameters.call, parameters.key_grid);
   if (parameters.cluster > 1) arch::wait_for_cluster();
 
   const int warpgroup = arch::warp() / kWarpgroupWarps;
   // Each role computes the warp index itself, or the index would be spilled.
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
-  // The second reallocation of registers may start only once every warp has made the first.
-  const auto sync_all_warps = [] { arch::barrier_sync_from_anywhere(2, kThreads); };
   if (warpgroup == 0) {
     arch::release_registers_down_to<kProducerRegisters>();
-    Producer<kConfig>(parameters, call, shared, warp()).run();
-    sync_all_warps();
-    arch::claim_registers_up_to<kCombineRegisters>();
+    Producer<kConfig>(parameters, shared, warp()).run();
   } else if (warpgroup == 1) {
     arch::claim_registers_up_to<kQkRegisters>();
-    QkWarpgroup<kConfig>(parameters, call, shared, warp()).run();
-    sync_all_warps();
-    arch::release_registers_down_to<kCombineRegisters>();
+    QkWarpgroup<kConfig>(parameters, shared, warp()).run();
   } else {
     arch::claim_registers_up_to<kPvRegisters>();
-    PvWarpgroup<kConfig>(parameters, call, shared, warpgroup - 2, warp()).run();
-    sync_all_warps();
-    arch::release_registers_down_to<kCombineRegisters>();
+    PvWarpgroup<kConfig>(parameters, shared, warpgroup - 2, warp()).run();
   }
-  if constexpr (kConfig.can_combine()) {
-    // Shared memory's address is computed again, or the producer would have to keep it in a register.
-    arch::dynamic_shared<Shared<kConfig>>().own_partials.template combine<kWarps>(parameters.counters, call);
-  }
+  gpu::outlast_predecessor();
   // A CTA's barriers must outlive the last arrival from the other CTA of its cluster.
   if (parameters.cluster > 1) arch::cluster_sync();
 }

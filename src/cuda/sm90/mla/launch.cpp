@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
-#include "cuda/common/mla_layout.hpp"
+#include "cuda/sm90/mla/config.hpp"
 
 namespace heedful::sm90::mla {
 namespace {
@@ -32,62 +32,50 @@ const Instance& instance_for(const core::Problem& problem) {
 // the output's bits are too.
 int32_t box_keys(const core::Batching& batching) { return std::gcd(kTileKeys / 2, batching.page_size); }
 
-// The more splits a sequence has, the closer together the CTAs end, and the less time a speculative prefetch has. It
-// then only delays the loads of Q.
-int32_t max_speculative_bytes(const core::Problem& problem, const plan::DecodeSchedule& schedule) {
-  constexpr int32_t kTileBytes = gpu::MlaTile{kRows, kTileKeys, gpu::kMaxLatentChannels}.bytes(2);
-  const auto has_splits_up_to = [&](int64_t splits) { return splits * problem.batching.batch >= schedule.ranges; };
-  if (has_splits_up_to(4)) return gpu::DecodeCall::kMaxSpeculativeBytes;
-  return has_splits_up_to(10) ? kTileBytes : 0;
+void launch(const gpu::Launch& launch) {
+  const core::Problem& problem = launch.call.problem;
+  const core::Shape& shape = problem.shape;
+  const bool gathers = launch.offer.gathers;
+  const BoxShape box{1, box_keys(problem.batching)};
+  const core::GqaPacking& packing = launch.call.packing();
+  // TMA takes longer to fill a row with zeros than to load it.
+  const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
+  gpu::launch(
+      launch.instance<Config>().kernel, launch.grid, launch.execution,
+      Parameters{
+          .q_latent_map = make_tensor_map(problem.q_latent, shape.heads, shape.dim_v, row_box, launch.scratch),
+          .q_rope_map = make_tensor_map(problem.q, shape.heads, shape.dim, row_box, launch.scratch),
+          .latent_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, 1, shape.dim_v, box, launch.scratch),
+          .rope_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, 1, shape.dim, box, launch.scratch),
+          .cluster = static_cast<int32_t>(launch.grid.cluster),
+          .key_grid = key_grid(problem.batching, box, !gathers),
+          .gathers = gathers,
+          .call = launch.call});
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) {
   return core::concat("mla ", core::name_of(config.type), " latent ", config.latent,
-                      config.fp8_cache ? " fp8 cache" : "", config.plain_step ? " plain step" : "");
+                      config.fp8_cache ? " fp8 cache" : "");
 }
 
-Choice choose(const core::Problem& problem, int32_t sms) {
+void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
   const Instance& instance = instance_for(problem);
-  const auto [layout, workspace_bytes] =
-      gpu::lay_out_mla(problem, {kRows, kTileKeys, instance.config.latent, true}, sms);
-  const plan::DecodeSchedule& schedule = layout.schedule;
-  const bool gathers = instance.config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
-  // From 128 rows, L2 could not feed each CTA separately, so clusters of two multicast.
-  const bool multicasts =
-      !gathers && schedule.head_groups % 2 == 0 && schedule.head_group_ctas == schedule.head_groups && sms % 2 == 0;
-  const Instance& plain = instances_for(problem).back();
-  return {gpu::is_plain_step(problem, schedule, plain.config.step_types()) ? &plain : &instance, layout,
-          multicasts ? 2 : 1, gathers, workspace_bytes};
-}
-
-void launch(const core::Problem& problem, const Choice& choice, const plan::PlannedSequence* plan, std::byte* workspace,
-            gpu::Predecessor predecessor, const core::Execution& execution) {
-  const core::Shape& shape = problem.shape;
-  const BoxShape box{1, box_keys(problem.batching)};
-  const core::GqaPacking& packing = choice.layout.schedule.packing;
-  // TMA takes longer to fill a row with zeros than to load it.
-  const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  const bool cooperative = choice.cooperative_combine();
-  Parameters parameters{
-      .q_latent_map = make_tensor_map(problem.q_latent, shape.heads, shape.dim_v, row_box, workspace),
-      .q_rope_map = make_tensor_map(problem.q, shape.heads, shape.dim, row_box, workspace),
-      .latent_map = choice.gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, 1, shape.dim_v, box, workspace),
-      .rope_map = choice.gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, 1, shape.dim, box, workspace),
-      .cluster = choice.cluster,
-      .key_grid = key_grid(problem.batching, box, !choice.gathers),
-      .gathers = choice.gathers,
-      .output_in_chunks = gpu::has_16_bit_output_in_chunks(problem),
-      .partials = cooperative ? nullptr : gpu::PartialList::after(choice.layout.partials, workspace),
-      .counters = gpu::counters_after(choice.layout.partials, workspace),
-      .call = gpu::DecodeCall::of(problem, choice.layout.schedule, plan, workspace, predecessor, execution),
-  };
-  // A second launch keeps the next call's CTAs from starting early under PDL, so speculation would gain nothing.
-  parameters.call.speculative_bytes = core::min(
-      parameters.call.speculative_bytes, cooperative ? max_speculative_bytes(problem, choice.layout.schedule) : 0);
-  gpu::launch(choice.instance->kernel, parameters.call.grid(choice.cluster), execution, parameters);
-  gpu::combine_partials<true>(parameters.call, parameters.partials, choice.layout.partials.count, execution);
+  const Config& config = instance.config;
+  const bool gathers = config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
+  offers.add({.dispatch = plan::Dispatch::kChains,
+              .rows = kRows,
+              .tile_keys = kTileKeys,
+              .dim = config.latent + kRopeChannels,
+              .dim_v = config.latent,
+              // From 128 rows, L2 could not feed each CTA separately.
+              .pairs_groups = !gathers && target.machine.sms % 2 == 0,
+              .tiles_in_flight = 1.5F,
+              .efficiency = 0.7F,
+              .item_time = 4,
+              .start_time = 3},
+             {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
 }
 
 }  // namespace heedful::sm90::mla

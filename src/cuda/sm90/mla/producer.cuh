@@ -9,21 +9,23 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class Producer {
  public:
-  HEEDFUL_DEVICE Producer(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared, int warp)
-      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   // Gathering and TMA have separate loops, since each needs all of the producer's registers.
   HEEDFUL_DEVICE void run() {
     if (kConfig.fp8_cache || parameters_.gathers) {
-      each_tile([&](gpu::DecodeItem& item, int iteration) { gather(item, keys_of(item, iteration)); });
+      each_tile([&](core::WorkItem& item, int iteration) { gather(item, keys_of(item, iteration)); });
       return arch::cp_async_wait_all();
     }
     Boxes boxes(has_ropes() ? parameters_.rope_map : parameters_.latent_map);
-    each_tile([&](gpu::DecodeItem& item, int iteration) {
+    each_tile([&](core::WorkItem& item, int iteration) {
       if (warp_ >= kTmaWarps) return;
       const bool in_copy = has_ropes() && plan::reads_key_copy(problem_);
       const auto keys = [&](int own_iteration) { return keys_of(item, own_iteration); };
-      gpu::poison(call_, item, boxes.advance(problem_.batching, item.work, in_copy, iteration, item.tiles.count, keys));
+      if (boxes.advance(iteration)) {
+        gpu::poison(call_, item, boxes.look_up(problem_.batching, item, in_copy, iteration, item.tiles.count(), keys));
+      }
       load_boxes(boxes, iteration);
     });
   }
@@ -35,8 +37,8 @@ class Producer {
   static constexpr int kFp8Keys = Fp8Stage<kConfig.latent>::kKeys;
   static constexpr int kElementBytes = kConfig.fp8_cache ? 1 : 2;
 
-  static HEEDFUL_DEVICE core::KeyTile keys_of(const gpu::DecodeItem& item, int iteration) {
-    return item.work.tiles.window.at(item.tiles.first + iteration, kTileKeys);
+  static HEEDFUL_DEVICE core::KeyTile keys_of(const core::WorkItem& item, int iteration) {
+    return item.tiles.window.at(iteration, kTileKeys);
   }
   static HEEDFUL_DEVICE bool is_late(int half) { return half == 1 && kConfig.halves % 2 != 0; }
 
@@ -67,13 +69,13 @@ class Producer {
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
-    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
-      gpu::DecodeItem* const item = shared_.items.open(item_state);
+    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+      core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      load_queries(item->work);
+      load_queries(*item);
       tile_.advance();
-      arch::pdl_wait();
-      for (int iteration = 0; iteration < arch::uniform(item->tiles.count); ++iteration, tile_.advance())
+      gpu::wait_for_cache(call_);
+      for (int iteration = 0; iteration < arch::uniform(item->tiles.count()); ++iteration, tile_.advance())
         load(*item, iteration);
     }
   }
@@ -93,7 +95,7 @@ class Producer {
       const RaggedCoordinates corner =
           map.coordinates({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
                           min(item.len_q - item.first_query, map.box_tokens));
-      own_barrier().arrive_expecting(panels * map.box_tokens * call_.schedule.packing.heads * arch::kPanelRowBytes);
+      own_barrier().arrive_expecting(panels * map.box_tokens * call_.packing().heads * arch::kPanelRowBytes);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
         arch::tma_load(destination + (panel * Buffers::Half::kPanelBytes), map.map,
@@ -124,11 +126,11 @@ class Producer {
     boxes.template load<kConfig.type>(half(warp_), own_barrier(), first_channel, parameters_.cluster);
   }
 
-  HEEDFUL_DEVICE void gather(gpu::DecodeItem& item, const core::KeyTile& keys) {
+  HEEDFUL_DEVICE void gather(core::WorkItem& item, const core::KeyTile& keys) {
     using Rows = tile::GatheredRows<kWarpKeys>;
     const int first_row = warp_ * kWarpKeys;
-    tile::prefetch_pages(problem_.batching, item.work, keys, first_row + (2 * kTileKeys));
-    const Rows rows(problem_.batching, item.work, keys, first_row, false);
+    tile::prefetch_pages(problem_.batching, item, keys, first_row + (2 * kTileKeys));
+    const Rows rows(problem_.batching, item, keys, first_row, false);
     gpu::poison(call_, item, rows.fault);
     const auto bytes_of = [&](int index) {
       return tile::ByteRange{index * Buffers::kHalfChannels * kElementBytes, problem_.shape.dim_v * kElementBytes};
@@ -137,8 +139,7 @@ class Producer {
       rows.template copy<Tile>(problem_.v, 0, bytes_of(index), tile.address(row, 0), arch::Reuse::kNever);
     };
     const auto copy_ropes = [&]<class Tile>(Tile& tile, int row) {
-      const Rows own =
-          plan::reads_key_copy(problem_) ? Rows(problem_.batching, item.work, keys, first_row, true) : rows;
+      const Rows own = plan::reads_key_copy(problem_) ? Rows(problem_.batching, item, keys, first_row, true) : rows;
       own.template copy<Tile>(problem_.k, 0, {0, problem_.shape.dim * kElementBytes}, tile.address(row, 0),
                               arch::Reuse::kNever);
     };
@@ -163,7 +164,7 @@ class Producer {
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   const core::Problem& problem_;
   Buffers& shared_;
   const int warp_;

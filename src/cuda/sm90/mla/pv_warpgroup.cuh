@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/sm90/mla/shared.cuh"
 #include "cuda/tile/convert_fp8.cuh"
 
@@ -11,19 +12,18 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class PvWarpgroup {
  public:
-  HEEDFUL_DEVICE PvWarpgroup(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared,
-                             int pv_group, int warp)
+  HEEDFUL_DEVICE PvWarpgroup(const Parameters& parameters, Shared<kConfig>& shared, int pv_group, int warp)
       : parameters_(parameters),
-        call_(call),
+        call_(parameters.call),
         shared_(shared),
         pv_group_(pv_group),
         first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
-      const gpu::DecodeItem* const item = shared_.items.open(item_state);
+    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+      const core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      if (schedules()) publish(item_state.advanced(1));
+      if (schedules()) shared_.items.template publish<kTileKeys>(item_state.advanced(1), call_, parameters_.key_grid);
       accumulate(*item, shared_.notes[item_state.index()]);
     }
   }
@@ -38,18 +38,13 @@ class PvWarpgroup {
   // likeliest to be padding, in the warpgroup that starts later.
   HEEDFUL_DEVICE bool schedules() const { return pv_group_ == kPvGroups - 1 && first_row_ == kRows - tile::kWarpRows; }
 
-  HEEDFUL_DEVICE void publish(ItemQueue::State item_state) {
-    shared_.items.publish(item_state,
-                          [&](gpu::DecodeItem& item) { shared_.make_next_item(call_, parameters_.key_grid, item); });
-  }
-
-  HEEDFUL_DEVICE void accumulate(const gpu::DecodeItem& item, const ItemNotes& notes) {
+  HEEDFUL_DEVICE void accumulate(const core::WorkItem& item, const ItemNotes& notes) {
     if constexpr (kConfig.fp8_cache) convert_next();
     skipped_phases_ ^= 1U << tile_.stage.index();
     tile_.advance();  // past the stage that holds Q
     tile::SegmentTotals<kChannels / 2> totals;
     core::SoftmaxState states[tile::kLaneRows];
-    int left = arch::warp_max(item.tiles.count);
+    int left = arch::warp_max(item.tiles.count());
     do {
 #pragma unroll
       for (Accumulator& acc : acc_) acc.clear();
@@ -58,7 +53,7 @@ class PvWarpgroup {
       } while (--left % kSegmentTiles != 0);
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) states[row] = notes.states[first_row_ + tile::row_in_warp(row)];
-      const int all_tiles = arch::warp_max(item.tiles.count);
+      const int all_tiles = arch::warp_max(item.tiles.count());
       if (all_tiles <= kSegmentTiles) break;
       const auto merge_weights = totals.add_states(states, all_tiles - left <= kSegmentTiles);
 #pragma unroll
@@ -66,11 +61,7 @@ class PvWarpgroup {
         totals.add_values(acc_[gemm].values, merge_weights, gemm * kGemmChannels / 2);
       }
     } while (left > 0);
-    if (item.split.is_whole()) {
-      store_output(item.work, notes);
-    } else {
-      store_partial(item, notes.partial, states);
-    }
+    store_rows(item, notes, states);
   }
 
   HEEDFUL_DEVICE void add_tile(bool is_last) {
@@ -142,32 +133,28 @@ class PvWarpgroup {
     for (Accumulator& acc : acc_) arch::wgmma_wait<0>(acc.values);
   }
 
-  HEEDFUL_DEVICE void store_output(const core::WorkItem& item, const ItemNotes& notes) {
+  HEEDFUL_DEVICE void store_rows(const core::WorkItem& item, const ItemNotes& notes,
+                                 const core::SoftmaxState (&states)[tile::kLaneRows]) {
     const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
+    if (rows.first_row >= gpu::count_live_rows(item, call_.packing())) return;
+    const auto first_channel = [&](int gemm) { return (pv_group_ * kChannels) + (gemm * kGemmChannels); };
+    if (item.is_split()) {
+#pragma unroll
+      for (int gemm = 0; gemm < kGemms; ++gemm) {
+        gpu::store_partial(acc_[gemm], [&](int row) { return states[row]; }, call_, item, rows, first_channel(gemm));
+      }
+      return;
+    }
     const float* const own = notes.row_factors + rows.first_row;
     const float factors[] = {own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]};
-    if (rows.first_row >= gpu::count_live_rows(item, call_.schedule.packing)) return;
-    tile::store_live_rows(acc_, factors, call_.problem, item, rows, pv_group_ * kChannels,
-                          parameters_.output_in_chunks);
-  }
-
-  HEEDFUL_DEVICE void store_partial(const gpu::DecodeItem& item, int32_t partial,
-                                    const core::SoftmaxState (&states)[tile::kLaneRows]) {
-    const int live_rows = gpu::count_live_rows(item.work, call_.schedule.packing);
-    if (first_row_ >= live_rows) return;
-    gpu::store_fp16_partial(
-        acc_, shared_.acc_absmax, pv_group_, {first_row_, live_rows},
-        [&](int index) { return call_.partial_row(partial, index); }, [&](int row) { return states[row]; },
-        [&] { sync_with_other_pv_group(); });
-  }
-
-  // Synchronises the two PV warps that have the same rows. Named barriers 0 to 2 are the CTA's and the QK warpgroup's.
-  HEEDFUL_DEVICE void sync_with_other_pv_group() const {
-    arch::named_barrier_sync(3 + (first_row_ / tile::kWarpRows), kPvGroups * arch::kWarpThreads);
+#pragma unroll
+    for (int gemm = 0; gemm < kGemms; ++gemm) {
+      gpu::store_output<true>(acc_[gemm], factors, call_, item, rows, first_channel(gemm));
+    }
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   Shared<kConfig>& shared_;
   const int pv_group_;
   const int first_row_;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
-#include "cuda/common/list_partials.cuh"
-#include "cuda/common/partials.cuh"
 #include "cuda/sm90/mla/shared.cuh"
+#include "cuda/tile/channels.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/operand_a.cuh"
+#include "cuda/tile/output.cuh"
 #include "cuda/tile/row_exponent.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -15,21 +15,13 @@ namespace heedful::sm90::mla {
 template <Config kConfig>
 class QkWarpgroup {
  public:
-  HEEDFUL_DEVICE QkWarpgroup(const Parameters& parameters, const gpu::DecodeCall& call, Shared<kConfig>& shared,
-                             int warp)
-      : parameters_(parameters), call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
+  HEEDFUL_DEVICE QkWarpgroup(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    if (takes_notes() && parameters_.partials != nullptr)
-      gpu::start_partial_list(*parameters_.partials, call_, shared_.range);
-    if (takes_notes()) shared_.range.start_time = arch::nanoseconds();
-    __syncwarp();
-    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
-      gpu::DecodeItem* const item = shared_.items.open(item_state);
+    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+      core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      gpu::fill_empty_rows(call_, *item, {warp_, kWarpgroupWarps});
-      const core::Slice threads{(warp_ * arch::kWarpThreads) + arch::lane(), kWarpgroupThreads};
-      if (gpu::has_bad_lookups(call_, *item, threads)) item->work.poisoned = 1;
       ItemNotes& notes = shared_.notes[item_state.index()];
       if (takes_notes()) take_notes(*item, notes);
       __syncwarp();
@@ -55,25 +47,16 @@ class QkWarpgroup {
   HEEDFUL_DEVICE bool converts_queries() const { return kConfig.fp8_cache && problem_.q.dtype == DType::kBFloat16; }
   HEEDFUL_DEVICE bool takes_notes() const { return warp_ == kWarpgroupWarps - 1 && arch::lane() == 0; }
 
-  HEEDFUL_DEVICE void take_notes(gpu::DecodeItem& item, ItemNotes& notes) const {
-    core::WorkItem& work = item.work;
-    notes.scale = tile::ScoreScale::of(problem_, work);
-    if (notes.scale.factor != 1.0F) work.inner = {};  // only edge tiles apply the factor
-    notes.first_window = core::first_window_of(work, problem_.rules);
-    if (parameters_.partials != nullptr) {
-      notes.partial = gpu::list_partial(*parameters_.partials, call_, shared_.range, item);
-    } else if (!item.split.is_whole()) {
-      const plan::SplitGroup split_group = shared_.range.split_group_of(call_, item);
-      notes.partial = split_group.partial(split_group.own);
-      shared_.own_partials.add(parameters_.counters, call_, {split_group, work}, shared_.range.start_time);
-    }
+  HEEDFUL_DEVICE void take_notes(core::WorkItem& item, ItemNotes& notes) const {
+    notes.scale = tile::ScoreScale::of(problem_, item);
+    if (notes.scale.factor != 1.0F) item.inner = {};  // only edge tiles apply the factor
   }
 
   // With an FP8 cache the GEMMs are in FP16, since converting to that takes a quarter of BF16's instructions. So BF16
   // queries become FP16 in place, each row scaled by a power of two that puts its largest element near FP16's maximum.
   HEEDFUL_DEVICE void convert_queries(const core::WorkItem& item, ItemNotes& notes) {
     const int first_row = rows().first_row;
-    if (first_row >= gpu::count_live_rows(item, call_.schedule.packing)) return;
+    if (first_row >= gpu::count_live_rows(item, call_.packing())) return;
     const int row = first_row + (arch::lane() % tile::kWarpRows);
     const auto each_chunk = [&](auto visit) {
       const auto visit_tile = [&]<class Tile>(Tile& tile) {
@@ -97,7 +80,7 @@ class QkWarpgroup {
   HEEDFUL_DEVICE void rotate_queries(const core::WorkItem& item, DType stored) {
     const tile::WarpRows own = rows();
     const tile::Row row = own.at(item, arch::lane() % tile::kWarpRows);
-    const int32_t position = row.live && item.len_k != 0 ? tile::rotary_position(problem_.rotary, item, row) : -1;
+    const int32_t position = row.live ? tile::rotary_position(problem_.rotary, item, row) : -1;
     const auto channels_of = [&](int row_of_warp) {
       return [&, row_of_warp](int channel) {
         return shared_.ropes[tile_.stage.index()].at(own.first_row + row_of_warp,
@@ -109,11 +92,11 @@ class QkWarpgroup {
   }
 
   // Moves Q from its pipeline stage into registers, and what does not fit there into `q_tail` and `q_rope`.
-  HEEDFUL_DEVICE Queries take_queries(const gpu::DecodeItem& item, ItemNotes& notes) {
+  HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item, ItemNotes& notes) {
     const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
     for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
-    if (problem_.rotary) rotate_queries(item.work, stored);
-    if (converts_queries()) convert_queries(item.work, notes);
+    if (problem_.rotary) rotate_queries(item, stored);
+    if (converts_queries()) convert_queries(item, notes);
     const int first_row = rows().first_row;
     Queries held;
     const auto take = [&]<DType kStored>() {
@@ -147,24 +130,24 @@ class QkWarpgroup {
     return held;
   }
 
-  HEEDFUL_DEVICE void score(const gpu::DecodeItem& item, ItemNotes& notes, const Queries& queries) {
+  HEEDFUL_DEVICE void score(const core::WorkItem& item, ItemNotes& notes, const Queries& queries) {
     tile::SegmentTotals<0> totals;
     core::SoftmaxState states[tile::kLaneRows];
-    for (int left = arch::uniform(item.tiles.count);; publish_probs(kPvGroups)) {
+    for (int left = arch::uniform(item.tiles.count());; publish_probs(kPvGroups)) {
       const int tiles = ((left - 1) % kSegmentTiles) + 1;
-      score_segment(item, notes, queries, {arch::uniform(item.tiles.first + item.tiles.count) - left, tiles}, states);
-      publish_states(item.work, notes, states);
-      const int all_tiles = arch::uniform(item.tiles.count);
+      score_segment(item, notes, queries, {arch::uniform(item.tiles.count()) - left, tiles}, states);
+      publish_states(item, notes, states);
+      const int all_tiles = arch::uniform(item.tiles.count());
       if (all_tiles > kSegmentTiles) totals.add_states(states, left == all_tiles);
       left -= tiles;
       if (left == 0) break;
     }
-    if (item.split.is_whole()) finish_rows(item.work, notes, states);
+    if (!item.is_split()) finish_rows(item, notes, states);
     publish_probs(kPvGroups);
   }
 
   // The caller must publish the last tile's P.
-  HEEDFUL_DEVICE void score_segment(const gpu::DecodeItem& item, const ItemNotes& notes, const Queries& queries,
+  HEEDFUL_DEVICE void score_segment(const core::WorkItem& item, const ItemNotes& notes, const Queries& queries,
                                     core::TileRange tiles, core::SoftmaxState (&states)[tile::kLaneRows]) {
     tile::OnlineSoftmax softmax;
     softmax.reset();
@@ -175,7 +158,7 @@ class QkWarpgroup {
       tile::Fragment<kTileKeys> scores;
       issue_qk(scores, queries, deferred);
       // These are read now, since shared memory answers slowly while the tensor cores use it.
-      const bool is_edge = !item.work.inner.contains(index);
+      const bool is_edge = !item.inner.contains(index);
       const int first_row = rows().first_row;
       auto next = tile_.stage;
       next.advance();
@@ -186,7 +169,7 @@ class QkWarpgroup {
       }
       if (is_edge) {
         tile::apply_factor(scores, notes.scale.factor);
-        tile::hide_outside_window(scores, rows(), notes.first_window, item.work.tiles.window.at(index, kTileKeys));
+        tile::hide_outside_window(scores, rows(), item.first_window, item.tiles.window.at(index, kTileKeys));
       }
       deferred = kDefers && index != last && shared_.full[next.index()][0].has_completed(next.phase());
       const bool corrected = softmax.update(scores, softmax_scale);
@@ -278,7 +261,7 @@ class QkWarpgroup {
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
   const int warp_;

@@ -2,7 +2,6 @@
 // "ropes" are its RoPE channels.
 #pragma once
 
-#include "cuda/common/cooperative_combine.cuh"
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/mla/config.hpp"
 #include "cuda/tile/score_terms.cuh"
@@ -63,9 +62,7 @@ struct TileState {
 
 // What the QK warpgroup works out about an item, for itself and for the PV warpgroups.
 struct ItemNotes {
-  core::KeyRange first_window;
   tile::ScoreScale scale;
-  int32_t partial;  // a split's index in the workspace
   // Until the last QK, these undo the scaling of BF16 queries into FP16's range. Afterwards they scale the output.
   float row_factors[kRows];
   core::SoftmaxState states[kRows];  // the result of the latest finished segment
@@ -90,7 +87,6 @@ struct Shared {
   [[no_unique_address]] arch::Tiles<Fp8Stage<kConfig.latent>, kConfig.fp8_stages> fp8;
   // The factors that rescale the accumulator of each quad's two rows, before a tile's PV.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
-  float acc_absmax[kPvGroups][kRows];  // each row's largest magnitude, to scale an FP16 partial
 
   // Each half has its own barriers, and the ropes use the second half's.
   arch::Barrier full[kConfig.stages()][kPvGroups];         // producers, or FP8's converters -> QK warpgroup
@@ -99,16 +95,8 @@ struct Shared {
   // `full` counts each thread of two producer warps, and `empty` two warps of each PV warpgroup.
   StageBarriers fp8_barriers[2 * kFp8Stages];
 
-  ItemQueue items;
-  ItemNotes notes[ItemQueue::kStages];
-  gpu::StreamKRange range;
-  gpu::RangeWalk walk;  // private to the warp that makes items, which has no registers for it
-  gpu::OwnPartials<gpu::kMaxLatentChannels, true> own_partials;
-
-  HEEDFUL_DEVICE void make_next_item(const gpu::DecodeCall& call, int32_t key_grid, gpu::DecodeItem& item) {
-    walk.make_next_item<kTileKeys>(call, range, key_grid, item);
-    gpu::ensure_a_tile(item);
-  }
+  ItemQueue<> items;
+  ItemNotes notes[kItemStages];
 
   // `full` counts the warps of the PV warpgroup that converts FP8, or every thread that gathers, or the TMA warps.
   static HEEDFUL_DEVICE int full_arrivals(const Parameters& parameters, int half) {
@@ -133,7 +121,6 @@ struct Shared {
       for (StageBarriers& barriers : fp8_barriers)
         barriers.init(kWarpgroupThreads / 2, kPvGroups * kWarpgroupWarps / 2);
     }
-    own_partials.init();
     items.init(kWarps);
     arch::publish_barriers();
   }

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
-#include "cuda/sm90/prefill/partials.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
 #include "cuda/tile/channels.cuh"
 #include "cuda/tile/edge_mask.cuh"
@@ -24,7 +24,7 @@ class Consumer {
  public:
   HEEDFUL_DEVICE Consumer(const Parameters& parameters, Shared<kConfig>& shared, int consumer, int warp_in_group)
       : parameters_(parameters),
-        problem_(parameters.problem),
+        problem_(parameters.call.problem),
         shared_(shared),
         consumer_(consumer),
         m_tile_(m_tile_of<kConfig>(consumer)),
@@ -33,19 +33,11 @@ class Consumer {
   HEEDFUL_DEVICE void run() {
     Totals totals;
     arch::pdl_wait();
-    if (kConfig.has_split_kv && SplitGroup<kConfig>::is_counter_thread())
-      shared_.start_times[consumer_] = arch::nanoseconds();
     wait_for_item();
     if (consumer_ == kConfig.consumers - 1) ping_pong_arrive();
-    while (open_item()) {
-      if (kConfig.has_split_kv) consumer_ = arch::uniform(consumer_);  // or ptxas spills it in the general kernels
-      run_pipeline(totals);
-      add_earlier_segments(totals);
-      const bool is_split = is_a_split(item(1));
-      if (!is_split || combine_partials()) store_rows();
-      announce_rows();
-      if (!is_split) return;
-    }
+    if (!open_item()) return;
+    run_pipeline(totals);
+    finish_closed_item(totals);
   }
 
  private:
@@ -65,15 +57,12 @@ class Consumer {
   static constexpr bool kDefersRecycling = kHasSpareProbs && kScoreSteps >= 8 && kConfig.value_stages > 2;
   // Releasing K during the softmax lets its instructions fill the gaps between the exponentials.
   static constexpr bool kReleasesUnderSoftmax = kHasSpareProbs && !kConfig.general;
-  // run_inner_tiles pays where the tensor cores wait for the softmax, and where the split-KV code lengthens every
-  // iteration. Wider heads have no registers for it.
-  static constexpr bool kHasInnerLoop =
-      !kConfig.general && (kConfig.dim == 64 || (kConfig.dim == 128 && kConfig.has_split_kv));
+  // run_inner_tiles pays where the tensor cores wait for the softmax.
+  static constexpr bool kHasInnerLoop = !kConfig.general && kConfig.dim < 128;
   // With FP8 queries the tensor cores wait for the softmax, and less accuracy is promised.
   static constexpr bool kRowSumInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
 
-  // Runs from the open item through the last item, or through the next split, since a combine needs the pipeline's
-  // registers. It leaves that item closed, and its accumulator unstored.
+  // Runs all items. It leaves the last one closed, and its accumulator unstored.
   HEEDFUL_DEVICE void run_pipeline(Totals& totals) {
     has_output_ = has_used_values_ = output_continues_ = false;
     acc_.clear();
@@ -81,7 +70,7 @@ class Consumer {
     wait_for_keys();
 
     // ptxas serialises a wgmma that is behind a branch, so the first iteration has a PV too, with a P of zeros. Its V
-    // is the tile that comes next, or after a combine the tile before.
+    // is the tile that comes next.
     for (;; has_output_ = true) {
       const bool item_ends = tile_ + 1 == tiles_;
       const bool keys_arrived = issue_gemms(item_ends);
@@ -93,15 +82,11 @@ class Consumer {
 
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) acc_.scale_rows(softmax_.correction);
-      if (!output_continues_ && has_output_) {
-        if (add_earlier_segments(totals)) store_rows();
-        announce_rows();
-      }
+      if (!output_continues_ && has_output_) finish_closed_item(totals);
       ++tile_;
       if (item_ends) {
-        const bool is_split = is_a_split(item());
         close_item();
-        if (is_split || !open_item()) break;
+        if (!open_item()) break;
       }
       if (kHasTwoKeyStages ? !keys_arrived : item_ends) wait_for_keys();
       if constexpr (kHasInnerLoop) run_inner_tiles();
@@ -147,7 +132,9 @@ class Consumer {
     arch::named_barrier_arrive(consumer_ == kConfig.consumers - 1 ? 1 : 2 + consumer_, 2 * arch::kWarpgroupThreads);
   }
 
-  HEEDFUL_DEVICE tile::WarpRows own_rows() const { return {parameters_.packing, problem_.rules, m_tile_, first_row_}; }
+  HEEDFUL_DEVICE tile::WarpRows own_rows() const {
+    return {parameters_.call.packing(), problem_.rules, m_tile_, first_row_};
+  }
 
   // `back` is 1 for the item that has closed.
   HEEDFUL_DEVICE Item& item(uint32_t back = 0) const {
@@ -186,7 +173,7 @@ class Consumer {
         kConfig.dim_v == 128 && !kConfig.converts_values() ? 4 : 1;  // what the free registers hold
     const core::WorkItem& work = item().work;
     const tile::Row row = own_rows().at(work, arch::lane() % tile::kWarpRows);
-    const int32_t position = row.live && work.len_k != 0 ? tile::rotary_position(problem_.rotary, work, row) : -1;
+    const int32_t position = row.live ? tile::rotary_position(problem_.rotary, work, row) : -1;
     const auto channels_of = [&](int row_of_warp) {
       return [&, row_of_warp](int channel) {
         return queries().at(first_row_ + row_of_warp, channel * core::element_bytes(kConfig.score_type()));
@@ -240,7 +227,7 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_pv() {
     arch::wgmma_wait<0>(acc_.values);
-    has_used_values_ = has_output_ || (kConfig.has_split_kv && item_number_ != 0);
+    has_used_values_ = has_output_;
     if (!kDefersRecycling) recycle_buffers();
   }
 
@@ -265,8 +252,7 @@ class Consumer {
       if (!inner_.contains(index)) tile::hide_invisible(scores_, own_rows(), work, keys);
     } else if (!inner_.contains(tile_)) {
       tile::apply_factor(scores_, item().scale.factor);
-      tile::hide_outside_window(scores_, own_rows(), item().first_window,
-                                work.tiles.window.at(tile_, kConfig.tile_keys));
+      tile::hide_outside_window(scores_, own_rows(), work.first_window, work.tiles.window.at(tile_, kConfig.tile_keys));
     }
   }
 
@@ -309,45 +295,39 @@ class Consumer {
     const plan::Segment segment = item(1).segment;
     if (__all_sync(arch::kAllLanes, segment.is_only())) return true;
     core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
+    if (item(1).work.poisoned != 0) states[0].row_sum = states[1].row_sum = core::kNaN;
     totals.add(states, acc_.values, segment.index == 0);
     __syncwarp();
     publish_states(states);
     return __all_sync(arch::kAllLanes, segment.is_last);
   }
 
-  static HEEDFUL_DEVICE bool is_a_split(const Item& item) {
-    return kConfig.has_split_kv && arch::uniform(item.split.count) > 1;
-  }
-
-  HEEDFUL_DEVICE void announce_rows() {
+  HEEDFUL_DEVICE void finish_closed_item(Totals& totals) {
+    if (add_earlier_segments(totals) &&
+        __any_sync(arch::kAllLanes, has_queries<kConfig>(parameters_, item(1).work, consumer_))) {
+      // Where registers are short, a shuffle stops ptxas from keeping all that derives from the rows in registers.
+      tile::WarpRows rows = own_rows();
+      if (kRegisters < 232 || kConfig.dim > 128) rows.first_row = arch::uniform(rows.first_row);
+      const core::WorkItem& work = item(1).work;
+      if (__any_sync(arch::kAllLanes, work.is_split())) {
+        rows.first_row = arch::uniform(rows.first_row);
+        gpu::store_partial(
+            acc_, [&](int row) { return closed_state(row); }, parameters_.call, work, rows, work.first_channel);
+      } else {
+        store_output(rows);
+      }
+    }
     __syncwarp();
     if (arch::elect_one()) shared_.rows_finished[closed_stage()][consumer_].arrive();
   }
 
-  // Writes the closed split's partial. Returns true if it was the last, and all are now combined in the accumulator.
-  // Otherwise another split will store the rows.
-  HEEDFUL_DEVICE bool combine_partials() {
-    const SplitGroup<kConfig> split_group(parameters_, item(1).split, consumer_);
-    core::SoftmaxState states[] = {closed_state(0), closed_state(1)};
-    if (!split_group.write(acc_, states, shared_.start_times[consumer_])) {
-      if (first_row_ == 0 && arch::lane() == 0) item(1).is_stored[consumer_] = false;
-      return false;
-    }
-    split_group.combine(acc_, states);
-    publish_states(states);
-    return true;
-  }
-
-  HEEDFUL_DEVICE void store_rows() {
+  HEEDFUL_DEVICE void store_output(const tile::WarpRows& rows) {
     const Item& closed = item(1);
-    // Where registers are short, a shuffle stops ptxas from keeping all that derives from the rows in registers.
-    tile::WarpRows rows = own_rows();
-    if (kRegisters < 232) rows.first_row = arch::uniform(rows.first_row);
     float factors[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row)
       factors[row] = core::finish_row(closed_state(row), -core::kInfinity).factor;
-    if (closed.has_simple_rows == 0) {
+    if (problem_.scoring.sink_logits || closed.work.poisoned != 0) {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row) {
         factors[row] =
@@ -372,7 +352,7 @@ class Consumer {
   const Parameters& parameters_;
   const core::Problem& problem_;
   Buffers& shared_;
-  int consumer_;
+  const int consumer_;
   const int m_tile_;
   const int first_row_;
 

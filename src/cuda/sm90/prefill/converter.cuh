@@ -10,7 +10,7 @@ template <Config kConfig>
 class Converter {
  public:
   HEEDFUL_DEVICE Converter(const Parameters& parameters, Shared<kConfig>& shared)
-      : shared_(shared), cache_type_(parameters.problem.v.dtype) {}
+      : shared_(shared), cache_type_(parameters.call.problem.v.dtype) {}
 
   HEEDFUL_DEVICE void run() {
     ItemReader<kConfig> reader;

@@ -12,7 +12,7 @@ template <Config kConfig>
 class EpilogueWarp {
  public:
   HEEDFUL_DEVICE EpilogueWarp(const Parameters& parameters, Shared<kConfig>& shared)
-      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared) {}
 
   HEEDFUL_DEVICE void run() {
     arch::prefetch_tensor_map(parameters_.q_map.map);
@@ -39,59 +39,66 @@ class EpilogueWarp {
   HEEDFUL_DEVICE const Item* load_next(ItemReader<kConfig>& reader) {
     const Item* const item = reader.next(shared_);
     if (item != nullptr && problem_.rotary) prefetch_rotary_tables(item->work);
-    if (arch::elect_one()) load_queries(item);
-    __syncwarp();
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) load_queries(item, consumer);
     return item;
   }
 
   HEEDFUL_DEVICE tile::WarpRows rows_of(int consumer) const {
-    return {parameters_.packing, problem_.rules, m_tile_of<kConfig>(consumer), 0};
+    return {parameters_.call.packing(), problem_.rules, m_tile_of<kConfig>(consumer), 0};
   }
 
-  // Returns the coordinates of a consumer's box, for a sequence that has `tokens` tokens in the map's tensor.
-  HEEDFUL_DEVICE RaggedCoordinates coordinates_of(const RaggedTensorMap& map, const core::WorkItem& item, int consumer,
-                                                  int32_t tokens) const {
-    const int32_t before = m_tile_of<kConfig>(consumer) * parameters_.packing.queries;
-    const int32_t count = min(max(tokens - item.first_query, 0) - before, parameters_.packing.queries);
-    const int32_t token = item.rows.start + item.first_query + (count > 0 ? before : 0);
-    return map.coordinates({item.rows.outer, token}, item.first_head, 0, count);
-  }
+  HEEDFUL_DEVICE int used_rows() const { return parameters_.call.packing().heads * parameters_.call.packing().queries; }
 
-  HEEDFUL_DEVICE arch::BoxCoordinates query_box(const core::WorkItem& item, int consumer, int panel) const {
-    const RaggedCoordinates corner =
-        coordinates_of(parameters_.q_map, item, consumer, item.len_k == 0 ? 0 : item.len_q);
-    return panel_coordinates<kConfig.score_type()>(corner, panel);
-  }
-
-  // One lane calls this. With a null item, it only tells the consumers that there are no more.
-  HEEDFUL_DEVICE void load_queries(const Item* item) {
-    // A single Q buffer is free only at the last moment, so a prefetch into L2 hides DRAM's latency.
-    if (!kConfig.stages_output() && item != nullptr) {
+  // The rows that TMA does not load must be zero. A warp's rows vote on the optimistic softmax, so what an earlier item
+  // left there would change the output's bits, and a NaN would slow every tile down.
+  HEEDFUL_DEVICE void clear_rows_from(int first_row, QueryTile& tile) const {
+    constexpr int kRowsAtOnce = arch::kWarpThreads / arch::kChunksPerPanelRow;
+    const uint32_t own = tile.address() + (arch::lane() % arch::kChunksPerPanelRow * arch::kChunkBytes);
 #pragma unroll 1
-      for (int box = 0; box < kConfig.consumers * kQueryPanels; ++box) {
-        arch::tma_prefetch(parameters_.q_map.map, query_box(item->work, box / kQueryPanels, box % kQueryPanels));
-      }
-    }
-#pragma unroll 1
-    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-      StageBarriers& barriers = shared_.q_barriers[buffer_.index()][consumer];
-      if (!kConfig.stages_output()) barriers.empty.wait(buffer_.phase() ^ 1U);
-      barriers.full.arrive_expecting(item != nullptr ? kQueryPanels * QueryTile::kPanelBytes : 0);
-      if (item == nullptr) continue;
+    for (int row = first_row + (arch::lane() / arch::kChunksPerPanelRow); row < kMTileRows; row += kRowsAtOnce) {
 #pragma unroll
       for (int panel = 0; panel < kQueryPanels; ++panel) {
-        arch::tma_load(shared_.q[buffer_.index()][consumer].address() + (panel * QueryTile::kPanelBytes),
-                       parameters_.q_map.map, query_box(item->work, consumer, panel), barriers.full);
+        arch::store_chunk(own + (row * arch::kPanelRowBytes) + (panel * QueryTile::kPanelBytes), {});
       }
     }
+    arch::fence_async_proxy();
+    __syncwarp();
+  }
+
+  // With a null item, this only tells the consumer that there are no more.
+  HEEDFUL_DEVICE void load_queries(const Item* item, int consumer) {
+    StageBarriers& barriers = shared_.q_barriers[buffer_.index()][consumer];
+    QueryTile& tile = shared_.q[buffer_.index()][consumer];
+    if (!kConfig.stages_output()) barriers.empty.wait(buffer_.phase() ^ 1U);
+    // TMA takes longer to fill a box with zeros than to load one, so a consumer with no query gets no box.
+    const bool has_rows =
+        item != nullptr && __any_sync(arch::kAllLanes, has_queries<kConfig>(parameters_, item->work, consumer));
+    const int rows = has_rows ? used_rows() : 0;
+    const uint32_t own_bit = 1U << ((buffer_.index() * kConfig.consumers) + consumer);
+    if (item != nullptr && rows < kMTileRows && (cleared_ & own_bit) == 0) clear_rows_from(rows, tile);
+    cleared_ = has_rows ? cleared_ & ~own_bit : cleared_ | own_bit;
+    if (arch::elect_one()) {
+      barriers.full.arrive_expecting(kQueryPanels * rows * arch::kPanelRowBytes);
+      if (has_rows) {
+        const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.q_map, item->work, consumer);
+#pragma unroll
+        for (int panel = 0; panel < kQueryPanels; ++panel) {
+          arch::tma_load(tile.address() + (panel * QueryTile::kPanelBytes), parameters_.q_map.map,
+                         panel_coordinates<kConfig.score_type()>(corner, panel), barriers.full);
+        }
+      }
+    }
+    __syncwarp();
   }
 
   HEEDFUL_DEVICE void prefetch_rotary_tables(const core::WorkItem& item) const {
 #pragma unroll 1
-    for (int query = arch::lane(); query < kConfig.consumers * parameters_.packing.queries;
+    for (int query = arch::lane(); query < kConfig.consumers * parameters_.call.packing().queries;
          query += arch::kWarpThreads) {
-      const tile::Row row = rows_of(0).at(item, query * parameters_.packing.heads);
-      if (item.len_k != 0) tile::prefetch_tables(problem_.rotary, tile::rotary_position(problem_.rotary, item, row));
+      const core::GqaPacking& packing = parameters_.call.packing();
+      const tile::Row row = rows_of(query / packing.queries).at(item, query % packing.queries * packing.heads);
+      tile::prefetch_tables(problem_.rotary, tile::rotary_position(problem_.rotary, item, row));
     }
   }
 
@@ -101,7 +108,7 @@ class EpilogueWarp {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       shared_.rows_finished[finished_.index()][consumer].wait(finished_.phase());
-      if (!finished.segment.is_last || (kConfig.has_split_kv && !finished.is_stored[consumer])) continue;
+      if (!finished.segment.is_last || item.is_split() || !has_queries<kConfig>(parameters_, item, consumer)) continue;
       if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
       if (!problem_.lse || item.first_channel != 0) continue;
 #pragma unroll 1
@@ -117,7 +124,7 @@ class EpilogueWarp {
   }
 
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, int consumer) const {
-    const RaggedCoordinates corner = coordinates_of(parameters_.out_map, item, consumer, item.rows.count);
+    const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.out_map, item, consumer);
     const uint32_t oldest = buffer_.advanced(1).index();
     const uint32_t source = shared_.q[oldest][consumer].address();
 #pragma unroll
@@ -132,6 +139,7 @@ class EpilogueWarp {
   Shared<kConfig>& shared_;
   PipelineState<kConfig.query_buffers> buffer_;  // the Q buffer of the item being loaded
   PipelineState<kLag> finished_;
+  uint32_t cleared_ = 0;  // a bit for each Q tile that holds only zeros
 };
 
 }  // namespace heedful::sm90::prefill

@@ -21,20 +21,29 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
       (512 - (kConfig.producer_warpgroups() * kProducerRegisters)) / kConfig.consumers / 8 * 8;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
 
-  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
-  if (threadIdx.x == 0) {
-    shared.init_barriers(parameters.cluster);
-    arch::publish_barriers();
-  }
-  __syncthreads();
-  if (parameters.cluster > 1) arch::cluster_sync();
-
+  // Two named barriers tell that the mbarriers are initialised: one the scheduler, and one all other warps.
+  constexpr int kSchedulerMayStart = 14;
+  constexpr int kOthersMayStart = 15;
   const int warp = arch::warp();
+  if (warp == 1) {
+    shared.init_barriers(parameters.cluster);
+    arch::named_barrier_arrive(kSchedulerMayStart, 2 * arch::kWarpThreads);
+  }
+  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
+  if (parameters.cluster > 1) arch::arrive_at_cluster();
+  if (warp != 0) {
+    arch::named_barrier_sync(kOthersMayStart, kThreads<kConfig> - arch::kWarpThreads);
+    if (parameters.cluster > 1) arch::wait_for_cluster();
+  }
+
   const int consumer = (warp / kWarpgroupWarps) - kConfig.producer_warpgroups();
   if (consumer < 0) {
     arch::release_registers_down_to<kProducerRegisters>();
     if (warp == 0) {
-      schedule_items(parameters, shared);
+      Scheduler<kConfig>(parameters, shared).run([&] {
+        arch::named_barrier_sync(kSchedulerMayStart, 2 * arch::kWarpThreads);
+        if (parameters.cluster > 1) arch::wait_for_cluster();
+      });
     } else if (warp == 1) {
       EpilogueWarp<kConfig>(parameters, shared).run();
     } else if (warp == 2) {

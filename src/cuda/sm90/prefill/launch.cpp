@@ -1,15 +1,10 @@
 #include "cuda/sm90/prefill/launch.hpp"
 
-#include <algorithm>
 #include <numeric>
 
-#include "core/error.hpp"
-#include "core/lookups.hpp"
-#include "cuda/common/gpu_backend.hpp"
-#include "cuda/layout.hpp"
+#include "core/score_options.hpp"
+#include "cuda/sm90/prefill/config.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
-#include "plan/prefill_splits.hpp"
-#include "plan/segments.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
@@ -34,116 +29,96 @@ bool stores_in_chunks(const core::Problem& problem) {
   return out.dtype == core::usual_output(problem.q.dtype) && gpu::has_output_in_chunks(problem) && has_tensor_map(out);
 }
 
-bool has_equal_items(const core::Problem& problem) {
-  return problem.batching.uniform() && !problem.rules.is_local() && problem.rules.right == core::kUnbounded;
-}
-
 int32_t box_keys(const core::Batching& batching, const Config& config, int32_t cluster) {
-  return std::gcd(config.tile_keys / cluster, batching.page_size);
-}
-
-bool must_gather(const core::Problem& problem, const Config& config) {
-  return !loads_by_tma(problem, box_keys(problem.batching, config, 1));
+  // The CTAs of a cluster need a box each.
+  const int32_t keys = std::gcd(config.tile_keys, batching.page_size);
+  return keys == config.tile_keys ? keys / cluster : keys;
 }
 
 bool fits(const Config& config, const core::Shape& shape) {
   return shape.dim <= config.dim && shape.dim_v <= (config.dim >= 256 ? config.dim : config.dim_v);
 }
 
-// Packs the most heads of one KV head that fill an M tile exactly. They then share each load of K and V, and a causal
-// item spans fewer queries, so less of its last tile is masked.
-core::GqaPacking pack_gqa(int32_t gqa_ratio) {
-  return core::GqaPacking::of(std::gcd(gqa_ratio, kMTileRows), kMTileRows);
-}
-
-// A cluster's item is twice as large, so it may end in an M tile with no queries, and its causal diagonal is longer.
-bool wastes_little(const core::Problem& problem, const Config& config, int32_t cluster_queries) {
-  constexpr int32_t kLongTokens = 4096;
-  const core::Batching& batching = problem.batching;
-  const int32_t tokens = core::min(batching.max_len_q, batching.max_len_k);
-  if (has_equal_items(problem)) {
-    const bool pads_no_more = core::ceil_div(batching.q_tokens, cluster_queries / 2) % 2 == 0;
-    return tokens >= (pads_no_more ? kLongTokens / 4 : kLongTokens);
-  }
-  const bool has_short_diagonal = !problem.rules.is_local() && tokens >= 16 * cluster_queries;
-  return tokens >= kLongTokens && (cluster_queries <= config.tile_keys || has_short_diagonal);
-}
-
-// Multicast in a cluster of two halves the reads of L2, which saves power and so gains 1 to 3% where there are many
-// items. It also halves the boxes that each CTA issues, without which TMA cannot keep up with pages of 16 tokens.
-bool pays_to_multicast(const core::Problem& problem, const Config& config, core::GqaPacking packing, int32_t sms) {
-  const core::Batching& batching = problem.batching;
-  const int32_t cluster_queries = 2 * config.consumers * packing.queries;
-  if (config.converts_values() || !loads_by_tma(problem, box_keys(batching, config, 2)) ||
-      problem.scheduling.batch_invariant || sms % 2 != 0) {
-    return false;
-  }
-  if (batching.page_size != 0) return batching.max_len_q >= 2 * cluster_queries;
-  const int64_t items =
-      int64_t{batching.batch} * (problem.shape.heads / packing.heads) * (batching.q_tokens / cluster_queries);
-  return batching.uniform() && items >= int64_t{2} * sms && wastes_little(problem, config, cluster_queries);
-}
-
-Choice tile_call(const Instance& instance, const core::Problem& problem, int32_t sms) {
+void launch(const gpu::Launch& launch) {
+  const Instance& instance = launch.instance<Config>();
   const Config& config = instance.config;
-  const core::GqaPacking packing = pack_gqa(problem.shape.gqa_ratio());
-  const int32_t value_slices = core::ceil_div(problem.shape.dim_v, config.dim_v);
-  const int32_t cluster = pays_to_multicast(problem, config, packing, sms) ? 2 : 1;
-  const plan::PrefillTiling tiling{problem.shape.heads / packing.heads * value_slices,
-                                   cluster * config.consumers * packing.queries};
-  return {&instance, packing, tiling, cluster, value_slices, must_gather(problem, config)};
-}
-
-// This bound is exact for a uniform batch.
-int64_t max_items(const core::Batching& batching, plan::PrefillTiling tiling) {
-  const int64_t blocks = tiling.blocks(batching.q_tokens);
-  return tiling.head_groups * (batching.cu_seqlens_q ? blocks + batching.batch : blocks * batching.batch);
-}
-
-// Only a call with too few queries to fill the GPU is split. If its lengths are on the device, the plan picks the
-// splits.
-void choose_splits(const core::Problem& problem, Choice& choice, int32_t sms) {
-  const core::Batching& batching = problem.batching;
-  const int32_t clusters = sms / choice.cluster;
-  const int64_t min_items =
-      choice.tiling.head_groups *
-      core::ceil_div<int64_t>(int64_t{problem.q.outers} * batching.q_tokens, choice.tiling.queries);
-  if (!plan::may_split_keys(problem) || min_items == 0 || min_items >= clusters) return;
-  if (batching.uniform()) {
-    const int32_t keys = core::sequence_keys(problem.rules, batching.q_tokens, batching.max_len_k).window.size();
-    choice.splits = plan::count_splits(keys, keys * max_items(batching, choice.tiling), clusters);
-    if (choice.splits == 1) return;
-  }
-  choice.max_partials = plan::kMaxSplitRounds * clusters;
-}
-
-// An item of two M tiles takes five sixths of the time of one of three. So a third consumer loses where the sequences,
-// or the last wave of items, would leave it idle.
-Choice choose_consumers(const core::Problem& problem, const Choice& usual, int32_t sms) {
-  const Config& config = usual.instance->config;
-  if (config.consumers == 2 || problem.scheduling.batch_invariant) return usual;
-  const std::span<const Instance> instances = instances_for(problem);
-  const auto twin = std::ranges::find_if(instances, [&](const Instance& instance) {
-    const Config& other = instance.config;
-    return other.consumers == 2 && other.inputs == config.inputs && other.dim == config.dim &&
-           other.dim_v == config.dim_v && other.general == config.general;
-  });
-  if (twin == instances.end()) return usual;
-  const Choice smaller = tile_call(*twin, problem, sms);
-  const auto waves = [&](const Choice& choice) {
-    return core::ceil_div<int64_t>(max_items(problem.batching, choice.tiling), sms / choice.cluster);
+  gpu::Call call = launch.call;
+  core::Problem& problem = call.problem;
+  if (config.inputs == Inputs::kE4M3Keys) problem.v = copy_values(problem, launch.scratch, launch.execution);
+  const core::Shape& shape = problem.shape;
+  const bool gathers = launch.offer.gathers;
+  const bool in_chunks = stores_in_chunks(problem);
+  const BoxShape row_box{call.packing().heads, call.packing().queries};
+  const BoxShape key_box{1, box_keys(problem.batching, config, launch.list.cluster)};
+  const auto map_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
+    return is_used ? make_tensor_map(tensor, heads, dim, box, launch.scratch) : RaggedTensorMap{};
   };
-  return 5 * waves(smaller) <= 6 * waves(usual) ? smaller : usual;
+  gpu::launch(
+      instance.kernel, launch.grid, launch.execution,
+      Parameters{.q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box),
+                 .k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
+                 .v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
+                 .out_map = map_if(config.stages_output() && in_chunks, problem.out, shape.heads, shape.dim_v, row_box),
+                 .cluster = launch.list.cluster,
+                 .key_grid = key_grid(problem.batching, key_box, !gathers),
+                 .gathers = gathers,
+                 .output_in_chunks = in_chunks,
+                 .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
+                 .call = call});
 }
 
-// Returns the most M tiles that a call's partials can fill, when `ctas` CTAs run it.
-size_t max_m_tiles(const Config& config, int32_t ctas) {
-  return size_t{plan::kMaxSplitRounds} * ctas * config.consumers;
+// The share of the tensor cores' peak that an instance reaches on long sequences, as measured on an H100.
+float efficiency_of(const Config& config, int32_t cluster) {
+  constexpr float kIterationKeys = 20;  // an iteration's fixed cost, as so many keys of dim 128
+  const auto tile_work = static_cast<float>(config.tile_keys * core::max(config.dim, 128)) / 128;
+  float share = 0.9F * tile_work / (tile_work + kIterationKeys);
+  // Below dim 128 the tensor cores wait for the softmax, unless a third consumer fills that time.
+  if (config.dim < 128 && config.consumers < 3) share *= 0.56F + (0.44F * static_cast<float>(config.dim) / 128);
+  if (config.general) share *= 0.8F;
+  if (config.converts_values()) share *= 0.85F;
+  // Multicast halves the reads of L2, which saves power.
+  if (cluster > 1) share *= 1.02F;
+  return share;
 }
 
-PartialSpace lay_out_partials(std::byte* memory, const Config& config, int32_t sms) {
-  const size_t m_tiles = max_m_tiles(config, sms);
-  return {memory, reinterpret_cast<gpu::SharedCounter*>(memory + (m_tiles * config.m_tile_partial_bytes()))};
+// A gather takes about as long as TMA would in boxes of so many keys.
+constexpr int32_t kGatheredKeys = 8;
+
+float issue_time(const core::Problem& problem, const Config& config, int32_t cluster, int32_t box_keys) {
+  constexpr float kInstructionTime = 0.07F;  // of TMA, which K and V share
+  constexpr float kBoxTime = 0.21F;          // of a producer warp
+  const int32_t panel_channels = 128 / core::element_bytes(problem.v.dtype);
+  const int32_t panels = core::ceil_div(config.dim, panel_channels) + core::ceil_div(config.dim_v, panel_channels);
+  return core::max(kInstructionTime * static_cast<float>(panels), kBoxTime) *
+         static_cast<float>(core::ceil_div(config.tile_keys / box_keys, cluster));
+}
+
+void offer_instance(const core::Problem& problem, const gpu::Target& target, const Instance& instance,
+                    gpu::Offers& offers) {
+  const Config& config = instance.config;
+  const bool may_multicast =
+      !config.converts_values() && !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
+  for (int32_t cluster = 1; cluster <= (may_multicast ? 2 : 1); ++cluster) {
+    const int32_t box = box_keys(problem.batching, config, cluster);
+    const bool gathers = !loads_by_tma(problem, box);
+    if (gathers && cluster > 1) return;
+    offers.add({.dispatch = plan::Dispatch::kQueue,
+                .rows = kMTileRows,
+                .m_tiles = cluster * config.consumers,
+                .tile_keys = config.tile_keys,
+                .dim = config.dim,
+                .dim_v = config.dim_v,
+                .cluster = cluster,
+                // Under `batch_invariant` the choice must not depend on the pages.
+                .issue_time = problem.scheduling.batch_invariant
+                                  ? 0
+                                  : issue_time(problem, config, cluster, gathers ? kGatheredKeys : box),
+                .tiles_in_flight = static_cast<float>(config.key_stages),
+                .efficiency = efficiency_of(config, cluster),
+                .item_time = 1.8F / static_cast<float>(config.query_buffers),
+                .start_time = 7},
+               {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
+  }
 }
 
 }  // namespace
@@ -155,82 +130,20 @@ std::string name_of(const Config& config) {
                       config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
 }
 
-std::optional<Choice> choose(const core::Problem& problem, int32_t sms) {
-  if (!has_tensor_map(problem.q)) return {};
+void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
+  constexpr int kPanelChannels = 64;
+  if (!has_tensor_map(problem.q)) return;
   const bool general = core::needs_general_kernel(problem) || !stores_in_chunks(problem);
+  const Config* first = nullptr;
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
-    Choice choice = tile_call(instance, problem, sms);
-    // Items are counted in 32 bits, with room for each cluster's last increment of the counter.
-    if (max_items(problem.batching, choice.tiling) > core::kMaxTokens / 2) return {};
-    choose_splits(problem, choice, sms);
-    if (choice.max_partials == 0) return choose_consumers(problem, choice, sms);
-    if (config.has_split_kv) return choice;
+    if (first == nullptr) first = &config;
+    if (config.general == first->general && config.inputs == first->inputs &&
+        config.dim <= core::round_up(first->dim, kPanelChannels)) {
+      offer_instance(problem, target, instance, offers);
+    }
   }
-  return {};
-}
-
-size_t partial_space_bytes(const core::Problem& problem, int32_t sms) {
-  if (!plan::may_split_keys(problem)) return 0;
-  size_t max_bytes = 0;
-  for (const Instance& instance : instances_for(problem)) {
-    const Config& config = instance.config;
-    if (!takes_inputs(config, problem) || !fits(config, problem.shape)) continue;
-    const size_t m_tiles = max_m_tiles(config, sms);
-    max_bytes = core::max(max_bytes, m_tiles * (config.m_tile_partial_bytes() + gpu::kCounterBytes));
-    if (config.general) break;  // a general kernel takes every call that those before it do not
-  }
-  return gpu::whole_lines(max_bytes);
-}
-
-void launch(const core::Problem& problem, const Choice& choice, int32_t sms, const plan::PrefillPlan* plan,
-            void* counter, std::byte* partial_space, const core::Execution& execution) {
-  const Config& config = choice.instance->config;
-  const core::Shape& shape = problem.shape;
-  const auto unsplit_items = static_cast<int32_t>(max_items(problem.batching, choice.tiling));
-  const int32_t items =
-      plan != nullptr ? unsplit_items + choice.max_partials : unsplit_items * choice.splits;  // an upper bound
-  const int32_t clusters = core::min(sms / choice.cluster, items);
-  // Dynamic scheduling costs an atomic per item, and items of a tile or two differ too little to repay that.
-  const bool all_short = problem.batching.uniform() && problem.batching.max_len_k <= 2 * config.tile_keys;
-  const bool is_dynamic = !has_equal_items(problem) && !all_short && items > clusters;
-  // Sink tokens can add a tile, so only keys that fill half a segment are sure to fit in one.
-  const bool has_one_segment = problem.batching.max_len_k <= plan::kSegmentKeys / 2;
-  const bool knows_all_items = !is_dynamic && plan == nullptr && !core::has_lookups(problem) && has_one_segment;
-  const bool gathers = choice.gathers;
-  const bool in_chunks = stores_in_chunks(problem);
-  const BoxShape row_box{choice.packing.heads, choice.packing.queries};
-  const BoxShape key_box{1, box_keys(problem.batching, config, choice.cluster)};
-  const Parameters parameters{
-      .q_map = make_tensor_map(problem.q, shape.heads, shape.dim, row_box, counter),
-      .k_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, shape.kv_heads, shape.dim, key_box, counter),
-      .v_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, shape.kv_heads, shape.dim_v, key_box, counter),
-      .out_map = config.stages_output() && in_chunks
-                     ? make_tensor_map(problem.out, shape.heads, shape.dim_v, row_box, counter)
-                     : RaggedTensorMap{},
-      .packing = choice.packing,
-      .tiling = choice.tiling,
-      .order = {choice.tiling.head_groups / shape.kv_heads, has_equal_items(problem) ? 1 : 2 * clusters},
-      .cluster = choice.cluster,
-      .key_grid = key_grid(problem.batching, key_box, !gathers),
-      .items = items,
-      .splits = choice.splits,
-      .items_at_once = knows_all_items ? config.max_items_at_once() : 1,
-      .value_slices = choice.value_slices,
-      .gathers = gathers,
-      .output_in_chunks = in_chunks,
-      .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
-      .plan = plan,
-      .counter = is_dynamic ? static_cast<gpu::SharedCounter*>(counter) : nullptr,
-      .partial_space = choice.max_partials != 0 ? lay_out_partials(partial_space, config, sms) : PartialSpace{},
-      .errors = execution.errors,
-      .problem = problem,
-  };
-  const gpu::Grid grid{.ctas = static_cast<uint32_t>(clusters * choice.cluster),
-                       .cluster = static_cast<uint32_t>(choice.cluster),
-                       .uses_pdl = problem.scheduling.sm_margin == 0};
-  gpu::launch(choice.instance->kernel, grid, execution, parameters);
 }
 
 }  // namespace heedful::sm90::prefill

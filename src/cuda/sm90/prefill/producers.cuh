@@ -11,7 +11,7 @@ template <Config kConfig, bool kKeys>
 class Producer {
  public:
   HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared)
-      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared) {}
 
   HEEDFUL_DEVICE void run() {
     if constexpr (kKeys && kConfig.converts_keys()) {
@@ -32,35 +32,74 @@ class Producer {
   HEEDFUL_DEVICE const RaggedTensorMap& map() const { return kKeys ? parameters_.k_map : parameters_.v_map; }
   HEEDFUL_DEVICE bool reads_copy() const { return kKeys && plan::reads_key_copy(problem_); }
 
+  // K has the same pages as V.
+  HEEDFUL_DEVICE void report(core::WorkItem& item, const core::Fault& fault) const {
+    if (!kKeys) gpu::poison(parameters_.call, item, fault);
+  }
+
   template <class Tile, int kStages>
   HEEDFUL_DEVICE void fill(Tile (&tiles)[kStages], StageBarriers (&stage_barriers)[kStages]) {
     if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
     arch::pdl_wait();
+    // This follows the wait, so that the kernel of the steps need not wait at all.
+    if (!kKeys) arch::pdl_launch_dependents();
+    // Gathering and TMA have separate loops, since each needs all of the producer's registers.
+    if (parameters_.gathers) {
+      return each_tile<kStages>([&](core::WorkItem& work, int iteration, int iterations, PipelineState<kStages> stage) {
+        gather_rows(tiles[stage.index()], stage_barriers[stage.index()], stage.phase(), work,
+                    keys_of(work, iteration, iterations));
+      });
+    }
+    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
+    each_tile<kStages>([&](core::WorkItem& work, int iteration, int iterations, PipelineState<kStages> stage) {
+      if (boxes.advance(iteration)) {
+        report(work, boxes.look_up(problem_.batching, work, reads_copy(), iteration, iterations,
+                                   [&](int own) { return keys_of(work, own, iterations); }));
+      }
+      StageBarriers& barriers = stage_barriers[stage.index()];
+      const int32_t first_channel = kKeys || kConfig.dim < 256 ? 0 : arch::uniform(work.first_channel);
+      barriers.empty.wait(stage.phase() ^ 1U);
+      boxes.template load<kStoredType>(tiles[stage.index()], barriers.full, first_channel, parameters_.cluster);
+    });
+  }
+
+  static HEEDFUL_DEVICE core::KeyTile keys_of(const core::WorkItem& item, int iteration, int iterations) {
+    const int index = tile_of_iteration<kConfig>(iteration, iterations);
+    return kConfig.general ? item.tiles.at(index, kConfig.tile_keys) : item.tiles.window.at(index, kConfig.tile_keys);
+  }
+
+  template <int kStages, class Load>
+  HEEDFUL_DEVICE void each_tile(Load load) {
     ItemReader<kConfig> reader;
     PipelineState<kStages> stage;
-    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
-    for (const Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
-      const core::WorkItem& work = item->work;
+    bool has_begun = false;
+    for (Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const int iterations = arch::uniform(item->tiles);
-      const int32_t first_channel = kKeys ? 0 : arch::uniform(work.first_channel);
-      const auto keys_of = [&](int iteration) {
-        return work.tiles.at(tile_of_iteration<kConfig>(iteration, iterations), kConfig.tile_keys);
-      };
+      if (!kKeys && has_begun) prefetch_queries(item->work);
+      has_begun = true;
+#pragma unroll 1
       for (int iteration = 0; iteration < iterations; ++iteration, stage.advance()) {
-        if (kKeys && iteration == max(iterations - kLookaheadTiles, 0) && arch::lane() == 0)
+        if (kKeys && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
           shared_.item_wanted[item - shared_.items].arrive();
-        if (kConfig.general && !kKeys) prefetch_score_tensors(work, keys_of(iteration));
-        StageBarriers& barriers = stage_barriers[stage.index()];
-        if (parameters_.gathers) {
-          gather_rows(tiles[stage.index()], barriers, stage.phase(), work, keys_of(iteration));
-          continue;
-        }
-        // The scheduler has checked the pages, and a poisoned item has no keys.
-        boxes.advance(problem_.batching, work, reads_copy(), iteration, iterations, keys_of);
-        barriers.empty.wait(stage.phase() ^ 1U);
-        boxes.template load<kStoredType>(tiles[stage.index()], barriers.full, first_channel, parameters_.cluster);
+        if (kConfig.general && !kKeys) prefetch_score_tensors(item->work, keys_of(item->work, iteration, iterations));
+        load(item->work, iteration, iterations, stage);
       }
     }
+  }
+
+  // A Q buffer is free only at the last moment, so a prefetch into L2 hides DRAM's latency.
+  HEEDFUL_DEVICE void prefetch_queries(const core::WorkItem& item) const {
+    if (kConfig.query_buffers < 3 && arch::elect_one()) {
+#pragma unroll 1
+      for (int box = 0; box < kConfig.consumers * Shared<kConfig>::kQueryPanels; ++box) {
+        const int consumer = box / Shared<kConfig>::kQueryPanels;
+        if (!has_queries<kConfig>(parameters_, item, consumer)) break;
+        const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.q_map, item, consumer);
+        arch::tma_prefetch(parameters_.q_map.map,
+                           panel_coordinates<kConfig.score_type()>(corner, box % Shared<kConfig>::kQueryPanels));
+      }
+    }
+    __syncwarp();
   }
 
   // The consumers read the bias and mask straight into registers, and cannot afford DRAM's latency.
@@ -69,7 +108,7 @@ class Producer {
     if (!scoring.bias && !scoring.mask) return;
 #pragma unroll 1
     for (int index = arch::lane(); index < kConfig.consumers * kMTileRows; index += arch::kWarpThreads) {
-      const tile::WarpRows rows{parameters_.packing, problem_.rules, m_tile_of<kConfig>(index / kMTileRows), 0};
+      const tile::WarpRows rows{parameters_.call.packing(), problem_.rules, m_tile_of<kConfig>(index / kMTileRows), 0};
       const tile::Row row = rows.at(item, index % kMTileRows);
       tile::prefetch_scores<kConfig.tile_keys>(scoring.bias, item, row, keys);
       tile::prefetch_scores<kConfig.tile_keys>(scoring.mask, item, row, keys);
@@ -77,7 +116,7 @@ class Producer {
   }
 
   template <class Tile>
-  HEEDFUL_DEVICE void gather_rows(Tile& tile, StageBarriers& barriers, uint32_t phase, const core::WorkItem& item,
+  HEEDFUL_DEVICE void gather_rows(Tile& tile, StageBarriers& barriers, uint32_t phase, core::WorkItem& item,
                                   const core::KeyTile& keys) const {
     constexpr int kRowsAtOnce = kConfig.tile_keys % arch::kWarpThreads == 0 ? arch::kWarpThreads : 16;
     constexpr int kElementBytes = core::element_bytes(kStoredType);
@@ -86,6 +125,7 @@ class Producer {
 #pragma unroll 1
     for (int first_row = 0; first_row < kConfig.tile_keys; first_row += kRowsAtOnce) {
       const tile::GatheredRows<kRowsAtOnce> rows(problem_.batching, item, keys, first_row, reads_copy());
+      report(item, rows.fault);
       if (first_row == 0) barriers.empty.wait(phase ^ 1U);
       rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
     }

@@ -1,12 +1,11 @@
 // The prefill kernel's shared memory and barriers.
 #pragma once
 
-#include "core/softmax_state.hpp"
+#include "cuda/common/items.cuh"
 #include "cuda/pipeline/stages.cuh"
 #include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/tile/score_terms.cuh"
-#include "plan/prefill_splits.hpp"
 #include "plan/segments.hpp"
 
 namespace heedful::sm90::prefill {
@@ -18,15 +17,11 @@ using core::DType;
 // Every instruction that a consumer spends between items is time that the tensor core idles, so the scheduler works
 // out what it can beforehand.
 struct alignas(16) Item {
-  int32_t tiles;            // 0 after the last item
-  core::TileRange inner;    // these tiles skip masking, which in a plain kernel also applies the scale's factor
-  int32_t has_simple_rows;  // every stored row is just its accumulator times `out_factor` over `row_sum`
-  core::KeyRange first_window;
+  int32_t tiles;          // 0 after the last item
+  core::TileRange inner;  // these tiles skip masking, which in a plain kernel also applies the scale's factor
   tile::ScoreScale scale;
   float out_factor;
-  plan::Segment segment;     // the same rows' other segments are the adjacent items of this CTA
-  plan::PrefillSplit split;  // only a last segment counts as a split
-  bool is_stored[4];         // per consumer: false if another split will combine and store its rows
+  plan::Segment segment;  // the same rows' other segments are the adjacent items of this CTA
   core::WorkItem work;
 };
 
@@ -39,8 +34,9 @@ using ItemState = PipelineState<kConfig.item_stages()>;
 
 template <Config kConfig>
 struct Shared {
-  static constexpr int kKeyRowBytes = kConfig.dim * core::element_bytes(kConfig.score_type());
-  static constexpr int kValueRowBytes = 2 * kConfig.dim_v;
+  static constexpr int kKeyRowBytes =
+      core::round_up(kConfig.dim * core::element_bytes(kConfig.score_type()), arch::kPanelRowBytes);
+  static constexpr int kValueRowBytes = core::round_up(2 * kConfig.dim_v, arch::kPanelRowBytes);
   static constexpr int kQueryPanels = kKeyRowBytes / arch::kPanelRowBytes;
   static constexpr int kFp8Stages = 2;
   // Item stages need no `empty` barrier, because there are enough of them. The scheduler runs one item ahead of the K
@@ -50,7 +46,7 @@ struct Shared {
   static constexpr int kItemStages = kConfig.item_stages();
   static constexpr int kSpareStages =
       kItemStages - 3 - kConfig.output_lag() - kConfig.key_stages - (kConfig.converts_keys() ? kFp8Stages : 0);
-  static_assert(kSpareStages >= (kConfig.max_items_at_once() > 1 ? kConfig.max_items_at_once() : 0));
+  static_assert(kSpareStages >= 0);
 
   using QueryTile =
       arch::SwizzledTile<kMTileRows, core::max(kKeyRowBytes, kConfig.stages_output() ? kValueRowBytes : 0)>;
@@ -76,32 +72,33 @@ struct Shared {
   core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
   Item items[kItemStages];
-  // `sequences` and `bad_offsets` are private to the scheduler, which has no registers for them.
-  core::Sequence sequences[kConfig.max_items_at_once()];
-  bool bad_offsets;
-  uint64_t start_times[kConfig.consumers];  // for gpu::SharedCounter::join
+  gpu::QueueCursor cursor;  // private to the scheduler, which has no registers for it
   int32_t next_index[kItemStages];
   Barrier item_wanted[kItemStages];     // K producer -> scheduler
   Barrier index_received[kItemStages];  // a cluster's first scheduler -> its second, with `next_index`
   Barrier item_ready[kItemStages];      // scheduler -> the other warps of the producer warpgroups
 
+  // A whole warp calls this, and a lane takes each stage.
   HEEDFUL_DEVICE void init_barriers(int cluster) {
     const int readers = cluster * kConfig.consumers * kWarpgroupWarps;
-    for (auto& buffer : q_barriers) {
-      for (StageBarriers& barriers : buffer) barriers.init(1, kWarpgroupWarps);
+    const int own = arch::lane();
+    const int consumer = own % kConfig.consumers;
+    const int buffer = own / kConfig.consumers;
+    if (buffer < kConfig.query_buffers) q_barriers[buffer][consumer].init(1, kWarpgroupWarps);
+    if (buffer < kConfig.output_lag()) rows_finished[buffer][consumer].init(kWarpgroupWarps);
+    if (own < kConfig.key_stages) k_barriers[own].init(kConfig.converts_keys() ? kWarpgroupWarps : 1, readers);
+    if (own < kConfig.value_stages) v_barriers[own].init(kConfig.converts_values() ? kWarpgroupWarps : 1, readers);
+    if (kConfig.converts_values() && own < kFp8Stages) {
+      fp8_k_barriers[own].init(1, kWarpgroupWarps);
+      fp8_v_barriers[own].init(1, kWarpgroupWarps);
     }
-    for (StageBarriers& barriers : k_barriers) barriers.init(kConfig.converts_keys() ? kWarpgroupWarps : 1, readers);
-    for (StageBarriers& barriers : v_barriers) barriers.init(kConfig.converts_values() ? kWarpgroupWarps : 1, readers);
-    if constexpr (kConfig.converts_values()) {
-      for (StageBarriers& barriers : fp8_k_barriers) barriers.init(1, kWarpgroupWarps);
-      for (StageBarriers& barriers : fp8_v_barriers) barriers.init(1, kWarpgroupWarps);
+    if (own < kItemStages) {
+      item_wanted[own].init(1);
+      index_received[own].init(1);
+      item_ready[own].init(1);
     }
-    for (auto& of_item : rows_finished) {
-      for (Barrier& barrier : of_item) barrier.init(kWarpgroupWarps);
-    }
-    for (Barrier& barrier : item_wanted) barrier.init(1);
-    for (Barrier& barrier : index_received) barrier.init(1);
-    for (Barrier& barrier : item_ready) barrier.init(1);
+    arch::publish_barriers();
+    __syncwarp();
   }
 };
 
@@ -110,9 +107,9 @@ template <Config kConfig>
 class ItemReader {
  public:
   // Returns null after the last item.
-  HEEDFUL_DEVICE const Item* next(Shared<kConfig>& shared) {
+  HEEDFUL_DEVICE Item* next(Shared<kConfig>& shared) {
     shared.item_ready[state_.index()].wait(state_.phase());
-    const Item& item = shared.items[state_.index()];
+    Item& item = shared.items[state_.index()];
     state_.advance();
     return arch::uniform(item.tiles) == 0 ? nullptr : &item;
   }
@@ -137,6 +134,21 @@ HEEDFUL_DEVICE int own_barrier(int consumer) {
 template <Config kConfig>
 HEEDFUL_DEVICE int m_tile_of(int consumer) {
   return (arch::cluster_rank() * kConfig.consumers) + consumer;
+}
+
+template <Config kConfig>
+HEEDFUL_DEVICE bool has_queries(const Parameters& parameters, const core::WorkItem& item, int consumer) {
+  return m_tile_of<kConfig>(consumer) * parameters.call.packing().queries < item.len_q - item.first_query;
+}
+
+// Returns the coordinates of the rows of a consumer that has queries, in Q or in the output.
+template <Config kConfig>
+HEEDFUL_DEVICE RaggedCoordinates rows_box(const Parameters& parameters, const RaggedTensorMap& map,
+                                          const core::WorkItem& item, int consumer) {
+  const int32_t queries = parameters.call.packing().queries;
+  const int32_t before = m_tile_of<kConfig>(consumer) * queries;
+  const int32_t count = min(item.len_q - item.first_query - before, queries);
+  return map.coordinates({item.rows.outer, item.rows.start + item.first_query + before}, item.first_head, 0, count);
 }
 
 }  // namespace heedful::sm90::prefill

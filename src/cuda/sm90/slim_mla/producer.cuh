@@ -1,29 +1,22 @@
 // The slim MLA kernel's producer warp. It loads the cache by TMA, and makes each item after the first.
 #pragma once
 
-#include "cuda/pipeline/first_item.cuh"
 #include "cuda/sm90/slim_mla/cache_boxes.cuh"
 
 namespace heedful::sm90::slim_mla {
 
-HEEDFUL_DEVICE void prefetch_first_pages(const gpu::DecodeCall& call, const gpu::DecodeItem& item) {
-  if (item.work.sequence == gpu::DecodeItem::kNoMore || item.tiles.count == 0) return;
-  const core::KeyTile keys = item.work.tiles.window.at(item.tiles.first, kTileKeys);
-  tile::prefetch_pages(call.problem.batching, item.work, keys, arch::lane() * kTileKeys);
-}
-
 template <core::DType kType>
 class Producer {
  public:
-  HEEDFUL_DEVICE Producer(const Parameters& parameters, const gpu::DecodeCall& call, Shared& shared)
-      : parameters_(parameters), call_(call), shared_(shared), boxes_(parameters, call.problem) {}
+  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared& shared)
+      : parameters_(parameters), call_(parameters.call), shared_(shared), boxes_(parameters, call_.problem) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
-      gpu::DecodeItem* const item = shared_.items.open(item_state);
+    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+      core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      arch::pdl_wait();
-      const int tiles = arch::uniform(item->tiles.count);
+      gpu::wait_for_cache(call_);
+      const int tiles = arch::uniform(item->tiles.count());
       for (int iteration = 0;; ++iteration) {
         // The next item is made at a time when this warp could only wait for its loads.
         if (iteration == min(kTilesInFlight, tiles)) publish(item_state.advanced(1));
@@ -34,15 +27,21 @@ class Producer {
   }
 
  private:
-  HEEDFUL_DEVICE void publish(ItemQueue::State item_state) {
-    shared_.items.publish(item_state,
-                          [&](gpu::DecodeItem& item) { shared_.make_next_item(call_, parameters_.key_grid, item); });
-    const gpu::DecodeItem& next = shared_.items.items[item_state.index()];
-    if (arch::uniform(next.work.sequence) != gpu::DecodeItem::kNoMore) prefetch_query(call_, next.work, arch::lane());
-    prefetch_first_pages(call_, next);
+  // While memory is saturated, each dependent read takes microseconds. So this also asks for what the item needs first.
+  HEEDFUL_DEVICE void publish(ItemQueueState item_state) {
+    shared_.items.publish<kTileKeys>(item_state, call_, parameters_.key_grid);
+    const core::WorkItem& next = shared_.items.items[item_state.index()];
+    if (arch::uniform(next.sequence) == plan::kNone) return;
+    const core::Problem& problem = call_.problem;
+    tile::prefetch_pages(problem.batching, next, next.tiles.window.at(0, kTileKeys), arch::lane() * kTileKeys);
+    const tile::Row row = gpu::rows_from(call_, 0).at(next, arch::lane() % kRows);
+    const bool is_latent = arch::lane() < kRows;
+    tile::prefetch_row(is_latent ? problem.q_latent : problem.q, {next.rows.outer, row.out_token}, row.head,
+                       {0, 2 * (is_latent ? problem.shape.dim_v : problem.shape.dim)});
+    __syncwarp();
   }
 
-  HEEDFUL_DEVICE void load(gpu::DecodeItem& item, int iteration) {
+  HEEDFUL_DEVICE void load(core::WorkItem& item, int iteration) {
     gpu::poison(call_, item, boxes_.advance(item, iteration));
     StageBarriers& barriers = shared_.barriers[stage_.index()];
     barriers.empty.wait(stage_.phase() ^ 1U);
@@ -53,15 +52,15 @@ class Producer {
     __syncwarp();
     if (boxes_.lane_owns(iteration)) {
       barriers.full.arrive_expecting(kTileBytes);
-      boxes_.load_latents(shared_.tiles[stage_.index()], barriers.full, arch::Reuse::kNever);
-      boxes_.load_ropes(panel_of(shared_.tiles[stage_.index()], kLatentPanels), barriers.full, arch::Reuse::kNever);
+      boxes_.load_latents(shared_.tiles[stage_.index()], barriers.full);
+      boxes_.load_ropes(panel_of(shared_.tiles[stage_.index()], kLatentPanels), barriers.full);
     }
     __syncwarp();
     stage_.advance();
   }
 
   const Parameters& parameters_;
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   Shared& shared_;
   CacheBoxes<kType> boxes_;
   PipelineState<kStages> stage_;

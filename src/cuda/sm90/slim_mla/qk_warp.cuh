@@ -11,16 +11,16 @@ namespace heedful::sm90::slim_mla {
 template <core::DType kType>
 class QkWarp {
  public:
-  HEEDFUL_DEVICE QkWarp(const gpu::DecodeCall& call, Shared& shared, int warp)
+  HEEDFUL_DEVICE QkWarp(const gpu::Call& call, Shared& shared, int warp)
       : call_(call), shared_(shared), qk_warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueue::State item_state;; shared_.items.close(item_state)) {
-      const gpu::DecodeItem* const item = shared_.items.open(item_state);
+    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+      const core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      take_queries(item->work);
+      take_queries(*item);
 #pragma unroll 1
-      for (int left = arch::uniform(item->tiles.count); left > 0; --left, stage_.advance()) score();
+      for (int left = arch::uniform(item->tiles.count()); left > 0; --left, stage_.advance()) score();
     }
   }
 
@@ -34,7 +34,8 @@ class QkWarp {
   HEEDFUL_DEVICE void take_queries(const core::WorkItem& item) {
     const LatentQueries<kChannels> latents(call_, item, qk_warp_ * kChannels);
     const core::Slice threads{static_cast<int>(threadIdx.x) - (kPvWarps * arch::kWarpThreads), kAllThreads};
-    gpu::load_queries<kType, false>(shared_.q_rope, call_, item, threads);
+    gpu::convert_queries<false>([&](int row, int byte) { return shared_.q_rope.at(row, byte); }, kType, kType, call_,
+                                item, threads);
     __syncwarp();
     sync();
 #pragma unroll
@@ -67,7 +68,7 @@ class QkWarp {
     shared_.scores_ready[stage_.index()].arrive();
   }
 
-  const gpu::DecodeCall& call_;
+  const gpu::Call& call_;
   Shared& shared_;
   const int qk_warp_;
   PipelineState<kStages> stage_;

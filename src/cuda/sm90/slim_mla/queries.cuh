@@ -9,7 +9,7 @@ namespace heedful::sm90::slim_mla {
 template <int kChannels>
 class LatentQueries {
  public:
-  HEEDFUL_DEVICE LatentQueries(const gpu::DecodeCall& call, const core::WorkItem& item, int first_channel) {
+  HEEDFUL_DEVICE LatentQueries(const gpu::Call& call, const core::WorkItem& item, int first_channel) {
     const core::Problem& problem = call.problem;
     const int own_channel = first_channel + (tile::quad_lane() * kChunkChannels);
 #pragma unroll

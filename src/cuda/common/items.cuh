@@ -1,0 +1,110 @@
+// How an attention kernel comes by its items.
+//
+// Attention kernels trust the plan, and check only the pages that they read. All other index data is checked by the
+// combine kernel that follows them, while it waits.
+#pragma once
+
+#include "cuda/common/call.hpp"
+#include "cuda/common/record_fault.cuh"
+#include "cuda/common/shared_counter.cuh"
+#include "cuda/common/warp_plan.cuh"
+#include "cuda/tile/gather.cuh"
+#include "cuda/tile/rows.cuh"
+
+namespace heedful::gpu {
+
+// The combine kernel reads index data as soon as it starts, so it may start only after this kernel's own wait.
+HEEDFUL_DEVICE void wait_for_inputs(const Call& call) {
+  if (call.predecessor == Predecessor::kUnknown) arch::pdl_wait();
+  arch::pdl_launch_dependents();
+}
+
+HEEDFUL_DEVICE void wait_for_cache(const Call& call) {
+  if (call.predecessor == Predecessor::kAppend) arch::pdl_wait();
+}
+
+// The next kernel waits for this one alone, so this one must not end before its predecessor. The last CTA holds up no
+// other.
+HEEDFUL_DEVICE void outlast_predecessor() {
+  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
+}
+
+// A cluster's way along its chain, once for each of its groups. The grid has a row for each chain.
+template <int kCluster = 1>
+struct ChainCursor {
+  int32_t task;
+  int32_t group;
+
+  static HEEDFUL_DEVICE ChainCursor start() {
+    return {static_cast<int32_t>(blockIdx.y), static_cast<int32_t>(blockIdx.x / kCluster)};
+  }
+
+  // A whole warp calls this, and the lanes with `writes` fill in the item. After the last, its sequence is plan::kNone.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void make_next(core::WorkItem& item, const Call& call, int32_t key_grid, bool writes) {
+    const auto chain = static_cast<int32_t>(blockIdx.y);
+    if (task == plan::kNone) *this = {chain, group + static_cast<int32_t>(gridDim.x / kCluster)};
+    if (writes) item.sequence = plan::kNone;
+    if (group >= call.tasks.tiling.groups.value()) return;
+    plan::Task next;
+    if (__builtin_expect(call.tasks.table != nullptr, 1)) {
+      next = call.tasks.table[task];
+      if (next.sequence != plan::kNone && next.next != plan::kNone) arch::prefetch_line(call.tasks.table + next.next);
+    } else if (call.tasks.min_range == 0) {
+      next = call.tasks.chained(call.problem, task, kTileKeys);
+    } else {
+      next = WarpPlan(call.problem, call.tasks, kTileKeys).task(chain, task);
+    }
+    if (next.sequence == plan::kNone) return;
+    task = next.next;
+    if (writes) plan::make_item(item, call.problem, call.tasks.tiling, next, group, key_grid, kTileKeys);
+  }
+};
+
+// A cluster's way through a queue.
+struct QueueCursor {
+  plan::Queue queue;
+  uint64_t start_time;
+
+  // One thread calls each of `read`, `join` and `draw`.
+  HEEDFUL_DEVICE void read(const Call& call) {
+    if (call.planned_queue == nullptr) {
+      queue = call.queue;
+    } else {
+      queue = *call.planned_queue;
+    }
+    if (draws()) start_time = arch::nanoseconds();
+  }
+
+  HEEDFUL_DEVICE int32_t items() const { return queue.order.items(); }
+  HEEDFUL_DEVICE bool draws() const { return queue.delivery == plan::Delivery::kDrawn && items() > queue.clusters; }
+  HEEDFUL_DEVICE bool deals_ahead() const { return queue.delivery == plan::Delivery::kDealtAhead; }
+
+  // This follows the PDL wait, and precedes the first draw.
+  HEEDFUL_DEVICE void join(const Call& call) const {
+    if (draws()) call.counter->join(items(), start_time);
+  }
+
+  // A cluster draws once after each of its items.
+  HEEDFUL_DEVICE int32_t draw(const Call& call) const {
+    return queue.clusters + call.counter->draw(items(), call.errors);
+  }
+};
+
+HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::GqaPacking& packing) {
+  return min(item.len_q - item.first_query, packing.queries) * packing.heads;
+}
+
+HEEDFUL_DEVICE tile::WarpRows rows_from(const Call& call, int first_row) {
+  return {call.packing(), call.problem.rules, 0, first_row};
+}
+
+// A whole producer warp calls this after it has looked up a tile's pages, and before it marks the tile's stage full.
+HEEDFUL_DEVICE void poison(const Call& call, core::WorkItem& item, const core::Fault& fault) {
+  if (!__any_sync(arch::kAllLanes, static_cast<bool>(fault))) return;
+  record_fault(call.errors, fault);
+  item.poisoned = 1;
+  __syncwarp();
+}
+
+}  // namespace heedful::gpu

@@ -1,0 +1,27 @@
+// The host's side of the decode kernel.
+#pragma once
+
+#include "cuda/common/offers.hpp"
+#include "cuda/decode/config.hpp"
+
+namespace heedful::decode {
+
+// kTarget is a family's compute capability. Each family and type has a source file, so that they compile in parallel.
+template <int kTarget, core::DType kType>
+std::span<const Instance> instances();
+
+// Adds those of `instances` that suit the call. A CTA and those beside it may have `shared_budget` bytes of an SM.
+void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,
+           size_t shared_budget, gpu::Offers& offers);
+
+template <int kTarget>
+void offer(const core::Problem& problem, const gpu::Target& target, size_t shared_budget, gpu::Offers& offers) {
+  if constexpr (kTarget >= 80) {
+    if (problem.v.dtype == core::DType::kBFloat16) {
+      return offer(problem, target, instances<kTarget, core::DType::kBFloat16>(), shared_budget, offers);
+    }
+  }
+  offer(problem, target, instances<kTarget, core::DType::kFloat16>(), shared_budget, offers);
+}
+
+}  // namespace heedful::decode

@@ -1,0 +1,7 @@
+#include "cuda/decode/kernel.cuh"
+
+namespace heedful::decode {
+
+template std::span<const Instance> instances<75, DType::kFloat16>();
+
+}  // namespace heedful::decode

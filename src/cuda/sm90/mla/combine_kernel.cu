@@ -1,7 +1,0 @@
-#include "cuda/common/combine_kernel.cuh"
-
-namespace heedful::gpu {
-
-template void combine_partials<true>(const DecodeCall&, PartialList*, int32_t, const core::Execution&);
-
-}  // namespace heedful::gpu

@@ -1,0 +1,94 @@
+// The one allocator of a GPU call's plan and workspace.
+//
+// Every size is a closed form of the call's shapes, whichever kernels run, and never falls as a shape grows. So memory
+// that serves a call also serves any call with fewer or shorter sequences.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "plan/partials.hpp"
+#include "plan/planned_sequence.hpp"
+#include "plan/task_list.hpp"
+
+namespace heedful::plan {
+
+// No kernel's items and tiles are smaller.
+inline constexpr int32_t kMinKernelRows = 16;
+inline constexpr int32_t kMinTileKeys = 16;
+
+// Whether the tasks depend on data that only the device can read.
+inline bool needs_plan(const core::Problem& problem) {
+  return !problem.batching.uniform() || problem.scheduling.splits_per_sequence;
+}
+
+int64_t max_blocks(const core::Batching& batching, int32_t block_queries);
+
+// These two limit the splits that the planner may choose: those of each kernel, and the partials of the whole call.
+inline int32_t max_split_tasks(int32_t sms) { return 4 * sms; }
+int32_t partial_budget_tokens(const core::Problem& problem, int32_t sms);
+
+// Rows with no query are filled in slices of so many tokens.
+inline int32_t empty_slice_tokens(const core::Shape& shape) { return core::max(128 / shape.heads, 1); }
+
+// The planner's notes on one block of queries.
+struct BlockRecord {
+  int64_t position;  // the tiles of all blocks before it; after sorting, its first task's place in the table
+  int32_t sequence;
+  int32_t tiles;
+  int32_t splits;
+  int32_t first_task;  // the tasks of all blocks before it
+  int32_t first_slice;
+  int32_t first_token;
+};
+
+struct PlanHeader {
+  Queue queue;
+  int32_t slices;
+};
+
+// Hands out regions that start on L2 lines, since rows that straddle lines slow TMA down by 7% of a prefill.
+class Allocator {
+ public:
+  static constexpr size_t kLineBytes = 128;
+
+  // `memory` may be null, to learn the size.
+  explicit Allocator(const void* memory)
+      : start_(core::round_up(reinterpret_cast<uintptr_t>(memory), uintptr_t{kLineBytes})) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t address = start_ + used_;
+    used_ += core::round_up(static_cast<size_t>(count) * sizeof(T), kLineBytes);
+    return __builtin_bit_cast(T*, address);
+  }
+
+  // The size allows for memory at any address.
+  size_t bytes() const { return used_ + kLineBytes; }
+
+ private:
+  uintptr_t start_;
+  size_t used_ = 0;
+};
+
+struct PlanMemory {
+  struct List {
+    Task* tasks;
+    int32_t* first_blocks;  // this and `blocks` are the planner's scratch
+    BlockRecord* blocks;
+  };
+
+  PlannedSequence* sequences;
+  PlanHeader* header;
+  CombineSlice* slices;
+  List lists[2];  // NOLINT(modernize-avoid-c-arrays): the device indexes it
+};
+
+// All pointers are null for a call that needs no plan.
+PlanMemory take_plan(Allocator& allocator, const core::Problem& problem, int32_t sms);
+
+// The tokens that take_partials makes room for.
+int64_t partial_tokens(const core::Problem& problem, int32_t sms);
+Partials take_partials(Allocator& allocator, const core::Problem& problem, int32_t sms);
+
+}  // namespace heedful::plan

@@ -1,0 +1,352 @@
+// The planner: from a batch's lengths to the tasks of its kernels, and the slices of the combine kernel.
+//
+// One CTA runs it on a GPU, and one thread in the unit tests. Each step is for a whole `Team`, and ends with a barrier:
+//
+//   each(count, work)             calls work(index) for each index
+//   scan(count, value_of, store)  calls store(index, the sum of the values before it), and returns the total
+//
+// Inside a step, add(total, term) and raise(maximum, value) are atomic, and the first returns the old total. Their
+// order decides only where things lie in memory, so the same lengths always give the same output.
+#pragma once
+
+#include <cstdint>
+
+#include "core/lookups.hpp"
+#include "plan/fixed_splits.hpp"
+#include "plan/segments.hpp"
+#include "plan/split_choice.hpp"
+
+namespace heedful::plan {
+
+struct PlanRequest {
+  ListRoute lists[2];  // NOLINT(modernize-avoid-c-arrays): the device indexes it
+  PlanMemory memory;
+  int32_t sms;
+  bool overlaps;  // the two kernels can run side by side
+  int32_t split_tasks;
+  int32_t partial_tokens;
+  int32_t empty_slice_tokens;
+  float l2_tiles;  // the prompts' tiles of one KV head that half of L2 holds
+
+  static PlanRequest of(const core::Problem& problem, const Machine& machine, const Route& route,
+                        const PlanMemory& memory) {
+    const core::Shape& shape = problem.shape;
+    const int32_t tile_bytes = core::max(route[kPrompts].tiling.tile_keys, 1) * (shape.dim + shape.dim_v) *
+                               core::element_bytes(problem.v.dtype);
+    return {{route[kSteps], route[kPrompts]},
+            memory,
+            machine.sms,
+            machine.has_pdl && problem.scheduling.planner_chooses_splits(),
+            max_split_tasks(machine.sms),
+            partial_budget_tokens(problem, machine.sms),
+            plan::empty_slice_tokens(shape),
+            machine.l2_capacity / 2 / static_cast<float>(tile_bytes)};
+  }
+};
+
+// The team's shared memory. A batch that is too large for it uses the plan's memory.
+// NOLINTBEGIN(modernize-avoid-c-arrays)
+struct PlannerScratch {
+  static constexpr int32_t kEntries = 512;
+  static constexpr int32_t kBuckets = 128;
+
+  PlannedSequence sequences[kEntries];
+  int32_t first_blocks[2][kEntries];
+  BlockRecord records[2 * kEntries];
+  CapTally tallies[kCaps];
+  int32_t buckets[kBuckets];
+  Blocks blocks[2];
+  int32_t best_cap;
+  int32_t slices;
+  int32_t partial_tokens;
+  int32_t longest_task;
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+template <class Team>
+class Planner {
+ public:
+  HEEDFUL_RULE Planner(Team& team, const core::Problem& problem, const PlanRequest& request, PlannerScratch& scratch)
+      : team_(team),
+        problem_(problem),
+        request_(request),
+        scratch_(scratch),
+        is_small_(problem.batching.batch < PlannerScratch::kEntries),
+        sequences_(is_small_ ? scratch.sequences : request.memory.sequences) {}
+
+  HEEDFUL_RULE void run(bool bad_offsets) {
+    team_.each(core::max(request_.lists[kSteps].chains, 1), [&](int32_t chain) {
+      if (request_.lists[kSteps]) request_.memory.lists[kSteps].tasks[chain].sequence = kNone;
+      if (chain != 0) return;
+      scratch_.blocks[kSteps] = scratch_.blocks[kPrompts] = {};
+      scratch_.slices = scratch_.partial_tokens = 0;
+      request_.memory.header->queue = {};
+    });
+    team_.each(problem_.batching.batch + int64_t{1}, [&](int32_t index) {
+      const PlannedSequence sequence = plan_sequence(problem_.batching, index, bad_offsets);
+      request_.memory.sequences[index] = sequences_[index] = sequence;
+      if (request_.lists[kSteps] || request_.lists[kPrompts]) list_empty_rows(sequence);
+    });
+    HEEDFUL_ONE_COPY
+    for (int list = kSteps; list <= kPrompts; ++list) {
+      if (request_.lists[list]) measure_blocks(list);
+    }
+    const int32_t step_sms = sms_for_steps();
+    HEEDFUL_ONE_COPY
+    for (int list = kSteps; list <= kPrompts; ++list) {
+      if (scratch_.blocks[list].count != 0) list_tasks(list, step_sms);
+    }
+    team_.each(1, [&](int32_t) { request_.memory.header->slices = scratch_.slices; });
+  }
+
+ private:
+  HEEDFUL_RULE void list_empty_rows(const PlannedSequence& sequence) {
+    const int32_t each = request_.empty_slice_tokens;
+    if (sequence.rows.count == sequence.len_q) return;
+    const int32_t count = core::ceil_div(sequence.rows.count - sequence.len_q, each);
+    CombineSlice* const slices = request_.memory.slices + team_.add(scratch_.slices, count);
+    for (int32_t index = 0; index < count; ++index) {
+      const int32_t first = sequence.len_q + (index * each);
+      slices[index] = {
+          sequence.index, sequence.rows.start + first, core::min(each, sequence.rows.count - first), 0, 0, 0};
+    }
+  }
+
+  HEEDFUL_RULE Task whole_task_of(int list, int32_t block, int32_t index) const {
+    const PlannedSequence& sequence = sequences_[index];
+    return whole_task(problem_.rules, request_.lists[list].tiling, index, sequence.rows.start, sequence.len_q,
+                      sequence.len_k, block - scratch_.blocks[list].first_blocks[index]);
+  }
+
+  HEEDFUL_RULE int32_t queries_of(int list, int32_t block) const {
+    const Blocks& blocks = scratch_.blocks[list];
+    const int32_t index = blocks.records[block].sequence;
+    const int32_t each = request_.lists[list].tiling.block_queries;
+    return core::min(each, sequences_[index].len_q - ((block - blocks.first_blocks[index]) * each));
+  }
+
+  HEEDFUL_RULE void measure_blocks(int list) {
+    const ListRoute& route = request_.lists[list];
+    const PlanMemory::List& memory = request_.memory.lists[list];
+    const int32_t batch = problem_.batching.batch;
+    Blocks& blocks = scratch_.blocks[list];
+    int32_t* const first_blocks = is_small_ ? scratch_.first_blocks[list] : memory.first_blocks;
+    const auto count = static_cast<int32_t>(team_.scan(
+        batch,
+        [&](int32_t index) {
+          if (index == 0) blocks.first_blocks = first_blocks;
+          const int32_t len_q = sequences_[index].len_q;
+          return len_q >= route.min_len_q && len_q <= route.max_len_q ? route.tiling.blocks(len_q) : 0;
+        },
+        [&](int32_t index, int64_t before) { first_blocks[index] = static_cast<int32_t>(before); }));
+
+    const int32_t taken = list == kPrompts ? core::min(scratch_.blocks[kSteps].count, 2 * PlannerScratch::kEntries) : 0;
+    BlockRecord* const records =
+        count <= (2 * PlannerScratch::kEntries) - taken ? scratch_.records + taken : memory.blocks;
+    const int64_t tiles = team_.scan(
+        count,
+        [&](int32_t block) {
+          const int32_t index =
+              core::last_at_most(batch - 1, block, [&](int32_t other) { return first_blocks[other]; });
+          const Task task = whole_task_of(list, block, index);
+          const int32_t own_tiles = task.tiles(route.tiling.tile_keys);
+          const int32_t queries = task.queries(route.tiling);
+          records[block].sequence = index;
+          records[block].tiles = own_tiles;
+          team_.raise(blocks.longest, own_tiles);
+          team_.add(blocks.tokens, static_cast<uint32_t>(queries));
+          // A queue runs a sequence's blocks together, so only one of them reads DRAM.
+          if (route.dispatch == Dispatch::kChains || task.first_query + queries == task.len_q) {
+            team_.add(blocks.distinct_tiles, static_cast<uint32_t>(own_tiles));
+          }
+          return own_tiles;
+        },
+        [&](int32_t block, int64_t before) { records[block].position = before; });
+    team_.each(1, [&](int32_t) {
+      blocks.records = records;
+      blocks.count = count;
+      blocks.tiles = tiles;
+    });
+  }
+
+  // Memory bounds the steps and the tensor cores bound the prompts, so side by side is quicker than in turn. Returns
+  // the steps' SMs, or 0 if each kernel has the whole GPU.
+  HEEDFUL_RULE int32_t sms_for_steps() const {
+    constexpr float kMargin = 1.2F;  // chains cannot pass work on, so they should end first
+    if (!request_.overlaps || scratch_.blocks[kSteps].count == 0 || scratch_.blocks[kPrompts].count == 0) return 0;
+    const auto sm_time = [&](int list) {
+      const ListRoute& route = request_.lists[list];
+      return work_of(route.costs, SplitChoice::whole_load(route, scratch_.blocks[list])) *
+             static_cast<float>(route.cluster) / static_cast<float>(route.ctas_per_sm);
+    };
+    const ListRoute& steps = request_.lists[kSteps];
+    const float share = kMargin * sm_time(kSteps) / ((kMargin * sm_time(kSteps)) + sm_time(kPrompts));
+    const auto chains = static_cast<int32_t>(
+        ceilf(share * static_cast<float>(request_.sms * steps.ctas_per_sm) / static_cast<float>(steps.group_clusters)));
+    const int32_t sms = core::ceil_div(core::clamp(chains, 1, steps.chains) * steps.group_clusters, steps.ctas_per_sm);
+    return sms + request_.lists[kPrompts].cluster <= request_.sms ? sms : 0;
+  }
+
+  HEEDFUL_RULE SplitLimits limits_of(const ListRoute& route, int32_t step_sms) const {
+    SplitLimits limits{route.clusters, route.chains, request_.split_tasks,
+                       request_.partial_tokens - scratch_.partial_tokens};
+    if (step_sms == 0) return limits;
+    if (route.dispatch == Dispatch::kQueue) {
+      limits.clusters = core::min(route.clusters, (request_.sms - step_sms) * route.ctas_per_sm / route.cluster);
+    } else {
+      limits.chains = core::min(route.chains, step_sms * route.ctas_per_sm / route.group_clusters);
+      limits.clusters = limits.chains * route.group_clusters;
+    }
+    return limits;
+  }
+
+  // Stream-K's line of tiles, on which each chain has one range.
+  struct Line {
+    const BlockRecord* records;
+    int32_t start_tiles;
+    int64_t range_tiles;
+
+    HEEDFUL_RULE int64_t start_of(int32_t block) const {
+      return records[block].position + ((block + int64_t{1}) * start_tiles);
+    }
+    HEEDFUL_RULE int32_t chain_of(int32_t block, int32_t tile) const {
+      return static_cast<int32_t>((start_of(block) + tile) / range_tiles);
+    }
+  };
+
+  HEEDFUL_RULE void list_tasks(int list, int32_t step_sms) {
+    const ListRoute& route = request_.lists[list];
+    const Blocks& blocks = scratch_.blocks[list];
+    BlockRecord* const records = blocks.records;
+    const SplitLimits limits = limits_of(route, step_sms);
+    team_.each(1, [&](int32_t) { scratch_.longest_task = 0; });  // every thread has now read the limits
+
+    const SplitChoice choice(route, blocks, limits);
+    const bool is_free = problem_.scheduling.planner_chooses_splits();
+    Cap cap{blocks.longest};
+    if (is_free && route.splits > 1) {
+      cap = choice.choose(team_, scratch_.best_cap, scratch_.tallies,
+                          [&](int32_t block) { return queries_of(list, block); });
+    }
+    Line line{records, 0, 0};
+    if (cap.is_stream_k()) line = {records, choice.start_tiles(), choice.range_tiles()};
+
+    const auto tasks = static_cast<int32_t>(team_.scan(
+        blocks.count,
+        [&](int32_t block) {
+          BlockRecord& record = records[block];
+          const PlannedSequence& sequence = sequences_[record.sequence];
+          if (cap.is_stream_k()) {
+            record.splits = line.chain_of(block, record.tiles - 1) - line.chain_of(block, 0) + 1;
+          } else {
+            record.splits = is_free ? cap.splits_of(record)
+                                    : fixed_splits(problem_, record.sequence, sequence.len_q, sequence.len_k,
+                                                   route.tiling.tile_keys);
+            team_.raise(scratch_.longest_task, core::ceil_div(record.tiles, record.splits));
+          }
+          if (record.splits > 1) {
+            record.first_slice = team_.add(scratch_.slices, record.splits);
+            record.first_token = team_.add(scratch_.partial_tokens, record.splits * queries_of(list, block));
+          }
+          return record.splits;
+        },
+        [&](int32_t block, int64_t before) { records[block].first_task = static_cast<int32_t>(before); }));
+
+    const bool is_sorted = !cap.is_stream_k() && int64_t{tasks} * route.tiling.groups.value() > limits.clusters;
+    if (is_sorted) sort_longest_first(route, blocks, limits.clusters);
+    team_.each(tasks, [&](int32_t number) {
+      const int32_t block =
+          core::last_at_most(blocks.count - 1, number, [&](int32_t other) { return records[other].first_task; });
+      const BlockRecord& record = records[block];
+      const int32_t own = number - record.first_task;
+      Task task = whole_task_of(list, block, record.sequence);
+      int32_t place = is_sorted ? static_cast<int32_t>(record.position) + own : number;
+      if (cap.is_stream_k()) {
+        place = link_into_range(task, line, blocks.count, block, own);
+      } else {
+        task.take_equal_split(own, record.splits, route.tiling.tile_keys);
+        if (route.dispatch == Dispatch::kChains && place + route.chains < tasks) task.next = place + route.chains;
+      }
+      if (record.splits > 1) {
+        const int32_t queries = task.queries(route.tiling);
+        task.partial_token = record.first_token + (own * queries);
+        request_.memory.slices[record.first_slice + own] = {
+            task.sequence, task.first_row + task.first_query, queries, record.first_token, record.splits, own};
+      }
+      request_.memory.lists[list].tasks[place] = task;
+    });
+    if (route.dispatch == Dispatch::kQueue) {
+      team_.each(1, [&](int32_t) {
+        request_.memory.header->queue = queue_of(route, blocks, tasks, limits.clusters, cap.tail_end != 0);
+      });
+    }
+  }
+
+  // Gives a task the tiles of its range, and returns its place. The chains' first tasks head the table. Any later task
+  // starts a block, so the block's number gives it a place after them.
+  HEEDFUL_RULE int32_t link_into_range(Task& task, const Line& line, int32_t blocks, int32_t block, int32_t own) const {
+    const int32_t heads = request_.lists[kSteps].chains;
+    const int32_t chain = line.chain_of(block, 0) + own;
+    const int64_t range_start = (chain * line.range_tiles) - line.start_of(block);
+    task.first_tile = static_cast<int32_t>(core::max<int64_t>(range_start, 0));
+    if (own + 1 < line.records[block].splits) {
+      task.end_tile = static_cast<int32_t>(range_start + line.range_tiles);
+    } else if (block + 1 < blocks && line.start_of(block + 1) < (chain + 1) * line.range_tiles) {
+      task.next = heads + block + 1;
+    }
+    // The block before this one ends `start_tiles` earlier.
+    const bool continues_chain = block > 0 && range_start < -line.start_tiles;
+    return continues_chain ? heads + block : chain;
+  }
+
+  // A counting sort, with four buckets to each doubling. Tasks that are too short to matter at the end share a bucket,
+  // which keeps a sequence's blocks together.
+  HEEDFUL_RULE void sort_longest_first(const ListRoute& route, const Blocks& blocks, int32_t clusters) {
+    constexpr float kShortShare = 1.0F / 32;
+    const float least = core::max(kShortShare * static_cast<float>(blocks.tiles) *
+                                      static_cast<float>(route.tiling.groups.value()) / static_cast<float>(clusters),
+                                  1.0F);
+    const auto bucket_of = [&](const BlockRecord& record) -> int32_t& {
+      const float tiles = core::max(static_cast<float>(record.tiles) / static_cast<float>(record.splits), least);
+      const int32_t quarter_doublings = (__builtin_bit_cast(int32_t, tiles) - __builtin_bit_cast(int32_t, 1.0F)) >> 21;
+      return scratch_.buckets[core::max(PlannerScratch::kBuckets - 1 - quarter_doublings, 0)];
+    };
+    team_.each(PlannerScratch::kBuckets, [&](int32_t bucket) { scratch_.buckets[bucket] = 0; });
+    team_.each(blocks.count,
+               [&](int32_t block) { team_.add(bucket_of(blocks.records[block]), blocks.records[block].splits); });
+    team_.scan(
+        PlannerScratch::kBuckets, [&](int32_t bucket) { return scratch_.buckets[bucket]; },
+        [&](int32_t bucket, int64_t before) { scratch_.buckets[bucket] = static_cast<int32_t>(before); });
+    team_.each(blocks.count, [&](int32_t index) {
+      BlockRecord& record = blocks.records[blocks.count - 1 - index];
+      record.position = team_.add(bucket_of(record), record.splits);
+    });
+  }
+
+  // A section has as many KV heads as fit L2, but enough for its work to cover its longest task twice. A tail
+  // must come last, and so needs a single section.
+  HEEDFUL_RULE Queue queue_of(const ListRoute& route, const Blocks& blocks, int32_t tasks, int32_t clusters,
+                              bool has_tail) const {
+    const int32_t per_kv_head = route.tiling.groups_per_kv_head.value();
+    const float in_l2 = floorf(request_.l2_tiles / static_cast<float>(core::max(blocks.distinct_tiles, 1U)));
+    const float level = ceilf(2 * static_cast<float>(scratch_.longest_task) * static_cast<float>(clusters) /
+                              (static_cast<float>(blocks.tiles) * static_cast<float>(per_kv_head)));
+    const auto all = static_cast<float>(problem_.shape.kv_heads);
+    const auto kv_heads = static_cast<int32_t>(has_tail ? all : core::min(core::max(in_l2, level), all));
+    Load load = SplitChoice::whole_load(route, blocks);
+    load.tasks = static_cast<float>(tasks);
+    const bool deals = pays_to_deal(route.costs, load, static_cast<float>(scratch_.longest_task), clusters) &&
+                       has_one_segment(scratch_.longest_task, route.tiling.tile_keys);
+    return {ItemOrder(route.tiling.groups.value(), tasks, kv_heads * per_kv_head), clusters,
+            deals ? Delivery::kDealtAhead : Delivery::kDrawn};
+  }
+
+  Team& team_;
+  const core::Problem& problem_;
+  const PlanRequest& request_;
+  PlannerScratch& scratch_;
+  const bool is_small_;
+  PlannedSequence* const sequences_;
+};
+
+}  // namespace heedful::plan

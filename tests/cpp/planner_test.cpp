@@ -1,0 +1,301 @@
+// The GPU planner and its cost model, run on the host for an H100 and for smaller cards.
+#include "plan/planner.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+namespace heedful::plan {
+namespace {
+
+constexpr Machine kH100{.sms = 132,
+                        .dram_bytes = 3.1e6F,
+                        .l2_capacity = 50e6F,
+                        .sm_bytes = 63e3F,
+                        .sm_flops = 8.1e6F,
+                        .mma_sync_share = 0.6F,
+                        .has_pdl = true};
+
+constexpr std::array kKernels{KernelShape{.dispatch = Dispatch::kChains,
+                                          .rows = 64,
+                                          .row_step = 16,
+                                          .tile_keys = 64,
+                                          .dim = 128,
+                                          .dim_v = 128,
+                                          .ctas_per_sm = 2,
+                                          .tiles_in_flight = 1.7F,
+                                          .efficiency = 0.36F,
+                                          .item_time = 3,
+                                          .start_time = 0},
+                              KernelShape{.dispatch = Dispatch::kQueue,
+                                          .rows = 64,
+                                          .m_tiles = 2,
+                                          .tile_keys = 128,
+                                          .dim = 128,
+                                          .dim_v = 128,
+                                          .tiles_in_flight = 2,
+                                          .efficiency = 0.78F,
+                                          .item_time = 1,
+                                          .start_time = 5}};
+
+struct OneThread {
+  template <class Work>
+  void each(int64_t count, Work work) const {
+    for (int32_t index = 0; index < count; ++index) work(index);
+  }
+  template <class ValueOf, class Store>
+  int64_t scan(int64_t count, ValueOf value_of, Store store) const {
+    int64_t total = 0;
+    for (int32_t index = 0; index < count; ++index) {
+      const int64_t value = value_of(index);
+      store(index, total);
+      total += value;
+    }
+    return total;
+  }
+  template <class Number>
+  Number add(Number& total, Number term) const {
+    return std::exchange(total, total + term);
+  }
+  static void raise(int32_t& maximum, int32_t value) { maximum = std::max(maximum, value); }
+};
+
+using Lengths = std::vector<std::pair<int32_t, int32_t>>;
+
+// A causal step on a cache, whose key lengths the host does not know.
+class Step {
+ public:
+  Step(const Lengths& lengths, int32_t heads, int32_t kv_heads, const Machine& machine = kH100,
+       const core::Scheduling& scheduling = {})
+      : lengths_(lengths), machine_(machine) {
+    core::Batching& batching = problem_.batching;
+    for (const auto& [len_q, len_k] : lengths) {
+      offsets_.push_back(offsets_.back() + len_q);
+      keys_.push_back(len_k);
+      batching.max_len_q = std::max(batching.max_len_q, len_q);
+    }
+    batching.batch = batching.k_rows = static_cast<int32_t>(lengths.size());
+    batching.k_slots = batching.max_len_k = 1 << 17;
+    batching.seqlens_k = {keys_.data(), 1};
+    batching.q_tokens = batching.max_len_q;
+    if (offsets_.back() != batching.batch * batching.max_len_q) {
+      batching.cu_seqlens_q = {offsets_.data(), 1};
+      batching.q_tokens = offsets_.back();
+    }
+    problem_.shape = {heads, kv_heads, 128, 128};
+    problem_.v.dtype = core::DType::kBFloat16;
+    problem_.rules.right = 0;
+    problem_.scheduling = scheduling;
+    route_ = choose_route(problem_, machine, kKernels);
+
+    Allocator sizer(nullptr);
+    take_plan(sizer, problem_, machine.sms);
+    bytes_.assign(sizer.bytes(), std::byte{0x7F});
+    Allocator allocator(bytes_.data());
+    memory_ = take_plan(allocator, problem_, machine.sms);
+    OneThread team;
+    const PlanRequest request = PlanRequest::of(problem_, machine, route_, memory_);
+    Planner(team, problem_, request, *std::make_unique<PlannerScratch>()).run(false);
+  }
+
+  const Route& route() const { return route_; }
+
+  std::vector<Task> chain(int32_t index) const {
+    std::vector<Task> tasks;
+    const Task* const table = memory_.lists[kSteps].tasks;
+    for (; index != kNone && table[index].sequence != kNone; index = table[index].next) tasks.push_back(table[index]);
+    return tasks;
+  }
+
+  std::vector<Task> tasks(int list) const {
+    const ListRoute& route = route_.at(list);
+    if (!route) return {};
+    const Task* const table = memory_.lists[list].tasks;  // NOLINT(*-constant-array-index)
+    if (list == kPrompts) return {table, table + (memory_.header->queue.order.items() / route.tiling.groups.value())};
+    std::vector<Task> all;
+    for (int32_t index = 0; index < route.chains; ++index) std::ranges::copy(chain(index), std::back_inserter(all));
+    return all;
+  }
+
+  int32_t tiles_of(int list, const Task& task) const {
+    return std::min(task.end_tile, task.tiles(route_.at(list).tiling.tile_keys)) - task.first_tile;
+  }
+
+  // Every query must meet each of its tiles once, and every split must have a partial of its own and a slice.
+  void expect_a_cover() const {
+    std::vector<int32_t> queries(lengths_.size());
+    std::vector<int32_t> token_owners(partial_tokens());
+    int32_t splits = 0;
+    for (const int list : {kSteps, kPrompts}) {
+      std::map<std::pair<int32_t, int32_t>, std::map<int32_t, Task>> blocks;
+      for (const Task& task : tasks(list)) {
+        ASSERT_TRUE((blocks[{task.sequence, task.first_query}].emplace(task.partial_token, task).second));
+      }
+      for (const auto& [place, pieces] : blocks) {
+        const int32_t count = pieces.begin()->second.queries(route_.at(list).tiling);
+        queries.at(place.first) += count;
+        int32_t next_tile = 0;
+        for (const auto& [partial_token, task] : pieces) {
+          EXPECT_EQ(task.first_tile, next_tile);
+          EXPECT_GE(tiles_of(list, task), problem_.scheduling.planner_chooses_splits() ? 1 : 0);
+          next_tile = task.end_tile;
+          ASSERT_EQ(partial_token == kNone, pieces.size() == 1);
+          if (pieces.size() == 1) continue;
+          ++splits;
+          for (int32_t query = 0; query < count; ++query) EXPECT_EQ(token_owners.at(partial_token + query)++, 0);
+        }
+        EXPECT_EQ(next_tile, core::kMaxTokens);
+      }
+    }
+    for (size_t index = 0; index < lengths_.size(); ++index) EXPECT_EQ(queries[index], lengths_[index].first);
+    EXPECT_EQ(memory_.header->slices, splits);
+  }
+
+ private:
+  size_t partial_tokens() const {
+    Allocator allocator(nullptr);
+    const Partials partials = take_partials(allocator, problem_, machine_.sms);
+    return (allocator.bytes() - Allocator::kLineBytes) / partials.token_bytes();
+  }
+
+  Lengths lengths_;
+  Machine machine_;
+  std::vector<int32_t> offsets_{0};
+  std::vector<int32_t> keys_;
+  core::Problem problem_;
+  Route route_{};
+  std::vector<std::byte> bytes_;
+  PlanMemory memory_{};
+};
+
+TEST(Divisor, IsExact) {
+  for (const int32_t value : {1, 2, 3, 7, 12, 641, 65536, 65537, core::kMaxTokens}) {
+    for (const int32_t number : {0, 1, value - 1, value, 1'000'003, core::kMaxTokens - 1, core::kMaxTokens}) {
+      EXPECT_EQ(Divisor(value).quotient(number), number / value);
+      EXPECT_EQ(Divisor(value).remainder(number), number % value);
+    }
+  }
+}
+
+TEST(ItemOrder, HasEachItemOnceWithItsGroupsTasksInOrder) {
+  for (const int32_t section : {1, 2, 3, 7, 100}) {
+    const ItemOrder order(7, 5, section);
+    std::vector<int32_t> next_task(7);
+    for (int32_t index = 0; index < order.items(); ++index) {
+      EXPECT_EQ(order.place(index).task, next_task.at(order.place(index).group)++);
+    }
+    EXPECT_EQ(next_task, std::vector<int32_t>(7, 5));
+  }
+}
+
+TEST(Planner, CoversRandomSteps) {
+  std::mt19937 random(0);  // NOLINT(*-msc*, bugprone-random-generator-seed)
+  const auto one_of = [&](std::initializer_list<int32_t> values) { return values.begin()[random() % values.size()]; };
+  const auto up_to = [&](int32_t most) { return static_cast<int32_t>(random() % (most + 1)); };
+  for (int round = 0; round < 400; ++round) {
+    SCOPED_TRACE(round);
+    Lengths lengths(one_of({1, 2, 5, 30, 200, 600}));
+    const int32_t most_queries = one_of({1, 4, 40, 900});
+    const int32_t most_keys = one_of({0, 100, 3000, 60'000});
+    const bool is_ragged = up_to(1) == 0;
+    for (auto& [len_q, len_k] : lengths) {
+      len_q = is_ragged ? up_to(one_of({1, most_queries})) : most_queries;
+      len_k = up_to(most_keys);
+    }
+    lengths.front().first = most_queries;
+    Machine machine = kH100;
+    machine.sms = one_of({1, 4, 40, 132});
+    machine.has_pdl = up_to(1) == 0;
+    const int32_t kv_heads = one_of({1, 2, 8});
+    core::Scheduling scheduling;
+    scheduling.splits = one_of({0, 0, 0, 0, 1, 3});
+    scheduling.batch_invariant = up_to(5) == 0;
+    Step(lengths, kv_heads * one_of({1, 4, 7, 16, 71}), kv_heads, machine, scheduling).expect_a_cover();
+  }
+}
+
+TEST(Planner, LevelsTheChainsOfARaggedDecode) {
+  Lengths lengths(100, {1, 500});
+  lengths[40].second = 100'000;
+  const Step step(lengths, 32, 8);
+  std::vector<int32_t> loads;
+  for (int32_t index = 0; index < step.route()[kSteps].chains; ++index) {
+    const std::vector<Task> chain = step.chain(index);
+    loads.push_back(std::transform_reduce(chain.begin(), chain.end(), 0, std::plus{},
+                                          [&](const Task& task) { return step.tiles_of(kSteps, task); }));
+  }
+  EXPECT_LT(std::ranges::max(loads) * std::ssize(loads), 1.15 * std::reduce(loads.begin(), loads.end()));
+}
+
+TEST(Planner, SplitsOnlyTheLongTurnAmongShortOnes) {
+  Lengths lengths(8, {100, 1000});
+  lengths[3].second = 90'000;
+  const std::vector<Task> tasks = Step(lengths, 32, 8).tasks(kPrompts);
+  ASSERT_FALSE(tasks.empty());
+  for (const Task& task : tasks) EXPECT_EQ(task.partial_token != kNone, task.sequence == 3);
+}
+
+TEST(Planner, SplitsOnlyATailWhereOneWaveWouldBeNearlyEmpty) {
+  const std::vector<Task> tasks = Step({{34 * 32, 60'000}}, 32, 8).tasks(kPrompts);  // 272 items on 132 SMs
+  const auto whole = std::ranges::count(tasks, kNone, &Task::partial_token);
+  EXPECT_GE(whole, 24);
+  EXPECT_LE(whole, 33);
+  EXPECT_NE(tasks.back().partial_token, kNone);
+}
+
+TEST(Planner, DoesNotSplitShortSequencesUnderALooseBound) {
+  const std::vector<Task> tasks = Step(Lengths(4, {1, 60}), 32, 8).tasks(kSteps);
+  EXPECT_EQ(tasks.size(), 4U);
+}
+
+TEST(Planner, GivesABatchInvariantSequenceTheSameSplitsInAnyBatch) {
+  core::Scheduling invariant;
+  invariant.batch_invariant = true;
+  const auto first_tiles = [&](const Lengths& lengths) {
+    std::vector<int32_t> tiles;
+    for (const Task& task : Step(lengths, 32, 8, kH100, invariant).tasks(kSteps)) {
+      if (task.sequence == 0) tiles.push_back(task.first_tile);
+    }
+    std::ranges::sort(tiles);
+    return tiles;
+  };
+  EXPECT_EQ(first_tiles({{1, 5000}}).size(), 5U);
+  EXPECT_EQ(first_tiles({{1, 5000}}), first_tiles({{1, 5000}, {700, 700}, {1, 90'000}}));
+}
+
+TEST(Route, GivesAMixedStepBothKernels) {
+  const Step step({{1, 900}, {1, 4000}, {2000, 2000}}, 32, 8);
+  for (const Task& task : step.tasks(kSteps)) EXPECT_LT(task.sequence, 2);
+  for (const Task& task : step.tasks(kPrompts)) EXPECT_EQ(task.sequence, 2);
+  EXPECT_TRUE(step.route()[kSteps] && step.route()[kPrompts]);
+}
+
+TEST(Route, TakesAnEmptyBatch) {
+  const int32_t zero = 0;
+  core::Problem problem;
+  problem.shape = {8, 2, 128, 128};
+  problem.batching.cu_seqlens_q = problem.batching.seqlens_k = {&zero, 1};
+  EXPECT_NE(plan_shape(choose_route(problem, kH100, kKernels)), 0);
+}
+
+TEST(Route, PacksAGroupOfSevenWhole) {
+  EXPECT_EQ(Step(Lengths(200, {50, 50}), 28, 4).route()[kPrompts].tiling.packing.heads, 7);
+}
+
+TEST(Route, FollowsTheTensorRate) {
+  Machine slow = kH100;
+  slow.sm_flops /= 6;
+  const Lengths drafts(64, {4, 3000});
+  EXPECT_TRUE(Step(drafts, 32, 8).route()[kSteps]);
+  EXPECT_GT(Step(drafts, 32, 8, slow).route()[kSteps].costs.busy_tile,
+            Step(drafts, 32, 8).route()[kSteps].costs.busy_tile);
+  EXPECT_TRUE(Step(Lengths(64, {200, 3000}), 32, 8).route()[kPrompts]);
+}
+
+}  // namespace
+}  // namespace heedful::plan
