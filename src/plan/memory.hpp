@@ -56,8 +56,8 @@ class Allocator {
   explicit Allocator(const void* memory)
       : start_(core::round_up(reinterpret_cast<uintptr_t>(memory), uintptr_t{kLineBytes})) {}
 
-  template <class T>
-  T* take(int64_t count) {
+  template <class T, class Count>
+  T* take(Count count) {
     const uintptr_t address = start_ + used_;
     used_ += core::round_up(static_cast<size_t>(count) * sizeof(T), kLineBytes);
     return __builtin_bit_cast(T*, address);

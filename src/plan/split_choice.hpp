@@ -82,7 +82,7 @@ class SplitChoice {
   HEEDFUL_RULE int32_t start_tiles() const {
     const Costs& costs = list_.costs;
     const float tile = core::max(costs.busy_tile, costs.dram_tile * static_cast<float>(limits_.chains));
-    return static_cast<int32_t>((costs.item / tile) + 0.5F);
+    return static_cast<int32_t>(ceilf((costs.item / tile) - 0.5F));
   }
 
   HEEDFUL_RULE int64_t range_tiles() const {

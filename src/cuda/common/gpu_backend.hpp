@@ -13,8 +13,8 @@ class GpuBackend : public core::Backend {
  public:
   std::string detail(int32_t device) const final;
   core::KernelChoice choose(const core::Problem& problem, int32_t device) const final;
-  void attend(const core::Problem& problem, const core::Execution& execution) const final;
-  void update_plan(const core::Problem& problem, const core::Execution& execution, void* plan) const final;
+  void attend(const core::Problem& given, const core::Execution& execution) const final;
+  void update_plan(const core::Problem& problem, const core::Execution& execution, void* memory) const final;
   void pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const override;
   void attend_packed(const core::Problem& problem, const core::PackedOperands& operands,
                      const core::Execution& execution) const override;

@@ -89,8 +89,8 @@ constexpr auto configs() {
     // Turing's copies pass through registers, which leaves too few for these.
     const bool outgrows_turing =
         config.m_tiles > 1 || (config.dim == 256 && (config.general() || config.key_warps < kWarps));
-    return !(kTarget < 80 && outgrows_turing) && (kTarget < 90 || !config.is_mla()) &&
-           (kType == core::DType::kFloat16 || !config.fp8_cache) && !(HEEDFUL_KERNEL_SAMPLE && repeats_bfloat16);
+    if ((kTarget < 80 && outgrows_turing) || (HEEDFUL_KERNEL_SAMPLE && repeats_bfloat16)) return false;
+    return (kTarget < 90 || !config.is_mla()) && (kType == core::DType::kFloat16 || !config.fp8_cache);
   };
   std::array<Config, std::ranges::count_if(kAll, is_built)> built{};
   std::ranges::copy_if(kAll, built.begin(), is_built);
