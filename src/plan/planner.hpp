@@ -1,11 +1,12 @@
 // The planner: from a batch's lengths to the tasks of its kernels, and the slices of the combine kernel.
 //
-// One CTA runs it on a GPU, and one thread in the unit tests. Each step is for a whole `Team`, and ends with a barrier:
+// One CTA runs it on a GPU, and one thread in the unit tests. Each phase is for a whole `Team`, and ends with a
+// barrier:
 //
 //   each(count, work)             calls work(index) for each index
 //   scan(count, value_of, store)  calls store(index, the sum of the values before it), and returns the total
 //
-// Inside a step, add(total, term) and raise(maximum, value) are atomic, and the first returns the old total. Their
+// Inside a phase, add(total, term) and raise(maximum, value) are atomic, and the first returns the old total. Their
 // order decides only where things lie in memory, so the same lengths always give the same output.
 #pragma once
 
@@ -155,7 +156,8 @@ class Planner {
           records[block].tiles = own_tiles;
           team_.raise(blocks.longest, own_tiles);
           team_.add(blocks.tokens, static_cast<uint32_t>(queries));
-          // A queue runs a sequence's blocks together, so only one of them reads DRAM.
+          // A queue runs a sequence's blocks together, and they share K and V in L2. So only the last one's tiles count
+          // as DRAM reads.
           if (route.dispatch == Dispatch::kChains || task.first_query + queries == task.len_q) {
             team_.add(blocks.distinct_tiles, static_cast<uint32_t>(own_tiles));
           }
@@ -169,8 +171,8 @@ class Planner {
     });
   }
 
-  // Memory bounds the steps and the tensor cores bound the prompts, so side by side is quicker than in turn. Returns
-  // the steps' SMs, or 0 if each kernel has the whole GPU.
+  // Steps are memory-bound and prompts compute-bound, so they finish sooner side by side. Returns the steps' SMs, or 0
+  // if each kernel has the whole GPU.
   HEEDFUL_RULE int32_t sms_for_steps() const {
     constexpr float kMargin = 1.2F;  // chains cannot pass work on, so they should end first
     if (!request_.overlaps || scratch_.blocks[kSteps].count == 0 || scratch_.blocks[kPrompts].count == 0) return 0;
@@ -285,18 +287,18 @@ class Planner {
   // Gives a task the tiles of its range, and returns its place. The chains' first tasks head the table. Any later task
   // starts a block, so the block's number gives it a place after them.
   HEEDFUL_RULE int32_t link_into_range(Task& task, const Line& line, int32_t blocks, int32_t block, int32_t own) const {
-    const int32_t heads = request_.lists[kSteps].chains;
+    const int32_t chains = request_.lists[kSteps].chains;
     const int32_t chain = line.chain_of(block, 0) + own;
     const int64_t range_start = (chain * line.range_tiles) - line.start_of(block);
     task.first_tile = static_cast<int32_t>(core::max<int64_t>(range_start, 0));
     if (own + 1 < line.records[block].splits) {
       task.end_tile = static_cast<int32_t>(range_start + line.range_tiles);
     } else if (block + 1 < blocks && line.start_of(block + 1) < (chain + 1) * line.range_tiles) {
-      task.next = heads + block + 1;
+      task.next = chains + block + 1;
     }
-    // The block before this one ends `start_tiles` earlier.
+    // A block continues a chain if the previous block, which ends `start_tiles` earlier, reaches into the same range.
     const bool continues_chain = block > 0 && range_start < -line.start_tiles;
-    return continues_chain ? heads + block : chain;
+    return continues_chain ? chains + block : chain;
   }
 
   // A counting sort, with four buckets to each doubling. Tasks that are too short to matter at the end share a bucket,
@@ -323,8 +325,8 @@ class Planner {
     });
   }
 
-  // A section has as many KV heads as fit L2, but enough for its work to cover its longest task twice. A tail
-  // must come last, and so needs a single section.
+  // A section takes the KV heads that fit L2. It takes more if each cluster would get less than twice the longest task,
+  // so that the clusters end together. A tail must come last, and so needs a single section.
   HEEDFUL_RULE Queue queue_of(const ListRoute& route, const Blocks& blocks, int32_t tasks, int32_t clusters,
                               bool has_tail) const {
     const int32_t per_kv_head = route.tiling.groups_per_kv_head.value();

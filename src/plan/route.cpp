@@ -18,12 +18,12 @@ struct Typical {
   int32_t sequences;
   int32_t len_q;
   int32_t len_k;
-  int32_t long_len_k;  // 0 if the host knows enough
+  int32_t long_len_k;  // a second length at which to price a cache, or 0
   bool is_ragged;      // its last block of queries is then half full on average
 };
 
-// `max_seqlen_k` says nothing of a cache, since a graph gives the longest context. So a cache is priced at both of
-// these lengths, and the best geometric mean wins.
+// Under a CUDA graph `max_seqlen_k` is the longest possible context, and says nothing of the real lengths. So a cache
+// is priced at both of these lengths, and the best geometric mean wins.
 constexpr int32_t kTypicalKeys = 1024;
 constexpr int32_t kLongKeys = 32768;
 
@@ -110,7 +110,8 @@ class Router {
   bool may_have_sequence_up_to(int32_t queries) const {
     const core::Batching& batching = problem_.batching;
     if (batching.uniform_q()) return false;
-    // A batch-invariant sequence must get its own kernel even where rows are left over after the last.
+    // The test below assumes that every row of q belongs to a sequence. Batch invariance must hold with padding rows
+    // too.
     if (!batching.cu_seqlens_q || batching.seqlens_q || problem_.scheduling.batch_invariant) return true;
     return ((batching.batch - int64_t{1}) * batching.max_len_q) + queries >= batching.q_tokens;
   }
@@ -143,7 +144,7 @@ class Router {
     const core::Batching& batching = problem_.batching;
     Candidate candidate{.kernel = &kernel, .heads = heads};
     const int32_t item_queries = kernel.rows / heads * kernel.m_tiles;
-    // As groups, a step's queries all read each tile at the same time, and so once from DRAM.
+    // A step's queries become groups of one block, so that they read each tile together and DRAM supplies it once.
     if (kernel.dispatch == Dispatch::kChains && batching.uniform_q() && is_short() &&
         !problem_.scheduling.batch_invariant) {
       candidate.query_groups = core::ceil_div(typical.len_q, item_queries);
@@ -222,8 +223,9 @@ class Router {
     const bool shares_keys = candidate.kernel->dispatch == Dispatch::kQueue;
 
     const auto consider = [&](int64_t wanted) {
-      const int32_t piece = core::ceil_div(longest, static_cast<int32_t>(core::clamp<int64_t>(wanted, 1, longest)));
-      const int32_t splits = core::ceil_div(longest, piece);
+      const int32_t split_tiles =
+          core::ceil_div(longest, static_cast<int32_t>(core::clamp<int64_t>(wanted, 1, longest)));
+      const int32_t splits = core::ceil_div(longest, split_tiles);
       const auto times = static_cast<float>(splits);
       const int64_t partial_tokens = splits > 1 ? int64_t{typical.sequences} * typical.len_q * splits : 0;
       if (partial_tokens > budget_tokens_) return;
@@ -232,7 +234,7 @@ class Router {
       // The planner levels the waves of a batch whose lengths differ.
       const bool is_uniform = problem_.batching.uniform() && !problem_.scheduling.batch_invariant;
       const float level_items = is_uniform ? all_blocks * times * groups : 1.0F;
-      const float span = core::max(span_of(candidate.costs, 1, static_cast<float>(piece), split_share, 1),
+      const float span = core::max(span_of(candidate.costs, 1, static_cast<float>(split_tiles), split_share, 1),
                                    span_of(candidate.costs, level_items, shortest, split_share, candidate.clusters));
       const Load load{groups,
                       all_blocks * times,
@@ -295,7 +297,7 @@ class Router {
     if (tasks > core::kMaxTokens / 2 / candidate.groups) {
       core::fail(HEEDFUL_UNSUPPORTED, is_exact && list.splits > 1 ? "splits" : "q", ": got ", tasks,
                  " blocks of queries and splits for each of ", candidate.groups,
-                 " head groups, too many for one call; give fewer");
+                 " groups of heads, too many for one call; give fewer");
     }
     const int64_t useful_tasks = core::clamp<int64_t>(blocks * list.splits, 1, core::kMaxTokens / 2 / candidate.groups);
     if (kernel.dispatch == Dispatch::kQueue) {
@@ -320,8 +322,8 @@ class Router {
                                   : fixed_splits(problem_, 0, batching.q_tokens, batching.max_len_k, tile_keys);
     }
     if (!needs_plan(problem_)) return candidate.splits;
-    // A block is worth splitting only if it could outlast the others. A bound can rule that out, though it cannot
-    // show it.
+    // Splitting pays only if one block could take half of the call's time. `max_len_k` can rule that out; otherwise the
+    // planner decides from the real lengths.
     const int32_t tiles = core::ceil_div(batching.max_len_k, tile_keys) + (problem_.rules.sink_tokens != 0 ? 1 : 0);
     return batching.seqlens_k || static_cast<float>(tiles) * candidate.costs.lone_tile > candidate.time / 2
                ? core::max(tiles, 1)

@@ -24,7 +24,7 @@ struct Blocks {
   int32_t count;
   int32_t longest;  // in tiles
   int64_t tiles;
-  uint32_t distinct_tiles;
+  uint32_t distinct_tiles;  // those that come from DRAM, not L2
   uint32_t tokens;
 };
 
@@ -78,7 +78,7 @@ class SplitChoice {
             .span = 0};
   }
 
-  // Under stream-K each block is so many tiles longer, for the start of its item.
+  // Starting an item costs as much as so many tiles, which stream-K therefore adds to each block.
   HEEDFUL_RULE int32_t start_tiles() const {
     const Costs& costs = list_.costs;
     const float tile = core::max(costs.busy_tile, costs.dram_tile * static_cast<float>(limits_.chains));
@@ -105,7 +105,7 @@ class SplitChoice {
     });
     team.each(kCaps, [&](int32_t number) {
       const float time = follows_chains_ && number == 0 ? stream_k_time() : time_of(tallies[number]);
-      // The key's high bits fall as the time grows. Of equal times, the largest cap wins.
+      // The key is the inverted time, with the candidate's number in its low bits. So the maximum is the quickest.
       team.raise(best, (~__builtin_bit_cast(int32_t, time) & core::kMaxTokens & -kCaps) | number);
     });
     if (follows_chains_ && best % kCaps == 0) return {kStreamK};
@@ -113,7 +113,7 @@ class SplitChoice {
   }
 
  private:
-  // A cluster's tiles, if all had as many.
+  // The tiles that each cluster would get if the work were shared equally.
   HEEDFUL_RULE float even_tiles() const {
     const auto groups = static_cast<float>(list_.tiling.groups.value());
     return static_cast<float>(blocks_.tiles) * (follows_chains_ ? 1.0F / static_cast<float>(limits_.chains)

@@ -1,5 +1,6 @@
-// Under PDL this kernel starts while attention still runs, or else as soon as an SM has room. Either way little is left
-// after the wait: a CTA reads its slice, and then one warp checks the sequence while the others combine.
+// The combine kernel merges split-KV partials, and checks index data. Under PDL it starts while attention still runs,
+// or as soon as an SM has room. It reads its slice and starts the check in that time, so only the merge follows the
+// wait.
 #include <algorithm>
 
 #include "cuda/common/combine.hpp"
@@ -15,19 +16,19 @@ constexpr int kCombiningWarps = 4;
 constexpr int kWarps = kCombiningWarps + 1;
 constexpr int kThreads = kWarps * arch::kWarpThreads;
 constexpr int kMaxCtasPerSm = 4;
-// A lane has so many splits of so many vecs in flight.
+// A lane has the loads of so many splits in flight, for 16 channels of one row. Here such a run of channels is a vec.
 constexpr int kLaneSplits = 4;
-constexpr int kLaneVecs = 2;
-constexpr int kLaneChannels = kLaneVecs * kVecChannels;
+constexpr int kLaneChunks = 2;
+constexpr int kLaneChannels = kLaneChunks * kVecChannels;
 static_assert(kLaneChannels == plan::Partials::kChannelMultiple);
 
 using Vec = tile::MergedVec<kLaneChannels>;
 
 struct Parameters {
   int32_t checkers;           // the first so many CTAs, which check a sequence with each warp
-  int32_t slots;              // the others take so many slices at a time,
-  plan::Divisor ways;         // with so many CTAs for each
-  bool wants_more_ways;       // if there are fewer slices than slots
+  int32_t slices_at_once;     // the slices that the other CTAs take at a time
+  plan::Divisor slice_ctas;   // the CTAs that share one slice
+  bool wants_more_ctas;       // with fewer slices than expected, the spare CTAs then share them
   int32_t one_block_queries;  // a sequence with no more is one block, whichever kernel has it
   const plan::PlannedSequence* sequences;
   const plan::PlanHeader* header;  // null where the slices follow from `tasks`
@@ -42,19 +43,19 @@ struct Parameters {
 };
 
 // One warp's share of a block's vecs, which are numbered by query, head and channel.
-class BlockCombiner {
+class SliceCombiner {
  public:
-  HEEDFUL_DEVICE BlockCombiner(const Parameters& parameters, const plan::CombineSlice& block)
+  HEEDFUL_DEVICE SliceCombiner(const Parameters& parameters, const plan::CombineSlice& slice)
       : parameters_(parameters),
         problem_(parameters.problem),
-        block_(block),
-        log_vec_lanes_(log_vec_lanes_for(block.splits)) {}
+        slice_(slice),
+        log_vec_lanes_(log_vec_lanes_for(slice.splits)) {}
 
   // `warps` divide the vecs.
   HEEDFUL_DEVICE void run(core::Slice warps, bool is_bad) const {
-    const int32_t vecs = block_.queries * parameters_.heads.value() * parameters_.row_vecs.value();
+    const int32_t vecs = slice_.queries * parameters_.heads.value() * parameters_.row_vecs.value();
     const int own_vec = arch::lane() & ((1 << log_vec_lanes_) - 1);
-    // A launch finds its code in no cache. So before the wait, a round with no loads or stores fetches it.
+    // The instruction cache is cold at launch, so a dry round with no loads or stores warms it before the PDL wait.
     bool rehearses = arch::opaque_zero() == 0;
 #pragma unroll 1
     for (int32_t first = warps.index << log_vec_lanes_; first < vecs; rehearses = false) {
@@ -65,8 +66,8 @@ class BlockCombiner {
       const int channel = parameters_.row_vecs.remainder(vec) * kLaneChannels;
       const tile::OutputRow output = output_row(query, head);
       if (!rehearses) arch::pdl_wait();
-      Vec merged = sum_splits(parameters_.partials.row(block_.first_token + query, head), channel,
-                              rehearses ? 0 : block_.splits);
+      Vec merged = sum_splits(parameters_.partials.row(slice_.first_token + query, head), channel,
+                              rehearses ? 0 : slice_.splits);
       if (is_bad) merged.state.row_sum = core::kNaN;
       output.store(merged, channel, !rehearses && arch::lane() == own_vec && first + own_vec < vecs);
       __syncwarp();
@@ -75,7 +76,7 @@ class BlockCombiner {
   }
 
  private:
-  // How the lanes divide the splits follows from their number alone, so the bits never depend on the batch.
+  // The order of the sum depends only on the number of splits, so the result is batch-invariant.
   static HEEDFUL_DEVICE int log_vec_lanes_for(int32_t splits) {
     constexpr int kLogWarpThreads = 5;
     const int log_split_lanes = 32 - __clz(max(splits - 1, 0) / kLaneSplits);
@@ -84,23 +85,23 @@ class BlockCombiner {
 
   HEEDFUL_DEVICE tile::OutputRow output_row(int32_t query, int32_t head) const {
     // Empty rows may lie past the last sequence, and so have no scale.
-    const float scale = block_.splits == 0
+    const float scale = slice_.splits == 0
                             ? 1.0F
-                            : problem_.scales.v.at(block_.sequence, parameters_.gqa_ratio.quotient(head)) *
+                            : problem_.scales.v.at(slice_.sequence, parameters_.gqa_ratio.quotient(head)) *
                                   problem_.scales.out.at(0, 0);
-    return {problem_, {problem_.batching.cu_seqlens_q ? 0 : block_.sequence, block_.first_row + query}, head, scale};
+    return {problem_, {problem_.batching.cu_seqlens_q ? 0 : slice_.sequence, slice_.first_row + query}, head, scale};
   }
 
   // `row` is in the first split's partial.
   HEEDFUL_DEVICE Vec sum_splits(const std::byte* row, int channel, int32_t splits) const {
     const plan::Partials& partials = parameters_.partials;
     const int split_lanes = arch::kWarpThreads >> log_vec_lanes_;
-    const int64_t split_bytes = block_.queries * partials.token_bytes();
+    const int64_t split_bytes = slice_.queries * partials.token_bytes();
     Vec merged;
 #pragma unroll 1
     for (int done = 0; done == 0 || done < splits; done += kLaneSplits * split_lanes) {
       float4 headers[kLaneSplits];
-      float4 values[kLaneSplits][kLaneVecs];
+      float4 values[kLaneSplits][kLaneChunks];
 #pragma unroll
       for (int load = 0; load < kLaneSplits; ++load) {
         headers[load] = {-core::kInfinity, 0.0F, 0.0F, 0.0F};
@@ -110,7 +111,7 @@ class BlockCombiner {
         const std::byte* const own = row + (split * split_bytes);
         headers[load] = *reinterpret_cast<const float4*>(own + partials.header_offset(channel));
 #pragma unroll
-        for (int vec = 0; vec < kLaneVecs; ++vec) {
+        for (int vec = 0; vec < kLaneChunks; ++vec) {
           values[load][vec] = reinterpret_cast<const float4*>(own + partials.channel_offset(channel))[vec];
         }
       }
@@ -123,7 +124,7 @@ class BlockCombiner {
         const auto header = __builtin_bit_cast(plan::PieceHeader, headers[load]);
         float stored[kLaneChannels];
 #pragma unroll
-        for (int vec = 0; vec < kLaneVecs; ++vec) {
+        for (int vec = 0; vec < kLaneChunks; ++vec) {
           __builtin_bit_cast(tile::StoredVec<core::DType::kFloat16, kVecChannels>, values[load][vec])
               .read(stored + (vec * kVecChannels));
         }
@@ -155,7 +156,7 @@ class BlockCombiner {
 
   const Parameters& parameters_;
   const core::Problem& problem_;
-  const plan::CombineSlice& block_;
+  const plan::CombineSlice& slice_;
   const int log_vec_lanes_;
 };
 
@@ -181,34 +182,35 @@ HEEDFUL_DEVICE CheckedSequence check(const Parameters& parameters, int32_t seque
 
 HEEDFUL_DEVICE void combine_slices(const Parameters& parameters, int32_t cta) {
   const int warp = arch::warp();
-  int32_t ways = parameters.ways.value();
-  int32_t slots = parameters.slots;
-  int32_t index = parameters.ways.quotient(cta);
+  int32_t slice_ctas = parameters.slice_ctas.value();
+  int32_t slices_at_once = parameters.slices_at_once;
+  int32_t index = parameters.slice_ctas.quotient(cta);
   // A plan's first slice is read before it is known to exist, which saves a trip to memory.
-  plan::CombineSlice block{};
-  if (parameters.header != nullptr) block = parameters.slices[index];
+  plan::CombineSlice slice{};
+  if (parameters.header != nullptr) slice = parameters.slices[index];
   const int32_t slices = count_slices(parameters);
-  bool has_block = parameters.header != nullptr;
-  if (parameters.wants_more_ways && slices != 0 && slices < slots && slices * (ways + 1) <= slots * ways) {
-    ways = slots * ways / slices;
-    slots = slices;
-    index = cta / ways;
-    has_block = false;
+  bool has_slice = parameters.header != nullptr;
+  if (parameters.wants_more_ctas && slices != 0 && slices < slices_at_once &&
+      slices * (slice_ctas + 1) <= slices_at_once * slice_ctas) {
+    slice_ctas = slices_at_once * slice_ctas / slices;
+    slices_at_once = slices;
+    index = cta / slice_ctas;
+    has_slice = false;
   }
-  const int32_t way = cta - (index * ways);
+  const int32_t own = cta - (index * slice_ctas);
 #pragma unroll 1
-  for (; index < slices; index += slots, has_block = false) {
-    if (!has_block) block = slice_at(parameters, index);
-    const int32_t own_cta = (block.own * ways) + way;
-    const core::Slice warps{(own_cta * kCombiningWarps) + warp, max(block.splits, 1) * ways * kCombiningWarps};
+  for (; index < slices; index += slices_at_once, has_slice = false) {
+    if (!has_slice) slice = slice_at(parameters, index);
+    const int32_t own_cta = (slice.own * slice_ctas) + own;
+    const core::Slice warps{(own_cta * kCombiningWarps) + warp, max(slice.splits, 1) * slice_ctas * kCombiningWarps};
     // The rows are written before the check has ended, and once more if it fails.
 #pragma unroll 1
     for (bool is_bad = false;; is_bad = true) {
       bool finds_fault = false;
       if (warp < kCombiningWarps) {
-        BlockCombiner(parameters, block).run(warps, is_bad);
-      } else if (!is_bad && block.queries != 0) {
-        finds_fault = check(parameters, block.sequence).is_bad;
+        SliceCombiner(parameters, slice).run(warps, is_bad);
+      } else if (!is_bad && slice.queries != 0) {
+        finds_fault = check(parameters, slice.sequence).is_bad;
       }
       if (__syncthreads_or(finds_fault) == 0) break;
     }
@@ -244,41 +246,42 @@ __global__ void __launch_bounds__(kThreads, kMaxCtasPerSm)
   arch::prefetch_parameters<kThreads>(parameters);
   const auto cta = static_cast<int32_t>(blockIdx.x) - parameters.checkers;
   cta < 0 ? poison_bad_sequences(parameters) : combine_slices(parameters, cta);
-  // The next kernel waits for this one alone.
+  // The next kernel waits only for this one, so one CTA must wait for attention even if it has no work.
   if (blockIdx.x == 0) arch::pdl_wait();
 }
 
 const Kernel kKernel{reinterpret_cast<const void*>(combine_kernel), kThreads, 0};
 
 struct Division {
-  int32_t slots;
-  int32_t ways;
-  bool wants_more_ways;
+  int32_t slices_at_once;
+  int32_t slice_ctas;
+  bool wants_more_ctas;
 };
 
-// Gives a slot to each task that can run at once, and enough CTAs that each has about one round of loads.
+// Expects a slice from each task that can run at once, and gives it enough CTAs that each has about one round of loads.
 Division divide_slices(const core::Problem& problem, const plan::Route& route, const plan::Partials& partials,
                        bool is_planned, int32_t max_ctas) {
   constexpr int64_t kCtaBytes = 8192;
-  constexpr int32_t kFewEmptyRowSlots = 4;
+  constexpr int32_t kFewEmptyRowSlices = 4;
   const int32_t batch = problem.batching.batch;
-  int32_t slots = 0;
+  int32_t slices_at_once = 0;
   int64_t slice_bytes = 0;
   for (const plan::ListRoute& list : route) {
     if (!list || list.splits == 1) continue;
     const int32_t tasks = core::ceil_div(list.clusters, list.tiling.groups.value());
-    // Stream-K also splits a task wherever one ends inside a range.
-    slots = core::max(slots, list.chains == 0 || !plan::needs_plan(problem)
-                                 ? tasks
-                                 : tasks + (is_planned ? core::min(tasks, batch) : batch));
+    // Stream-K adds a task wherever a block ends inside a chain's range.
+    slices_at_once = core::max(slices_at_once, list.chains == 0 || !plan::needs_plan(problem)
+                                                   ? tasks
+                                                   : tasks + (is_planned ? core::min(tasks, batch) : batch));
     slice_bytes = core::max(slice_bytes, list.tiling.block_queries * partials.token_bytes());
   }
   if (is_planned)
-    slots = std::max({slots, kFewEmptyRowSlots, problem.batching.seqlens_q ? max_ctas / kMaxCtasPerSm : 0});
-  slots = core::min(slots, max_ctas);
+    slices_at_once =
+        std::max({slices_at_once, kFewEmptyRowSlices, problem.batching.seqlens_q ? max_ctas / kMaxCtasPerSm : 0});
+  slices_at_once = core::min(slices_at_once, max_ctas);
   const int64_t wanted = core::max<int64_t>(core::ceil_div(slice_bytes, kCtaBytes), 1);
-  const auto ways = static_cast<int32_t>(core::min<int64_t>(wanted, max_ctas / core::max(slots, 1)));
-  return {slots, ways, wanted > ways};
+  const auto slice_ctas = static_cast<int32_t>(core::min<int64_t>(wanted, max_ctas / core::max(slices_at_once, 1)));
+  return {slices_at_once, slice_ctas, wanted > slice_ctas};
 }
 
 }  // namespace
@@ -292,8 +295,9 @@ void combine(const core::Problem& problem, const plan::Machine& machine, const p
   const int32_t checkers = plan::needs_plan(problem) || core::has_lookups(problem)
                                ? core::min((problem.batching.batch / kWarps) + 1, max_ctas / 2)
                                : 0;
-  const auto [slots, ways, wants_more_ways] = divide_slices(problem, route, partials, is_planned, max_ctas - checkers);
-  if (slots + checkers == 0) return;
+  const auto [slices_at_once, slice_ctas, wants_more_ctas] =
+      divide_slices(problem, route, partials, is_planned, max_ctas - checkers);
+  if (slices_at_once + checkers == 0) return;
 
   int32_t one_block_queries = core::kMaxTokens;
   for (const plan::ListRoute& list : route) {
@@ -302,11 +306,12 @@ void combine(const core::Problem& problem, const plan::Machine& machine, const p
   }
   const core::Shape& shape = problem.shape;
   const plan::ListRoute& only = route[route[plan::kSteps] ? plan::kSteps : plan::kPrompts];
-  launch(kKernel, {.ctas = static_cast<uint32_t>(checkers + (slots * ways)), .uses_pdl = !keeps_margin}, execution,
+  launch(kKernel, {.ctas = static_cast<uint32_t>(checkers + (slices_at_once * slice_ctas)), .uses_pdl = !keeps_margin},
+         execution,
          Parameters{.checkers = checkers,
-                    .slots = slots,
-                    .ways = plan::Divisor(ways),
-                    .wants_more_ways = wants_more_ways,
+                    .slices_at_once = slices_at_once,
+                    .slice_ctas = plan::Divisor(slice_ctas),
+                    .wants_more_ctas = wants_more_ctas,
                     .one_block_queries = one_block_queries,
                     .sequences = plan.sequences,
                     .header = plan.header,

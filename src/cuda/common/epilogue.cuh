@@ -6,6 +6,9 @@
 
 namespace heedful::gpu {
 
+// An infinity gives NaN, which fmaxf passes over. It would otherwise set the scale, and so spoil the other channels.
+HEEDFUL_DEVICE float finite_magnitude(float value) { return fabsf(fmaf(value, 0.0F, value)); }
+
 // The scale makes the largest value 2^15, so that it and its equals are exact. At the least scale, FP16's normal
 // numbers end where FP32's do. A smaller one would be flushed to zero when the combine weights it.
 HEEDFUL_DEVICE float partial_scale(float largest) { return fmaxf(largest * 0x1p-15F, 0x1p-112F); }
@@ -32,7 +35,7 @@ HEEDFUL_DEVICE void store_partial(tile::Fragment<kColumns>& acc, StateOf state_o
     float chains[2] = {};
 #pragma unroll
     for (int index = kFirst / tile::kQuadLanes; index < kEnd / tile::kQuadLanes; ++index) {
-      chains[index % 2] = fmaxf(chains[index % 2], fabsf(acc.at(row, index)));
+      chains[index % 2] = fmaxf(chains[index % 2], finite_magnitude(acc.at(row, index)));
     }
     const float scale = partial_scale(tile::quad_max(fmaxf(chains[0], chains[1])));
     const tile::Row at = rows.of_lane(item, row);

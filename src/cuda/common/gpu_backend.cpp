@@ -28,7 +28,7 @@ struct Workspace {
   SharedCounter* counter;
   std::byte* scratch;
   std::byte* key_copy;
-  plan::PlanMemory own_plan;  // for a call that has none that fits
+  plan::PlanMemory own_plan;  // used if the caller gave no plan, or one for other tiles
   plan::Partials partials;
   size_t bytes;
 
@@ -87,7 +87,7 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
 struct GpuBackend::Routed {
   plan::Machine machine;
   Offers offers;
-  plan::Route route{};  // empty for the kernel of FP16 sums, which has no tasks
+  plan::Route route{};  // empty for FP16 accumulation (cuda/packed), which has no tasks
 };
 
 std::string GpuBackend::detail(int32_t device) const {

@@ -13,7 +13,8 @@
 
 namespace heedful::gpu {
 
-// The combine kernel reads index data as soon as it starts, so it may start only after this kernel's own wait.
+// The combine kernel reads index data at once, so the inputs must be ready before it starts. A known predecessor has
+// already waited for them.
 HEEDFUL_DEVICE void wait_for_inputs(const Call& call) {
   if (call.predecessor == Predecessor::kUnknown) arch::pdl_wait();
   arch::pdl_launch_dependents();
@@ -23,8 +24,8 @@ HEEDFUL_DEVICE void wait_for_cache(const Call& call) {
   if (call.predecessor == Predecessor::kAppend) arch::pdl_wait();
 }
 
-// The next kernel waits for this one alone, so this one must not end before its predecessor. The last CTA holds up no
-// other.
+// The next kernel waits only for this one, so this one must outlast its predecessor. The last CTA does the waiting,
+// since no CTA is queued behind it.
 HEEDFUL_DEVICE void outlast_predecessor() {
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
 }
@@ -40,6 +41,7 @@ struct ChainCursor {
   }
 
   // A whole warp calls this, and the lanes with `writes` fill in the item. After the last, its sequence is plan::kNone.
+  // Key tiles start at multiples of `key_grid` slots.
   template <int kTileKeys>
   HEEDFUL_DEVICE void make_next(core::WorkItem& item, const Call& call, int32_t key_grid, bool writes) {
     const auto chain = static_cast<int32_t>(blockIdx.y);

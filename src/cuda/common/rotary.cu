@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kTokenThreads, 4)
   };
   const HeadMove heads{problem.x, problem.out, problem.heads, problem.dim, rotary, true, parameters.vectorized};
   move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Slice slice) {
-    heads.run(token, slice, [&](auto& piece, int32_t) {
-      if (core::check_position(rotary, token.sequence, token.position)) piece.divide(core::kNaN);
+    heads.run(token, slice, [&](auto& channels, int32_t) {
+      if (core::check_position(rotary, token.sequence, token.position)) channels.divide(core::kNaN);
       return true;
     });
   });

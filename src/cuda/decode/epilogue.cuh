@@ -95,7 +95,7 @@ class Epilogue {
     }
     float largest = 0.0F;
 #pragma unroll
-    for (const float value : vec.acc) largest = fmaxf(largest, fabsf(value));
+    for (const float value : vec.acc) largest = fmaxf(largest, gpu::finite_magnitude(value));
 #pragma unroll
     for (int distance = 1; distance < kPieceLanes; distance *= 2) {
       largest = fmaxf(largest, __shfl_xor_sync(arch::kAllLanes, largest, distance));

@@ -200,7 +200,7 @@ class SoftmaxWarp {
     float largest = 0.0F;
     each_acc_vec(1.0F / kProbFactor<kType>, [&](int, const float (&acc)[kVecColumns]) {
 #pragma unroll
-      for (const float value : acc) largest = fmaxf(largest, fabsf(value));
+      for (const float value : acc) largest = fmaxf(largest, gpu::finite_magnitude(value));
     });
     const float scale = gpu::partial_scale(largest);
     std::byte* const target = gpu::partial_row(call_, item, row);

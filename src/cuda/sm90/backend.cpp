@@ -4,7 +4,6 @@
 #include "cuda/decode/launch.hpp"
 #include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
-#include "cuda/sm90/prefill/value_copy.hpp"
 #include "cuda/sm90/slim_mla/launch.hpp"
 
 namespace heedful::sm90 {
@@ -30,7 +29,7 @@ class HopperBackend final : public gpu::GpuBackend {
     prefill::offer(problem, target, offers);
   }
 
-  size_t scratch_bytes(const core::Problem& problem) const override { return prefill::value_copy_bytes(problem); }
+  size_t scratch_bytes(const core::Problem& problem) const override { return prefill::scratch_bytes(problem); }
 };
 
 }  // namespace

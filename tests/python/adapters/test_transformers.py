@@ -236,7 +236,8 @@ def test_cross_attention_with_no_mask_sees_every_key(backend, calls):
 
     def run(model):
         model.model.layers[1].cross_attn_attn_gate.fill_(1)  # it starts closed
-        return model(**inputs, cross_attention_states=backend.random().normal(2, 30, 64, dtype=model.dtype)).logits
+        states = backend.random().normal(2, 30, 64, dtype=model.dtype)
+        return model(**inputs, cross_attention_states=states).logits.to(model.dtype)  # Mllama widens them
 
     assert_as_eager(backend, dtype, "mllama", settings, run)
     assert [call.get("causal", False) for call in calls] == [True, False]

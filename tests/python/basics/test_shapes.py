@@ -119,6 +119,6 @@ def test_many_short_sequences_for_each_cta(backend, options, lengths):
 )
 def test_hopper_drops_a_consumer_that_would_idle(length, options, tile):
     backend = Backend("sm90")
-    call = backend.prepare(Case([(length, length)] * 2, heads=backend.sms, dim=64, **options))
+    call = backend.prepare(Case([(length, length)] * 12, heads=backend.sms, dim=64, **options))
     assert f"tile {tile}" in call.kernel
     call.check()

@@ -59,7 +59,8 @@ def test_an_update_takes_the_next_steps_shapes_and_arrays(backend, qkv):
 
 def test_an_update_does_not_grow_a_plan(backend):
     def shapes(batch):
-        return dict.fromkeys("qkv", Placeholder((batch, 1, 2, 64), backend.half, ints(backend, [0])))
+        lengths = ints(backend, [1] * batch)
+        return dict.fromkeys("qkv", Placeholder((batch, 1, 2, 64), backend.half, lengths)) | {"seqlens_k": lengths}
 
     plan = heedful.plan(**shapes(1))
     with pytest.raises(ValueError, match=r"^plan: got \d+ bytes"):

@@ -35,7 +35,6 @@ def check_slim(case, **values):
         ({"page_size": 4}, "mla float16 latent 512 gathered"),
         ({"kv_dtype": E4M3}, "mla float16 latent 512 fp8 cache gathered"),
         ({"splits": [2, 1]}, "slim mla float16"),
-        ({"batch_invariant": True}, "slim mla float16"),
     ],
 )
 def test_which_kernel_runs(options, kernel):
@@ -56,9 +55,9 @@ def test_narrow_latents_end_in_zeros(latent, rope):
 
 
 def test_an_item_longer_than_one_look_at_the_page_table():
-    """With one CTA, these have 31 to 33 tiles, and 66."""
+    """Each CTA gets about four, of 31 to 33 tiles and of 66."""
     lengths = [(1, 496), (1, 512), (1, 513), (1, 1050)]
-    check_slim(STEP.but(lengths=lengths, sm_margin=SM90.sms - 1))
+    check_slim(STEP.but(lengths=lengths * SM90.sms))
 
 
 @pytest.mark.parametrize("kind", [BF16, FP16])

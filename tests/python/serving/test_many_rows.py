@@ -82,7 +82,7 @@ def test_a_bad_page_poisons_only_its_sequence(backend, len_q):
 
 
 def test_layers_share_a_plan_whatever_their_kernels(gpu_backend):
-    case = STEP.but(lengths=[(1, 400)] * 2, appended=[1, 1], rotary=RotaryCase())
+    case = STEP.but(lengths=[(1, 400)] * 2, appended=[1, 1])
     planned, call = gpu_backend.prepare(case), gpu_backend.prepare(case.but(rotary=RotaryCase(keys="all"), softcap=3.0))
     assert planned.kernel != call.kernel
     call.plan = planned.invoke(heedful.plan)

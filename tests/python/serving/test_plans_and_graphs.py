@@ -55,7 +55,7 @@ def test_a_plan_for_other_pages_is_right(backend, page_sizes):
     call.check()
 
 
-@pytest.mark.parametrize("other", [{"softcap": 5.0}, {"bias": "hk"}, {"out_dtype": torch.float32}], ids=",".join)
+@pytest.mark.parametrize("other", [{"softcap": 5.0}, {"alibi_slopes": "h"}, {"out_dtype": torch.float32}], ids=",".join)
 def test_a_layer_with_other_tiles_than_its_plan_is_right(backend, other):
     planned, call = (backend.prepare(STEP.but(dim=64, **options)) for options in ({}, other))
     call.plan = planned.invoke(heedful.plan)

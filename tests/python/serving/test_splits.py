@@ -75,3 +75,17 @@ def test_too_small_a_workspace_is_an_error_that_states_the_need(gpu_backend):
     with pytest.raises(ValueError, match=rf"workspace.*\b{len(call.workspace)}\b"):
         call.invoke(heedful.attention, out=call.out, workspace=call.workspace[:-16])
     call.complain(call.memory.stray_writes())
+
+
+@pytest.mark.parametrize(("len_q", "heads"), [(1, 4), (16, 4), (200, 1)])
+def test_an_infinite_value_leaves_the_other_channels_of_a_split_alone(backend, len_q, heads):
+    q, k, v = (
+        backend.random(seed).normal(1, tokens, count, 64, dtype=backend.half)
+        for seed, (tokens, count) in enumerate([(len_q, heads), (900, 1), (900, 1)])
+    )
+    clean = heedful.attention(q, k, v, splits=3, backend=backend.name)
+    v[0, 450, 0, 9] = torch.inf
+    out = heedful.attention(q, k, v, splits=3, backend=backend.name)
+    others = torch.arange(64) != 9
+    assert not out[..., 9].isfinite().any()
+    torch.testing.assert_close(out[..., others], clean[..., others], atol=4e-3, rtol=0)

@@ -1,5 +1,6 @@
 #include "cuda/sm90/prefill/launch.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/score_options.hpp"
@@ -128,6 +129,16 @@ std::string name_of(const Config& config) {
                       config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
                       config.consumers * kMTileRows, "x", config.tile_keys, config.converts_keys() ? " fp8 cache" : "",
                       config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
+}
+
+size_t scratch_bytes(const core::Problem& problem) {
+  const auto reads_copy = [&](const Instance& instance) {
+    return instance.config.inputs == Inputs::kE4M3Keys && fits(instance.config, problem.shape);
+  };
+  const size_t bytes = value_copy_bytes(problem);
+  return bytes != 0 && !core::needs_general_kernel(problem) && std::ranges::any_of(instances_for(problem), reads_copy)
+             ? bytes
+             : 0;
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
