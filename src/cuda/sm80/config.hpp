@@ -43,7 +43,7 @@ constexpr auto configs(core::DType type) {
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
       //                  fp8    dim  M  keys general held (M: m_tiles)
-      {kGeneration, type, false,  48, 2, 128, false},
+      {kGeneration, type, false,  48, 2,  96, false},
       {kGeneration, type, false,  64, 2,  96, false},
       {kGeneration, type, false,  64, 2,  64, false},
       {kGeneration, type, false,  64, 1, 128, false,  64},

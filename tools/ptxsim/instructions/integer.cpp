@@ -134,6 +134,14 @@ Action count_bits(Decoder& decoder) {
   return lanewise<uint32_t, uint32_t>(decoder, [](uint32_t bits) { return kCount(bits); });
 }
 
+Action reverse_bits(Decoder& decoder) {
+  return lanewise<uint32_t, uint32_t>(decoder, [](uint32_t bits) {
+    uint32_t reversed = 0;
+    for (int bit = 0; bit < 32; ++bit) reversed = (reversed << 1U) | ((bits >> bit) & 1U);
+    return reversed;
+  });
+}
+
 }  // namespace
 
 Forms integer_forms() {
@@ -162,6 +170,8 @@ Forms integer_forms() {
       {"bfe.u32", extract_field<uint32_t>},
       {"bfe.u64", extract_field<uint64_t>},
       {"popc.b32", count_bits<[](uint32_t bits) { return std::popcount(bits); }>},
+      {"bfind.shiftamt.u32", count_bits<[](uint32_t bits) { return bits == 0 ? -1 : std::countl_zero(bits); }>},
+      {"brev.b32", reverse_bits},
       {"clz.b32", count_bits<[](uint32_t bits) { return std::countl_zero(bits); }>},
   };
 }

@@ -72,7 +72,12 @@ class PvWarpgroup {
                                                              ((skipped_phases_ >> tile_.stage.index()) & 1U));
     rescale_acc();
     gemm_pv();
-    release(shared_.empty[tile_.stage.index()][pv_group_], parameters_.cluster);
+    arch::Barrier& empty = shared_.empty[tile_.stage.index()][pv_group_];
+    if constexpr (kConfig.fp8_cache) {  // it never multicasts, and has no register for the lane
+      if (arch::elect_one()) empty.arrive();
+    } else {
+      release(empty, parameters_.cluster);
+    }
     tile_.advance();
   }
 
@@ -87,8 +92,8 @@ class PvWarpgroup {
     fp8_ = fp8_.moved(kTileKeys / kKeys);
     const auto& from = shared_.fp8.at[fp8.stage()];
     StageBarriers& barriers = shared_.fp8_barriers[fp8.barrier.index()];
-    // Without per_lane, every chunk's offset would take a register.
-    const auto row = static_cast<int>(arch::per_lane(arch::lane()));
+    // The shuffle hides that this is the lane, or it and every chunk's offset would take a register each.
+    const auto row = static_cast<int>(__shfl_sync(arch::kAllLanes, threadIdx.x, threadIdx.x) % arch::kWarpThreads);
     const int converted_row = (warp / kStageWarps * kKeys) + row;
     const int row_thread = warp % kStageWarps;
     barriers.full.wait(fp8.barrier.phase());
