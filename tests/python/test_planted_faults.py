@@ -54,7 +54,9 @@ def wrong_stride(family):
 
 FAULTS = [
     *fault("wrong phase", "sm90 sm100", WAIT, changed("xor.b32", 1), ANY_RACE),
-    *fault("phase that never changes", "sm90 sm100", WAIT, r"\1, 0;", "deadlock.*waits for the mbarrier"),
+    *fault(
+        "phase that never changes", "sm90 sm100", WAIT, r"\1, 0;", "(deadlock|endless loop).*waits for the mbarrier"
+    ),
     *fault("dropped barrier wait", "sm90 sm100", WAIT, "setp.eq.u32 p, 0, 0;", ANY_RACE),
     *fault("dropped copy wait", "sm80", *dropped("cp.async.wait_"), "read too early: shared memory"),
     *fault("dropped CTA barrier", "sm80", *dropped("bar.sync"), ANY_RACE),

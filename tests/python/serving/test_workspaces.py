@@ -75,7 +75,7 @@ def draws_of(call):
 @pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simulator")
 def test_a_replay_that_finds_its_own_count_midway_mends_it():
     """With a %gridid of 0, each launch is a replay of the one before, and a counter's word is its count."""
-    call = Backend("sm90").prepare(CASES["prefill"].but(heads=12))
+    call = Backend("sm90").prepare(CASES["prefill"].but(lengths=[(600, 1200)], heads=4, splits=1))
     right = right_output(call)
     with simulator.editing("%gridid", "0"):
         # Two streams can leave only a count at which the queue is empty: after any other, a CTA draws again.

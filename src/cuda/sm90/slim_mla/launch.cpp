@@ -35,7 +35,7 @@ void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers&
                 .dim = kLatent + kRopeChannels,
                 .dim_v = kLatent,
                 .tiles_in_flight = kTilesInFlight,
-                .efficiency = 0.25F * target.machine.mma_sync_share,
+                .efficiency = 0.31F * target.machine.mma_sync_share,
                 .item_time = 2,
                 .start_time = 0},
                {.launch = launch, .instance = &instance, .name = instance.name});
