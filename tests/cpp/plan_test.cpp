@@ -62,7 +62,7 @@ TEST(Plan, NamesTheOptionThatDiffers) {
       {"sm_margin was 0, and here is 8", [](Step& s) { s.scheduling.sm_margin = 8; }},
       {"leftpad_k was not set", [](Step& s) { s.batching.leftpad_k = s.integers({0, 0}); }},
       {"max_seqlen_k (by default from the shapes) was 16", [](Step& s) { s.batching.max_seqlen_k = {1, 12}; }},
-      {"tokens to append was 3, and here is 0", [](Step& s) { s.args.append = nullptr; }},
+      {"tokens to append was 3, and here is none", [](Step& s) { s.args.append = nullptr; }},
       {"heads was 4, and here is 2",
        [](Step& s) { s.args.q.shape[2] = s.args.out.shape[2] = s.args.lse.shape[2] = 2; }},
   };

@@ -146,6 +146,12 @@ class Drawing {
     tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(lower, upper); });
   }
 
+  // They count down from some start, around 0 .. `count` - 1.
+  void distinct_integers(heedful_tensor& to, const Sizes& shape, int64_t count) {
+    int64_t next = count + dice_.between(0, count - 1);
+    tensor(to, HEEDFUL_INT32, shape, true).contents = several(count, [&] { return next-- % count; });
+  }
+
   // Returns the backing of its exponents.
   Backing& packed(Operand operand, int64_t heads, int64_t length, int64_t capacity) {
     heedful_packed& to = call_.packed[operand];
@@ -189,16 +195,20 @@ class Drawing {
     heedful_batching& batching = call_.batching;
     const bool varlen = !mla_ && dice_.one_in(4);
     const int64_t rows = !varlen && dice_.one_in(3) ? batch_ + 1 : batch_;
-    if (rows != batch_) integers(batching.cache_rows, {batch_}, 0, batch_);
+    // Sequences may share rows and pages, unless they append to them.
+    const auto indices = [&](heedful_tensor& to, const Sizes& shape, int64_t count) {
+      appends ? distinct_integers(to, shape, count) : integers(to, shape, 0, count - 1);
+    };
+    if (rows != batch_) indices(batching.cache_rows, {batch_}, rows);
     Sizes stored = varlen ? tokens(slots_, batching.cu_seqlens_k, true) : Sizes{rows, slots_};
     cache_tokens_ = stored;
     if (!varlen && dice_.one_in(2)) {
       const auto page_size = dice_.among<int64_t>({1, 3, 16, 50});
       const int64_t columns = (slots_ + page_size - 1) / page_size;
       slots_ = columns * page_size;
-      stored = {columns + 1, page_size};
+      stored = {((appends ? rows : 1) * columns) + 1, page_size};
       cache_tokens_ = {rows, slots_};
-      integers(batching.page_table, {rows, columns}, 0, columns);
+      indices(batching.page_table, {rows, columns}, stored[0]);
     }
     keys_and_values(call_.args.k, call_.args.v, stored, cache_type_);
 
