@@ -61,7 +61,8 @@ enum {
   HEEDFUL_FLOAT8_E4M3 = 4,
   HEEDFUL_FLOAT8_E5M2 = 5,
   HEEDFUL_INT32 = 6,
-  HEEDFUL_BOOL = 7 /* one byte */
+  HEEDFUL_BOOL = 7, /* one byte */
+  HEEDFUL_INT64 = 8 /* for `slots` alone */
 };
 
 enum { HEEDFUL_DEVICE_CPU = 0, HEEDFUL_DEVICE_CUDA = 1 };
@@ -355,7 +356,7 @@ typedef struct heedful_append_kv_args {
   heedful_tensor k_cache;
   heedful_tensor v_cache;
   const heedful_append* append;
-  /* Either `slots`: int32, one per new token, counting through the cache's first two axes; -1 skips the token. */
+  /* Either `slots`: int32 or int64, one per new token, counting through the cache's first two axes; -1 skips it. */
   heedful_tensor slots;
   /* Or `batching`: seqlens_k, with cu_seqlens_k, cache_rows or page_table as in heedful_attention. */
   const heedful_batching* batching;

@@ -171,14 +171,14 @@ void Call::require(Argument array, Role role, heedful_tensor& slot, std::string_
 void Call::record_array(Argument array, Role role, heedful_tensor& slot, std::string_view types) {
   const Framework& framework = framework_of(array, kArrays);
   const ArrayView view = framework.view(array);
-  if (view.tensor.dtype == kInt64 || view.tensor.dtype == kOtherType) raise_wrong_dtype(array, types);
+  if (view.tensor.dtype == HEEDFUL_INT64 || view.tensor.dtype == kOtherType) raise_wrong_dtype(array, types);
   record_callers(array, role, framework, view, slot);
 }
 
-void Call::read_indices(Argument indices, heedful_tensor& slot) {
+void Call::read_indices(Argument indices, heedful_tensor& slot, Int64 int64) {
   const Framework* found = Framework::of(indices.value);
   const ArrayView view = found == nullptr ? ArrayView() : found->view(indices);
-  const bool wide = view.tensor.dtype == kInt64;
+  const bool wide = view.tensor.dtype == HEEDFUL_INT64;
   const bool has_index_type = wide || view.tensor.dtype == HEEDFUL_INT32;
   // An array with no axes is one integer. It stays where it is only if reading it would wait for the GPU.
   const bool stays =
@@ -190,16 +190,16 @@ void Call::read_indices(Argument indices, heedful_tensor& slot) {
   }
   const Framework& framework = framework_of(indices, kArrays);
   if (!has_index_type) raise_wrong_dtype(indices, "int32 or int64");
-  if (wide) {
+  if (wide && int64 == Int64::kConverted) {
     record_own(indices.name, call_method(framework.adapter(), "to_int32", "(O)", indices.value), framework, slot);
   } else {
     record_callers(indices, Role::kInput, framework, view, slot);
   }
 }
 
-bool Call::add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape) {
+bool Call::add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape, Int64 int64) {
   if (!given(indices.value)) return false;
-  read_indices(indices, slot);
+  read_indices(indices, slot, int64);
   if (slot.rank > 0) return false;
   slot.rank = static_cast<int32_t>(shape.size());
   std::ranges::copy(shape, slot.shape);

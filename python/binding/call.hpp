@@ -37,8 +37,10 @@ class Call {
     if (given(array.value)) require(array, role, slot, types);
   }
   void require(Argument array, Role role, heedful_tensor& slot, std::string_view types = kFloatTypes);
+  enum class Int64 : uint8_t { kConverted, kReadInPlace };
   // Also takes int64, lists, and one integer, which fills an array of `shape`. Returns whether it was one integer.
-  bool add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {});
+  bool add_indices(Argument indices, heedful_tensor& slot, std::span<const int64_t> shape = {},
+                   Int64 int64 = Int64::kConverted);
   void add_factor(Argument factor, heedful_factor& slot);
   // Takes a number, or an array of one element, which is read at once.
   heedful_optional_real read_real(Argument number);
@@ -124,7 +126,7 @@ class Call {
   void record_heads_first(Argument array, Role role, heedful_tensor& slot, std::string_view types);
   void record_placeholder(Argument placeholder, PyObject* like, heedful_tensor& slot);
   void record_own(const char* name, Object array, const Framework& framework, heedful_tensor& slot);
-  void read_indices(Argument indices, heedful_tensor& slot);
+  void read_indices(Argument indices, heedful_tensor& slot, Int64 int64);
   void note_gradients(const Framework& framework, PyObject* array);
   void tell_autograd(const char* function) const;
   void warn_of_copy(const char* name, const char* reason);

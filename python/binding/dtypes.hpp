@@ -11,9 +11,8 @@
 
 namespace heedful::python {
 
-// Arrays have these too; they never reach the C ABI.
-inline constexpr heedful_dtype kInt64 = -1;
-inline constexpr heedful_dtype kOtherType = -2;
+// It stands for any type that the C ABI lacks.
+inline constexpr heedful_dtype kOtherType = -1;
 
 inline constexpr std::string_view kFloatTypes = "float32, float16, bfloat16, float8_e4m3fn or float8_e5m2";
 
@@ -28,18 +27,14 @@ constexpr ElementType element_type(core::DType type, DLDataTypeCode code) {
   return {.dtype = static_cast<heedful_dtype>(type),
           .name = core::name_of(type),
           .dlpack_code = static_cast<uint8_t>(code),
-          .bytes = static_cast<uint8_t>(core::element_bytes(type))};
+          .bytes = static_cast<uint8_t>(core::any_element_bytes(type))};
 }
 
 inline constexpr std::array kElementTypes = {
-    element_type(core::DType::kBFloat16, kDLBfloat),
-    element_type(core::DType::kFloat16, kDLFloat),
-    element_type(core::DType::kFloat32, kDLFloat),
-    element_type(core::DType::kInt32, kDLInt),
-    element_type(core::DType::kE4M3, kDLFloat8_e4m3fn),
-    element_type(core::DType::kE5M2, kDLFloat8_e5m2),
-    element_type(core::DType::kBool, kDLBool),
-    ElementType{.dtype = kInt64, .name = "int64", .dlpack_code = kDLInt, .bytes = 8},
+    element_type(core::DType::kBFloat16, kDLBfloat),    element_type(core::DType::kFloat16, kDLFloat),
+    element_type(core::DType::kFloat32, kDLFloat),      element_type(core::DType::kInt32, kDLInt),
+    element_type(core::DType::kE4M3, kDLFloat8_e4m3fn), element_type(core::DType::kE5M2, kDLFloat8_e5m2),
+    element_type(core::DType::kBool, kDLBool),          element_type(core::DType::kInt64, kDLInt),
 };
 
 inline heedful_dtype dtype_from(DLDataType type) {
@@ -58,6 +53,6 @@ inline heedful_dtype dtype_from(std::string_view name) {
 
 // These two take a type of the C ABI.
 inline const char* name_of(heedful_dtype dtype) { return core::name_of(static_cast<core::DType>(dtype)); }
-inline int element_bytes(heedful_dtype dtype) { return core::element_bytes(static_cast<core::DType>(dtype)); }
+inline int element_bytes(heedful_dtype dtype) { return core::any_element_bytes(static_cast<core::DType>(dtype)); }
 
 }  // namespace heedful::python

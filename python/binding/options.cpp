@@ -15,7 +15,7 @@ heedful_dtype to_dtype(Argument argument) {
   PyObject* name = PyObject_CallFunctionObjArgs(name_of_type, argument.value, nullptr);
   if (name == nullptr) raise_wrong_type(argument, "a dtype or its name");
   const heedful_dtype dtype = dtype_from(text_of(Object::adopt(name).get()));
-  if (dtype == kOtherType || dtype == kInt64) {
+  if (dtype == kOtherType || dtype == HEEDFUL_INT64) {
     raise(PyExc_TypeError, argument.name, ": got ", repr(argument.value), "; expected ", kFloatTypes);
   }
   return dtype;

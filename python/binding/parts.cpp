@@ -24,7 +24,7 @@ Object append_kv(Arguments<kAppendKv> in) {
   const std::span<const int64_t> tokens = shape_of(append.k, 2);
   // Tokens must not share a slot, so a plain int names the slot of a single token.
   constexpr std::array<int64_t, HEEDFUL_MAX_RANK> kOnes = {1, 1, 1, 1, 1};
-  call.add_indices(in["slots"], args.slots, std::span(kOnes).first(tokens.size()));
+  call.add_indices(in["slots"], args.slots, std::span(kOnes).first(tokens.size()), Call::Int64::kReadInPlace);
 
   auto batching = versioned<heedful_batching>();
   auto scales = versioned<heedful_scales>();

@@ -23,8 +23,8 @@ void forbid_query_options(const heedful_batching& batching, const heedful_scales
          R"(append_kv rotates the new keys; use "new", or leave it unset)");
 }
 
-core::Matrix<int32_t> read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new,
-                                 const heedful_append& append, const heedful_batching& batching) {
+core::IndexMatrix read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new,
+                             const heedful_append& append, const heedful_batching& batching) {
   constexpr const char* kReplaced = "has no use with slots, which place every token; give one or the other";
   forbid(is_given(batching.seqlens_k), "seqlens_k", kReplaced);
   forbid(is_given(batching.cu_seqlens_k), "cu_seqlens_k", kReplaced);
@@ -32,9 +32,9 @@ core::Matrix<int32_t> read_slots(const CallMemory& memory, const heedful_tensor&
   forbid(is_given(batching.cache_rows), "cache_rows", kReplaced);
   forbid(is_given(batching.page_table), "page_table", kReplaced);
   forbid(is_given(append.cu_seqlens_new), "cu_seqlens_new", kReplaced);
-  const TensorArgument argument = memory.input("slots", slots, {core::DType::kInt32});
+  const TensorArgument argument = memory.input("slots", slots, {core::DType::kInt32, core::DType::kInt64});
   argument.require_shape(k_new.token_shape(), "one for each new token");
-  return argument.matrix<int32_t>();
+  return argument.index_matrix();
 }
 
 core::Rotary read_rotary(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& k_new,

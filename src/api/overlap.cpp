@@ -15,7 +15,7 @@ class BoundedSums {
  public:
   // The offsets of a tensor's bytes from its lowest.
   void add_offsets(const TensorArgument& tensor) {
-    const int64_t element = core::element_bytes(tensor.dtype());
+    const int64_t element = core::any_element_bytes(tensor.dtype());
     for (int axis = -tensor.rank(); axis < 0; ++axis) {
       add_term(std::abs(tensor.stride(axis)) * element, tensor.size(axis) - 1);
     }

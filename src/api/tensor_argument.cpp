@@ -36,7 +36,7 @@ TensorArgument::TensorArgument(Name name, const heedful_tensor& tensor, HeadAxis
 
 void TensorArgument::check_description() const {
   if (!is_given(*tensor_)) refuse(HEEDFUL_INVALID_ARGUMENT, "is absent; this call needs it");
-  if (tensor_->dtype < HEEDFUL_FLOAT32 || tensor_->dtype > HEEDFUL_BOOL) {
+  if (tensor_->dtype < HEEDFUL_FLOAT32 || tensor_->dtype > HEEDFUL_INT64) {
     refuse(HEEDFUL_INVALID_TYPE, "got dtype ", tensor_->dtype, "; expected one of the heedful_dtype constants");
   }
   if (rank() < 0 || rank() > HEEDFUL_MAX_RANK) {
@@ -45,7 +45,7 @@ void TensorArgument::check_description() const {
 }
 
 void TensorArgument::measure() {
-  const int64_t element = core::element_bytes(dtype());
+  const int64_t element = core::any_element_bytes(dtype());
   const auto address = reinterpret_cast<uintptr_t>(data());
   if ((address & (element - 1)) != 0) {
     refuse(HEEDFUL_INVALID_LAYOUT, "got the address ", data(), "; ", core::name_of(dtype()), " needs a multiple of ",

@@ -130,6 +130,9 @@ class TensorArgument {
     return {contents(), stride(-4), stride(-3), stride(-2), stride(-1), dtype()};
   }
   core::FloatMatrix float_matrix() const { return {contents(), stride(-2), stride(-1), dtype()}; }
+  core::IndexMatrix index_matrix() const {
+    return {contents(), stride(-2), stride(-1), dtype() == core::DType::kInt64};
+  }
   template <class T>
   core::Vector<T> vector() const {
     return {static_cast<const T*>(contents()), stride(-1)};

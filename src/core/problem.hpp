@@ -147,8 +147,8 @@ struct AppendProblem {
   HeadTensor v;
   HeadTensor k_new;
   HeadTensor v_new;
-  Batching batching;      // unused with `slots`
-  Matrix<int32_t> slots;  // [outer, token] of the new keys; scales then count `outer` as the sequence
+  Batching batching;  // unused with `slots`
+  IndexMatrix slots;  // [outer, token] of the new keys; scales then count `outer` as the sequence
   Factor k_scale;
   Factor v_scale;
   Rotary rotary;

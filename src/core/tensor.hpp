@@ -20,16 +20,20 @@ enum class DType : uint8_t {
   kE5M2 = HEEDFUL_FLOAT8_E5M2,
   kInt32 = HEEDFUL_INT32,
   kBool = HEEDFUL_BOOL,
+  kInt64 = HEEDFUL_INT64,
 };
 
 HEEDFUL_RULE constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
 constexpr DType usual_output(DType queries) { return is_fp8(queries) ? DType::kBFloat16 : queries; }
 HEEDFUL_RULE constexpr bool is_16_bit(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
 
+// Kernels ask this at run time of heads and scores, so it spends no branch on int64.
 HEEDFUL_RULE constexpr int element_bytes(DType type) {
   if (type == DType::kFloat32 || type == DType::kInt32) return 4;
   return is_16_bit(type) ? 2 : 1;
 }
+
+constexpr int any_element_bytes(DType type) { return type == DType::kInt64 ? 8 : element_bytes(type); }
 
 constexpr const char* name_of(DType type) {
   switch (type) {
@@ -40,6 +44,7 @@ constexpr const char* name_of(DType type) {
     case DType::kE5M2: return "float8_e5m2";
     case DType::kInt32: return "int32";
     case DType::kBool: return "bool";
+    case DType::kInt64: return "int64";
     case DType::kAbsent: break;
   }
   return "none";
@@ -116,6 +121,22 @@ struct FloatMatrix {
   HEEDFUL_RULE explicit operator bool() const { return dtype != DType::kAbsent; }
   HEEDFUL_RULE int64_t offset(int64_t row, int64_t column) const {
     return (row * row_stride) + (column * column_stride);
+  }
+};
+
+// Indices of int32 or int64. One that int32 cannot hold saturates, and so stays out of range.
+struct IndexMatrix {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+  bool is_int64 = false;
+
+  HEEDFUL_RULE explicit operator bool() const { return data != nullptr; }
+  HEEDFUL_RULE int32_t at(int64_t row, int64_t column) const {
+    const int64_t offset = (row * row_stride) + (column * column_stride);
+    if (!is_int64) return static_cast<const int32_t*>(data)[offset];
+    const int64_t index = static_cast<const int64_t*>(data)[offset];
+    return static_cast<int32_t>(max<int64_t>(min<int64_t>(index, INT32_MAX), INT32_MIN));
   }
 };
 

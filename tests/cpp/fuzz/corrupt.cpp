@@ -28,7 +28,7 @@ void corrupt_tensor(Call& call, Dice& dice) {
   heedful_tensor& tensor = *backing.tensor;
   const int64_t axis = dice.between(0, tensor.rank > 0 && tensor.rank <= HEEDFUL_MAX_RANK ? tensor.rank - 1 : 0);
   switch (dice.between(0, 11)) {
-    case 0: tensor.dtype = static_cast<heedful_dtype>(dice.between(-1, 8)); break;
+    case 0: tensor.dtype = static_cast<heedful_dtype>(dice.between(-1, 9)); break;
     case 1: corrupt_number(dice, tensor.rank); break;
     case 2: tensor.device.kind = dice.among({-1, 2}); break;
     case 3: backing.misaligned = true; break;

@@ -54,6 +54,7 @@ class Drawing {
       new_tokens_ = {batch_, dice_.between(0, 5)};
       keys_and_values(call_.append.k, call_.append.v, new_tokens_, type_);
       integers(call_.slots, new_tokens_, -1, (2 * slots_) + 1);
+      if (dice_.one_in(2)) call_.slots.dtype = HEEDFUL_INT64;
     }
     cache_scales();
     if (dim_ == 1 || dice_.one_in(2)) return;

@@ -43,11 +43,17 @@ bool is_integer(heedful_dtype dtype) { return dtype == HEEDFUL_INT32 || dtype ==
 }  // namespace
 
 int64_t element_bytes(heedful_dtype dtype) {
+  if (dtype == HEEDFUL_INT64) return 8;
   if (dtype == HEEDFUL_FLOAT32 || dtype == HEEDFUL_INT32) return 4;
   return dtype == HEEDFUL_FLOAT16 || dtype == HEEDFUL_BFLOAT16 ? 2 : 1;
 }
 
 double decode(heedful_dtype dtype, const std::byte* from) {
+  if (dtype == HEEDFUL_INT64) {
+    int64_t index = 0;
+    std::memcpy(&index, from, sizeof index);
+    return static_cast<double>(index);
+  }
   uint32_t code = 0;
   std::memcpy(&code, from, element_bytes(dtype));
   if (is_integer(dtype)) return static_cast<int32_t>(code);
@@ -61,12 +67,17 @@ double decode(heedful_dtype dtype, const std::byte* from) {
 }
 
 void encode(heedful_dtype dtype, double value, std::byte* to) {
+  if (dtype == HEEDFUL_INT64) {
+    const auto index = static_cast<int64_t>(value);
+    std::memcpy(to, &index, sizeof index);
+    return;
+  }
   const uint32_t code = is_integer(dtype) ? static_cast<int32_t>(value) : float_code(dtype, value);
   std::memcpy(to, &code, element_bytes(dtype));
 }
 
 double rounded(heedful_dtype dtype, double value) {
-  std::array<std::byte, 4> stored{};
+  std::array<std::byte, 8> stored{};
   encode(dtype, value, stored.data());
   return decode(dtype, stored.data());
 }

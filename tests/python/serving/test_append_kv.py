@@ -1,6 +1,7 @@
 """The append on its own, by lengths or by a list of slots."""
 
 import pytest
+import torch
 
 import heedful
 from harness import E4M3, E5M2, Case, RotaryCase
@@ -45,9 +46,10 @@ def test_by_slots(backend, case, conversion):
     call.verify_append()
 
 
-def test_a_slot_of_minus_one_skips_its_token(backend):
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["int32", "int64"])
+def test_a_slot_of_minus_one_skips_its_token(backend, index_type):
     call = backend.prepare(VARLEN.but(k_form="paged"))
-    slots = slots_of(call)
+    slots = slots_of(call).to(index_type)
     slots[0] = -1
     append_kv(call, slots=slots)
     assert (bits(call.k)[call.appended_places][0] == POISON).all()
@@ -69,6 +71,14 @@ def test_a_slot_out_of_range(backend, slot):
     slots[0] = slot
     backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {slot}")
     call.verify_append(poisoned=0) if backend.is_gpu else call.complain(call.memory.stray_writes())
+
+
+@pytest.mark.parametrize(("slot", "shown"), [(2**32, 2**31 - 1), (-(2**32) - 1, -(2**31))])
+def test_an_int64_slot_does_not_wrap_around(backend, slot, shown):
+    call = backend.prepare(VARLEN)
+    slots = slots_of(call).long()
+    slots[0] = slot
+    backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {shown}")
 
 
 def test_a_full_cache(backend):
