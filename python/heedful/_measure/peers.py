@@ -1,6 +1,7 @@
 """Other attention libraries. Each turns the copies of a case into calls, or raises UnavailableError with the reason."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,13 +22,21 @@ class Peer(NamedTuple):
 
     def why_missing(self) -> str | None:
         try:
-            importlib.import_module(self.module)
+            self._imported()
         except (ImportError, OSError, RuntimeError) as error:
             return str(error)
         return None
 
     def calls(self, copies: Sequence[Case]) -> list[Call]:
-        return self.prepare(importlib.import_module(self.module), copies)
+        return self.prepare(self._imported(), copies)
+
+    def _imported(self) -> Any:
+        """heedful's drop-ins may answer to a peer's name, and must not be timed under it."""
+        module = importlib.import_module(self.module)
+        functions = filter(inspect.isfunction, vars(module).values())
+        if any(str(function.__module__).startswith("heedful.compat.") for function in functions):
+            raise ImportError(f"{self.module} is heedful's own drop-in here")
+        return module
 
 
 def _each(prepare: Callable[[Any, Case], Call]) -> Callable[[Any, Sequence[Case]], list[Call]]:
@@ -49,7 +58,7 @@ def _sdpa(torch: Any, case: Case) -> Call:
     require(workload.window_left is None, "no window through SDPA")
     require(not causal or len_q == len_k, "no causal mask aligned at the end through SDPA")
     q, k, v = (x.transpose(1, 2) for x in case.unpaged().tensors)
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend = torch._C._nn.scaled_dot_product_attention  # Its public name is heedful's after `replace_sdpa`.
     grouped = workload.heads != workload.kv_heads
     return lambda: attend(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
 

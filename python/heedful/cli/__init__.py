@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import heedful
 from heedful._measure.device import UnavailableError
-from heedful.cli import bench, check, info, run
+from heedful.cli import bench, check, flash_attn, info, run
 from heedful.cli.common import CANNOT_RUN, INTERRUPTED, UsageError
 
-COMMANDS = {"info": info, "check": check, "bench": bench, "run": run}
+COMMANDS = {"info": info, "check": check, "bench": bench, "run": run, "flash-attn": flash_attn}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -170,12 +170,15 @@ def rotary(
     one_key_each = q_offsets is k_offsets and q.shape[:-2] == k.shape[:-2]
     if starts is None and one_key_each and (advancing or (q_offsets is None and q.shape[1] == 1)):
         return Rotary(cos, sin, bool(interleaved))  # heedful's defaults, which cost no launches
-    positions_k = None if starts is None else _positions(starts, k, k_offsets, advancing=True)
-    positions_q = _positions(options["seqlens_k"] if starts is None else starts, q, q_offsets, advancing=advancing)
+    positions_k = None if starts is None else token_positions(starts, k, k_offsets, advancing=True)
+    positions_q = token_positions(options["seqlens_k"] if starts is None else starts, q, q_offsets, advancing=advancing)
     return Rotary(cos, sin, bool(interleaved), positions_q, positions_k)
 
 
-def _positions(starts: Any, tokens: torch.Tensor, offsets: torch.Tensor | None, *, advancing: bool) -> torch.Tensor:
+def token_positions(
+    starts: Any, tokens: torch.Tensor, offsets: torch.Tensor | None, *, advancing: bool
+) -> torch.Tensor:
+    """Each token's position, where `starts` has that of each sequence's first."""
     if not isinstance(starts, torch.Tensor):
         starts = tokens.new_full((batch_size(tokens, offsets),), starts, dtype=torch.int32)
     if offsets is None:

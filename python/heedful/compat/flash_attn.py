@@ -97,11 +97,8 @@ def flash_attn_varlen_func(
     """Attention on varlen `[tokens, heads, dim]`. With `block_table`, `k` and `v` are paged."""
     options = _flash.scoring(softmax_scale, causal, window_size, softcap)
     options.update(_flash.varlen_options(cu_seqlens_q, cu_seqlens_k, max_seqlen_q))
-    if block_table is not None:
-        options.update(page_table=block_table, seqlens_k=cu_seqlens_k.diff(), cu_seqlens_k=None)
-        if not _padding.is_needed(k):  # Padding makes a readable copy anyway.
-            k, v = readable(k, "k"), readable(v, "v")
-    return _attend(q, k, v, dropout_p, return_attn_probs, alibi_slopes=alibi_slopes, **options)
+    options["alibi_slopes"] = alibi_slopes
+    return attend_varlen(q, k, v, dropout_p, return_attn_probs, block_table, None, options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -181,6 +178,28 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     result = call_renaming(_cache_attention(k_cache), _CACHE_NAMES, q, k_cache, v_cache, **options)
     return _with_their_lse(*result) if return_softmax_lse else result
+
+
+def attend_varlen(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout_p: float,
+    return_attn_probs: bool,
+    block_table: torch.Tensor | None,
+    seqused_k: torch.Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    """What the public varlen function shares with the private one, which also has `seqused_k`."""
+    if block_table is not None:
+        lengths = options["cu_seqlens_k"].diff() if seqused_k is None else seqused_k
+        options.update(page_table=block_table, seqlens_k=lengths, cu_seqlens_k=None)
+    elif seqused_k is not None:
+        options["seqlens_k"] = seqused_k
+    # Padding makes a readable copy anyway.
+    if "seqlens_k" in options and (block_table is None or not _padding.is_needed(k)):
+        k, v = readable(k, "k"), readable(v, "v")
+    return _attend(q, k, v, dropout_p, return_attn_probs, **options)
 
 
 def _attend(

@@ -1,5 +1,6 @@
 """How the benchmark calls the GPU's peers. Stand-ins take the same arguments, and compute on the CPU."""
 
+import sys
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from heedful._measure.peers import PEERS
 from heedful._measure.reference import Reference, all_blocks, peer_bound
 from heedful._measure.torch_device import TorchDevice
 from heedful._measure.traffic import draw_traffic
+from heedful._measure.workload import load_workloads
 from heedful.compat import flash_attn_3, flash_mla
 
 
@@ -124,3 +126,21 @@ def test_a_peer_computes_the_families_that_it_takes(monkeypatch, name):
 def test_a_peer_that_needs_the_lengths_on_the_host_takes_no_pages(name):
     with pytest.raises(UnavailableError, match="no pages"):
         prepare(name, [small_case(draw_traffic(1)[0])])
+
+
+@pytest.mark.parametrize("name", ["fa3", "flashmla"])
+def test_a_drop_in_is_not_timed_under_a_peers_name(monkeypatch, name):
+    peer = next(peer for peer in PEERS if peer.name == name)
+    monkeypatch.setitem(sys.modules, peer.module, STAND_INS[peer.module])
+    assert "heedful's own drop-in" in peer.why_missing()
+    with pytest.raises(ImportError, match="heedful's own drop-in"):
+        peer.calls([])
+
+
+def test_pytorchs_sdpa_is_timed_even_if_heedful_has_replaced_it(request):
+    request.addfinalizer(heedful.restore_sdpa)
+    heedful.replace_sdpa()
+    (call,) = prepare("sdpa", [small_case(load_workloads("cpu")[0])])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    assert "aten::scaled_dot_product_attention" in {event.name for event in profile.events()}
