@@ -25,10 +25,12 @@ TINY = {
 }
 
 
-def save_tiny(name, folder):
+def save_tiny(name, folder, **changes):
     """Returns a random FP32 model whose weights BF16 holds exactly, and saves it in `folder`."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(TINY[name](), dtype=torch.float32, attn_implementation="eager")
+    config = TINY[name]()
+    config.update(changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     for weight_name, weight in model.named_parameters():
         if weight_name.endswith("sinks"):
             weight.data.uniform_(1, 4)
