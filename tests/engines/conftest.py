@@ -1,0 +1,1 @@
+"""pytest puts this folder on the path, so that each engine's tests can import `models`."""
