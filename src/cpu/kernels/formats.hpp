@@ -181,8 +181,8 @@ HEEDFUL_RULE Floats load_as_floats(const void* from) {
 
 template <int... Lane>
 HEEDFUL_RULE std::array<Floats, 2> two_from_float16(TwoHalfWords both, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return {from_float16(__builtin_shufflevector(both, both, Lane...)),
-          from_float16(__builtin_shufflevector(both, both, (kLanes + Lane)...))};
+  return {from_float16(some_lanes<HalfWords, Lane...>(both)),
+          from_float16(some_lanes<HalfWords, (kLanes + Lane)...>(both))};
 }
 
 // Two vectors of load_unscaled(), in the order that is cheapest to convert.

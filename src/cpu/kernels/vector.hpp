@@ -74,11 +74,30 @@ HEEDFUL_RULE Ints lane_numbers(std::integer_sequence<int, Lane...> /*lanes*/) {
 // first, first + 1, ...
 HEEDFUL_RULE Ints count_from(int32_t first) { return lane_numbers(LaneSequence{}) + first; }
 
+// The lanes of `b` are numbered after those of `a`. GCC has __builtin_shufflevector only from version 12.
+template <int... Lane>
+HEEDFUL_RULE Floats shuffle(Floats a, Floats b) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lane...});
+#endif
+}
+
+template <class Narrow, int... Lane, class Vector>
+HEEDFUL_RULE Narrow some_lanes(Vector x) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(x, x, Lane...);
+#else
+  return Narrow{x[Lane]...};
+#endif
+}
+
 // Seen as a matrix of two rows, `a` and `b` have each 2 x 2 square of `Distance`-lane pieces transposed.
 template <int Distance, int... Lane>
 HEEDFUL_RULE void exchange(Floats& a, Floats& b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  const Floats low = __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane)...);
-  b = __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane : Lane + Distance)...);
+  const Floats low = shuffle<((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane)...>(a, b);
+  b = shuffle<((Lane & Distance) != 0 ? kLanes + Lane : Lane + Distance)...>(a, b);
   a = low;
 }
 
@@ -108,15 +127,15 @@ HEEDFUL_RULE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int
     const int within_half = place % (Group / 2);
     return (place / (Group / 2) * kLanes) + (lane - place) + (within_half / Width * 2 * Width) + (within_half % Width);
   };
-  return __builtin_shufflevector(a, b, kEven(Lane)...) + __builtin_shufflevector(a, b, (kEven(Lane) + Width)...);
+  return shuffle<kEven(Lane)...>(a, b) + shuffle<(kEven(Lane) + Width)...>(a, b);
 }
 
 // Adds lanes that are `Distance` apart. The sums of `a` take the place of the lower of each, and those of `b` the
 // higher.
 template <int Distance, int... Lane>
 HEEDFUL_RULE Floats fold(Floats a, Floats b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane : Lane)...) +
-         __builtin_shufflevector(a, b, ((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane + Distance)...);
+  return shuffle<((Lane & Distance) != 0 ? kLanes + Lane : Lane)...>(a, b) +
+         shuffle<((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane + Distance)...>(a, b);
 }
 
 inline constexpr int kQuad = 4;  // floats that any instruction set shuffles cheaply
@@ -145,7 +164,7 @@ HEEDFUL_RULE Floats sum_across_quads(Floats* rows) {
 template <int Count, int Index = 0, class Use>
 HEEDFUL_RULE void each_quad(Floats x, Use use) {
   constexpr int kFirst = Index * kQuad;
-  use(Index, __builtin_shufflevector(x, x, kFirst, kFirst + 1, kFirst + 2, kFirst + 3));
+  use(Index, some_lanes<Quad, kFirst, kFirst + 1, kFirst + 2, kFirst + 3>(x));
   if constexpr (Index + 1 < Count) each_quad<Count, Index + 1>(x, use);
 }
 

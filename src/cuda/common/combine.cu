@@ -125,8 +125,9 @@ class SliceCombiner {
         float stored[kLaneChannels];
 #pragma unroll
         for (int vec = 0; vec < kLaneChunks; ++vec) {
-          __builtin_bit_cast(tile::StoredVec<core::DType::kFloat16, kVecChannels>, values[load][vec])
-              .read(stored + (vec * kVecChannels));
+          using Chunk = tile::StoredVec<core::DType::kFloat16, kVecChannels>;
+          static_assert(sizeof(Chunk) == sizeof(float4));  // nvcc 12 does not instantiate a type for the cast
+          __builtin_bit_cast(Chunk, values[load][vec]).read(stored + (vec * kVecChannels));
         }
         float acc[kLaneChannels];
 #pragma unroll
