@@ -393,12 +393,18 @@ HEEDFUL_API heedful_status heedful_merge_states(const heedful_merge_states_args*
 /* ---- Bad index data on a GPU ---- */
 
 /* A zeroed record in pinned host memory, for callers with no allocator at hand. Safe during graph capture.
- * The CPU reports faults at once, so its record is NULL. */
+ * Its memory belongs to the current CUDA context. The CPU reports faults at once, so its record is NULL. */
 HEEDFUL_API heedful_status heedful_error_record_create(heedful_device device, heedful_error_record** record);
 HEEDFUL_API heedful_status heedful_error_record_destroy(heedful_error_record* record);
 
 /* Waits for the device, then reports what the record holds as HEEDFUL_BAD_INDEX_DATA and clears it. */
 HEEDFUL_API heedful_status heedful_check_errors(heedful_device device, heedful_error_record* record);
+
+/* For callers that do not know when a CUDA context ends: the record that the library keeps for the current one. Ask
+ * for it at each call, and do not destroy it. Safe during graph capture. */
+HEEDFUL_API heedful_status heedful_context_record(heedful_device device, heedful_error_record** record);
+/* heedful_check_errors on each such record of the device whose context still exists. */
+HEEDFUL_API heedful_status heedful_check_context_records(heedful_device device);
 
 /* ---- This build and this machine ---- */
 

@@ -1,30 +1,17 @@
 #include "binding/machine.hpp"
 
 #include <cstdint>
-#include <map>
+#include <set>
 
 #include "binding/values.hpp"
 
 namespace heedful::python {
 namespace {
 
-// Each GPU has a record. Records are never freed, since captured graphs point at them. The GIL guards the maps.
-using Records = std::map<int32_t, heedful_error_record*>;
-
-Records& error_records() {
-  static Records records;
-  return records;
-}
-
-heedful_error_record* find_or_create(Records& records, heedful_device gpu) {
-  if (const auto found = records.find(gpu.index); found != records.end()) return found->second;
-  heedful_error_record* record = nullptr;
-  check(heedful_error_record_create(gpu, &record));
-  return records[gpu.index] = record;
-}
-
-void wait_and_report(heedful_device gpu, heedful_error_record* record) {
-  check(without_gil([&] { return heedful_check_errors(gpu, record); }));
+// The GIL guards it.
+std::set<int32_t>& gpus_in_use() {
+  static std::set<int32_t> indices;
+  return indices;
 }
 
 const char* kind_name(int32_t kind) { return kind == HEEDFUL_DEVICE_CUDA ? "cuda" : "cpu"; }
@@ -40,17 +27,24 @@ Object list_of(int32_t count, const Describe& describe) {
 
 }  // namespace
 
-heedful_error_record* error_record(heedful_device gpu) { return find_or_create(error_records(), gpu); }
+heedful_error_record* error_record(heedful_device gpu) {
+  heedful_error_record* record = nullptr;
+  check(heedful_context_record(gpu, &record));
+  gpus_in_use().insert(gpu.index);
+  return record;
+}
 
 Object check_errors() {
-  for (const auto& [index, record] : error_records()) wait_and_report({HEEDFUL_DEVICE_CUDA, index}, record);
+  for (const int32_t index : gpus_in_use()) {
+    check(without_gil([&] { return heedful_check_context_records({HEEDFUL_DEVICE_CUDA, index}); }));
+  }
   return none();
 }
 
 Object wait_for_gpu(PyObject* gpu) {
-  static Records always_clean;
   const heedful_device device{HEEDFUL_DEVICE_CUDA, to_int32({"gpu", gpu})};
-  wait_and_report(device, find_or_create(always_clean, device));
+  heedful_error_record clean{};
+  check(without_gil([&] { return heedful_check_errors(device, &clean); }));
   return none();
 }
 

@@ -1,11 +1,11 @@
-// This build and this machine, and each GPU's record of bad index data.
+// This build and this machine, and the GPUs' records of bad index data.
 #pragma once
 
 #include "binding/object.hpp"
 
 namespace heedful::python {
 
-// The GPU's record, made at its first use.
+// The record of the GPU's current context.
 heedful_error_record* error_record(heedful_device gpu);
 
 Object check_errors();

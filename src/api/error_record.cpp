@@ -38,6 +38,21 @@ void check_record(heedful_device device, [[maybe_unused]] heedful_error_record* 
   }
 }
 
+heedful_error_record* context_record(heedful_device device) {
+  if (!is_gpu(device)) return nullptr;
+  if constexpr (kWithCuda) return reinterpret_cast<heedful_error_record*>(gpu::context_record(device.index));
+  return nullptr;
+}
+
+void check_context_records(heedful_device device) {
+  if (!is_gpu(device)) return;
+  if constexpr (kWithCuda) {
+    for (core::Fault* record : gpu::living_context_records(device.index)) {
+      check_record(device, reinterpret_cast<heedful_error_record*>(record));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace heedful::api
 
@@ -56,4 +71,15 @@ heedful_status heedful_error_record_destroy(heedful_error_record* record) {
 
 heedful_status heedful_check_errors(heedful_device device, heedful_error_record* record) {
   return api::guarded([&] { api::check_record(device, record); });
+}
+
+heedful_status heedful_context_record(heedful_device device, heedful_error_record** record) {
+  return api::guarded([&] {
+    heedful_error_record*& result = api::required("record", record);
+    result = api::context_record(device);
+  });
+}
+
+heedful_status heedful_check_context_records(heedful_device device) {
+  return api::guarded([&] { api::check_context_records(device); });
 }

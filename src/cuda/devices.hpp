@@ -38,4 +38,9 @@ void destroy_error_record(core::Fault* record);
 // Waits for the device, then returns the record's contents and clears it.
 core::Fault take_recorded_fault(int32_t device, core::Fault* record);
 
+// The record of the device's current context, made at its first use.
+core::Fault* context_record(int32_t device);
+// Those records of the device that have not gone with their contexts.
+std::vector<core::Fault*> living_context_records(int32_t device);
+
 }  // namespace heedful::gpu

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
+#include <mutex>
 
 #include "core/error.hpp"
 #include "cuda/devices.hpp"
@@ -33,6 +35,9 @@ struct Driver {
   decltype(cuCtxGetCurrent)* get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(cuCtxSetCurrent)* set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   decltype(cuCtxGetDevice)* get_device = driver_function<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  decltype(cuCtxGetId)* get_context_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
+  decltype(cuPointerGetAttribute)* get_pointer_attribute =
+      driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
   decltype(cuTensorMapEncodeTiled)* encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
 };
@@ -40,6 +45,19 @@ struct Driver {
 const Driver& driver() {
   static const Driver functions;
   return functions;
+}
+
+// The runtime has one error for a driver that is missing and one that is too old, and it names no version.
+std::string why_no_devices(cudaError_t status) {
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (version == 0) return "no NVIDIA driver was found";
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  const std::map<int, std::string> first_drivers{{12, " (driver 525)"}, {13, " (driver 580)"}};
+  return core::concat("the NVIDIA driver is for CUDA ", version / 1000, ".", version % 1000 / 10,
+                      "; this build needs one for CUDA ", kMajor, ".0",
+                      first_drivers.contains(kMajor) ? first_drivers.at(kMajor) : "", " or later");
 }
 
 Devices query_devices() {
@@ -67,7 +85,7 @@ Devices query_devices() {
   }
   if (status != cudaSuccess) {
     cudaGetLastError();
-    found = {.list = {}, .why_none = cudaGetErrorString(status)};
+    found = {.list = {}, .why_none = why_no_devices(status)};
   }
   return found;
 }
@@ -84,20 +102,61 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// Unlike an address, this number is never used twice. It is 0 once the memory is gone.
+uint64_t allocation_id(const void* memory) {
+  unsigned long long id = 0;
+  const CUresult status =
+      driver().get_pointer_attribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, reinterpret_cast<CUdeviceptr>(memory));
+  return status == CUDA_SUCCESS ? id : 0;
+}
+
+// A kernel's attributes and pinned memory belong to a CUDA context, and end with it.
+struct Context {
+  int32_t device;
+  uint64_t bit;  // 0 after the 64th context, whose kernels are then prepared at every launch
+  std::atomic<core::Fault*> record{nullptr};
+  uint64_t record_id = 0;
+};
+
+// Contexts are known by their ids, since a new one can have an old one's handle, as it does after cudaDeviceReset.
+struct Contexts {
+  std::mutex mutex;
+  std::map<uint64_t, Context> by_id;
+};
+
+Contexts& contexts() {
+  static auto* const all = new Contexts;  // never destroyed, since threads may outlive the program's statics
+  return *all;
+}
+
+// The device must be current.
+Context& current_context(int32_t device) {
+  unsigned long long id = 0;
+  if (const CUresult status = driver().get_context_id(nullptr, &id); status != CUDA_SUCCESS)
+    core::fail(HEEDFUL_RUNTIME_ERROR, "CUDA could not identify the current context: error ", status);
+  thread_local std::pair<const uint64_t, Context>* last = nullptr;
+  if (last == nullptr || last->first != id) {
+    const std::scoped_lock lock(contexts().mutex);
+    const size_t count = contexts().by_id.size();
+    last = &*contexts().by_id.try_emplace(id, device, count < 64 ? uint64_t{1} << count : 0).first;
+  }
+  return last->second;
+}
+
 // Raises the kernel's shared memory limit on first use. Returns whether its code for this device supports PDL.
 bool prepare(const Kernel& kernel, int32_t device) {
   constexpr int kFirstPdlVersion = 90;
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0)
-    return (kernel.pdl_devices.load() & bit) != 0;
+  const uint64_t bit = current_context(device).bit;
+  if ((kernel.prepared_contexts.load(std::memory_order_acquire) & bit) != 0)
+    return (kernel.pdl_contexts.load() & bit) != 0;
   const size_t shared_bytes = std::min<size_t>(kernel.shared_bytes, devices().list[device].max_cta_bytes());
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
         "load a kernel");
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel.entry), "load a kernel");
   const bool supports_pdl = attributes.ptxVersion >= kFirstPdlVersion;
-  if (supports_pdl) kernel.pdl_devices.fetch_or(bit);
-  kernel.prepared_devices.fetch_or(bit, std::memory_order_release);
+  if (supports_pdl) kernel.pdl_contexts.fetch_or(bit);
+  kernel.prepared_contexts.fetch_or(bit, std::memory_order_release);
   return supports_pdl;
 }
 
@@ -173,6 +232,31 @@ core::Fault take_recorded_fault(int32_t device, core::Fault* record) {
     check(cudaDeviceSynchronize(), "clear the error record");
   }
   return fault;
+}
+
+core::Fault* context_record(int32_t device) {
+  const DeviceScope scope(device);
+  Context& context = current_context(device);
+  if (core::Fault* record = context.record) return record;
+  const std::scoped_lock lock(contexts().mutex);
+  if (context.record == nullptr) {
+    context.record = create_error_record(device);
+    const RelaxedCapture relaxed;
+    context.record_id = allocation_id(context.record);
+  }
+  return context.record;
+}
+
+std::vector<core::Fault*> living_context_records(int32_t device) {
+  const DeviceScope scope(device);
+  check(cudaDeviceSynchronize(), "finish the device's work");  // a failed context must not pass for one that has ended
+  const std::scoped_lock lock(contexts().mutex);
+  std::vector<core::Fault*> records;
+  for (const auto& [id, context] : contexts().by_id) {
+    if (context.device == device && context.record != nullptr && allocation_id(context.record) == context.record_id)
+      records.push_back(context.record);
+  }
+  return records;
 }
 
 }  // namespace heedful::gpu

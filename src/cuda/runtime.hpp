@@ -28,8 +28,8 @@ struct Kernel {
   const void* entry;
   uint32_t threads;
   uint32_t shared_bytes;
-  mutable std::atomic<uint64_t> prepared_devices{0};  // a bit per device, set once the shared memory limit is raised
-  mutable std::atomic<uint64_t> pdl_devices{0};       // a bit per device whose code is sm_90 or later, as PDL needs
+  mutable std::atomic<uint64_t> prepared_contexts{0};  // a bit per context, set once the shared memory limit is raised
+  mutable std::atomic<uint64_t> pdl_contexts{0};       // a bit per context whose code is sm_90 or later, as PDL needs
 };
 
 struct Grid {

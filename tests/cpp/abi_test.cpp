@@ -229,6 +229,8 @@ TEST(Machine, AGpuThatIsNotThereIsRefused) {
   EXPECT_TRUE(failed(heedful_attention_workspace(&args, nullptr, &bytes), HEEDFUL_UNSUPPORTED, "device: got cuda:"));
   EXPECT_TRUE(failed(heedful_error_record_create(missing, &record), HEEDFUL_UNSUPPORTED, "device: got cuda:"));
   EXPECT_TRUE(failed(heedful_check_errors(missing, record), HEEDFUL_UNSUPPORTED, "device: got cuda:"));
+  EXPECT_TRUE(failed(heedful_context_record(missing, &record), HEEDFUL_UNSUPPORTED, "device: got cuda:"));
+  EXPECT_TRUE(failed(heedful_check_context_records(missing), HEEDFUL_UNSUPPORTED, "device: got cuda:"));
 }
 
 TEST(Machine, IndicesPastItsListsAreRefused) {

@@ -42,6 +42,11 @@ cudaError_t cudaDeviceSynchronize() {
 cudaError_t cudaGetLastError() { return std::exchange(RuntimeState::instance().last_error, cudaSuccess); }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return RuntimeState::instance().report.c_str(); }
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(Machine::instance().devices.size());
   return guarded([] { RuntimeState::instance().device(); });

@@ -27,6 +27,18 @@ CUresult get_device(CUdevice* device) {
   return CUDA_SUCCESS;
 }
 
+CUresult get_context_id(CUcontext /*current*/, unsigned long long* id) {
+  *id = RuntimeState::instance().current_device;
+  return CUDA_SUCCESS;
+}
+
+// No context ends here, so an address is as good as an id.
+CUresult get_pointer_attribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  if (attribute != CU_POINTER_ATTRIBUTE_BUFFER_ID) return CUDA_ERROR_NOT_SUPPORTED;
+  *static_cast<unsigned long long*>(value) = address;
+  return CUDA_SUCCESS;
+}
+
 uint32_t bytes_of(CUtensorMapDataType type) {
   switch (type) {
     case CU_TENSOR_MAP_DATA_TYPE_UINT8: return 1;
@@ -96,6 +108,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
       {"cuCtxGetCurrent", reinterpret_cast<void*>(ptxsim::get_context)},
       {"cuCtxSetCurrent", reinterpret_cast<void*>(ptxsim::set_context)},
       {"cuCtxGetDevice", reinterpret_cast<void*>(ptxsim::get_device)},
+      {"cuCtxGetId", reinterpret_cast<void*>(ptxsim::get_context_id)},
+      {"cuPointerGetAttribute", reinterpret_cast<void*>(ptxsim::get_pointer_attribute)},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(ptxsim::encode_tensor_map)},
   };
   return ptxsim::guarded([&] {
