@@ -36,8 +36,12 @@ class Attention {
         softmax_[m_tile].reset();
         acc_[m_tile].clear();
       }
+      // On Blackwell the widest tiles leave no register for the segment's end.
 #pragma unroll 1
-      for (const int stop = min(tiles, index + kSegmentTiles); index < stop; ++index) body(index);
+      while (index < tiles) {
+        body(index);
+        if (++index % kSegmentTiles == 0) break;
+      }
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         softmax_[m_tile].finish(states_[m_tile], item_.scale.softmax_scale);
