@@ -20,8 +20,15 @@ NATIVE_SOURCES = $(shell find include src python tests tools examples -regex '.*
 PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile
 PIP_BUILD = $(PIP_INSTALL) --no-build-isolation --config-settings=build-dir=$(BUILD)/main \
 	--config-settings=cmake.define.HEEDFUL_CUDA=$(CUDA) --config-settings=cmake.define.HEEDFUL_TESTS=$(NATIVE_TESTS)
+CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --test-dir
+KERNEL_READERS := networkx nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 
-.PHONY: run test simulate calibrate lint sanitize check-kernels dist release-check install clean
+# These come from conda-forge. PyTorch may end up with the wheel's libgomp, so that is a new one.
+TOOLCHAINS = $(abspath $(BUILD))/toolchains
+PACKAGES_manylinux := gxx_impl_linux-64=12.4 libgomp=16.2 sysroot_linux-64=2.28 cuda-nvcc-impl=12.9 python=3.10 pip
+PACKAGES_oldest := cuda-nvcc-impl=12.8
+
+.PHONY: run test simulate calibrate lint sanitize check-kernels check-oldest check-aarch64 dist release-check install clean
 .NOTPARALLEL:
 
 # The benchmark needs PyTorch only to make arrays on a GPU.
@@ -29,17 +36,17 @@ run: install $(VENV)/.for-$(if $(filter OFF,$(CUDA)),run,bench)
 	@$(BIN)/heedful bench --quick
 
 test: install $(VENV)/.for-test $(if $(filter OFF-ON,$(CUDA)-$(SIMULATOR)),simulate)
-	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure --no-tests=error
+	$(CTEST) $(BUILD)/main
 	$(BIN)/pytest tests/python tests/tools $(PYTEST_ARGS)
 
 # Where the kernels are checked too, their PTX is a by-product. On its own, it needs no ptxas.
 CHECKED := $(filter check-kernels,$(MAKECMDGOALS))
 SIMULATED = $(abspath $(BUILD))/$(if $(CHECKED),kernels,simulator)
-CONFIGURE_SIMULATOR = $(BIN)/cmake -G Ninja --log-level=WARNING -DHEEDFUL_GPU_FAMILIES=all -DHEEDFUL_KERNEL_SAMPLE=ON
+CONFIGURE_SAMPLE = $(BIN)/cmake -G Ninja --log-level=WARNING -DHEEDFUL_GPU_FAMILIES=all -DHEEDFUL_KERNEL_SAMPLE=ON
 # The simulator is all that tests sm100, so its hard cases run in full.
 simulate: SAMPLE = --one-in 16 --every-kernel
 simulate: install $(VENV)/.for-test $(CHECKED)
-	$(CONFIGURE_SIMULATOR) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
+	$(CONFIGURE_SAMPLE) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
 	$(BIN)/cmake --build $(SIMULATED) --target heedful_simulated
 	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -m gpu -rfE $(SAMPLE) \
 		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py test_races.py)
@@ -47,7 +54,7 @@ simulate: install $(VENV)/.for-test $(CHECKED)
 		tests/python/mla/test_mla_hard_cases.py
 
 calibrate: $(VENV)/.for-build
-	$(CONFIGURE_SIMULATOR) -B $(BUILD)/calibration -DHEEDFUL_SIMULATOR=PTX -DHEEDFUL_TESTS=ON \
+	$(CONFIGURE_SAMPLE) -B $(BUILD)/calibration -DHEEDFUL_SIMULATOR=PTX -DHEEDFUL_TESTS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/cmake --build $(BUILD)/calibration --target cutlass_gemms
 	$(BUILD)/calibration/tests/simulator/cutlass_gemms --gtest_brief=1
@@ -79,18 +86,43 @@ sanitize: $(VENV)/.for-build
 
 check-kernels: KERNELS = --sample
 check-kernels release-check: $(VENV)/.for-build
-	@$(PIP_INSTALL) --quiet networkx nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
+	@$(PIP_INSTALL) --quiet $(KERNEL_READERS)
 	$(BIN)/python tools/check_kernels.py --build $(BUILD)/kernels $(KERNELS) $(if $(filter ON,$(SIMULATOR)),--keep-ptx)
 	$(BIN)/cmake -DLIBRARY=$(BUILD)/kernels/lib/libheedful.so -P tests/cpp/exports_test.cmake
-release-check: test lint sanitize dist
+release-check: test lint sanitize check-oldest check-aarch64 dist
 release-check: $(if $(filter ON,$(SIMULATOR)),calibrate)
 
-# The wheel is built from the sdist, which proves that complete.
-dist: $(VENV)/.for-build
-	rm -f dist/heedful-*
-	$(BIN)/pyproject-build --no-isolation \
-		--config-setting='cmake.define.$(if $(FAMILIES),HEEDFUL_GPU_FAMILIES=$(FAMILIES),HEEDFUL_CUDA=OFF)'
+# The oldest compilers that CMake accepts.
+check-oldest: $(VENV)/.for-build $(TOOLCHAINS)/oldest/bin
+	CC=gcc-11 CXX=g++-11 CUDAHOSTCXX=g++-11 CUDACXX=$(TOOLCHAINS)/oldest/bin/nvcc $(CONFIGURE_SAMPLE) \
+		-B $(BUILD)/oldest -DHEEDFUL_PYTHON=ON -DHEEDFUL_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build $(BUILD)/oldest
+	$(CTEST) $(BUILD)/oldest
+
+# The examples are projects of their own, which know nothing of the emulator.
+check-aarch64: $(VENV)/.for-build
+	$(BIN)/cmake -G Ninja --log-level=WARNING -B $(BUILD)/aarch64 --toolchain $(CURDIR)/cmake/aarch64.cmake \
+		-DHEEDFUL_CUDA=OFF -DHEEDFUL_TESTS=ON
+	$(BIN)/cmake --build $(BUILD)/aarch64
+	$(CTEST) $(BUILD)/aarch64 --exclude-regex '^Package'
+
+# The wheel is built from the sdist, which proves that complete. Its folder is fixed, so that ccache knows its files.
+dist: WORK = $(abspath $(BUILD))/dist
+dist: TOOLS = $(TOOLCHAINS)/manylinux
+dist: CONDA_CXX = $(TOOLS)/bin/x86_64-conda-linux-gnu-g++
+dist: $(VENV)/.for-build $(TOOLCHAINS)/manylinux/bin
+	@$(PIP_INSTALL) --quiet auditwheel patchelf $(KERNEL_READERS)
+	rm -rf dist/heedful-* $(WORK) && mkdir -p $(WORK)/source
+	$(BIN)/pyproject-build --no-isolation --sdist
+	tar -xf dist/heedful-*.tar.gz --strip-components=1 -C $(WORK)/source
+	CXX=$(CONDA_CXX) CUDAHOSTCXX=$(CONDA_CXX) CUDACXX=$(TOOLS)/bin/nvcc CUDAFLAGS=-Xptxas=-v \
+		$(TOOLS)/bin/python -m pip wheel --no-deps --wheel-dir $(WORK) --log $(WORK)/log $(WORK)/source \
+		-Cbuild-dir=build -Ccmake.define.HEEDFUL_OWN_RUNTIMES=ON \
+		-C'cmake.define.$(if $(FAMILIES),HEEDFUL_GPU_FAMILIES=$(FAMILIES),HEEDFUL_CUDA=OFF)'
+	$(BIN)/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist $(WORK)/heedful-*.whl
 	$(BIN)/python tools/check_wheel.py dist/heedful-*.whl
+	$(if $(FAMILIES),$(BIN)/python tools/check_kernels.py --log $(WORK)/log \
+		--library $(WORK)/source/build/lib/libheedful.so)
 
 # Incremental. Only --verbose lets the compiler's progress and warnings through.
 install: $(VENV)/.for-build
@@ -98,6 +130,10 @@ install: $(VENV)/.for-build
 
 clean:
 	rm -rf $(BUILD) $(VENV)
+
+$(TOOLCHAINS)/%/bin:
+	@command -v micromamba >/dev/null || { echo 'This target needs micromamba, to fetch its compilers' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(PACKAGES_$*)
 
 $(VENV)/.for-build: pyproject.toml
 	@echo 'Installing the build tools in $(VENV)'

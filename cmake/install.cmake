@@ -1,10 +1,24 @@
 # The library, its headers and what find_package(heedful) reads. Users need no other package.
+if(SKBUILD)  # a wheel has them all in the Python package's folder
+  set(CMAKE_INSTALL_LIBDIR heedful)
+  set(CMAKE_INSTALL_INCLUDEDIR heedful/include)
+endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/heedful)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake)
+if(NOT SKBUILD)
+  string(APPEND package_folder /heedful)
+endif()
 install(TARGETS heedful EXPORT heedful INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/heedful TYPE INCLUDE)
+
+# The OpenMP runtime keeps its name, so a process loads this one or PyTorch's, whichever comes first, and never both.
+if(HEEDFUL_OWN_RUNTIMES)
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp_runtime)
+  install(FILES ${openmp_runtime} TYPE LIB RENAME libgomp.so.1)
+  set_target_properties(heedful PROPERTIES INSTALL_RPATH $ORIGIN)
+endif()
 
 # A kernel with the user's own epilogue is compiled from the library's headers.
 set(kernel_headers ${CMAKE_INSTALL_INCLUDEDIR}/heedful/experimental/kernel)

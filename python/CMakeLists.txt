@@ -1,5 +1,9 @@
-# Leaves an importable package in <build>/python, and installs the same files as the component `python`.
+# Leaves an importable package in <build>/python, and installs the extension into a wheel.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(Python_SOABI MATCHES "^cpython-[0-9]+t")
+  message(FATAL_ERROR "heedful does not support free-threaded Python, which ${Python_EXECUTABLE} is: its extension uses "
+                      "the stable ABI and relies on the GIL. Use a standard build of Python.")
+endif()
 
 # The header alone is used. Locating the package does not import it.
 execute_process(
@@ -58,4 +62,6 @@ add_custom_command(OUTPUT ${package}/${library}
 list(TRANSFORM sources PREPEND ${package}/)
 add_custom_target(heedful_package ALL DEPENDS heedful_python ${package}/${library} ${sources})
 
-install(TARGETS heedful_python heedful LIBRARY DESTINATION heedful COMPONENT python EXCLUDE_FROM_ALL)
+if(SKBUILD)
+  install(TARGETS heedful_python LIBRARY DESTINATION heedful)
+endif()

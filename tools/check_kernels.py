@@ -111,13 +111,19 @@ def main() -> int:
     parser.add_argument(
         "--log", type=Path, help="compile nothing; check this output of `nvcc -Xptxas -v` for any spill"
     )
+    parser.add_argument("--library", type=Path, help="what that build made; spills outside its main loops then pass")
     arguments = parser.parse_args()
+    if arguments.library and not arguments.log:
+        parser.error("--library goes with --log")
 
     if arguments.log:
-        report = read_log(arguments.log.read_text())
+        log, library = arguments.log.read_text(), arguments.library
     else:
-        report = read_log(compile_kernels(arguments.build, arguments.sample, arguments.keep_ptx))
-        read_code(disassemble(arguments.build / "lib" / "libheedful.so"), report)
+        log = compile_kernels(arguments.build, arguments.sample, arguments.keep_ptx)
+        library = arguments.build / "lib" / "libheedful.so"
+    report = read_log(log)
+    if library:
+        read_code(disassemble(library), report)
     problems = [f"{name}: {spill}" for name, spill in report.spills.items()] + report.problems
     for problem in problems:
         print(problem)

@@ -1,19 +1,31 @@
-"""Checks what a wheel holds, then installs it in a fresh environment and runs `heedful check` there."""
+"""Checks what a wheel holds, then installs it in a fresh environment and uses it there, from Python and from C."""
 
 import argparse
 import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import venv
 import zipfile
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent
-MAX_BYTES = 60_000_000
+MAX_BYTES = 100_000_000  # PyPI's limit
+TAG = "cp310-abi3-manylinux_2_28_x86_64"
+FILES = ["py.typed", "_native.pyi", "libgomp.so.1", "include/heedful/heedful.h", "cmake/heedfulConfig.cmake"]
 # Anything else, such as the NVIDIA driver, libpython or PyTorch, would tie the wheel to one machine or one version.
-_SYSTEM_LIBRARY = re.compile(r"(ld-linux[\w-]*|lib(c|dl|gcc_s|gomp|heedful|m|pthread|rt|stdc\+\+))\.so[.\d]*")
+# A libgomp that auditwheel had renamed would be a second one beside PyTorch's.
+_SYSTEM_LIBRARY = re.compile(r"(ld-linux[\w-]*|lib(c|dl|gcc_s|gomp|heedful|m|pthread|rt))\.so[.\d]*")
+
+_OLD_DRIVER = "int cuDriverGetVersion(int* version) { *version = 11080; return 0; }"
+_ADVICE = "the NVIDIA driver is for CUDA 11.8; this build needs one for CUDA 12.0 (driver 525) or later"
+_ADVICE_CHECK = f"""
+import heedful
+for backend in heedful.backends():
+    assert backend.name == "cpu" or not backend.built or {_ADVICE!r} in backend.detail, backend.detail
+"""
 
 
 def needed_libraries(binary: bytes) -> list[str]:
@@ -28,9 +40,9 @@ def find_problems(wheel: Path) -> list[str]:
     problems = []
     if wheel.stat().st_size >= MAX_BYTES:
         problems.append(f"it has {wheel.stat().st_size} bytes; the limit is {MAX_BYTES}")
-    if "-cp310-abi3-" not in wheel.name:
-        problems.append("it is not tagged cp310-abi3, for every Python from 3.10")
-    wanted = ["heedful/py.typed", "heedful/_native.pyi"]
+    if not wheel.stem.endswith(TAG):
+        problems.append(f"it is not tagged {TAG}")
+    wanted = [f"heedful/{name}" for name in FILES]
     wanted += [f".dist-info/licenses/notices/{notice.name}" for notice in sorted((SOURCE / "notices").iterdir())]
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -41,14 +53,27 @@ def find_problems(wheel: Path) -> list[str]:
     return problems
 
 
-def works_when_installed(wheel: Path) -> bool:
+def try_installed(wheel: Path) -> list[str]:
+    """The first step that fails in a fresh environment, if any does."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
-        install = [f"{folder}/bin/pip", "install", "--quiet", "--disable-pip-version-check", str(wheel.resolve())]
-        # The CPU alone: on a GPU the command needs PyTorch, which the wheel must do without.
-        check = [f"{folder}/bin/heedful", "check", "--backend", "cpu"]
-        return all(subprocess.call(command, cwd=folder, env=environment) == 0 for command in (install, check))
+        Path(folder, "driver.c").write_text(_OLD_DRIVER)
+        package = Path(sysconfig.get_path("platlib", "posix_prefix", {"platbase": folder}), "heedful")
+        steps: list[list[str | Path]] = [
+            ["bin/pip", "install", "--quiet", "--disable-pip-version-check", wheel.resolve()],
+            # The CPU alone: on a GPU the command needs PyTorch, which the wheel must do without.
+            ["bin/heedful", "check", "--backend", "cpu"],
+            ["cmake", "--log-level=WARNING", "-S", SOURCE / "examples/c", "-B", "example", f"-Dheedful_ROOT={package}"],
+            ["cmake", "--build", "example"],
+            ["example/serving_step"],
+            ["cc", "-shared", "driver.c", "-o", "libcuda.so.1"],
+            ["env", f"LD_LIBRARY_PATH={folder}", "bin/python", "-c", _ADVICE_CHECK],
+        ]
+        for step in steps:
+            if subprocess.call(step, cwd=folder, env=environment) != 0:
+                return [f"in a fresh environment, this fails: {' '.join(map(str, step))}"]
+    return []
 
 
 def main() -> int:
@@ -58,9 +83,7 @@ def main() -> int:
     if not zipfile.is_zipfile(wheel):
         parser.error(f"{wheel} is not a wheel")
 
-    problems = find_problems(wheel)
-    if not problems and not works_when_installed(wheel):
-        problems.append("it fails in a fresh environment")
+    problems = find_problems(wheel) or try_installed(wheel)
     for problem in problems:
         print(problem)
     print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB, problems: {len(problems)}")

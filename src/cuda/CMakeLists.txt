@@ -2,13 +2,17 @@ set(sm75_kernels decode/sm75_float16.cu sm80/turing.cu)
 set(sm75_host sm80/backend.cpp sm80/launch.cpp)
 set(sm80_kernels decode/sm80_bfloat16.cu decode/sm80_float16.cu sm80/bfloat16.cu sm80/float16.cu)
 set(sm80_host ${sm75_host})
+if(HEEDFUL_KERNEL_SAMPLE)
+  list(SUBLIST HEEDFUL_SM80_TARGETS 0 1 HEEDFUL_SM80_TARGETS)
+endif()
 if(HEEDFUL_SM80_CODE)
   set(sm75_targets -gencode=arch=compute_75,code=sm_${HEEDFUL_SM80_CODE})
   set(sm80_targets -gencode=arch=compute_80,code=sm_${HEEDFUL_SM80_CODE})
 else()
   set(sm75_targets -gencode=arch=compute_75,code=sm_75)
-  # The PTX is for Blackwell and later, whose driver compiles it on first use.
-  set(sm80_targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+  list(TRANSFORM HEEDFUL_SM80_TARGETS PREPEND -gencode=arch=compute_80,code=sm_ OUTPUT_VARIABLE sm80_targets)
+  # The PTX is for any other card, whose driver compiles it on first use.
+  list(APPEND sm80_targets -gencode=arch=compute_80,code=compute_80)
 endif()
 
 set(sm90_kernels
@@ -75,7 +79,9 @@ if(NOT HEEDFUL_GPU_FAMILIES STREQUAL "sm100")
   set_source_files_properties(packed/attention.cu PROPERTIES COMPILE_OPTIONS "${all_targets};--use_fast_math")
 endif()
 
-target_link_libraries(heedful_cuda PRIVATE heedful_internal PUBLIC CUDA::cudart_static)
+# The runtime is the one that nvcc links. FindCUDAToolkit can pair nvcc with another toolkit's.
+target_link_libraries(heedful_cuda PRIVATE heedful_internal)
+target_include_directories(heedful_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(heedful_cuda PRIVATE
   HEEDFUL_KERNEL_SAMPLE=$<BOOL:${HEEDFUL_KERNEL_SAMPLE}>
   HEEDFUL_SM80_CODE=$<IF:$<BOOL:${HEEDFUL_SM80_CODE}>,${HEEDFUL_SM80_CODE},0>)

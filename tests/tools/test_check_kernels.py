@@ -151,6 +151,15 @@ def test_a_copy_with_an_odd_descriptor_fails(check_build, register, status):
     assert (f"mla: illegal instruction {copy}" in result.stdout.splitlines()) == bool(status)
 
 
+@pytest.mark.parametrize(("loop_start", "status"), [("0x10", 0), ("0x0", 1)])
+def test_the_code_of_another_build_is_read_with_its_log(check_build, tmp_path, loop_start, status):
+    instructions = [SPILL, PRODUCT, f"@P0 BRA {loop_start}", "EXIT"]
+    (tmp_path / "arguments").touch()
+    options = ["--log", tmp_path / "log", "--library", tmp_path / "libheedful.so"]
+    result, given = check_build(kernel("mla", stores=4), *options, instructions=instructions)
+    assert (result.returncode, result.stdout.splitlines()[-1], given) == (status, f"kernels: 1, problems: {status}", [])
+
+
 def test_a_kernel_with_no_code_fails(check_build):
     result, _ = check_build(kernel("mla") + kernel("merge"))
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, "cuobjdump gave the code of only 1 of 2 kernels")

@@ -11,8 +11,8 @@ CMAKE = shutil.which("cmake")
 SCRIPT = f"""
 cmake_minimum_required(VERSION 3.24)
 include("{MODULE}")
-heedful_choose_gpu_families(families reason)
-message(STATUS "${{families}}|${{reason}}")
+heedful_choose_gpu_families(families reason targets)
+message(STATUS "${{families}}|${{reason}}|${{targets}}")
 """
 
 pytestmark = pytest.mark.skipif(CMAKE is None, reason="needs cmake")
@@ -50,8 +50,7 @@ def configure(tmp_path):
         ({"gpus": ["9.0"], "families": "all"}, "sm75;sm80;sm90;sm100"),
         ({"gpus": ["10.0"]}, "sm80;sm100"),
         ({"gpus": ["10.3", "12.0"]}, "sm80"),
-        ({"gpus": ["10.0"], "nvcc": "12.6"}, "sm80"),
-        ({"families": "all", "nvcc": "12.6"}, "sm75;sm80;sm90"),
+        ({"nvcc": "12.8"}, "sm75;sm80;sm90;sm100"),
     ],
 )
 def test_it_builds_for_the_gpus_present_or_else_for_all(configure, machine, families):
@@ -59,16 +58,30 @@ def test_it_builds_for_the_gpus_present_or_else_for_all(configure, machine, fami
 
 
 @pytest.mark.parametrize(
+    ("machine", "targets"),
+    [
+        ({}, "80;100;120"),
+        ({"gpus": ["8.9", "8.0", "9.0"]}, "80"),
+        ({"gpus": ["12.1"]}, "120"),
+        ({"gpus": ["10.3", "8.6"]}, "100;80"),
+        ({"gpus": ["12.0"], "families": "sm80"}, "80;100;120"),
+    ],
+)
+def test_sm80_is_assembled_for_the_gpus_present_or_else_for_all(configure, machine, targets):
+    assert configure(**machine).stdout.endswith(f"|{targets}\n")
+
+
+@pytest.mark.parametrize(
     ("machine", "reason"),
     [
         ({"nvcc": None, "gpus": ["9.0"]}, "nvcc was not found"),
-        ({"nvcc": "11.8"}, "nvcc was 11.8, and 12.6 or later is needed"),
+        ({"nvcc": "12.6"}, "nvcc was 12.6, and 12.8 or later is needed"),
         ({"gpus": ["6.1"]}, "the building machine's GPU had compute capability 6.1"),
         ({"cuda": "OFF", "gpus": ["9.0"]}, "HEEDFUL_CUDA was OFF"),
     ],
 )
 def test_a_cpu_build_has_a_reason(configure, machine, reason):
-    assert configure(**machine).stdout == f"-- |{reason}\n"
+    assert configure(**machine).stdout.startswith(f"-- |{reason}|")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +91,7 @@ def test_a_cpu_build_has_a_reason(configure, machine, reason):
         ({"families": "sm90", "nvcc": None}, "A GPU build was asked for, but nvcc was not found"),
         ({"cuda": "ON", "gpus": ["6.1"]}, "A GPU build was asked for"),
         ({"cuda": "OFF", "families": "sm90"}, "HEEDFUL_GPU_FAMILIES: got 'sm90', but HEEDFUL_CUDA is OFF"),
-        ({"families": "sm100", "nvcc": "12.6"}, "HEEDFUL_GPU_FAMILIES: got sm100, but nvcc was 12.6"),
+        ({"families": "sm100", "nvcc": "12.6"}, "A GPU build was asked for, but nvcc was 12.6"),
         ({"cuda": "maybe"}, "HEEDFUL_CUDA: got 'maybe'"),
         ({"families": "sm61"}, "HEEDFUL_GPU_FAMILIES: got 'sm61'"),
     ],

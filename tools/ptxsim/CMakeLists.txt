@@ -33,7 +33,7 @@ add_library(ptxsim STATIC
   runtime/kernels.cpp
   runtime/launch.cpp)
 target_include_directories(ptxsim PUBLIC ..)
-target_include_directories(ptxsim SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_include_directories(ptxsim SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(ptxsim PUBLIC heedful_internal)
 target_compile_options(ptxsim PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -44,8 +44,8 @@ HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
 // Starts to copy a chunk from global memory, or zeros unless it `exists`.
 //
 // Where ptxas 13.0 keeps part of `destination` in a uniform register, it gives the cache policy an illegal register. On
-// Hopper `per_lane` prevents that, as tools/check_kernels.py verifies. On Blackwell it does not, and there the driver
-// compiles the sm80 kernels, so only Hopper's code has a policy.
+// Hopper `per_lane` prevents that, as tools/check_kernels.py verifies. On Blackwell it does not, and the sm80 kernels
+// are assembled for it too, so only Hopper's code has a policy.
 HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exists, [[maybe_unused]] Reuse reuse = {}) {
 #if __CUDA_ARCH__ == 900
   asm volatile(
