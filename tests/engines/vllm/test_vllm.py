@@ -139,6 +139,7 @@ def test_what_is_unsupported_is_refused_at_start_up(arguments, cause, tmp_path):
         engine.run(folder, [], **arguments | graphs("NONE"))
 
 
+@pytest.mark.skipif(IS_OLDEST and not engine.ON_GPU, reason="vLLM 0.26 runs no encoder on the runner that a CPU needs")
 def test_an_encoder(tmp_path):
     torch.manual_seed(0)
     shape = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
