@@ -1,6 +1,7 @@
 import inspect
 
 import pytest
+import torch
 
 import heedful
 from heedful import _native, _torch
@@ -29,3 +30,9 @@ def calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def _forget_warnings():
     _torch._warned.clear()
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

@@ -6,29 +6,19 @@ import torch
 import heedful
 from expectations import assert_as_close_as_the_default, assert_attends, goes_to_pytorch
 from harness import FP32
+from tiny_transformers import (
+    DECODERS,
+    GROUPED,
+    SMALL,
+    VOCABULARY,
+    assert_as_eager,
+    assert_no_mask,
+    build,
+    integration,
+    transformers,
+)
 
-transformers = pytest.importorskip("transformers")
-integration = pytest.importorskip("heedful.integrations.transformers")
-
-LENGTH, VOCABULARY, NEW_TOKENS = 21, 96, 4
-# Large weights make the softmax uneven, so that a wrong mask or a dropped option shows.
-SMALL = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 4, "initializer_range": 0.12, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 64}
-# Each token goes to every expert, since rounding could otherwise change the choice.
-DECODERS = {
-    "llama": GROUPED,
-    "gemma2": {**GROUPED, "sliding_window": 8, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
-    "gpt_oss": {**GROUPED, "sliding_window": 23, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "deepseek_v3": {
-        **SMALL,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 32,
-        "first_k_dense_replace": 1,
-    }
-    | {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
-}
+LENGTH, NEW_TOKENS = 21, 4
 CHUNKED = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "moe_layers": []}
 T5 = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "dropout_rate": 0.0}
 MODELS = DECODERS | {"t5": T5, "llama4_text": CHUNKED, "splinter": SMALL | {"attention_probs_dropout_prob": 0.0}}
@@ -39,23 +29,7 @@ PADDINGS = {
     "holes": [slice(2), slice(5, 9)],
 }
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def build(backend, kind, settings, attention, dtype=FP32, auto=transformers.AutoModelForCausalLM):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **settings)
-    model = auto.from_config(config, attn_implementation=attention, experts_implementation="eager")
-    return model.to(backend.device, dtype).eval()
-
-
-def assert_as_eager(backend, dtype, kind, settings, run, reference="eager", **how):
-    choices = ("heedful", dtype), (reference, dtype), (reference, FP32)
-    assert_as_close_as_the_default(*(run(build(backend, kind, settings, *choice, **how)) for choice in choices))
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def batch(backend, padding):
@@ -76,11 +50,6 @@ def generate(model, inputs, **settings):
         **settings,
     )
     return torch.stack(steps.logits).to(model.dtype)
-
-
-def assert_no_mask(calls):
-    assert calls
-    assert all(call.get("mask") is None and call.get("bias") is None for call in calls)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -165,12 +134,8 @@ def test_a_padded_prefill_compiles_to_one_graph(cpu_backend):
 
 def test_masks_that_rules_cannot_say(cpu_backend):
     tokens = batch(cpu_backend, "none")["input_ids"]
-    packed = {"position_ids": torch.cat([torch.arange(9), torch.arange(LENGTH - 9)])[None], "use_cache": False}
     own = {"attention_mask": cpu_backend.random().normal(2, 1, LENGTH, LENGTH)}
-    for inputs in (packed, own):
-        assert_as_eager(
-            cpu_backend, FP32, "llama", GROUPED, lambda model, inputs=inputs: model(tokens, **inputs).logits
-        )
+    assert_as_eager(cpu_backend, FP32, "llama", GROUPED, lambda model: model(tokens, **own).logits)
     assert_as_eager(cpu_backend, FP32, "llama4_text", CHUNKED, lambda model: model(tokens).logits)
 
 
@@ -484,9 +449,6 @@ def test_refusals(cpu_backend):
     model = build(cpu_backend, "llama", GROUPED, "heedful")
     with pytest.raises(ValueError, match=r"^output_attentions: "):
         model(**inputs, output_attentions=True)
-    for mask in (inputs["attention_mask"], torch.zeros(2, 1, LENGTH, LENGTH)):
-        with pytest.raises(ValueError, match=r"^cu_seq_lens_q: "):
-            model(inputs["input_ids"], mask, cu_seq_lens_q=torch.tensor([0, 9, LENGTH]))
 
 
 def test_a_model_with_its_own_attention_is_refused(cpu_backend):

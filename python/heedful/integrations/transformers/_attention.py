@@ -6,8 +6,8 @@ import torch
 
 import heedful
 from heedful._frameworks.stand_ins import HeadsFirst
-from heedful._torch import api, autocast, readable, sdpa, warn_once
-from heedful.integrations.transformers import _empty_rows, _fallback
+from heedful._torch import api, autocast, call_renaming, readable, sdpa, warn_once
+from heedful.integrations.transformers import _continuous_batching, _empty_rows, _fallback, _packed, _probe
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
@@ -18,6 +18,12 @@ _UNSUPPORTED = {
     "block_indices": "sparse attention",
 }
 _NO_RULES = Rules(False, (None, None))
+_THEIR_NAMES = {
+    "cu_seqlens_q": "cu_seq_lens_q",
+    "cu_seqlens_k": "cu_seq_lens_k",
+    "max_seqlen_q": "max_length_q",
+    "max_seqlen_k": "max_length_k",
+}
 
 
 def attention_forward(
@@ -41,14 +47,15 @@ def attention_forward(
     for name, what in _UNSUPPORTED.items():
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name}: heedful does not offer {what}; use attn_implementation="eager"')
-    if others.get("cu_seq_lens_q") is not None:
-        raise ValueError(
-            "cu_seq_lens_q: this integration does not read it; pad the batch, or mark packed sequences by position_ids"
-            " with use_cache=False"
-        )
 
     if isinstance(attention_mask, ImplicitMask) and attention_mask.tensor is not None:
         attention_mask = attention_mask.tensor
+    if _probe.KEYWORD in others:
+        others[_probe.KEYWORD].append((module, attention_mask, position_bias))
+    scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
+    if "write_index" in others:  # a step of continuous batching, whose cache says what each query sees
+        return _continuous_batching.attention(module, (query, key, value), others, scoring)[None], None
+
     if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     query, key, value = autocast(query, key, value)
@@ -56,11 +63,30 @@ def attention_forward(
     dropout = dropout if training else 0.0  # as in "eager"
     tensors = [each for each in (attention_mask, position_bias, s_aux) if isinstance(each, torch.Tensor)]
     lack = sdpa.lack(query, key, value, tensors, dropout, training=training)
+
+    given = _packed.given_lengths(query, key, others)
+    # A ragged call would start a bias again in each sequence.
+    if lack is None and position_bias is None and (ragged := _packed.ragged_options(attention_mask, given)):
+        q, k, v = map(_packed.token_rows, (query, key, value), ("query", "key", "value"))
+        out = call_renaming(api().attention, _THEIR_NAMES, q, k, v, **ragged, **scoring)
+        return out.unflatten(0, (query.shape[0], -1)), None
+    attention_mask = _packed.with_boundaries(attention_mask, given, query.shape[2])
+
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes the attention of such layers")
         out = _fallback.attention(query, key, value, attention_mask, position_bias, s_aux, scaling, softcap, dropout)
         return out.contiguous(), None
+    return _batched(query, key, value, attention_mask, position_bias, scoring), None
 
+
+def _batched(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: ImplicitMask | torch.Tensor | None,
+    position_bias: torch.Tensor | None,
+    scoring: dict[str, Any],
+) -> Any:
     rules, bias = _NO_RULES, position_bias
     if isinstance(attention_mask, ImplicitMask):
         rules = attention_mask.rules
@@ -68,7 +94,7 @@ def attention_forward(
         rules = Rules(False, (None, None), mask=attention_mask)
     elif attention_mask is not None:
         bias = attention_mask if bias is None else attention_mask + bias
-    causal, window, align, seqlens, leftpad, mask = rules
+    causal, window, align, seqlens, leftpad, mask, _ = rules
     if bias is not None and leftpad is not None:  # The bias has columns for the padding, and heedful's start after it.
         mask, leftpad = torch.arange(key.shape[2], device=key.device) >= leftpad[:, None, None, None], None
     if seqlens is not None or leftpad is not None:
@@ -79,12 +105,13 @@ def attention_forward(
         k, v = HeadsFirst((key,)), HeadsFirst((value,))
     else:
         k, v = key.transpose(1, 2), value.transpose(1, 2)
-    may_be_empty = s_aux is None and _empty_rows.may_occur(attention_mask, query.shape[2])  # A sink fills every row.
+    # A sink fills every row.
+    may_be_empty = scoring["sink_logits"] is None and _empty_rows.may_occur(attention_mask, query.shape[2])
     result = functions.attention(
-        query.transpose(1, 2), k, v, scale=scaling, causal=causal, align=align, window=window, mask=mask,
-        softcap=softcap, bias=bias, sink_logits=s_aux, seqlens_k=seqlens, leftpad_k=leftpad, return_lse=may_be_empty,
+        query.transpose(1, 2), k, v, causal=causal, align=align, window=window, mask=mask, bias=bias,
+        seqlens_k=seqlens, leftpad_k=leftpad, return_lse=may_be_empty, **scoring,
     )  # fmt: skip
     if not may_be_empty:
-        return result, None
+        return result
     out, lse = result
-    return _empty_rows.fill(out, lse[..., None].isneginf(), value.transpose(1, 2)).contiguous(), None
+    return _empty_rows.fill(out, lse[..., None].isneginf(), value.transpose(1, 2)).contiguous()

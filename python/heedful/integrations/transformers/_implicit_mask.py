@@ -7,7 +7,7 @@ import torch
 
 
 class Rules(NamedTuple):
-    """Arguments of `heedful.attention`."""
+    """Arguments of `heedful.attention`, and how the rows are packed."""
 
     causal: bool
     window: tuple[int | None, int | None]
@@ -16,6 +16,8 @@ class Rules(NamedTuple):
     leftpad_k: torch.Tensor | None = None
     mask: torch.Tensor | None = None
     """`[batch, 1, 1, len_k]`, for padding that lengths cannot describe."""
+    sequences: torch.Tensor | None = None
+    """`[batch, len]`, in a packed batch: the number of each token's sequence in its row, counting from 0."""
 
     def has_padding(self) -> bool:
         return self.seqlens_k is not None or self.leftpad_k is not None or self.mask is not None
@@ -30,6 +32,8 @@ class ImplicitMask:
         self.rules, self.shape, self.dtype, self.device = rules, shape, dtype, device
         # Once made, it replaces the rules, since the model may have written to it.
         self.tensor: torch.Tensor | None = None
+        # The `cu_seq_lens_q` that a layer last came with, and the ragged lengths that were then worked out.
+        self.packing: tuple[torch.Tensor | None, dict[str, Any] | None] | None = None
 
     def dense(self) -> torch.Tensor:
         if self.tensor is None:
@@ -58,6 +62,8 @@ class ImplicitMask:
             visible = visible & (keys <= queries + right)
         if rules.leftpad_k is not None:
             visible = visible & (keys >= rules.leftpad_k[:, None, None, None])
+        if rules.sequences is not None:
+            visible = visible & (rules.sequences[:, None, :, None] == rules.sequences[:, None, None, :])
         return visible if rules.mask is None else visible & rules.mask
 
     def contiguous(self) -> Any:
@@ -75,7 +81,8 @@ class ImplicitMask:
     def __getitem__(self, index: Any) -> Any:
         """A model that keeps only its last queries, as Gemma 4 does, keeps the rules too."""
         count = _last_rows(index, self.shape[2])
-        if self.tensor is None and count is not None and (self.rules.align == "end" or count == self.shape[2]):
+        ends_line_up = self.rules.align == "end" and self.rules.sequences is None
+        if self.tensor is None and count is not None and (ends_line_up or count == self.shape[2]):
             return ImplicitMask(self.rules, (self.shape[0], 1, count, self.shape[3]), self.dtype, self.device)
         return self.dense()[index]
 

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from heedful.integrations.transformers import _packed
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 
@@ -20,7 +21,7 @@ def make_mask(*, attention_mask: Any = None, config: Any = None, **request: Any)
     if rules is not None:
         rules = _with_lengths(rules, attention_mask, **request)
         hides_keys = rules.causal or rules.window[0] is not None or rules.has_padding()
-        if not hides_keys and request.get("allow_is_bidirectional_skip"):
+        if not hides_keys and rules.sequences is None and request.get("allow_is_bidirectional_skip"):
             return None  # as in "eager"
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
         dtype = torch.bool if sdpa else request.get("dtype", torch.float32)
@@ -77,6 +78,8 @@ def _rules(
     A skip is forbidden when a pattern is laid over the usual one, when the model needs a tensor, and in each decoding
     step of a static cache. With one query the rules serve, since they become a tensor for a model that reads them.
     """
+    if q_length == kv_length and (packed := _packed.rules_of(mask_function)) is not None:
+        return packed
     decoding = q_length == 1 and not use_vmap
     if not (allow_is_causal_skip or allow_is_bidirectional_skip or decoding):
         return None
