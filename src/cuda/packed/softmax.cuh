@@ -98,6 +98,10 @@ class PlainSoftmax {
     }
 #pragma unroll
     for (int word = 0; word < kRowWords; ++word) {
+#if __CUDA_ARCH__ == 800
+      // Assembling this code for sm_120, ptxas would start too many exponentials at once, and spill.
+      if (kConfig.width == 128 && word == kRowWords / 2) arch::keep_order();
+#endif
       each_row([&](int m_tile, int row) {
         RowState& state = rows_[m_tile][row];
         const float2 scores = arch::unpack<DType::kFloat16>(word_at(fp16_tile[m_tile], row, word));
