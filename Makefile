@@ -131,9 +131,11 @@ install: $(VENV)/.for-build
 clean:
 	rm -rf $(BUILD) $(VENV)
 
+# conda-forge's specs would put this folder in every library's run path.
 $(TOOLCHAINS)/%/bin:
 	@command -v micromamba >/dev/null || { echo 'This target needs micromamba, to fetch its compilers' >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(PACKAGES_$*)
+	rm -f $(@D)/lib/gcc/*/*/specs
 
 $(VENV)/.for-build: pyproject.toml
 	@echo 'Installing the build tools in $(VENV)'
