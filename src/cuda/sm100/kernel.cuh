@@ -59,7 +59,7 @@ std::span<const Instance> instances() {
   static const auto list =
       gpu::list_instances<Instance, kType != DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
         // The type depends on kIndex, or a sample build that leaves this kernel out would still compile it.
-        constexpr DType kBuilt = std::array{kType}[kIndex];
+        constexpr DType kBuilt = std::array<DType, 1>{kType}[kIndex];
         return Instance{kType,
                         core::concat("mla 2-CTA ", core::is_fp8(kType) ? "fp8" : core::name_of(kType)),
                         {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared<kType>)}};

@@ -42,7 +42,7 @@ std::span<const Instance> instances() {
   static const auto list =
       gpu::list_instances<Instance, kType == core::DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
         // The type depends on kIndex, or a sample build that leaves this kernel out would still compile it.
-        constexpr core::DType kBuilt = std::array{kType}[kIndex];
+        constexpr core::DType kBuilt = std::array<core::DType, 1>{kType}[kIndex];
         return Instance{kType,
                         core::concat("slim mla ", core::name_of(kType)),
                         {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared)}};
