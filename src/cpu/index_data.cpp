@@ -28,14 +28,14 @@ void reject(const core::Fault& fault) {
   if (fault) core::fail(HEEDFUL_BAD_INDEX_DATA, core::describe(fault));
 }
 
-std::vector<core::Sequence> resolve_sequences(const core::Batching& batching) {
+std::vector<Sequence> resolve_sequences(const core::Batching& batching) {
   for (int64_t index = 0; index <= batching.batch; ++index) {
     reject(core::check_offsets(batching, static_cast<int32_t>(index)));
   }
-  std::vector<core::Sequence> sequences;
+  std::vector<Sequence> sequences;
   sequences.reserve(batching.batch);
   for (int32_t index = 0; index < batching.batch; ++index) {
-    reject(sequences.emplace_back(core::resolve_sequence(batching, index)).fault);
+    reject(sequences.emplace_back(Sequence{core::resolve_sequence(batching, index)}).fault);
   }
   return sequences;
 }

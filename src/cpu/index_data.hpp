@@ -6,15 +6,15 @@
 #include <span>
 #include <vector>
 
-#include "core/sequence.hpp"
+#include "cpu/kernels.hpp"
 
 namespace heedful::cpu {
 
-using Sequences = std::span<const core::Sequence>;
+using Sequences = std::span<const Sequence>;
 
 void reject(const core::Fault& fault);
 
-std::vector<core::Sequence> resolve_sequences(const core::Batching& batching);
+std::vector<Sequence> resolve_sequences(const core::Batching& batching);
 
 // The pages, rotary positions and split counts that attention will read, and the plan if there is one.
 void check_reads(const core::Problem& problem, Sequences sequences);

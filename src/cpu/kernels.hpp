@@ -6,6 +6,7 @@
 
 #include "core/sequence.hpp"
 #include "core/visibility.hpp"
+#include "cpu/mask_summary.hpp"
 
 namespace heedful::cpu {
 
@@ -36,6 +37,21 @@ using Interrupt = const volatile int32_t*;
 // Throws core::Error. It is not inline, so that no kernel compiles it for its own instruction set.
 [[noreturn]] void fail_as_interrupted();
 
+HEEDFUL_RULE void check_interrupt(Interrupt interrupt) {
+  if (interrupt != nullptr && __atomic_load_n(interrupt, __ATOMIC_RELAXED) != 0) fail_as_interrupted();
+}
+
+// A sequence, and what the call has found that its tasks need not read.
+struct Sequence : core::Sequence {
+  int32_t shared_keys = 0;  // so many of its first keys are left to SharedPrefixes
+  MaskSummaries masking{};
+
+  HEEDFUL_RULE core::VisibleKeys unshared(core::VisibleKeys keys) const {
+    keys.window.begin = core::max(keys.window.begin, shared_keys);
+    return keys;
+  }
+};
+
 // A sequence has len_q x gqa_ratio rows for each KV head: the query heads that share it are adjacent rows.
 struct RowPlace {
   int32_t query;
@@ -45,7 +61,7 @@ struct RowPlace {
 // The same rows of some adjacent KV heads of one sequence. There are several only if a panel holds all the rows.
 struct Block {
   const core::Problem* problem = nullptr;
-  const core::Sequence* sequence = nullptr;
+  const Sequence* sequence = nullptr;
   Interrupt interrupt = nullptr;
   int64_t first_row = 0;
   int32_t sequence_index = 0;
@@ -72,8 +88,21 @@ struct Block {
 
   // The keys that some row from `first` to `last` sees.
   HEEDFUL_RULE core::VisibleKeys reach(int32_t first, int32_t last) const {
-    return core::reachable_keys(problem->rules, position(first), position(last), sequence->len_k);
+    return sequence->unshared(core::reachable_keys(problem->rules, position(first), position(last), sequence->len_k));
   }
+
+  // Of the rows from `first` to `last`, in so many KV heads.
+  HEEDFUL_RULE MaskSummary masking(int32_t kv_head, int32_t heads, int32_t first, int32_t last) const {
+    const MaskSummaries& summaries = sequence->masking;
+    if (summaries.rows == nullptr) return MaskSummary::unknown(problem->scoring.mask || problem->scoring.bias);
+    MaskSummary all = MaskSummary::empty(sequence->len_k);
+    for (int32_t head = kv_head; head < kv_head + heads; ++head) {
+      for (int32_t row = first; row <= last; ++row)
+        all.add(summaries.at(place(head, row).head, place(head, row).query));
+    }
+    return all;
+  }
+  HEEDFUL_RULE MaskSummary masking() const { return masking(first_kv_head, kv_heads, 0, rows - 1); }
 };
 
 HEEDFUL_RULE core::KeyRange overlap(core::KeyRange a, core::KeyRange b) {

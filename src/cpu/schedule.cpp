@@ -10,10 +10,8 @@
 namespace heedful::cpu {
 namespace {
 
-// A sequence on its own should give this many tasks, to fill a large machine,
+// A sequence on its own should give this many tasks, to fill a large machine, counting on blocks of kMinBlockRows,
 constexpr int64_t kWantedTasks = 128;
-// counting on blocks of this many rows, the fewest that hide the cost of converting K and V,
-constexpr int32_t kMinBlockRows = 96;
 // and on splits of this many keys, the fewest that hide the cost of starting and combining one, which grows with rows.
 constexpr int32_t kMinSplitKeys = 512;
 constexpr int32_t kMinSplitKeysOfManyRows = 2048;
@@ -29,13 +27,6 @@ constexpr size_t kCombineFloats = 8192;
 // The limit on a tile of K and V, over all the heads of a block. Two tiles must fit in L2.
 constexpr int kMaxTileBytes = 512 << 10;
 
-int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.gqa_ratio(); }
-
-// Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
-double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {
-  return kv_heads * (rows + 4) * (keys + kElementCost) * (shape.dim + shape.dim_v + kElementCost);
-}
-
 class Scheduler {
  public:
   Scheduler(const Kernels& kernels, const core::Problem& problem, Sequences sequences)
@@ -43,7 +34,7 @@ class Scheduler {
 
   Schedule make() && {
     double total = 0;
-    for (const core::Sequence& sequence : sequences_) total += sequence_cost(sequence);
+    for (const Sequence& sequence : sequences_) total += sequence_cost(sequence);
     schedule_.threads = threads_for(total);
     if (schedule_.threads > 1) grain_ = total / (schedule_.threads * kTasksPerThread);
     for (int32_t index = 0; index < problem_.batching.batch; ++index) {
@@ -55,10 +46,11 @@ class Scheduler {
 
  private:
   // Takes the middle query as typical.
-  double sequence_cost(const core::Sequence& sequence) const {
+  double sequence_cost(const Sequence& sequence) const {
     if (sequence.len_q == 0) return 0;
     const int32_t middle = core::query_position(problem_.rules, sequence.len_q / 2, sequence.len_q, sequence.len_k);
-    const int32_t keys = count_within(core::visible_keys(problem_.rules, middle, sequence.len_k), {0, sequence.len_k});
+    const int32_t keys = count_within(core::visible_keys(problem_.rules, middle, sequence.len_k),
+                                      {sequence.shared_keys, sequence.len_k});
     const auto rows = static_cast<double>(row_count(problem_.shape, sequence.len_q));
     return cost_of(problem_.shape, problem_.shape.kv_heads, rows, keys);
   }
@@ -110,7 +102,7 @@ class Scheduler {
 
   void add_sequence(int32_t index) {
     const core::Shape& shape = problem_.shape;
-    const core::Sequence& sequence = sequences_[index];
+    const Sequence& sequence = sequences_[index];
     const KeySplits splits(problem_, index, sequence);
     const int64_t rows = row_count(shape, sequence.len_q);
     // The fraction of one split of the sequence that makes a task of the right size.
@@ -143,8 +135,11 @@ class Scheduler {
 
   void add_block(const Block& block, const KeySplits& splits) {
     const core::VisibleKeys reach = block.reach(0, block.rows - 1);
+    const MaskSummary masking = block.masking();
     const auto cost = [&](core::KeyRange keys) {
-      return cost_of(problem_.shape, block.kv_heads, block.rows, count_within(reach, keys));
+      const int32_t shown =
+          masking.count_shown(overlap(reach.sinks, keys)) + masking.count_shown(overlap(reach.window, keys));
+      return cost_of(problem_.shape, block.kv_heads, block.rows, shown);
     };
     const double whole_cost = cost({0, block.sequence->len_k});
 
@@ -188,8 +183,13 @@ class Scheduler {
 
 }  // namespace
 
-KeySplits::KeySplits(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence)
-    : reach_(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k)),
+// Reading a key costs about as much as a few more rows, and starting and ending a row as much as some more keys.
+double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys) {
+  return kv_heads * (rows + 4) * (keys + kElementCost) * (shape.dim + shape.dim_v + kElementCost);
+}
+
+KeySplits::KeySplits(const core::Problem& problem, int32_t sequence_index, const Sequence& sequence)
+    : reach_(sequence.unshared(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k))),
       keys_(reach_.sinks.size() + reach_.window.size()) {
   if (keys_ == 0) return;
   const core::Scheduling& scheduling = problem.scheduling;

@@ -1,8 +1,8 @@
 // Divides a call into tasks for the threads.
 //
 // Only the way in which a sequence's keys are split affects the bits of its result, and that depends on the sequence
-// alone. How rows and heads are grouped, and whether one thread runs a block's splits or several do, is then free to
-// follow the batch and the thread count.
+// and its shared keys alone. How rows and heads are grouped, and whether one thread runs a block's splits or several
+// do, is then free to follow the batch and the thread count.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +14,18 @@
 
 namespace heedful::cpu {
 
+// A block with so many rows hides the cost of converting K and V.
+inline constexpr int32_t kMinBlockRows = 96;
+
+// For each KV head.
+inline int64_t row_count(const core::Shape& shape, int32_t len_q) { return int64_t{len_q} * shape.gqa_ratio(); }
+
+double cost_of(const core::Shape& shape, double kv_heads, double rows, double keys);
+
 // A sequence's reachable keys, in splits of equal size. Each has a softmax of its own; they are combined in order.
 class KeySplits {
  public:
-  KeySplits(const core::Problem& problem, int32_t sequence_index, const core::Sequence& sequence);
+  KeySplits(const core::Problem& problem, int32_t sequence_index, const Sequence& sequence);
 
   int32_t count() const { return count_; }
   // A split may span the gap between the sink tokens and the window.

@@ -32,7 +32,7 @@ class CpuSchedule : public testing::TestWithParam<int32_t> {
     kernels.for_many_rows = &kernel;
     problem_.shape = {.heads = call.heads, .kv_heads = 1, .dim = 64, .dim_v = 512};
     problem_.batching.batch = call.batch;
-    core::Sequence sequence;
+    Sequence sequence;
     sequence.len_q = call.len_q;
     sequence.len_k = call.len_k;
     sequences_.assign(call.batch, sequence);
@@ -49,7 +49,7 @@ class CpuSchedule : public testing::TestWithParam<int32_t> {
 
  private:
   core::Problem problem_;
-  std::vector<core::Sequence> sequences_;
+  std::vector<Sequence> sequences_;
 };
 
 TEST_P(CpuSchedule, ALoneQueryWithManyHeadsKeepsEveryThreadBusy) {

@@ -48,13 +48,20 @@ def test_the_mla_layer_notices_a_wrong_result(mla_layer, monkeypatch):
     assert mla_layer.main(["--device", "cpu"]) == 1
 
 
-def test_a_pretrained_model_generates_the_tokens_of_eager_attention(capsys):
+def run_with_a_model(name, *arguments):
     pytest.importorskip("transformers")
     try:
-        status = load_example("generate").main(["--tokens", "6"])
+        return load_example(name).main(list(arguments))
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    assert status == 0
+
+
+def test_samples_of_one_prompt_get_the_same_logits_shared_and_apart():
+    assert run_with_a_model("many_samples", "--repeats=10", "--samples=4", "--tokens=2") == 0
+
+
+def test_a_pretrained_model_generates_the_tokens_of_eager_attention(capsys):
+    assert run_with_a_model("generate", "--tokens", "6") == 0
     assert "'The capital of France is' -> ' Paris" in capsys.readouterr().out
 
 

@@ -1,5 +1,6 @@
 """The README's Python runs, and the commands of the README and the manual name things that exist."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -59,11 +60,13 @@ def test_a_command_is_valid(words, monkeypatch):
         assert cli.main(arguments) == 0
     elif program == "make":
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
+    elif program.startswith("tests/"):
+        assert os.access(ROOT / program, os.X_OK)
     elif program.startswith("build/"):
         projects = [*ROOT.glob("examples/*/CMakeLists.txt"), *ROOT.glob("tests/*/CMakeLists.txt")]
         assert any(re.search(rf"add_executable\({Path(program).name}\s", project.read_text()) for project in projects)
     else:
-        assert Path(program).name in ("cd", "cmake", "git", "pip", "python", "python3", "source", "torchrun")
+        assert Path(program).name in ("cd", "cmake", "git", "pip", "python", "python3", "source", "torchrun", "vllm")
 
     line = " ".join(arguments)
     for path in re.findall(r"\b(?:examples|tools|tests)/[\w./]+", line):

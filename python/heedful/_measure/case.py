@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 import heedful
-from heedful._frameworks.base import Array
+from heedful._frameworks.base import Array, numpy_dtype
 from heedful._measure.device import Call, Device
 from heedful._measure.workload import Integers, Workload
 
@@ -146,9 +146,12 @@ def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case
     lengths_q, lengths_k = workload.lengths_q, workload.lengths_k
     pages = -(-lengths_k // page_size)
     table = np.zeros((len(pages), max(pages.max(), workload.table_tokens // page_size)), np.int32)
-    shuffled = np.split(np.random.default_rng(0).permutation(int(pages.sum())), np.cumsum(pages)[:-1])
+    shared = workload.shared_tokens // page_size
+    counts = np.array([shared, *(pages - shared)])
+    common, *shuffled = np.split(np.random.default_rng(0).permutation(int(counts.sum())), np.cumsum(counts)[:-1])
     slots = []
-    for row, own, length in zip(table, shuffled, lengths_k, strict=True):
+    for row, rest, length in zip(table, shuffled, lengths_k, strict=True):
+        own = np.concatenate([common, rest])
         row[: len(own)] = own
         slots.append((own[:, None] * page_size + np.arange(page_size)).ravel()[:length])
 
@@ -158,8 +161,16 @@ def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case
         q = _by_sequence(q, workload)
     else:
         arrays |= _varlen_options(device, "q", lengths_q)
-    k, v = _random_keys(workload, device, (int(pages.sum()), page_size), workload.kv_dtype)
+    k, v = _random_keys(workload, device, (int(counts.sum()), page_size), workload.kv_dtype)
     return Case(workload, device, Tensors(q, k, v), np.concatenate(slots), arrays)
+
+
+def _documents(workload: Workload, device: Device, tokens: int) -> dict[str, Array]:
+    document = np.arange(tokens) // workload.document_tokens
+    same = (document[:, None] == document)[None, None]
+    if workload.mask:
+        return {"mask": device.upload(same)}
+    return {"bias": device.upload(np.where(same, np.float32(0), -np.inf).astype(numpy_dtype(workload.dtype)))}
 
 
 def _features(case: Case) -> dict[str, Any]:
@@ -169,9 +180,11 @@ def _features(case: Case) -> dict[str, Any]:
     if workload.alibi:
         slopes = 2.0 ** (-8 * np.arange(1, workload.heads + 1) / workload.heads)
         arrays["alibi_slopes"] = device.upload(slopes.astype(np.float32))
-    if workload.mask:  # one per sequence, hiding a sixth of the keys
+    if workload.document_tokens:
+        arrays |= _documents(workload, device, scores[1])
+    elif workload.mask:  # one per sequence, hiding a sixth of the keys
         arrays["mask"] = device.normal((len(workload.lengths_q), 1, *scores), "float32") > -1
-    if workload.bias:  # one per head
+    elif workload.bias:  # one per head
         arrays["bias"] = device.normal((1, workload.heads, *scores), workload.dtype)
     if workload.rotary:
         frequencies = ROTARY_BASE ** (-np.arange(0, workload.rotary_dim, 2) / workload.rotary_dim)

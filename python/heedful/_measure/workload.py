@@ -39,6 +39,10 @@ class Workload:
     alibi: bool = False
     mask: bool = False
     bias: bool = False
+    document_tokens: int = 0
+    """If not 0, the mask or the bias shows a query only its own document, of so many tokens."""
+    shared_tokens: int = 0
+    """So many tokens at the start of every sequence lie in the same pages."""
     rotary: bool = False
     append: bool = False
     """The last `len_q` keys of each sequence arrive with the call."""
@@ -120,10 +124,13 @@ class Workload:
         """For the query at each position: its first key, and the one after its last."""
         first = np.zeros_like(positions) if self.window_left is None else positions - min(self.window_left, len_k)
         end = positions + 1 if self.causal else np.full_like(positions, len_k)
+        if self.document_tokens:
+            start = positions - positions % self.document_tokens
+            first, end = np.maximum(first, start), np.minimum(end, start + self.document_tokens)
         return first.clip(0, len_k), end.clip(0, len_k)
 
     def flops(self) -> int:
-        """Of the two matrix products, counting only the scores that the causal and window rules leave visible."""
+        """Of the two matrix products, counting only the scores that the rules and the documents leave visible."""
         scores = 0
         for count, len_q, len_k in self.sequences:
             first, end = self.visible_keys(np.arange(len_k - len_q, len_k), len_k)
@@ -143,7 +150,8 @@ class Workload:
 
     def _input_bytes(self, lengths_k: Integers) -> int:
         q = int(self.lengths_q.sum()) * self.heads * self.head_dim
-        kv = int(lengths_k.sum()) * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
+        keys = int(lengths_k.sum()) - (len(lengths_k) - 1) * self.shared_tokens
+        kv = keys * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
         return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
 
     def output_bytes(self) -> int:

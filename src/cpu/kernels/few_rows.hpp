@@ -41,7 +41,7 @@ class FewRows {
       score(k, queries_.data());
       if (problem.q_latent) score(v, latent_queries_.data());
       const int strips = k.count();
-      adjust_scores(block, std::span(rows_).first(block.all_rows()), tiles.current().keys, plain,
+      adjust_scores(block, std::span(rows_).first(block.all_rows()), tiles.current().keys, tiles.unaltered(plain),
                     {score_quads(), strips, strip_bands() * kBandRows},
                     [strips](int strip, int stream) { return strip_key(strips, strip, stream); });
       make_probs(strips);

@@ -1,4 +1,5 @@
-// Walks a block's keys tile by tile, finding their rows in the cache. Unreachable slots and pages are never read.
+// Walks a block's keys tile by tile, finding their rows in the cache. Unreachable slots and pages are never read,
+// and nor are the tiles that a mask hides from the whole block.
 #pragma once
 
 #include <array>
@@ -31,7 +32,7 @@ class KeyTiles {
   // Tiles are cut at multiples of `tile_keys` from the start of `keys` whatever the block, so that the bits of a row's
   // result do not depend on the rows that it is grouped with.
   KeyTiles(const Block& block, core::KeyRange keys, int tile_keys = kMaxTileKeys)
-      : block_(block), origin_(keys.begin), tile_keys_(tile_keys) {
+      : block_(block), masking_(block.masking()), origin_(keys.begin), tile_keys_(tile_keys) {
     core::VisibleKeys reach = block.reach(0, block.rows - 1);
     if (reach.sinks.end == reach.window.begin) reach = {{}, {reach.sinks.begin, reach.window.end}};
     left_ = {overlap(reach.sinks, keys), overlap(reach.window, keys)};
@@ -46,16 +47,24 @@ class KeyTiles {
 
   const KeyTile& current() const { return tiles_[current_]; }
   const KeyTile& next() const { return tiles_[current_ ^ 1U]; }
+  // Those of `keys` in the current tile that the mask and the bias leave alone.
+  core::KeyRange unaltered(core::KeyRange keys) const { return masking_.unaltered(overlap(keys, current().keys)); }
 
  private:
+  core::KeyRange next_keys() {
+    core::KeyRange& run = left_.sinks.size() > 0 ? left_.sinks : left_.window;
+    const int32_t begin = run.begin;
+    run.begin += core::min(run.size(), tile_keys_ - ((run.begin - origin_) % tile_keys_));
+    return {begin, run.begin};
+  }
+
   [[gnu::noinline]] void find_next(KeyTile& tile) {
     // One task can take seconds, so the flag is read for each tile.
-    if (block_.interrupt != nullptr && __atomic_load_n(block_.interrupt, __ATOMIC_RELAXED) != 0) fail_as_interrupted();
+    check_interrupt(block_.interrupt);
 
-    core::KeyRange& run = left_.sinks.size() > 0 ? left_.sinks : left_.window;
-    const int count = core::min(run.size(), tile_keys_ - ((run.begin - origin_) % tile_keys_));
-    tile.keys = {run.begin, run.begin + count};
-    run.begin += count;
+    tile.keys = next_keys();
+    while (tile.keys.size() > 0 && masking_.count_shown(tile.keys) == 0) tile.keys = next_keys();
+    const int count = tile.keys.size();
 
     const core::Problem& problem = *block_.problem;
     const int32_t page_size = problem.batching.page_size;
@@ -80,6 +89,7 @@ class KeyTiles {
   }
 
   const Block& block_;
+  MaskSummary masking_;
   int32_t origin_;
   int32_t tile_keys_;
   core::VisibleKeys left_;

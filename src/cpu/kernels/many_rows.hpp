@@ -72,6 +72,10 @@ class ManyRows {
       rows_[first + row] = row_info(*block_, block_->first_kv_head + head, core::min(row, block_->rows - 1));
     }
     for (int row = first; row < end_row_; row += kLanes) start_rows(row, factor);
+    for (int row = 0; row < block_->rows; row += kPanelRows) {
+      const int last = core::min(row + kPanelRows, block_->rows) - 1;
+      masking_[(first + row) / kPanelRows] = block_->masking(block_->first_kv_head + head, 1, row, last);
+    }
   }
 
   // Readies one vector of rows.
@@ -118,7 +122,8 @@ class ManyRows {
     float* acc = &acc_[panel_offset<kPanelRows>(first_row, dim_v_)];
     for (const core::KeyRange run : {reach.sinks, reach.window}) {
       const core::KeyRange seen = overlap(run, tile);
-      if (seen.size() > 0) take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), acc}, next);
+      if (masking_[first_row / kPanelRows].count_shown(seen) > 0)
+        take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), acc}, next);
     }
   }
 
@@ -137,7 +142,8 @@ class ManyRows {
   [[gnu::noinline]] void adjust_scores(const Step& step) {
     const float softcap = block_->problem->scoring.softcap;
     if (softcap != 0.0F) apply_softcap(softcap, scores_.data(), step.keys.size() * kPanelRows);
-    const core::KeyRange plain = overlap(plain_keys(*block_, rows_[step.first_row], rows_[step.last_row]), step.keys);
+    const core::KeyRange plain = masking_[step.first_row / kPanelRows].unaltered(
+        overlap(plain_keys(*block_, rows_[step.first_row], rows_[step.last_row]), step.keys));
     if (plain.size() == 0) return offset_scores(step, step.keys);
     offset_scores(step, {step.keys.begin, plain.begin});
     offset_scores(step, {plain.end, step.keys.end});
@@ -203,6 +209,7 @@ class ManyRows {
   int dim_v_;                                // padded
   int end_row_;                              // of the head in hand
   std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
+  std::array<MaskSummary, kMaxBlockRows / kPanelRows> masking_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> row_max_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> row_sum_;
   alignas(kLineBytes) std::array<float, (kMaxTileKeys + Products::kOverrun) * kPanelRows> scores_;

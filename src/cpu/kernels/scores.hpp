@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/score_options.hpp"
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/rows.hpp"
 
@@ -81,10 +80,10 @@ inline void apply_softcap(float softcap, float* scores, int count) {
   }
 }
 
-// The keys whose scores need no offset in any of the rows from `first` to `last`.
+// The keys whose scores need no offset in any of the rows from `first` to `last`, but for the mask and the bias.
 inline core::KeyRange plain_keys(const Block& block, const RowInfo& first, const RowInfo& last) {
   const core::Scoring& scoring = block.problem->scoring;
-  if (core::ScoreOptions::of(*block.problem).adds_terms || scoring.mask) return {};
+  if (scoring.alibi_slopes) return {};
   const core::Sequence& sequence = *block.sequence;
   const core::KeyRange common = core::common_keys(block.problem->rules, first.position, last.position, sequence.len_k);
   return scoring.tree_mask ? overlap(common, {0, core::max(sequence.len_k - sequence.len_q, 0)}) : common;

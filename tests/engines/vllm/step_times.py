@@ -8,7 +8,6 @@ import tempfile
 import time
 
 import engine
-import models
 import torch
 import transformers
 
@@ -46,7 +45,7 @@ def milliseconds(llm, sequences, length):
 
     greedy = SamplingParams(temperature=0, max_tokens=4 * DECODE_STEPS, ignore_eos=True, detokenize=False)
     names = [str(index) for index in range(sequences)]
-    for name, prompt in zip(names, models.random_prompts(*[length] * sequences), strict=True):
+    for name, prompt in zip(names, torch.randint(3, 512, (sequences, length), device="cpu").tolist(), strict=True):
         llm.add_request(name, {"prompt_token_ids": prompt}, greedy)
     waiting, began = set(names), now()
     while waiting:

@@ -60,6 +60,7 @@ class Case:
     tree_mask: bool = False
     bias: str | None = None
     bias_dtype: torch.dtype = FP32
+    in_blocks: bool = False  # the mask and the bias hide some blocks of scores, and leave others alone
     alibi_slopes: str | None = None
     sink_logits: torch.dtype | None = None
     q_scale: float | str | None = None  # a number, or axes
@@ -79,6 +80,8 @@ class Case:
     spare_rows: int = 0  # unused rows after each sequence's queries
     spare_slots: int = 0  # and slots after its keys
     leftpad: Sequence[int] | None = None
+    # These sequences begin with so many of the same pages. A later group may lie inside an earlier one.
+    shared_pages: Sequence[tuple[Sequence[int], int]] = ()
     cache_rows: bool = False  # scatter the sequences over a cache with more rows
     appended: Sequence[int] | None = None  # how many of each sequence's keys arrive by `append`
     max_seqlen_slack: int | None = None  # pass max_seqlen_q and max_seqlen_k, this far above the longest

@@ -106,7 +106,7 @@ class Layout:
             self._slot_places = self._on_device(rows[sequences], slots)
         self.k_places = self._slot_places
         if case.k_form == "paged":
-            outer_shape = self._place_pages()
+            outer_shape = self._place_pages(rows)
 
         if case.appended is not None or (leftpads + lens != room).any():
             self._add_indices("seqlens_k", leftpads + lens - lens_new)
@@ -114,11 +114,14 @@ class Layout:
             self._add_indices("leftpad_k", leftpads)
         return outer_shape
 
-    def _place_pages(self):
+    def _place_pages(self, own_rows):
         page_size = self.case.page_size
         row_count, columns = self._slot_shape[0], self._slot_shape[1] // page_size
         # Page 0 stays poison: a kernel that clamps a bad entry lands there.
-        (pages,) = self._on_device(1 + self._shuffle(row_count * columns).reshape(row_count, columns))
+        pages = 1 + self._shuffle(row_count * columns).reshape(row_count, columns)
+        for sharers, count in self.case.shared_pages:
+            pages[own_rows[list(sharers)], :count] = pages[own_rows[sharers[0]], :count]
+        (pages,) = self._on_device(pages)
         rows, slots = self._slot_places
         self.k_places = (pages[rows, slots // page_size], slots % page_size)
 
@@ -146,9 +149,11 @@ class Layout:
 
     def _store_tokens(self):
         scatter(self.q, self.q_places, self.values.q)
-        unused = (~self._reachable).index_fill(0, self.appended_keys, True)[:, None, None]
+        # A shared slot holds its token if any sharer can reach it.
+        used = self._reachable.index_fill(0, self.appended_keys, False)
+        places = tuple(index[used] for index in self.k_places)
         for cache, tokens in ((self.k, self.values.k), (self.v, self.values.v)):
-            scatter(cache, self.k_places, bits(tokens).masked_fill(unused, POISON))
+            scatter(cache, places, bits(tokens)[used])
         self.appended_places = tuple(index[self.appended_keys] for index in self.k_places)
 
     def _add_append(self):

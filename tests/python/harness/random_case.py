@@ -69,10 +69,27 @@ def mla_case(seed, backend):
     return case
 
 
-def _with_every_option(seed, backend, resize):
+def prefix_tree_case(seed, backend):
+    """Every option of attention or mla_decode, in a step whose sequences begin with the same pages."""
+    dice = Dice(seed)
+    is_mla = dice.chance(0.25)
+    case = (_mla_options if is_mla else _basic_options)(dice, backend).but(seed=seed)
+    options = (_fp8, _mla_scales) if is_mla else (_fp8_and_scales, _masks_and_terms)
+    for step in (_sharers, *options, _paged_layout, _append, _rotary, _schedule, _prefix_tree):
+        case = case.but(**step(dice, case))
+    return case
+
+
+def block_mask_case(seed, backend):
+    """Every option, under a mask or a bias that hides whole blocks."""
+    return _with_every_option(seed, backend, _long_rows, _block_masks)
+
+
+def _with_every_option(seed, backend, resize, masks=None):
     dice = Dice(seed)
     case = _basic_options(dice, backend).but(seed=seed)
-    for step in (_wide_heads, resize, _fp8_and_scales, _masks_and_terms, _layout, _append, _rotary, _schedule):
+    terms = masks or _masks_and_terms
+    for step in (_wide_heads, resize, _fp8_and_scales, terms, _layout, _append, _rotary, _schedule):
         case = case.but(**step(dice, case))
     return case
 
@@ -168,6 +185,52 @@ def _many_rows(dice, case):
     kv_heads = dice.choice([1, 1, 2])
     lengths = [(len_q if dice.chance(0.9) else len_q // 2, dice.length(5000)) for _ in case.lengths]
     return {"lengths": lengths, "heads": group * kv_heads, "kv_heads": kv_heads, "align": "end"}
+
+
+def _sharers(dice, case):
+    """Most cases keep no option that hides the first keys."""
+    choices_q = dice.choice([[1], [1], [3], [0, 1, 1, 1, 2, 5, 70]])
+    lengths = [
+        (dice.choice(choices_q), dice.randint(dice.choice([1, 500, 500]), 1200)) for _ in range(dice.randint(2, 12))
+    ]
+    unbounded = {"window": Case.window, "align": Case.align} if dice.chance(0.7) else {}
+    return {"lengths": lengths, "heads": min(case.heads, 20)} | unbounded
+
+
+def _paged_layout(dice, case):
+    leftpad = dice.maybe(0.2, [dice.choice([0, 0, dice.length(200)]) for _ in case.lengths])
+    return _layout(dice, case, k_forms=("paged",)) | {"leftpad": leftpad}
+
+
+def _prefix_tree(dice, case):
+    filled = [
+        (pad + keys - new) // case.page_size
+        for pad, keys, new in zip(case.leftpads, case.lens_k, case.lens_new, strict=True)
+    ]
+    groups = []
+
+    def grow(sequences, pages):
+        for group in range(count := dice.randint(1, 3)):
+            sharers = [each for each in sequences[group::count] if filled[each] > pages and dice.chance(0.9)]
+            if len(sharers) > 1:
+                most = min(filled[each] for each in sharers)
+                groups.append((sharers, dice.choice([most, dice.randint(pages + 1, most)])))
+                grow(sharers, groups[-1][1])
+
+    grow(dice.sample(range(case.batch), case.batch), 0)
+    return {"shared_pages": groups}
+
+
+def _long_rows(dice, case):
+    lengths = [(dice.choice([len_q, len_q, 1, 3]), dice.length(1500)) for len_q in case.lens_q]
+    return {"lengths": lengths}
+
+
+def _block_masks(dice, case):
+    axes = ("bhqk", "bqk", "hqk", "qk", "qk", "bk", "hk", "bq")
+    tensors = {name: dice.choice(axes) for name in dice.choice([["mask"], ["bias"], ["mask", "bias"]])}
+    terms = _masks_and_terms(dice, case) | {"mask": None, "bias": None}
+    return terms | tensors | {"bias_dtype": dice.choice([FP32, FP16, BF16]), "in_blocks": True}
 
 
 def _fp8(dice, case):

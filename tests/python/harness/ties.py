@@ -9,6 +9,7 @@ import torch
 from . import oracle
 from .accuracy import FP32_ROUNDINGS
 from .case import FP32
+from .values import share_tokens, shared_tokens
 
 
 def clear_rotary_ties(case, values):
@@ -29,6 +30,10 @@ def clear_rotary_ties(case, values):
         _clear(values.k[keys], ties)
         if case.appended is not None:
             _clear(values.k_new[new], ties[first_new:])
+    # Sharers may rotate one key by different positions.
+    for own, source in shared_tokens(case):
+        _clear(values.k[source], values.k[own].float() == 0)
+    share_tokens(case, values)
 
 
 def _ties(case, values, b, x, positions, tokens):

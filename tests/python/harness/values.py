@@ -1,10 +1,12 @@
 """Random contents for a case. Tokens of all sequences lie end to end, whatever the layout will be."""
 
 import dataclasses
+import math
 
 import torch
 
 from .case import FP32, MlaCase
+from .oracle import spans
 
 
 @dataclasses.dataclass
@@ -82,13 +84,44 @@ def draw_values(case, device):
     if case.appended is not None:
         values.k_new = random.normal(sum(case.appended), *case.k_shape, dtype=case.dtype)
         values.v_new = random.normal(sum(case.appended), *case.v_shape, dtype=case.dtype)
+    share_tokens(case, values)
     _draw_score_terms(case, values, random)
+    if case.in_blocks:
+        _cut_into_blocks(values, random)
     _draw_scales(case, values, random)
     if isinstance(case, MlaCase):
         _draw_mla(case, values, random)
     if case.rotary is not None:
         _draw_rotary(case, values, random)
     return values
+
+
+def shared_tokens(case):
+    """Pairs of a sharer's keys and the same keys of the sharer with the least left padding, which has them all."""
+    starts = [keys.start - leftpad for keys, leftpad in zip(spans(case.lens_k), case.leftpads, strict=True)]
+    for sharers, pages in case.shared_pages:
+        source, end = min(sharers, key=case.leftpads.__getitem__), pages * case.page_size
+        for sharer in sharers:
+            first = min(case.leftpads[sharer], end)
+            yield [slice(starts[each] + first, starts[each] + end) for each in (sharer, source)]
+
+
+def share_tokens(case, values):
+    for own, source in shared_tokens(case):
+        values.k[own], values.v[own] = values.k[source].clone(), values.v[source].clone()
+
+
+def _cut_into_blocks(values, random):
+    """Of the blocks, half are hidden, a third are untouched, and the rest stay random."""
+    for tensor, hidden, untouched in ((values.mask, False, True), (values.bias, -math.inf, 0.0)):
+        if tensor is not None:
+            queries, keys = (
+                (random.uniform(0, 1, size) < 1 / mean).cumsum(0)
+                for size, mean in zip(tensor.shape[2:], (100, 200), strict=True)
+            )
+            kinds = random.integers(0, 6, *tensor.shape[:2], int(queries[-1]) + 1, int(keys[-1]) + 1)
+            kinds = kinds[:, :, queries][..., keys]
+            tensor.masked_fill_(kinds < 3, hidden).masked_fill_(kinds > 3, untouched)
 
 
 def _shape(varying, **sizes):

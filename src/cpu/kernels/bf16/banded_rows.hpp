@@ -100,10 +100,11 @@ class BandedRows {
     while (tiles.advance()) {
       const KeyTile& tile = tiles.current();
       const int quads = core::ceil_div(tile.keys.size(), kQuad);
+      const core::KeyRange plain = tiles.unaltered(plain_);
       Prefetchers next{prefetch(block, k, tiles.next()), prefetch(block, v, tiles.next())};
       for (int head = 0; head < block.kv_heads; ++head) {
         score<Bands>(head, staging_.rows(block, k, tile, head), v.rows(tile, head), quads, next);
-        adjust_scores(block, std::span(&row_of(head, 0), block.rows), tile.keys, plain_,
+        adjust_scores(block, std::span(&row_of(head, 0), block.rows), tile.keys, plain,
                       {reinterpret_cast<Quad*>(scores_.data()), quads, padded_rows()},
                       [](int quad, int lane) { return (quad * kQuad) + lane; });
         make_probs<Bands>(head, quads);

@@ -1,0 +1,143 @@
+#include "cpu/prefix_tree.hpp"
+
+#include <algorithm>
+#include <span>
+
+#include "core/score_options.hpp"
+#include "cpu/schedule.hpp"
+
+namespace heedful::cpu {
+namespace {
+
+// Each of a sequence's runs keeps a copy of its queries and a partial, so this bounds the memory.
+constexpr int32_t kMaxRuns = 8;
+
+// Whether a key's score is the same for a query of any sequence.
+bool scores_alike(const core::Problem& problem) {
+  const auto by_sequence = [](const core::Factor& scale) { return scale.table.row_stride != 0; };
+  const bool rotates_by_row = problem.rotary.keys == core::RotatedKeys::kAll && problem.rotary.positions_k;
+  return !core::ScoreOptions::of(problem).adds_terms && !problem.scoring.mask && !rotates_by_row &&
+         !by_sequence(problem.scales.q) && !by_sequence(problem.scales.k);
+}
+
+// How many keys at the start of a sequence it could share.
+int32_t shareable_keys(const core::Problem& problem, const Sequence& sequence) {
+  // A sequence with a block's rows of its own has nothing to gain.
+  if (sequence.len_q == 0 || sequence.leftpad != 0 || row_count(problem.shape, sequence.len_q) > kMinBlockRows)
+    return 0;
+  const auto position = [&](int32_t query) {
+    return core::query_position(problem.rules, query, sequence.len_q, sequence.len_k);
+  };
+  const core::KeyRange common =
+      core::common_keys(problem.rules, position(0), position(sequence.len_q - 1), sequence.len_k);
+  if (common.begin != 0) return 0;
+  return problem.scoring.tree_mask ? std::min(common.end, sequence.len_k - sequence.len_q) : common.end;
+}
+
+struct Member {
+  int32_t sequence;
+  int32_t table_row;
+  int32_t keys;
+  int32_t rows;
+};
+
+// Sequences whose first `agreed` keys are the same. Their first `taken` are already in `runs` runs.
+struct Branch {
+  std::span<Member> members;
+  int32_t agreed;
+  int32_t taken;
+  int32_t runs;
+};
+
+class TreeSearch {
+ public:
+  explicit TreeSearch(const core::Problem& problem) : shape_(problem.shape), batching_(problem.batching) {}
+
+  std::vector<SharedRun> runs_of(std::span<Member> members) && {
+    branch_out({members, 0, 0, 0});
+    while (!open_.empty()) {
+      Branch branch = open_.back();
+      open_.pop_back();
+      branch.agreed = end_of_agreement(branch);
+      // A run that does not pay is left to the branches, whose runs then start where it would have.
+      if (pays(branch)) take(branch);
+      if (branch.runs < kMaxRuns) branch_out(branch);
+    }
+    return std::move(runs_);
+  }
+
+ private:
+  int32_t page_of(const Member& member, int32_t key) const {
+    return batching_.page_table.at(member.table_row, core::page_column(batching_, key));
+  }
+
+  int32_t end_of_agreement(const Branch& branch) const {
+    const int64_t page_size = batching_.page_size;
+    const Member& first = branch.members.front();
+    int64_t end = std::ranges::min(branch.members, {}, &Member::keys).keys;
+    for (const Member& member : branch.members.subspan(1)) {
+      for (int64_t column = branch.agreed / page_size; column * page_size < end; ++column) {
+        const auto page = [&](const Member& of) { return batching_.page_table.at(of.table_row, column); };
+        if (page(member) != page(first)) end = column * page_size;
+      }
+    }
+    return static_cast<int32_t>(end);
+  }
+
+  bool pays(const Branch& branch) const {
+    // A row's query is copied and loaded, and its partial is stored and merged. Each is about the cost of a start.
+    constexpr double kStarts = 4;
+    const int32_t keys = branch.agreed - branch.taken;
+    double rows = 0;
+    double apart = 0;
+    for (const Member& member : branch.members) {
+      rows += member.rows;
+      apart += cost_of(shape_, 1, member.rows, keys) - cost_of(shape_, 1, member.rows, 0);
+    }
+    return cost_of(shape_, 1, rows, keys) + ((kStarts - 1) * cost_of(shape_, 1, rows, 0)) < apart;
+  }
+
+  void take(Branch& branch) {
+    SharedRun& run = runs_.emplace_back(SharedRun{{branch.taken, branch.agreed}, {}});
+    for (const Member& member : branch.members) run.sharers.push_back(member.sequence);
+    branch.taken = branch.agreed;
+    ++branch.runs;
+  }
+
+  // Opens a branch for each page that several members go on with.
+  void branch_out(const Branch& branch) {
+    const auto next_page = [&](const Member& member) {
+      return member.keys > branch.agreed ? page_of(member, branch.agreed) : -1;
+    };
+    std::ranges::sort(branch.members, {},
+                      [&](const Member& each) { return std::pair(next_page(each), each.sequence); });
+    for (auto first = branch.members.begin(); first != branch.members.end();) {
+      const int32_t page = next_page(*first);
+      const auto end = std::ranges::upper_bound(first, branch.members.end(), page, {}, next_page);
+      if (page >= 0 && end - first > 1) open_.push_back({{first, end}, branch.agreed, branch.taken, branch.runs});
+      first = end;
+    }
+  }
+
+  const core::Shape& shape_;
+  const core::Batching& batching_;
+  std::vector<Branch> open_;
+  std::vector<SharedRun> runs_;
+};
+
+}  // namespace
+
+std::vector<SharedRun> find_shared_runs(const core::Problem& problem, Sequences sequences) {
+  if (!problem.batching.page_table || !problem.scheduling.planner_chooses_splits() || !scores_alike(problem)) return {};
+  std::vector<Member> members;
+  for (int32_t index = 0; index < std::ssize(sequences); ++index) {
+    const Sequence& sequence = sequences[index];
+    if (const int32_t keys = shareable_keys(problem, sequence); keys > 0) {
+      members.push_back(
+          {index, sequence.slots.outer, keys, static_cast<int32_t>(row_count(problem.shape, sequence.len_q))});
+    }
+  }
+  return TreeSearch(problem).runs_of(members);
+}
+
+}  // namespace heedful::cpu
