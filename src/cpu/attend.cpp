@@ -81,7 +81,7 @@ void attend(const Kernels& kernels, const core::Problem& problem, Interrupt inte
   check_reads(problem, sequences);
   const std::vector<MaskSummary> mask_summaries = scan_masks(problem, sequences, interrupt);
   std::optional<SharedPrefixes> shared;
-  if (const std::vector<SharedRun> runs = find_shared_runs(problem, sequences); !runs.empty()) {
+  if (const std::vector<SharedRun> runs = find_shared_runs(kernels, problem, sequences); !runs.empty()) {
     shared.emplace(kernels, problem, runs, sequences, interrupt);
   }
   const SoftmaxTasks tasks(kernels, problem, sequences, interrupt);

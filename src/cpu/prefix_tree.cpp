@@ -38,7 +38,7 @@ struct Member {
   int32_t sequence;
   int32_t table_row;
   int32_t keys;
-  int32_t rows;
+  int32_t queries;
 };
 
 // Sequences whose first `agreed` keys are the same. Their first `taken` are already in `runs` runs.
@@ -51,7 +51,8 @@ struct Branch {
 
 class TreeSearch {
  public:
-  explicit TreeSearch(const core::Problem& problem) : shape_(problem.shape), batching_(problem.batching) {}
+  TreeSearch(const Kernels& kernels, const core::Problem& problem)
+      : kernels_(kernels), shape_(problem.shape), batching_(problem.batching) {}
 
   std::vector<SharedRun> runs_of(std::span<Member> members) && {
     branch_out({members, 0, 0, 0});
@@ -60,7 +61,7 @@ class TreeSearch {
       open_.pop_back();
       branch.agreed = end_of_agreement(branch);
       // A run that does not pay is left to the branches, whose runs then start where it would have.
-      if (pays(branch)) take(branch);
+      take_if_cheaper(branch);
       if (branch.runs < kMaxRuns) branch_out(branch);
     }
     return std::move(runs_);
@@ -84,22 +85,51 @@ class TreeSearch {
     return static_cast<int32_t>(end);
   }
 
-  bool pays(const Branch& branch) const {
-    // A row's query is copied and loaded, and its partial is stored and merged. Each is about the cost of a start.
-    constexpr double kStarts = 4;
-    const int32_t keys = branch.agreed - branch.taken;
-    double rows = 0;
-    double apart = 0;
-    for (const Member& member : branch.members) {
-      rows += member.rows;
-      apart += cost_of(shape_, 1, member.rows, keys) - cost_of(shape_, 1, member.rows, 0);
-    }
-    return cost_of(shape_, 1, rows, keys) + ((kStarts - 1) * cost_of(shape_, 1, rows, 0)) < apart;
+  bool has_many_rows(int32_t queries) const { return &kernel_for(kernels_, shape_, queries) == kernels_.for_many_rows; }
+
+  // The many-rows kernel pads its rows to whole vectors, and reads a key at the cost of four more, since it converts
+  // it.
+  double cost(int32_t queries, int32_t keys) const {
+    const int64_t rows = row_count(shape_, queries);
+    const int64_t paid = has_many_rows(queries) ? core::round_up<int64_t>(rows, kLineFloats) + 4 : rows;
+    return cost_of(shape_, 1, static_cast<double>(paid), keys);
   }
 
-  void take(Branch& branch) {
-    SharedRun& run = runs_.emplace_back(SharedRun{{branch.taken, branch.agreed}, {}});
-    for (const Member& member : branch.members) run.sharers.push_back(member.sequence);
+  // One way to stack a branch's members in runs.
+  struct Stacks {
+    std::vector<SharedRun> runs;
+    double cost = 0;
+  };
+
+  // 20 rows cost less as two stacks of few rows than as one that the many-rows kernel pads to 32.
+  Stacks stack(const Branch& branch, bool keeps_rows_few) const {
+    // A row's query is copied and its partial is stored and merged. Each costs about as much as starting the row.
+    constexpr double kMoreStarts = 3;
+    const core::KeyRange keys{branch.taken, branch.agreed};
+    Stacks stacks;
+    for (auto member = branch.members.begin(); member != branch.members.end();) {
+      SharedRun& run = stacks.runs.emplace_back(SharedRun{keys, {}});
+      int32_t queries = 0;
+      for (; member != branch.members.end(); ++member) {
+        if (keeps_rows_few && queries > 0 && has_many_rows(queries + member->queries)) break;
+        queries += member->queries;
+        run.sharers.push_back(member->sequence);
+      }
+      stacks.cost += cost(queries, keys.size()) + (kMoreStarts * cost(queries, 0));
+    }
+    return stacks;
+  }
+
+  void take_if_cheaper(Branch& branch) {
+    double apart = 0;
+    for (const Member& member : branch.members) {
+      apart += cost(member.queries, branch.agreed - branch.taken) - cost(member.queries, 0);
+    }
+    const Stacks whole = stack(branch, false);
+    const Stacks cut = stack(branch, true);
+    const Stacks& best = cut.cost < whole.cost ? cut : whole;
+    if (best.cost >= apart) return;
+    runs_.insert(runs_.end(), best.runs.begin(), best.runs.end());
     branch.taken = branch.agreed;
     ++branch.runs;
   }
@@ -119,6 +149,7 @@ class TreeSearch {
     }
   }
 
+  const Kernels& kernels_;
   const core::Shape& shape_;
   const core::Batching& batching_;
   std::vector<Branch> open_;
@@ -127,17 +158,16 @@ class TreeSearch {
 
 }  // namespace
 
-std::vector<SharedRun> find_shared_runs(const core::Problem& problem, Sequences sequences) {
+std::vector<SharedRun> find_shared_runs(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {
   if (!problem.batching.page_table || !problem.scheduling.planner_chooses_splits() || !scores_alike(problem)) return {};
   std::vector<Member> members;
   for (int32_t index = 0; index < std::ssize(sequences); ++index) {
     const Sequence& sequence = sequences[index];
     if (const int32_t keys = shareable_keys(problem, sequence); keys > 0) {
-      members.push_back(
-          {index, sequence.slots.outer, keys, static_cast<int32_t>(row_count(problem.shape, sequence.len_q))});
+      members.push_back({index, sequence.slots.outer, keys, sequence.len_q});
     }
   }
-  return TreeSearch(problem).runs_of(members);
+  return TreeSearch(kernels, problem).runs_of(members);
 }
 
 }  // namespace heedful::cpu

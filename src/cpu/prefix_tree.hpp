@@ -15,6 +15,6 @@ struct SharedRun {
 };
 
 // The runs that are worth reading once. A sequence's runs follow each other from its key 0 on, in the order given.
-std::vector<SharedRun> find_shared_runs(const core::Problem& problem, Sequences sequences);
+std::vector<SharedRun> find_shared_runs(const Kernels& kernels, const core::Problem& problem, Sequences sequences);
 
 }  // namespace heedful::cpu
