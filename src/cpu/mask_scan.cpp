@@ -88,24 +88,26 @@ class SequenceScan {
     const ScoreRow mask(problem_->scoring.mask, index_, place);
     const ScoreRow bias(problem_->scoring.bias, index_, place);
     MaskSummary summary = MaskSummary::empty(sequence_->len_k);
-    summary.each_span(keys_of(place.query), [&](int32_t span, core::KeyRange keys) {
+    const auto note = [&](int32_t span, core::KeyRange keys) {
       const Effect effect = std::max(mask.effect_on(keys), bias.effect_on(keys));
       effect == Effect::kHides ? summary.alter(span) : summary.show(span, effect == Effect::kMixed);
       ++spans.all;
       spans.mixed += effect == Effect::kMixed ? 1 : 0;
-    });
+    };
+    const core::VisibleKeys visible = keys_of(place.query);
+    summary.each_span(visible.sinks, note);
+    summary.each_span(visible.window, note);
     return summary;
   }
 
  private:
-  // From the first to the last key that the rules show to the queries of a row.
-  core::KeyRange keys_of(int32_t query) const {
-    const auto [len_q, len_k] = std::pair(sequence_->len_q, sequence_->len_k);
+  // The keys that the rules show to the queries of a row.
+  core::VisibleKeys keys_of(int32_t query) const {
     const core::MaskRules& rules = problem_->rules;
-    const core::VisibleKeys keys =
-        queries_ == 1 ? core::sequence_keys(rules, len_q, len_k)
-                      : core::visible_keys(rules, core::query_position(rules, query, len_q, len_k), len_k);
-    return {keys.sinks.size() > 0 ? keys.sinks.begin : keys.window.begin, keys.window.end};
+    const int32_t len_q = sequence_->len_q;
+    const int32_t len_k = sequence_->len_k;
+    if (queries_ == 1) return core::sequence_keys(rules, len_q, len_k);
+    return core::visible_keys(rules, core::query_position(rules, query, len_q, len_k), len_k);
   }
 
   const core::Problem* problem_;

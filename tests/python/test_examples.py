@@ -48,6 +48,13 @@ def test_the_mla_layer_notices_a_wrong_result(mla_layer, monkeypatch):
     assert mla_layer.main(["--device", "cpu"]) == 1
 
 
+def test_sliding_tiles_agree_with_pytorch_and_notice_a_dropped_mask(monkeypatch):
+    example, attend = load_example("sliding_tiles"), heedful.scaled_dot_product_attention
+    assert example.main(["--tiles", "1", "2", "6"]) == 0
+    monkeypatch.setattr(heedful, "scaled_dot_product_attention", lambda q, k, v, _: attend(q, k, v))
+    assert example.main(["--tiles", "1", "2", "6"]) == 1
+
+
 def run_with_a_model(name, *arguments):
     pytest.importorskip("transformers")
     try:

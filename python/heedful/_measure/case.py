@@ -142,26 +142,32 @@ def _contiguous(workload: Workload, device: Device, q: Array, k: Array, v: Array
     return Case(workload, device, Tensors(q, k, v), slots, arrays)
 
 
+def _page_table(workload: Workload, page_size: int) -> tuple[Integers, int]:
+    """The table, and the number of pages that it names."""
+    counts = -(-workload.lengths_k // page_size)
+    used = np.arange(max(counts.max(), workload.table_tokens // page_size)) < counts[:, None]
+    table = np.arange(used.size).reshape(used.shape)
+    for first, count, tokens in workload.shared:
+        table[first : first + count, : tokens // page_size] = table[first, : tokens // page_size]
+    distinct, numbers = np.unique(table[used], return_inverse=True)
+    table[used], table[~used] = np.random.default_rng(0).permutation(len(distinct))[numbers], 0
+    return table, len(distinct)
+
+
 def _paged(workload: Workload, page_size: int, device: Device, q: Array) -> Case:
     lengths_q, lengths_k = workload.lengths_q, workload.lengths_k
-    pages = -(-lengths_k // page_size)
-    table = np.zeros((len(pages), max(pages.max(), workload.table_tokens // page_size)), np.int32)
-    shared = workload.shared_tokens // page_size
-    counts = np.array([shared, *(pages - shared)])
-    common, *shuffled = np.split(np.random.default_rng(0).permutation(int(counts.sum())), np.cumsum(counts)[:-1])
-    slots = []
-    for row, rest, length in zip(table, shuffled, lengths_k, strict=True):
-        own = np.concatenate([common, rest])
-        row[: len(own)] = own
-        slots.append((own[:, None] * page_size + np.arange(page_size)).ravel()[:length])
-
+    table, pages = _page_table(workload, page_size)
+    slots = [
+        (row[: -(-length // page_size), None] * page_size + np.arange(page_size)).ravel()[:length]
+        for row, length in zip(table, lengths_k, strict=True)
+    ]
     cached = lengths_k - lengths_q if workload.append else lengths_k
     arrays = {"page_table": upload_indices(device, table), "seqlens_k": upload_indices(device, cached)}
     if (lengths_q == lengths_q[0]).all():
         q = _by_sequence(q, workload)
     else:
         arrays |= _varlen_options(device, "q", lengths_q)
-    k, v = _random_keys(workload, device, (int(counts.sum()), page_size), workload.kv_dtype)
+    k, v = _random_keys(workload, device, (pages, page_size), workload.kv_dtype)
     return Case(workload, device, Tensors(q, k, v), np.concatenate(slots), arrays)
 
 

@@ -82,7 +82,7 @@ def draw_traffic(seed: int) -> list[Workload]:
     draw("drafts", _drafts, list(DECODERS))
     draw("cache-hits", _cache_hits, list(DECODERS))
     draw("mixed", _mixed, list(DECODERS))
-    _skip_shared_prefixes(random, windowless)
+    draw("shared-prefix", _shared_prefix, windowless)
     draw("prompts", _prompts, windowless)
     draw("dense", _dense, list(ENCODERS))
     draw("mla", _mla, list(MLA_HEADS))
@@ -143,16 +143,17 @@ def _mixed(random: Random, model: str) -> Workload:
     return _step(model, lengths)
 
 
-def _skip_shared_prefixes(random: Random, models: list[str]) -> None:
-    """Reserves the draws of batches that share pages, so that measuring those will not change the later families."""
-    random.shuffle(models)
-    for _ in range(ROWS_PER_FAMILY):
-        groups, size = random.choice(((1, 16), (1, 64), (1, 256), (4, 8), (8, 16), (16, 8)))
-        if groups > 1:
-            random.choice((0, 2048))  # All groups share a system prompt of this many tokens.
-        for _ in range(groups):
-            random.choice((2048, 4096, 8192, 16_384))  # One group shares a prompt of this many.
-            _lengths(random, size, random.choice((100, 400)))
+def _shared_prefix(random: Random, model: str) -> Workload:
+    """Each group of samples or agents shares a prompt, and the groups may share a system prompt."""
+    groups, size = random.choice(((1, 16), (1, 64), (1, 256), (4, 8), (8, 16), (16, 8)))
+    system = random.choice((0, 2048)) if groups > 1 else 0
+    shared = [[0, groups * size, system]] if system else []
+    lengths = []
+    for group in range(groups):
+        prompt = system + random.choice((2048, 4096, 8192, 16_384))
+        shared.append([group * size, size, prompt])
+        lengths += [(1, prompt + own) for own in _lengths(random, size, random.choice((100, 400)))]
+    return replace(_step(model, lengths), shared=shared)
 
 
 def _prompts(random: Random, model: str) -> Workload:

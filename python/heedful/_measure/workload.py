@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 
@@ -41,8 +42,8 @@ class Workload:
     bias: bool = False
     document_tokens: int = 0
     """If not 0, the mask or the bias shows a query only its own document, of so many tokens."""
-    shared_tokens: int = 0
-    """So many tokens at the start of every sequence lie in the same pages."""
+    shared: Sequence[list[int]] = ()
+    """Groups of `[first, count, tokens]`: those sequences begin with the same pages. A later may lie in an earlier."""
     rotary: bool = False
     append: bool = False
     """The last `len_q` keys of each sequence arrive with the call."""
@@ -102,7 +103,10 @@ class Workload:
         factors = {"batch": batch_times, "length": length_times}
         name = self.name + "".join(f"-{what}-x{times}" for what, times in factors.items() if times > 1)
         plain = self.plain and self.plain.enlarged(batch_times, length_times)
-        return replace(self, name=name, sequences=sequences, plain=plain)
+        shared = [
+            [first * batch_times, count * batch_times, tokens * length_times] for first, count, tokens in self.shared
+        ]
+        return replace(self, name=name, sequences=sequences, shared=shared or (), plain=plain)
 
     @property
     def kv_dtype(self) -> str:
@@ -150,9 +154,16 @@ class Workload:
 
     def _input_bytes(self, lengths_k: Integers) -> int:
         q = int(self.lengths_q.sum()) * self.heads * self.head_dim
-        keys = int(lengths_k.sum()) - (len(lengths_k) - 1) * self.shared_tokens
+        keys = int(lengths_k.sum()) - self._repeated_keys()
         kv = keys * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
         return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
+
+    def _repeated_keys(self) -> int:
+        """Those that an earlier sequence has too."""
+        repeated = np.zeros_like(self.lengths_k)
+        for first, count, tokens in self.shared:
+            repeated[first + 1 : first + count] = tokens
+        return int(repeated.sum())
 
     def output_bytes(self) -> int:
         element = max(numpy_dtype(self.dtype).itemsize, 2)  # FP8 gives BF16

@@ -111,6 +111,14 @@ def start(arguments):
     return vllm.LLM(**defaults | arguments)
 
 
+def _request(prompt):
+    """A prompt is tokens, or a decoder's tokens and the samples of a sound."""
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    sound = {"prompt": "", "multi_modal_data": {"audio": (torch.tensor(prompt["sound"]).numpy(), 16_000)}}
+    return {"encoder_prompt": sound, "decoder_prompt": {"prompt_token_ids": prompt["tokens"]}}
+
+
 def _serve(job):
     seen = _watch_heedful()
     llm = start(job["arguments"])
@@ -120,7 +128,7 @@ def _serve(job):
     report = {"captured": seen["captured"], "results": []}
     seen.clear()
     for prompts in job["rounds"]:
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        requests = list(map(_request, prompts))
         if not job["tokens"]:
             report["results"] += [each.outputs.embedding for each in llm.embed(requests, use_tqdm=False)]
             continue

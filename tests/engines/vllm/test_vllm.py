@@ -131,11 +131,15 @@ def test_context_parallelism(name, changes, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"), ({"hf_overrides": {"head_dim": 640}}, "640")],
+    [
+        ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "float16"}, "float16"),
+        ({"hf_overrides": {"head_dim": 640}}, "640"),
+    ],
 )
 def test_what_is_unsupported_is_refused_at_start_up(arguments, cause, tmp_path):
     _, folder = save("llama", tmp_path)
-    with pytest.raises(RuntimeError, match=f"ValueError: .*{cause}"):
+    with pytest.raises(RuntimeError, match=f"(Value|Type)Error: .*{cause}"):
         engine.run(folder, [], **arguments | graphs("NONE"))
 
 
@@ -155,3 +159,22 @@ def test_an_encoder(tmp_path):
         first = model(torch.tensor([prompt])).last_hidden_state[0, 0]
         assert (first / first.norm() - torch.tensor(embedding)).norm() < TOLERANCE
     assert report["seen"]["without causality"] > 0
+
+
+@pytest.mark.skipif(IS_OLDEST and not engine.ON_GPU, reason="vLLM 0.26 runs no encoder on the runner that a CPU needs")
+@torch.no_grad()
+def test_whisper_with_cross_attention():
+    name = "openai/whisper-tiny"
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
+    sounds = [torch.arange(16_000).mul(pitch).sin() for pitch in (0.05, 0.3)]
+    prompts = [{"tokens": start[:count], "sound": sound.tolist()} for count, sound in zip((3, 2), sounds, strict=True)]
+    report = engine.run(name, [prompts], 3, skip_tokenizer_init=False, max_model_len=448, **graphs("NONE"))
+
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype="float32", attn_implementation="eager")
+    for prompt, result in zip(prompts, report["results"], strict=True):
+        features = processor(prompt["sound"], sampling_rate=16_000, return_tensors="pt").input_features
+        logits = model(features, decoder_input_ids=torch.tensor([prompt["tokens"] + result["tokens"]])).logits
+        chosen = logits[0, -4:-1].log_softmax(-1).gather(1, torch.tensor(result["tokens"])[:, None])[:, 0]
+        assert (chosen - torch.tensor(result["log_probabilities"])).abs().max() < TOLERANCE
+    assert report["seen"]["attention"] % (2 * model.config.decoder_layers) == 0 < report["seen"]["attention"]

@@ -16,7 +16,9 @@ def shrunk(workload):
     groups = workload.sequences if len(workload.sequences) <= 4 else workload.sequences[:2] + workload.sequences[-2:]
     sequences = [[min(count, 2), min(len_q, 24), min(len_k, 24)] for count, len_q, len_k in groups]
     window = workload.window_left and 7
-    return replace(workload, sequences=sequences, window_left=window, plain=workload.plain and shrunk(workload.plain))
+    shared = [[0, 2, 16]] if workload.shared else ()
+    plain = workload.plain and shrunk(workload.plain)
+    return replace(workload, sequences=sequences, window_left=window, shared=shared, plain=plain)
 
 
 def make_runner(command, monkeypatch, tmp_path):

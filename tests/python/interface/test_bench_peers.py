@@ -81,14 +81,14 @@ STAND_INS = {
         decode=SimpleNamespace(xqa_batch_decode_with_kv_cache=xqa),
     ),
 }
-STEPS = {"decode", "drafts", "cache-hits", "mixed"}
+STEPS = {"decode", "drafts", "cache-hits", "mixed", "shared-prefix"}
 FAMILIES_RUN = {
     "fa3": STEPS | {"fp8-cache", "prompts", "dense", "mla"},
     "flashmla": {"mla"},
     "fi-fa2": STEPS | {"fp8-cache", "prompts", "dense"},
     "fi-fa3": STEPS | {"prompts", "dense"},
     "fi-mla": {"mla"},
-    "xqa": {"decode", "fp8-cache"},
+    "xqa": {"decode", "fp8-cache", "shared-prefix"},
 }
 
 

@@ -22,7 +22,7 @@ from heedful._measure.traffic import draw_traffic
 from heedful._measure.workload import Workload
 from heedful.cli import bench
 
-FAMILIES = ["decode", "fp8-cache", "drafts", "cache-hits", "mixed", "prompts", "dense", "mla"]
+FAMILIES = ["decode", "fp8-cache", "drafts", "cache-hits", "mixed", "shared-prefix", "prompts", "dense", "mla"]
 LOSS = {"heedful": 10, "unplanned": 20, "a": 5, "b": 40, "c": 1}
 WIN = {"heedful": 10, "a": 90, "b": 80, "c": 1}
 TABLES = Path(__file__).parents[3] / "tools/performance_tables.py"
@@ -57,7 +57,7 @@ def set_times(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize(("number", "digest"), [(1, 3642516637), (2, 4043909327)])
+@pytest.mark.parametrize(("number", "digest"), [(1, 1652826010), (2, 2171823049)])
 def test_a_seed_always_draws_the_same_rows(number, digest):
     rows = draw_traffic(number)
     assert [row.family for row in rows] == [family for family in FAMILIES for _ in range(12)]
@@ -67,8 +67,8 @@ def test_a_seed_always_draws_the_same_rows(number, digest):
 @pytest.mark.parametrize(
     ("words", "count", "first"),
     [
-        (["--traffic"], 96, "decode-0-gpt-oss"),
-        (["--traffic", "--quick"], 8, "decode-0-gpt-oss"),
+        (["--traffic"], 108, "decode-0-gpt-oss"),
+        (["--traffic", "--quick"], 9, "decode-0-gpt-oss"),
         (["mla", "drafts"], 24, "drafts-0-gpt-oss-window"),
         (["decode-1"], 1, "decode-1-qwen3-next"),
         (["decode-9", "--seed", 2], 1, "decode-9-gemma-12b"),
@@ -83,7 +83,7 @@ def test_traffic_is_chosen_by_family_index_or_pattern(command, words, count, fir
 
 def test_every_row_is_right_with_a_plan_and_without(traffic_bench):
     code, text, results = traffic_bench(*CPU)
-    assert (code, len(results["rows"]), results["seed"]) == (0, 96, 1), text
+    assert (code, len(results["rows"]), results["seed"]) == (0, 108, 1), text
     assert all(list(row["contenders"]) == ["heedful", "unplanned"] for row in results["rows"])
     assert all(row["behind_addition"] for row in results["rows"])
 
@@ -175,3 +175,11 @@ def test_the_tables_follow_from_the_json(traffic_bench, set_times, monkeypatch, 
 def test_a_window_limits_the_bytes_that_count():
     workload = Workload("", "decode", [[1, 2, 100], [1, 1, 5]], 1, 1, 8, "float16", True, window_left=9)
     assert workload.moved_bytes() == 2 * 8 * (3 + 2 * (11 + 5) + 3)
+
+
+def test_shared_pages_are_stored_and_counted_once():
+    shared = [[0, 4, 16], [2, 2, 48]]
+    workload = Workload("", "decode", [[4, 1, 64]], 1, 1, 8, "float16", True, page_size=16, shared=shared)
+    table = random_case(workload, TorchDevice()).arrays["page_table"]
+    assert [len(column.unique()) for column in table.T] == [1, 3, 3, 4]
+    assert workload.input_bytes() == 2 * 8 * (4 + 2 * 16 * 11)

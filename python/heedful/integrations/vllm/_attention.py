@@ -147,6 +147,8 @@ class HeedfulImpl(AttentionImpl):  # type: ignore[misc]
             return output.zero_()
         # Rows of padding lie past the last sequence, so they come out as zeros with no slicing.
         queries = {"cu_seqlens_q": step.cu_seqlens_q, "max_seqlen_q": step.max_seqlen_q}
+        if query.dtype.itemsize == 1:  # A few models quantise their queries themselves.
+            queries["q_scale"] = layer._q_scale
 
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
             return step.plans.attention(layer, q, k, v, **queries, **self._options, **options)

@@ -12,7 +12,7 @@ import heedful
 
 # FP32 runs on the CPU alone; each layer asks the library about its own device as it is built.
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-PLAIN_CACHES = ["auto", "float16", "bfloat16"]
+PLAIN_CACHES = {"auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -43,7 +43,7 @@ class TrialStep:
         self.options = {"page_table": self._index[None], "seqlens_k": self._index}
         # vLLM builds a model with its type as PyTorch's default.
         self._dtype = torch.get_default_dtype()
-        self._cache_dtype = FP8_CACHES.get(kv_cache_dtype, self._dtype)
+        self._cache_dtype = (PLAIN_CACHES | FP8_CACHES)[kv_cache_dtype] or self._dtype
 
     def queries(self, *shape: int) -> heedful.Placeholder:
         return heedful.Placeholder((1, 1, *shape), self._dtype, like=self._index)
