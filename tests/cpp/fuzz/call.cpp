@@ -14,7 +14,7 @@ constexpr double kMaxCorruptedElements = 1 << 19;
 // Quarters are exact in every type, and so are their products in FP32. They repeat after a prime count, to save time.
 void fill_randomly(heedful_dtype dtype, std::span<std::byte> bytes, Dice& dice) {
   const int64_t size = element_bytes(dtype);
-  std::array<std::array<std::byte, 4>, 15> codes{};
+  std::array<std::array<std::byte, sizeof(int64_t)>, 15> codes{};
   for (int index = 0; index < std::ssize(codes); ++index) encode(dtype, (index - 7) / 4.0, codes[index].data());
   const size_t period = 1009 * size;
   for (size_t offset = 0; offset < std::min(period, bytes.size()); offset += size) {
