@@ -10,8 +10,9 @@ from vllm.platforms.interface import DeviceCapability
 _operators = torch.library.Library("_C", "FRAGMENT")
 _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
 _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-# vLLM 0.26 looks this one up, and never calls it.
+# vLLM 0.26 looks these up, and never calls them.
 _operators.define("silu_and_mul(Tensor(a!) out, Tensor x) -> ()")
+_operators.define("gelu_tanh_and_mul(Tensor(a!) out, Tensor x) -> ()")
 # vLLM counts a kernel's compile-time parameters, which Triton's interpreter does not list.
 InterpretedFunction.constexprs = property(
     lambda kernel: [each for each in inspect.signature(kernel.fn).parameters.values() if "constexpr" in str(each)]

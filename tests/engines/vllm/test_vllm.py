@@ -133,7 +133,11 @@ def test_context_parallelism(name, changes, tmp_path):
     ("arguments", "cause"),
     [
         ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
-        ({"kv_cache_dtype": "float16"}, "float16"),
+        pytest.param(
+            {"kv_cache_dtype": "float16"},
+            "float16",
+            marks=pytest.mark.skipif(not IS_OLDEST, reason="later releases refuse this themselves"),
+        ),
         ({"hf_overrides": {"head_dim": 640}}, "640"),
     ],
 )
