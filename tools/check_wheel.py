@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent
-MAX_BYTES = 100_000_000  # PyPI's limit
+MAX_BYTES = 60_000_000
 TAG = "cp310-abi3-manylinux_2_28_x86_64"
 FILES = ["py.typed", "_native.pyi", "libgomp.so.1", "include/heedful/heedful.h", "cmake/heedfulConfig.cmake"]
 # Anything else, such as the NVIDIA driver, libpython or PyTorch, would tie the wheel to one machine or one version.

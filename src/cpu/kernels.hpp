@@ -97,8 +97,10 @@ struct Block {
     if (summaries.rows == nullptr) return MaskSummary::unknown(problem->scoring.mask || problem->scoring.bias);
     MaskSummary all = MaskSummary::empty(sequence->len_k);
     for (int32_t head = kv_head; head < kv_head + heads; ++head) {
-      for (int32_t row = first; row <= last; ++row)
-        all.add(summaries.at(place(head, row).head, place(head, row).query));
+      for (int32_t row = first; row <= last; ++row) {
+        const RowPlace at = place(head, row);
+        all.add(summaries.at(at.head, at.query));
+      }
     }
     return all;
   }

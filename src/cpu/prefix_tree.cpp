@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "core/score_options.hpp"
 #include "cpu/schedule.hpp"
 
 namespace heedful::cpu {
@@ -14,10 +13,12 @@ constexpr int32_t kMaxRuns = 8;
 
 // Whether a key's score is the same for a query of any sequence.
 bool scores_alike(const core::Problem& problem) {
-  const auto by_sequence = [](const core::Factor& scale) { return scale.table.row_stride != 0; };
+  // This names every field, so a new option does not compile until it is known to allow sharing.
+  const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = problem.scoring;
+  const auto by_sequence = [](const core::Factor& factor) { return factor.table.row_stride != 0; };
   const bool rotates_by_row = problem.rotary.keys == core::RotatedKeys::kAll && problem.rotary.positions_k;
-  return !core::ScoreOptions::of(problem).adds_terms && !problem.scoring.mask && !rotates_by_row &&
-         !by_sequence(problem.scales.q) && !by_sequence(problem.scales.k);
+  return !alibi_slopes && !bias && !mask && !rotates_by_row && !by_sequence(problem.scales.q) &&
+         !by_sequence(problem.scales.k);
 }
 
 // How many keys at the start of a sequence it could share.
@@ -87,8 +88,7 @@ class TreeSearch {
 
   bool has_many_rows(int32_t queries) const { return &kernel_for(kernels_, shape_, queries) == kernels_.for_many_rows; }
 
-  // The many-rows kernel pads its rows to whole vectors, and reads a key at the cost of four more, since it converts
-  // it.
+  // The many-rows kernel pads its rows to whole vectors, and converting a key costs it as much as four more.
   double cost(int32_t queries, int32_t keys) const {
     const int64_t rows = row_count(shape_, queries);
     const int64_t paid = has_many_rows(queries) ? core::round_up<int64_t>(rows, kLineFloats) + 4 : rows;

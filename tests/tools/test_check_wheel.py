@@ -18,13 +18,13 @@ def test_a_wheel_with_every_fault(tmp_path):
     wheel = tmp_path / "heedful-1.0-cp312-cp312-linux_x86_64.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.write(link("libheedful.so", "-lcuda"), "heedful/libheedful.so")
-        archive.writestr("heedful/_native.pyi", bytes(100_000_000))
+        archive.writestr("heedful/_native.pyi", bytes(60_000_000))
         archive.writestr("heedful-1.0.dist-info/licenses/notices/README.md", "")
     result = subprocess.run([sys.executable, TOOL, wheel], capture_output=True, text=True, check=False)
 
     assert result.returncode == 1
     assert result.stdout.splitlines()[:-1] == [
-        f"it has {wheel.stat().st_size} bytes; the limit is 100000000",
+        f"it has {wheel.stat().st_size} bytes; the limit is 60000000",
         "it is not tagged cp310-abi3-manylinux_2_28_x86_64",
         "it lacks heedful/py.typed",
         "it lacks heedful/libgomp.so.1",

@@ -82,11 +82,12 @@ inline void apply_softcap(float softcap, float* scores, int count) {
 
 // The keys whose scores need no offset in any of the rows from `first` to `last`, but for the mask and the bias.
 inline core::KeyRange plain_keys(const Block& block, const RowInfo& first, const RowInfo& last) {
-  const core::Scoring& scoring = block.problem->scoring;
-  if (scoring.alibi_slopes) return {};
+  // This names every field, so a new option does not compile until it is known to leave these keys plain.
+  const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = block.problem->scoring;
+  if (alibi_slopes) return {};
   const core::Sequence& sequence = *block.sequence;
   const core::KeyRange common = core::common_keys(block.problem->rules, first.position, last.position, sequence.len_k);
-  return scoring.tree_mask ? overlap(common, {0, core::max(sequence.len_k - sequence.len_q, 0)}) : common;
+  return tree_mask ? overlap(common, {0, core::max(sequence.len_k - sequence.len_q, 0)}) : common;
 }
 
 // Hides offsets[i] where `mask` is false at column `column` + i.
