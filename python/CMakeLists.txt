@@ -34,6 +34,7 @@ Python_add_library(heedful_python MODULE
   binding/options.cpp
   binding/packed.cpp
   binding/parts.cpp
+  binding/sparsity.cpp
   binding/stand_ins.cpp
   binding/values.cpp)
 target_compile_definitions(heedful_python PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)

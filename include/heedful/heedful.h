@@ -61,8 +61,9 @@ enum {
   HEEDFUL_FLOAT8_E4M3 = 4,
   HEEDFUL_FLOAT8_E5M2 = 5,
   HEEDFUL_INT32 = 6,
-  HEEDFUL_BOOL = 7, /* one byte */
-  HEEDFUL_INT64 = 8 /* for `slots` alone */
+  HEEDFUL_BOOL = 7,  /* one byte */
+  HEEDFUL_INT64 = 8, /* for `slots` alone */
+  HEEDFUL_UINT8 = 9  /* for records alone */
 };
 
 enum { HEEDFUL_DEVICE_CPU = 0, HEEDFUL_DEVICE_CUDA = 1 };
@@ -130,6 +131,34 @@ typedef struct heedful_masking {
   heedful_tensor mask;      /* bool, broadcast to [batch, heads, len_q, len_k] */
   heedful_tensor tree_mask; /* bool [batch, len_q, len_q] */
 } heedful_masking;
+
+/* The first and last key that each query sees. Each is optional: int32 in q's shape less its last two axes. */
+typedef struct heedful_key_ranges {
+  size_t struct_size;
+  heedful_tensor first_key;
+  heedful_tensor last_key;
+} heedful_key_ranges;
+
+/* A mask of len_q by len_k in squares, with a list of those that each row of squares sees. Tensors are int32. */
+typedef struct heedful_block_mask {
+  size_t struct_size;
+  heedful_tensor indices; /* [batch or 1, heads or 1, rows of squares, width], strictly ascending */
+  heedful_tensor counts;  /* the entries in use: that shape less its last axis */
+  int64_t len_q;
+  int64_t len_k;
+  int64_t block_size;             /* 64 or 128 */
+  heedful_tensor pattern_indices; /* optional, in the shape of `indices`; -1 for a square that hides nothing */
+  heedful_tensor patterns;        /* [count, block_size, block_size / 32]: a bit for each query and key */
+} heedful_block_mask;
+
+/* Each query's own keys. Tensors are int32. */
+typedef struct heedful_key_lists {
+  size_t struct_size;
+  heedful_tensor indices;          /* q's token axes, then [width] or [kv_heads or 1, width]; -1 is skipped */
+  heedful_tensor counts;           /* optional: the entries in use, for each query token */
+  heedful_optional_int block_size; /* the keys that an entry names; 1 by default */
+  int32_t slots;                   /* entries count through the cache's first two axes, not the sequence's keys */
+} heedful_key_lists;
 
 /* The narrowest type that sums may have. */
 enum { HEEDFUL_ACCUMULATE_FP32 = 0, HEEDFUL_ACCUMULATE_FP16 = 1 };
@@ -231,6 +260,9 @@ typedef struct heedful_attention_args {
   const heedful_append* append;
   const heedful_rotary* rotary;
   const heedful_scheduling* scheduling;
+  const heedful_key_ranges* key_ranges;
+  const heedful_block_mask* block_mask;
+  const heedful_key_lists* key_lists;
 } heedful_attention_args;
 
 HEEDFUL_API heedful_status heedful_attention(const heedful_attention_args* args, const heedful_execution* execution);
@@ -267,7 +299,24 @@ typedef struct heedful_mla_append {
   heedful_tensor cu_seqlens_new; /* int32 [batch + 1] */
 } heedful_mla_append;
 
-/* A score is scale x (q_latent . kv_latent + q_rope . k_rope), and the values are kv_latent. */
+/* A latent cache holds plain numbers, or FlashMLA's records, whose FP8 channels have a scale for each block. */
+enum {
+  HEEDFUL_CACHE_PLAIN = 0,
+  HEEDFUL_CACHE_DEEPSEEK_V3_2 = 1, /* 656 bytes: a latent and a rope key */
+  HEEDFUL_CACHE_DEEPSEEK_V4 = 2    /* 584 bytes: a latent */
+};
+
+/* More keys for the same softmax, from a cache with the first one's type, widths, format and scale. */
+typedef struct heedful_extra_cache {
+  size_t struct_size;
+  heedful_tensor kv_latent;
+  heedful_tensor k_rope;
+  heedful_tensor indices; /* this and `counts` are as in heedful_key_lists, and name single slots */
+  heedful_tensor counts;
+} heedful_extra_cache;
+
+/* A score is scale x (q_latent . kv_latent + q_rope . k_rope), and the values are kv_latent. A model with no rope part
+ * leaves those tensors absent. */
 typedef struct heedful_mla_decode_args {
   size_t struct_size;
   heedful_tensor q_latent; /* [batch, len_q, heads, dim], or [tokens, heads, dim] with cu_seqlens_q */
@@ -285,6 +334,12 @@ typedef struct heedful_mla_decode_args {
   const heedful_mla_append* append;
   const heedful_rotary* rotary; /* rotates the rope parts alone */
   const heedful_scheduling* scheduling;
+  heedful_optional_int window_left;
+  heedful_optional_int window_right;
+  heedful_tensor sink_logits; /* FP32, FP16 or BF16 [heads] */
+  const heedful_key_lists* key_lists;
+  const heedful_extra_cache* extra_cache;
+  int64_t cache_format; /* with records, kv_latent's last axis is their bytes, and k_rope is absent */
 } heedful_mla_decode_args;
 
 HEEDFUL_API heedful_status heedful_mla_decode(const heedful_mla_decode_args* args, const heedful_execution* execution);
@@ -365,6 +420,18 @@ typedef struct heedful_append_kv_args {
 } heedful_append_kv_args;
 
 HEEDFUL_API heedful_status heedful_append_kv(const heedful_append_kv_args* args, const heedful_execution* execution);
+
+typedef struct heedful_append_records_args {
+  size_t struct_size;
+  heedful_tensor records; /* [pages, page_size, bytes] */
+  heedful_tensor latent;  /* [batch, len, 512] or [tokens, 512] */
+  heedful_tensor rope;    /* likewise with 64, if the format has a rope key */
+  heedful_tensor slots;   /* as in heedful_append_kv */
+  int64_t cache_format;
+} heedful_append_records_args;
+
+HEEDFUL_API heedful_status heedful_append_records(const heedful_append_records_args* args,
+                                                  const heedful_execution* execution);
 
 typedef struct heedful_apply_rotary_args {
   size_t struct_size;

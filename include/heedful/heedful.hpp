@@ -95,6 +95,28 @@ struct Masking {
   Tensor tree_mask{};
 };
 
+struct KeyRanges {
+  Tensor first_key{};
+  Tensor last_key{};
+};
+
+struct BlockMask {
+  Tensor indices{};
+  Tensor counts{};
+  int64_t len_q = 0;
+  int64_t len_k = 0;
+  int64_t block_size = 0;
+  Tensor pattern_indices{};
+  Tensor patterns{};
+};
+
+struct KeyLists {
+  Tensor indices{};
+  Tensor counts{};
+  std::optional<int64_t> block_size{};
+  bool slots = false;
+};
+
 enum class Accumulate : uint8_t { kFp32 = HEEDFUL_ACCUMULATE_FP32, kFp16 = HEEDFUL_ACCUMULATE_FP16 };
 
 struct Scoring {
@@ -194,12 +216,28 @@ struct Attention {
   Append append{};
   Rotary rotary{};
   Scheduling scheduling{};
+  KeyRanges key_ranges{};
+  BlockMask block_mask{};
+  KeyLists key_lists{};
 };
 
 struct MlaAppend {
   Tensor latent{};
   Tensor rope{};
   Tensor cu_seqlens_new{};
+};
+
+enum class CacheFormat : uint8_t {
+  kPlain = HEEDFUL_CACHE_PLAIN,
+  kDeepSeekV32 = HEEDFUL_CACHE_DEEPSEEK_V3_2,
+  kDeepSeekV4 = HEEDFUL_CACHE_DEEPSEEK_V4,
+};
+
+struct ExtraCache {
+  Tensor kv_latent{};
+  Tensor k_rope{};
+  Tensor indices{};
+  Tensor counts{};
 };
 
 struct MlaDecode {
@@ -218,6 +256,12 @@ struct MlaDecode {
   MlaAppend append{};
   Rotary rotary{};
   Scheduling scheduling{};
+  std::optional<int64_t> window_left{};
+  std::optional<int64_t> window_right{};
+  Tensor sink_logits{};
+  KeyLists key_lists{};
+  ExtraCache extra_cache{};
+  CacheFormat cache_format = CacheFormat::kPlain;
 };
 
 struct Packed {
@@ -267,6 +311,14 @@ struct AppendKv {
   Rotary rotary{};
 };
 
+struct AppendRecords {
+  Tensor records{};
+  Tensor latent{};
+  Tensor rope{};
+  Tensor slots{};
+  CacheFormat cache_format = CacheFormat::kPlain;
+};
+
 struct ApplyRotary {
   Tensor x{};
   Tensor out{};
@@ -301,6 +353,17 @@ inline heedful_batching to_c(const Batching& x) {
 inline heedful_masking to_c(const Masking& x) {
   return versioned<heedful_masking>(x.causal, static_cast<int32_t>(x.align), to_c(x.window_left), to_c(x.window_right),
                                     x.sink_tokens, to_c(x.chunk), x.mask, x.tree_mask);
+}
+inline heedful_key_ranges to_c(const KeyRanges& x) { return versioned<heedful_key_ranges>(x.first_key, x.last_key); }
+inline heedful_block_mask to_c(const BlockMask& x) {
+  return versioned<heedful_block_mask>(x.indices, x.counts, x.len_q, x.len_k, x.block_size, x.pattern_indices,
+                                       x.patterns);
+}
+inline heedful_key_lists to_c(const KeyLists& x) {
+  return versioned<heedful_key_lists>(x.indices, x.counts, to_c(x.block_size), x.slots);
+}
+inline heedful_extra_cache to_c(const ExtraCache& x) {
+  return versioned<heedful_extra_cache>(x.kv_latent, x.k_rope, x.indices, x.counts);
 }
 inline heedful_scoring to_c(const Scoring& x) {
   return versioned<heedful_scoring>(to_c(x.scale), to_c(x.softcap), x.alibi_slopes, x.bias, x.sink_logits,
@@ -342,8 +405,12 @@ void call_attention(Function function, const Attention& x, const Execution& exec
   const heedful_append append = to_c(x.append);
   const heedful_rotary rotary = to_c(x.rotary);
   const heedful_scheduling scheduling = to_c(x.scheduling);
-  const auto args = versioned<heedful_attention_args>(x.q, x.k, x.v, x.out, x.lse, &batching, &masking, &scoring,
-                                                      &scales, &append, &rotary, &scheduling);
+  const heedful_key_ranges key_ranges = to_c(x.key_ranges);
+  const heedful_block_mask block_mask = to_c(x.block_mask);
+  const heedful_key_lists key_lists = to_c(x.key_lists);
+  const auto args =
+      versioned<heedful_attention_args>(x.q, x.k, x.v, x.out, x.lse, &batching, &masking, &scoring, &scales, &append,
+                                        &rotary, &scheduling, &key_ranges, &block_mask, &key_lists);
   call(function, args, execution, extra...);
 }
 
@@ -353,9 +420,12 @@ void call_mla_decode(Function function, const MlaDecode& x, const Execution& exe
   const heedful_mla_append append = to_c(x.append);
   const heedful_rotary rotary = to_c(x.rotary);
   const heedful_scheduling scheduling = to_c(x.scheduling);
-  const auto args = versioned<heedful_mla_decode_args>(x.q_latent, x.q_rope, x.kv_latent, x.k_rope, x.out, x.lse,
-                                                       to_c(x.scale), x.causal, x.q_scale, x.kv_scale, x.out_scale,
-                                                       &batching, &append, &rotary, &scheduling);
+  const heedful_key_lists key_lists = to_c(x.key_lists);
+  const heedful_extra_cache extra_cache = to_c(x.extra_cache);
+  const auto args = versioned<heedful_mla_decode_args>(
+      x.q_latent, x.q_rope, x.kv_latent, x.k_rope, x.out, x.lse, to_c(x.scale), x.causal, x.q_scale, x.kv_scale,
+      x.out_scale, &batching, &append, &rotary, &scheduling, to_c(x.window_left), to_c(x.window_right), x.sink_logits,
+      &key_lists, &extra_cache, static_cast<int64_t>(x.cache_format));
   call(function, args, execution, extra...);
 }
 
@@ -434,6 +504,12 @@ inline void append_kv(const AppendKv& args, const Execution& execution = {}) {
   const auto c_args = detail::versioned<heedful_append_kv_args>(args.k_cache, args.v_cache, &append, args.slots,
                                                                 &batching, &scales, &rotary);
   detail::call(heedful_append_kv, c_args, execution);
+}
+
+inline void append_records(const AppendRecords& args, const Execution& execution = {}) {
+  const auto c_args = detail::versioned<heedful_append_records_args>(args.records, args.latent, args.rope, args.slots,
+                                                                     static_cast<int64_t>(args.cache_format));
+  detail::call(heedful_append_records, c_args, execution);
 }
 
 inline void apply_rotary(const ApplyRotary& args, const Execution& execution = {}) {

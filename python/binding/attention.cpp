@@ -16,8 +16,8 @@ struct AttentionAbi {
 
 Role role_of_keys(Arguments<kAttention> in) {
   if (given(in["append"])) return Role::kWritten;
-  const bool cached =
-      given(in["page_table"]) || given(in["seqlens_k"]) || given(in["leftpad_k"]) || given(in["cache_rows"]);
+  const bool cached = given(in["page_table"]) || given(in["seqlens_k"]) || given(in["leftpad_k"]) ||
+                      given(in["cache_rows"]) || given(in["key_lists"]);
   return cached ? Role::kCache : Role::kInput;
 }
 
@@ -32,7 +32,9 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
     if (like.rank > 0 && args_.v.rank > 0) like.shape[like.rank - 1] = args_.v.shape[args_.v.rank - 1];
     read_outputs(like);
     call_.follow_leader(args_.out);
-    read_options(masking_, scoring_, scales_);
+    read_options(masking_, key_ranges_, scoring_, scales_);
+    args_.key_ranges = &key_ranges_;
+    args_.block_mask = read_block_mask(call_, in["block_mask"], block_mask_);
     args_.masking = &masking_;
     args_.scoring = &scoring_;
     args_.scales = &scales_;
@@ -42,6 +44,8 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
 
  private:
   heedful_masking masking_ = versioned<heedful_masking>();
+  heedful_key_ranges key_ranges_ = versioned<heedful_key_ranges>();
+  heedful_block_mask block_mask_ = versioned<heedful_block_mask>();
   heedful_scoring scoring_ = versioned<heedful_scoring>();
   heedful_scales scales_ = versioned<heedful_scales>();
   heedful_append append_ = versioned<heedful_append>();

@@ -35,6 +35,7 @@ inline constexpr std::array kElementTypes = {
     element_type(core::DType::kFloat32, kDLFloat),      element_type(core::DType::kInt32, kDLInt),
     element_type(core::DType::kE4M3, kDLFloat8_e4m3fn), element_type(core::DType::kE5M2, kDLFloat8_e5m2),
     element_type(core::DType::kBool, kDLBool),          element_type(core::DType::kInt64, kDLInt),
+    element_type(core::DType::kUInt8, kDLUInt),
 };
 
 inline heedful_dtype dtype_from(DLDataType type) {

@@ -20,16 +20,18 @@ class MlaCall : public PlannedCall<MlaAbi> {
       : PlannedCall(in["q_latent"], &Args::q_latent, in, placeholders) {
     const bool appends = given(in["append"]);
     const Role cache = appends ? Role::kWritten : Role::kCache;
-    call_.require(in["q_rope"], Role::kInput, args_.q_rope);
+    call_.add(in["q_rope"], Role::kInput, args_.q_rope);
     call_.require(in["kv_latent"], cache, args_.kv_latent);
-    call_.require(in["k_rope"], cache, args_.k_rope);
+    call_.add(in["k_rope"], cache, args_.k_rope);
     read_outputs(args_.q_latent);
     read_options();
+    args_.extra_cache = read_extra_cache(call_, in["extra_cache"], shape_of(args_.q_latent, 2), extra_cache_);
     read_append("(latent, rope)", {"append.latent", append_.latent}, {"append.rope", append_.rope}, append_);
     read_rotation(shape_of(appends ? append_.rope : args_.k_rope, 1));
   }
 
  private:
+  heedful_extra_cache extra_cache_ = versioned<heedful_extra_cache>();
   heedful_mla_append append_ = versioned<heedful_mla_append>();
 };
 

@@ -39,6 +39,7 @@ Object parameters(PyObject* function) {
                                                                                     {"pack_q", kPackQ},
                                                                                     {"pack_kv", kPackKv},
                                                                                     {"append_kv", kAppendKv},
+                                                                                    {"append_records", kAppendRecords},
                                                                                     {"apply_rotary", kApplyRotary},
                                                                                     {"merge_states", kMerge}}));
   Object kinds = Object::adopt(PyDict_New());
@@ -78,6 +79,7 @@ PyObject* create_module() {
       method<pack_kv>("pack_kv"),
       method<attention_packed>("attention_packed"),
       method<append_kv>("append_kv"),
+      method<append_records>("append_records"),
       method<apply_rotary>("apply_rotary"),
       method<merge_states>("merge_states"),
       method<parameters>("parameters"),

@@ -22,6 +22,7 @@ Object pack_kv(Arguments<kPackKv> in);
 Object attention_packed(Arguments<kPacked> in);
 
 Object append_kv(Arguments<kAppendKv> in);
+Object append_records(Arguments<kAppendRecords> in);
 Object apply_rotary(Arguments<kApplyRotary> in);
 // `outs` and `lses` are tuples.
 Object merge_states(Arguments<kMerge> in);

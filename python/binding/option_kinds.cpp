@@ -27,6 +27,11 @@ void read_cache_rows(const Reading& reading, Argument in, heedful_tensor& field)
   }
 }
 
+void read_cache_format(const Reading& /*reading*/, Argument in, int64_t& field) {
+  if (!given(in)) return;
+  field = to_choice(in, {{"deepseek_v3.2", HEEDFUL_CACHE_DEEPSEEK_V3_2}, {"deepseek_v4", HEEDFUL_CACHE_DEEPSEEK_V4}});
+}
+
 void read_splits(const Reading& reading, Argument in, heedful_optional_int& all, heedful_tensor& per_sequence) {
   if (given(in) && has_axes(in)) {
     kind::kPerSequence.read(reading, in, per_sequence);

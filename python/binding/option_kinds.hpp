@@ -31,6 +31,7 @@ struct Reading {
 
 void read_window(const Reading& reading, Argument in, heedful_optional_int& left, heedful_optional_int& right);
 void read_cache_rows(const Reading& reading, Argument in, heedful_tensor& field);
+void read_cache_format(const Reading& reading, Argument in, int64_t& field);
 void read_splits(const Reading& reading, Argument in, heedful_optional_int& all, heedful_tensor& per_sequence);
 
 namespace kind {
@@ -45,6 +46,9 @@ inline constexpr Kind kIndices{"indices", [](auto& to, Argument in, auto& field)
 inline constexpr Kind kPerSequence{"indices", [](auto& to, Argument in, auto& field) {
                                      if (given(in)) to.call.add_indices(in, field, std::array{to.batch()});
                                    }};
+inline constexpr Kind kPerQuery{
+    "indices", [](auto& to, Argument in, auto& field) { to.call.add_indices(in, field, shape_of(to.tokens, 2)); }};
+inline constexpr Kind kCacheFormat{"word", read_cache_format};
 inline constexpr Kind kCacheRows{"indices", read_cache_rows};
 inline constexpr Kind kWindow{"window", read_window};
 inline constexpr Kind kSplits{"splits", read_splits};

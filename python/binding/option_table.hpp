@@ -11,7 +11,7 @@ namespace heedful::python {
 // One bit for each operation.
 using Operations = unsigned;
 inline constexpr Operations kAttention = 1, kMla = 2, kPacked = 4, kPackQ = 8, kPackKv = 16, kAppendKv = 32,
-                            kApplyRotary = 64, kMerge = 128;
+                            kApplyRotary = 64, kMerge = 128, kAppendRecords = 256;
 
 // An operation fills those of `fields` whose struct it has. If they do not suit the kind, it does not compile.
 template <class Read, class... Fields>
@@ -48,6 +48,9 @@ inline constexpr auto kOptions = [] {
       Option("q_rope", kMla, kOperand),
       Option("kv_latent", kMla, kOperand),
       Option("k_rope", kMla, kOperand),
+      Option("records", kAppendRecords, kOperand),
+      Option("latent", kAppendRecords, kOperand),
+      Option("rope", kAppendRecords, kOperand),
       Option("x", kApplyRotary, kOperand),
       Option("outs", kMerge, kOperand),
       Option("lses", kMerge, kOperand),
@@ -55,15 +58,21 @@ inline constexpr auto kOptions = [] {
       Option("scale", kAttends, kReal, &heedful_scoring::scale, &MlaArgs::scale),
       Option("causal", kAttends, kFlag, &heedful_masking::causal, &MlaArgs::causal),
       Option("align", kMasked, kAlign, &heedful_masking::align),
-      Option("window", kMasked, kWindow, &heedful_masking::window_left, &heedful_masking::window_right),
+      Option("window", kAttends, kWindow, &heedful_masking::window_left, &heedful_masking::window_right,
+             &MlaArgs::window_left, &MlaArgs::window_right),
       Option("sink_tokens", kMasked, kInt, &heedful_masking::sink_tokens),
       Option("chunk", kMasked, kIntOrNone, &heedful_masking::chunk),
       Option("mask", kMasked, tensor_of("bool"), &heedful_masking::mask),
       Option("tree_mask", kMasked, tensor_of("bool"), &heedful_masking::tree_mask),
+      Option("first_key", kAttention, kPerQuery, &heedful_key_ranges::first_key),
+      Option("last_key", kAttention, kPerQuery, &heedful_key_ranges::last_key),
+      Option("block_mask", kAttention, custom("block_mask")),
+      Option("key_lists", kPlanned, custom("key_lists")),
+      Option("extra_cache", kMla, custom("extra_cache")),
       Option("softcap", kMasked, kReal, &heedful_scoring::softcap),
       Option("alibi_slopes", kMasked, tensor_of("float32"), &heedful_scoring::alibi_slopes),
       Option("bias", kMasked, kWideFloats, &heedful_scoring::bias),
-      Option("sink_logits", kMasked, kWideFloats, &heedful_scoring::sink_logits),
+      Option("sink_logits", kAttends, kWideFloats, &heedful_scoring::sink_logits, &MlaArgs::sink_logits),
       Option("accumulate", kAttention, kAccumulate, &heedful_scoring::accumulate),
 
       // cu_seqlens_q tells the batch, so it comes before every option that has a value for each sequence.
@@ -76,7 +85,7 @@ inline constexpr auto kOptions = [] {
       Option("leftpad_k", kPlanned, kPerSequence, &heedful_batching::leftpad_k),
       Option("cache_rows", kPlanned | kAppendKv, kCacheRows, &heedful_batching::cache_rows),
       Option("page_table", kPlanned | kAppendKv, kIndices, &heedful_batching::page_table),
-      Option("slots", kAppendKv, custom("indices")),
+      Option("slots", kAppendKv | kAppendRecords, custom("indices")),
       Option("append", kPlanned, custom("append")),
       Option("cu_seqlens_new", kPlanned | kAppendKv, custom("indices")),
       Option("rotary", kPlanned | kPacks | kAppendKv | kApplyRotary, custom("rotary")),
@@ -87,6 +96,8 @@ inline constexpr auto kOptions = [] {
       Option("k_scale", kAttention | kAppendKv, kFactor, &heedful_scales::k_scale),
       Option("v_scale", kAttention | kAppendKv, kFactor, &heedful_scales::v_scale),
       Option("kv_scale", kMla, kFactor, &MlaArgs::kv_scale),
+      Option("cache_format", kMla | kAppendRecords, kCacheFormat, &MlaArgs::cache_format,
+             &heedful_append_records_args::cache_format),
       Option("out_scale", kAttends, kFactor, &heedful_scales::out_scale, &MlaArgs::out_scale, &PackedArgs::out_scale),
 
       Option("out", kAttends | kPacks | kApplyRotary | kMerge, custom("output")),

@@ -15,7 +15,7 @@ heedful_dtype to_dtype(Argument argument) {
   PyObject* name = PyObject_CallFunctionObjArgs(name_of_type, argument.value, nullptr);
   if (name == nullptr) raise_wrong_type(argument, "a dtype or its name");
   const heedful_dtype dtype = dtype_from(text_of(Object::adopt(name).get()));
-  if (dtype == kOtherType || dtype == HEEDFUL_INT64) {
+  if (dtype == kOtherType || dtype == HEEDFUL_INT64 || dtype == HEEDFUL_UINT8) {
     raise(PyExc_TypeError, argument.name, ": got ", repr(argument.value), "; expected ", kFloatTypes);
   }
   return dtype;
@@ -27,19 +27,18 @@ heedful_dtype default_output_type(heedful_dtype queries) {
 
 heedful_rotary& read_rotary(Call& call, Argument rotary, std::span<const int64_t> queries,
                             std::span<const int64_t> keys, heedful_rotary& slot) {
-  enum Field : uint8_t { kCos, kSin, kInterleaved, kPositionsQ, kPositionsK, kKeys, kFields };
-  if (!PyTuple_Check(rotary.value) || PyTuple_Size(rotary.value) != kFields)
-    raise_wrong_type(rotary, "a heedful.Rotary");
-  const auto field = [&](Field index) { return PyTuple_GetItem(rotary.value, index); };
+  const auto [cos, sin, interleaved, positions_q, positions_k, rotated] = to_fields(
+      rotary, "a heedful.Rotary",
+      {"rotary.cos", "rotary.sin", "rotary.interleaved", "rotary.positions_q", "rotary.positions_k", "rotary.keys"});
   constexpr std::string_view kTableTypes = "float32, or the 16-bit type of the data";
-  call.require({"rotary.cos", field(kCos)}, Role::kInput, slot.cos, kTableTypes);
-  call.require({"rotary.sin", field(kSin)}, Role::kInput, slot.sin, kTableTypes);
-  slot.interleaved = to_flag({"rotary.interleaved", field(kInterleaved)}) ? 1 : 0;
-  call.add_indices({"rotary.positions_q", field(kPositionsQ)}, slot.positions_q, queries);
-  call.add_indices({"rotary.positions_k", field(kPositionsK)}, slot.positions_k, keys);
-  if (given(field(kKeys))) {
+  call.require(cos, Role::kInput, slot.cos, kTableTypes);
+  call.require(sin, Role::kInput, slot.sin, kTableTypes);
+  slot.interleaved = to_flag(interleaved) ? 1 : 0;
+  call.add_indices(positions_q, slot.positions_q, queries);
+  call.add_indices(positions_k, slot.positions_k, keys);
+  if (given(rotated)) {
     slot.keys = to_choice(
-        {"rotary.keys", field(kKeys)},
+        rotated,
         {{"new", HEEDFUL_ROTATE_NEW_KEYS}, {"all", HEEDFUL_ROTATE_ALL_KEYS}, {"none", HEEDFUL_ROTATE_NO_KEYS}});
   }
   return slot;

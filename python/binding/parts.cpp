@@ -1,4 +1,4 @@
-// append_kv, apply_rotary and merge_states.
+// append_kv, append_records, apply_rotary and merge_states.
 #include <array>
 #include <string>
 #include <vector>
@@ -8,6 +8,15 @@
 #include "binding/options.hpp"
 
 namespace heedful::python {
+namespace {
+
+void read_slots(Call& call, Argument slots, std::span<const int64_t> tokens, heedful_tensor& field) {
+  // Tokens must not share a slot, so a plain int names the slot of a single token.
+  constexpr std::array<int64_t, HEEDFUL_MAX_RANK> kOnes = {1, 1, 1, 1, 1};
+  call.add_indices(slots, field, std::span(kOnes).first(tokens.size()), Call::Int64::kReadInPlace);
+}
+
+}  // namespace
 
 Object append_kv(Arguments<kAppendKv> in) {
   auto args = versioned<heedful_append_kv_args>();
@@ -22,9 +31,7 @@ Object append_kv(Arguments<kAppendKv> in) {
   args.append = &append;
 
   const std::span<const int64_t> tokens = shape_of(append.k, 2);
-  // Tokens must not share a slot, so a plain int names the slot of a single token.
-  constexpr std::array<int64_t, HEEDFUL_MAX_RANK> kOnes = {1, 1, 1, 1, 1};
-  call.add_indices(in["slots"], args.slots, std::span(kOnes).first(tokens.size()), Call::Int64::kReadInPlace);
+  read_slots(call, in["slots"], tokens, args.slots);
 
   auto batching = versioned<heedful_batching>();
   auto scales = versioned<heedful_scales>();
@@ -36,6 +43,17 @@ Object append_kv(Arguments<kAppendKv> in) {
   if (given(in["rotary"])) args.rotary = &read_rotary(call, in["rotary"], tokens, tokens, rotary);
 
   call.run([&] { return heedful_append_kv(&args, call.execution()); });
+  return none();
+}
+
+Object append_records(Arguments<kAppendRecords> in) {
+  auto args = versioned<heedful_append_records_args>();
+  Call call(in["records"], Role::kWritten, args.records, in["backend"]);
+  call.require(in["latent"], Role::kInput, args.latent);
+  call.add(in["rope"], Role::kInput, args.rope);
+  read_slots(call, in["slots"], shape_of(args.latent, 1), args.slots);
+  in.read_fields({call, args.latent, {}}, args);
+  call.run([&] { return heedful_append_records(&args, call.execution()); });
   return none();
 }
 

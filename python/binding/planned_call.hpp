@@ -7,6 +7,7 @@
 #include "binding/call.hpp"
 #include "binding/operations.hpp"
 #include "binding/options.hpp"
+#include "binding/sparsity.hpp"
 
 namespace heedful::python {
 
@@ -82,6 +83,7 @@ class PlannedCall {
     in_.read_fields(reading, args_, batching_, scheduling_, groups...);
     args_.batching = &batching_;
     args_.scheduling = &scheduling_;
+    args_.key_lists = read_key_lists(call_, in_["key_lists"], shape_of(queries_, 2), key_lists_);
     if (given(in_["workspace"])) call_.use_workspace(call_.bytes_of(in_["workspace"], Role::kWritten));
   }
 
@@ -100,7 +102,7 @@ class PlannedCall {
     }
     const Pair appended = to_pair(in_["append"], form);
     call_.require({first.name, appended[0].get()}, Role::kInput, first.slot);
-    call_.require({second.name, appended[1].get()}, Role::kInput, second.slot);
+    call_.add({second.name, appended[1].get()}, Role::kInput, second.slot);
     call_.add_indices(in_["cu_seqlens_new"], append.cu_seqlens_new);
     args_.append = &append;
   }
@@ -148,6 +150,7 @@ class PlannedCall {
   Arguments<Abi::kOperation> in_;
   const heedful_tensor& queries_;
   heedful_batching batching_ = versioned<heedful_batching>();
+  heedful_key_lists key_lists_ = versioned<heedful_key_lists>();
   heedful_rotary rotary_ = versioned<heedful_rotary>();
   heedful_scheduling scheduling_ = versioned<heedful_scheduling>();
   heedful_plan plan_ = versioned<heedful_plan>();

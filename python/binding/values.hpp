@@ -34,6 +34,18 @@ using Pair = std::array<Object, 2>;
 
 Pair to_pair(Argument argument, const char* expected);
 
+// The fields of a named tuple, under their `names`. They are valid while the tuple lives.
+template <size_t kCount>
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): only an array lets a braced list give its size
+std::array<Argument, kCount> to_fields(Argument tuple, const char* expected, const char* const (&names)[kCount]) {
+  if (!PyTuple_Check(tuple.value) || PyTuple_Size(tuple.value) != kCount) raise_wrong_type(tuple, expected);
+  std::array<Argument, kCount> fields{};
+  for (size_t index = 0; index < kCount; ++index) {
+    fields[index] = {names[index], PyTuple_GetItem(tuple.value, static_cast<Py_ssize_t>(index))};
+  }
+  return fields;
+}
+
 struct Choice {
   std::string_view word;
   int32_t value;

@@ -4,24 +4,30 @@ from typing import TYPE_CHECKING
 
 from heedful import _native
 from heedful._attention import attention, explain, plan
+from heedful._block_mask import BlockMask
 from heedful._frameworks.stand_ins import Placeholder
 from heedful._machine import BackendInfo, DeviceInfo, backends, check_errors, devices, set_cpu_threads
 from heedful._mla import explain_mla, mla_decode, plan_mla
 from heedful._packed import Packed, attention_packed, pack_kv, pack_q
-from heedful._parts import Rotary, append_kv, apply_rotary, merge_states
+from heedful._parts import Rotary, append_kv, append_records, apply_rotary, merge_states
 from heedful._planning import Explanation, Plan
+from heedful._sparsity import ExtraCache, KeyLists
 
 __version__ = _native.version()
 
 __all__ = [
     "BackendInfo",
+    "BlockMask",
     "DeviceInfo",
     "Explanation",
+    "ExtraCache",
+    "KeyLists",
     "Packed",
     "Placeholder",
     "Plan",
     "Rotary",
     "append_kv",
+    "append_records",
     "apply_rotary",
     "attention",
     "attention_packed",

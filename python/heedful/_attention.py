@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from heedful import _native
+from heedful._block_mask import BlockMask
 from heedful._frameworks.base import Array
 from heedful._parts import Factor, Indices, Rotary, Window
 from heedful._planning import ArgumentOrder, Explanation, Plan, with_parameters_of
+from heedful._sparsity import KeyLists
 
 
 def attention(
@@ -23,6 +25,10 @@ def attention(
     chunk: int | None = None,
     mask: Array | None = None,
     tree_mask: Array | None = None,
+    first_key: Indices | None = None,
+    last_key: Indices | None = None,
+    block_mask: BlockMask | None = None,
+    key_lists: KeyLists | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
@@ -66,6 +72,9 @@ def attention(
             query lines up with the last key. `window` is `(left, right)`, where None is unbounded.
         mask, bias: Broadcast to `[batch, heads, len_q, len_k]`. In the mask, true is visible.
         tree_mask: `[batch, len_q, len_q]`, over each sequence's last `len_q` keys.
+        first_key, last_key: One for each query token: the first and last key that it may see.
+        block_mask: A mask whose hidden squares cost nothing.
+        key_lists: Each query's own keys.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]` or `[batch, heads]`.
         sink_logits: `[heads]`; each takes part in the softmax with a value of 0.
@@ -95,7 +104,7 @@ def attention(
     # Positional arguments cost the least host time. A test holds their order to that of binding/option_table.hpp.
     return _native.attention(
         q, k, v, scale, causal, align, window, sink_tokens, chunk, mask, tree_mask,
-        softcap, alibi_slopes, bias, sink_logits, accumulate,
+        first_key, last_key, block_mask, key_lists, softcap, alibi_slopes, bias, sink_logits, accumulate,
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table,
         append, cu_seqlens_new, rotary, q_scale, k_scale, v_scale, out_scale, out, out_dtype, lse, return_lse,
         splits, batch_invariant, plan, workspace, sm_margin, backend,

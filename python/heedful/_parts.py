@@ -15,6 +15,9 @@ Window: TypeAlias = Any
 Factor: TypeAlias = Any
 """A number, or an FP32 array."""
 
+CacheFormat: TypeAlias = Literal["deepseek_v3.2", "deepseek_v4"]
+"""FlashMLA's records of 656 and 584 bytes, whose FP8 channels have a scale for each block."""
+
 
 class Rotary(NamedTuple):
     """Rotary position embedding (RoPE).
@@ -71,6 +74,23 @@ def append_kv(
         k_cache, v_cache, k, v, cu_seqlens_k, seqlens_k, cache_rows, page_table, slots, cu_seqlens_new,
         rotary, k_scale, v_scale, backend,
     )  # fmt: skip
+
+
+def append_records(
+    records: Array,
+    latent: Array,
+    rope: Array | None = None,
+    *,
+    slots: Indices,
+    cache_format: CacheFormat,
+    backend: str | None = None,
+) -> None:
+    """Quantises new tokens into a cache of records, `[pages, page_size, bytes]`, as `mla_decode(append=...)` does.
+
+    `latent` is `[tokens, 512]` or `[batch, len, 512]`, and `rope` likewise 64 wide, if the format has a rope key.
+    `slots` is as for `append_kv`.
+    """
+    _native.append_records(records, latent, rope, slots, cache_format, backend)
 
 
 def merge_states(

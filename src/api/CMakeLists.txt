@@ -1,5 +1,6 @@
 add_library(heedful SHARED
   append_kv.cpp
+  append_records.cpp
   apply_rotary.cpp
   attention.cpp
   attention_call.cpp
@@ -9,6 +10,7 @@ add_library(heedful SHARED
   dispatch.cpp
   error_record.cpp
   heads.cpp
+  latent_cache.cpp
   machine.cpp
   merge_states.cpp
   overlap.cpp
@@ -18,6 +20,7 @@ add_library(heedful SHARED
   rotary.cpp
   scales.cpp
   scoring.cpp
+  sparsity.cpp
   status.cpp
   tensor_argument.cpp
   versioned.cpp

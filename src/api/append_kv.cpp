@@ -23,27 +23,13 @@ void forbid_query_options(const heedful_batching& batching, const heedful_scales
          R"(append_kv rotates the new keys; use "new", or leave it unset)");
 }
 
-core::IndexMatrix read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new,
-                             const heedful_append& append, const heedful_batching& batching) {
-  constexpr const char* kReplaced = "has no use with slots, which place every token; give one or the other";
-  forbid(is_given(batching.seqlens_k), "seqlens_k", kReplaced);
-  forbid(is_given(batching.cu_seqlens_k), "cu_seqlens_k", kReplaced);
-  forbid(is_given(batching.max_seqlen_k), "max_seqlen_k", kReplaced);
-  forbid(is_given(batching.cache_rows), "cache_rows", kReplaced);
-  forbid(is_given(batching.page_table), "page_table", kReplaced);
-  forbid(is_given(append.cu_seqlens_new), "cu_seqlens_new", kReplaced);
-  const TensorArgument argument = memory.input("slots", slots, {core::DType::kInt32, core::DType::kInt64});
-  argument.require_shape(k_new.token_shape(), "one for each new token");
-  return argument.index_matrix();
-}
-
 core::Rotary read_rotary(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& k_new,
                          bool by_slots) {
   core::Rotary rotary = read_rotary_tables(memory, options, k_new);
   forbid(by_slots && !is_given(options.positions_k), "rotary.positions_k",
          "is required with slots, which say nothing of a token's position");
   rotary.keys = core::RotatedKeys::kNew;
-  rotary.positions_k = read_positions(memory, "rotary.positions_k", options.positions_k, k_new.token_shape());
+  rotary.positions_k = read_per_token(memory, "rotary.positions_k", options.positions_k, k_new.token_shape());
   return rotary;
 }
 
@@ -72,7 +58,10 @@ void append_kv(const heedful_append_kv_args& args, const heedful_execution& exec
   const bool by_slots = is_given(args.slots);
   const int32_t batch = appended_batch(*append, tokens.k);
   if (by_slots) {
-    problem.slots = read_slots(memory, args.slots, tokens.k, *append, *batching);
+    constexpr const char* kReplaced = "has no use with slots, which place every token; give one or the other";
+    forbid_key_batching(*batching, kReplaced);
+    forbid(is_given(append->cu_seqlens_new), "cu_seqlens_new", kReplaced);
+    problem.slots = read_slots(memory, args.slots, tokens.k);
   } else {
     forbid(!is_given(batching->seqlens_k), "seqlens_k",
            "is absent; append_kv needs it or slots, to know where to write");

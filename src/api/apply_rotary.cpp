@@ -30,7 +30,7 @@ void apply_rotary(const heedful_apply_rotary_args& args, const heedful_execution
                               .x = x.head_tensor(),
                               .out = out.head_tensor(),
                               .rotary = read_rotary_tables(memory, *rotary, x)};
-  problem.rotary.positions_q = read_positions(memory, "positions", args.positions, x.shape().less_last(2));
+  problem.rotary.positions_q = read_per_token(memory, "positions", args.positions, x.shape().less_last(2));
 
   const Target target = choose_target(execution, memory.device());
   target.backend.apply_rotary(problem, backend_execution(execution, target));

@@ -16,22 +16,18 @@ void check_inputs(const TensorArgument& q, const TensorArgument& k, const Tensor
   check_pair(k, v);
 }
 
-void check_mla_inputs(const TensorArgument& q_latent, const TensorArgument& q_rope, const TensorArgument& kv_latent,
-                      const TensorArgument& k_rope) {
-  check_pair(q_latent, q_rope);
-  check_token_count(q_latent);
-  for (const TensorArgument* cache : {&kv_latent, &k_rope}) {
-    cache->require_rank(3, "[batch, slots, dim], or [pages, page_size, dim] with page_table: it has no head axis");
-  }
-  check_keys_fit_queries(kv_latent, q_latent);
-  check_pair(kv_latent, k_rope);
-  check_keys_fit_queries(k_rope, q_rope);
-}
-
 float read_mla_scale(const heedful_optional_real& option) {
   if (const std::optional<float> scale = finite_float("scale", option)) return *scale;
   core::fail(HEEDFUL_INVALID_ARGUMENT,
              "scale: is absent; MLA needs the model's own, which the absorbed shapes do not tell");
+}
+
+heedful_masking masking_of(const heedful_mla_decode_args& args) {
+  heedful_masking masking{};
+  masking.causal = args.causal;
+  masking.window_left = args.window_left;
+  masking.window_right = args.window_right;
+  return masking;
 }
 
 void check_append_options(bool appends, const heedful_tensor& cu_seqlens_new, const heedful_batching& batching) {
@@ -40,13 +36,13 @@ void check_append_options(bool appends, const heedful_tensor& cu_seqlens_new, co
          "is absent; an append needs it, to know where to write");
 }
 
-void check_output(const TensorArgument& out, const TensorArgument& q, const TensorArgument& v) {
+void check_output(const TensorArgument& out, const TensorArgument& q, const TensorArgument& v, int32_t dim_v) {
   const DType usual = core::usual_output(q.dtype());
   if (out.dtype() != usual && out.dtype() != DType::kFloat32 && !core::is_fp8(out.dtype())) {
     out.refuse_type(core::name_of(usual), usual == DType::kFloat32 ? "" : ", float32", " or FP8 as the out_dtype for ",
                     core::name_of(q.dtype()), " queries");
   }
-  out.require_shape(q.shape().with_last(v.size(-1)), "the shape of ", q.name(), " with the dim of ", v.name());
+  out.require_shape(q.shape().with_last(dim_v), "the shape of ", q.name(), " with the dim of ", v.name());
 }
 
 heedful_tensor plan_bytes(const heedful_plan& plan, heedful_device device) {
@@ -86,10 +82,16 @@ AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_e
   const bool appends = is_given(append->k) || is_given(append->v);
   check_append_options(appends, append->cu_seqlens_new, *batching);
   check_inputs(q_, k_, v_);
-  read_tensors(appends);
+  problem_.shape = {.heads = q_.heads(), .kv_heads = k_.heads(), .dim = q_.size(-1), .dim_v = v_.size(-1)};
+  read_queries_and_outputs();
+  problem_.k = k_.head_tensor();
+  problem_.v = v_.head_tensor();
+  for (const TensorArgument* cache : {&k_, &v_}) appends ? memory_.write(*cache) : memory_.read(*cache);
+  memory_.read(q_);
 
-  read_query_batching(memory_, *batching, q_, problem_.batching);
-  read_key_batching(memory_, *batching, k_, problem_.batching);
+  read_batching(*batching, args.key_lists, q_, k_, appends);
+  sparsity_.ranges = read_key_ranges(memory_, args.key_ranges, q_);
+  sparsity_.block_mask = read_block_mask(memory_, args.block_mask, problem_.shape.heads, problem_.batching);
   problem_.rules = read_mask_rules(*masking);
   problem_.scoring = read_scoring(memory_, *scoring, *masking, problem_.shape, problem_.batching);
   problem_.scales = read_scales(memory_, *scales, problem_.batching.batch, problem_.shape.kv_heads);
@@ -102,58 +104,87 @@ AttentionCall::AttentionCall(const heedful_attention_args& args, const heedful_e
   }
   read_rotary(args.rotary, appended);
   read_scheduling(args.scheduling);
+  attach_sparsity();
 }
 
 AttentionCall::AttentionCall(const heedful_mla_decode_args& args, const heedful_execution& execution, Touches touches,
                              const heedful_plan* plan_to_fill)
-    : AttentionCall(Tensors{.q = {"q_rope", args.q_rope},
-                            .k = {"k_rope", args.k_rope, HeadAxis::kAbsent},
-                            .v = {"kv_latent", args.kv_latent, HeadAxis::kAbsent},
-                            .out = args.out,
-                            .lse = args.lse},
+    : AttentionCall(args, {{"q_latent", args.q_latent}, {"q_rope", args.q_rope}, HeadAxis::kPresent},
+                    {{"kv_latent", args.kv_latent}, {"k_rope", args.k_rope}, HeadAxis::kAbsent}, execution, touches,
+                    plan_to_fill) {}
+
+AttentionCall::AttentionCall(const heedful_mla_decode_args& args, const LatentPair& queries, const LatentPair& cache,
+                             const heedful_execution& execution, Touches touches, const heedful_plan* plan_to_fill)
+    : AttentionCall(Tensors{.q = queries.rope, .k = cache.rope, .v = cache.latent, .out = args.out, .lse = args.lse},
                     execution, touches, plan_to_fill) {
-  const TensorArgument q_latent("q_latent", args.q_latent);
   const Versioned batching("batching", args.batching);
   const Versioned append("append", args.append);
+  const DType format = read_cache_format(args.cache_format);
 
   const bool appends = is_given(append->latent) || is_given(append->rope);
   check_append_options(appends, append->cu_seqlens_new, *batching);
   forbid(is_given(batching->cu_seqlens_k), "cu_seqlens_k", "an MLA cache has rows or pages; give seqlens_k instead");
-  check_mla_inputs(q_latent, q_, v_, k_);
-  read_tensors(appends);
-  problem_.q_latent = q_latent.head_tensor();
-  memory_.read(q_latent);
+  queries.check();
+  check_token_count(queries.latent);
+  const LatentViews views = read_latent_cache(cache, queries, format);
+  problem_.shape = {.heads = q_.heads(), .kv_heads = 1, .dim = queries.rope_dim(), .dim_v = queries.latent.size(-1)};
+  read_queries_and_outputs();
+  problem_.q_latent = queries.latent.head_tensor();
+  problem_.k = views.k;
+  problem_.v = views.v;
+  if (cache.has_rope) appends ? memory_.write(k_) : memory_.read(k_);
+  appends ? memory_.write(v_) : memory_.read(v_);
+  memory_.read(q_);
+  memory_.read(queries.latent);
 
-  read_query_batching(memory_, *batching, q_latent, problem_.batching);
-  read_key_batching(memory_, *batching, v_, problem_.batching);
-  if (args.causal != 0) problem_.rules.right = 0;
+  read_batching(*batching, args.key_lists, queries.latent, v_, appends);
+  sparsity_.extra = read_extra_cache(memory_, args.extra_cache, queries, problem_.v.dtype);
+  problem_.rules = read_mask_rules(masking_of(args));
   problem_.scoring.scale = read_mla_scale(args.scale);
+  problem_.scoring.sink_logits = read_sink_logits(memory_, args.sink_logits, problem_.shape.heads);
   problem_.scales = read_mla_scales(memory_, args, problem_.batching.batch);
 
   std::optional<NewTokens> appended;
   if (appends) {
-    read_append(appended.emplace(read_new_tokens(memory_, *append, k_, v_)), append->cu_seqlens_new);
+    read_append(appended.emplace(read_new_tokens(memory_, *append, cache, format)), append->cu_seqlens_new);
     check_divisor("kv_scale", problem_.scales.k);
   }
+  forbid(!queries.has_rope && is_given(*Versioned("rotary", args.rotary)), "rotary",
+         "rotates the rope parts, and there are none; leave it out");
   read_rotary(args.rotary, appended);
+  if (format != DType::kAbsent) {
+    forbid(is_given(args.kv_scale), "kv_scale", "has no use with records, which hold their own scales; leave it out");
+    forbid(problem_.rotary.keys == core::RotatedKeys::kAll, "rotary.keys",
+           R"("all" cannot go with records; rotate the keys as they are appended)");
+  }
   read_scheduling(args.scheduling);
+  attach_sparsity();
 }
 
-void AttentionCall::read_tensors(bool appends) {
-  check_output(out_, q_, v_);
-  problem_.shape = {.heads = q_.heads(), .kv_heads = k_.heads(), .dim = q_.size(-1), .dim_v = v_.size(-1)};
+void AttentionCall::read_queries_and_outputs() {
+  check_output(out_, q_, v_, problem_.shape.dim_v);
   problem_.q = q_.head_tensor();
-  problem_.k = k_.head_tensor();
-  problem_.v = v_.head_tensor();
   problem_.out = out_.head_tensor();
-
   memory_.write(out_);
   if (lse_) {
     problem_.lse = read_lse(*lse_, out_);
     memory_.write(*lse_);
   }
-  for (const TensorArgument* cache : {&k_, &v_}) appends ? memory_.write(*cache) : memory_.read(*cache);
-  memory_.read(q_);
+}
+
+void AttentionCall::read_batching(const heedful_batching& options, const heedful_key_lists* lists,
+                                  const TensorArgument& queries, const TensorArgument& keys, bool appends) {
+  read_query_batching(memory_, options, queries, problem_.batching);
+  sparsity_.lists = read_key_lists(memory_, lists, queries, problem_.shape.kv_heads);
+  if (!sparsity_.lists.name_slots) return read_key_batching(memory_, options, keys, problem_.batching);
+  forbid(appends, "append", "cannot go with lists of slots; write the new tokens to their slots beforehand");
+  forbid_key_batching(options, "has no use with lists of slots, which place every key; give one or the other");
+  problem_.batching.k_rows = problem_.batching.batch;
+}
+
+void AttentionCall::attach_sparsity() {
+  check_options_beside_lists(problem_, sparsity_);
+  if (sparsity_) problem_.sparsity = &sparsity_;
 }
 
 void AttentionCall::read_append(const NewTokens& tokens, const heedful_tensor& cu_seqlens_new) {

@@ -37,8 +37,13 @@ class AttentionCall {
 
   AttentionCall(const Tensors& tensors, const heedful_execution& execution, Touches touches,
                 const heedful_plan* plan_to_fill);
+  AttentionCall(const heedful_mla_decode_args& args, const LatentPair& queries, const LatentPair& cache,
+                const heedful_execution& execution, Touches touches, const heedful_plan* plan_to_fill);
 
-  void read_tensors(bool appends);
+  void read_queries_and_outputs();
+  void read_batching(const heedful_batching& options, const heedful_key_lists* lists, const TensorArgument& queries,
+                     const TensorArgument& keys, bool appends);
+  void attach_sparsity();
   void read_append(const NewTokens& tokens, const heedful_tensor& cu_seqlens_new);
   void read_rotary(const heedful_rotary* given, const std::optional<NewTokens>& appended);
   void read_scheduling(const heedful_scheduling* given);
@@ -51,6 +56,7 @@ class AttentionCall {
   heedful_tensor buffer_bytes_;  // the plan to fill, or else the workspace
   std::optional<TensorArgument> buffer_;
   CallMemory memory_;
+  core::Sparsity sparsity_;
   core::Problem problem_;
   const heedful_plan* plan_;
 };

@@ -41,7 +41,10 @@ void accept(const heedful_attention_packed_args& args, const heedful_execution& 
                                         .scales = &scales,
                                         .append = nullptr,
                                         .rotary = nullptr,
-                                        .scheduling = &scheduling};
+                                        .scheduling = &scheduling,
+                                        .key_ranges = nullptr,
+                                        .block_mask = nullptr,
+                                        .key_lists = nullptr};
   const AttentionCall call(unpacked, execution, Touches::kEverything, nullptr);
   for (const PackedArgument* packed : {&q, &k, &v}) {
     call.memory().read(packed->data());

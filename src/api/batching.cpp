@@ -80,6 +80,15 @@ core::Vector<int32_t> read_per_sequence(const CallMemory& memory, const char* na
   return argument.vector<int32_t>();
 }
 
+core::Matrix<int32_t> read_per_token(const CallMemory& memory, const char* name, const heedful_tensor& tensor,
+                                     const Axes& tokens) {
+  if (!is_given(tensor)) return {};
+  const TensorArgument argument = memory.input(name, tensor, {core::DType::kInt32});
+  const bool shared_by_batch = tokens.rank() == 2 && argument.shape() == Axes{1, tokens[1]};
+  if (!shared_by_batch) argument.require_shape(tokens, "one for each token");
+  return argument.matrix<int32_t>();
+}
+
 void read_query_batching(const CallMemory& memory, const heedful_batching& options, const TensorArgument& q,
                          core::Batching& batching) {
   batching.batch = batch_of(q, "cu_seqlens_q", options.cu_seqlens_q);
@@ -120,6 +129,21 @@ void read_key_batching(const CallMemory& memory, const heedful_batching& options
     if (!batching.cu_seqlens_k) check_rows(k, batching);
   }
   batching.max_len_k = read_max_length("max_seqlen_k", options.max_seqlen_k, batching.k_slots, batching.uniform_k());
+}
+
+void forbid_key_batching(const heedful_batching& options, const char* reason) {
+  forbid(is_given(options.seqlens_k), "seqlens_k", reason);
+  forbid(is_given(options.cu_seqlens_k), "cu_seqlens_k", reason);
+  forbid(is_given(options.max_seqlen_k), "max_seqlen_k", reason);
+  forbid(is_given(options.leftpad_k), "leftpad_k", reason);
+  forbid(is_given(options.cache_rows), "cache_rows", reason);
+  forbid(is_given(options.page_table), "page_table", reason);
+}
+
+core::IndexMatrix read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new) {
+  const TensorArgument argument = memory.input("slots", slots, {core::DType::kInt32, core::DType::kInt64});
+  argument.require_shape(k_new.token_shape(), "one for each new token");
+  return argument.index_matrix();
 }
 
 }  // namespace heedful::api

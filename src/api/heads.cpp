@@ -12,15 +12,11 @@ void check_fits_cache(const TensorArgument& tokens, const TensorArgument& cache)
   }
 }
 
-void check_new_tokens(const CallMemory& memory, const NewTokens& tokens, const TensorArgument& k_cache,
-                      const TensorArgument& v_cache) {
-  check_token_count(tokens.k);
+void check_fit_caches(const NewTokens& tokens, const TensorArgument& k_cache, const TensorArgument& v_cache) {
   check_fits_cache(tokens.k, k_cache);
   check_fits_cache(tokens.v, v_cache);
   const bool quantises = core::is_fp8(k_cache.dtype()) && !core::is_fp8(tokens.k.dtype());
   if (!quantises) tokens.k.require_type_of(k_cache);
-  memory.read(tokens.k);
-  memory.read(tokens.v);
 }
 
 }  // namespace
@@ -76,16 +72,27 @@ NewTokens read_new_tokens(const CallMemory& memory, const heedful_append& append
                           const TensorArgument& v_cache) {
   const NewTokens tokens{{"append.k", append.k}, {"append.v", append.v}};
   check_pair(tokens.k, tokens.v);
-  check_new_tokens(memory, tokens, k_cache, v_cache);
+  check_token_count(tokens.k);
+  check_fit_caches(tokens, k_cache, v_cache);
+  memory.read(tokens.k);
+  memory.read(tokens.v);
   return tokens;
 }
 
-NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const TensorArgument& k_rope,
-                          const TensorArgument& kv_latent) {
-  const NewTokens tokens{{"append.rope", append.rope, HeadAxis::kAbsent},
-                         {"append.latent", append.latent, HeadAxis::kAbsent}};
-  check_pair(tokens.v, tokens.k);
-  check_new_tokens(memory, tokens, k_rope, kv_latent);
+NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const LatentPair& cache,
+                          core::DType format) {
+  const LatentPair pair({"append.latent", append.latent}, {"append.rope", append.rope}, HeadAxis::kAbsent);
+  const NewTokens tokens{pair.rope, pair.latent};
+  pair.check();
+  check_token_count(tokens.k);
+  if (format == core::DType::kAbsent) {
+    pair.require_rope(cache.has_rope, "k_rope");
+    check_fit_caches(tokens, cache.rope, cache.latent);
+  } else {
+    check_fit_records(pair, format);
+  }
+  memory.read(tokens.k);
+  memory.read(tokens.v);
   return tokens;
 }
 

@@ -6,7 +6,8 @@
 #include <optional>
 
 #include "api/call_memory.hpp"
-#include "core/problem.hpp"
+#include "api/latent_cache.hpp"
+#include "core/sparsity.hpp"
 
 namespace heedful::api {
 
@@ -33,8 +34,9 @@ struct NewTokens {
 
 NewTokens read_new_tokens(const CallMemory& memory, const heedful_append& append, const TensorArgument& k_cache,
                           const TensorArgument& v_cache);
-NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const TensorArgument& k_rope,
-                          const TensorArgument& kv_latent);
+// `format` is that of read_cache_format.
+NewTokens read_new_tokens(const CallMemory& memory, const heedful_mla_append& append, const LatentPair& cache,
+                          core::DType format);
 
 // ---- batching.cpp ----
 
@@ -49,6 +51,12 @@ void read_key_batching(const CallMemory& memory, const heedful_batching& options
                        core::Batching& batching);
 core::Vector<int32_t> read_per_sequence(const CallMemory& memory, const char* name, const heedful_tensor& tensor,
                                         int32_t batch);
+// One for each of `tokens`: [batch, len] or [tokens].
+core::Matrix<int32_t> read_per_token(const CallMemory& memory, const char* name, const heedful_tensor& tensor,
+                                     const Axes& tokens);
+// For a call that names its slots directly.
+void forbid_key_batching(const heedful_batching& options, const char* reason);
+core::IndexMatrix read_slots(const CallMemory& memory, const heedful_tensor& slots, const TensorArgument& k_new);
 
 // ---- scoring.cpp ----
 
@@ -56,6 +64,22 @@ core::MaskRules read_mask_rules(const heedful_masking& masking);
 // Masks and bias also bound the lengths of a ragged batch.
 core::Scoring read_scoring(const CallMemory& memory, const heedful_scoring& scoring, const heedful_masking& masking,
                            const core::Shape& shape, core::Batching& batching);
+
+core::FloatMatrix read_sink_logits(const CallMemory& memory, const heedful_tensor& sink_logits, int32_t heads);
+
+// ---- sparsity.cpp ----
+
+// Each of these gives an empty result for options that are all defaults.
+core::KeyRanges read_key_ranges(const CallMemory& memory, const heedful_key_ranges* given, const TensorArgument& q);
+// Like a mask, it bounds the lengths of a ragged batch.
+core::BlockMask read_block_mask(const CallMemory& memory, const heedful_block_mask* given, int32_t heads,
+                                core::Batching& batching);
+core::KeyLists read_key_lists(const CallMemory& memory, const heedful_key_lists* given, const TensorArgument& q,
+                              int32_t kv_heads);
+core::ExtraCache read_extra_cache(const CallMemory& memory, const heedful_extra_cache* given, const LatentPair& queries,
+                                  core::DType first_cache);
+// Refuses the options of an otherwise valid call that have no meaning beside its lists.
+void check_options_beside_lists(const core::Problem& problem, const core::Sparsity& sparsity);
 
 // ---- scales.cpp ----
 
@@ -72,9 +96,6 @@ void check_divisor(const char* name, const core::Factor& factor);
 bool is_given(const heedful_rotary& rotary);
 // Reads the tables and the pairing that rotate `data`.
 core::Rotary read_rotary_tables(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& data);
-// One for each of `tokens`: [batch, len] or [tokens].
-core::Matrix<int32_t> read_positions(const CallMemory& memory, const char* name, const heedful_tensor& positions,
-                                     const Axes& tokens);
 core::Rotary read_attention_rotary(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& q,
                                    const TensorArgument& k, const std::optional<NewTokens>& appended,
                                    const core::Batching& batching);

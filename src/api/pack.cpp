@@ -45,8 +45,8 @@ core::Rotary read_rotary(const CallMemory& memory, const heedful_rotary* given, 
          "has no use in pack_kv; give positions_k");
   core::Rotary rotary = read_rotary_tables(memory, *options, source);
   rotary.positions_q = is_queries
-                           ? read_positions(memory, "rotary.positions_q", options->positions_q, source.token_shape())
-                           : read_positions(memory, "rotary.positions_k", options->positions_k, source.token_shape());
+                           ? read_per_token(memory, "rotary.positions_q", options->positions_q, source.token_shape())
+                           : read_per_token(memory, "rotary.positions_k", options->positions_k, source.token_shape());
   return rotary;
 }
 

@@ -51,27 +51,18 @@ core::Rotary read_rotary_tables(const CallMemory& memory, const heedful_rotary& 
   return rotary;
 }
 
-core::Matrix<int32_t> read_positions(const CallMemory& memory, const char* name, const heedful_tensor& positions,
-                                     const Axes& tokens) {
-  if (!is_given(positions)) return {};
-  const TensorArgument argument = memory.input(name, positions, {core::DType::kInt32});
-  const bool shared_by_batch = tokens.rank() == 2 && argument.shape() == Axes{1, tokens[1]};
-  if (!shared_by_batch) argument.require_shape(tokens, "one for each token");
-  return argument.matrix<int32_t>();
-}
-
 core::Rotary read_attention_rotary(const CallMemory& memory, const heedful_rotary& options, const TensorArgument& q,
                                    const TensorArgument& k, const std::optional<NewTokens>& appended,
                                    const core::Batching& batching) {
   core::Rotary rotary = read_rotary_tables(memory, options, q);
   rotary.keys = choose_keys(options.keys, appended.has_value(), batching);
-  rotary.positions_q = read_positions(memory, "rotary.positions_q", options.positions_q, q.token_shape());
+  rotary.positions_q = read_per_token(memory, "rotary.positions_q", options.positions_q, q.token_shape());
 
   forbid(rotary.keys == RotatedKeys::kNone && is_given(options.positions_k), "rotary.positions_k",
          R"(has no use, since keys is "none"; leave it out)");
   Axes keys = batching.page_table ? Axes{batching.k_rows, batching.k_slots} : k.token_shape();
   if (appended && rotary.keys == RotatedKeys::kNew) keys = appended->k.token_shape();
-  rotary.positions_k = read_positions(memory, "rotary.positions_k", options.positions_k, keys);
+  rotary.positions_k = read_per_token(memory, "rotary.positions_k", options.positions_k, keys);
   return rotary;
 }
 

@@ -83,6 +83,13 @@ core::MaskRules read_mask_rules(const heedful_masking& masking) {
           .align_start = masking.align == HEEDFUL_ALIGN_START};
 }
 
+core::FloatMatrix read_sink_logits(const CallMemory& memory, const heedful_tensor& sink_logits, int32_t heads) {
+  if (!is_given(sink_logits)) return {};
+  const TensorArgument logits = memory.input("sink_logits", sink_logits, kWideFloats);
+  logits.require_shape({heads}, "one for each query head");
+  return logits.float_matrix();
+}
+
 core::Scoring read_scoring(const CallMemory& memory, const heedful_scoring& scoring, const heedful_masking& masking,
                            const core::Shape& shape, core::Batching& batching) {
   core::Scoring result;
@@ -93,11 +100,7 @@ core::Scoring read_scoring(const CallMemory& memory, const heedful_scoring& scor
     const TensorArgument slopes = memory.input("alibi_slopes", scoring.alibi_slopes, {DType::kFloat32});
     result.alibi_slopes = read_alibi_slopes(slopes, batching.batch, shape.heads);
   }
-  if (is_given(scoring.sink_logits)) {
-    const TensorArgument logits = memory.input("sink_logits", scoring.sink_logits, kWideFloats);
-    logits.require_shape({shape.heads}, "one for each query head");
-    result.sink_logits = logits.float_matrix();
-  }
+  result.sink_logits = read_sink_logits(memory, scoring.sink_logits, shape.heads);
   if (is_given(scoring.bias)) {
     result.bias = read_score_tensor(memory.input("bias", scoring.bias, kWideFloats), shape.heads, batching);
   }

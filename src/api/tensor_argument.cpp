@@ -36,7 +36,7 @@ TensorArgument::TensorArgument(Name name, const heedful_tensor& tensor, HeadAxis
 
 void TensorArgument::check_description() const {
   if (!is_given(*tensor_)) refuse(HEEDFUL_INVALID_ARGUMENT, "is absent; this call needs it");
-  if (tensor_->dtype < HEEDFUL_FLOAT32 || tensor_->dtype > HEEDFUL_INT64) {
+  if (tensor_->dtype < HEEDFUL_FLOAT32 || tensor_->dtype > HEEDFUL_UINT8) {
     refuse(HEEDFUL_INVALID_TYPE, "got dtype ", tensor_->dtype, "; expected one of the heedful_dtype constants");
   }
   if (rank() < 0 || rank() > HEEDFUL_MAX_RANK) {

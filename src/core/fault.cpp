@@ -31,6 +31,12 @@ std::string describe_scale(const char* name, const Fault& fault) {
                 fault.limit, "; an append divides by it, so it must be finite, and neither 0 nor subnormal");
 }
 
+std::string describe_entry(const char* name, const Fault& fault, const char* minus_one) {
+  const std::string others = fault.limit < 0 ? "" : concat(", or 0 to ", fault.limit);
+  return concat(name, ": sequence ", fault.sequence, " has entry ", fault.value, "; expected -1 for ", minus_one,
+                others);
+}
+
 }  // namespace
 
 std::string describe(const Fault& fault) {
@@ -70,6 +76,15 @@ std::string describe(const Fault& fault) {
     case FaultKind::kSharedWorkspace:
       return "workspace: two calls used it at the same time, so results since the last check may be wrong; give each "
              "stream its own";
+    case FaultKind::kBlockCount: return describe_range("block_mask.counts", "count", fault, "the width of its indices");
+    case FaultKind::kBlockIndex:
+      return describe_range("block_mask.indices", "entry", fault, "and more than the entry before it");
+    case FaultKind::kBlockPattern: return describe_entry("block_mask.pattern_indices", fault, "a full square");
+    case FaultKind::kListCount: return describe_range("key_lists.counts", "count", fault, "the width of its indices");
+    case FaultKind::kListEntry: return describe_entry("key_lists.indices", fault, "no key");
+    case FaultKind::kExtraCount:
+      return describe_range("extra_cache.counts", "count", fault, "the width of its indices");
+    case FaultKind::kExtraEntry: return describe_entry("extra_cache.indices", fault, "no key");
   }
   return "errors: the record holds nothing that heedful wrote; zero it before its first use";
 }

@@ -33,6 +33,13 @@ enum class FaultKind : int32_t {  // NOLINT(performance-enum-size): a GPU claims
   kValueScale,
   kLatentScale,
   kSharedWorkspace,
+  kBlockCount,
+  kBlockIndex,
+  kBlockPattern,
+  kListCount,
+  kListEntry,
+  kExtraCount,
+  kExtraEntry,
 };
 
 struct Fault {

@@ -120,6 +120,8 @@ struct Scheduling {
   bool operator==(const Scheduling&) const = default;
 };
 
+struct Sparsity;
+
 struct Problem {
   Shape shape;
   HeadTensor q;
@@ -130,7 +132,8 @@ struct Problem {
   HeadTensor k_new;  // absent without an append
   HeadTensor v_new;
   // In MLA, q and k are the RoPE channels and v is the latent, so that append and RoPE need no special case. Each score
-  // then gains q_latent . v. q_latent has q's type, v has k's scale, and there is one KV head.
+  // then gains q_latent . v. q_latent has q's type, v has k's scale, and there is one KV head. With no RoPE
+  // part `dim` is 0, and q, k and k_new repeat their latents. With records, k and v are both the records.
   HeadTensor q_latent;
   Batching batching;
   MaskRules rules;
@@ -138,6 +141,8 @@ struct Problem {
   Scales scales;
   Rotary rotary;
   Scheduling scheduling;
+  // This is null unless the call has such options. It points to the host, so that dense kernels need not fetch it all.
+  const Sparsity* sparsity = nullptr;
 };
 
 // A call of append_kv. In its shape, `heads` equals `kv_heads`; its batching has no query fields.

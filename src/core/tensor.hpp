@@ -21,6 +21,10 @@ enum class DType : uint8_t {
   kInt32 = HEEDFUL_INT32,
   kBool = HEEDFUL_BOOL,
   kInt64 = HEEDFUL_INT64,
+  kUInt8 = HEEDFUL_UINT8,
+  // A cache of records (records.hpp) has its format as its type, and its strides count bytes.
+  kDeepSeekV32,
+  kDeepSeekV4,
 };
 
 HEEDFUL_RULE constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
@@ -45,6 +49,9 @@ constexpr const char* name_of(DType type) {
     case DType::kInt32: return "int32";
     case DType::kBool: return "bool";
     case DType::kInt64: return "int64";
+    case DType::kUInt8: return "uint8";
+    case DType::kDeepSeekV32: return "deepseek_v3.2";
+    case DType::kDeepSeekV4: return "deepseek_v4";
     case DType::kAbsent: break;
   }
   return "none";

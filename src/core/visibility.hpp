@@ -16,6 +16,11 @@ struct KeyRange {
   HEEDFUL_RULE bool contains(int32_t key) const { return key >= begin && key < end; }
 };
 
+HEEDFUL_RULE KeyRange overlap(KeyRange a, KeyRange b) {
+  const int32_t begin = max(a.begin, b.begin);
+  return {begin, max(begin, min(a.end, b.end))};
+}
+
 // `sinks` lies wholly before `window`. Sink tokens that the window covers belong to `window`.
 struct VisibleKeys {
   KeyRange sinks;

@@ -10,6 +10,8 @@
 
 namespace heedful::cpu {
 
+using core::overlap;
+
 inline constexpr int kMaxDim = core::kLargestDim;
 // Buffers and their rows are padded to whole cache lines, which are whole vectors in every instruction set.
 inline constexpr int kLineBytes = 64;
@@ -106,11 +108,6 @@ struct Block {
   }
   HEEDFUL_RULE MaskSummary masking() const { return masking(first_kv_head, kv_heads, 0, rows - 1); }
 };
-
-HEEDFUL_RULE core::KeyRange overlap(core::KeyRange a, core::KeyRange b) {
-  const int32_t begin = core::max(a.begin, b.begin);
-  return {begin, core::max(begin, core::min(a.end, b.end))};
-}
 
 HEEDFUL_RULE int32_t count_within(const core::VisibleKeys& keys, core::KeyRange range) {
   return overlap(keys.sinks, range).size() + overlap(keys.window, range).size();

@@ -21,15 +21,26 @@ _DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 # What each kind of option becomes in a schema: one argument of a type, several arguments, or none.
 _TYPES = {"flag": "bool", "integer": "SymInt", "real": "float", "word": "str", "dtype": "ScalarType"}
 _TYPES |= dict.fromkeys(("tensor", "indices", "factor"), "Tensor")
+# The named tuples, each with the kinds of its fields that are not indices.
+TUPLES: dict[str, tuple[Any, dict[str, str]]] = {
+    "rotary": (heedful.Rotary, {"cos": "tensor", "sin": "tensor", "interleaved": "flag", "keys": "word"}),
+    "block_mask": (
+        heedful.BlockMask,
+        dict.fromkeys(("len_q", "len_k", "block_size"), "integer") | {"patterns": "tensor"},
+    ),
+    "key_lists": (heedful.KeyLists, {"block_size": "integer", "slots": "flag"}),
+    "extra_cache": (heedful.ExtraCache, {"kv_latent": "tensor", "k_rope": "tensor"}),
+}
 _SPREAD: dict[str, dict[str, str]] = {
     "window": {"window_left": "SymInt", "window_right": "SymInt"},
     "splits": {"splits": "SymInt", "splits_per_sequence": "Tensor"},
-    "rotary": {
-        f"rotary_{field}": {"interleaved": "bool", "keys": "str"}.get(field, "Tensor")
-        for field in heedful.Rotary._fields
+    **{
+        name: {f"{name}_{field}": _TYPES[kinds.get(field, "indices")] for field in group._fields}
+        for name, (group, kinds) in TUPLES.items()
     },
     **{kind: {} for kind in ("operand", "append", "output", "memory")},
 }
+_TUPLE_OF = {argument: name for name in TUPLES for argument in _SPREAD[name]}
 # Exported graphs pass options by position, so released ones keep this order, and newer ones follow them.
 _RELEASED = (
     "scale", "causal", "cu_seqlens_q", "seqlens_q", "leftpad_k", "q_scale", "out_scale", "splits_per_sequence",
@@ -39,6 +50,7 @@ _RELEASED = (
     "sink_tokens", "chunk", "softcap", "mask", "tree_mask", "alibi_slopes", "bias", "sink_logits", "cu_seqlens_k",
     "slots", "k_scale", "v_scale", "accumulate", "kv_scale", "positions", "backend",
 )  # fmt: skip
+_NEWER_IN_MLA = ("window_left", "window_right", "sink_logits")
 
 
 def _options(function: str) -> dict[str, str]:
@@ -46,18 +58,20 @@ def _options(function: str) -> dict[str, str]:
     types: dict[str, str] = {}
     for name, kind in _native.parameters(function).items():
         types |= {name: _TYPES[kind]} if kind in _TYPES else _SPREAD[kind]
-    return {name: types[name] for name in (*_RELEASED, *types) if name in types}
+    released = [name for name in _RELEASED if function != "mla_decode" or name not in _NEWER_IN_MLA]
+    return {name: types[name] for name in (*released, *types) if name in types}
 
 
 def _regroup(arguments: Arguments) -> Arguments:
     """An op's arguments as those of its function."""
-    rotary = {name.removeprefix("rotary_"): arguments.pop(name) for name in _SPREAD["rotary"] if name in arguments}
-    if rotary:
-        arguments["rotary"] = heedful.Rotary(rotary.pop("cos", None), rotary.pop("sin", None), **rotary)
+    for name in {_TUPLE_OF[each] for each in arguments.keys() & _TUPLE_OF.keys()}:
+        group = TUPLES[name][0]
+        defaults = group._field_defaults
+        arguments[name] = group(*(arguments.pop(f"{name}_{field}", defaults.get(field)) for field in group._fields))
     if "window_left" in arguments or "window_right" in arguments:
         arguments["window"] = (arguments.pop("window_left", None), arguments.pop("window_right", None))
     if "append_0" in arguments:
-        arguments["append"] = (arguments.pop("append_0"), arguments.pop("append_1"))
+        arguments["append"] = (arguments.pop("append_0"), arguments.pop("append_1", None))
     if "splits_per_sequence" in arguments:
         if "splits" in arguments:
             raise ValueError("splits: got splits_per_sequence too; give one")
@@ -97,7 +111,10 @@ def _define(
         named = _tensors_in(arguments)
         for argument, tensor in named:
             refuse_tangent(tensor, argument)
-        sources, targets = [tensor for _, tensor in named], {each: arguments[each] for each in written}
+        sources, targets = (
+            [tensor for _, tensor in named],
+            {each: arguments[each] for each in written if each in arguments},
+        )
         check_targets(targets, sources)
         with torch._C._AutoDispatchBelowAutograd():
             results = getattr(torch.ops.heedful, name).default.redispatch(keys, *values)
@@ -128,26 +145,32 @@ def _fake_state(arguments: Arguments, q: torch.Tensor, v: torch.Tensor) -> tuple
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype), q.new_empty(lse_shape, dtype=torch.float32)
 
 
-def _define_step(function: str, queries: list[str], caches: list[str], values: str) -> None:
+def _define_step(function: str, operands: str, appending: str, values: str) -> None:
     """Defines two ops, since a schema cannot say that a tensor is written only in some calls."""
-    read = ", ".join(f"Tensor {name}" for name in queries)
-    first, second = caches
-    forms = {
-        function: f"{read}, Tensor {first}, Tensor {second}",
-        f"{function}_append": f"{read}, Tensor(a!) {first}, Tensor(b!) {second}, Tensor append_0, Tensor append_1",
-    }
-    for name, operands in forms.items():
+    absent = dict.fromkeys(operand.split()[-1] for operand in operands.split(","))
+    queries = next(iter(absent))
+    for name, declared in {function: operands, f"{function}_append": appending}.items():
         _define(
             name,
-            operands,
+            declared,
             "(Tensor, Tensor)",
-            lambda arguments: _state(getattr(heedful, function)(**arguments)),
-            lambda arguments: _fake_state(arguments, arguments[queries[0]], arguments[values]),
+            lambda arguments: _state(getattr(heedful, function)(**absent | arguments)),
+            lambda arguments: _fake_state(arguments, arguments[queries], arguments[values]),
         )
 
 
-_define_step("attention", ["q"], ["k", "v"], "v")
-_define_step("mla_decode", ["q_latent", "q_rope"], ["kv_latent", "k_rope"], "kv_latent")
+_define_step(
+    "attention",
+    "Tensor q, Tensor k, Tensor v",
+    "Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor append_0, Tensor append_1",
+    "v",
+)
+_define_step(
+    "mla_decode",
+    "Tensor q_latent, Tensor? q_rope, Tensor kv_latent, Tensor? k_rope",
+    "Tensor q_latent, Tensor? q_rope, Tensor(a!) kv_latent, Tensor(b!)? k_rope, Tensor append_0, Tensor? append_1",
+    "q_latent",
+)
 _define(
     "merge_states",
     "Tensor[] outs, Tensor[] lses",
@@ -167,5 +190,12 @@ _define(
     "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v",
     "()",
     lambda arguments: heedful.append_kv(**arguments),
+    lambda arguments: None,
+)
+_define(
+    "append_records",
+    "Tensor(a!) records, Tensor latent, Tensor? rope",
+    "()",
+    lambda arguments: heedful.append_records(**{"slots": None, "cache_format": None} | arguments),
     lambda arguments: None,
 )

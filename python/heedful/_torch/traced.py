@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-import heedful._torch.ops  # noqa: F401
 from heedful import _native
 from heedful._frameworks.numbers import integer, real, window_bounds
 from heedful._frameworks.torch_gradients import needs_gradients
 from heedful._parts import Rotary
+from heedful._torch.ops import TUPLES
 
 _KINDS = {
     name: kind
-    for function in ("attention", "mla_decode", "merge_states", "apply_rotary", "append_kv")
+    for function in ("attention", "mla_decode", "merge_states", "apply_rotary", "append_kv", "append_records")
     for name, kind in _native.parameters(function).items()
 }
 _DIVISORS_OF_AN_APPEND = ("k_scale", "v_scale", "kv_scale")
@@ -27,7 +27,11 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any)
 
 
 def mla_decode(
-    q_latent: torch.Tensor, q_rope: torch.Tensor, kv_latent: torch.Tensor, k_rope: torch.Tensor, **options: Any
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor | None,
+    kv_latent: torch.Tensor,
+    k_rope: torch.Tensor | None,
+    **options: Any,
 ) -> Any:
     operands = [q_latent, q_rope, kv_latent, k_rope]
     return _step(torch.ops.heedful.mla_decode, torch.ops.heedful.mla_decode_append, operands, options)
@@ -46,7 +50,13 @@ def append_kv(k_cache: torch.Tensor, v_cache: torch.Tensor, k: torch.Tensor, v: 
     torch.ops.heedful.append_kv(k_cache, v_cache, k, v, **_spread(options, k, appends=True))
 
 
-def _step(reading_op: Any, appending_op: Any, operands: list[torch.Tensor], options: dict[str, Any]) -> Any:
+def append_records(
+    records: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor | None = None, **options: Any
+) -> None:
+    torch.ops.heedful.append_records(records, latent, rope, **_spread(options, latent))
+
+
+def _step(reading_op: Any, appending_op: Any, operands: list[Any], options: dict[str, Any]) -> Any:
     append = options.pop("append", None)
     options = _spread(options, operands[0], appends=append is not None)
     if append is None:
@@ -66,10 +76,8 @@ def _spread(options: dict[str, Any], like: torch.Tensor, *, appends: bool = Fals
         if kind == "window":
             for side, bound in zip(("left", "right"), window_bounds(value, name), strict=True):
                 spread[f"window_{side}"] = None if bound is None else _integer(bound, name)
-        elif kind == "rotary":
-            for field, part in zip(Rotary._fields, value, strict=True):
-                is_index = field.startswith("positions") and part is not None
-                spread[f"rotary_{field}"] = _indices(part, like, f"rotary.{field}") if is_index else part
+        elif kind in TUPLES:
+            spread.update(_spread_tuple(name, value, like))
         elif kind == "splits" and _has_axes(value):
             spread["splits_per_sequence"] = _indices(value, like, name)
         elif kind in ("integer", "splits"):
@@ -87,6 +95,16 @@ def _spread(options: dict[str, Any], like: torch.Tensor, *, appends: bool = Fals
         else:
             spread[name] = value
     return spread
+
+
+def _spread_tuple(name: str, value: Any, like: torch.Tensor) -> dict[str, Any]:
+    group, kinds = TUPLES[name]
+    if not isinstance(value, tuple) or len(value) != len(group._fields):
+        raise TypeError(f"{name}: got {type(value).__name__}; expected a heedful.{group.__name__}")
+    return {
+        f"{name}_{field}": part if part is None or field in kinds else _indices(part, like, f"{name}.{field}")
+        for field, part in zip(group._fields, value, strict=True)
+    }
 
 
 def _from_number(value: float, like: torch.Tensor, name: str, *, divides: bool) -> torch.Tensor:

@@ -1,6 +1,7 @@
 #include "cuda/common/gpu_backend.hpp"
 
 #include "core/error.hpp"
+#include "core/records.hpp"
 #include "cuda/common/combine.hpp"
 #include "cuda/common/operations.hpp"
 #include "cuda/common/slot_clashes.hpp"
@@ -98,6 +99,8 @@ std::string GpuBackend::detail(int32_t device) const {
 }
 
 GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t device) const {
+  if (problem.sparsity != nullptr || core::is_records(problem.v.dtype) || problem.shape.dim == 0)
+    core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for sparse options or records");
   check_support(problem);
   const Device& gpu = devices().list[device];
   Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
@@ -188,6 +191,7 @@ void GpuBackend::attend_packed(const core::Problem& problem, const core::PackedO
 
 void GpuBackend::append_kv(const core::AppendProblem& problem, const core::Execution& execution) const {
   const DeviceScope scope(execution.device);
+  if (core::is_records(problem.v.dtype)) core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for records");
   gpu::append_kv(problem, execution);
 }
 

@@ -1,6 +1,7 @@
 """The custom ops, and torch.compile on everything that is built on them."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -76,10 +77,9 @@ def assert_refused_in_one_graph(function, *tensors, message):
 @pytest.mark.parametrize("name", RELEASED_SCHEMAS)
 def test_an_op_has_every_option_of_its_function(name):
     in_the_schema = {argument.name for argument in getattr(ops, name).default._schema.arguments}
-    spread = {
-        "rotary": [f"rotary_{each}" for each in heedful.Rotary._fields],
-        "window": ["window_left", "window_right"],
-    }
+    spread = {"window": ["window_left", "window_right"]}
+    for group in ("rotary", "block_mask", "key_lists", "extra_cache"):
+        spread[group] = [f"{group}_{each}" for each in getattr(heedful, group.title().replace("_", ""))._fields]
     options = inspect.signature(getattr(heedful, name.removesuffix("_append"))).parameters
     wanted = {each for option in options for each in spread.get(option, [option])}
     assert wanted - in_the_schema <= {"out", "lse", "append", "plan", "workspace"}
@@ -88,6 +88,8 @@ def test_an_op_has_every_option_of_its_function(name):
 @pytest.mark.parametrize("name", RELEASED_SCHEMAS)
 def test_a_schema_grows_only_at_its_end(name):
     schema = str(getattr(ops, name).default._schema).replace("=None", "")
+    # An operand that may now be None still takes what it took.
+    schema = re.sub(r"\? (?=(q_rope|k_rope|append_1),)", " ", schema)
     assert schema.startswith(f"heedful::{name}({RELEASED_SCHEMAS[name]}, str? backend")
 
 

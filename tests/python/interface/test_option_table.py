@@ -14,12 +14,13 @@ HEADER = Path(__file__).parents[3] / "include" / "heedful" / "heedful.h"
 
 # The structs of heedful.h whose every field a function must offer. MLA and append_kv share only some of the batching.
 STRUCTS = {
-    "attention": ["attention_args", "batching", "masking", "scoring", "scales", "append", "scheduling"],
+    "attention": ["attention_args", "batching", "masking", "key_ranges", "scoring", "scales", "append", "scheduling"],
     "mla_decode": ["mla_decode_args", "mla_append", "scheduling"],
     "attention_packed": ["attention_packed_args", "masking"],
     "pack_q": ["pack_q_args"],
     "pack_kv": ["pack_kv_args"],
     "append_kv": ["append_kv_args", "append"],
+    "append_records": ["append_records_args"],
     "apply_rotary": ["apply_rotary_args"],
     "merge_states": ["merge_states_args"],
 }
@@ -72,6 +73,9 @@ def good_arguments(function, option=None):
             return {"k": k, "v": v}
         case "append_kv":
             return {"k_cache": k, "v_cache": v, "k": new, "v": new, "seqlens_k": None if option == "slots" else 0}
+        case "append_records":
+            records, latent = np.zeros((1, 4, 584), np.uint8), np.ones((2, 512), np.float16)
+            return {"records": records, "latent": latent, "slots": [0, 1], "cache_format": "deepseek_v4"}
         case "apply_rotary":
             return {"x": q, "rotary": heedful.Rotary(*np.ones((2, 5, 8), np.float32))}
     return {"outs": [q], "lses": [np.ones(q.shape[:-1], np.float32)]}
@@ -84,13 +88,15 @@ def test_a_signature_has_the_rows_of_the_table_in_their_order(function):
 
 @pytest.mark.parametrize("function", STRUCTS)
 def test_the_table_offers_every_field_of_the_c_structs(function):
-    groups = {"batching", "masking", "scoring", "scales", "append", "scheduling"}
-    fields = set().union(*map(fields_of, STRUCTS[function])) - groups
-    assert {FILLED_BY.get(field, field) for field in fields} - _native.parameters(function).keys() == set()
+    groups = {"batching", "masking", "key_ranges", "scoring", "scales", "append", "scheduling"}
+    offered = _native.parameters(function).keys()
+    fields = set().union(*map(fields_of, STRUCTS[function])) - groups - offered
+    assert {FILLED_BY.get(field, field) for field in fields} - offered == set()
 
 
-def test_rotary_has_the_fields_of_its_c_struct():
-    assert set(heedful.Rotary._fields) == fields_of("rotary")
+@pytest.mark.parametrize("struct", ["rotary", "block_mask", "key_lists", "extra_cache"])
+def test_a_named_tuple_has_the_fields_of_its_c_struct(struct):
+    assert set(getattr(heedful, struct.title().replace("_", ""))._fields) == fields_of(struct)
 
 
 @pytest.mark.parametrize(("function", "name"), [row[:2] for row in ROWS])

@@ -43,7 +43,7 @@ def test_it_is_causal_by_default_and_returns_the_callers_array_type():
         ({"append": ones(2, 1, 24), "seqlens_k": 3}, TypeError, r"append: .*\(latent, rope\)"),
         ({"append": (ones(2, 1, 8), ones(2, 1, 16)), "seqlens_k": 3}, ValueError, r"append\.rope: .* of k_rope"),
         ({"cu_seqlens_new": [0, 1, 2]}, ValueError, r"cu_seqlens_new: .*\(latent, rope\)"),
-        ({"window": (3, 0)}, TypeError, ".*window"),
+        ({"softcap": 30.0}, TypeError, ".*softcap"),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
 )
