@@ -2,7 +2,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(heedful_cpu OBJECT
   append.cpp attend.cpp backend.cpp index_data.cpp instruction_set.cpp merge.cpp rotary.cpp schedule.cpp threads.cpp
-  mask_scan.cpp packed.cpp prefix_tree.cpp shared_prefixes.cpp softmax_tasks.cpp)
+  listed_keys.cpp listed_queries.cpp mask_scan.cpp packed.cpp prefix_tree.cpp shared_prefixes.cpp softmax_tasks.cpp
+  square_rows.cpp)
 target_link_libraries(heedful_cpu PRIVATE heedful_internal OpenMP::OpenMP_CXX)
 
 # The kernels are compiled once per instruction set, each in its own namespace. They are optimised in every build type:

@@ -2,9 +2,13 @@
 #include "core/append.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdint>
+#include <span>
 #include <utility>
 
+#include "core/records.hpp"
 #include "core/rotary.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
@@ -19,19 +23,46 @@ struct NewToken {
   int32_t position;  // if keys are rotated
 };
 
+// Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
+float largest_magnitude(std::span<const float> values) {
+  int32_t largest = 0;
+  for (const float value : values) largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  return std::bit_cast<float>(largest);
+}
+
+// Writes all of a record but its rope key.
+void write_latent(const Kernels& kernels, const core::AppendProblem& problem, const NewToken& token) {
+  const core::RecordFormat format = core::RecordFormat::of(problem.v.dtype);
+  const core::Record record(problem.v, token.to);
+  alignas(kLineBytes) std::array<float, core::kRecordLatent> latent{};
+  kernels.load_floats(problem.v_new.row(token.from.outer, token.from.token, 0), problem.v_new.dtype, 1, latent.size(),
+                      latent.data());
+  for (int32_t block = 0, first = 0; block < format.blocks(); ++block, first += format.block_channels) {
+    const float scale = core::record_scale(largest_magnitude(std::span(latent).subspan(first, format.block_channels)));
+    record.set_scale(block, scale);
+    kernels.store_floats(&latent[first], 1.0F / scale, format.block_channels, record.fp8() + first, core::DType::kE4M3);
+  }
+  kernels.store_floats(latent.data() + format.fp8_channels, 1.0F, core::kRecordLatent - format.fp8_channels,
+                       record.bf16(), core::DType::kBFloat16);
+  if (format.has_scales_apart()) record.scales()[format.blocks()] = std::byte{};  // the pad
+}
+
 void write_row(const Kernels& kernels, const core::AppendProblem& problem, const NewToken& token, bool key,
                int32_t head) {
   const core::HeadTensor& from = key ? problem.k_new : problem.v_new;
   const core::HeadTensor& cache = key ? problem.k : problem.v;
   const core::Factor& scale = key ? problem.k_scale : problem.v_scale;
-  kernels.transfer_row({.from = from.row(token.from.outer, token.from.token, head),
-                        .to = cache.row(token.to.outer, token.to.token, head),
-                        .from_type = from.dtype,
-                        .to_type = cache.dtype,
-                        .dim = key ? problem.shape.dim : problem.shape.dim_v,
-                        .rotary = key && problem.rotary ? &problem.rotary : nullptr,
-                        .position = token.position,
-                        .divisor = scale.at(token.sequence, head)});
+  const bool is_record = core::is_records(cache.dtype);
+  if (is_record && !key) return write_latent(kernels, problem, token);
+  kernels.transfer_row(
+      {.from = from.row(token.from.outer, token.from.token, head),
+       .to = is_record ? core::Record(cache, token.to).bf16() : cache.row(token.to.outer, token.to.token, head),
+       .from_type = from.dtype,
+       .to_type = is_record ? core::DType::kBFloat16 : cache.dtype,
+       .dim = key ? problem.shape.dim : problem.shape.dim_v,
+       .rotary = key && problem.rotary ? &problem.rotary : nullptr,
+       .position = token.position,
+       .divisor = scale.at(token.sequence, head)});
 }
 
 void check_scales(const core::AppendProblem& problem, int32_t sequence) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/softmax_state.hpp"
+#include "cpu/listed_queries.hpp"
 #include "cpu/mask_scan.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/shared_prefixes.hpp"
@@ -22,14 +23,14 @@ class Output {
   void write_rows(const Block& block, int32_t kv_head, RowRange rows, RowStates<float> states) const {
     const core::TokenSpan& span = block.sequence->rows;
     const float scale =
-        problem_.scales.v.at(block.sequence_index, kv_head) * problem_.scales.out.at(block.sequence_index, kv_head);
+        problem_.scales.v.at(block.sequence->index, kv_head) * problem_.scales.out.at(block.sequence->index, kv_head);
     for (int32_t index = 0; index < rows.count; ++index) {
       const int32_t row = rows.first + index;
       if (index + kRowsAhead < rows.count) {
         prefetch_row(block.row_of(problem_.out, block.place(kv_head, row + kRowsAhead)), out_row_bytes());
       }
       const auto [query, head] = block.place(kv_head, row);
-      if (block.sequence->shared_keys > 0) shared_->add_to(states.from(index), block.sequence_index, {query, head});
+      if (block.sequence->shared_keys > 0) shared_->add_to(states.from(index), block.sequence->index, {query, head});
       const core::RowResult result = core::finish_row({states.row_max(index), states.row_sum(index)}, sink_logit(head));
       void* out = problem_.out.row(span.outer, span.start + query, head);
       if (states.row_sum(index) == 0.0F) {
@@ -79,12 +80,16 @@ class Output {
 void attend(const Kernels& kernels, const core::Problem& problem, Interrupt interrupt) {
   std::vector<Sequence> sequences = resolve_sequences(problem.batching);
   check_reads(problem, sequences);
+  for (Sequence& sequence : sequences) sequence.ranged = sequence.enclosing_range(problem, 0, sequence.len_q - 1);
   const std::vector<MaskSummary> mask_summaries = scan_masks(problem, sequences, interrupt);
   std::optional<SharedPrefixes> shared;
   if (const std::vector<SharedRun> runs = find_shared_runs(kernels, problem, sequences); !runs.empty()) {
     shared.emplace(kernels, problem, runs, sequences, interrupt);
   }
-  const SoftmaxTasks tasks(kernels, problem, sequences, interrupt);
+  std::optional<ListedQueries> listed;
+  if (has_lists(problem)) listed.emplace(problem, sequences, interrupt);
+  const SoftmaxTasks tasks(kernels, listed ? listed->problem() : problem, listed ? listed->sequences() : sequences,
+                           interrupt);
 
   if (problem.k_new) append_to_sequences(kernels, core::append_of(problem), sequences);
   if (shared) shared->attend();

@@ -3,7 +3,6 @@
 #include <string>
 
 #include "core/error.hpp"
-#include "core/records.hpp"
 #include "cpu/instruction_set.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/schedule.hpp"
@@ -23,10 +22,9 @@ class CpuBackend final : public core::Backend {
 
   // Each sequence gets the kernel that suits it; this names the one for the longest.
   core::KernelChoice choose(const core::Problem& problem, int32_t /*device*/) const override {
-    if (problem.sparsity != nullptr || core::is_records(problem.v.dtype) || problem.shape.dim == 0)
-      core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for sparse options or records");
     const Kernels chosen = instruction_set().kernels_for(problem);
-    return {kernel_for(chosen, problem.shape, problem.batching.max_len_q).name, 0, plan_bytes(problem.batching)};
+    const int32_t len_q = has_lists(problem) ? 1 : problem.batching.max_len_q;
+    return {kernel_for(chosen, problem.shape, len_q).name, 0, plan_bytes(problem.batching)};
   }
 
   void attend(const core::Problem& problem, const core::Execution& execution) const override {
@@ -47,7 +45,6 @@ class CpuBackend final : public core::Backend {
   }
 
   void append_kv(const core::AppendProblem& problem, const core::Execution& /*execution*/) const override {
-    if (core::is_records(problem.v.dtype)) core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for records");
     if (problem.slots) {
       append_to_slots(kernels(), problem);
     } else {

@@ -35,7 +35,7 @@ std::vector<Sequence> resolve_sequences(const core::Batching& batching) {
   std::vector<Sequence> sequences;
   sequences.reserve(batching.batch);
   for (int32_t index = 0; index < batching.batch; ++index) {
-    reject(sequences.emplace_back(Sequence{core::resolve_sequence(batching, index)}).fault);
+    reject(sequences.emplace_back(Sequence{core::resolve_sequence(batching, index), index}).fault);
   }
   return sequences;
 }
@@ -49,7 +49,10 @@ void check_reads(const core::Problem& problem, Sequences sequences) {
       reject({core::FaultKind::kSplits, index, scheduling.splits_per_sequence[index], core::kMaxTokens});
     }
     const core::VisibleKeys keys = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
-    reject(core::check_lookups(problem, index, sequence, keys, {}));
+    const bool is_listed = problem.sparsity != nullptr && problem.sparsity->lists;
+    reject(core::check_lookups(problem, index, sequence, is_listed ? core::VisibleKeys{} : keys, {}));
+    if (const core::BlockMask* mask = block_mask_of(problem))
+      reject(check_squares(*mask, index, problem.shape.heads, sequence.len_q));
   }
 }
 

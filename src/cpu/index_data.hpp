@@ -16,7 +16,8 @@ void reject(const core::Fault& fault);
 
 std::vector<Sequence> resolve_sequences(const core::Batching& batching);
 
-// The pages, rotary positions and split counts that attention will read, and the plan if there is one.
+// The pages, rotary positions, squares and split counts that attention will read, and the plan if there is one. Key
+// lists and the pages that they reach are left to ListedKeys.
 void check_reads(const core::Problem& problem, Sequences sequences);
 
 // Each new token needs a slot that exists, and that no other token of the call takes.

@@ -62,7 +62,7 @@ bool has_amx() {
 bool dims_are_multiples(const core::Shape& shape, int of) { return shape.dim % of == 0 && shape.dim_v % of == 0; }
 
 bool has_lines_of_bfloat16(const core::Problem& problem) {
-  return problem.k.dtype == core::DType::kBFloat16 && dims_are_multiples(problem.shape, kLineNumbers);
+  return read_type(problem) == core::DType::kBFloat16 && dims_are_multiples(problem.shape, kLineNumbers);
 }
 
 MiddleKernel one_tile_kernel(const core::Problem& problem) {

@@ -4,9 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/sequence.hpp"
-#include "core/visibility.hpp"
-#include "cpu/mask_summary.hpp"
+#include "core/records.hpp"
+#include "core/sparsity.hpp"
+#include "cpu/listed_keys.hpp"
+#include "cpu/masking.hpp"
 
 namespace heedful::cpu {
 
@@ -19,6 +20,8 @@ inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 inline constexpr int kLineNumbers = kLineBytes / sizeof(uint16_t);  // in BF16
 // Enough rows to hide the cost of converting K and V, and few enough for their queries and accumulators to stay in L2.
 inline constexpr int kMaxBlockRows = 288;
+inline constexpr int kMaxTileKeys = 128;
+inline constexpr int kRecordChannels = core::kRecordLatent + core::kRecordBf16Channels;  // at most
 // Rows per KV head for the banded kernel. With fewer, memory is the limit, and the few-rows kernel draws more from it.
 inline constexpr int kMinBandedRows = 5;
 inline constexpr int kMaxBandedRows = 16;
@@ -43,14 +46,58 @@ HEEDFUL_RULE void check_interrupt(Interrupt interrupt) {
   if (interrupt != nullptr && __atomic_load_n(interrupt, __ATOMIC_RELAXED) != 0) fail_as_interrupted();
 }
 
+// The type in which kernels get K and V.
+HEEDFUL_RULE core::DType read_type(const core::Problem& problem) {
+  return core::is_records(problem.v.dtype) ? problem.q.dtype : problem.v.dtype;
+}
+
+HEEDFUL_RULE bool has_ranges(const core::Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->ranges;
+}
+HEEDFUL_RULE bool has_lists(const core::Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->has_lists();
+}
+HEEDFUL_RULE bool lists_vary_by_head(const core::Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->lists.indices.strides[2] != 0;
+}
+// It is null if the call has none.
+HEEDFUL_RULE const core::BlockMask* block_mask_of(const core::Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->block_mask ? &problem.sparsity->block_mask : nullptr;
+}
+
+HEEDFUL_RULE core::VisibleKeys overlap(const core::VisibleKeys& keys, core::KeyRange range) {
+  return {overlap(keys.sinks, range), overlap(keys.window, range)};
+}
+
 // A sequence, and what the call has found that its tasks need not read.
 struct Sequence : core::Sequence {
-  int32_t shared_keys = 0;  // so many of its first keys are left to SharedPrefixes
+  int32_t index = 0;                           // in the caller's batch
+  int32_t shared_keys = 0;                     // so many of its first keys are left to SharedPrefixes
+  core::KeyRange ranged{0, core::kMaxTokens};  // No query's key range goes outside these.
   MaskSummaries masking{};
+  const ListedKeys* listed = nullptr;  // It is set in a sequence of ListedQueries.
 
-  HEEDFUL_RULE core::VisibleKeys unshared(core::VisibleKeys keys) const {
+  // Those of `keys` that its own tasks may need.
+  HEEDFUL_RULE core::VisibleKeys own(core::VisibleKeys keys) const {
     keys.window.begin = core::max(keys.window.begin, shared_keys);
-    return keys;
+    return overlap(keys, ranged);
+  }
+
+  // The keys that the rules and the key ranges show to a query.
+  HEEDFUL_RULE core::VisibleKeys visible(const core::Problem& problem, int32_t query) const {
+    if (has_ranges(problem)) return problem.sparsity->ranges.visible(problem.rules, rows, query, len_q, len_k);
+    return core::visible_keys(problem.rules, core::query_position(problem.rules, query, len_q, len_k), len_k);
+  }
+
+  // The least range that holds the key ranges of the queries from `first` to `last`.
+  HEEDFUL_RULE core::KeyRange enclosing_range(const core::Problem& problem, int32_t first, int32_t last) const {
+    if (!has_ranges(problem)) return {0, len_k};
+    core::KeyRange all{len_k, 0};
+    for (int32_t query = first; query <= last; ++query) {
+      const core::KeyRange range = problem.sparsity->ranges.at(core::query_token(rows, query), len_k);
+      if (range.size() > 0) all = {core::min(all.begin, range.begin), core::max(all.end, range.end)};
+    }
+    return {core::min(all.begin, all.end), all.end};
   }
 };
 
@@ -65,8 +112,8 @@ struct Block {
   const core::Problem* problem = nullptr;
   const Sequence* sequence = nullptr;
   Interrupt interrupt = nullptr;
+  std::byte* decoded_records = nullptr;  // has room for a tile of them, if the cache holds records
   int64_t first_row = 0;
-  int32_t sequence_index = 0;
   int32_t first_kv_head = 0;
   int32_t kv_heads = 0;
   int32_t rows = 0;  // per KV head; at most kMaxBlockRows in all
@@ -88,13 +135,23 @@ struct Block {
     return core::query_position(problem->rules, place(0, row).query, sequence->len_q, sequence->len_k);
   }
 
-  // The keys that some row from `first` to `last` sees.
+  // It holds the keys that some row from `first` to `last` sees.
   HEEDFUL_RULE core::VisibleKeys reach(int32_t first, int32_t last) const {
-    return sequence->unshared(core::reachable_keys(problem->rules, position(first), position(last), sequence->len_k));
+    return overlap(
+        sequence->own(core::reachable_keys(problem->rules, position(first), position(last), sequence->len_k)),
+        sequence->enclosing_range(*problem, place(0, first).query, place(0, last).query));
   }
 
   // Of the rows from `first` to `last`, in so many KV heads.
-  HEEDFUL_RULE MaskSummary masking(int32_t kv_head, int32_t heads, int32_t first, int32_t last) const {
+  HEEDFUL_RULE Masking masking(int32_t kv_head, int32_t heads, int32_t first, int32_t last) const {
+    const int32_t gqa_ratio = problem->shape.gqa_ratio();
+    return {summary(kv_head, heads, first, last),
+            {block_mask_of(*problem), sequence->index, kv_head * gqa_ratio, heads * gqa_ratio, place(0, first).query,
+             place(0, last).query}};
+  }
+  HEEDFUL_RULE Masking masking() const { return masking(first_kv_head, kv_heads, 0, rows - 1); }
+
+  HEEDFUL_RULE MaskSummary summary(int32_t kv_head, int32_t heads, int32_t first, int32_t last) const {
     const MaskSummaries& summaries = sequence->masking;
     if (summaries.rows == nullptr) return MaskSummary::unknown(problem->scoring.mask || problem->scoring.bias);
     MaskSummary all = MaskSummary::empty(sequence->len_k);
@@ -106,12 +163,7 @@ struct Block {
     }
     return all;
   }
-  HEEDFUL_RULE MaskSummary masking() const { return masking(first_kv_head, kv_heads, 0, rows - 1); }
 };
-
-HEEDFUL_RULE int32_t count_within(const core::VisibleKeys& keys, core::KeyRange range) {
-  return overlap(keys.sinks, range).size() + overlap(keys.window, range).size();
-}
 
 // The softmaxes of a block's rows over some keys, KV head by KV head. A row is its accumulator, the sum of
 // exp(score - row_max) x value, then a cache line that holds the two numbers of a core::SoftmaxState.

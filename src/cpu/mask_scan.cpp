@@ -60,8 +60,7 @@ struct SpanCount {
 // The rows in which one sequence's mask or bias differ.
 class SequenceScan {
  public:
-  SequenceScan(const core::Problem& problem, int32_t index, const Sequence& sequence)
-      : problem_(&problem), sequence_(&sequence), index_(index) {
+  SequenceScan(const core::Problem& problem, const Sequence& sequence) : problem_(&problem), sequence_(&sequence) {
     const auto varies = [&](int64_t core::ScoreTensor::* stride) {
       return problem.scoring.mask.*stride != 0 || problem.scoring.bias.*stride != 0;
     };
@@ -69,7 +68,7 @@ class SequenceScan {
     queries_ = varies(&core::ScoreTensor::query_stride) ? sequence.len_q : 1;
   }
 
-  int32_t index() const { return index_; }
+  int32_t index() const { return sequence_->index; }
   int64_t rows() const { return int64_t{heads_} * queries_; }
   MaskSummaries over(const MaskSummary* rows) const { return {rows, heads_ > 1 ? queries_ : 0, queries_ > 1 ? 1 : 0}; }
 
@@ -85,8 +84,8 @@ class SequenceScan {
 
   MaskSummary summarise(int64_t row, SpanCount& spans) const {
     const RowPlace place{static_cast<int32_t>(row % queries_), static_cast<int32_t>(row / queries_)};
-    const ScoreRow mask(problem_->scoring.mask, index_, place);
-    const ScoreRow bias(problem_->scoring.bias, index_, place);
+    const ScoreRow mask(problem_->scoring.mask, index(), place);
+    const ScoreRow bias(problem_->scoring.bias, index(), place);
     MaskSummary summary = MaskSummary::empty(sequence_->len_k);
     const auto note = [&](int32_t span, core::KeyRange keys) {
       const Effect effect = std::max(mask.effect_on(keys), bias.effect_on(keys));
@@ -101,18 +100,14 @@ class SequenceScan {
   }
 
  private:
-  // The keys that the rules show to the queries of a row.
+  // The keys that the rules and the key ranges show to the queries of a row.
   core::VisibleKeys keys_of(int32_t query) const {
-    const core::MaskRules& rules = problem_->rules;
-    const int32_t len_q = sequence_->len_q;
-    const int32_t len_k = sequence_->len_k;
-    if (queries_ == 1) return core::sequence_keys(rules, len_q, len_k);
-    return core::visible_keys(rules, core::query_position(rules, query, len_q, len_k), len_k);
+    if (queries_ > 1) return sequence_->visible(*problem_, query);
+    return overlap(core::sequence_keys(problem_->rules, sequence_->len_q, sequence_->len_k), sequence_->ranged);
   }
 
   const core::Problem* problem_;
   const Sequence* sequence_;
-  int32_t index_;
   int32_t heads_;
   int32_t queries_;
 };
@@ -130,12 +125,12 @@ std::vector<MaskSummary> scan_masks(const core::Problem& problem, std::span<Sequ
   std::vector<Task> tasks;
   int64_t count = 0;
   double scores = 0;
-  for (int32_t index = 0; index < std::ssize(sequences); ++index) {
-    const SequenceScan scan(problem, index, sequences[index]);
-    if (sequences[index].len_q == 0 || !scan.pays()) continue;
+  for (const Sequence& sequence : sequences) {
+    const SequenceScan scan(problem, sequence);
+    if (sequence.len_q == 0 || !scan.pays()) continue;
     for (int64_t row = 0; row < scan.rows(); row += kTaskRows) tasks.push_back({scan, row, count});
     count += scan.rows();
-    scores += static_cast<double>(scan.rows()) * sequences[index].len_k;
+    scores += static_cast<double>(scan.rows()) * sequence.len_k;
   }
 
   std::vector<MaskSummary> summaries(count);

@@ -17,8 +17,8 @@ bool scores_alike(const core::Problem& problem) {
   const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = problem.scoring;
   const auto by_sequence = [](const core::Factor& factor) { return factor.table.row_stride != 0; };
   const bool rotates_by_row = problem.rotary.keys == core::RotatedKeys::kAll && problem.rotary.positions_k;
-  return !alibi_slopes && !bias && !mask && !rotates_by_row && !by_sequence(problem.scales.q) &&
-         !by_sequence(problem.scales.k);
+  return problem.sparsity == nullptr && !alibi_slopes && !bias && !mask && !rotates_by_row &&
+         !by_sequence(problem.scales.q) && !by_sequence(problem.scales.k);
 }
 
 // How many keys at the start of a sequence it could share.

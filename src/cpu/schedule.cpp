@@ -37,28 +37,43 @@ class Scheduler {
     for (const Sequence& sequence : sequences_) total += sequence_cost(sequence);
     schedule_.threads = threads_for(total);
     if (schedule_.threads > 1) grain_ = total / (schedule_.threads * kTasksPerThread);
-    for (int32_t index = 0; index < problem_.batching.batch; ++index) {
-      if (sequences_[index].len_q > 0) add_sequence(index);
+    for (const Sequence& sequence : sequences_) {
+      if (sequence.len_q > 0) add_sequence(sequence);
     }
     if (schedule_.threads > 1) std::ranges::stable_sort(schedule_.tasks, std::greater{}, &Task::cost);
     return std::move(schedule_);
   }
 
  private:
-  // Takes the middle query as typical.
-  double sequence_cost(const Sequence& sequence) const {
-    if (sequence.len_q == 0) return 0;
-    const int32_t middle = core::query_position(problem_.rules, sequence.len_q / 2, sequence.len_q, sequence.len_k);
-    const int32_t keys = count_within(core::visible_keys(problem_.rules, middle, sequence.len_k),
-                                      {sequence.shared_keys, sequence.len_k});
-    const auto rows = static_cast<double>(row_count(problem_.shape, sequence.len_q));
-    return cost_of(problem_.shape, problem_.shape.kv_heads, rows, keys);
+  // The rules change little from one query to the next, so the middle one is typical. Key ranges and a block mask are
+  // sampled throughout.
+  double typical_keys(const Sequence& sequence) const {
+    constexpr int32_t kSampleQueries = 64;
+    const int32_t len_q = sequence.len_q;
+    const int64_t samples = problem_.sparsity != nullptr ? core::ceil_div(len_q, kSampleQueries) : 1;
+    double keys = 0;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const auto query = static_cast<int32_t>(((2 * sample) + 1) * len_q / (2 * samples));
+      const auto head = static_cast<int32_t>(sample % problem_.shape.heads);
+      const Masking masking{MaskSummary::unknown(false),
+                            {block_mask_of(problem_), sequence.index, head, 1, query, query}};
+      keys += VisitedKeys(sequence.own(sequence.visible(problem_, query)), masking).count({0, sequence.len_k});
+    }
+    return keys / static_cast<double>(samples);
   }
 
-  // Heads are read together only where a token's are adjacent.
+  double sequence_cost(const Sequence& sequence) const {
+    if (sequence.len_q == 0) return 0;
+    const auto rows = static_cast<double>(row_count(problem_.shape, sequence.len_q));
+    return cost_of(problem_.shape, problem_.shape.kv_heads, rows, typical_keys(sequence));
+  }
+
+  // Heads are read together only where a token's are adjacent, and where they are given the same keys.
   int32_t max_heads(const BlockKernel& kernel, int32_t rows) const {
     const core::Shape& shape = problem_.shape;
     if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
+    const core::BlockMask* const mask = block_mask_of(problem_);
+    if (lists_vary_by_head(problem_) || (mask != nullptr && mask->varies_by_head())) return 1;
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
     const int32_t padded_rows = core::round_up(rows, kernel.row_multiple);
@@ -100,10 +115,9 @@ class Scheduler {
     return static_cast<int32_t>(std::min<int64_t>(usual, core::round_up(core::ceil_div(rows, threads), multiple)));
   }
 
-  void add_sequence(int32_t index) {
+  void add_sequence(const Sequence& sequence) {
     const core::Shape& shape = problem_.shape;
-    const Sequence& sequence = sequences_[index];
-    const KeySplits splits(problem_, index, sequence);
+    const KeySplits splits(problem_, sequence);
     const int64_t rows = row_count(shape, sequence.len_q);
     // The fraction of one split of the sequence that makes a task of the right size.
     const double fraction = grain_ * std::max(splits.count(), 1) / sequence_cost(sequence);
@@ -124,7 +138,6 @@ class Scheduler {
         add_block({.problem = &problem_,
                    .sequence = &sequence,
                    .first_row = row,
-                   .sequence_index = index,
                    .first_kv_head = static_cast<int32_t>(head),
                    .kv_heads = static_cast<int32_t>(std::min<int64_t>(block_heads, shape.kv_heads - head)),
                    .rows = static_cast<int32_t>(std::min<int64_t>(block_rows, rows - row))},
@@ -134,12 +147,9 @@ class Scheduler {
   }
 
   void add_block(const Block& block, const KeySplits& splits) {
-    const core::VisibleKeys reach = block.reach(0, block.rows - 1);
-    const MaskSummary masking = block.masking();
+    const VisitedKeys visited(block);
     const auto cost = [&](core::KeyRange keys) {
-      const int32_t shown =
-          masking.count_shown(overlap(reach.sinks, keys)) + masking.count_shown(overlap(reach.window, keys));
-      return cost_of(problem_.shape, block.kv_heads, block.rows, shown);
+      return cost_of(problem_.shape, block.kv_heads, block.rows, visited.count(keys));
     };
     const double whole_cost = cost({0, block.sequence->len_k});
 
@@ -147,7 +157,7 @@ class Scheduler {
     spread.partial_floats = RowStates<float>(nullptr, problem_.shape.dim_v).stride() * block.all_rows();
     if (whole_cost > grain_) {
       for (int32_t split = 0; split < splits.count(); ++split)
-        spread.splits += count_within(reach, splits[split]) > 0 ? 1 : 0;
+        spread.splits += visited.count(splits[split]) > 0 ? 1 : 0;
     }
     const size_t floats = spread.first_float + (spread.splits * spread.partial_floats);
     if (spread.splits < 2 || floats > kMaxSpreadFloats) {
@@ -156,7 +166,7 @@ class Scheduler {
     }
     const auto spread_index = static_cast<int32_t>(schedule_.spreads.size());
     for (int32_t split = 0, partial = 0; split < splits.count(); ++split) {
-      if (count_within(reach, splits[split]) == 0) continue;
+      if (visited.count(splits[split]) == 0) continue;
       schedule_.tasks.push_back({block, cost(splits[split]), spread_index, split, partial++});
     }
     schedule_.spreads.push_back(spread);
@@ -188,15 +198,17 @@ double cost_of(const core::Shape& shape, double kv_heads, double rows, double ke
   return kv_heads * (rows + 4) * (keys + kElementCost) * (shape.dim + shape.dim_v + kElementCost);
 }
 
-KeySplits::KeySplits(const core::Problem& problem, int32_t sequence_index, const Sequence& sequence)
-    : reach_(sequence.unshared(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k))),
+KeySplits::KeySplits(const core::Problem& problem, const Sequence& sequence)
+    : reach_(sequence.own(core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k))),
       keys_(reach_.sinks.size() + reach_.window.size()) {
   if (keys_ == 0) return;
   const core::Scheduling& scheduling = problem.scheduling;
-  int64_t splits = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence_index] : scheduling.splits;
+  int64_t splits = scheduling.splits_per_sequence ? scheduling.splits_per_sequence[sequence.index] : scheduling.splits;
   if (splits == 0) {
-    const int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kMinBlockRows);
+    int64_t row_blocks = core::ceil_div<int64_t>(row_count(problem.shape, sequence.len_q), kMinBlockRows);
     const int32_t max_splits = keys_ / (row_blocks > 1 ? kMinSplitKeysOfManyRows : kMinSplitKeys);
+    // The other queries of its sequence fill the machine too.
+    if (sequence.listed != nullptr) row_blocks *= sequence.listed->sequence().len_q;
     splits = std::min<int64_t>(core::ceil_div(kWantedTasks, row_blocks * problem.shape.kv_heads), max_splits);
   }
   splits = std::max<int64_t>(splits, core::ceil_div(keys_, kMaxSplitKeys));

@@ -25,7 +25,7 @@ double cost_of(const core::Shape& shape, double kv_heads, double rows, double ke
 // A sequence's reachable keys, in splits of equal size. Each has a softmax of its own; they are combined in order.
 class KeySplits {
  public:
-  KeySplits(const core::Problem& problem, int32_t sequence_index, const Sequence& sequence);
+  KeySplits(const core::Problem& problem, const Sequence& sequence);
 
   int32_t count() const { return count_; }
   // A split may span the gap between the sink tokens and the window.
@@ -38,6 +38,21 @@ class KeySplits {
   int32_t keys_ = 0;
   int32_t split_keys_ = 0;
   int32_t count_ = 0;
+};
+
+// The keys that a block's kernel visits.
+class VisitedKeys {
+ public:
+  VisitedKeys(const core::VisibleKeys& reach, const Masking& masking) : reach_(reach), masking_(masking) {}
+  explicit VisitedKeys(const Block& block) : VisitedKeys(block.reach(0, block.rows - 1), block.masking()) {}
+
+  int32_t count(core::KeyRange keys) const {
+    return masking_.count_shown(overlap(reach_.sinks, keys)) + masking_.count_shown(overlap(reach_.window, keys));
+  }
+
+ private:
+  core::VisibleKeys reach_;
+  Masking masking_;
 };
 
 // A block whose splits are tasks of their own. Their partials wait in a shared buffer until all have ended.

@@ -58,7 +58,6 @@ core::Problem SharedPrefixes::problem_of_runs() {
   shared.q = stacked(queries_, problem_.shape.dim, problem_.q.dtype);
   shared.q_latent = stacked(latent_queries_, problem_.shape.dim_v, problem_.q_latent.dtype);
   shared.rotary.positions_q = {positions_.data(), 0, 1};
-  shared.batching.batch = static_cast<int32_t>(runs_.size());
   shared.rules = {};
   shared.scoring.tree_mask = {};
   return shared;

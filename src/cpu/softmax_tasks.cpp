@@ -36,12 +36,14 @@ class Buffer {
 };
 
 constexpr size_t kMaxStateNumbers = size_t{kMaxBlockRows} * (kMaxDim + kLineFloats);
+constexpr size_t kMaxDecodedBytes = sizeof(float) * kMaxTileKeys * kRecordChannels;
 
 // A thread keeps these between calls: fresh pages would cost a small call more than its arithmetic.
 struct ThreadMemory {
   std::map<const BlockKernel*, Buffer> scratch;
   Buffer states;
   Buffer totals;
+  Buffer decoded_records;
   Buffer spread_states;  // of the calls that this thread makes
 };
 thread_local ThreadMemory thread_memory;
@@ -116,25 +118,27 @@ class TaskRunner {
 
   void run_kernel(Block block, core::KeyRange keys, RowStates<float> states) const {
     block.interrupt = interrupt_;
+    if (core::is_records(problem_.v.dtype))
+      block.decoded_records = static_cast<std::byte*>(thread_memory.decoded_records.at_least(kMaxDecodedBytes));
     const BlockKernel& kernel = kernel_for(kernels_, problem_.shape, block.sequence->len_q);
     kernel.attend(block, keys, thread_memory.scratch[&kernel].at_least(kernel.scratch_bytes), states);
   }
 
   void run_whole(const Block& block) const {
-    const KeySplits splits(problem_, block.sequence_index, *block.sequence);
-    const core::VisibleKeys reach = block.reach(0, block.rows - 1);
-    const int32_t keys = count_within(reach, {0, block.sequence->len_k});
+    const KeySplits splits(problem_, *block.sequence);
+    const VisitedKeys visited(block);
+    const auto next_split = [&](int32_t split) {
+      while (split < splits.count() && visited.count(splits[split]) == 0) ++split;
+      return split;
+    };
     const RowStates<float> states = own_states();
-    int32_t split = 0;
-    while (split < splits.count() && count_within(reach, splits[split]) == 0) ++split;
-    const core::KeyRange first = keys > 0 ? splits[split] : core::KeyRange{};
-    run_kernel(block, first, states);
+    const int32_t first = next_split(0);
+    run_kernel(block, first < splits.count() ? splits[first] : core::KeyRange{}, states);
     // Combining a lone split would change no bit of it.
-    if (count_within(reach, first) < keys) {
+    if (int32_t split = next_split(first + 1); split < splits.count()) {
       const Combiner combiner(kernels_, block.all_rows(), problem_.shape.dim_v);
       combiner.add(states);
-      while (++split < splits.count()) {
-        if (count_within(reach, splits[split]) == 0) continue;
+      for (; split < splits.count(); split = next_split(split + 1)) {
         run_kernel(block, splits[split], states);
         combiner.add(states);
       }
@@ -149,7 +153,7 @@ class TaskRunner {
 
   void run_split(const Task& task) const {
     const Block& block = task.block;
-    run_kernel(block, KeySplits(problem_, block.sequence_index, *block.sequence)[task.split],
+    run_kernel(block, KeySplits(problem_, *block.sequence)[task.split],
                spread_states(schedule_.spreads[task.spread], task.partial));
   }
 

@@ -31,14 +31,14 @@ class FewRows {
     block_ = &block;
     for (int head = 0; head < block.kv_heads; ++head) start_head(head, states);
     for (int band = 0; band < band_count(); ++band) softmaxes_[band].reset();
-    const core::KeyRange plain = plain_keys(block, rows_[0], rows_[block.rows - 1]);
+    const core::KeyRange plain = plain_keys(block, std::span(rows_).first(block.rows));
 
     Strips k(block, CacheKind::kKeys);
     Strips v(block, CacheKind::kValues);
     for (KeyTiles tiles(block, keys); tiles.advance();) {
       k.start_tile(tiles);
       v.start_tile(tiles);
-      score(k, queries_.data());
+      if (problem.shape.dim != 0) score(k, queries_.data());
       if (problem.q_latent) score(v, latent_queries_.data());
       const int strips = k.count();
       adjust_scores(block, std::span(rows_).first(block.all_rows()), tiles.current().keys, tiles.unaltered(plain),
@@ -49,7 +49,7 @@ class FewRows {
       add_tile_acc(states);
     }
     for (int row = 0; row < block.all_rows(); ++row) {
-      reorder<Order::kAsStored>(problem.v.dtype, group_rows(row % block.rows), states.values(row), value_vectors());
+      reorder<Order::kAsStored>(read_type(problem), group_rows(row % block.rows), states.values(row), value_vectors());
       softmaxes_[row / kBandRows].write(row % kBandRows, states, row);
     }
   }
@@ -72,7 +72,7 @@ class FewRows {
 
   // Whether queries of this dim are kept in BF16, for Paired. Their factor is a power of two, so they lose nothing.
   bool is_paired(int dim) const {
-    return kHasPairedDots && block_->problem->k.dtype == DType::kBFloat16 && dim % (2 * kLanes) == 0;
+    return kHasPairedDots && read_type(*block_->problem) == DType::kBFloat16 && dim % (2 * kLanes) == 0;
   }
   int query_vectors(int dim) const { return core::ceil_div(dim, is_paired(dim) ? 2 * kLanes : kLanes); }
 
@@ -81,7 +81,7 @@ class FewRows {
     if (is_paired(dim)) {
       store_floats(query.data(), 1.0F, dim, query.data(), DType::kBFloat16);  // in place
     } else {
-      reorder<Order::kAsRead>(block_->problem->k.dtype, group_rows(row), query.data(), vectors);
+      reorder<Order::kAsRead>(read_type(*block_->problem), group_rows(row), query.data(), vectors);
     }
     Floats* const to = queries + first_vector(head, row, vectors);
     const int64_t stride = group_rows(row);
@@ -107,7 +107,8 @@ class FewRows {
   }
 
   [[gnu::noinline]] void multiply(Strips& strips, const Products& products, Floats* vectors, int row_vectors) {
-    const bool adds = strips.cache().kind == CacheKind::kValues;  // MLA's scores go on over V
+    // MLA's scores go on over V, or start there if it has no rope part.
+    const bool adds = strips.cache().kind == CacheKind::kValues && block_->problem->shape.dim != 0;
     const Operands operands{vectors, score_quads(), scales_.data(), row_vectors, strip_bands() * kBandRows, adds};
     const auto& by_rows = products[depth_for(block_->rows) - 1];
     const Product whole = by_rows.back();
@@ -155,7 +156,7 @@ class FewRows {
   // A tile is summed from zero and then added, so that rounding errors grow with the tiles and not with the keys.
   [[gnu::noinline]] void add_tile_acc(RowStates<float> states) {
     const int vectors = value_vectors();
-    const float load_scale = load_scale_of(block_->problem->v.dtype);
+    const float load_scale = load_scale_of(read_type(*block_->problem));
     for (int head = 0, index = 0; head < block_->kv_heads; ++head) {
       for (int row = 0; row < block_->rows; ++row, ++index) {
         const float rescale = rescales_[index][0];

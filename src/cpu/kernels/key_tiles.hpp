@@ -6,12 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
-#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/records.hpp"
 
 namespace heedful::cpu::HEEDFUL_ISA {
-
-inline constexpr int kMaxTileKeys = 128;
 
 // The rows of K or V for a tile's keys. The last is repeated up to a multiple of kLineFloats.
 using TileRows = std::array<const std::byte*, kMaxTileKeys>;
@@ -20,7 +19,7 @@ using StagedRows = std::array<std::byte, sizeof(FloatRow) * kMaxTileKeys>;
 enum class CacheKind : uint8_t { kKeys, kValues };
 
 struct KeyTile {
-  core::KeyRange keys;  // empty after the last tile
+  core::KeyRange keys;  // empty after the last tile; listed keys are numbered as they are found
   TileRows k;           // of the block's first KV head
   TileRows v;
 
@@ -30,40 +29,71 @@ struct KeyTile {
 class KeyTiles {
  public:
   // Tiles are cut at multiples of `tile_keys` from the start of `keys` whatever the block, so that the bits of a row's
-  // result do not depend on the rows that it is grouped with.
+  // result do not depend on the rows that it is grouped with. Under a block mask they follow its squares instead.
   KeyTiles(const Block& block, core::KeyRange keys, int tile_keys = kMaxTileKeys)
       : block_(block), masking_(block.masking()), origin_(keys.begin), tile_keys_(tile_keys) {
+    if (const core::BlockMask* const mask = masking_.squares.mask) {
+      origin_ = 0;
+      tile_keys_ = core::min(tile_keys, mask->block_size);
+    }
     core::VisibleKeys reach = block.reach(0, block.rows - 1);
     if (reach.sinks.end == reach.window.begin) reach = {{}, {reach.sinks.begin, reach.window.end}};
-    left_ = {overlap(reach.sinks, keys), overlap(reach.window, keys)};
-    find_next(tiles_[1]);
+    left_ = overlap(reach, keys);
+    find_next();
   }
 
   bool advance() {
     current_ ^= 1U;
-    find_next(tiles_[current_ ^ 1U]);
+    find_next();
+    if (block_.decoded_records != nullptr)
+      decode_records(*block_.problem, slots_of(current_), slots_of(current_ ^ 1U), block_.decoded_records);
     return current().keys.size() > 0;
   }
 
   const KeyTile& current() const { return tiles_[current_]; }
   const KeyTile& next() const { return tiles_[current_ ^ 1U]; }
-  // Those of `keys` in the current tile that the mask and the bias leave alone.
+  // Those of `keys` in the current tile that the masks and the bias leave alone.
   core::KeyRange unaltered(core::KeyRange keys) const { return masking_.unaltered(overlap(keys, current().keys)); }
 
  private:
-  core::KeyRange next_keys() {
-    core::KeyRange& run = left_.sinks.size() > 0 ? left_.sinks : left_.window;
-    const int32_t begin = run.begin;
-    run.begin += core::min(run.size(), tile_keys_ - ((run.begin - origin_) % tile_keys_));
-    return {begin, run.begin};
+  using TileSlots = std::array<Slot, kMaxTileKeys>;
+
+  std::span<const Slot> slots_of(unsigned tile) const {
+    return std::span(slots_[tile]).first(tiles_[tile].keys.size());
   }
 
-  [[gnu::noinline]] void find_next(KeyTile& tile) {
+  // Cuts the next tile that is not hidden from the start of `run`.
+  core::KeyRange next_keys(core::KeyRange& run) const {
+    while (run.size() > 0) {
+      const int32_t shown = masking_.skip_squares(run);
+      const int32_t offset = (shown - origin_) % tile_keys_;
+      const core::KeyRange keys{core::max(shown - offset, run.begin),
+                                shown + core::min(run.end - shown, tile_keys_ - offset)};
+      run.begin = keys.end;
+      if (masking_.count_shown(keys) > 0) return keys;
+    }
+    return {};
+  }
+
+  [[gnu::noinline]] void find_next() {
     // One task can take seconds, so the flag is read for each tile.
     check_interrupt(block_.interrupt);
 
-    tile.keys = next_keys();
-    while (tile.keys.size() > 0 && masking_.count_shown(tile.keys) == 0) tile.keys = next_keys();
+    KeyTile& tile = tiles_[current_ ^ 1U];
+    TileSlots& slots = slots_[current_ ^ 1U];
+    block_.sequence->listed != nullptr ? find_listed(tile, slots) : find_adjacent(tile, slots);
+    const int count = tile.keys.size();
+    if (block_.decoded_records != nullptr) point_at_decoded(tile);
+    for (int key = count; key % kLineFloats != 0; ++key) {
+      tile.k[key] = tile.k[count - 1];
+      tile.v[key] = tile.v[count - 1];
+    }
+  }
+
+  // This and find_listed write the slots of records, and the rows of any other cache.
+  void find_adjacent(KeyTile& tile, TileSlots& slots) {
+    tile.keys = next_keys(left_.sinks);
+    if (tile.keys.size() == 0) tile.keys = next_keys(left_.window);
     const int count = tile.keys.size();
 
     const core::Problem& problem = *block_.problem;
@@ -72,13 +102,27 @@ class KeyTiles {
     for (int key = 0; key < count;) {
       const core::CachePlace place = core::locate_slot(problem.batching, block_.sequence->slots, first_slot + key);
       const int adjacent = page_size == 0 ? count : core::min(count - key, page_size - place.token);
-      point_at(problem.k, place, adjacent, &tile.k[key]);
-      point_at(problem.v, place, adjacent, &tile.v[key]);
+      if (block_.decoded_records != nullptr) {
+        for (int next = 0; next < adjacent; ++next) slots[key + next] = {{place.outer, place.token + next}, false};
+      } else {
+        point_at(problem.k, place, adjacent, &tile.k[key]);
+        point_at(problem.v, place, adjacent, &tile.v[key]);
+      }
       key += adjacent;
     }
-    for (int key = count; key % kLineFloats != 0; ++key) {
-      tile.k[key] = tile.k[count - 1];
-      tile.v[key] = tile.v[count - 1];
+  }
+
+  // Vacant places leave no gap, so a tile needs no mask.
+  void find_listed(KeyTile& tile, TileSlots& slots) {
+    const int32_t first = left_.window.begin;
+    const int count = block_.sequence->listed->gather(block_.first_kv_head, left_.window, slots.data(), tile_keys_);
+    tile.keys = {first, first + count};
+    if (block_.decoded_records != nullptr) return;
+    const core::Problem& problem = *block_.problem;
+    const core::ExtraCache& extra = problem.sparsity->extra;
+    for (int key = 0; key < count; ++key) {
+      point_at(slots[key].is_extra ? extra.k : problem.k, slots[key].place, 1, &tile.k[key]);
+      point_at(slots[key].is_extra ? extra.v : problem.v, slots[key].place, 1, &tile.v[key]);
     }
   }
 
@@ -88,13 +132,23 @@ class KeyTiles {
     for (int key = 0; key < count; ++key) rows[key] = first + (key * stride);
   }
 
+  // All tiles have the same rows, which are filled as each becomes the current one.
+  void point_at_decoded(KeyTile& tile) const {
+    const core::Problem& problem = *block_.problem;
+    for (int key = 0; key < tile.keys.size(); ++key) {
+      tile.v[key] = block_.decoded_records + (key * decoded_row_bytes(problem));
+      tile.k[key] = tile.v[key] + (core::kRecordLatent * core::element_bytes(read_type(problem)));
+    }
+  }
+
   const Block& block_;
-  MaskSummary masking_;
+  Masking masking_;
   int32_t origin_;
   int32_t tile_keys_;
   core::VisibleKeys left_;
   unsigned current_ = 0;
   std::array<KeyTile, 2> tiles_;
+  std::array<TileSlots, 2> slots_;
 };
 
 // One KV head's rows of a tile.
@@ -118,7 +172,7 @@ struct CacheForm {
     const core::Problem& problem = *block.problem;
     const bool keys = kind == CacheKind::kKeys;
     const core::HeadTensor& cache = keys ? problem.k : problem.v;
-    type = cache.dtype;
+    type = read_type(problem);
     dim = keys ? problem.shape.dim : problem.shape.dim_v;
     row_bytes = dim * core::element_bytes(type);
     head_bytes = cache.head_stride * core::element_bytes(type);

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "cpu/kernels/panel.hpp"
 #include "cpu/kernels/scores.hpp"
@@ -54,6 +55,12 @@ class ManyRows {
   }
 
  private:
+  struct PanelKeys {
+    core::VisibleKeys reach;
+    core::KeyRange plain;
+    Masking masking;
+  };
+
   // Here each head's rows start a panel.
   int first_row_of(int head) const { return head * core::round_up(block_->rows, kPanelRows); }
 
@@ -74,7 +81,9 @@ class ManyRows {
     for (int row = first; row < end_row_; row += kLanes) start_rows(row, factor);
     for (int row = 0; row < block_->rows; row += kPanelRows) {
       const int last = core::min(row + kPanelRows, block_->rows) - 1;
-      masking_[(first + row) / kPanelRows] = block_->masking(block_->first_kv_head + head, 1, row, last);
+      panel_keys_[(first + row) / kPanelRows] = {
+          block_->reach(row, last), plain_keys(*block_, std::span(rows_).subspan(first + row, last - row + 1)),
+          block_->masking(block_->first_kv_head + head, 1, row, last)};
     }
   }
 
@@ -117,12 +126,11 @@ class ManyRows {
 
   void attend_tile(int first_row, core::KeyRange tile, Prefetchers& next) {
     const int last_row = core::min(first_row + kPanelRows, end_row_) - 1;
-    const core::VisibleKeys reach = core::reachable_keys(block_->problem->rules, rows_[first_row].position,
-                                                         rows_[last_row].position, block_->sequence->len_k);
+    const PanelKeys& panel = panel_keys_[first_row / kPanelRows];
     float* acc = &acc_[panel_offset<kPanelRows>(first_row, dim_v_)];
-    for (const core::KeyRange run : {reach.sinks, reach.window}) {
+    for (const core::KeyRange run : {panel.reach.sinks, panel.reach.window}) {
       const core::KeyRange seen = overlap(run, tile);
-      if (masking_[first_row / kPanelRows].count_shown(seen) > 0)
+      if (panel.masking.count_shown(seen) > 0)
         take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), acc}, next);
     }
   }
@@ -142,8 +150,8 @@ class ManyRows {
   [[gnu::noinline]] void adjust_scores(const Step& step) {
     const float softcap = block_->problem->scoring.softcap;
     if (softcap != 0.0F) apply_softcap(softcap, scores_.data(), step.keys.size() * kPanelRows);
-    const core::KeyRange plain = masking_[step.first_row / kPanelRows].unaltered(
-        overlap(plain_keys(*block_, rows_[step.first_row], rows_[step.last_row]), step.keys));
+    const PanelKeys& panel = panel_keys_[step.first_row / kPanelRows];
+    const core::KeyRange plain = panel.masking.unaltered(overlap(panel.plain, step.keys));
     if (plain.size() == 0) return offset_scores(step, step.keys);
     offset_scores(step, {step.keys.begin, plain.begin});
     offset_scores(step, {plain.end, step.keys.end});
@@ -209,7 +217,7 @@ class ManyRows {
   int dim_v_;                                // padded
   int end_row_;                              // of the head in hand
   std::array<RowInfo, kMaxBlockRows> rows_;  // the last is repeated up to a whole vector
-  std::array<MaskSummary, kMaxBlockRows / kPanelRows> masking_;
+  std::array<PanelKeys, kMaxBlockRows / kPanelRows> panel_keys_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> row_max_;
   alignas(kLineBytes) std::array<float, kMaxBlockRows> row_sum_;
   alignas(kLineBytes) std::array<float, (kMaxTileKeys + Products::kOverrun) * kPanelRows> scores_;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/rows.hpp"
@@ -22,8 +23,8 @@ struct DotScale {
 
 inline DotScale dot_scale(const Block& block, int32_t kv_head) {
   const core::Problem& problem = *block.problem;
-  const double scale = double{problem.scoring.scale} * problem.scales.q.at(block.sequence_index, kv_head) *
-                       problem.scales.k.at(block.sequence_index, kv_head);
+  const double scale = double{problem.scoring.scale} * problem.scales.q.at(block.sequence->index, kv_head) *
+                       problem.scales.k.at(block.sequence->index, kv_head);
   const auto power = bits_as<float>(bits_as<int32_t>(static_cast<float>(scale)) & kInfinityBits);
   if (power >= 1.0F) return {1.0F, static_cast<float>(scale)};
   const float query = core::max(power, 0x1p-126F);
@@ -38,9 +39,8 @@ struct RowInfo {
 };
 
 HEEDFUL_RULE RowInfo row_info(const Block& block, int32_t kv_head, int32_t row) {
-  const int32_t position = block.position(row);
-  return {block.place(kv_head, row), position,
-          core::visible_keys(block.problem->rules, position, block.sequence->len_k)};
+  const RowPlace place = block.place(kv_head, row);
+  return {place, block.position(row), block.sequence->visible(*block.problem, place.query)};
 }
 
 // Pads with zeros to whole vectors.
@@ -80,23 +80,38 @@ inline void apply_softcap(float softcap, float* scores, int count) {
   }
 }
 
-// The keys whose scores need no offset in any of the rows from `first` to `last`, but for the mask and the bias.
-inline core::KeyRange plain_keys(const Block& block, const RowInfo& first, const RowInfo& last) {
+// The keys whose scores need no offset in any of the rows, but for the mask, the bias and the block mask.
+inline core::KeyRange plain_keys(const Block& block, std::span<const RowInfo> rows) {
   // This names every field, so a new option does not compile until it is known to leave these keys plain.
   const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = block.problem->scoring;
   if (alibi_slopes) return {};
   const core::Sequence& sequence = *block.sequence;
-  const core::KeyRange common = core::common_keys(block.problem->rules, first.position, last.position, sequence.len_k);
+  core::KeyRange common{0, sequence.len_k};
+  for (const RowInfo& row : rows) common = overlap(common, row.visible.window);
   return tree_mask ? overlap(common, {0, core::max(sequence.len_k - sequence.len_q, 0)}) : common;
 }
 
 // Hides offsets[i] where `mask` is false at column `column` + i.
 inline void hide_masked(const Block& block, const core::ScoreTensor& mask, RowPlace place, int64_t column, int count,
                         float* offsets) {
-  const auto* flags = static_cast<const std::byte*>(mask.row(block.sequence_index, place.head, place.query));
+  const auto* flags = static_cast<const std::byte*>(mask.row(block.sequence->index, place.head, place.query));
   read_vectors<DType::kBool>(flags + (column * mask.key_stride), mask.key_stride, count, [=](int index, Floats flag) {
     store(offsets + index, flag == 0.0F ? splat(kHidden) : load(offsets + index));
   });
+}
+
+// Hides offsets[i] where the block mask hides key `keys.begin` + i.
+inline void hide_by_squares(const SquareRows& row, core::KeyRange keys, float* offsets) {
+  constexpr unsigned kWordKeys = core::BlockMask::kWordKeys;
+  std::array<uint32_t, (kMaxTileKeys / kWordKeys) + 2> words{};
+  row.write_words(keys, words.data());
+  const Words lane_bits = (Words{} + 1U) << bits_as<Words>(count_from(0));
+  for (int index = 0; index < keys.size(); index += kLanes) {
+    const unsigned bit = (keys.begin % kWordKeys) + index;
+    const uint64_t pair = words[bit / kWordKeys] | (uint64_t{words[(bit / kWordKeys) + 1]} << kWordKeys);
+    const Words shown = lane_bits & static_cast<uint32_t>(pair >> (bit % kWordKeys));
+    store(offsets + index, shown == 0 ? splat(kHidden) : load(offsets + index));
+  }
 }
 
 // Writes what ALiBi and the bias add to a row's scores, or kHidden where a rule or mask hides the key. The last vector
@@ -108,12 +123,12 @@ inline void hide_masked(const Block& block, const core::ScoreTensor& mask, RowPl
   const bool biased = static_cast<bool>(scoring.bias);
   if (biased) {
     const core::ScoreTensor& bias = scoring.bias;
-    const auto* start = static_cast<const std::byte*>(bias.row(block.sequence_index, row.place.head, row.place.query));
+    const auto* start = static_cast<const std::byte*>(bias.row(block.sequence->index, row.place.head, row.place.query));
     load_floats(start + (keys.begin * bias.key_stride * core::element_bytes(bias.dtype)), bias.dtype, bias.key_stride,
                 count, offsets);
   }
 
-  const float slope = scoring.alibi_slopes ? scoring.alibi_slopes.at(block.sequence_index, row.place.head) : 0.0F;
+  const float slope = scoring.alibi_slopes ? scoring.alibi_slopes.at(block.sequence->index, row.place.head) : 0.0F;
   const auto first_distance = static_cast<float>(int64_t{keys.begin} - row.position);
   const core::KeyRange sinks = overlap(row.visible.sinks, keys);
   const core::KeyRange window = overlap(row.visible.window, keys);
@@ -128,6 +143,9 @@ inline void hide_masked(const Block& block, const core::ScoreTensor& mask, RowPl
   }
 
   if (scoring.mask) hide_masked(block, scoring.mask, row.place, keys.begin, count, offsets);
+  if (const core::BlockMask* const mask = block_mask_of(*block.problem)) {
+    hide_by_squares({mask, block.sequence->index, row.place.head, 1, row.place.query, row.place.query}, keys, offsets);
+  }
   if (scoring.tree_mask) {
     const int32_t tree_start = block.sequence->len_k - block.sequence->len_q;
     const int32_t first = core::max(keys.begin, tree_start);

@@ -21,11 +21,11 @@ class VectorProducts : public FloatPanels<(kLanes == 4 && kVectorRegisters == 16
   static constexpr int kOverrun = 8;
 
   void set_keys(HeadRows rows, int count, Prefetchers& /*next*/) {
-    convert(rows, problem_->k.dtype, count, problem_->shape.dim, keys_.data());
+    convert(rows, read_type(*problem_), count, problem_->shape.dim, keys_.data());
   }
 
   void set_values(HeadRows rows, int count, Prefetchers& /*next*/) {
-    convert(rows, problem_->v.dtype, count, problem_->shape.dim_v, values_.data());
+    convert(rows, read_type(*problem_), count, problem_->shape.dim_v, values_.data());
   }
 
   template <int Vectors>

@@ -28,14 +28,15 @@ class SubtileProducts : public FloatPanels<2 * kLanes> {
 
   template <int Vectors>
   void score(const Step& step, Prefetchers& next) {
-    with_float_type(problem_->k.dtype, [&](auto type) { add_dots<type()>(Term::kKeys, step, next.keys); });
-    if (latent_dim_ == 0) return;
-    with_float_type(problem_->v.dtype, [&](auto type) { add_dots<type()>(Term::kLatents, step, next.values); });
+    with_float_type(read_type(*problem_), [&](auto type) {
+      if (dim_ != 0) add_dots<type()>(Term::kKeys, step, next.keys);
+      if (latent_dim_ != 0) add_dots<type()>(Term::kLatents, step, next.values);
+    });
   }
 
   template <int Vectors>
   void accumulate(const Step& step, const PerRow<Vectors>& rescale, Prefetchers& next) {
-    with_float_type(problem_->v.dtype, [&](auto type) { add_values<type()>(step, rescale, next.values); });
+    with_float_type(read_type(*problem_), [&](auto type) { add_values<type()>(step, rescale, next.values); });
   }
 
  private:
@@ -97,6 +98,7 @@ class SubtileProducts : public FloatPanels<2 * kLanes> {
   template <DType Type>
   [[gnu::noinline, gnu::flatten]] void add_dots(Term term, const Step& step, Prefetcher& next) {
     const bool latent = term == Term::kLatents;
+    const bool adds = latent && dim_ != 0;
     const int dim = latent ? latent_dim_ : dim_;
     const int64_t row_bytes = int64_t{dim} * core::element_bytes(Type);
     const float* const queries = &(latent ? latent_queries_ : queries_)[panel_offset<kPanelRows>(step.first_row, dim)];
@@ -132,7 +134,7 @@ class SubtileProducts : public FloatPanels<2 * kLanes> {
 #pragma GCC unroll 12
       for (int index = 0; index < kMaxHeight * kVectors; ++index) {
         float* const score = scores + (index * kLanes);
-        store(score, (latent ? load(score) + tile[index] : tile[index]) * scale);
+        store(score, (adds ? load(score) + tile[index] : tile[index]) * scale);
       }
     }
   }

@@ -31,7 +31,7 @@ class BandedRows {
     value_lines_ = problem.shape.dim_v / kLineNumbers;
     query_lines_ = key_lines_ + (problem.q_latent ? value_lines_ : 0);
     for (int head = 0; head < block.kv_heads; ++head) start_head(head);
-    plain_ = plain_keys(block, rows_[0], rows_[block.rows - 1]);
+    plain_ = plain_keys(block, std::span(rows_).first(block.rows));
     attend_tiles(keys);
     for (int head = 0; head < block.kv_heads; ++head) write_states(head, states);
   }

@@ -14,12 +14,12 @@ class Bf16Products : public Bf16Panels<kSquare> {
   static constexpr int kMemoryBoundRows = Engine::kMemoryBoundRows;
 
   void set_keys(HeadRows rows, int count, Prefetchers& next) {
-    keys_.pack(rows, problem_->k.dtype, count, problem_->shape.dim, 0, next);
+    keys_.pack(rows, read_type(*problem_), count, problem_->shape.dim, 0, next);
   }
 
   void set_values(HeadRows rows, int count, Prefetchers& next) {
-    values_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, next);
-    if (problem_->q_latent) keys_.pack(rows, problem_->v.dtype, count, problem_->shape.dim_v, key_chunks_, next);
+    values_.pack(rows, read_type(*problem_), count, problem_->shape.dim_v, next);
+    if (problem_->q_latent) keys_.pack(rows, read_type(*problem_), count, problem_->shape.dim_v, key_chunks_, next);
   }
 
   template <int Vectors>
