@@ -28,7 +28,7 @@ def judge(out, lse, expected, dtype, lens_q, accumulate="fp32"):
 
 def misrounded(stored, exact):
     """Where FP32 arithmetic on numbers of the row's size, rounded once, cannot have given the stored value."""
-    slack = FP32_ROUNDINGS * exact.abs().amax(-1, keepdim=True)
+    slack = FP32_ROUNDINGS * exact.abs().amax(-1, keepdim=True) if exact.shape[-1] else 0
     low, high = (round_to(exact + sign * slack, stored.dtype).double() for sign in (-1, 1))
     return ~((low <= stored.double()) & (stored.double() <= high))
 

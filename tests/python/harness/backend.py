@@ -13,6 +13,7 @@ from .call import Call
 from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
 from .oracle import spans
+from .records_call import RecordsCall
 from .ties import clear_rotary_ties
 from .values import Random, draw_values
 
@@ -85,7 +86,7 @@ class Backend:
         return values
 
     def prepare(self, case, values=None, **contents):
-        kind = MlaCall if isinstance(case, MlaCase) else Call
+        kind = (RecordsCall if case.cache_format else MlaCall) if isinstance(case, MlaCase) else Call
         return kind(self, self.adapt(case), values or self.draw(case, **contents))
 
     def check(self, case, values=None, **contents):

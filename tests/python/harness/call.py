@@ -137,20 +137,24 @@ class Call(Layout):
         """Checks the appended slots, and returns the values with what they hold: a rounding may go either way."""
         caches = {}
         for name, rows, exact in zip("kv", stored, oracle.appended_tokens(self.case, self.values), strict=True):
-            wrong = accuracy.misrounded(rows, exact)
-            if poisoned is not None:
-                wrong[oracle.spans(self.case.appended)[poisoned]] = False
-            if wrong.any():
-                self.complain(
-                    f"appended {name} wrong in {accuracy.locate(wrong.any(-1), self.case.appended)}"
-                    f" channels {accuracy.runs(wrong.nonzero()[:, 2])}:"
-                    f" {float(rows.double()[wrong][0]):.5g} for {float(exact[wrong][0]):.5g}"
-                )
+            self._judge_appended(name, accuracy.misrounded(rows, exact), rows, exact, poisoned)
             caches[name] = getattr(self.values, name).clone()
             scatter(caches[name], self.appended_keys, rows)
         return dataclasses.replace(self.values, **caches)
 
+    def _judge_appended(self, name, wrong, rows, exact, poisoned):
+        if poisoned is not None:
+            wrong[oracle.spans(self.case.appended)[poisoned]] = False
+        if wrong.any():
+            self.complain(
+                f"appended {name} wrong in {accuracy.locate(wrong.any(-1), self.case.appended)}"
+                f" channels {accuracy.runs(wrong.nonzero()[:, 2])}:"
+                f" {float(rows.double()[wrong][0]):.5g} for {float(exact[wrong][0]):.5g}"
+            )
+
 
 def _is_aligned(tensor):
+    if tensor is None:
+        return True
     sizes = (tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1])
     return tensor.stride(-1) == 1 and all(size * tensor.itemsize % ALIGNMENT == 0 for size in sizes)

@@ -1,13 +1,15 @@
 """The description of one attention call: what is computed, and how it lies in memory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-TYPE_NAMES = {FP32: "FP32", FP16: "FP16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2"}
+E4M3, E5M2, UINT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
+TYPE_NAMES = {FP32: "FP32", FP16: "FP16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2", UINT8: "UINT8"}
+V3_2, V4 = "deepseek_v3.2", "deepseek_v4"
 
 
 def brief(value):
@@ -35,6 +37,50 @@ class RotaryCase:
 
 
 @dataclasses.dataclass(frozen=True)
+class RangesCase:
+    kind: str = "documents"  # or "spans" (images in a causal prompt), "random" or "wild"
+    ends: Sequence[str] = ("first_key", "last_key")
+    mean_length: int = 60  # of a document or a span
+    shared: bool = False  # batched queries have one row of ranges for all sequences
+    strides: str = "dense"
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockMaskCase:
+    block_size: int = 64
+    axes: str = ""  # which of "b" and "h" it varies along
+    density: float = 0.6
+    patterns: int | None = 6  # how many there are; None: no pattern_indices either
+    width: int | None = None  # None: one entry for each column
+    lengths: tuple[int, int] | None = None  # None: the longest
+    strides: str = "dense"
+
+
+@dataclasses.dataclass(frozen=True)
+class ListsCase:
+    """Each list is a top-k, padded with -1, and then disturbed as these fields say."""
+
+    width: int
+    block_size: int = 1
+    slots: bool = False  # all sequences then draw from one cache, which has as many slots as they have keys
+    head_axis: str | None = None  # "h": a list for each KV head; "": an axis of 1
+    alike: bool = False  # a sequence's queries choose mostly the same keys
+    past_only: bool = False  # no entry starts after its query's position
+    ascending: bool = False
+    holes: float = 0.0  # the share of entries that become -1
+    repeats: float = 0.0  # and that become a copy of another
+    counts: bool = False
+    strides: str = "dense"
+
+
+@dataclasses.dataclass(frozen=True)
+class ExtraCacheCase:
+    lists: ListsCase
+    pages: int = 5
+    page_size: int = 16
+
+
+@dataclasses.dataclass(frozen=True)
 class Case:
     """A tensor that broadcasts is given by the axes that it varies along: (b)atch, (h)ead, (q)uery, (k)ey."""
 
@@ -58,6 +104,9 @@ class Case:
     softcap: float | None = None
     mask: str | None = None
     tree_mask: bool = False
+    key_ranges: RangesCase | None = None
+    block_mask: BlockMaskCase | None = None
+    key_lists: ListsCase | None = None
     bias: str | None = None
     bias_dtype: torch.dtype = FP32
     in_blocks: bool = False  # the mask and the bias hide some blocks of scores, and leave others alone
@@ -76,7 +125,7 @@ class Case:
     new_form: str = "batched"  # or "varlen"
     page_size: int = 16
     q_tokens: int | None = None  # the size of q's token axis; None: just enough
-    k_tokens: int | None = None  # likewise k's, or the slots of a page-table row
+    k_tokens: int | None = None  # likewise k's, the slots of a page-table row, or all that lists of slots draw from
     spare_rows: int = 0  # unused rows after each sequence's queries
     spare_slots: int = 0  # and slots after its keys
     leftpad: Sequence[int] | None = None
@@ -110,6 +159,17 @@ class Case:
     @property
     def lens_k(self):
         return [len_k for _, len_k in self.lengths]
+
+    @property
+    def lists_slots(self):
+        return self.key_lists is not None and self.key_lists.slots
+
+    @property
+    def key_count(self):
+        """Lists of slots may name any in the cache, so there its last page is full too."""
+        if not self.lists_slots:
+            return sum(self.lens_k)
+        return math.ceil((self.k_tokens or sum(self.lens_k)) / self.page_size) * self.page_size
 
     @property
     def lens_new(self):
@@ -152,10 +212,13 @@ class MlaCase(Case):
 
     heads: int = 16
     kv_heads: int = 1
-    dim: int = 64
+    dim: int = 64  # 0: no rope part
     dim_v: int = 512
     causal: bool = True
     kv_scale: float | str | None = None  # a number, or "" for a tensor
+    extra_cache: ExtraCacheCase | None = None
+    cache_format: str | None = None
+    records_dtype: torch.dtype = UINT8
 
     __repr__ = brief
 

@@ -7,7 +7,7 @@ import torch
 
 import heedful
 
-from . import oracle
+from . import oracle, sparse_layout
 from .case import FP32, Case
 from .memory import POISON, Memory, bits, scatter
 
@@ -41,8 +41,9 @@ class Layout:
             name: getattr(case, name) for name in _PASSED_AS_THEY_ARE if getattr(case, name) != getattr(Case, name)
         }
         self._shuffle = np.random.default_rng(case.seed).permutation
-        self._reachable = oracle.reachable_keys(case, device)
-        q_outer, k_outer = self._place_queries(), self._place_keys()
+        self._reachable_by_head = oracle.reachable_keys(case, values)
+        self._reachable = self._reachable_by_head.any(1)
+        q_outer, k_outer = self._place_queries(), self._place_slots() if case.lists_slots else self._place_keys()
         self._allocate_inputs((*q_outer, case.heads, case.dim), k_outer + case.k_shape, k_outer + case.v_shape)
         self.out = self.memory.blank("out", (*q_outer, case.heads, case.v_shape[1]), case.out_type, case.out_strides)
         self.lse = self.memory.blank("lse", (*q_outer, case.heads, 1), FP32, case.out_strides)[..., 0]
@@ -52,6 +53,7 @@ class Layout:
         if case.rotary is not None:
             self._add_rotary()
         self._add_other_options()
+        self.options |= sparse_layout.options(self)
 
     def _on_device(self, *arrays):
         return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
@@ -80,6 +82,12 @@ class Layout:
         if (lens != room).any():
             self._add_indices("seqlens_q", lens)
         return outer_shape
+
+    def _place_slots(self):
+        slots, page_size = np.arange(self.case.key_count), self.case.page_size
+        self.k_places = self._on_device(*np.divmod(slots, page_size))
+        (self.appended_keys,) = self._on_device(slots[:0])
+        return len(slots) // page_size, page_size
 
     def _place_keys(self):
         case = self.case
@@ -150,11 +158,15 @@ class Layout:
     def _store_tokens(self):
         scatter(self.q, self.q_places, self.values.q)
         # A shared slot holds its token if any sharer can reach it.
-        used = self._reachable.index_fill(0, self.appended_keys, False)
-        places = tuple(index[used] for index in self.k_places)
-        for cache, tokens in ((self.k, self.values.k), (self.v, self.values.v)):
-            scatter(cache, places, bits(tokens)[used])
+        used = self._reachable_by_head.index_fill(0, self.appended_keys, False)
+        self._store_keys((self.k, self.v), self.k_places, used, self.values.k, self.values.v)
         self.appended_places = tuple(index[self.appended_keys] for index in self.k_places)
+
+    def _store_keys(self, caches, places, used, *contents):
+        """`used` is [keys, kv_heads]."""
+        keys, heads = used.nonzero(as_tuple=True)
+        for cache, tokens in zip(caches, contents, strict=True):
+            scatter(cache, (*(index[keys] for index in places), heads), bits(tokens)[keys, heads])
 
     def _add_append(self):
         case = self.case
@@ -198,6 +210,7 @@ class Layout:
                 bias[:, len_q:] = bias[:, :, len_k:] = math.nan
         if case.max_seqlen_slack is not None:
             self.options["max_seqlen_q"] = max([0, *case.lens_q]) + case.max_seqlen_slack
-            self.options["max_seqlen_k"] = max([0, *case.lens_k]) + case.max_seqlen_slack
+            if not case.lists_slots:
+                self.options["max_seqlen_k"] = max([0, *case.lens_k]) + case.max_seqlen_slack
         if isinstance(case.splits, list | tuple):
             self._add_indices("splits", case.splits)

@@ -42,12 +42,50 @@ def rotate(x, cos, sin, positions, interleaved):
     return rotated
 
 
-def reachable_keys(case, device):
-    """For each live key, whether the rules let some query of its sequence see it."""
-    reachable = torch.zeros(sum(case.lens_k), dtype=torch.bool, device=device)
-    for (len_q, len_k), keys in zip(case.lengths, spans(case.lens_k), strict=True):
-        reachable[keys] = _allowed(case, *_positions(case, len_q, len_k, device)).any(0)
+def key_spans(case):
+    """The keys that each sequence's queries choose among."""
+    return [slice(0, case.key_count)] * case.batch if case.lists_slots else spans(case.lens_k)
+
+
+def reachable_keys(case, values):
+    """For each live key and KV head, whether the rules and the lists let some query see it."""
+    reachable = torch.zeros(case.key_count, case.k_shape[0], dtype=torch.bool, device=values.q.device)
+    for len_q, queries, keys in zip(case.lens_q, spans(case.lens_q), key_spans(case), strict=True):
+        len_k = keys.stop - keys.start
+        p, j = _positions(case, len_q, len_k, reachable.device)
+        seen = _allowed(case, p, j)[None]
+        if values.key_lists is not None:
+            listed = times_listed(values.key_lists, case.key_lists.block_size, queries, len_k) > 0
+            seen = seen & listed & _in_range(values, queries, j)
+        reachable[keys] |= seen.any(1).T
     return reachable
+
+
+def times_listed(lists, block_size, queries, len_k):
+    """[KV heads or 1, queries, keys]: how many entries in use name each key."""
+    entries = lists.indices[queries].transpose(0, 1).long()
+    used = entries != -1
+    if lists.counts is not None:
+        used &= torch.arange(entries.shape[-1], device=used.device) < lists.counts[queries, None]
+    times = entries.new_zeros((*entries.shape[:2], len_k // block_size + 1))
+    times.scatter_add_(-1, entries * used, used.long())
+    return times[..., torch.arange(len_k, device=used.device) // block_size]
+
+
+def shown_by_block_mask(mask, b, i, j):
+    """[heads or 1, queries, keys], for queries `i` as a column and keys `j` as a row."""
+    size, b = mask.block_size, b if len(mask.counts) > 1 else 0
+    indices, counts = mask.indices[b].long(), mask.counts[b]
+    hidden, full, columns = -2, -1, math.ceil(mask.len_k / size)
+    in_use = torch.arange(indices.shape[-1], device=i.device) < counts[..., None]
+    squares = indices.new_full((*counts.shape, columns + 1), hidden)
+    chosen = torch.full_like(indices, full) if mask.patterns is None else mask.pattern_indices[b].long()
+    squares.scatter_(-1, indices.where(in_use, columns), chosen)
+    square = squares[:, i // size, j // size]
+    if mask.patterns is None or len(mask.patterns) == 0:
+        return square == full
+    words = mask.patterns[square.clamp(min=0), i % size, j % size // 32]
+    return (square == full) | ((square != hidden) & ((words >> j % 32) & 1 == 1))
 
 
 def appended_tokens(case, values):
@@ -68,13 +106,17 @@ def attention(case, values):
     rows = values.q.shape[:2]
     blank = {"dtype": torch.float64, "device": values.q.device}
     expected = Expected(*(torch.zeros(shape, **blank) for shape in ((*rows, case.v_shape[1]), rows, rows)))
-    for b, (queries, keys) in enumerate(zip(spans(case.lens_q), spans(case.lens_k), strict=True)):
-        len_q, len_k = case.lengths[b]
+    for b, (queries, keys) in enumerate(zip(spans(case.lens_q), key_spans(case), strict=True)):
         q, k, v = _real_values(case, values, b, queries, keys)
-        step = max(1, SCORES_AT_ONCE // (case.heads * (len_k + 1)))
+        len_q, len_k = len(q), keys.stop - keys.start
+        step = max(1, SCORES_AT_ONCE // (case.heads * (len(k) + 1)))
         for first in range(0, len_q, step):
             some = slice(first, min(first + step, len_q))
-            scores = _scores(case, values, b, some, q[some], k)
+            tokens = slice(queries.start + some.start, queries.start + some.stop)
+            scores = _scores(case, values, b, some, tokens, q[some], k[:len_k])
+            if values.extra_lists is not None:
+                times = times_listed(values.extra_lists, 1, tokens, len(k) - len_k)
+                scores = torch.cat([scores, _repeated(_products(case, q[some], k[len_k:]), times)], -1)
             for whole, part in zip(expected, _softmax_times_v(scores, v, values.sink_logits), strict=True):
                 whole[queries][some] = part
     if values.out_scale is not None:
@@ -110,6 +152,12 @@ def _allowed(case, p, j):
     return allowed
 
 
+def _in_range(values, tokens, j):
+    first = 0 if values.first_key is None else values.first_key[tokens, None]
+    last = j.shape[1] if values.last_key is None else values.last_key[tokens, None]
+    return (first <= j) & (j <= last)
+
+
 def _factor(case, scale, b, repeats=1):
     """A sequence's scale, ready to multiply [tokens, kv_heads x repeats, dim]."""
     if not isinstance(scale, torch.Tensor):
@@ -135,6 +183,8 @@ def _real_values(case, values, b, queries, keys):
         q = round_to(rotate_last_tokens(case, values, b, q, values.positions_q, queries), q.dtype)
         if case.rotated_keys == "all":
             k = round_to(rotate_last_tokens(case, values, b, k, values.positions_k, keys), k.dtype)
+    if values.extra_lists is not None:
+        k, v = (torch.cat([own.double(), extra.double()]) for own, extra in ((k, values.extra_k), (v, values.extra_v)))
     if values.q_latent is not None:  # MLA: a query and a key are each a latent and a rope part, side by side
         q, k = torch.cat([values.q_latent[queries].double(), q.double()], -1), torch.cat([v.double(), k.double()], -1)
     return (
@@ -144,9 +194,18 @@ def _real_values(case, values, b, queries, keys):
     )
 
 
-def _scores(case, values, b, some, q, k):
-    """[heads, some queries, keys], with -inf where a key is hidden."""
-    len_q, len_k = case.lengths[b]
+def _products(case, q, k):
+    return torch.einsum("ighd,jgd->ghij", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * case.score_scale
+
+
+def _repeated(scores, times):
+    """A key that comes n times has n times the weight."""
+    return scores + times.double().log().repeat_interleave(len(scores) // len(times), 0)
+
+
+def _scores(case, values, b, some, tokens, q, k):
+    """[heads, some queries, keys], with -inf where a key is hidden. `tokens` finds those queries in the batch."""
+    len_q, len_k = case.lens_q[b], len(k)
     p, j = _positions(case, len_q, len_k, q.device)
     p = p[some]
 
@@ -154,21 +213,25 @@ def _scores(case, values, b, some, q, k):
         tensor = tensor[b if len(tensor) > 1 else 0, :, :, :len_k]
         return tensor[:, some] if tensor.shape[1] > 1 else tensor
 
-    scores = torch.einsum("ighd,jgd->ghij", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1)
-    scores = scores * case.score_scale
+    scores = _products(case, q, k)
     if case.softcap is not None:
         scores = case.softcap * torch.tanh(scores / case.softcap)
     if values.alibi_slopes is not None:
         scores = scores - values.alibi_slopes.double().expand(case.batch, -1)[b, :, None, None] * (p - j).abs()
     if values.bias is not None:
         scores = scores + own_part(values.bias)
+    if values.key_lists is not None:
+        scores = _repeated(scores, times_listed(values.key_lists, case.key_lists.block_size, tokens, len_k))
 
-    visible = _allowed(case, p, j)
+    visible = _allowed(case, p, j) & _in_range(values, tokens, j)
     if values.tree_mask is not None:
         covered = min(len_q, len_k)
         visible[:, len_k - covered :] &= values.tree_mask[b, some, len_q - covered : len_q]
     if values.mask is not None:
         visible = visible & own_part(values.mask)
+    if values.block_mask is not None:
+        i = torch.arange(some.start, some.stop, device=q.device)[:, None]
+        visible = visible & shown_by_block_mask(values.block_mask, b, i, j)
     return scores.masked_fill(~visible, -math.inf)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from .case import FP32, MlaCase
 from .oracle import spans
+from .sparse_values import Lists, Squares, draw_block_mask, draw_extra_lists, draw_key_lists, draw_key_ranges
 
 
 @dataclasses.dataclass
@@ -30,6 +31,13 @@ class Values:
     sin: torch.Tensor | None = None
     positions_q: torch.Tensor | None = None  # one per query
     positions_k: torch.Tensor | None = None  # one per rotated key
+    first_key: torch.Tensor | None = None  # one per query
+    last_key: torch.Tensor | None = None
+    block_mask: Squares | None = None
+    key_lists: Lists | None = None
+    extra_k: torch.Tensor | None = None  # one for each slot of MLA's extra cache
+    extra_v: torch.Tensor | None = None
+    extra_lists: Lists | None = None
 
     def tokens_at(self, queries, keys):
         """Contents for a case that has only these queries and keys."""
@@ -45,6 +53,7 @@ class Values:
 
 class Random:
     def __init__(self, seed, device):
+        self.device = device
         self._source = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
 
     def normal(self, *shape, dtype=FP32):
@@ -75,7 +84,7 @@ def rotary_tables(rows, width, dtype, device):
 
 def draw_values(case, device):
     random = Random(case.seed, device)
-    keys = sum(case.lens_k)
+    keys = case.key_count
     values = Values(
         q=random.normal(sum(case.lens_q), case.heads, case.dim, dtype=case.dtype),
         k=random.normal(keys, *case.k_shape, dtype=case.cache_type),
@@ -93,6 +102,7 @@ def draw_values(case, device):
         _draw_mla(case, values, random)
     if case.rotary is not None:
         _draw_rotary(case, values, random)
+    _draw_sparsity(case, values, random)
     return values
 
 
@@ -156,6 +166,22 @@ def _draw_scales(case, values, random):
 def _draw_mla(case, values, random):
     values.q_latent = random.normal(sum(case.lens_q), case.heads, case.dim_v, dtype=case.dtype)
     values.k_scale = values.v_scale = _draw_scale(case, case.kv_scale, random)
+    if extra := case.extra_cache:
+        values.extra_k = random.normal(extra.pages * extra.page_size, *case.k_shape, dtype=case.cache_type)
+        values.extra_v = random.normal(extra.pages * extra.page_size, *case.v_shape, dtype=case.cache_type)
+        values.extra_lists = draw_extra_lists(case, random)
+    if case.cache_format is not None and case.appended is not None:  # so that a record's blocks differ in scale
+        values.v_new.unflatten(-1, (-1, 64)).mul_(2.0 ** random.integers(-3, 1, len(values.v_new), 1, 8, 1))
+
+
+def _draw_sparsity(case, values, random):
+    if case.key_ranges is not None:
+        for name, ends in draw_key_ranges(case, random).items():
+            setattr(values, name, ends)
+    if case.block_mask is not None:
+        values.block_mask = draw_block_mask(case, random)
+    if case.key_lists is not None:
+        values.key_lists = draw_key_lists(case, random)
 
 
 def _draw_rotary(case, values, random):
