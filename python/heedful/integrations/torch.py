@@ -21,5 +21,5 @@ def _trace_as_op(name: str) -> None:
     torch.compiler.substitute_in_graph(getattr(_native, name), skip_signature_check=True)(by_position)
 
 
-for _name in ("attention", "mla_decode", "merge_states", "apply_rotary", "append_kv"):
+for _name in ("attention", "mla_decode", "merge_states", "apply_rotary", "append_kv", "append_records"):
     _trace_as_op(_name)
