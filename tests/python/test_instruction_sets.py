@@ -23,6 +23,8 @@ SHARE = [
     "serving/test_fp8_cache.py::test_append_saturates",
     "serving/test_merge_states.py",
     "serving/test_random_mixes.py",
+    "sparse/test_records.py",
+    "sparse/test_sparse_random_mixes.py",
 ]
 
 

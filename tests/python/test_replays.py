@@ -1,21 +1,30 @@
-"""Graphs replayed on two streams at once, with lengths that keep changing. `--replays 100000` runs for longer."""
+"""Graphs replayed on two streams at once, with ever-changing lengths and lists. `--replays 100000` runs for longer."""
 
 import random
 
 import pytest
 import torch
 
-from harness import WORKERS, Case, MlaCase
+from harness import V3_2, V4, WORKERS, BlockMaskCase, Case, ExtraCacheCase, ListsCase, MlaCase, RangesCase
 from harness.memory import bits
 
 SIZES = {"k_form": "paged", "k_tokens": 2048, "causal": True}
+MIXED, MIXED_LENS_Q = Case([], heads=8, kv_heads=2, q_form="varlen", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150]
+TOP_K = ListsCase(256, alike=True, past_only=True, counts=True)
+SLOTS = MlaCase([], causal=False, key_lists=ListsCase(256, slots=True, holes=0.1), page_size=64, k_tokens=2048)
 STEPS = {
     "decode": (Case([], heads=8, kv_heads=2, **SIZES), [1], 4),
-    "mixed": (Case([], heads=8, kv_heads=2, q_form="varlen", q_tokens=600, **SIZES), [0, 1, 1, 3, 70, 150], 4),
+    "mixed": (MIXED, MIXED_LENS_Q, 4),
     "many_heads": (Case([], heads=47, kv_heads=1, **SIZES), [1], 4),
     "mla": (MlaCase([], heads=128, page_size=64, **SIZES), [1], 4),
     "mla_few_heads": (MlaCase([], heads=16, page_size=64, **SIZES), [1], 4),
     "mla_batch": (MlaCase([], heads=128, page_size=64, **SIZES), [1], 20),
+    "key_ranges": (MIXED.but(key_ranges=RangesCase(mean_length=200)), MIXED_LENS_Q, 4),
+    "block_mask": (MIXED.but(block_mask=BlockMaskCase(axes="bh", lengths=(150, 2048))), MIXED_LENS_Q, 4),
+    "key_lists": (MIXED.but(key_lists=TOP_K), MIXED_LENS_Q, 4),
+    "lists_of_blocks": (Case([], heads=24, kv_heads=2, key_lists=ListsCase(64, 4, head_axis="h"), **SIZES), [1], 4),
+    "sparse_mla": (MlaCase([], key_lists=TOP_K, cache_format=V3_2, page_size=64, **SIZES), [2], 4),
+    "two_caches": (SLOTS.but(heads=64, dim=0, cache_format=V4, extra_cache=ExtraCacheCase(ListsCase(50))), [1], 4),
 }
 VARIANTS = 12
 
@@ -26,9 +35,9 @@ class Replayer:
     def __init__(self, backend, case, lens_q, batch, seed):
         self.dice = random.Random(seed)
         self.variants = []
-        for _ in range(VARIANTS):
+        for variant in range(VARIANTS):
             lengths = [(self.dice.choice(lens_q), int(2 ** self.dice.uniform(0, 11))) for _ in range(batch)]
-            call = backend.prepare(case.but(lengths=lengths, seed=seed))
+            call = backend.prepare(case.but(lengths=lengths, seed=seed * VARIANTS + variant))
             call.launch()
             expected = bits(call.out).clone()
             call.verify()

@@ -12,6 +12,7 @@ from torch.jit._trace import trace as jit_trace  # newer releases have no torch.
 
 import heedful
 import heedful.integrations.torch
+from compiling import assert_compiles, assert_refused_in_one_graph
 from expectations import ints, offsets, shuffled_pages
 from harness import E4M3, FP32
 from harness.values import rotary_tables
@@ -58,20 +59,6 @@ class Index:
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def assert_compiles(function, *tensors, **settings):
-    """In one graph, to the same results and the same writes as it has when run directly."""
-    copies = [tensor.clone() for tensor in tensors]
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager", **settings)
-    torch.testing.assert_close((compiled(*copies), copies), (function(*tensors), list(tensors)), rtol=0, atol=0)
-    return compiled
-
-
-def assert_refused_in_one_graph(function, *tensors, message):
-    """PyTorch 2.6 tells that the traced code raised an exception, but hides its message."""
-    with pytest.raises(Exception, match=message if torch.__version__ >= "2.7" else "^Observed exception"):
-        torch.compile(function, fullgraph=True, backend="eager")(*tensors)
 
 
 @pytest.mark.parametrize("name", RELEASED_SCHEMAS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from . import simulator
 from .call import Call
 from .case import BF16, FP16, MlaCase
 from .mla_call import MlaCall
-from .oracle import spans
+from .oracle import key_spans, spans
 from .records_call import RecordsCall
 from .ties import clear_rotary_ties
 from .values import Random, draw_values
@@ -101,18 +102,27 @@ class Backend:
         assert variants.get(self.name, "") in call.kernel
         return call.check()
 
+    def check_unless_refused(self, case, refusal):
+        """For an option that a back end may lack, but never ignore. `refusal` is a pattern of the message."""
+        try:
+            call = self.prepare(case)
+        except ValueError as error:
+            assert re.search(refusal, str(error)), error
+        else:
+            call.check()
+
     def check_with_mean(self, case):
         """The same with V drawn around 1, so that a sum's errors do not cancel."""
         values = self.draw(case)
         values.assign(v=values.v.float() + 1)
         return self.check(case, values)
 
-    def check_each_sequence_alone(self, case):
+    def check_each_sequence_alone(self, case, values=None):
         """Fails unless each sequence gives the same bits on its own as in the batch."""
-        values = self.draw(case)
+        values = values or self.draw(case)
         together = self.check(case, values)
-        for lengths, rows, keys in zip(case.lengths, spans(case.lens_q), spans(case.lens_k), strict=True):
-            call = self.prepare(case.but(lengths=[lengths]), **values.tokens_at(rows, keys))
+        for lengths, rows, keys in zip(case.lengths, spans(case.lens_q), key_spans(case), strict=True):
+            call = self.prepare(case.but(lengths=[lengths]), values.tokens_at(rows, keys))
             if not call.check().same_bits(together.rows(rows)):
                 call.complain("other bits alone than in a batch")
 

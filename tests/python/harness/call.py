@@ -56,12 +56,15 @@ class Call(Layout):
             self.plan = self.invoke(self.make_plan)
         self.invoke(self.attend, out=self.out, lse=self.lse, workspace=self.workspace, plan=self.plan)
 
-    def expect_bad_sequence(self, poisoned, argument):
-        """The CPU raises before any write. A GPU gives that sequence NaN and serves the others."""
+    def expect_bad_sequence(self, poisoned, argument, needing=...):
+        """The CPU raises before any write. A GPU gives that sequence NaN and serves the others.
+
+        `needing` indexes the sequence's [queries, heads] that must be NaN. The rest of it may be NaN or right.
+        """
         self.memory.remember()
         self.backend.expect_bad_index_data(self.launch, f"^{argument}: sequence {poisoned} ")
         if self.backend.is_gpu:
-            self.verify(poisoned=poisoned)
+            self.verify(poisoned, needing)
         else:
             self.complain(self.memory.stray_writes())
 
@@ -89,7 +92,7 @@ class Call(Layout):
             bits(tensor).fill_(POISON)
         return result, stored
 
-    def verify(self, poisoned=None):
+    def verify(self, poisoned=None, needing=...):
         """Judges the last launch. `poisoned` is a sequence that had bad index data."""
         case = self.case
         if self.backend.is_gpu and poisoned is None:
@@ -100,10 +103,11 @@ class Call(Layout):
         expected = oracle.attention(case, values)
         if poisoned is not None:
             rows = oracle.spans(case.lens_q)[poisoned]
-            if not result.out[rows].float().isnan().all():
-                self.complain(f"the output of seq {poisoned} is not all NaN")
+            is_nan = result.out[rows].float().isnan().all(-1)
+            if not is_nan[needing].all():
+                self.complain(f"the output of seq {poisoned} is not all NaN where it needs the bad index")
             for tensor in (*result, *expected):
-                tensor[rows] = 0
+                bits(tensor)[rows][is_nan] = 0
         self.complain(accuracy.judge(*result, expected, case.dtype, case.lens_q, case.accumulate))
         self.complain(padding_complaint or self.memory.stray_writes())
         return result

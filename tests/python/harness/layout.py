@@ -55,6 +55,11 @@ class Layout:
         self._add_other_options()
         self.options |= sparse_layout.options(self)
 
+    def appended_slots(self):
+        """Where each new token goes, counting through the cache's first two axes."""
+        outer, token = self.appended_places
+        return (outer * self.k.shape[1] + token).int().view(self._new_shape)
+
     def _on_device(self, *arrays):
         return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
 

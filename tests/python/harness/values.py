@@ -40,9 +40,16 @@ class Values:
     extra_lists: Lists | None = None
 
     def tokens_at(self, queries, keys):
-        """Contents for a case that has only these queries and keys."""
-        contents = {"q": self.q[queries], "k": self.k[keys], "v": self.v[keys]}
-        return contents if self.q_latent is None else contents | {"q_latent": self.q_latent[queries]}
+        """The values of a case that has only these queries and keys."""
+
+        def of_queries(content):
+            if isinstance(content, Lists):
+                return Lists(*map(of_queries, content))
+            return None if content is None else content[queries]
+
+        per_query = ("q", "q_latent", "first_key", "last_key", "key_lists", "extra_lists")
+        contents = {name: of_queries(getattr(self, name)) for name in per_query}
+        return dataclasses.replace(self, k=self.k[keys], v=self.v[keys], **contents)
 
     def assign(self, **contents):
         """Overwrites tensors with numbers, or with anything that broadcasts to them."""

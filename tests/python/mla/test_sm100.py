@@ -3,7 +3,7 @@
 import pytest
 
 import heedful
-from harness import E4M3, Backend, Case, MlaCase, simulator
+from harness import E4M3, FP32, V3_2, Backend, Case, ExtraCacheCase, ListsCase, MlaCase, simulator
 from heedful._measure.torch_device import TorchDevice
 from heedful.cli import check, main
 
@@ -28,6 +28,26 @@ def test_it_is_never_the_default(monkeypatch):
 def test_it_refuses_attention():
     with pytest.raises(ValueError, match=r"^backend: got sm100, .* mla_decode alone"):
         SM100.prepare(Case([(1, 200)]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key_lists": ListsCase(8)},
+        {"extra_cache": ExtraCacheCase(ListsCase(8))},
+        {"cache_format": V3_2},
+        {"dim": 0},
+    ],
+    ids=",".join,
+)
+def test_it_refuses_what_sparse_models_need(options):
+    with pytest.raises(ValueError, match="sm100"):
+        SM100.prepare(STEP.but(**options))
+
+
+@pytest.mark.parametrize("options", [{"window": (127, 0)}, {"sink_logits": FP32}], ids=",".join)
+def test_it_never_ignores_an_option(options):
+    SM100.check_unless_refused(STEP.but(**options), "sm100")
 
 
 def test_it_refuses_packing():

@@ -24,11 +24,6 @@ def append_kv(call, **placing):
     heedful.append_kv(call.k, call.v, *call.options["append"], **options, **placing)
 
 
-def slots_of(call):
-    outer, token = call.appended_places
-    return (outer * call.k.shape[1] + token).int().view(call.options["append"][0].shape[:-2])
-
-
 @pytest.mark.parametrize("conversion", [*CONVERSIONS, {"rotary": RotaryCase(interleaved=True), "v_scale": "bh"}])
 @pytest.mark.parametrize("cache", [{"cache_rows": True}, {"k_form": "varlen"}, {"k_form": "paged", "page_size": 7}])
 @pytest.mark.parametrize("case", [UNIFORM, VARLEN], ids=["uniform", "varlen"])
@@ -42,14 +37,14 @@ def test_by_lengths(backend, case, cache, conversion):
 @pytest.mark.parametrize("case", [UNIFORM, VARLEN], ids=["uniform", "varlen"])
 def test_by_slots(backend, case, conversion):
     call = backend.prepare(case.but(k_form="paged", strides="transposed", **conversion))
-    append_kv(call, slots=slots_of(call))
+    append_kv(call, slots=call.appended_slots())
     call.verify_append()
 
 
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["int32", "int64"])
 def test_a_slot_of_minus_one_skips_its_token(backend, index_type):
     call = backend.prepare(VARLEN.but(k_form="paged"))
-    slots = slots_of(call).to(index_type)
+    slots = call.appended_slots().to(index_type)
     slots[0] = -1
     append_kv(call, slots=slots)
     assert (bits(call.k)[call.appended_places][0] == POISON).all()
@@ -58,7 +53,7 @@ def test_a_slot_of_minus_one_skips_its_token(backend, index_type):
 
 def test_on_the_cpu_the_later_token_for_a_slot_stays(cpu_backend):
     call = cpu_backend.prepare(VARLEN)
-    slots = slots_of(call)
+    slots = call.appended_slots()
     slots[0] = slots[-1]
     append_kv(call, slots=slots)
     call.verify_append(poisoned=0)
@@ -67,7 +62,7 @@ def test_on_the_cpu_the_later_token_for_a_slot_stays(cpu_backend):
 @pytest.mark.parametrize("slot", [-2, 600])
 def test_a_slot_out_of_range(backend, slot):
     call = backend.prepare(VARLEN)
-    slots = slots_of(call)
+    slots = call.appended_slots()
     slots[0] = slot
     backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {slot}")
     call.verify_append(poisoned=0) if backend.is_gpu else call.complain(call.memory.stray_writes())
@@ -76,7 +71,7 @@ def test_a_slot_out_of_range(backend, slot):
 @pytest.mark.parametrize(("slot", "shown"), [(2**32, 2**31 - 1), (-(2**32) - 1, -(2**31))])
 def test_an_int64_slot_does_not_wrap_around(backend, slot, shown):
     call = backend.prepare(VARLEN)
-    slots = slots_of(call).long()
+    slots = call.appended_slots().long()
     slots[0] = slot
     backend.expect_bad_index_data(lambda: append_kv(call, slots=slots), f"^slots: token 0 has slot {shown}")
 
