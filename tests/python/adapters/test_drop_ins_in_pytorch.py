@@ -17,6 +17,7 @@ class Calls:
     def __init__(self, backend):
         self.lengths, self.starts = ints(backend, [5, 9]), offsets(backend, [2, 4])
         self.table = shuffled_pages(backend, 2, 1)
+        self.slots = backend.random().integers(-1, 16, 2, 3, 10)
         self.cos, self.sin = rotary_tables(16, 32, backend.half, backend.device)
 
     def prompt(self, q, cache):
@@ -53,6 +54,17 @@ class Calls:
 
     def mla_prefill(self, q, cache):
         return flash_mla.flash_attn_varlen_qkvpacked_func(q.flatten(0, 1)[..., :512], self.starts, 4, 192)
+
+    def sparse_decode(self, q, cache):
+        first, second = cache.chunk(2, 2)
+        lists = self.slots, q[0, 0, :, 0].float(), second, self.slots, self.lengths, self.lengths - 2
+        return flash_mla.flash_mla_with_kvcache(
+            q, first, None, None, 512, *flash_mla.get_mla_metadata(), None, False, False, *lists
+        )
+
+    def sparse_prefill(self, q, cache):
+        indices, sinks = self.slots[:, :1] * 2, q[0, 0, :, 0].float()
+        return flash_mla.flash_mla_sparse_fwd(q[:, 0], cache[0, :, :1], indices, 0.04, 512, sinks, self.lengths)
 
     def cutlass(self, q, cache):
         queries = q[:, 0].split([512, 64], -1)

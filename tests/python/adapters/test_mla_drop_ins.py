@@ -23,6 +23,9 @@ def test_signatures():
         "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits=None softmax_scale=None"
         " causal=False is_fp8_kvcache=False indices=None "
     )
+    assert spelled(flash_mla.flash_mla_sparse_fwd) == (
+        "q kv indices sm_scale d_v=512 attn_sink=None topk_length=None out=None"
+    )
     ragged = "cu_seqlens_qo cu_seqlens_kv max_seqlen_qo max_seqlen_kv"
     tail = "dropout_p=0.0 softmax_scale=None causal=False deterministic=False is_varlen=True"
     assert spelled(flash_mla.flash_attn_varlen_func) == f"q k v {ragged} {tail}"
@@ -41,9 +44,10 @@ def test_flash_mla(backend, dtype):
     for lengths, options, rules in [
         ([0, 70, 192], {}, {}),
         ([0, 71, 5], {"softmax_scale": 0.03, "causal": True}, {"scale": 0.03, "causal": True}),
+        ([0, 9, 130], {"out": q.new_empty(3, 2, 16, 512), "enable_batch_invariant": True}, {}),
     ]:
         out, lse = flash_mla_with_kvcache(q, cache, table, ints(backend, lengths), 512, *metadata, **options)
-        assert lse.is_contiguous()
+        assert lse.is_contiguous() and out is options.get("out", out)
         assert (lse[0] == math.inf).all()
         lse[0] = -math.inf
         assert_decodes(out, lse.mT, q, cache, table, lengths, **rules)
@@ -177,11 +181,12 @@ def test_cutlass_mla(backend, dtype, splits):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"indices": torch.zeros(1, 1, 4)}, ValueError, "indices: .* sparse kernel"),
+        ({"attn_sink": torch.zeros(2)}, ValueError, "attn_sink: .* without indices"),
+        ({"k_cache": torch.zeros(1, 4, 2, 576), "out": torch.zeros(1, 1, 2, 512)}, ValueError, "out: "),
         (
             {"is_fp8_kvcache": True, "k_cache": torch.zeros(1, 4, 1, 656, dtype=torch.uint8)},
             ValueError,
-            "is_fp8_kvcache: .* sparse kernel",
+            "is_fp8_kvcache: .* without indices",
         ),
         ({"block_table": None}, ValueError, "block_table: "),
         ({"head_dim_v": 577}, ValueError, "head_dim_v: "),
