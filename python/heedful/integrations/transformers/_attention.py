@@ -7,16 +7,11 @@ import torch
 import heedful
 from heedful._frameworks.stand_ins import HeadsFirst
 from heedful._torch import api, autocast, call_renaming, readable, sdpa, warn_once
-from heedful.integrations.transformers import _continuous_batching, _empty_rows, _fallback, _packed, _probe
+from heedful.integrations.transformers import _continuous_batching, _empty_rows, _fallback, _key_lists, _packed, _probe
 from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
-_UNSUPPORTED = {
-    "output_attentions": "the attention weights",
-    "sinks": "a sink logit for each token",
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
-}
+_UNSUPPORTED = {"output_attentions": "the attention weights", "sinks": "a sink logit for each token"}
 _NO_RULES = Rules(False, (None, None))
 _THEIR_NAMES = {
     "cu_seqlens_q": "cu_seq_lens_q",
@@ -41,8 +36,8 @@ def attention_forward(
 ) -> tuple[torch.Tensor, None]:
     """Takes `[batch, heads, len, dim]` and gives `[batch, len, heads, dim]`.
 
-    As in "eager", only the mask hides keys. `is_causal` and `sliding_window` repeat it for other back ends, and many
-    layers leave them out or get them wrong.
+    As in "eager", only the mask and a sparse layer's lists hide keys. `is_causal` and `sliding_window` repeat the mask
+    for other back ends, and many layers leave them out or get them wrong.
     """
     for name, what in _UNSUPPORTED.items():
         if others.get(name) is not None and others[name] is not False:
@@ -50,8 +45,9 @@ def attention_forward(
 
     if isinstance(attention_mask, ImplicitMask) and attention_mask.tensor is not None:
         attention_mask = attention_mask.tensor
+    listed, attention_mask = _key_lists.selection(module, attention_mask, others, key.shape[2])
     if _probe.KEYWORD in others:
-        others[_probe.KEYWORD].append((module, attention_mask, position_bias))
+        others[_probe.KEYWORD].append((module, attention_mask, position_bias, listed))
     scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
     if "write_index" in others:  # a step of continuous batching, whose cache says what each query sees
         return _continuous_batching.attention(module, (query, key, value), others, scoring)[None], None
@@ -65,13 +61,19 @@ def attention_forward(
     lack = sdpa.lack(query, key, value, tensors, dropout, training=training)
 
     given = _packed.given_lengths(query, key, others)
-    # A ragged call would start a bias again in each sequence.
-    if lack is None and position_bias is None and (ragged := _packed.ragged_options(attention_mask, given)):
+    unbiased = lack is None and position_bias is None
+    # A ragged call would start a bias, or the numbers in a list, again in each sequence.
+    if unbiased and listed is None and (ragged := _packed.ragged_options(attention_mask, given)):
         q, k, v = map(_packed.token_rows, (query, key, value), ("query", "key", "value"))
         out = call_renaming(api().attention, _THEIR_NAMES, q, k, v, **ragged, **scoring)
         return out.unflatten(0, (query.shape[0], -1)), None
     attention_mask = _packed.with_boundaries(attention_mask, given, query.shape[2])
 
+    if listed is not None:
+        if unbiased and _key_lists.fit_lists(attention_mask):
+            lists = _key_lists.as_lists(listed, attention_mask, key.shape[2])
+            return _batched(query, key, value, None, None, scoring, lists), None
+        attention_mask = _key_lists.as_mask(listed, attention_mask, query.shape[1], key.shape[2])
     if lack is not None:
         warn_once(f"heedful does not support {lack}, so PyTorch computes the attention of such layers")
         out = _fallback.attention(query, key, value, attention_mask, position_bias, s_aux, scaling, softcap, dropout)
@@ -86,6 +88,7 @@ def _batched(
     attention_mask: ImplicitMask | torch.Tensor | None,
     position_bias: torch.Tensor | None,
     scoring: dict[str, Any],
+    lists: heedful.KeyLists | None = None,
 ) -> Any:
     rules, bias = _NO_RULES, position_bias
     if isinstance(attention_mask, ImplicitMask):
@@ -106,10 +109,10 @@ def _batched(
     else:
         k, v = key.transpose(1, 2), value.transpose(1, 2)
     # A sink fills every row.
-    may_be_empty = scoring["sink_logits"] is None and _empty_rows.may_occur(attention_mask, query.shape[2])
+    may_be_empty = scoring["sink_logits"] is None and _empty_rows.may_occur(attention_mask, lists, query.shape[2])
     result = functions.attention(
         query.transpose(1, 2), k, v, causal=causal, align=align, window=window, mask=mask, bias=bias,
-        seqlens_k=seqlens, leftpad_k=leftpad, return_lse=may_be_empty, **scoring,
+        key_lists=lists, seqlens_k=seqlens, leftpad_k=leftpad, return_lse=may_be_empty, **scoring,
     )  # fmt: skip
     if not may_be_empty:
         return result

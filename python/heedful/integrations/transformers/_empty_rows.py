@@ -2,13 +2,16 @@
 
 import torch
 
+import heedful
 from heedful.integrations.transformers._implicit_mask import ImplicitMask
 
 
-def may_occur(mask: ImplicitMask | torch.Tensor | None, queries: int) -> bool:
+def may_occur(mask: ImplicitMask | torch.Tensor | None, lists: heedful.KeyLists | None, queries: int) -> bool:
     """A lone query is taken to see a key, so that a decoding step reads the values only once."""
-    if mask is None or queries == 1:
+    if queries == 1:
         return False
+    if mask is None:
+        return lists is not None
     if not isinstance(mask, ImplicitMask):
         return bool(mask.dtype == torch.bool)  # an additive mask hides no key outright
     rules = mask.rules

@@ -12,7 +12,7 @@ from heedful._torch import sdpa
 from heedful.integrations.transformers._implicit_mask import ImplicitMask
 
 KEYWORD = "heedful_probe"
-"""Under this keyword a list travels to each layer's attention, which adds its `(module, mask, position bias)`."""
+"""Under this keyword a list travels to each layer's attention, which adds its `(module, mask, bias, listed keys)`."""
 
 
 def obstacle(model: Any) -> str | None:
@@ -23,16 +23,18 @@ def obstacle(model: Any) -> str | None:
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return "it takes no position_ids"
 
-    seen: list[tuple[Any, Any, Any]] = []
+    seen: list[tuple[Any, Any, Any, Any]] = []
     tokens = torch.arange(2, device=model.device)[None]
     with torch.no_grad():
         model(input_ids=tokens, position_ids=tokens, use_cache=False, **{KEYWORD: seen})
     config = model.config.get_text_config()
-    if [getattr(module, "layer_idx", None) for module, _, _ in seen] != list(range(config.num_hidden_layers)):
+    if [getattr(module, "layer_idx", None) for module, *_ in seen] != list(range(config.num_hidden_layers)):
         return "its layers do not each attend once, with the keywords that the model was given"
 
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    for layer, (_, mask, bias) in enumerate(seen):
+    for layer, (_, mask, bias, listed) in enumerate(seen):
+        if listed is not None:
+            return f"layer {layer} is sparse"
         left = window - 1 if window and (kinds is None or kinds[layer] == "sliding_attention") else None
         if bias is not None or not isinstance(mask, ImplicitMask):
             return f"layer {layer} needs a dense mask or a position bias"
