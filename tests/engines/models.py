@@ -10,6 +10,12 @@ VOCABULARY = 512
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 256, "num_hidden_layers": 4, "initializer_range": 0.06}
 _DECODER = _COMMON | {"intermediate_size": 256, "max_position_embeddings": 1024, "num_attention_heads": 4}
 _GROUPED = _DECODER | {"num_key_value_heads": 2, "head_dim": 64}
+_LATENT = _DECODER | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 64,
+    "first_k_dense_replace": 4,
+}
 TINY = {
     "llama": lambda: transformers.LlamaConfig(**_GROUPED),
     "gemma": lambda: transformers.Gemma2Config(
@@ -19,9 +25,8 @@ TINY = {
         **_GROUPED, sliding_window=24, num_local_experts=2, num_experts_per_tok=2
     ),
     "bloom": lambda: transformers.BloomConfig(**_COMMON, n_head=4),
-    "deepseek": lambda: transformers.DeepseekV3Config(
-        **_DECODER | {"num_attention_heads": 16}, num_key_value_heads=16, q_lora_rank=64, first_k_dense_replace=4
-    ),
+    "deepseek": lambda: transformers.DeepseekV3Config(**_LATENT),
+    "deepseek-sparse": lambda: transformers.DeepseekV32Config(**_LATENT, index_topk=32, index_n_heads=32),
 }
 
 

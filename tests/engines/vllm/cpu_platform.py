@@ -38,10 +38,15 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """The CPU's own MLA kernels can neither chunk a prompt nor reuse a prefix, so the platform turns both off."""
+        """The CPU's own MLA kernels can neither chunk a prompt nor reuse a prefix, so the platform turns both off.
+
+        It also gives them pages of their own size.
+        """
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         chosen = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
+        block_size = cache.block_size
         super().check_and_update_config(vllm_config)
+        cache.block_size = block_size
         scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = chosen
 
     @classmethod

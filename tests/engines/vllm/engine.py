@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import PIL.Image
 import torch
 
 import heedful
@@ -16,6 +17,7 @@ import heedful
 ON_GPU = torch.cuda.is_available()
 DRAFTS = 3
 WATCHED = ("attention", "mla_decode", "plan", "plan_mla")
+_OPTIONS = ("key_lists", "cache_format", "first_key", "last_key")
 
 # Without an address of its own, vLLM opens a socket towards a public server to find one.
 _LOCAL = {
@@ -58,6 +60,7 @@ def _watch_heedful():
         def watched(*tensors, **options):
             seen[name] += 1
             seen["batch invariant"] += options.get("batch_invariant", False)
+            seen.update(option for option in _OPTIONS if options.get(option) is not None)
             if ON_GPU and torch.cuda.is_current_stream_capturing():
                 seen["captured"] += 1
             elif "seqlens_k" in options and name.startswith("plan"):
@@ -102,6 +105,10 @@ def start(arguments):
         from vllm.model_executor.models import gpt_oss
 
         gpt_oss.MLPBlock = gpt_oss.TransformerBlock.mlp_cls = _NoExperts
+    if "sparse" in Path(arguments["model"]).name and not ON_GPU:
+        import exact_indexer
+
+        exact_indexer.install()
 
     defaults = {"attention_backend": "CUSTOM", "skip_tokenizer_init": True, "disable_log_stats": False}
     defaults |= {"max_model_len": 512, "max_num_seqs": 4, "block_size": 16}
@@ -112,9 +119,12 @@ def start(arguments):
 
 
 def _request(prompt):
-    """A prompt is tokens, or a decoder's tokens and the samples of a sound."""
+    """A prompt is tokens, or tokens and images, or a decoder's tokens and the samples of a sound."""
     if isinstance(prompt, list):
         return {"prompt_token_ids": prompt}
+    if "images" in prompt:
+        images = [PIL.Image.fromarray(torch.tensor(each, dtype=torch.uint8).numpy()) for each in prompt["images"]]
+        return {"prompt_token_ids": prompt["tokens"], "multi_modal_data": {"image": images}}
     sound = {"prompt": "", "multi_modal_data": {"audio": (torch.tensor(prompt["sound"]).numpy(), 16_000)}}
     return {"encoder_prompt": sound, "decoder_prompt": {"prompt_token_ids": prompt["tokens"]}}
 
@@ -138,7 +148,8 @@ def _serve(job):
         for each in llm.generate(requests, greedy, use_tqdm=False):
             tokens = list(each.outputs[0].token_ids)
             chances = [top[token].logprob for token, top in zip(tokens, each.outputs[0].logprobs, strict=True)]
-            report["results"].append({"tokens": tokens, "log_probabilities": chances, "cached": each.num_cached_tokens})
+            prompt = {"prompt": list(each.prompt_token_ids), "cached": each.num_cached_tokens}
+            report["results"].append({"tokens": tokens, "log_probabilities": chances, **prompt})
     heedful.check_errors()
     accepted = [each.value for each in llm.get_metrics() if each.name == "vllm:spec_decode_num_accepted_tokens"]
     return report | {"seen": seen, "accepted_drafts": sum(accepted)}

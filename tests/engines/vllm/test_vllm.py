@@ -3,6 +3,7 @@
 import importlib.metadata
 
 import engine
+import image_models
 import models
 import pytest
 import torch
@@ -39,10 +40,13 @@ def chunks_and_a_prefix_hit(longest):
 def worst_error(model, rounds, report):
     errors = []
     for prompt, result in zip((each for prompts in rounds for each in prompts), report["results"], strict=True):
-        expected = models.log_probabilities(model, prompt, result["tokens"])
-        chosen = expected.gather(1, torch.tensor(result["tokens"])[:, None])[:, 0]
-        errors.append(chosen - torch.tensor(result["log_probabilities"]))
-    return torch.cat(errors).abs().max().item()
+        errors.append(error_of(result, models.log_probabilities(model, prompt, result["tokens"])))
+    return max(errors)
+
+
+def error_of(result, expected):
+    chosen = expected.gather(1, torch.tensor(result["tokens"])[:, None])[:, 0]
+    return (chosen - torch.tensor(result["log_probabilities"])).abs().max().item()
 
 
 @pytest.mark.skipif(engine.ON_GPU, reason="BF16 does not keep FP32's greedy tokens")
@@ -118,6 +122,59 @@ def test_mla(cache, tmp_path):
     assert report["captured"] > 0 or not engine.ON_GPU
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="refused on vLLM 0.26")
+@pytest.mark.skipif(engine.ON_GPU, reason="vLLM's FP8 indexer chooses other keys than transformers'")
+@pytest.mark.parametrize("cache", ["auto", "fp8_ds_mla"])
+def test_sparse_mla(cache, tmp_path):
+    model, folder = save("deepseek-sparse", tmp_path)
+    rounds = chunks_and_a_prefix_hit(100)
+    report = engine.run(folder, rounds, 6, max_num_batched_tokens=64, kv_cache_dtype=cache, block_size=64)
+    error = worst_error(model, rounds, report)
+    print(f"sparse deepseek, {cache} cache: worst error {error:.4f}")
+    assert error < (TOLERANCE if cache == "auto" else FP8_TOLERANCE)
+    assert report["results"][-1]["cached"] == 64
+    seen = report["seen"]
+    assert seen["key_lists"] == seen["mla_decode"] > 0 and "attention" not in seen
+    assert seen.get("cache_format", 0) == (0 if cache == "auto" else seen["mla_decode"])
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="refused on vLLM 0.26")
+@pytest.mark.parametrize(
+    ("name", "text", "layers_with_last_key", "layers_with_first_key"),
+    [
+        ("gemma3", {"sliding_window": 40}, 4, 0),
+        # Without this setting, vLLM treats an image that is longer than the window as text.
+        ("gemma3", {"sliding_window": 12, "mm_prefix_clamp_sliding_window": True}, 4, 2),
+        ("gemma4", {"sliding_window": 12}, 2, 0),
+    ],
+    ids=["gemma3", "gemma3 with long images", "gemma4"],
+)
+def test_image_tokens(name, text, layers_with_last_key, layers_with_first_key, tmp_path, monkeypatch):
+    model, processor = image_models.save(name, tmp_path, **text)
+    if layers_with_first_key:
+        image_models.exempt_images_from_the_window(monkeypatch)
+    pictures = torch.randint(256, (3, 24, 24, 3)).tolist()
+    plain, long, short = (
+        [max(each, image_models.FIRST_WORD) for each in row] for row in models.random_prompts(9, 255, 2)
+    )
+    image = [image_models.BOI if name == "gemma3" else image_models.IMAGE]
+    two_images = {"tokens": long + image + short + image + short, "images": pictures[:2]}
+    # The first step has only text. The second has a decode, and every image, with a context and without.
+    rounds = [[plain, two_images, {"tokens": short + image + short, "images": pictures[2:]}]]
+    options = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 2, "video": 0, "audio": 0}}
+    options |= {"max_num_batched_tokens": 256, "disable_chunked_mm_input": True, "skip_mm_profiling": True}
+    report = engine.run(tmp_path, rounds, 4, **options | graphs("FULL_DECODE_ONLY"))
+
+    errors = []
+    for images, result in zip([[], pictures[:2], pictures[2:]], report["results"], strict=True):
+        expected = image_models.log_probabilities(model, processor, result["prompt"], images, result["tokens"])
+        errors.append(error_of(result, expected))
+    print(f"{name}, {text}: worst error {max(errors):.4f}")
+    assert max(errors) < TOLERANCE
+    assert report["seen"]["last_key"] == layers_with_last_key
+    assert report["seen"].get("first_key", 0) == layers_with_first_key
+
+
 @pytest.mark.skipif(engine.ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.skipif(IS_OLDEST and not engine.ON_GPU, reason="vLLM 0.26 has no context parallelism on a CPU")
 @pytest.mark.parametrize(("name", "changes"), [("llama", {"num_key_value_heads": 1}), ("deepseek", {})])
@@ -179,6 +236,5 @@ def test_whisper_with_cross_attention():
     for prompt, result in zip(prompts, report["results"], strict=True):
         features = processor(prompt["sound"], sampling_rate=16_000, return_tensors="pt").input_features
         logits = model(features, decoder_input_ids=torch.tensor([prompt["tokens"] + result["tokens"]])).logits
-        chosen = logits[0, -4:-1].log_softmax(-1).gather(1, torch.tensor(result["tokens"])[:, None])[:, 0]
-        assert (chosen - torch.tensor(result["log_probabilities"])).abs().max() < TOLERANCE
+        assert error_of(result, logits[0, -4:-1].log_softmax(-1)) < TOLERANCE
     assert report["seen"]["attention"] % (2 * model.config.decoder_layers) == 0 < report["seen"]["attention"]

@@ -22,11 +22,17 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> type:
-    """vLLM has one slot for both kinds of model, and looks its class up while it builds a model's layers."""
+    """vLLM has one slot for all kinds of model, and looks its class up while it builds a model's layers."""
     if name != "Backend":
         raise AttributeError(name)
     config = get_current_vllm_config_or_none()
     if config is not None and config.model_config is not None and config.model_config.use_mla:
+        from heedful.integrations.vllm._common import IS_RECENT
+
+        if IS_RECENT and getattr(config.model_config.hf_text_config, "index_topk", None):
+            from heedful.integrations.vllm._sparse_mla import SparseMlaBackend
+
+            return SparseMlaBackend
         from heedful.integrations.vllm._mla import MlaBackend
 
         return MlaBackend

@@ -19,8 +19,9 @@ from vllm.v1.attention.backend import (
 
 import heedful
 from heedful.integrations._step_plans import StepPlans
-from heedful.integrations.vllm._common import FP8_CACHES, PLAIN_CACHES, Capabilities, TrialStep
+from heedful.integrations.vllm._common import FP8_CACHES, IS_RECENT, PLAIN_CACHES, Capabilities, TrialStep
 from heedful.integrations.vllm._context_parallel import ContextExchange, LocalContext
+from heedful.integrations.vllm._image_spans import ImageSpans
 
 
 @dataclass
@@ -32,11 +33,11 @@ class Step:
     seqlens_k: torch.Tensor
     page_table: torch.Tensor
     causal: bool
+    images: ImageSpans | None
     plans: StepPlans = field(default_factory=StepPlans)
 
 
 class HeedfulBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
-    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_update_block_table = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
@@ -48,7 +49,15 @@ class HeedfulBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             raise ValueError("rswa_window: heedful has no window that exempts a prefix of each sequence's own length")
         is_sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
         is_sharded &= getattr(kv_cache_spec, "dcp_sharded", True)
+        if is_sharded and model.is_mm_prefix_lm:
+            raise ValueError("bidirectional image tokens: heedful has none under decode context parallelism")
         self._local_context = LocalContext(vllm_config, device) if is_sharded else None
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """A graph holds the calls of a step without images, and a lone query has no later image token to see."""
+        has_images = vllm_config.model_config.is_mm_prefix_lm
+        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if has_images else AttentionCGSupport.ALWAYS
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         common = common_attn_metadata
@@ -58,7 +67,8 @@ class HeedfulBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         seqlens_k = common.seq_lens
         if self._local_context is not None:
             seqlens_k = self._local_context.lengths(common.query_start_loc, seqlens_k)
-        return Step(common.query_start_loc, max_seqlen_q, seqlens_k, common.block_table_tensor, common.causal)
+        images = ImageSpans.of(common)
+        return Step(common.query_start_loc, max_seqlen_q, seqlens_k, common.block_table_tensor, common.causal, images)
 
     def update_block_table(self, metadata: Step, blk_table: torch.Tensor, slot_mapping: torch.Tensor) -> Step:
         """Cache groups that differ only in their pages share their plans."""
@@ -159,6 +169,10 @@ class HeedfulImpl(AttentionImpl):  # type: ignore[misc]
 
         caches, paging = self._caches(layer, kv_cache)
         paging |= {"page_table": step.page_table, "seqlens_k": step.seqlens_k}
+        if step.images is not None and layer.use_mm_prefix:
+            options = self._options | step.images.rules(layer, self._options["window"], len(query))
+            k, v = caches
+            return heedful.attention(query, k, v, out=output, sink_logits=self.sinks, **queries, **paging, **options)
         if self._exchange is None:
             return attend(query, *caches, out=output, sink_logits=self.sinks, causal=step.causal, **paging)
 
@@ -194,6 +208,10 @@ class HeedfulBackend(Capabilities, AttentionBackend):  # type: ignore[misc]
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
         return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return IS_RECENT
 
     @classmethod
     def supports_non_causal(cls) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import vllm
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
 
@@ -15,6 +16,9 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 PLAIN_CACHES = {"auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 # vLLM allocates these caches as bytes.
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+RECORDS = {"fp8_ds_mla": torch.float8_e4m3fn}
+# Earlier releases give a back end its key lists and image spans in other ways, so there those are refused.
+IS_RECENT: bool = vllm.__version_tuple__[:2] >= (0, 36)
 
 
 class Capabilities:
@@ -43,7 +47,7 @@ class TrialStep:
         self.options = {"page_table": self._index[None], "seqlens_k": self._index}
         # vLLM builds a model with its type as PyTorch's default.
         self._dtype = torch.get_default_dtype()
-        self._cache_dtype = (PLAIN_CACHES | FP8_CACHES)[kv_cache_dtype] or self._dtype
+        self._cache_dtype = (PLAIN_CACHES | FP8_CACHES | RECORDS)[kv_cache_dtype] or self._dtype
 
     def queries(self, *shape: int) -> heedful.Placeholder:
         return heedful.Placeholder((1, 1, *shape), self._dtype, like=self._index)

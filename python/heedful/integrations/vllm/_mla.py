@@ -67,15 +67,56 @@ class MlaBuilder(MLACommonMetadataBuilder):  # type: ignore[misc]
         return step
 
 
-class MlaImpl(MLACommonImpl):  # type: ignore[misc]
+class LatentCache:
+    """What dense and sparse layers do alike."""
+
+    kv_lora_rank: int
+    kv_cache_dtype: str
+
+    @staticmethod
+    def _refuse_other_scoring(layer: dict[str, Any]) -> None:
+        for option in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
+            if layer[option]:
+                raise ValueError(f"{option}: heedful's back end for MLA has no such option")
+
+    def _split(self, latent_and_rope: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(latent_and_rope.tensor_split((self.kv_lora_rank,), -1))
+
+    def _scale_of(self, layer: Any) -> torch.Tensor | None:
+        return layer._k_scale if self.kv_cache_dtype in FP8_CACHES else None
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        # The cache is empty while vLLM measures the model's memory.
+        if kv_cache.numel() > 0:
+            slots = slot_mapping.flatten()
+            self._append(kv_c_normed[: len(slots)], k_pe[: len(slots)], kv_cache, slots, k_scale)
+
+    def _append(
+        self, latent: torch.Tensor, rope: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, scale: torch.Tensor
+    ) -> None:
+        scales = {}
+        if self.kv_cache_dtype in FP8_CACHES:
+            cache, scales = cache.view(FP8_CACHES[self.kv_cache_dtype]), {"k_scale": scale, "v_scale": scale}
+        latents, ropes = self._split(cache.unsqueeze(2))
+        heedful.append_kv(ropes, latents, rope, latent[:, None], slots=slots, **scales)
+
+
+class MlaImpl(LatentCache, MLACommonImpl):  # type: ignore[misc]
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_pcp = False
 
     def __init__(self, **layer: Any) -> None:
-        for option in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
-            if layer[option]:
-                raise ValueError(f"{option}: heedful's MLA has no such option")
+        self._refuse_other_scoring(layer)
         super().__init__(**layer)
         # Queries keep their 16 bits over an FP8 cache.
         self.supports_quant_query_input = False
@@ -90,32 +131,6 @@ class MlaImpl(MLACommonImpl):  # type: ignore[misc]
             register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM, f"{__name__}.{MlaPrefill.__name__}")
             config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
 
-    def _split(self, latent_and_rope: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(latent_and_rope.tensor_split((self.kv_lora_rank,), -1))
-
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: torch.Tensor,
-        k_pe: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
-        kv_cache_dtype: str,
-        k_scale: torch.Tensor,
-        skip_scale: bool = False,
-    ) -> None:
-        # The cache is empty while vLLM measures the model's memory.
-        if kv_cache.numel() == 0:
-            return
-        scale = None
-        if kv_cache_dtype in FP8_CACHES:
-            kv_cache, scale = kv_cache.view(FP8_CACHES[kv_cache_dtype]), k_scale
-        latents, ropes = self._split(kv_cache.unsqueeze(2))
-        slots = slot_mapping.flatten()
-        tokens = slots.shape[0]
-        heedful.append_kv(
-            ropes, latents, k_pe[:tokens], kv_c_normed[:tokens, None], slots=slots, k_scale=scale, v_scale=scale
-        )
-
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: MlaStep, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -124,7 +139,7 @@ class MlaImpl(MLACommonImpl):  # type: ignore[misc]
             *(q if isinstance(q, tuple) else self._split(q)),
             *self._split(kv_c_and_k_pe_cache),
             scale=self.scale,
-            kv_scale=layer._k_scale if self.kv_cache_dtype in FP8_CACHES else None,
+            kv_scale=self._scale_of(layer),
             return_lse=self.need_to_return_lse_for_decode,
             **attn_metadata.decode_options,
         )
