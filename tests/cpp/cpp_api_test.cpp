@@ -261,7 +261,7 @@ TEST(CppApi, MergesAnyNumberOfStates) {
 
 TEST(CppApi, AnErrorCarriesItsStatus) {
   try {
-    attention({.q = {nullptr, HEEDFUL_INT64 + 1, {}}});
+    attention({.q = {nullptr, HEEDFUL_UINT8 + 1, {}}});
     FAIL() << "it did not throw";
   } catch (const Error& error) {
     EXPECT_EQ(error.status(), HEEDFUL_INVALID_TYPE);
