@@ -2,7 +2,8 @@ enable_language(C)
 
 # These see only the public headers, as a user does. Optimising them would cost far more time than it saves.
 add_executable(heedful_tests
-  abi_test.cpp cpp_api_test.cpp memory_test.cpp mla_test.cpp plan_test.cpp refusal_test.cpp step.cpp)
+  abi_test.cpp cpp_api_test.cpp memory_test.cpp mla_test.cpp plan_test.cpp refusal_test.cpp sparse_test.cpp
+  step.cpp)
 target_compile_features(heedful_tests PRIVATE cxx_std_20)
 target_compile_options(heedful_tests PRIVATE -O0 -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_tests PRIVATE heedful::heedful GTest::gtest_main)
@@ -10,7 +11,7 @@ gtest_discover_tests(heedful_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(heedful_fuzz
   fuzz/call.cpp fuzz/corrupt.cpp fuzz/draw.cpp fuzz/elements.cpp fuzz/fuzz_test.cpp fuzz/openmp_order.cpp
-  fuzz/reference.cpp)
+  fuzz/packed.cpp fuzz/records.cpp fuzz/reference.cpp fuzz/sparsity_drawing.cpp fuzz/visibility.cpp)
 target_compile_features(heedful_fuzz PRIVATE cxx_std_20)
 target_compile_options(heedful_fuzz PRIVATE -Og -Wall -Wextra -Wshadow)
 target_link_libraries(heedful_fuzz PRIVATE heedful::heedful GTest::gtest_main ${CMAKE_DL_LIBS})

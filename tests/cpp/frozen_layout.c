@@ -48,6 +48,16 @@ int main(void) {
   AT(backend_info, detail, 36);
   AT(device_info, memory_bytes, 152);
 
+  /* Likewise for the structs that have been added or have grown since. */
+  AT(execution, interrupt, 48);
+  AT(key_ranges, last_key, 112);
+  AT(block_mask, patterns, 344);
+  AT(key_lists, slots, 232);
+  AT(extra_cache, counts, 320);
+  AT(attention_args, key_lists, 600);
+  AT(mla_decode_args, cache_format, 1200);
+  AT(append_records_args, cache_format, 424);
+
   /* These have no struct_size, so they can never grow. */
   EXPECT(sizeof(heedful_tensor) == 104);
   EXPECT(sizeof(heedful_optional_int) == 16);

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <span>
 
+#include "records.hpp"
+
 namespace heedful::test {
 namespace {
 
@@ -65,6 +67,19 @@ bool allocate_tensor(Backing& backing, Dice& dice, Call::Health health) {
   return true;
 }
 
+// Quarters again, with blocks that differ in scale.
+void fill_records(const heedful_tensor& cache, int64_t format, Dice& dice) {
+  Row channels(kRecordLatent + kRecordRope);
+  for (int64_t slot = 0; slot < cache.shape[0] * cache.shape[1]; ++slot) {
+    double factor = 1;
+    for (size_t channel = 0; channel < channels.size(); ++channel) {
+      if (channel % 64 == 0) factor = dice.among({0.25, 0.125, 0.0625});
+      channels[channel] = static_cast<double>(dice.between(-7, 7)) * factor;
+    }
+    Record(cache, format, {slot / cache.shape[1], slot % cache.shape[1]}).write(channels);
+  }
+}
+
 template <class Args>
 struct Functions {
   heedful_status (*explain)(const Args*, const heedful_execution*, heedful_explanation*);
@@ -108,6 +123,12 @@ heedful_status run_mla(const Call& call) {
   args.append = &append;
   args.rotary = &call.rotary;
   args.scheduling = &call.scheduling;
+  args.window_left = call.masking.window_left;
+  args.window_right = call.masking.window_right;
+  args.sink_logits = call.scoring.sink_logits;
+  args.key_lists = &call.key_lists;
+  args.extra_cache = &call.extra_cache;
+  args.cache_format = call.cache_format;
   return attend(call, args, {heedful_mla_decode_explain, heedful_mla_decode_plan_update, heedful_mla_decode});
 }
 
@@ -117,6 +138,10 @@ void allocate(Call& call, Dice& dice, Call::Health health) {
   for (Backing& backing : call.backings) call.too_large |= !allocate_tensor(backing, dice, health);
   for (const Backing& backing : call.backings) {
     if (backing.alias_of != nullptr) *backing.tensor = *backing.alias_of;
+  }
+  if (health != Call::Health::kValid || call.cache_format == HEEDFUL_CACHE_PLAIN) return;
+  for (const heedful_tensor* cache : {&call.args.v, &call.extra_cache.kv_latent}) {
+    if (given(*cache)) fill_records(*cache, call.cache_format, dice);
   }
 }
 
@@ -128,6 +153,9 @@ Call::Call(uint64_t seed, Health health) {
   args.append = &append;
   args.rotary = &rotary;
   args.scheduling = &scheduling;
+  args.key_ranges = &key_ranges;
+  args.block_mask = &block_mask;
+  args.key_lists = &key_lists;
   Dice dice(seed);
   draw(*this, dice, health);
   if (health == Health::kCorrupted) corrupt(*this, dice);
@@ -143,6 +171,10 @@ heedful_status Call::run() {
   if (operation == Operation::kAppendKv) {
     const heedful_append_kv_args own{sizeof own, args.k, args.v, &append, slots, &batching, &scales, &rotary};
     return heedful_append_kv(&own, nullptr);
+  }
+  if (operation == Operation::kAppendRecords) {
+    const heedful_append_records_args own{sizeof own, args.v, append.v, append.k, slots, cache_format};
+    return heedful_append_records(&own, nullptr);
   }
   if (operation == Operation::kApplyRotary) {
     const heedful_apply_rotary_args own{sizeof own, args.q, args.out, &rotary, positions};

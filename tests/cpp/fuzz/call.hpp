@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "elements.hpp"
+#include "packed.hpp"
 
 namespace heedful::test {
 
@@ -33,6 +34,7 @@ enum class Operation : uint8_t {
   kAttention,
   kMla,
   kAppendKv,
+  kAppendRecords,
   kApplyRotary,
   kMergeStates,
   kPackQ,
@@ -50,8 +52,8 @@ struct Backing {
   std::vector<std::byte> bytes = {};
 };
 
-// The other operations borrow attention's fields: MLA's rope parts are q and k, and its latents v; apply_rotary's x is
-// q.
+// The other operations borrow attention's fields: MLA's rope parts are q and k, and its latents or records v;
+// apply_rotary's x is q.
 struct Call {
   enum class Health : uint8_t { kValid, kCorrupted };
 
@@ -62,6 +64,7 @@ struct Call {
   // Only explains a call that is too large to run.
   heedful_status run();
   bool same_bytes(const Call& other) const;
+  bool has_latents() const { return operation == Operation::kMla || operation == Operation::kAppendRecords; }
 
   Operation operation = Operation::kAttention;
   heedful_attention_args args = HEEDFUL_INIT(heedful_attention_args);
@@ -72,6 +75,11 @@ struct Call {
   heedful_append append = HEEDFUL_INIT(heedful_append);
   heedful_rotary rotary = HEEDFUL_INIT(heedful_rotary);
   heedful_scheduling scheduling = HEEDFUL_INIT(heedful_scheduling);
+  heedful_key_ranges key_ranges = HEEDFUL_INIT(heedful_key_ranges);
+  heedful_block_mask block_mask = HEEDFUL_INIT(heedful_block_mask);
+  heedful_key_lists key_lists = HEEDFUL_INIT(heedful_key_lists);
+  heedful_extra_cache extra_cache = HEEDFUL_INIT(heedful_extra_cache);
+  int64_t cache_format = HEEDFUL_CACHE_PLAIN;
   heedful_tensor q_latent{};
   heedful_tensor slots{};
   heedful_tensor positions{};

@@ -28,7 +28,7 @@ void corrupt_tensor(Call& call, Dice& dice) {
   heedful_tensor& tensor = *backing.tensor;
   const int64_t axis = dice.between(0, tensor.rank > 0 && tensor.rank <= HEEDFUL_MAX_RANK ? tensor.rank - 1 : 0);
   switch (dice.between(0, 11)) {
-    case 0: tensor.dtype = static_cast<heedful_dtype>(dice.between(-1, 9)); break;
+    case 0: tensor.dtype = static_cast<heedful_dtype>(dice.between(-1, 10)); break;
     case 1: corrupt_number(dice, tensor.rank); break;
     case 2: tensor.device.kind = dice.among({-1, 2}); break;
     case 3: backing.misaligned = true; break;
@@ -90,10 +90,25 @@ void corrupt_option(Call& call, Dice& dice) {
   }
 }
 
+void corrupt_sparse_option(Call& call, Dice& dice) {
+  heedful_block_mask& mask = call.block_mask;
+  heedful_key_lists& lists = call.key_lists;
+  if (given(mask.indices) || dice.one_in(10)) {
+    corrupt_number(dice, *dice.among({&mask.len_q, &mask.len_k, &mask.block_size}));
+  } else if (call.has_latents() && dice.one_in(2)) {
+    corrupt_number(dice, call.cache_format);
+  } else if (dice.one_in(3)) {
+    corrupt_number(dice, lists.slots);
+  } else {
+    lists.block_size = {1, odd_number(dice, lists.block_size.value)};
+  }
+}
+
 void corrupt_struct_size(Call& call, Dice& dice) {
   size_t* size = dice.among({&call.args.struct_size, &call.batching.struct_size, &call.masking.struct_size,
                              &call.scoring.struct_size, &call.scales.struct_size, &call.append.struct_size,
-                             &call.rotary.struct_size, &call.scheduling.struct_size});
+                             &call.rotary.struct_size, &call.scheduling.struct_size, &call.key_ranges.struct_size,
+                             &call.block_mask.struct_size, &call.key_lists.struct_size, &call.extra_cache.struct_size});
   *size = dice.among<size_t>({0, sizeof(size_t), 21, ~size_t{7}});
 }
 
@@ -103,7 +118,8 @@ void corrupt(Call& call, Dice& dice) {
   for (int mistakes = dice.among({1, 1, 1, 2, 3}); mistakes > 0; --mistakes) {
     const auto mistake =
         dice.among({corrupt_tensor, corrupt_tensor, corrupt_size_everywhere, corrupt_index_data, corrupt_option});
-    (dice.one_in(50) ? corrupt_struct_size : mistake)(call, dice);
+    const auto rare_mistake = dice.among({corrupt_struct_size, corrupt_sparse_option, corrupt_sparse_option});
+    (dice.one_in(14) ? rare_mistake : mistake)(call, dice);
   }
 }
 

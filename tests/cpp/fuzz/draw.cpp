@@ -2,39 +2,48 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <utility>
 
-#include "call.hpp"
+#include "records.hpp"
+#include "sparsity_drawing.hpp"
 
 namespace heedful::test {
 namespace {
 
-using Sizes = std::vector<int64_t>;
-using Contents = std::vector<double>;
-
 constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
-Sizes operator+(Sizes sizes, const Sizes& more) {
-  for (const int64_t size : more) sizes.push_back(size);
-  return sizes;
-}
-
-class Drawing {
+class Drawing : TensorDrawing {
  public:
-  Drawing(Call& call, Dice& dice) : call_(call), dice_(dice) {}
+  using TensorDrawing::TensorDrawing;
 
   void attention(bool may_be_far) {
     const bool far = may_be_far && !mla_ && dice_.one_in(8);
+    const bool has_lists = dice_.one_in(4);
+    const bool has_extra_cache = mla_ && dice_.one_in(5);
+    const bool has_block_mask = !mla_ && !far && !has_lists && dice_.one_in(5);
+    call_.key_lists.slots = has_lists && !far && dice_.one_in(3);
+    if (has_block_mask) span_several_squares();
+    if (mla_ && dice_.one_in(5)) dim_ = 0;
+    if (mla_ && dice_.one_in(5)) choose_records();
     queries();
     if (far) {
       far_cache();
+    } else if (call_.key_lists.slots != 0) {
+      min_len_k_ = cache_of_slots(call_.args.k, call_.args.v);
     } else {
       cache(dice_.one_in(3));
-      if (dim_ > 1 && dice_.one_in(3)) attention_rotary();
+      const bool may_rotate_all = !has_lists && !has_extra_cache && !has_records();
+      if (dim_ > 1 && dice_.one_in(3)) attention_rotary(may_rotate_all);
     }
-    call_.masking.causal = dice_.one_in(2);
+    SparsityDrawing sparsity(call_, dice_, rows_);
+    if (has_lists) sparsity.key_lists(kv_heads_, min_len_k_);
+    if (has_extra_cache) sparsity.extra_lists(cache_of_slots(call_.extra_cache.k_rope, call_.extra_cache.kv_latent));
+    if (has_block_mask) sparsity.block_mask(batch_, heads_, len_q_, slots_);
+    if (call_.key_lists.slots == 0) {
+      rules(far);
+      if (!mla_ && dice_.one_in(5)) sparsity.key_ranges(far ? kMaxTokens : slots_);
+    }
     if (mla_ || dice_.one_in(3)) call_.scoring.scale = {1, dice_.among({0.125, 0.3, -0.2, 0.0})};
-    if (!mla_) scoring(far);
+    scoring(far);
     factor(call_.scales.q_scale, true);
     factor(call_.scales.out_scale, false);
     cache_scales();
@@ -60,6 +69,15 @@ class Drawing {
     if (dim_ == 1 || dice_.one_in(2)) return;
     rotary_tables(slots_ + 1);
     if (given(call_.slots) || dice_.one_in(2)) integers(call_.rotary.positions_k, new_tokens_, 0, slots_);
+  }
+
+  void append_records() {
+    choose_records();
+    const int64_t slots = cache_of_slots(call_.args.k, call_.args.v);
+    new_tokens_ = dice_.one_in(2) ? Sizes{batch_, len_q_} : Sizes{len_q_};
+    keys_and_values(call_.append.k, call_.append.v, new_tokens_, type_);
+    integers(call_.slots, new_tokens_, -1, slots - 1);
+    if (dice_.one_in(2)) call_.slots.dtype = HEEDFUL_INT64;
   }
 
   void apply_rotary() {
@@ -109,7 +127,7 @@ class Drawing {
     results(dice_.one_in(4) ? fp8_type() : wide_type());
     if (dice_.one_in(3)) integers(call_.batching.seqlens_q, {batch_}, 0, len_q_);
     if (dice_.one_in(3)) integers(call_.batching.seqlens_k, {batch_}, 0, slots_);
-    call_.masking.causal = dice_.one_in(2);
+    rules(false);
     scoring(false);
     factor(call_.scales.out_scale, false);
   }
@@ -120,37 +138,24 @@ class Drawing {
   int64_t size_up_to(int64_t usual, int64_t rare) { return dice_.between(0, dice_.one_in(8) ? rare : usual); }
   int64_t head_dim() { return dice_.one_in(2) ? 16 * (1 + size_up_to(1, 5)) : 1 + size_up_to(11, 70); }
 
-  template <class Make>
-  static Contents several(int64_t count, Make make) {
-    Contents contents(count);
-    std::ranges::generate(contents, make);
-    return contents;
+  bool has_records() const { return call_.cache_format != HEEDFUL_CACHE_PLAIN; }
+
+  // Records are wide, so there are few of everything else.
+  void choose_records() {
+    call_.cache_format = dice_.among({HEEDFUL_CACHE_DEEPSEEK_V3_2, HEEDFUL_CACHE_DEEPSEEK_V4});
+    dim_ = call_.cache_format == HEEDFUL_CACHE_DEEPSEEK_V4 ? 0 : kRecordRope;
+    dim_v_ = kRecordLatent;
+    type_ = wide_type();
+    heads_ = dice_.between(1, 2);
+    len_q_ = dice_.between(0, 3);
+    slots_ = dice_.between(0, 20);
   }
 
-  // The last axis is dense. Unless it is contiguous, the others lie in any order, some with gaps and some backwards.
-  Backing& tensor(heedful_tensor& tensor, heedful_dtype dtype, const Sizes& shape, bool contiguous = false) {
-    const auto sometimes = [&](int64_t rarity) { return !contiguous && dice_.one_in(rarity); };
-    tensor.dtype = dtype;
-    tensor.rank = static_cast<int32_t>(shape.size());
-    std::ranges::copy(shape, tensor.shape);
-    std::array order{0, 1, 2, 3};
-    if (tensor.rank > 2 && sometimes(4)) std::swap(order[dice_.between(0, tensor.rank - 3)], order[tensor.rank - 2]);
-    int64_t stride = 1;
-    for (int place = tensor.rank - 1; place >= 0; --place) {
-      tensor.strides[order[place]] = place < tensor.rank - 1 && sometimes(12) ? -stride : stride;
-      stride = (stride * shape[order[place]]) + (sometimes(8) ? 3 : 0);
-    }
-    return call_.backings.emplace_back(Backing{&tensor});
-  }
-
-  void integers(heedful_tensor& to, const Sizes& shape, int64_t lower, int64_t upper) {
-    tensor(to, HEEDFUL_INT32, shape).contents = several(61, [&] { return dice_.between(lower, upper); });
-  }
-
-  // They count down from some start, around 0 .. `count` - 1.
-  void distinct_integers(heedful_tensor& to, const Sizes& shape, int64_t count) {
-    int64_t next = count + dice_.between(0, count - 1);
-    tensor(to, HEEDFUL_INT32, shape, true).contents = several(count, [&] { return next-- % count; });
+  void span_several_squares() {
+    slots_ = dice_.between(0, 200);
+    if (!dice_.one_in(8)) return;
+    len_q_ = dice_.between(60, 140);
+    heads_ = kv_heads_ = dim_v_ = 1;
   }
 
   // Returns the backing of its exponents.
@@ -175,7 +180,7 @@ class Drawing {
     rows_ = tokens(len_q_, call_.batching.cu_seqlens_q, dice_.one_in(3));
     if (dice_.one_in(3)) integers(call_.batching.seqlens_q, {batch_}, 0, len_q_);
     if (given(call_.batching.cu_seqlens_q)) call_.batching.max_seqlen_q = {1, len_q_};
-    tensor(call_.args.q, type_, rows_ + Sizes{heads_, dim_});
+    if (dim_ != 0) tensor(call_.args.q, type_, rows_ + Sizes{heads_, dim_});
     if (mla_) tensor(call_.q_latent, type_, rows_ + Sizes{heads_, dim_v_});
     const heedful_dtype usual = element_bytes(type_) == 1 ? HEEDFUL_BFLOAT16 : type_;
     results(dice_.among<heedful_dtype>({usual, usual, HEEDFUL_FLOAT32, fp8_type()}));
@@ -188,8 +193,23 @@ class Drawing {
 
   void keys_and_values(heedful_tensor& k, heedful_tensor& v, const Sizes& tokens, heedful_dtype type) {
     const Sizes leading = mla_ ? tokens : tokens + Sizes{kv_heads_};
-    tensor(k, type, leading + Sizes{dim_});
+    if (dim_ != 0) tensor(k, type, leading + Sizes{dim_});
     tensor(v, type, leading + Sizes{dim_v_});
+  }
+
+  // A valid call's records are written later. These bytes are finite in any field, whatever is corrupted.
+  void stored_keys(heedful_tensor& k, heedful_tensor& v, const Sizes& tokens) {
+    if (!has_records()) return keys_and_values(k, v, tokens, cache_type_);
+    const heedful_dtype type = dice_.among({HEEDFUL_UINT8, HEEDFUL_FLOAT8_E4M3});
+    tensor(v, type, tokens + Sizes{record_bytes(call_.cache_format)}, true).contents = {0, 1, 1};
+    v.strides[0] = (v.strides[0] + dice_.among({0, 0, 4, 576})) * dice_.among({1, 1, 1, -1});
+  }
+
+  // Returns how many it has.
+  int64_t cache_of_slots(heedful_tensor& k, heedful_tensor& v) {
+    const Sizes shape{dice_.between(0, 5), dice_.among<int64_t>({1, 3, 16})};
+    stored_keys(k, v, shape);
+    return shape[0] * shape[1];
   }
 
   void cache(bool appends) {
@@ -211,7 +231,7 @@ class Drawing {
       cache_tokens_ = {rows, slots_};
       indices(batching.page_table, {rows, columns}, stored[0]);
     }
-    keys_and_values(call_.args.k, call_.args.v, stored, cache_type_);
+    stored_keys(call_.args.k, call_.args.v, stored);
 
     const int64_t appended = appends ? dice_.between(0, std::min<int64_t>(slots_, 5)) : 0;
     if (appends) {
@@ -223,6 +243,8 @@ class Drawing {
     if (call_.operation != Operation::kAppendKv && dice_.one_in(4)) {
       integers(batching.leftpad_k, {batch_}, 0, min_used);
     }
+    min_len_k_ =
+        (given(batching.seqlens_k) ? min_used : slots_) + appended - (given(batching.leftpad_k) ? min_used : 0);
   }
 
   // The longest that there may be, whose slots all share their memory. A window keeps the work small.
@@ -234,6 +256,7 @@ class Drawing {
     }
     integers(call_.batching.seqlens_k, {batch_}, kMaxTokens - dice_.among({0, 200}), kMaxTokens);
     if (dice_.one_in(2)) integers(call_.batching.leftpad_k, {batch_}, kMaxTokens - 500, kMaxTokens - 200);
+    min_len_k_ = given(call_.batching.leftpad_k) ? 0 : kMaxTokens - 200;
   }
 
   void rotary_tables(int64_t positions) {
@@ -244,10 +267,10 @@ class Drawing {
     call_.rotary.interleaved = dice_.one_in(2);
   }
 
-  void attention_rotary() {
+  void attention_rotary(bool may_rotate_all) {
     heedful_rotary& rotary = call_.rotary;
     rotary_tables(slots_ + 1);
-    rotary.keys = dice_.among({HEEDFUL_ROTATE_ALL_KEYS, HEEDFUL_ROTATE_NO_KEYS});
+    rotary.keys = may_rotate_all && dice_.one_in(2) ? HEEDFUL_ROTATE_ALL_KEYS : HEEDFUL_ROTATE_NO_KEYS;
     const bool new_keys = given(call_.append.k) && !dice_.one_in(3);
     if (new_keys) rotary.keys = dice_.among({HEEDFUL_ROTATE_NEW_KEYS, HEEDFUL_ROTATE_DEFAULT});
     if (dice_.one_in(3)) integers(rotary.positions_q, rows_, 0, slots_);
@@ -256,16 +279,24 @@ class Drawing {
     }
   }
 
-  void scoring(bool far) {
+  void rules(bool far) {
     heedful_masking& masking = call_.masking;
-    masking.align = !far && dice_.one_in(4) ? HEEDFUL_ALIGN_START : HEEDFUL_ALIGN_END;
+    masking.causal = dice_.one_in(2);
     if (far || dice_.one_in(3)) masking.window_left = {1, size_up_to(20, 300)};
     if (dice_.one_in(4)) masking.window_right = {1, dice_.among<int64_t>({0, 9, kMaxTokens - 1})};
+    if (mla_) return;
+    masking.align = !far && dice_.one_in(4) ? HEEDFUL_ALIGN_START : HEEDFUL_ALIGN_END;
     if (dice_.one_in(3)) masking.sink_tokens = dice_.between(0, 9);
     if (dice_.one_in(6)) masking.chunk = {1, dice_.among<int64_t>({1, 7, 64, kMaxTokens - 1})};
-    if (dice_.one_in(6)) tensor(masking.tree_mask, HEEDFUL_BOOL, {batch_, len_q_, len_q_});
-    if (dice_.one_in(5)) call_.scoring.softcap = {1, dice_.among({0.5, 30.0})};
+  }
+
+  void scoring(bool far) {
+    heedful_masking& masking = call_.masking;
     if (dice_.one_in(5)) tensor(call_.scoring.sink_logits, wide_type(), {heads_});
+    if (mla_) return;
+    if (dice_.one_in(5)) call_.scoring.softcap = {1, dice_.among({0.5, 30.0})};
+    if (given(call_.key_lists.indices)) return;
+    if (dice_.one_in(6)) tensor(masking.tree_mask, HEEDFUL_BOOL, {batch_, len_q_, len_q_});
     if (far) return;
     const auto per_score = [&] {
       return Sizes{dice_.among({batch_, {1}}), dice_.among({heads_, {1}}), dice_.among({len_q_, {1}}), slots_};
@@ -288,13 +319,11 @@ class Drawing {
   }
 
   void cache_scales() {
-    factor(call_.scales.k_scale, !mla_);
+    if (!has_records()) factor(call_.scales.k_scale, !mla_);
     if (!mla_) factor(call_.scales.v_scale, true);
   }
 
-  Call& call_;
-  Dice& dice_;
-  bool mla_ = call_.operation == Operation::kMla;
+  bool mla_ = call_.has_latents();
   int64_t batch_ = dice_.one_in(30) ? 0 : dice_.between(1, 3);
   int64_t len_q_ = size_up_to(4, 40);
   int64_t slots_ = size_up_to(40, 400);
@@ -304,6 +333,7 @@ class Drawing {
   int64_t dim_v_ = head_dim();
   heedful_dtype type_ = dice_.one_in(8) ? fp8_type() : wide_type();
   heedful_dtype cache_type_ = element_bytes(type_) == 2 && dice_.one_in(4) ? fp8_type() : type_;
+  int64_t min_len_k_ = 0;
   // The token axes of q, of the cache as its rows see it, and of what is appended.
   Sizes rows_;
   Sizes cache_tokens_;
@@ -316,9 +346,11 @@ void draw(Call& call, Dice& dice, Call::Health health) {
   using enum Operation;
   call.operation = dice.one_in(2) ? kAttention : dice.among({kMla, kMla, kAppendKv, kApplyRotary, kMergeStates});
   if (dice.one_in(7)) call.operation = dice.among({kPackQ, kPackKv, kAttentionPacked});
+  if (dice.one_in(30)) call.operation = kAppendRecords;
   Drawing drawing(call, dice);
   switch (call.operation) {
     case kAppendKv: return drawing.append_kv();
+    case kAppendRecords: return drawing.append_records();
     case kApplyRotary: return drawing.apply_rotary();
     case kMergeStates: return drawing.merge_states();
     case kPackQ: return drawing.pack({kQ});

@@ -38,7 +38,9 @@ uint32_t float_code(heedful_dtype dtype, double value) {
   return static_cast<uint32_t>(std::fmin(code, limit)) | (std::signbit(value) ? format.sign() : 0);
 }
 
-bool is_integer(heedful_dtype dtype) { return dtype == HEEDFUL_INT32 || dtype == HEEDFUL_BOOL; }
+bool is_integer(heedful_dtype dtype) {
+  return dtype == HEEDFUL_INT32 || dtype == HEEDFUL_BOOL || dtype == HEEDFUL_UINT8;
+}
 
 }  // namespace
 
@@ -93,14 +95,6 @@ std::byte* address(const heedful_tensor& tensor, Index index) {
     ++axis;
   }
   return static_cast<std::byte*>(tensor.data) + (offset * element_bytes(tensor.dtype));
-}
-
-int64_t place_in_block(Operand operand, int64_t token, int64_t channel) {
-  const int64_t fragment = (channel / 16 * 8) + (token % kBlockTokens / 16);
-  const int64_t kept = (operand == kV ? channel : token) % 16;
-  const int64_t summed = (operand == kV ? token : channel) % 16;
-  const int64_t halves = operand == kQ ? (summed / 8 * 4) + (kept / 8 * 2) : (kept / 8 * 4) + (summed / 8 * 2);
-  return (fragment * 256) + (kept % 8 * 32) + (summed % 8 / 2 * 8) + halves + (summed % 2);
 }
 
 }  // namespace heedful::test

@@ -6,11 +6,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <vector>
 
 namespace heedful::test {
 
 // Aligned at the last axis. Axes that the tensor lacks, or has of size 1, broadcast.
 using Index = std::initializer_list<int64_t>;
+using Row = std::vector<double>;
+
+// A place on a tensor's first two axes.
+struct Token {
+  int64_t outer;
+  int64_t index;
+};
 
 inline bool given(const heedful_tensor& tensor) { return tensor.dtype != 0; }
 
@@ -30,9 +38,8 @@ std::byte* address(const heedful_tensor& tensor, Index index);
 
 inline double at(const heedful_tensor& tensor, Index index) { return decode(tensor.dtype, address(tensor, index)); }
 
-// The layout of docs/packing.md.
-enum Operand : uint8_t { kQ, kK, kV };
-inline constexpr int64_t kBlockTokens = 128;
-int64_t place_in_block(Operand operand, int64_t token, int64_t channel);
+inline int64_t integer_or(const heedful_tensor& tensor, Index index, int64_t otherwise) {
+  return given(tensor) ? static_cast<int64_t>(at(tensor, index)) : otherwise;
+}
 
 }  // namespace heedful::test

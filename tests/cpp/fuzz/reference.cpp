@@ -7,15 +7,11 @@
 #include <string>
 
 #include "call.hpp"
+#include "records.hpp"
+#include "visibility.hpp"
 
 namespace heedful::test {
 namespace {
-
-using Row = std::vector<double>;
-
-int64_t integer_or(const heedful_tensor& tensor, Index index, int64_t otherwise) {
-  return given(tensor) ? static_cast<int64_t>(at(tensor, index)) : otherwise;
-}
 
 double factor_at(const heedful_factor& factor, int64_t sequence, int64_t head) {
   if (given(factor.tensor)) return at(factor.tensor, {sequence, head});
@@ -23,11 +19,6 @@ double factor_at(const heedful_factor& factor, int64_t sequence, int64_t head) {
 }
 
 double dot(const Row& a, const Row& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
-
-struct Token {
-  int64_t outer;
-  int64_t index;
-};
 
 // A sequence's tokens.
 struct Span {
@@ -55,87 +46,44 @@ struct Sequence {
   int64_t len_k;
 };
 
+// As stored, but for a record's scales and for rotary.
+struct KeyAndValue {
+  Row k;
+  Row v;
+};
+
 // A value, and its score or LSE.
 struct Term {
   double score;
   Row value;
 };
 
-Row read_packed(const heedful_packed& packed, Operand operand, Token token, int64_t head, int64_t channels) {
-  const int64_t block = token.index / kBlockTokens;
-  const double factor = std::exp2(std::clamp(at(packed.exponents, {token.outer, head, block}), -126.0, 126.0));
-  Row row(channels);
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    row[channel] = at(packed.data, {token.outer, head, block, place_in_block(operand, token.index, channel)}) * factor;
-  }
-  return row;
-}
-
-// What follows the rows is zero.
-void write_block(const heedful_packed& packed, Operand operand, Token first, int64_t head,
-                 const std::vector<Row>& rows) {
-  const int64_t block = first.index / kBlockTokens;
-  int exponent = -126;
-  for (const Row& row : rows) {
-    for (const double value : row) exponent = value == 0 ? exponent : std::max(exponent, std::ilogb(value) - 1);
-  }
-  encode(HEEDFUL_INT32, exponent, address(packed.exponents, {first.outer, head, block}));
-  std::byte* data = address(packed.data, {first.outer, head, block, 0});
-  std::memset(data, 0, axis_size(packed.data, -1) * 2);
-  for (int64_t token = 0; token < std::ssize(rows); ++token) {
-    for (int64_t channel = 0; channel < std::ssize(rows[token]); ++channel) {
-      encode(HEEDFUL_FLOAT16, std::ldexp(rows[token][channel], -exponent),
-             data + (place_in_block(operand, token, channel) * 2));
-    }
-  }
-}
-
-// Points `to` at the real values, which this returns.
-std::vector<float> unpack(const heedful_packed& packed, Operand operand, heedful_tensor& to) {
-  const int64_t batch = packed.data.shape[0];
-  const int64_t heads = packed.data.shape[1];
-  std::vector<float> values;
-  for (int64_t row = 0; row < batch * packed.length * heads; ++row) {
-    const Token token{row / heads / packed.length, row / heads % packed.length};
-    for (const double value : read_packed(packed, operand, token, row % heads, packed.dim)) {
-      values.push_back(static_cast<float>(value));
-    }
-  }
-  to = {.data = values.data(),
-        .device = {},
-        .dtype = HEEDFUL_FLOAT32,
-        .rank = 4,
-        .shape = {batch, packed.length, heads, packed.dim},
-        .strides = {packed.length * heads * packed.dim, heads * packed.dim, packed.dim, 1}};
-  return values;
-}
-
 class Reference {
  public:
   Reference(const Call& done, Call& call) : done_(done), call_(call) {}
 
   void attend() const {
-    const int64_t batch = batch_of(args_.q, batching_.cu_seqlens_q);
-    if (given(call_.append.k)) append_to_sequences(batch);
+    const int64_t batch = batch_of(queries_, batching_.cu_seqlens_q);
+    if (appends_) append_to_sequences(batch);
     for (int64_t index = 0; index < batch; ++index) {
       const Sequence sequence = resolve(index);
-      for (int64_t head = 0; head < axis_size(args_.q, -2); ++head) {
+      for (int64_t head = 0; head < axis_size(queries_, -2); ++head) {
         for (int64_t query = 0; query < std::max(sequence.rows.count, sequence.len_q); ++query) {
           expect_row(sequence.rows[query], head, query < sequence.len_q ? terms(sequence, query, head) : Terms{});
         }
       }
     }
-    const int64_t tokens = axis_size(args_.q, -3);
+    const int64_t tokens = tokens_in(queries_);
     for (int64_t token = integer_or(batching_.cu_seqlens_q, {batch}, tokens); token < tokens; ++token) {
-      for (int64_t head = 0; head < axis_size(args_.q, -2); ++head) expect_row({0, token}, head, {});
+      for (int64_t head = 0; head < axis_size(queries_, -2); ++head) expect_row({0, token}, head, {});
     }
   }
 
   void append_kv() const {
     if (!given(call_.slots)) return append_to_sequences(batch_of(call_.append.k, call_.append.cu_seqlens_new));
-    for (const Token token : tokens_of(call_.append.k)) {
+    for (const Token token : tokens_of(call_.append.v)) {
       const int64_t slot = integer_or(call_.slots, {token.outer, token.index}, 0);
-      if (slot != -1) append(token.outer, token, {slot / tokens_in(args_.k), slot % tokens_in(args_.k)}, 0);
+      if (slot != -1) append(token.outer, token, slot_in(args_.v, slot), 0);
     }
   }
 
@@ -192,7 +140,7 @@ class Reference {
   using Terms = std::vector<Term>;
 
   bool has_heads(const heedful_tensor& tensor) const {
-    return !mla_ || &tensor == &args_.q || &tensor == &call_.q_latent;
+    return !mla_ || &tensor == &call_.q_latent || &tensor == &args_.q;
   }
   int64_t tokens_in(const heedful_tensor& tensor) const { return axis_size(tensor, has_heads(tensor) ? -3 : -2); }
   int64_t kv_heads() const { return mla_ ? 1 : axis_size(args_.k, -2); }
@@ -202,11 +150,18 @@ class Reference {
     return given(offsets) ? offsets.shape[0] - 1 : tensor.shape[0];
   }
 
-  static std::vector<Token> tokens_of(const heedful_tensor& tensor) {
-    std::vector<Token> tokens;
-    for (int64_t outer = 0; outer < axis_size(tensor, -4); ++outer) {
-      for (int64_t index = 0; index < axis_size(tensor, -3); ++index) tokens.push_back({outer, index});
-    }
+  int64_t slots_in(const heedful_tensor& tensor) const {
+    return axis_size(tensor, has_heads(tensor) ? -4 : -3) * tokens_in(tensor);
+  }
+
+  Token slot_in(const heedful_tensor& tensor, int64_t slot) const {
+    if (slot < 0 || slot >= slots_in(tensor)) throw std::out_of_range("it accepted a slot out of range");
+    return {slot / tokens_in(tensor), slot % tokens_in(tensor)};
+  }
+
+  std::vector<Token> tokens_of(const heedful_tensor& tensor) const {
+    std::vector<Token> tokens(slots_in(tensor));
+    for (int64_t slot = 0; slot < std::ssize(tokens); ++slot) tokens[slot] = slot_in(tensor, slot);
     return tokens;
   }
 
@@ -216,7 +171,7 @@ class Reference {
   }
 
   Row read(const heedful_tensor& tensor, Token token, int64_t head) const {
-    Row row(axis_size(tensor, -1));
+    Row row(given(tensor) ? axis_size(tensor, -1) : 0);
     for (int channel = 0; channel < std::ssize(row); ++channel) {
       row[channel] = decode(tensor.dtype, element(tensor, token, head, channel));
     }
@@ -250,25 +205,25 @@ class Reference {
   }
 
   bool rotates(int32_t keys) const {
-    const int32_t usual = given(call_.append.k) ? HEEDFUL_ROTATE_NEW_KEYS : HEEDFUL_ROTATE_ALL_KEYS;
+    const int32_t usual = appends_ ? HEEDFUL_ROTATE_NEW_KEYS : HEEDFUL_ROTATE_ALL_KEYS;
     return given(rotary_.cos) && keys == (rotary_.keys == HEEDFUL_ROTATE_DEFAULT ? usual : rotary_.keys);
   }
 
   Span slots_of(int64_t sequence) const {
     const int64_t columns = axis_size(batching_.page_table, -1);
-    Span slots(batching_.cu_seqlens_k, sequence, tokens_in(args_.k) * columns);
+    Span slots(batching_.cu_seqlens_k, sequence, tokens_in(args_.v) * columns);
     slots.outer = integer_or(batching_.cache_rows, {sequence}, slots.outer);
     return slots;
   }
 
   Token stored_at(Token slot) const {
     if (!given(batching_.page_table)) return slot;
-    const int64_t page_size = tokens_in(args_.k);
+    const int64_t page_size = tokens_in(args_.v);
     return {integer_or(batching_.page_table, {slot.outer, slot.index / page_size}, 0), slot.index % page_size};
   }
 
   Span new_tokens_of(int64_t sequence) const {
-    return {call_.append.cu_seqlens_new, sequence, given(call_.append.k) ? tokens_in(call_.append.k) : 0};
+    return {call_.append.cu_seqlens_new, sequence, appends_ ? tokens_in(call_.append.v) : 0};
   }
 
   void append(int64_t sequence, Token from, Token to, int64_t slot) const {
@@ -277,8 +232,16 @@ class Reference {
       if (rotates(HEEDFUL_ROTATE_NEW_KEYS)) {
         key = rotated(key, integer_or(rotary_.positions_k, {from.outer, from.index}, slot));
       }
-      write(args_.k, to, head, key, factor_at(call_.scales.k_scale, sequence, head));
-      write(args_.v, to, head, read(call_.append.v, from, head), factor_at(v_scale(), sequence, head));
+      Row value = read(call_.append.v, from, head);
+      if (format_ == HEEDFUL_CACHE_PLAIN) {
+        write(args_.k, to, head, key, factor_at(call_.scales.k_scale, sequence, head));
+        write(args_.v, to, head, value, factor_at(v_scale(), sequence, head));
+      } else {
+        value.insert(value.end(), key.begin(), key.end());
+        const Record record(args_.v, format_, to);
+        record.write(value);
+        record.take_pad_from({done_.args.v, format_, to});
+      }
     }
   }
 
@@ -294,39 +257,35 @@ class Reference {
   }
 
   Sequence resolve(int64_t index) const {
-    const Span rows(batching_.cu_seqlens_q, index, tokens_in(args_.q));
+    const Span rows(batching_.cu_seqlens_q, index, tokens_in(queries_));
     const Span slots = slots_of(index);
     const int64_t leftpad = integer_or(batching_.leftpad_k, {index}, 0);
     const int64_t filled = integer_or(batching_.seqlens_k, {index}, slots.count) + new_tokens_of(index).count;
     return {index, rows, slots, integer_or(batching_.seqlens_q, {index}, rows.count), leftpad, filled - leftpad};
   }
 
-  std::vector<int64_t> visible_keys(const Sequence& sequence, int64_t query, int64_t head, int64_t position) const {
-    const int64_t tree_start = sequence.len_k - sequence.len_q;
-    std::vector<int64_t> keys;
-    for (int64_t key = 0; key < sequence.len_k; ++key) {
-      if (masking_.window_left.present != 0 && key >= masking_.sink_tokens &&
-          position - key > masking_.window_left.value) {
-        key = position - masking_.window_left.value - 1;  // a far cache has too many keys to try each
-        continue;
-      }
-      if (masking_.causal != 0 && key > position) break;
-      if (masking_.window_right.present != 0 && key - position > masking_.window_right.value) break;
-      const int64_t chunk = masking_.chunk.value;
-      if (masking_.chunk.present != 0 && (position < 0 || key / chunk != position / chunk)) continue;
-      if (integer_or(masking_.mask, {sequence.index, head, query, key}, 1) == 0) continue;
-      if (key >= tree_start && integer_or(masking_.tree_mask, {sequence.index, query, key - tree_start}, 1) == 0)
-        continue;
-      keys.push_back(key);
+  KeyAndValue load(const heedful_tensor& k, const heedful_tensor& v, Token token, int64_t head) const {
+    if (format_ == HEEDFUL_CACHE_PLAIN) return {read(k, token, head), read(v, token, head)};
+    const Row channels = Record(v, format_, token).read(queries_.dtype);
+    return {{channels.begin() + kRecordLatent, channels.end()}, {channels.begin(), channels.begin() + kRecordLatent}};
+  }
+
+  KeyAndValue load(const Sequence& sequence, int64_t key, int64_t head) const {
+    if (lists_slots(call_)) return load(args_.k, args_.v, slot_in(args_.v, key), head);
+    const Token slot = sequence.slots[sequence.leftpad + key];
+    KeyAndValue loaded = load(args_.k, args_.v, stored_at(slot), head);
+    if (rotates(HEEDFUL_ROTATE_ALL_KEYS)) {
+      const int64_t position = integer_or(rotary_.positions_k, {slot.outer, slot.index}, sequence.leftpad + key);
+      loaded.k = read_rotated(args_.k, stored_at(slot), head, position);
     }
-    return keys;
+    return loaded;
   }
 
   Terms terms(const Sequence& sequence, int64_t query, int64_t head) const {
-    const int64_t kv_head = head / (axis_size(args_.q, -2) / kv_heads());
+    const int64_t kv_head = head / (axis_size(queries_, -2) / kv_heads());
     const auto factor = [&](const heedful_factor& scale) { return factor_at(scale, sequence.index, kv_head); };
     const int64_t at_end = query + sequence.len_k - sequence.len_q;
-    const int64_t position = masking_.align == HEEDFUL_ALIGN_START ? query : at_end;
+    const int64_t position = call_.masking.align == HEEDFUL_ALIGN_START ? query : at_end;
     const Token row = sequence.rows[query];
     const int64_t rotary_position =
         integer_or(rotary_.positions_q, {row.outer, row.index}, std::max(sequence.leftpad + at_end, {}));
@@ -335,15 +294,8 @@ class Reference {
     const double scale = call_.scoring.scale.present != 0 ? call_.scoring.scale.value : 1 / std::sqrt(q.size());
 
     Terms terms;
-    for (const int64_t key : visible_keys(sequence, query, head, position)) {
-      const Token slot = sequence.slots[sequence.leftpad + key];
-      const Token token = stored_at(slot);
-      const Row k =
-          rotates(HEEDFUL_ROTATE_ALL_KEYS)
-              ? read_rotated(args_.k, token, kv_head,
-                             integer_or(rotary_.positions_k, {slot.outer, slot.index}, sequence.leftpad + key))
-              : read(args_.k, token, kv_head);
-      Row v = read(args_.v, token, kv_head);
+    const auto add_term = [&](int64_t key, KeyAndValue loaded) {
+      auto& [k, v] = loaded;
       double score =
           (dot(q, k) + dot(q_latent, v)) * scale * factor(call_.scales.q_scale) * factor(call_.scales.k_scale);
       if (scoring_.softcap.present != 0) score = scoring_.softcap.value * std::tanh(score / scoring_.softcap.value);
@@ -354,6 +306,14 @@ class Reference {
       const double v_factor = factor(v_scale()) * factor(call_.scales.out_scale);
       for (double& value : v) value *= v_factor;
       terms.push_back({score, std::move(v)});
+    };
+    const int64_t len_k = lists_slots(call_) ? slots_in(args_.v) : sequence.len_k;
+    const Query asker{sequence.index, query, row, head, kv_head, position, sequence.len_q, len_k};
+    for (const int64_t key : visible_keys(call_, asker)) add_term(key, load(sequence, key, kv_head));
+    if (const heedful_extra_cache& extra = call_.extra_cache; given(extra.indices)) {
+      for (const int64_t slot : extra_slots(call_, asker, slots_in(extra.kv_latent))) {
+        add_term(slot, load(extra.k_rope, extra.kv_latent, slot_in(extra.kv_latent, slot), 0));
+      }
     }
     return terms;
   }
@@ -374,7 +334,7 @@ class Reference {
       }
     }
     // P may be rounded to BF16, unless the data is finer than that.
-    const bool coarse = given(args_.q) && args_.q.dtype != HEEDFUL_FLOAT32 && args_.q.dtype != HEEDFUL_FLOAT16;
+    const bool coarse = given(queries_) && queries_.dtype != HEEDFUL_FLOAT32 && queries_.dtype != HEEDFUL_FLOAT16;
     const double inverse = total == 0 ? 0 : 1 / total;
     for (int channel = 0; channel < std::ssize(acc); ++channel) {
       const double slack = (((coarse ? 0x1p-8 : 0) + 1e-4) * sizes[channel] * inverse) + (terms.empty() ? 0 : 1e-20);
@@ -396,11 +356,13 @@ class Reference {
 
   const Call& done_;
   const Call& call_;
-  const bool mla_ = call_.operation == Operation::kMla;
+  const bool mla_ = call_.has_latents();
+  const bool appends_ = given(call_.append.v);
+  const int64_t format_ = call_.cache_format;
   const heedful_attention_args& args_ = call_.args;
+  const heedful_tensor& queries_ = mla_ ? call_.q_latent : args_.q;
   const heedful_batching& batching_ = call_.batching;
   const heedful_rotary& rotary_ = call_.rotary;
-  const heedful_masking& masking_ = call_.masking;
   const heedful_scoring& scoring_ = call_.scoring;
 };
 
@@ -408,13 +370,14 @@ class Reference {
 
 void check_result(const Call& done, Call& fresh) {
   if (fresh.operation == Operation::kMla) {  // it has no place for the other rules
-    const int32_t causal = fresh.masking.causal;
-    fresh.masking = {};
-    fresh.masking.causal = causal;
+    fresh.masking.align = HEEDFUL_ALIGN_END;
+    fresh.masking.sink_tokens = 0;
+    fresh.masking.chunk = {};
   }
   const Reference reference(done, fresh);
   switch (fresh.operation) {
-    case Operation::kAppendKv: reference.append_kv(); break;
+    case Operation::kAppendKv:
+    case Operation::kAppendRecords: reference.append_kv(); break;
     case Operation::kApplyRotary: reference.apply_rotary(); break;
     case Operation::kMergeStates: reference.merge_states(); break;
     case Operation::kPackQ: reference.pack(kQ, fresh.args.q); break;
