@@ -31,7 +31,7 @@ class Squares:
 
     def classify(self, squares: Array) -> Codes:
         """Of booleans `[..., block_size, block_size]`. Only the partial squares leave the device."""
-        shows_any, shows_all = squares.any(-2).any(-1), squares.all(-2).all(-1)
+        shows_any, shows_all = squares.any(-1).any(-1), squares.all(-1).all(-1)
         is_partial = shows_any & ~shows_all
         bits = np.packbits(to_host(squares[is_partial]), axis=-1, bitorder="little")
         codes = np.where(to_host(shows_all), FULL, HIDDEN).astype(np.int32)
