@@ -49,9 +49,9 @@ def test_the_mla_layer_notices_a_wrong_result(mla_layer, monkeypatch):
 
 
 def test_sliding_tiles_agree_with_pytorch_and_notice_a_dropped_mask(monkeypatch):
-    example, attend = load_example("sliding_tiles"), heedful.scaled_dot_product_attention
+    example, attend = load_example("sliding_tiles"), heedful.attention
     assert example.main(["--tiles", "1", "2", "6"]) == 0
-    monkeypatch.setattr(heedful, "scaled_dot_product_attention", lambda q, k, v, _: attend(q, k, v))
+    monkeypatch.setattr(heedful, "attention", lambda q, k, v, **_: attend(q, k, v))
     assert example.main(["--tiles", "1", "2", "6"]) == 1
 
 
