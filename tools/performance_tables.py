@@ -15,6 +15,7 @@ Table = list[list[str]]
 """The first line holds the headings."""
 
 KINDS = {"prefill": "Long prompts", "decode": "Decode", "mla": "MLA", "feature": "What a feature costs"}
+SPARSE_FAMILIES = {"masks": "Prepared masks", "bare-masks": "Bare dense masks", "top-k": "Top-k"}
 
 
 def figure(row: Row, contender: str, name: str) -> Any:
@@ -83,10 +84,12 @@ def row_by_row(rows: Sequence[Row], titles: dict[str, str], *, with_means: bool)
 def tables(results: Sequence[dict[str, Any]], below: float) -> Iterator[tuple[str, Table]]:
     titles = {name: title for result in results for name, title in result["peers"].items()}
     has_seeds = len({result["seed"] for result in results}) > 1
-    traffic, others = [], []
+    traffic, sparse, others = [], [], []
     for result in results:
         for row in result["rows"]:
-            if row["workload"]["family"]:
+            if row["workload"]["family"] in SPARSE_FAMILIES:
+                sparse.append(row | {"label": f"`{row['name']}`"})
+            elif row["workload"]["family"]:
                 traffic.append(row | {"label": f"`{row['name']}`" + f", seed {result['seed']}" * has_seeds})
             else:
                 others.append(row | {"label": f"`{row['name']}`"})
@@ -96,6 +99,9 @@ def tables(results: Sequence[dict[str, Any]], below: float) -> Iterator[tuple[st
         own = [row for row in others if row["workload"]["kind"] == kind]
         is_feature = kind == "feature"
         yield title, row_by_row(own, {"plain": "Plain row"} if is_feature else titles, with_means=not is_feature)
+    for family, title in SPARSE_FAMILIES.items():
+        own = [row for row in sparse if row["workload"]["family"] == family]
+        yield title, row_by_row(own, titles | {"plain": "Plain row"}, with_means=True)
 
 
 def markdown(table: Table) -> str:

@@ -58,7 +58,7 @@ class Row:
 class _Data:
     def __init__(self, workload: Workload, device: Device) -> None:
         case = random_case(workload, device)
-        if workload.is_traffic:
+        if workload.is_traffic or (workload.is_sparse and device.kind == "cuda"):
             from heedful._measure.torch_reference import TorchBlockData
 
             self.reference = Reference(case, extreme_blocks(workload), TorchBlockData)
@@ -108,7 +108,8 @@ def _compete(row: Row, device: Device, peers: Sequence[Peer], rounds: int) -> No
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns about each kernel that it passes over
         for peer in peers:
-            enter(peer.name, data, peer.calls)
+            if peer.competes_on(workload):
+                enter(peer.name, data, peer.calls)
     for name, seconds in timing.median_seconds(timers, rounds).items():
         row.outcomes[name].seconds = seconds
     heedful.check_errors()

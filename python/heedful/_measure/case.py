@@ -11,7 +11,10 @@ import numpy.typing as npt
 import heedful
 from heedful._frameworks.base import Array, numpy_dtype
 from heedful._measure.device import Call, Device
+from heedful._measure.masks import Ranges
+from heedful._measure.top_k import draw_lists
 from heedful._measure.workload import Integers, Workload
+from heedful._parts import CacheFormat
 
 ROTARY_BASE = 10_000.0
 
@@ -33,6 +36,10 @@ class Case:
     """Where each key lies along k's leading axes, sequence after sequence."""
     arrays: dict[str, Any] = field(default_factory=dict)
     """The options of `heedful.attention` that depend on the data's layout or hold arrays."""
+    lists: Integers | None = None
+    """Each query's key list, counting through its sequence even if the call's counts through the cache."""
+    records: Array | None = None
+    """The cache that calls read in place of `k`, whose values it holds exactly."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -40,7 +47,8 @@ class Case:
         shared = self.arrays | ({"batch_invariant": True} if rules.batch_invariant else {})
         if rules.is_mla:
             append = {"append": self._mla_keys(self.arrays["append"][0])} if "append" in self.arrays else {}
-            return {"causal": rules.causal, "scale": rules.score_scale} | shared | append
+            records = {"cache_format": rules.cache_format}
+            return {"causal": rules.causal, "scale": rules.score_scale} | records | shared | append
         window = (rules.window_left, None)
         options = {"causal": rules.causal, "scale": rules.scale, "window": window, "softcap": rules.softcap}
         return options | ({} if rules.packed else {"accumulate": rules.accumulate}) | shared
@@ -49,7 +57,9 @@ class Case:
     def arguments(self) -> tuple[Array, ...]:
         """The tensors as `heedful.attention` or `heedful.mla_decode` takes them."""
         q, k, _ = self.tensors
-        return (*self._latent_and_rope(q), *self._mla_keys(k)) if self.workload.is_mla else self.tensors
+        if not self.workload.is_mla:
+            return self.tensors
+        return *self._latent_and_rope(q), *(self._mla_keys(k) if self.records is None else (self.records, None))
 
     @property
     def table_tokens(self) -> int:
@@ -77,6 +87,9 @@ class Case:
         return function(*self.arguments, **(self.options | options))
 
     def clone(self) -> "Case":
+        if self.records is not None:
+            tensors = self.tensors._replace(q=self.device.clone(self.tensors.q))
+            return replace(self, tensors=tensors, records=self.device.clone(self.records))
         q, k = map(self.device.clone, self.tensors[:2])
         v = k[..., : self.workload.dim_v] if self.workload.is_mla else self.device.clone(self.tensors.v)
         return replace(self, tensors=Tensors(q, k, v))
@@ -89,8 +102,18 @@ class Case:
         q, k, v = map(by_token, self.tensors)
         return _contiguous(workload, self.device, q, self.device.take(k, self.slots), self.device.take(v, self.slots))
 
+    def with_records(self, cache_format: CacheFormat) -> "Case":
+        """The keys are redrawn as FP8 values, which the records' powers of two scale without loss."""
+        keys, device = self.tensors.k, self.device
+        keys[...] = device.normal(tuple(keys.shape), "float8_e4m3fn")
+        records = device.zeros((*keys.shape[:2], self.workload.token_bytes), "uint8")
+        slots = upload_indices(device, np.arange(keys.shape[0] * keys.shape[1]))
+        heedful.append_records(records, *self._mla_keys(by_token(keys)), slots=slots, cache_format=cache_format)
+        return replace(self, records=records)
+
     def _latent_and_rope(self, array: Array) -> tuple[Array, Array]:
-        return array[..., : self.workload.dim_v], array[..., self.workload.dim_v :]
+        latent = self.workload.dim_v
+        return array[..., :latent], array[..., latent:] if self.workload.rotary_dim else None
 
     def _mla_keys(self, keys: Array) -> tuple[Array, Array]:
         return self._latent_and_rope(keys[..., 0, :])
@@ -113,6 +136,10 @@ def random_case(workload: Workload, device: Device) -> Case:
         case = _contiguous(workload, device, q, *keys)
     else:
         case = _paged(workload, workload.page_size, device, q)
+    if workload.cache_format:
+        case = case.with_records(workload.cache_format)
+    if workload.top_k:
+        case = _with_key_lists(case)
     return replace(case, arrays=case.arrays | _features(case))
 
 
@@ -179,6 +206,31 @@ def _documents(workload: Workload, device: Device, tokens: int) -> dict[str, Arr
     return {"bias": device.upload(np.where(same, np.float32(0), -np.inf).astype(numpy_dtype(workload.dtype)))}
 
 
+def _with_key_lists(case: Case) -> Case:
+    workload, arrays = case.workload, case.arrays
+    entries = lists = draw_lists(workload)
+    if not workload.causal:
+        first_keys = np.repeat(offsets(workload.lengths_k)[:-1], workload.lengths_q)
+        entries = np.where(lists < 0, -1, case.slots[first_keys[:, None] + lists])
+        arrays = {name: array for name, array in arrays.items() if name in ("cu_seqlens_q", "max_seqlen_q")}
+    indices = upload_indices(case.device, entries.reshape(*case.tensors.q.shape[:-2], -1))
+    key_lists = heedful.KeyLists(indices, block_size=workload.top_k_block, slots=not workload.causal)
+    return replace(case, arrays=arrays | {"key_lists": key_lists}, lists=lists)
+
+
+def _pattern(workload: Workload, device: Device) -> dict[str, Any]:
+    ((_, len_q, len_k),) = workload.sequences
+    pattern = workload.visibility(len_k)
+    if isinstance(pattern, Ranges) and not workload.mask:
+        first, last = (upload_indices(device, bound[None, -len_q:]) for bound in pattern)
+        return {"first_key": first, "last_key": last}
+    positions = device.upload(np.arange(len_k))
+    mask = pattern.rule(device.upload)(positions[-len_q:, None], positions)[None, None]
+    if workload.mask:
+        return {"mask": mask}
+    return {"block_mask": heedful.BlockMask.from_dense(mask, 64 if workload.pattern_tokens < 128 else 128)}
+
+
 def _features(case: Case) -> dict[str, Any]:
     workload, device = case.workload, case.device
     scores = (int(workload.lengths_q.max()), int(workload.lengths_k.max()))
@@ -186,7 +238,9 @@ def _features(case: Case) -> dict[str, Any]:
     if workload.alibi:
         slopes = 2.0 ** (-8 * np.arange(1, workload.heads + 1) / workload.heads)
         arrays["alibi_slopes"] = device.upload(slopes.astype(np.float32))
-    if workload.document_tokens:
+    if workload.pattern:
+        arrays |= _pattern(workload, device)
+    elif workload.document_tokens:
         arrays |= _documents(workload, device, scores[1])
     elif workload.mask:  # one per sequence, hiding a sixth of the keys
         arrays["mask"] = device.normal((len(workload.lengths_q), 1, *scores), "float32") > -1

@@ -43,6 +43,9 @@ class Device(abc.ABC):
     def normal(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     @abc.abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    @abc.abstractmethod
     def upload(self, values: npt.NDArray[Any]) -> Array: ...
 
     @abc.abstractmethod
@@ -92,6 +95,9 @@ class NumPyCpu(Device):
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self._random.standard_normal(shape, np.float32).astype(numpy_dtype(dtype), copy=False)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return np.zeros(shape, numpy_dtype(dtype))
 
     def upload(self, values: npt.NDArray[Any]) -> Array:
         return values

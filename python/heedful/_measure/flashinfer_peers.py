@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from heedful._frameworks.base import Array
 from heedful._measure.case import Case, by_token, offsets, upload_indices
 from heedful._measure.device import Call, require
@@ -90,7 +88,7 @@ def _require_plain_heads(case: Case) -> None:
 
 def _workspace(case: Case) -> Array:
     """It is zeroed, since XQA keeps its semaphores there."""
-    return case.device.upload(np.zeros(0, np.uint8)).new_zeros(WORKSPACE_BYTES)
+    return case.device.zeros((WORKSPACE_BYTES,), "uint8")
 
 
 def _shared_rules(case: Case) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from heedful._frameworks.base import Array
-from heedful._measure import flashinfer_peers
+from heedful._measure import flashinfer_peers, sparse_peers
 from heedful._measure.case import Case
 from heedful._measure.device import Call, require
+from heedful._measure.workload import Workload
 
 
 class Peer(NamedTuple):
@@ -19,6 +20,7 @@ class Peer(NamedTuple):
     module: str
     prepare: Callable[[Any, Sequence[Case]], list[Call]]
     """Takes the imported module."""
+    competes_on: Callable[[Workload], bool] = lambda workload: not workload.is_sparse
 
     def why_missing(self) -> str | None:
         try:
@@ -124,6 +126,8 @@ def _flash_attention_3(interface: Any, copies: Sequence[Case]) -> list[Call]:
 def _flash_mla(flash_mla: Any, copies: Sequence[Case]) -> list[Call]:
     workload, arrays = copies[0].workload, copies[0].arrays
     require(workload.is_mla, "only MLA")
+    if workload.top_k:
+        return sparse_peers.flash_mla(flash_mla, copies)
     plan, _ = flash_mla.get_mla_metadata()  # The first call fills the plan, which later ones only read.
     step = (arrays["page_table"], arrays["seqlens_k"], workload.dim_v, plan)
     rules = {"softmax_scale": workload.score_scale, "causal": workload.causal}
@@ -139,14 +143,21 @@ def _output(result: Any) -> Array:
     return result[0] if isinstance(result, tuple) else result
 
 
+def _flex(device: str) -> Peer:
+    module = "torch.nn.attention.flex_attention"
+    return Peer("flex", "FlexAttention", device, module, sparse_peers.flex, lambda row: row.pattern is not None)
+
+
 PEERS = (
     Peer("cudnn", "cuDNN", "cuda", "torch", _each(_cudnn)),
     Peer("fa2", "FlashAttention-2", "cuda", "torch", _each(_flash_attention_2)),
     Peer("fa3", "FlashAttention-3", "cuda", "flash_attn_interface", _flash_attention_3),
-    Peer("flashmla", "FlashMLA", "cuda", "flash_mla", _flash_mla),
+    Peer("flashmla", "FlashMLA", "cuda", "flash_mla", _flash_mla, lambda row: row.is_mla or not row.is_sparse),
     Peer("fi-fa2", "FlashInfer fa2", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa2")),
     Peer("fi-fa3", "FlashInfer fa3", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa3")),
     Peer("fi-mla", "FlashInfer MLA", "cuda", "flashinfer", flashinfer_peers.mla),
     Peer("xqa", "FlashInfer XQA", "cuda", "flashinfer", flashinfer_peers.xqa),
+    _flex("cuda"),
     Peer("sdpa", "PyTorch SDPA", "cpu", "torch", _each(_sdpa)),
+    _flex("cpu"),
 )

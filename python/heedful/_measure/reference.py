@@ -158,9 +158,20 @@ class BlockData:
             scores += self._by_score(arrays["bias"])
         first, end = workload.visible_keys(self._positions, self._len_k)
         visible = (first[:, None] <= keys) & (keys < end[:, None])
-        if "mask" in arrays:
+        if workload.is_sparse:
+            visible &= self._chosen_keys()
+        elif "mask" in arrays:
             visible &= self._by_score(arrays["mask"]) != 0
         return np.where(visible, scores, -np.inf)
+
+    def _chosen_keys(self) -> npt.NDArray[np.bool_]:
+        """Those that each row's pattern or key list shows."""
+        workload, rows, keys = self._case.workload, self._block.rows, np.arange(self._len_k)
+        if self._case.lists is None:
+            chosen = workload.visibility(self._len_k).rule(np.asarray)(rows[:, None] + self._len_k - self._len_q, keys)
+        else:
+            chosen = [np.isin(keys // workload.top_k_block, own) for own in self._case.lists[self._first_query + rows]]
+        return np.repeat(chosen, workload.heads // workload.kv_heads, axis=0)
 
     def _by_score(self, array: Array) -> Reals:
         """The block's part of an array of rank 4 that broadcasts to `[batch, heads, len_q, len_k]`."""

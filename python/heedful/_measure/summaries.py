@@ -25,7 +25,7 @@ def by_kind_and_peer(rows: Sequence[Row], peers: Sequence[Peer]) -> Iterator[tup
 
 
 def by_family(rows: Sequence[Row]) -> Iterator[tuple[str, Ratios]]:
-    """Each row of traffic is set against its own best peer."""
+    """Each row of a family is set against its own best peer."""
     for family in dict.fromkeys(row.workload.family for row in rows if row.workload.family):
         own = [row for row in rows if row.workload.family == family]
         if ratios := _summarise({row.workload.name: row.ratio_to_best for row in own}):

@@ -26,6 +26,9 @@ class TorchDevice(Device):
     def normal(self, shape: tuple[int, ...], dtype: str) -> Array:
         return torch.randn(shape, generator=self._random, device=self.kind).to(getattr(torch, dtype))
 
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.kind)
+
     def upload(self, values: npt.NDArray[Any]) -> Array:
         # As integers, since PyTorch does not take NumPy's BF16 and FP8.
         bits = torch.from_numpy(np.array(values, order="C").view(f"i{values.itemsize}"))

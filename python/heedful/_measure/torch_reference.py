@@ -1,4 +1,4 @@
-"""The reference for traffic. It is computed on the device, since reading long caches back would outlast the timings."""
+"""The reference for large rows. It is computed on the device, since reading long caches back outlasts the timings."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from heedful._measure.workload import Integers
 
 
 class TorchBlockData(BlockData):
-    """It knows the causal and window rules, and no other feature."""
+    """It knows the causal and window rules, patterns and key lists, and no other feature."""
 
     def exact(self) -> tuple[Reals, Reals, Reals]:
         workload, device, tensors = self._case.workload, self._case.device, self._case.tensors
@@ -20,6 +20,8 @@ class TorchBlockData(BlockData):
         first, end = (device.upload(edge)[:, None] for edge in workload.visible_keys(self._positions, self._len_k))
         keys = torch.arange(self._len_k, device=q.device)
         scores = (q @ k.T * workload.score_scale).masked_fill((keys < first) | (keys >= end), -np.inf)
+        if workload.is_sparse:
+            scores.masked_fill_(~device.upload(self._chosen_keys()), -np.inf)
         lse = scores.logsumexp(-1)
         weights = (scores - lse[:, None]).exp()
         out = weights @ v

@@ -11,10 +11,13 @@ import numpy as np
 import numpy.typing as npt
 
 from heedful._frameworks.base import numpy_dtype
+from heedful._measure.masks import PATTERNS, Ranges, Tiles
+from heedful._parts import CacheFormat
 
 KINDS = ("prefill", "decode", "mla", "feature")
 MAX_BANDWIDTH_BOUND_ROWS = 128  # with more query rows to each cached token, arithmetic limits MLA
 MAX_BANDWIDTH_BOUND_FLOPS_PER_BYTE = 250  # An H100 reaches about 800 TFLOP/s and 3100 GB/s.
+RECORD_BYTES = {"deepseek_v3.2": 656, "deepseek_v4": 584}
 
 Integers = npt.NDArray[np.int64]
 
@@ -42,6 +45,16 @@ class Workload:
     bias: bool = False
     document_tokens: int = 0
     """If not 0, the mask or the bias shows a query only its own document, of so many tokens."""
+    pattern: str | None = None
+    """One of masks.py. With `mask` it is given densely, and otherwise as key ranges or a block mask."""
+    pattern_tokens: int = 0
+    """The size of its documents, images, blocks, tiles or frames."""
+    top_k: int = 0
+    """The width of each query's key list. Without `causal` it lists slots."""
+    top_k_block: int = 1
+    overlap: float = 0.0
+    """The Jaccard overlap of neighbouring queries' lists. If it is 0, they are drawn independently."""
+    cache_format: CacheFormat | None = None
     shared: Sequence[list[int]] = ()
     """Groups of `[first, count, tokens]`: those sequences begin with the same pages. A later may lie in an earlier."""
     rotary: bool = False
@@ -56,13 +69,17 @@ class Workload:
     quick: bool = False
     """Part of the short benchmark."""
     family: str | None = None
-    """The family of traffic that the row was drawn from."""
+    """Its family of traffic, of masks or of top-k."""
     table_tokens: int = 0
     """The page table has room for at least this many tokens of each sequence."""
 
     @property
+    def is_sparse(self) -> bool:
+        return self.pattern is not None or self.top_k != 0
+
+    @property
     def is_traffic(self) -> bool:
-        return self.family is not None
+        return self.family is not None and not self.is_sparse
 
     @property
     def dim_v(self) -> int:
@@ -133,12 +150,17 @@ class Workload:
             first, end = np.maximum(first, start), np.minimum(end, start + self.document_tokens)
         return first.clip(0, len_k), end.clip(0, len_k)
 
+    def visibility(self, len_k: int) -> Ranges | Tiles:
+        """Of a row with a pattern."""
+        return PATTERNS[str(self.pattern)](len_k, self.pattern_tokens)
+
     def flops(self) -> int:
-        """Of the two matrix products, counting only the scores that the rules and the documents leave visible."""
+        """Of the two matrix products, counting only the scores that rules, documents, patterns and lists leave."""
         scores = 0
         for count, len_q, len_k in self.sequences:
             first, end = self.visible_keys(np.arange(len_k - len_q, len_k), len_k)
-            scores += count * int((end - first).sum())
+            seen = self.visibility(len_k).keys_seen()[-len_q:] if self.pattern else end - first
+            scores += count * int(seen.clip(0, self.top_k * self.top_k_block or None).sum())
         return 2 * scores * self.heads * (self.head_dim + self.dim_v)
 
     def input_bytes(self) -> int:
@@ -154,9 +176,16 @@ class Workload:
 
     def _input_bytes(self, lengths_k: Integers) -> int:
         q = int(self.lengths_q.sum()) * self.heads * self.head_dim
+        if self.top_k:
+            lengths_k = np.minimum(lengths_k, self.lengths_q * self.top_k * self.top_k_block)
         keys = int(lengths_k.sum()) - self._repeated_keys()
-        kv = keys * self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
-        return q * numpy_dtype(self.dtype).itemsize + kv * numpy_dtype(self.kv_dtype).itemsize
+        return q * numpy_dtype(self.dtype).itemsize + keys * self.token_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one token in the cache."""
+        channels = self.kv_heads * (self.head_dim + (0 if self.is_mla else self.dim_v))
+        return RECORD_BYTES[self.cache_format] if self.cache_format else channels * numpy_dtype(self.kv_dtype).itemsize
 
     def _repeated_keys(self) -> int:
         """Those that an earlier sequence has too."""

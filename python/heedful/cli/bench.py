@@ -21,7 +21,7 @@ QUICK_ROUNDS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    peers = ", ".join(peer.name for peer in PEERS)
+    peers = ", ".join(dict.fromkeys(peer.name for peer in PEERS))
     parser.add_argument("rows", nargs="*", metavar="ROW", help="such as drafts, drafts-6 or 'llama-*' (default: all)")
     parser.add_argument("--traffic", action="store_true", help="only the rows of traffic, which are for a GPU")
     parser.add_argument("--seed", type=int, default=1, help="draws the traffic (default: 1)")
@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if device.kind == "cuda" and [backend.name for backend in heedful.backends() if backend.usable] == ["cpu", "sm75"]:
         print("Turing has no bfloat16 arithmetic, so those rows run in float16", file=sys.stderr)
         workloads = [workload.in_float16() for workload in workloads]
-    peers = _chosen_peers(arguments.peers, device.kind)
+    peers = _chosen_peers(arguments.peers, device.kind, workloads)
     is_brief = arguments.quick or all(workload.is_traffic for workload in workloads)
     rounds = arguments.rounds or (QUICK_ROUNDS if is_brief else ROUNDS)
     report = Report(device, peers, rounds, arguments.behind_addition, arguments.seed)
@@ -126,17 +126,18 @@ def _chosen_rows(arguments: argparse.Namespace, device: str) -> list[Workload]:
 
 
 def _matches(workload: Workload, pattern: str) -> bool:
-    """A row of traffic also goes by the start of its name, such as its family, or its family and index."""
+    """A row of a family also goes by the start of its name, such as its family, or its family and index."""
     name = workload.name
-    return fnmatch.fnmatch(name, pattern) or (workload.is_traffic and fnmatch.fnmatch(name, f"{pattern}-*"))
+    return fnmatch.fnmatch(name, pattern) or (workload.family is not None and fnmatch.fnmatch(name, f"{pattern}-*"))
 
 
-def _chosen_peers(names: str | None, device: str) -> list[Peer]:
+def _chosen_peers(names: str | None, device: str, workloads: list[Workload]) -> list[Peer]:
     if names == "none":
         return []
     known = {peer.name: peer for peer in PEERS if peer.device == device}
     peers = []
-    for name in known if names is None else dict.fromkeys(names.replace(" ", "").split(",")):
+    competing = [name for name, peer in known.items() if any(map(peer.competes_on, workloads))]
+    for name in competing if names is None else dict.fromkeys(names.replace(" ", "").split(",")):
         if name not in known:
             raise UsageError(f"--peers: got {name!r}; expected none or, on {device}, some of {', '.join(known)}")
         reason = known[name].why_missing()

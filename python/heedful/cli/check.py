@@ -54,7 +54,8 @@ def _chosen_backends(name: str | None) -> list[heedful.BackendInfo]:
 
 def _workloads(backend: heedful.BackendInfo) -> Iterator[Workload]:
     for workload in load_workloads("check"):
-        if backend.name == "sm100" and not workload.is_mla:
+        is_dense_mla = workload.is_mla and not workload.is_sparse and workload.cache_format is None
+        if backend.name == "sm100" and not is_dense_mla:
             continue
         if workload.dtype not in DTYPES[backend.device]:  # all FP8
             yield workload

@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
-from heedful._measure import timing
+from heedful._measure import sparse_peers, timing
 from heedful._measure.traffic import draw_traffic
 from heedful._measure.workload import load_workloads
 from heedful.cli import bench
 
 CPU = ("--device", "cpu")
+TABLES = Path(__file__).parents[3] / "tools/performance_tables.py"
 
 
 def shrunk(workload):
@@ -18,7 +20,8 @@ def shrunk(workload):
     window = workload.window_left and 7
     shared = [[0, 2, 16]] if workload.shared else ()
     plain = workload.plain and shrunk(workload.plain)
-    return replace(workload, sequences=sequences, window_left=window, shared=shared, plain=plain)
+    sparsity = {"pattern_tokens": min(workload.pattern_tokens, 3), "top_k": min(workload.top_k, 4)}
+    return replace(workload, sequences=sequences, window_left=window, shared=shared, plain=plain, **sparsity)
 
 
 def make_runner(command, monkeypatch, tmp_path):
@@ -29,6 +32,7 @@ def make_runner(command, monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "TRAFFIC_PACE", timing.Pace(1e-4, 0))
     monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(timing, "MAX_COPIES", 2)
+    monkeypatch.setattr(sparse_peers, "compiled", lambda function: function)  # Each row would take many seconds.
 
     def run(*words):
         code, out, err = command("bench", "--rounds", 2, "--json", tmp_path / "results.json", *words)

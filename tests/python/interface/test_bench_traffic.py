@@ -5,13 +5,12 @@ import subprocess
 import sys
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import heedful
-from bench_runner import CPU, make_runner, shrunk
+from bench_runner import CPU, TABLES, make_runner, shrunk
 from heedful._measure import timing
 from heedful._measure.case import random_case
 from heedful._measure.peers import Peer
@@ -25,7 +24,6 @@ from heedful.cli import bench
 FAMILIES = ["decode", "fp8-cache", "drafts", "cache-hits", "mixed", "shared-prefix", "prompts", "dense", "mla"]
 LOSS = {"heedful": 10, "unplanned": 20, "a": 5, "b": 40, "c": 1}
 WIN = {"heedful": 10, "a": 90, "b": 80, "c": 1}
-TABLES = Path(__file__).parents[3] / "tools/performance_tables.py"
 
 
 @pytest.fixture
@@ -73,7 +71,7 @@ def test_a_seed_always_draws_the_same_rows(number, digest):
         (["decode-1"], 1, "decode-1-qwen3-next"),
         (["decode-9", "--seed", 2], 1, "decode-9-gemma-12b"),
         (["dense-*-sd15*"], 2, "dense-3-sd15-cross"),
-        (["--kind", "mla"], 12, "mla-0-h64"),
+        (["--kind", "mla"], 19, "mla-0-h64"),
     ],
 )
 def test_traffic_is_chosen_by_family_index_or_pattern(command, words, count, first):
