@@ -5,7 +5,7 @@
 
 namespace heedful::python {
 
-heedful_dtype to_dtype(Argument argument) {
+heedful_dtype to_dtype(Argument argument, bool may_be_bytes) {
   // An initialiser could deadlock: importing may release the GIL, and another thread would wait here holding it.
   static PyObject* name_of_type = nullptr;
   if (name_of_type == nullptr) {
@@ -15,7 +15,7 @@ heedful_dtype to_dtype(Argument argument) {
   PyObject* name = PyObject_CallFunctionObjArgs(name_of_type, argument.value, nullptr);
   if (name == nullptr) raise_wrong_type(argument, "a dtype or its name");
   const heedful_dtype dtype = dtype_from(text_of(Object::adopt(name).get()));
-  if (dtype == kOtherType || dtype == HEEDFUL_INT64 || dtype == HEEDFUL_UINT8) {
+  if (dtype == kOtherType || dtype == HEEDFUL_INT64 || (dtype == HEEDFUL_UINT8 && !may_be_bytes)) {
     raise(PyExc_TypeError, argument.name, ": got ", repr(argument.value), "; expected ", kFloatTypes);
   }
   return dtype;

@@ -8,7 +8,8 @@
 
 namespace heedful::python {
 
-heedful_dtype to_dtype(Argument argument);
+// Only a cache of records `may_be_bytes`.
+heedful_dtype to_dtype(Argument argument, bool may_be_bytes = false);
 heedful_dtype default_output_type(heedful_dtype queries);
 
 // `queries` and `keys` are the shapes of the tokens that the positions belong to.

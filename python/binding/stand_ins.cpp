@@ -44,7 +44,7 @@ heedful_tensor read_placeholder(Argument placeholder) {
   for (int32_t axis = 0; axis < tensor.rank; ++axis) {
     tensor.shape[axis] = to_integer({shape.name, Object::adopt(PySequence_GetItem(shape.value, axis)).get()});
   }
-  tensor.dtype = to_dtype({placeholder.name, PyTuple_GetItem(placeholder.value, kDtype)});
+  tensor.dtype = to_dtype({placeholder.name, PyTuple_GetItem(placeholder.value, kDtype)}, /*may_be_bytes=*/true);
   return tensor;
 }
 

@@ -192,10 +192,12 @@ _define(
     lambda arguments: heedful.append_kv(**arguments),
     lambda arguments: None,
 )
+# The function requires these two, and names whichever is missing.
+_RECORDS_DEFAULTS: dict[str, Any] = {"slots": None, "cache_format": None}
 _define(
     "append_records",
     "Tensor(a!) records, Tensor latent, Tensor? rope",
     "()",
-    lambda arguments: heedful.append_records(**{"slots": None, "cache_format": None} | arguments),
+    lambda arguments: heedful.append_records(**_RECORDS_DEFAULTS | arguments),
     lambda arguments: None,
 )

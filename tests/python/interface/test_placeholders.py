@@ -93,6 +93,7 @@ def test_numpy_and_types_by_name():
         ({"shape": (1, -3, 2, 16)}, ValueError),
         ({"shape": (1, 3, 2, 2**70)}, ValueError),
         ({"dtype": "float64"}, TypeError),
+        ({"dtype": "uint8"}, TypeError),
         ({"like": None}, TypeError),
     ],
 )
@@ -100,6 +101,15 @@ def test_a_bad_placeholder_is_refused_by_name(name, changes, error):
     good = Placeholder((1, 3, 2, 16), "float32", np.zeros(0))
     with pytest.raises(error, match=f"^{name}: "):
         heedful.plan(**dict.fromkeys("qkv", good) | {name: good._replace(**changes)})
+
+
+def test_a_placeholder_stands_for_records():
+    q_latent, q_rope = torch.zeros(2, 1, 4, 576).split([512, 64], -1)
+    records = torch.zeros(2, 64, 656, dtype=torch.uint8)
+    options = {"scale": 0.1, "cache_format": "deepseek_v3.2"}
+    real = heedful.explain_mla(q_latent, q_rope, records, None, **options)
+    absent = Placeholder(records.shape, records.dtype, records)
+    assert heedful.explain_mla(q_latent, q_rope, absent, None, **options) == real
 
 
 def test_whatever_is_read_must_be_real():
