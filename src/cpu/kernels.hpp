@@ -194,7 +194,7 @@ struct RowTransfer {
 
 struct BlockKernel {
   const char* name;
-  int32_t panel_rows;         // a block of several queries starts at a multiple of this
+  int32_t panel_rows;         // a block of several queries starts at a multiple of this, in its row of squares
   int32_t row_multiple;       // each KV head's rows take the room of a multiple of this
   int32_t block_rows;         // the most rows of a block, over all its KV heads
   int32_t held_keys;          // the keys that it takes through all those heads before it goes on

@@ -115,6 +115,13 @@ class Scheduler {
     return static_cast<int32_t>(std::min<int64_t>(usual, core::round_up(core::ceil_div(rows, threads), multiple)));
   }
 
+  // A block ends with its row of squares. A panel across two would visit the squares of both, and have to mask them.
+  int64_t end_of_squares(int64_t row) const {
+    const core::BlockMask* const mask = block_mask_of(problem_);
+    if (mask == nullptr) return std::numeric_limits<int64_t>::max();
+    return core::round_up(row + 1, row_count(problem_.shape, mask->block_size));
+  }
+
   void add_sequence(const Sequence& sequence) {
     const core::Shape& shape = problem_.shape;
     const KeySplits splits(problem_, sequence);
@@ -134,13 +141,14 @@ class Scheduler {
     }
 
     for (int64_t head = 0; head < shape.kv_heads; head += block_heads) {
-      for (int64_t row = 0; row < rows; row += block_rows) {
+      for (int64_t row = 0, end = 0; row < rows; row = end) {
+        end = std::min({row + block_rows, end_of_squares(row), rows});
         add_block({.problem = &problem_,
                    .sequence = &sequence,
                    .first_row = row,
                    .first_kv_head = static_cast<int32_t>(head),
                    .kv_heads = static_cast<int32_t>(std::min<int64_t>(block_heads, shape.kv_heads - head)),
-                   .rows = static_cast<int32_t>(std::min<int64_t>(block_rows, rows - row))},
+                   .rows = static_cast<int32_t>(end - row)},
                   splits);
       }
     }
