@@ -56,8 +56,7 @@ void ListedKeys::check_pages() const {
   for (int32_t head = 0; head < list_heads(); ++head) {
     for (core::KeyRange left{0, first_places_}; left.size() > 0;) {
       for (const Slot& slot : std::span(slots).first(gather_first(head, left, slots.data(), slots.size()))) {
-        if (const core::Fault fault = core::check_page(problem_->batching, sequence_->index, slot.place.outer))
-          reject(fault);
+        if (const core::Fault fault = core::check_page(problem_->batching, sequence_->index, slot.outer)) reject(fault);
       }
     }
   }
@@ -68,7 +67,7 @@ int ListedKeys::gather(int32_t kv_head, core::KeyRange& left, Slot* slots, int r
   const core::ExtraCache& extra = problem_->sparsity->extra;
   for (; found < room && left.size() > 0; ++left.begin) {
     const int32_t entry = extra.lists.entries(token_, 0)[left.begin - first_places_];
-    if (entry != core::KeyLists::kSkipped) slots[found++] = {core::place_of_slot(extra.v, entry), true};
+    if (entry != core::KeyLists::kSkipped) slots[found++] = Slot::at(core::place_of_slot(extra.v, entry), true);
   }
   return found;
 }
@@ -94,7 +93,7 @@ int ListedKeys::gather_first(int32_t kv_head, core::KeyRange& left, Slot* slots,
     // The keys of -1 are negative, and so hidden. Those past 2^31 wrap round to negative ones too.
     const int32_t first = lists ? entries[entry] * lists.block_size : visible.window.begin;
     const auto key = static_cast<int32_t>(int64_t{first} + within);
-    if (visible.contains(key)) slots[found++] = {locate(key), false};
+    if (visible.contains(key)) slots[found++] = Slot::at(locate(key), false);
     if (++within == entry_places_) {
       within = 0;
       ++entry;

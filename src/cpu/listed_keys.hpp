@@ -9,9 +9,14 @@ namespace heedful::cpu {
 
 struct Sequence;
 
+// It has no initial value, since every task has room for two tiles of these, and most never use them.
 struct Slot {
-  core::CachePlace place;
+  int32_t outer;
+  int32_t token;
   bool is_extra;  // It lies in the extra cache.
+
+  static HEEDFUL_RULE Slot at(core::CachePlace place, bool is_extra) { return {place.outer, place.token, is_extra}; }
+  HEEDFUL_RULE core::CachePlace place() const { return {outer, token}; }
 };
 
 // A query has a row of *places*: one for each key that an entry of its list could name, and then one for each entry of

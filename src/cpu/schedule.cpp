@@ -50,16 +50,22 @@ class Scheduler {
   double typical_keys(const Sequence& sequence) const {
     constexpr int32_t kSampleQueries = 64;
     const int32_t len_q = sequence.len_q;
-    const int64_t samples = problem_.sparsity != nullptr ? core::ceil_div(len_q, kSampleQueries) : 1;
+    if (problem_.sparsity == nullptr) return keys_of(sequence, len_q / 2, 0);
+    const int64_t samples = core::ceil_div(len_q, kSampleQueries);
     double keys = 0;
     for (int64_t sample = 0; sample < samples; ++sample) {
       const auto query = static_cast<int32_t>(((2 * sample) + 1) * len_q / (2 * samples));
-      const auto head = static_cast<int32_t>(sample % problem_.shape.heads);
-      const Masking masking{MaskSummary::unknown(false),
-                            {block_mask_of(problem_), sequence.index, head, 1, query, query}};
-      keys += VisitedKeys(sequence.own(sequence.visible(problem_, query)), masking).count({0, sequence.len_k});
+      keys += keys_of(sequence, query, static_cast<int32_t>(sample % problem_.shape.heads));
     }
     return keys / static_cast<double>(samples);
+  }
+
+  int32_t keys_of(const Sequence& sequence, int32_t query, int32_t head) const {
+    const core::VisibleKeys keys = sequence.own(sequence.visible(problem_, query));
+    const core::BlockMask* const mask = block_mask_of(problem_);
+    if (mask == nullptr) return keys.sinks.size() + keys.window.size();
+    const Masking masking{MaskSummary::unknown(false), {mask, sequence.index, head, 1, query, query}};
+    return VisitedKeys(keys, masking).count({0, sequence.len_k});
   }
 
   double sequence_cost(const Sequence& sequence) const {

@@ -103,7 +103,7 @@ class KeyTiles {
       const core::CachePlace place = core::locate_slot(problem.batching, block_.sequence->slots, first_slot + key);
       const int adjacent = page_size == 0 ? count : core::min(count - key, page_size - place.token);
       if (block_.decoded_records != nullptr) {
-        for (int next = 0; next < adjacent; ++next) slots[key + next] = {{place.outer, place.token + next}, false};
+        for (int next = 0; next < adjacent; ++next) slots[key + next] = {place.outer, place.token + next, false};
       } else {
         point_at(problem.k, place, adjacent, &tile.k[key]);
         point_at(problem.v, place, adjacent, &tile.v[key]);
@@ -121,8 +121,8 @@ class KeyTiles {
     const core::Problem& problem = *block_.problem;
     const core::ExtraCache& extra = problem.sparsity->extra;
     for (int key = 0; key < count; ++key) {
-      point_at(slots[key].is_extra ? extra.k : problem.k, slots[key].place, 1, &tile.k[key]);
-      point_at(slots[key].is_extra ? extra.v : problem.v, slots[key].place, 1, &tile.v[key]);
+      point_at(slots[key].is_extra ? extra.k : problem.k, slots[key].place(), 1, &tile.k[key]);
+      point_at(slots[key].is_extra ? extra.v : problem.v, slots[key].place(), 1, &tile.v[key]);
     }
   }
 

@@ -52,7 +52,7 @@ HEEDFUL_RULE int64_t decoded_row_bytes(const core::Problem& problem) {
 [[gnu::noinline]] inline void decode_records(const core::Problem& problem, std::span<const Slot> slots,
                                              std::span<const Slot> next, std::byte* rows) {
   const auto record_at = [&](const Slot& slot) {
-    return core::Record(slot.is_extra ? problem.sparsity->extra.v : problem.v, slot.place);
+    return core::Record(slot.is_extra ? problem.sparsity->extra.v : problem.v, slot.place());
   };
   const auto decode = [&]<DType Type>() {
     for (size_t key = 0; key < slots.size(); ++key, rows += decoded_row_bytes(problem)) {
