@@ -49,7 +49,7 @@ simulate: install $(VENV)/.for-test $(CHECKED)
 	$(CONFIGURE_SAMPLE) -B $(SIMULATED) -DHEEDFUL_SIMULATOR=$(if $(CHECKED),ON,PTX)
 	$(BIN)/cmake --build $(SIMULATED) --target heedful_simulated
 	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -m gpu -rfE $(SAMPLE) \
-		$(addprefix tests/python/,basics serving mla fp16_sums test_planted_faults.py test_races.py)
+		$(addprefix tests/python/,basics serving mla sparse fp16_sums test_planted_faults.py test_races.py)
 	LD_PRELOAD=$(SIMULATED)/lib/libheedful_simulated.so $(BIN)/pytest -rfE -k sm100 --orders 0:4 \
 		tests/python/mla/test_mla_hard_cases.py
 

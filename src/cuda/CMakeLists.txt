@@ -1,6 +1,12 @@
-set(sm75_kernels decode/sm75_float16.cu sm80/turing.cu)
+set(sm75_kernels decode/sm75_float16.cu sm80/turing.cu sparse/sm75_float16.cu)
 set(sm75_host sm80/backend.cpp sm80/launch.cpp)
-set(sm80_kernels decode/sm80_bfloat16.cu decode/sm80_float16.cu sm80/bfloat16.cu sm80/float16.cu)
+set(sm80_kernels
+  decode/sm80_bfloat16.cu
+  decode/sm80_float16.cu
+  sm80/bfloat16.cu
+  sm80/float16.cu
+  sparse/sm80_bfloat16.cu
+  sparse/sm80_float16.cu)
 set(sm80_host ${sm75_host})
 if(HEEDFUL_KERNEL_SAMPLE)
   list(SUBLIST HEEDFUL_SM80_TARGETS 0 1 HEEDFUL_SM80_TARGETS)
@@ -24,7 +30,9 @@ set(sm90_kernels
   sm90/prefill/float16.cu
   sm90/prefill/value_copy.cu
   sm90/slim_mla/bfloat16.cu
-  sm90/slim_mla/float16.cu)
+  sm90/slim_mla/float16.cu
+  sparse/sm90_bfloat16.cu
+  sparse/sm90_float16.cu)
 set(sm90_host
   pipeline/ragged_tensor_map.cpp
   sm90/backend.cpp
@@ -40,6 +48,7 @@ set(sm100_targets -gencode=arch=compute_100a,code=sm_100a)
 # These store what they compute in the caller's cache, so they divide exactly and keep subnormals.
 set(exact_kernels
   common/append.cu
+  common/append_records.cu
   common/merge_states.cu
   common/rotary.cu
   common/slot_clashes.cu
@@ -55,7 +64,8 @@ add_library(heedful_cuda OBJECT
   common/support.cpp
   decode/launch.cpp
   packed/launch.cpp
-  runtime.cpp)
+  runtime.cpp
+  sparse/launch.cpp)
 set(all_targets "")
 foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)
   if(HEEDFUL_SIMULATOR)  # it reads each target's PTX from the objects

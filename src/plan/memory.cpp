@@ -2,6 +2,7 @@
 
 #include "core/error.hpp"
 #include "plan/fixed_splits.hpp"
+#include "plan/listed_keys.hpp"
 
 namespace heedful::plan {
 namespace {
@@ -45,7 +46,8 @@ PlanMemory take_plan(Allocator& allocator, const core::Problem& problem, int32_t
   if (!needs_plan(problem)) return {};
   const core::Batching& batching = problem.batching;
   const int64_t sequences = batching.batch + int64_t{1};
-  const int64_t blocks = max_blocks(batching, core::max(kMinKernelRows / problem.shape.gqa_ratio(), 1));
+  const int64_t blocks =
+      max_blocks(batching, has_lists(problem) ? 1 : core::max(kMinKernelRows / problem.shape.gqa_ratio(), 1));
   // A split has at least one token of partials.
   const int64_t fixed_tasks =
       problem.scheduling.planner_chooses_splits()

@@ -13,7 +13,7 @@
 
 namespace heedful::plan {
 
-// No kernel's items and tiles are smaller.
+// No kernel's items and tiles are smaller, but that under key lists an item may have one query.
 inline constexpr int32_t kMinKernelRows = 16;
 inline constexpr int32_t kMinTileKeys = 16;
 

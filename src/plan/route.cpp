@@ -46,12 +46,6 @@ Typical typical_of(const core::Problem& problem) {
   return typical;
 }
 
-int32_t largest_divisor(int32_t number, int32_t limit) {
-  int32_t divisor = core::min(number, limit);
-  while (number % divisor != 0) --divisor;
-  return divisor;
-}
-
 // One kernel with one GQA packing.
 struct Candidate {
   const KernelShape* kernel = nullptr;
@@ -125,8 +119,9 @@ class Router {
     };
     for (const KernelShape& kernel : kernels_) {
       if (kernel.dispatch != dispatch) continue;
-      int32_t heads = largest_divisor(gqa_ratio_, kernel.rows);
+      int32_t heads = kernel.heads != 0 ? kernel.heads : largest_divisor(gqa_ratio_, kernel.rows);
       consider(kernel, heads);
+      if (kernel.heads != 0) continue;
       if (dispatch == Dispatch::kQueue) {
         // 12 heads leave 4 of 64 rows unused. Three groups of 4 heads fill them all, but pad more queries.
         if (kernel.rows % heads != 0) consider(kernel, std::gcd(gqa_ratio_, kernel.rows));
@@ -288,7 +283,7 @@ class Router {
                    .group_clusters = candidate.group_clusters,
                    .chains = 0,
                    .clusters = candidate.clusters,
-                   .splits = splits_of(candidate)};
+                   .splits = splits_of(candidate, max_len_q)};
 
     const int64_t blocks = max_blocks(batching, list.tiling.block_queries);
     const bool is_exact = !needs_plan(problem_) || !problem_.scheduling.planner_chooses_splits();
@@ -314,7 +309,7 @@ class Router {
     return list;
   }
 
-  int32_t splits_of(const Candidate& candidate) const {
+  int32_t splits_of(const Candidate& candidate, int32_t max_len_q) const {
     const core::Batching& batching = problem_.batching;
     const int32_t tile_keys = candidate.kernel->tile_keys;
     if (!problem_.scheduling.planner_chooses_splits()) {
@@ -322,6 +317,9 @@ class Router {
                                   : fixed_splits(problem_, 0, batching.q_tokens, batching.max_len_k, tile_keys);
     }
     if (!needs_plan(problem_)) return candidate.splits;
+    // Stream-K would count the skipped tiles. Chains that take a prompt's blocks in turn end together in any case.
+    if (candidate.kernel->skips_tiles && candidate.splits == 1 && max_len_q == core::kMaxTokens && !is_short())
+      return 1;
     // Splitting pays only if one block could take half of the call's time. `max_len_k` can rule that out; otherwise the
     // planner decides from the real lengths.
     const int32_t tiles = core::ceil_div(batching.max_len_k, tile_keys) + (problem_.rules.sink_tokens != 0 ? 1 : 0);

@@ -13,6 +13,12 @@
 
 namespace heedful::plan {
 
+inline int32_t largest_divisor(int32_t number, int32_t limit) {
+  int32_t divisor = core::min(number, limit);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
 // How a kernel's clusters come by their items.
 enum class Dispatch : uint8_t {
   kChains,  // Each follows a chain of tasks, by stream-K if need be. That suits kernels that memory bounds.
@@ -22,9 +28,11 @@ enum class Dispatch : uint8_t {
 // What routing must know of a kernel.
 struct KernelShape {
   Dispatch dispatch;
-  int32_t rows;          // in one GqaPacking
-  int32_t m_tiles = 1;   // the packings in an item, across its cluster
-  int32_t row_step = 0;  // if not 0, an item with fewer rows saves their time, in steps of so many
+  int32_t rows;              // in one GqaPacking
+  int32_t m_tiles = 1;       // the packings in an item, across its cluster
+  int32_t row_step = 0;      // if not 0, an item with fewer rows saves their time, in steps of so many
+  int32_t heads = 0;         // if not 0, the only GQA packing that it can take
+  bool skips_tiles = false;  // Index data hides some, so an item takes less than its lengths say.
   int32_t tile_keys;
   int32_t dim;  // this and `dim_v` are the channels that it multiplies, padding included
   int32_t dim_v;

@@ -19,7 +19,8 @@ gtest_discover_tests(heedful_fuzz DISCOVERY_MODE PRE_TEST)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_executable(heedful_schedule_tests
-  cpu_schedule_test.cpp ${PROJECT_SOURCE_DIR}/src/cpu/schedule.cpp ${PROJECT_SOURCE_DIR}/src/cpu/threads.cpp)
+  cpu_schedule_test.cpp ${PROJECT_SOURCE_DIR}/src/cpu/schedule.cpp ${PROJECT_SOURCE_DIR}/src/cpu/square_rows.cpp
+  ${PROJECT_SOURCE_DIR}/src/cpu/threads.cpp)
 target_compile_options(heedful_schedule_tests PRIVATE -O0)
 target_link_libraries(heedful_schedule_tests PRIVATE heedful_internal OpenMP::OpenMP_CXX GTest::gtest_main)
 gtest_discover_tests(heedful_schedule_tests DISCOVERY_MODE PRE_TEST)

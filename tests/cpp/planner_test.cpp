@@ -10,6 +10,8 @@
 #include <random>
 #include <vector>
 
+#include "plan/listed_keys.hpp"
+
 namespace heedful::plan {
 namespace {
 
@@ -71,7 +73,7 @@ using Lengths = std::vector<std::pair<int32_t, int32_t>>;
 class Step {
  public:
   Step(const Lengths& lengths, int32_t heads, int32_t kv_heads, const Machine& machine = kH100,
-       const core::Scheduling& scheduling = {})
+       const core::Scheduling& scheduling = {}, std::span<const KernelShape> kernels = kKernels)
       : lengths_(lengths), machine_(machine) {
     core::Batching& batching = problem_.batching;
     for (const auto& [len_q, len_k] : lengths) {
@@ -91,7 +93,7 @@ class Step {
     problem_.v.dtype = core::DType::kBFloat16;
     problem_.rules.right = 0;
     problem_.scheduling = scheduling;
-    route_ = choose_route(problem_, machine, kKernels);
+    route_ = choose_route(problem_, machine, kernels);
 
     Allocator sizer(nullptr);
     take_plan(sizer, problem_, machine.sms);
@@ -285,6 +287,36 @@ TEST(Route, TakesAnEmptyBatch) {
 
 TEST(Route, PacksAGroupOfSevenWhole) {
   EXPECT_EQ(Step(Lengths(200, {50, 50}), 28, 4).route()[kPrompts].tiling.packing.heads, 7);
+}
+
+TEST(Route, KeepsAKernelsOnlyPacking) {
+  KernelShape kernel = kKernels[0];
+  kernel.heads = 2;
+  EXPECT_EQ(Step({{1, 900}}, 32, 4, kH100, {}, {&kernel, 1}).route()[kSteps].tiling.packing.heads, 2);
+}
+
+TEST(Planner, LevelsAPromptWhoseQueriesSeeABand) {
+  KernelShape kernel = kKernels[0];
+  kernel.skips_tiles = true;
+  const Step step({{32768, 32768}}, 32, 8, kH100, {}, {&kernel, 1});
+  const int32_t chains = step.route()[kSteps].chains;
+  for (int32_t chain = 0; chain < chains; ++chain) {
+    EXPECT_LE(step.chain(chain).size(), (step.tasks(kSteps).size() / chains) + 1);
+  }
+}
+
+TEST(Route, SchedulesKeyListsByTheirWidth) {
+  const int32_t length = 100'000;
+  core::Sparsity sparsity;
+  sparsity.lists = {.indices = {.data = &length}, .counts = {}, .width = 512, .block_size = 4};
+  core::Problem problem;
+  problem.sparsity = &sparsity;
+  problem.batching.batch = problem.batching.q_tokens = problem.batching.max_len_q = 1;
+  problem.batching.seqlens_k = {&length, 1};
+  problem.batching.max_len_k = length;
+  const core::Problem scheduled = scheduled_for_lists(problem);
+  EXPECT_EQ(scheduled.batching.max_len_k, 2048);
+  EXPECT_FALSE(needs_plan(scheduled));
 }
 
 TEST(Route, FollowsTheTensorRate) {

@@ -12,6 +12,7 @@ import heedful
 FASTEST_FIRST = ["amx", "avx512_bf16", "avx512", "avx2", "baseline"]
 SHARE = [
     "basics/test_cpu_masks.py",
+    "basics/test_cpu_squares.py",
     "basics/test_cpu_tiles.py",
     "basics/test_overreads.py",
     "basics/test_scores.py",

@@ -25,8 +25,8 @@ struct SmallFloat {
   static Bits round(float value, bool saturate = false) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const int own_exponent = static_cast<int>((bits & kFloatExponentMask) >> kFloatFractionBits) - kFloatBias;
-    const int exponent = std::clamp(own_exponent, 1 - kBias, kFloatBias - 1);
-    const float steps = std::rint(std::fabs(value) * power_of_two(-exponent) * power_of_two(kFractionBits));
+    const int exponent = std::clamp(own_exponent, 1 - kBias, kFloatBias);
+    const float steps = std::rint(std::fabs(value) * power_of_two(1 - exponent) * power_of_two(kFractionBits - 1));
     const float bounded = steps < power_of_two(kWidth) ? steps : power_of_two(kWidth);
     const auto size = static_cast<uint32_t>(((exponent + kBias - 1) << kFractionBits) + static_cast<int>(bounded));
     const uint32_t limit = kHasInfinity && !saturate ? kLargest + 1 : kLargest;

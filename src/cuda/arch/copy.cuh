@@ -26,6 +26,11 @@ HEEDFUL_DEVICE void cp_async_bytes(uint32_t destination, const void* source, int
   for (int byte = 0; byte < bytes % kChunkBytes; ++byte) target[byte] = static_cast<const uint8_t*>(source)[byte];
 }
 
+HEEDFUL_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bool exists) {
+  *static_cast<uint2*>(__cvta_shared_to_generic(destination)) =
+      exists ? __ldg(static_cast<const uint2*>(source)) : uint2{};
+}
+
 HEEDFUL_DEVICE void cp_async_commit() {}
 template <int kPending>
 HEEDFUL_DEVICE void cp_async_wait() {}
@@ -64,6 +69,12 @@ HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exis
 // Copies a chunk's first `bytes` and zeroes the rest. This takes several instructions more than cp_async.
 HEEDFUL_DEVICE void cp_async_bytes(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// Copies 8 bytes, or zeros unless they exist.
+HEEDFUL_DEVICE void cp_async_half_chunk(uint32_t destination, const void* source, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source), "r"(exists ? 8 : 0)
                : "memory");
 }
 

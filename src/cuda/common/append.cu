@@ -1,6 +1,6 @@
 // The append kernel writes new keys and values into a KV cache, with RoPE and quantisation if the call asks for them.
+#include "cuda/common/append_places.cuh"
 #include "cuda/common/operations.hpp"
-#include "cuda/common/token_kernel.cuh"
 
 namespace heedful::gpu {
 namespace {
@@ -11,27 +11,6 @@ struct Parameters {
   core::Fault* errors;
   core::AppendProblem problem;
 };
-
-HEEDFUL_DEVICE TokenMove by_slot(const core::AppendProblem& problem, core::CachePlace source, core::Fault& fault) {
-  const int32_t slot = problem.slots.at(source.outer, source.token);
-  if (slot == -1) return {};
-  fault = core::check_slot(problem, source, slot);
-  if (fault) return {};
-  const int32_t position = problem.rotary ? problem.rotary.positions_k.at(source.outer, source.token) : 0;
-  return {true, source.outer, source, {slot / problem.k.tokens, slot % problem.k.tokens}, position};
-}
-
-HEEDFUL_DEVICE TokenMove by_length(const core::AppendProblem& problem, core::CachePlace source, core::Fault& fault) {
-  const core::Batching& batching = problem.batching;
-  const NewToken own = NewToken::of(batching, source);
-  fault = own.sequence.fault;
-  if (!own.exists()) return {};
-  const int32_t position = core::new_key_rotary_position(problem.rotary, own.sequence, own.token);
-  tile::prefetch_tables(problem.rotary, position);
-  const core::CachePlace destination = own.destination(batching);
-  fault = core::check_page(batching, own.index, destination.outer);
-  return {true, own.index, source, destination, position};
-}
 
 // In a decode step a CTA has one token. The last threads prefetch its heads while the first warp looks up its slot.
 HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t dim, const Parameters& parameters) {
@@ -56,15 +35,7 @@ __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_c
   prefetch_first_token(problem.v_new, problem.shape.dim_v, parameters);
   if (!problem.slots && has_bad_offsets(problem.batching, parameters.errors)) return;
 
-  const auto locate = [&](core::CachePlace source) {
-    core::Fault fault;
-    TokenMove move = problem.slots ? by_slot(problem, source, fault) : by_length(problem, source, fault);
-    if (move.exists && !fault && problem.rotary)
-      fault = core::check_position(problem.rotary, move.sequence, move.position);
-    record_fault(parameters.errors, fault);
-    if (fault) move.exists = false;
-    return move;
-  };
+  const auto locate = [&](core::CachePlace source) { return place_new_token(problem, source, parameters.errors); };
   // Half of a token's threads take K, and half V.
   move_tokens(parameters.sharing, locate, [&](const TokenMove& token, core::Slice slice) {
     const int32_t half = slice.count / 2;

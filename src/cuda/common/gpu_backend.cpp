@@ -1,5 +1,7 @@
 #include "cuda/common/gpu_backend.hpp"
 
+#include <optional>
+
 #include "core/error.hpp"
 #include "core/records.hpp"
 #include "cuda/common/combine.hpp"
@@ -7,6 +9,7 @@
 #include "cuda/common/slot_clashes.hpp"
 #include "cuda/common/support.hpp"
 #include "cuda/packed/launch.hpp"
+#include "plan/listed_keys.hpp"
 #include "plan/planner.hpp"
 
 namespace heedful::gpu {
@@ -18,7 +21,13 @@ struct Plan {
   plan::PlanMemory lists;
   size_t bytes;
 
+  // Layers may differ in their sparse options, so the layout does not depend on those.
   static Plan at(const void* memory, const core::Problem& problem, int32_t sms) {
+    if (problem.sparsity != nullptr) {
+      core::Problem dense = problem;
+      dense.sparsity = nullptr;
+      return at(memory, dense, sms);
+    }
     plan::Allocator allocator(memory);
     return {allocator.take<std::byte>(slot_clashes_bytes(problem)), plan::take_plan(allocator, problem, sms),
             allocator.bytes()};
@@ -75,6 +84,10 @@ Call call_of(const core::Problem& problem, const plan::ListRoute& list, const pl
   return call;
 }
 
+bool append(const core::AppendProblem& problem, const core::Execution& execution) {
+  return core::is_records(problem.v.dtype) ? append_records(problem, execution) : gpu::append_kv(problem, execution);
+}
+
 Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Machine& machine) {
   const bool follows_chains = list.dispatch == plan::Dispatch::kChains;
   return {.ctas = static_cast<uint32_t>((follows_chains ? list.group_clusters : list.clusters) * list.cluster),
@@ -88,7 +101,12 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
 struct GpuBackend::Routed {
   plan::Machine machine;
   Offers offers;
-  plan::Route route{};  // empty for FP16 accumulation (cuda/packed), which has no tasks
+  plan::Route route{};                      // empty for FP16 accumulation (cuda/packed), which has no tasks
+  std::optional<core::Problem> stand_in{};  // for a call with key lists
+
+  const core::Problem& scheduled(const core::Problem& problem) const { return stand_in ? *stand_in : problem; }
+  // A caller's plan has no room for a stand-in's tasks.
+  plan::Route planned_route() const { return stand_in ? plan::Route{} : route; }
 };
 
 std::string GpuBackend::detail(int32_t device) const {
@@ -99,14 +117,13 @@ std::string GpuBackend::detail(int32_t device) const {
 }
 
 GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t device) const {
-  if (problem.sparsity != nullptr || core::is_records(problem.v.dtype) || problem.shape.dim == 0)
-    core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for sparse options or records");
   check_support(problem);
   const Device& gpu = devices().list[device];
   Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
   if (sums_in_fp16(problem)) return routed;
   offer_kernels(problem, {gpu, routed.machine}, routed.offers);
-  routed.route = plan::choose_route(problem, routed.machine, routed.offers.shapes());
+  if (plan::has_lists(problem)) routed.stand_in = plan::scheduled_for_lists(problem);
+  routed.route = plan::choose_route(routed.scheduled(problem), routed.machine, routed.offers.shapes());
   return routed;
 }
 
@@ -118,8 +135,9 @@ core::KernelChoice GpuBackend::choose(const core::Problem& problem, int32_t devi
     const packed::Route chosen = packed::route(problem);
     return {chosen.kernel, chosen.workspace_bytes, plan_bytes, plan::plan_shape(routed.route)};
   }
-  return {kernel_names(routed.offers, routed.route), Workspace::at(nullptr, problem, sms, scratch_bytes(problem)).bytes,
-          plan_bytes, plan::plan_shape(routed.route)};
+  return {kernel_names(routed.offers, routed.route),
+          Workspace::at(nullptr, routed.scheduled(problem), sms, scratch_bytes(problem)).bytes, plan_bytes,
+          plan::plan_shape(routed.planned_route())};
 }
 
 void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* memory) const {
@@ -128,7 +146,7 @@ void GpuBackend::update_plan(const core::Problem& problem, const core::Execution
   const Routed routed = route(problem, execution.device);
   const Plan plan = Plan::at(memory, problem, routed.machine.sms);
   find_slot_clashes(problem, plan.clashes, execution);
-  make_plan(problem, plan::PlanRequest::of(problem, routed.machine, routed.route, plan.lists), execution);
+  make_plan(problem, plan::PlanRequest::of(problem, routed.machine, routed.planned_route(), plan.lists), execution);
 }
 
 void GpuBackend::attend(const core::Problem& given, const core::Execution& execution) const {
@@ -144,17 +162,19 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   }
   if (sums_in_fp16(problem)) return packed::pack_and_attend(problem, lists.sequences, execution);
 
-  const Workspace workspace = Workspace::at(execution.workspace, problem, machine.sms, scratch_bytes(problem));
+  const core::Problem& scheduled = routed.scheduled(problem);
+  const Workspace workspace = Workspace::at(execution.workspace, scheduled, machine.sms, scratch_bytes(problem));
+  if (routed.stand_in) lists = {};
   const bool has_queries = problem.q.outers != 0 && problem.q.tokens != 0;
   // A layer whose options lead to other tiles than its plan's needs tasks of its own.
   const bool has_tasks =
-      problem.scheduling.plan != nullptr && problem.scheduling.plan_shape == plan::plan_shape(routed.route);
-  if (has_queries && plan::needs_plan(problem) && !has_tasks) {
-    lists = plan::warps_can_plan(problem, routed.route, machine.sms) ? plan::PlanMemory{} : workspace.own_plan;
+      scheduled.scheduling.plan != nullptr && problem.scheduling.plan_shape == plan::plan_shape(routed.route);
+  if (has_queries && plan::needs_plan(scheduled) && !has_tasks) {
+    lists = plan::warps_can_plan(scheduled, routed.route, machine.sms) ? plan::PlanMemory{} : workspace.own_plan;
     if (lists.header != nullptr)
-      make_plan(problem, plan::PlanRequest::of(problem, machine, routed.route, lists), execution);
+      make_plan(scheduled, plan::PlanRequest::of(scheduled, machine, routed.route, lists), execution);
   }
-  const bool appended = problem.k_new && gpu::append_kv(core::append_of(problem), execution);
+  const bool appended = problem.k_new && append(core::append_of(problem), execution);
   if (!has_queries) return;
   Predecessor predecessor = appended ? Predecessor::kAppend : Predecessor::kUnknown;
   if (plan::reads_key_copy(problem)) {
@@ -166,14 +186,14 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   for (const int index : {plan::kPrompts, plan::kSteps}) {
     const plan::ListRoute& list = routed.route.at(index);
     if (!list) continue;
-    Call call = call_of(problem, list, lists.lists[index].tasks, workspace, execution);
+    Call call = call_of(scheduled, list, lists.lists[index].tasks, workspace, execution);
     call.predecessor = predecessor;
     if (lists.header != nullptr) call.planned_queue = &lists.header->queue;
     const Offer& offer = routed.offers[list];
-    offer.launch({offer, list, call, grid_of(routed.offers, list, machine), workspace.scratch, execution});
+    offer.launch({offer, list, call, problem, grid_of(routed.offers, list, machine), workspace.scratch, execution});
     predecessor = Predecessor::kPrompts;
   }
-  combine(problem, machine, routed.route, lists, workspace.partials, execution);
+  combine(scheduled, machine, routed.route, lists, workspace.partials, execution);
 }
 
 void GpuBackend::pack(std::span<const core::PackProblem> problems, const core::Execution& execution) const {
@@ -190,9 +210,9 @@ void GpuBackend::attend_packed(const core::Problem& problem, const core::PackedO
 }
 
 void GpuBackend::append_kv(const core::AppendProblem& problem, const core::Execution& execution) const {
+  if (core::is_records(problem.v.dtype)) check_layout("records", problem.v);
   const DeviceScope scope(execution.device);
-  if (core::is_records(problem.v.dtype)) core::fail(HEEDFUL_UNSUPPORTED, "backend: it has no kernel for records");
-  gpu::append_kv(problem, execution);
+  append(problem, execution);
 }
 
 void GpuBackend::apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution) const {

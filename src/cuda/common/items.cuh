@@ -68,13 +68,15 @@ struct QueueCursor {
   plan::Queue queue;
   uint64_t start_time;
 
-  // One thread calls each of `read`, `join` and `draw`.
+  // One thread calls each of `read`, `join` and `draw`. Items whose lengths the planner cannot know are always drawn.
+  template <bool kLengthsAreUnknown = false>
   HEEDFUL_DEVICE void read(const Call& call) {
     if (call.planned_queue == nullptr) {
       queue = call.queue;
     } else {
       queue = *call.planned_queue;
     }
+    if (kLengthsAreUnknown) queue.delivery = plan::Delivery::kDrawn;
     if (draws()) start_time = arch::nanoseconds();
   }
 

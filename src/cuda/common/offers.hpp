@@ -27,6 +27,7 @@ struct Launch {
   const Offer& offer;
   const plan::ListRoute& list;
   const Call& call;
+  const core::Problem& given;  // With key lists, that of `call` is only a stand-in (plan/listed_keys.hpp).
   Grid grid;
   std::byte* scratch;  // in the workspace: GpuBackend::scratch_bytes, and never less than a line
   const core::Execution& execution;

@@ -9,8 +9,9 @@ struct PlanRequest;
 
 namespace heedful::gpu {
 
-// Returns whether there was anything to launch.
+// These two return whether there was anything to launch.
 bool append_kv(const core::AppendProblem& problem, const core::Execution& execution);
+bool append_records(const core::AppendProblem& problem, const core::Execution& execution);
 void apply_rotary(const core::RotaryProblem& problem, const core::Execution& execution);
 void merge_states(const core::MergeProblem& problem, const core::Execution& execution);
 

@@ -5,22 +5,11 @@
 #include <string_view>
 
 #include "core/error.hpp"
+#include "core/sparsity.hpp"
 #include "cuda/layout.hpp"
 
 namespace heedful::gpu {
 namespace {
-
-void check_layout(const char* name, const core::HeadTensor& tensor) {
-  for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
-    if (stride < 0)
-      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
-  }
-  if (!has_aligned_rows(tensor)) {
-    core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
-               ", ", tensor.token_stride, ", ", tensor.head_stride, ") in ", core::name_of(tensor.dtype),
-               "; on a GPU each head's row must start at a multiple of ", kAlignment, " bytes");
-  }
-}
 
 void check_width(const char* name, int32_t width, int32_t max_width) {
   if (width <= max_width && width % kVecChannels == 0) return;
@@ -47,6 +36,18 @@ void check_type(const char* name, const core::HeadTensor& tensor) {
              ": got float32, which only the CPU takes; a GPU needs float16, bfloat16 or FP8");
 }
 
+void check_layout(const char* name, const core::HeadTensor& tensor) {
+  for (const int64_t stride : {tensor.outer_stride, tensor.token_stride, tensor.head_stride}) {
+    if (stride < 0)
+      core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
+  }
+  if (!has_aligned_rows(tensor)) {
+    core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
+               ", ", tensor.token_stride, ", ", tensor.head_stride, ") in ", core::name_of(tensor.dtype),
+               "; on a GPU each head's row must start at a multiple of ", kAlignment, " bytes");
+  }
+}
+
 void check_support(const core::Problem& problem) {
   const bool mla = static_cast<bool>(problem.q_latent);
   check_type(mla ? "q_latent" : "q", problem.q);
@@ -56,8 +57,13 @@ void check_support(const core::Problem& problem) {
     check_layout("q_latent", problem.q_latent);
   }
   check_layout(mla ? "q_rope" : "q", problem.q);
+  // `k` repeats a latent cache that has no rope tensor beside it, so that comes first.
+  if (mla) check_layout("kv_latent", problem.v);
   check_layout(mla ? "k_rope" : "k", problem.k);
-  check_layout(mla ? "kv_latent" : "v", problem.v);
+  if (!mla) check_layout("v", problem.v);
+  if (problem.sparsity == nullptr) return;
+  check_layout("extra_cache.kv_latent", problem.sparsity->extra.v);
+  check_layout("extra_cache.k_rope", problem.sparsity->extra.k);
 }
 
 int32_t usable_sms(const core::Scheduling& scheduling, const Device& device) {

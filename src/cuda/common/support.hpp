@@ -8,6 +8,7 @@
 namespace heedful::gpu {
 
 // These two refuse by name.
+void check_layout(const char* name, const core::HeadTensor& tensor);
 void check_type(const char* name, const core::HeadTensor& tensor);
 void check_support(const core::Problem& problem);
 

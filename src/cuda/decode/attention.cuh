@@ -14,6 +14,7 @@ template <Config kConfig>
 class Attention {
  public:
   static constexpr int kMTiles = kConfig.m_tiles;
+  static constexpr int kKeys = kConfig.subtile_keys();
 
   tile::Fragment<kConfig.warp_channels()> acc[kMTiles];
   core::SoftmaxState states[kMTiles][tile::kLaneRows];  // after `finish`
@@ -60,14 +61,30 @@ class Attention {
     }
   }
 
-  HEEDFUL_DEVICE void add_tile(const core::KeyTile& keys, int stage, bool is_inner) {
+  // finish(scores, rows, the subtile's keys, its first column) readies a subtile's scores for the softmax.
+  template <class Finish>
+  HEEDFUL_DEVICE void add_tile(const core::KeyTile& keys, int stage, Finish finish) {
     if (!has_rows()) return;
     const int32_t held = min(keys.keys.end - keys.first_key, kConfig.tile_keys());
 #pragma unroll 1
     for (int key = roles_.key_warp(warp_) * kKeys; key < held; key += roles_.key_warps() * kKeys) {
       tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, [&]<DType kCache>() {
-        add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)}, is_inner);
+        add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)}, finish);
       });
+    }
+  }
+
+  HEEDFUL_DEVICE void finish_scores(tile::Fragment<kKeys>& scores, const tile::WarpRows& rows,
+                                    const core::KeyTile& keys, bool is_inner) const {
+    if constexpr (kConfig.fp8_cache) scores.scale_rows(row_factors_);
+    if constexpr (kConfig.kind == Kind::kGeneral) {
+      tile::Alibi alibi;
+      alibi.load(problem_.scoring.alibi_slopes, item_, rows);
+      tile::apply_score_terms(scores, scale_, alibi, problem_.scoring, rows, item_, keys);
+      if (!is_inner) tile::hide_invisible(scores, rows, item_, keys);
+    } else {
+      tile::apply_factor(scores, scale_.factor);
+      if (!is_inner) tile::hide_outside_window(scores, rows, item_.first_window, keys);
     }
   }
 
@@ -77,12 +94,11 @@ class Attention {
   }
 
  private:
-  static constexpr int kKeys = kConfig.subtile_keys();
   using Scores = tile::Fragment<kKeys>[kMTiles];
   using HeldQueries = tile::OperandA<kConfig.holds_queries() ? kConfig.dim : 16>;
 
-  template <DType kCache>
-  HEEDFUL_DEVICE void add_subtile(const core::KeyTile& keys, int stage, tile::WarpOrigin origin, bool is_inner) {
+  template <DType kCache, class Finish>
+  HEEDFUL_DEVICE void add_subtile(const core::KeyTile& keys, int stage, tile::WarpOrigin origin, Finish finish) {
     Scores scores;
 #pragma unroll
     for (auto& of_m_tile : scores) of_m_tile.clear();
@@ -93,7 +109,7 @@ class Attention {
         const auto buffer_of = [&](int warp) { return shared_.score_slice(warp) + (m_tile * kMTileRows * kKeys); };
         tile::reduce_score_slices<kWarps>(scores[m_tile], warp_, buffer_of, [] { __syncthreads(); });
       }
-      finish_scores(scores[m_tile], rows_of(m_tile), keys, is_inner);
+      finish(scores[m_tile], rows_of(m_tile), keys, origin.key);
       if (softmax_[m_tile].update(scores[m_tile], scale_.softmax_scale)) {
         acc[m_tile].scale_rows(softmax_[m_tile].correction);
       }
@@ -117,20 +133,6 @@ class Attention {
     } else {
       tile::gemm_qk<kConfig.type, kCache, kChannels, kUnroll>(scores, shared_.queries(roles_.row_warp(warp_)),
                                                               shared_.keys(stage), origin);
-    }
-  }
-
-  HEEDFUL_DEVICE void finish_scores(tile::Fragment<kKeys>& scores, const tile::WarpRows& rows,
-                                    const core::KeyTile& keys, bool is_inner) const {
-    if constexpr (kConfig.fp8_cache) scores.scale_rows(row_factors_);
-    if constexpr (kConfig.kind == Kind::kGeneral) {
-      tile::Alibi alibi;
-      alibi.load(problem_.scoring.alibi_slopes, item_, rows);
-      tile::apply_score_terms(scores, scale_, alibi, problem_.scoring, rows, item_, keys);
-      if (!is_inner) tile::hide_invisible(scores, rows, item_, keys);
-    } else {
-      tile::apply_factor(scores, scale_.factor);
-      if (!is_inner) tile::hide_outside_window(scores, rows, item_.first_window, keys);
     }
   }
 

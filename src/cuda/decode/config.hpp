@@ -64,6 +64,16 @@ struct Config {
   }
 };
 
+// Whether a family of this compute capability has the instance.
+constexpr bool is_built(const Config& config, int target) {
+  const bool repeats_bfloat16 = target >= 80 && config.type == core::DType::kFloat16 && !config.fp8_cache;
+  // Turing's copies pass through registers, which leaves too few for these.
+  const bool outgrows_turing =
+      config.m_tiles > 1 || (config.dim == 256 && (config.general() || config.key_warps < kWarps));
+  if ((target < 80 && outgrows_turing) || (HEEDFUL_KERNEL_SAMPLE && repeats_bfloat16)) return false;
+  return config.type == core::DType::kFloat16 || !config.fp8_cache;
+}
+
 // The kernels that are built for a family's compute capability and a type. A call is offered those of the least dim
 // that can run it. Hopper has kernels of its own for MLA.
 template <int kTarget, core::DType kType>
@@ -84,16 +94,11 @@ constexpr auto configs() {
       {kType, true,  512, kMla},
   });
   // clang-format on
-  constexpr auto is_built = [](const Config& config) {
-    const bool repeats_bfloat16 = kTarget >= 80 && kType == core::DType::kFloat16 && !config.fp8_cache;
-    // Turing's copies pass through registers, which leaves too few for these.
-    const bool outgrows_turing =
-        config.m_tiles > 1 || (config.dim == 256 && (config.general() || config.key_warps < kWarps));
-    if ((kTarget < 80 && outgrows_turing) || (HEEDFUL_KERNEL_SAMPLE && repeats_bfloat16)) return false;
-    return (kTarget < 90 || !config.is_mla()) && (kType == core::DType::kFloat16 || !config.fp8_cache);
+  constexpr auto is_wanted = [](const Config& config) {
+    return is_built(config, kTarget) && (kTarget < 90 || !config.is_mla());
   };
-  std::array<Config, std::ranges::count_if(kAll, is_built)> built{};
-  std::ranges::copy_if(kAll, built.begin(), is_built);
+  std::array<Config, std::ranges::count_if(kAll, is_wanted)> built{};
+  std::ranges::copy_if(kAll, built.begin(), is_wanted);
   return built;
 }
 

@@ -14,8 +14,7 @@ Kind kind_for(const core::Problem& problem) {
 
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
-  const plan::Tiling& tiling = launch.list.tiling;
-  const int32_t rows = core::min(tiling.block_queries, tiling.packing.queries) * tiling.packing.heads;
+  const int32_t rows = item_rows(launch.list.tiling);
   gpu::Grid grid = launch.grid;
   grid.shared_bytes = instance.config.shared_bytes(rows, launch.offer.stages);
   gpu::launch(instance.kernel, grid, launch.execution,
@@ -29,12 +28,37 @@ float efficiency_of(const Config& config) {
   return (config.fp8_cache ? 0.4F : 0.7F) * work / (work + kSubtileKeys);
 }
 
-void offer_instance(const core::Problem& problem, const gpu::Target& target, const Instance& instance,
-                    size_t shared_budget, gpu::Offers& offers) {
+}  // namespace
+
+std::string name_of(const Config& config) {
+  return core::concat(
+      config.is_mla() ? "mla " : "decode ", core::name_of(config.type), " dim ", config.dim,
+      config.m_tiles > 1 ? core::concat(" rows ", config.max_rows()) : "",
+      config.channel_warps() == 1 && config.key_warps < kWarps ? core::concat(" subtile ", config.subtile_keys()) : "",
+      config.fp8_cache ? " fp8 cache" : "", config.kind == Kind::kGeneral ? " general" : "");
+}
+
+std::span<const Instance> narrowest(const core::Problem& problem, std::span<const Instance> instances, Kind wanted) {
+  const auto first = std::ranges::find_if(instances, [&](const Instance& instance) {
+    const Config& config = instance.config;
+    return config.fp8_cache == core::is_fp8(problem.v.dtype) &&
+           config.dim >= core::max(problem.shape.dim, problem.shape.dim_v) &&
+           (config.kind == wanted || (config.kind == Kind::kGeneral && wanted == Kind::kPlain));
+  });
+  if (first == instances.end()) gpu::refuse_in_sample_build();
+  const auto differs = [&found = first->config](const Instance& instance) {
+    const Config& config = instance.config;
+    return config.fp8_cache != found.fp8_cache || config.dim != found.dim || config.kind != found.kind;
+  };
+  return {first, std::find_if(first, instances.end(), differs)};
+}
+
+std::optional<Fit> fit(const core::Problem& problem, const gpu::Target& target, const Config& config,
+                       size_t shared_budget, size_t other_bytes) {
   constexpr int32_t kCtas = 2;
-  const Config& config = instance.config;
   const auto ctas_with = [&](int64_t rows, int32_t stages) {
-    const size_t bytes = config.shared_bytes(static_cast<int>(rows), stages) + target.device.reserved_bytes();
+    const size_t bytes =
+        config.shared_bytes(static_cast<int>(rows), stages) + other_bytes + target.device.reserved_bytes();
     return core::min(static_cast<int32_t>(shared_budget / bytes), kCtas);
   };
   int32_t rows = config.max_rows();
@@ -44,11 +68,11 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
   const int64_t used_rows = core::clamp<int64_t>(int64_t{problem.shape.gqa_ratio()} * queries, 1, rows);
   // While one CTA starts or ends an item another must keep the SM busy, so CTAs come before stages.
   const int32_t ctas = ctas_with(used_rows, 1);
-  if (ctas == 0) return;
+  if (ctas == 0) return std::nullopt;
   // Turing's copies are synchronous, so a second stage gains it nothing.
   int32_t stages = target.device.compute_capability < 80 ? 1 : kMaxStages;
   while (stages > 1 && ctas_with(used_rows, stages) < ctas) --stages;
-  offers.add({.dispatch = plan::Dispatch::kChains,
+  return Fit{{.dispatch = plan::Dispatch::kChains,
               .rows = rows,
               .row_step = core::max(config.max_rows() / config.subtiles(), config.warp_rows()),
               .tile_keys = config.tile_keys(),
@@ -60,33 +84,21 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
               .efficiency = target.machine.mma_sync_share * efficiency_of(config),
               .item_time = 3,
               .start_time = 0},
-             {.launch = launch, .instance = &instance, .name = instance.name, .stages = stages});
+             stages};
 }
 
-}  // namespace
-
-std::string name_of(const Config& config) {
-  return core::concat(
-      config.is_mla() ? "mla " : "decode ", core::name_of(config.type), " dim ", config.dim,
-      config.m_tiles > 1 ? core::concat(" rows ", config.max_rows()) : "",
-      config.channel_warps() == 1 && config.key_warps < kWarps ? core::concat(" subtile ", config.subtile_keys()) : "",
-      config.fp8_cache ? " fp8 cache" : "", config.kind == Kind::kGeneral ? " general" : "");
+int32_t item_rows(const plan::Tiling& tiling) {
+  return core::min(tiling.block_queries, tiling.packing.queries) * tiling.packing.heads;
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,
            size_t shared_budget, gpu::Offers& offers) {
-  const Kind wanted = kind_for(problem);
-  const Config* first = nullptr;
-  for (const Instance& instance : instances) {
-    const Config& config = instance.config;
-    const bool can_run = config.fp8_cache == core::is_fp8(problem.v.dtype) &&
-                         config.dim >= core::max(problem.shape.dim, problem.shape.dim_v) &&
-                         (config.kind == wanted || (config.kind == Kind::kGeneral && wanted == Kind::kPlain));
-    if (!can_run || (first != nullptr && (config.dim != first->dim || config.kind != first->kind))) continue;
-    first = &config;
-    offer_instance(problem, target, instance, shared_budget, offers);
+  for (const Instance& instance : narrowest(problem, instances, kind_for(problem))) {
+    if (const std::optional<Fit> found = fit(problem, target, instance.config, shared_budget, 0)) {
+      offers.add(found->shape,
+                 {.launch = launch, .instance = &instance, .name = instance.name, .stages = found->stages});
+    }
   }
-  if (first == nullptr) gpu::refuse_in_sample_build();
 }
 
 }  // namespace heedful::decode

@@ -1,6 +1,8 @@
 // The host's side of the decode kernel.
 #pragma once
 
+#include <optional>
+
 #include "cuda/common/offers.hpp"
 #include "cuda/decode/config.hpp"
 
@@ -9,6 +11,20 @@ namespace heedful::decode {
 // kTarget is a family's compute capability. Each family and type has a source file, so that they compile in parallel.
 template <int kTarget, core::DType kType>
 std::span<const Instance> instances();
+
+// Returns the neighbouring instances of the least dim that can run the call.
+std::span<const Instance> narrowest(const core::Problem& problem, std::span<const Instance> instances, Kind wanted);
+
+struct Fit {
+  plan::KernelShape shape;
+  int32_t stages;
+};
+
+// Chooses an instance's rows and stages, if shared memory holds any beside `other_bytes` for each CTA.
+std::optional<Fit> fit(const core::Problem& problem, const gpu::Target& target, const Config& config,
+                       size_t shared_budget, size_t other_bytes);
+
+int32_t item_rows(const plan::Tiling& tiling);
 
 // Adds those of `instances` that suit the call. A CTA and those beside it may have `shared_budget` bytes of an SM.
 void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,

@@ -3,7 +3,7 @@
 
 #include "cuda/common/queries.cuh"
 #include "cuda/common/warp_gather.cuh"
-#include "cuda/decode/shared.cuh"
+#include "cuda/decode/attention.cuh"
 #include "cuda/tile/row_exponent.cuh"
 
 namespace heedful::decode {
@@ -11,8 +11,14 @@ namespace heedful::decode {
 template <Config kConfig>
 class Loader {
  public:
-  HEEDFUL_DEVICE Loader(const gpu::Call& call, const Shared<kConfig>& shared, const core::WorkItem& item, int warp)
-      : call_(call), problem_(call.problem), shared_(shared), item_(item), warp_(warp) {}
+  HEEDFUL_DEVICE Loader(const Parameters& parameters, const Shared<kConfig>& shared, const core::WorkItem& item,
+                        int warp)
+      : call_(parameters.call), problem_(call_.problem), shared_(shared), item_(item), warp_(warp) {}
+
+  HEEDFUL_DEVICE void prefetch_start() const {
+    tile::prefetch_pages(problem_.batching, item_, tile_at(item_, 0),
+                         static_cast<int>(threadIdx.x) * kConfig.tile_keys() * 2 / kThreads);
+  }
 
   // Whether this thread has met a bad page.
   HEEDFUL_DEVICE bool is_poisoned() const { return poisoned_; }
@@ -75,13 +81,24 @@ class Loader {
                          kConfig.tile_keys() + (static_cast<int>(threadIdx.x) * kConfig.tile_keys() * 2 / kThreads));
   }
 
+  // A thread calls this once its own copies have arrived. These tiles are used as they come.
+  HEEDFUL_DEVICE void finish_tile(int /*stage*/) const {}
+
+  HEEDFUL_DEVICE void add_tile(Attention<kConfig>& attention, int index, int stage) const {
+    const core::KeyTile keys = tile_at(item_, index);
+    const bool is_inner = item_.inner.contains(index);
+    attention.add_tile(keys, stage, [&](auto& scores, const tile::WarpRows& rows, const core::KeyTile& subtile, int) {
+      attention.finish_scores(scores, rows, subtile, is_inner);
+    });
+  }
+
+ protected:
   // Only a general kernel has sink tokens.
   static HEEDFUL_DEVICE core::KeyTile tile_at(const core::WorkItem& item, int index) {
     return kConfig.general() ? item.tiles.at(index, kConfig.tile_keys())
                              : item.tiles.window.at(index, kConfig.tile_keys());
   }
 
- private:
   HEEDFUL_DEVICE void* query_at(uint32_t row, int byte) const {
     return shared_.queries(row / kConfig.warp_rows()).at(row % kConfig.warp_rows(), byte);
   }

@@ -32,6 +32,11 @@ class Shared {
 
   // These undo the scaling of BF16 queries into FP16's range.
   HEEDFUL_DEVICE float* row_factors() const { return reinterpret_cast<float*>(bytes_); }
+  // The sparse kernel keeps a byte for each key of a stage.
+  HEEDFUL_DEVICE uint8_t* key_notes(int stage) const {
+    static_assert(kMaxStages * kConfig.tile_keys() <= 512);
+    return bytes_ + 512 + (stage * kConfig.tile_keys());
+  }
   // A warp's scores over its channels.
   HEEDFUL_DEVICE float* score_slice(int warp) const {
     return reinterpret_cast<float*>(bytes_ + 1024) + (warp * kConfig.warp_rows() * kConfig.subtile_keys());

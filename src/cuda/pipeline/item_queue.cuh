@@ -9,6 +9,11 @@ namespace heedful::inline pipeline {
 inline constexpr int kItemStages = 3;
 using ItemQueueState = PipelineState<kItemStages>;
 
+// A kernel may give the queue a function that the publishing warp calls on each item. This is the default.
+struct KeepItem {
+  HEEDFUL_DEVICE void operator()(core::WorkItem&) const {}
+};
+
 // kCluster CTAs work on each item.
 template <int kCluster = 1>
 struct ItemQueue {
@@ -24,10 +29,10 @@ struct ItemQueue {
   }
 
   // All of the CTA's threads call this, after `init`. The barriers can then be used.
-  template <int kTileKeys>
-  HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid) {
+  template <int kTileKeys, class Amend = KeepItem>
+  HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     gpu::wait_for_inputs(call);
-    if (arch::warp() == 0) make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid);
+    if (arch::warp() == 0) make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
     __syncthreads();
     if (threadIdx.x == 0) barriers[0].full.arrive();
     __syncwarp();
@@ -35,10 +40,10 @@ struct ItemQueue {
 
   // Whole warps call `publish`, `open` and `close`, because after a wait in one lane alone, ptxas stops using uniform
   // registers.
-  template <int kTileKeys>
-  HEEDFUL_DEVICE void publish(State state, const gpu::Call& call, int32_t key_grid) {
+  template <int kTileKeys, class Amend = KeepItem>
+  HEEDFUL_DEVICE void publish(State state, const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     barriers[state.index()].empty.wait(state.phase() ^ 1U);
-    make_item<kTileKeys>(cursor, items[state.index()], call, key_grid);
+    make_item<kTileKeys>(cursor, items[state.index()], call, key_grid, amend);
     if (arch::lane() == 0) barriers[state.index()].full.arrive();
     __syncwarp();
   }
@@ -57,12 +62,14 @@ struct ItemQueue {
   }
 
  private:
-  template <int kTileKeys>
-  HEEDFUL_DEVICE void make_item(Cursor from, core::WorkItem& item, const gpu::Call& call, int32_t key_grid) {
+  template <int kTileKeys, class Amend>
+  HEEDFUL_DEVICE void make_item(Cursor from, core::WorkItem& item, const gpu::Call& call, int32_t key_grid,
+                                Amend amend) {
     from.template make_next<kTileKeys>(item, call, key_grid, arch::lane() == 0);
     __syncwarp();
     if (arch::lane() == 0) cursor = from;
     __syncwarp();
+    amend(item);
   }
 };
 

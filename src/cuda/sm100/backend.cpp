@@ -6,6 +6,7 @@
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/devices.hpp"
 #include "cuda/sm100/config.hpp"
+#include "cuda/sparse/launch.hpp"
 
 namespace heedful::sm100 {
 namespace {
@@ -29,7 +30,7 @@ Loading loading_for(const core::Problem& problem) {
 }
 
 [[noreturn]] void refuse(const char* operation) {
-  core::fail(HEEDFUL_UNSUPPORTED, "backend: got sm100, which has a kernel for mla_decode alone; use sm80 for ",
+  core::fail(HEEDFUL_UNSUPPORTED, "backend: got sm100, which has a kernel for dense mla_decode alone; use sm80 for ",
              operation);
 }
 
@@ -67,6 +68,7 @@ class BlackwellBackend final : public gpu::GpuBackend {
  private:
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
     if (!problem.q_latent) refuse("attention");
+    if (sparse::is_needed(problem)) refuse("key lists, records, or a cache with no rope part");
     if (target.machine.sms < kCtas) {
       core::fail(HEEDFUL_UNSUPPORTED, "sm_margin: got ", problem.scheduling.sm_margin,
                  ", which leaves one SM; sm100 needs two");

@@ -5,6 +5,7 @@
 #include "cuda/common/support.hpp"
 #include "cuda/decode/launch.hpp"
 #include "cuda/sm80/launch.hpp"
+#include "cuda/sparse/launch.hpp"
 
 namespace heedful::sm80 {
 namespace {
@@ -20,7 +21,9 @@ class MmaBackend : public gpu::GpuBackend {
 
  private:
   bool has_pdl() const final { return false; }
-  bool sums_in_fp16(const core::Problem& problem) const final { return problem.scoring.sums_in_fp16; }
+  bool sums_in_fp16(const core::Problem& problem) const final {
+    return problem.scoring.sums_in_fp16 && problem.sparsity == nullptr;
+  }
 
   std::string capabilities() const final {
     return kOnlyCapability != 0 ? core::concat(kOnlyCapability / 10, ".", kOnlyCapability % 10) : usual_capabilities();
@@ -38,6 +41,7 @@ class AmpereBackend final : public MmaBackend {
 
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
     const size_t budget = gpu::shared_budget(target.device);
+    if (sparse::is_needed(problem)) return sparse::offer<80>(problem, target, budget, offers);
     decode::offer<80>(problem, target, budget, offers);
     if (problem.q_latent) return;
     const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16;
@@ -53,11 +57,16 @@ class TuringBackend final : public MmaBackend {
 
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
     if (problem.q.dtype == core::DType::kBFloat16) {
+      if (problem.scoring.sums_in_fp16) {
+        core::fail(HEEDFUL_UNSUPPORTED, "accumulate: got fp16 for bfloat16 on Turing, whose kernel for that takes no ",
+                   "key ranges, block mask or key lists; use float16");
+      }
       core::fail(HEEDFUL_INVALID_TYPE, problem.q_latent ? "q_latent" : "q",
                  ": got bfloat16, for which Turing has no arithmetic; use float16",
-                 problem.q_latent ? "" : R"(, or accumulate="fp16")");
+                 problem.q_latent || problem.sparsity != nullptr ? "" : R"(, or accumulate="fp16")");
     }
     const size_t budget = gpu::shared_budget(target.device);
+    if (sparse::is_needed(problem)) return sparse::offer<75>(problem, target, budget, offers);
     decode::offer<75>(problem, target, budget, offers);
     if (!problem.q_latent) offer_prefill(problem, target, turing_instances(), budget, offers);
   }

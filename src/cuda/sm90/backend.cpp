@@ -5,6 +5,8 @@
 #include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
 #include "cuda/sm90/slim_mla/launch.hpp"
+#include "cuda/sparse/launch.hpp"
+#include "plan/listed_keys.hpp"
 
 namespace heedful::sm90 {
 namespace {
@@ -21,6 +23,13 @@ class HopperBackend final : public gpu::GpuBackend {
   std::string capabilities() const override { return "9.0"; }
 
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
+    if (sparse::is_needed(problem)) {
+      sparse::offer<kComputeCapability>(problem, target, target.device.shared_bytes, offers);
+      if (!problem.q_latent && !plan::has_lists(problem)) prefill::offer(problem, target, offers);
+      if (problem.q_latent && plan::has_lists(problem) && !core::is_fp8(problem.v.dtype))
+        mla::offer(problem, target, offers);
+      return;
+    }
     if (problem.q_latent) {
       mla::offer(problem, target, offers);
       return slim_mla::offer(problem, target, offers);

@@ -15,6 +15,11 @@ HEEDFUL_DEVICE uint32_t elements_before(int column) {
 
 HEEDFUL_DEVICE uint32_t elements_between(int begin, int end) { return elements_before(end) & ~elements_before(begin); }
 
+// Returns the bits of this lane's eight elements among 32 columns, given a bit for each column.
+HEEDFUL_DEVICE uint32_t elements_among(uint32_t columns) {
+  return (((columns >> lane_column()) & 0x03030303U) * 0x01041040U) >> 24U;  // The product gathers the pairs in a byte.
+}
+
 template <int kColumns>
 HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, int row, uint32_t kept) {
   static_assert(Fragment<kColumns>::kPerRow <= 32);

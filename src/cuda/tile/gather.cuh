@@ -40,10 +40,11 @@ class GatheredRows {
   // Takes each row's place from place_of(row), with no page table.
   template <class PlaceOf>
   HEEDFUL_DEVICE explicit GatheredRows(PlaceOf place_of) {
-    static_assert(kRows % arch::kWarpThreads == 0);
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round)
-      places_[round] = place_of((round * arch::kWarpThreads) + arch::lane());
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = (round * arch::kWarpThreads) + arch::lane();
+      places_[round] = kRows % arch::kWarpThreads == 0 || row < kRows ? place_of(row) : core::CachePlace{kNowhere, 0};
+    }
   }
 
   // Looks up a tile's keys from `first_row` on: in the cache, or `in_copy`, in the rotated copy (plan/key_copy.hpp).
@@ -113,6 +114,12 @@ class GatheredRows {
         }
       }
     }
+  }
+
+  // A whole warp calls this, and each lane may ask for another row.
+  HEEDFUL_DEVICE core::CachePlace place_of(int row) const {
+    static_assert(kRounds == 1);
+    return {__shfl_sync(arch::kAllLanes, places_[0].outer, row), __shfl_sync(arch::kAllLanes, places_[0].token, row)};
   }
 
   HEEDFUL_DEVICE void prefetch(const core::HeadTensor& tensor, int32_t head, ByteRange bytes) const {

@@ -16,12 +16,14 @@ void ignore_cache_policy(Decoder& decoder) {
 }
 
 Action copy_chunks(Decoder& decoder) {
-  decoder.ignore({"cg", "ca", "L2::128B", "L2::256B"});
+  const bool is_cached = decoder.take("ca");
+  decoder.ignore({"cg", "L2::128B", "L2::256B"});
   decoder.need({"global"});
   const Reach reach = take_shared_space(decoder);
   const Address to = decoder.address();
   const Address from = decoder.address();
-  if (decoder.constant() != kChunkBytes) decoder.refuse();
+  const auto bytes = static_cast<uint32_t>(decoder.constant());
+  if (bytes != kChunkBytes && (!is_cached || 2 * bytes != kChunkBytes)) decoder.refuse();
   const bool has_policy = decoder.take("L2::cache_hint");
   const bool is_limited = decoder.operands_left() > (has_policy ? 1 : 0);
   const Operand limit = is_limited ? decoder.operand() : Operand{};  // the bytes to read, or whether to read none
@@ -30,17 +32,16 @@ Action copy_chunks(Decoder& decoder) {
     const Lanes<uint64_t> destinations = warp.read(to);
     const Lanes<uint64_t> sources = warp.read(from);
     Words sizes = is_limited ? warp.read<uint32_t>(limit) : Words{};
-    if (!is_limited || limit.is_predicate)
-      sizes = lanes_of([&](int lane) { return sizes[lane] != 0 ? 0 : kChunkBytes; });
+    if (!is_limited || limit.is_predicate) sizes = lanes_of([&](int lane) { return sizes[lane] != 0 ? 0 : bytes; });
     Work& work = warp.copies.issue();
     work.is_ordinary = true;
     each_lane(warp.active(), [&](int lane) {
-      if (sizes[lane] > kChunkBytes) fail("bad operand: ", sizes[lane], " bytes of a chunk of ", kChunkBytes);
-      const SharedPlace place = SharedPlace::of(warp, destinations[lane], reach, kChunkBytes);
-      std::byte* const chunk = work.hold(warp.cta.shared, place.offset, kChunkBytes, Access::kWrite);
-      std::memset(chunk, 0, kChunkBytes);
+      if (sizes[lane] > bytes) fail("bad operand: ", sizes[lane], " bytes of a chunk of ", bytes);
+      const SharedPlace place = SharedPlace::of(warp, destinations[lane], reach, bytes);
+      std::byte* const chunk = work.hold(warp.cta.shared, place.offset, bytes, Access::kWrite);
+      std::memset(chunk, 0, bytes);
       if (sizes[lane] == 0) return;
-      if (sources[lane] % kChunkBytes != 0) fail("misaligned: address ", Hex{sources[lane]}, " needs ", kChunkBytes);
+      if (sources[lane] % bytes != 0) fail("misaligned: address ", Hex{sources[lane]}, " needs ", bytes);
       std::memcpy(chunk, warp.cluster().grid.global.at(sources[lane], sizes[lane]), sizes[lane]);
     });
   };

@@ -88,10 +88,13 @@ Action store(Decoder& decoder) {
 template <class Value>
 Action atomic_of(Decoder& decoder, Space space, std::string_view name, bool has_result) {
   using Update = Value (*)(Value old, Value first, Value second);
-  const Update update = name == "add"   ? Update([](Value old, Value a, Value) -> Value { return old + a; })
-                        : name == "max" ? Update([](Value old, Value a, Value) { return std::max(old, a); })
-                        : name == "cas" ? Update([](Value old, Value a, Value b) { return old == a ? b : old; })
-                                        : nullptr;
+  Update update = name == "add"   ? Update([](Value old, Value a, Value) -> Value { return old + a; })
+                  : name == "max" ? Update([](Value old, Value a, Value) { return std::max(old, a); })
+                  : name == "cas" ? Update([](Value old, Value a, Value b) { return old == a ? b : old; })
+                                  : nullptr;
+  if constexpr (std::is_integral_v<Value>) {
+    if (name == "or") update = [](Value old, Value a, Value) -> Value { return old | a; };
+  }
   if (update == nullptr) decoder.refuse();
   const Operand result = has_result ? decoder.operand() : Operand{};
   const Address address = decoder.address();

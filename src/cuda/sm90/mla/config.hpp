@@ -1,6 +1,7 @@
 // What the host and the MLA kernel agree on: its compile-time shape and its parameters.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string>
@@ -8,6 +9,7 @@
 #include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
+#include "cuda/sparse/call.hpp"
 
 namespace heedful::sm90::mla {
 
@@ -22,21 +24,28 @@ struct Config {
   // The number of buffers that each hold half of a tile's latent channels, for one PV warpgroup. If it is odd, a tile's
   // second half is "late": its buffer is freed one tile later than the first half's.
   int halves;
-  int fp8_stages;  // stages of unconverted FP8; each has half of a tile's keys
+  int fp8_stages;       // stages of unconverted FP8; each has half of a tile's keys
+  bool listed = false;  // An item is one query, with its key lists. The cache may hold records.
 
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
 
-// The kernels that are built for a type, by rising latent dim. Each has as many stages as
-// fit in shared memory.
+// The kernels that are built for a type, by rising latent dim. Each has as many stages as fit in shared memory.
 template <core::DType kType>
 constexpr auto configs() {
-  if constexpr (kType == core::DType::kBFloat16) {
-    return std::to_array<Config>({{kType, false, 256, 10, 0}, {kType, false, 512, 5, 0}});
-  } else {
-    return std::to_array<Config>(
-        {{kType, false, 256, 10, 0}, {kType, true, 256, 6, 8}, {kType, false, 512, 5, 0}, {kType, true, 512, 4, 3}});
-  }
+  constexpr auto kAll = std::to_array<Config>({{kType, false, 256, 10, 0},
+                                               {kType, true, 256, 6, 8},
+                                               {kType, false, 512, 5, 0},
+                                               {kType, true, 512, 4, 3},
+                                               {kType, false, 512, 5, 0, true}});
+  constexpr auto is_wanted = [](const Config& config) {
+    constexpr bool kIsBfloat16 = kType == core::DType::kBFloat16;
+    // A sample has lists in the type in which it has the sparse kernel, which is offered beside this one.
+    return HEEDFUL_KERNEL_SAMPLE ? config.listed == kIsBfloat16 : !(config.fp8_cache && kIsBfloat16);
+  };
+  std::array<Config, std::ranges::count_if(kAll, is_wanted)> built{};
+  std::ranges::copy_if(kAll, built.begin(), is_wanted);
+  return built;
 }
 
 std::string name_of(const Config& config);
@@ -51,6 +60,11 @@ struct Parameters {
   bool gathers;
   gpu::Call call;
 };
+
+struct ListedParameters : Parameters, sparse::Call {};
+
+template <bool kListed>
+using ParametersOf = std::conditional_t<kListed, ListedParameters, Parameters>;
 
 using Instance = gpu::Instance<Config>;
 

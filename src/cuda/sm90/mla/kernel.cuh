@@ -8,17 +8,17 @@
 // little else. That leaves shared memory for two and a half tiles, each of which is loaded once for both QK and PV.
 #pragma once
 
-#include "cuda/sm90/mla/producer.cuh"
+#include "cuda/sm90/mla/listed_producer.cuh"
 #include "cuda/sm90/mla/pv_warpgroup.cuh"
 #include "cuda/sm90/mla/qk_warpgroup.cuh"
 
 namespace heedful::sm90::mla {
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
+HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   // ptxas gives wgmma no register below the 24th, so an accumulator of 128 needs 160. All four counts sum to 512.
   constexpr int kPvRegisters = kConfig.latent == 512 ? 160 : 128;
-  constexpr int kQkRegisters = 168;
+  constexpr int kQkRegisters = kConfig.listed ? 152 : 168;
   constexpr int kProducerRegisters = 512 - kQkRegisters - (kPvGroups * kPvRegisters);
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   arch::prefetch_parameters<kThreads>(parameters);
@@ -29,8 +29,12 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.latent_map.map);
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
+  if constexpr (kConfig.listed) {
+    if (threadIdx.x < kItemStages) shared.lists.at->passes[threadIdx.x].forget_sequence();
+    __syncwarp();  // This warp makes the first item.
+  }
   if (parameters.cluster > 1) arch::arrive_at_cluster();
-  shared.items.template publish_first<kTileKeys>(parameters.call, parameters.key_grid);
+  shared.items.template publish_first<kTileKeys>(parameters.call, parameters.key_grid, shared.item_amender(parameters));
   if (parameters.cluster > 1) arch::wait_for_cluster();
 
   const int warpgroup = arch::warp() / kWarpgroupWarps;
@@ -38,7 +42,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
   if (warpgroup == 0) {
     arch::release_registers_down_to<kProducerRegisters>();
-    Producer<kConfig>(parameters, shared, warp()).run();
+    std::conditional_t<kConfig.listed, ListedProducer<kConfig>, Producer<kConfig>>(parameters, shared, warp()).run();
   } else if (warpgroup == 1) {
     arch::claim_registers_up_to<kQkRegisters>();
     QkWarpgroup<kConfig>(parameters, shared, warp()).run();
@@ -51,17 +55,21 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   if (parameters.cluster > 1) arch::cluster_sync();
 }
 
+template <core::DType kType, size_t kIndex>
+inline constexpr Config kConfigAt = configs<kType>()[kIndex];
+
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
-  run_cta<configs<kType>()[kIndex]>(parameters);
+__global__ void __launch_bounds__(kThreads, 1)
+    kernel(const __grid_constant__ ParametersOf<kConfigAt<kType, kIndex>.listed> parameters) {
+  run_cta<kConfigAt<kType, kIndex>>(parameters);
 }
 
 template <core::DType kType>
 std::span<const Instance> instances() {
-  static const auto list = gpu::list_instances<Instance, kType == core::DType::kFloat16, configs<kType>().size()>(
-      []<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs<kType>()[kIndex];
+  static const auto list =
+      gpu::list_instances<Instance, true, configs<kType>().size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr Config kConfig = kConfigAt<kType, kIndex>;
         static_assert(sizeof(Shared<kConfig>) <= kMaxSharedBytes);
         return Instance{kConfig,
                         name_of(kConfig),

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/sm90/mla/config.hpp"
+#include "plan/listed_keys.hpp"
 
 namespace heedful::sm90::mla {
 namespace {
@@ -15,7 +16,8 @@ void check_queries(const char* name, const core::HeadTensor& queries) {
 }
 
 std::span<const Instance> instances_for(const core::Problem& problem) {
-  return problem.v.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
+  const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16 && !core::is_fp8(problem.v.dtype);
+  return is_bfloat16 ? bfloat16_instances() : float16_instances();
 }
 
 const Instance& instance_for(const core::Problem& problem) {
@@ -23,6 +25,7 @@ const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_rope", problem.q);
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
+    if (config.listed != plan::has_lists(problem)) continue;
     if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
   }
   gpu::refuse_in_sample_build();
@@ -40,32 +43,41 @@ void launch(const gpu::Launch& launch) {
   const core::GqaPacking& packing = launch.call.packing();
   // TMA takes longer to fill a row with zeros than to load it.
   const BoxShape row_box{packing.heads, core::clamp(problem.batching.max_len_q, 1, packing.queries)};
-  gpu::launch(
-      launch.instance<Config>().kernel, launch.grid, launch.execution,
-      Parameters{
-          .q_latent_map = make_tensor_map(problem.q_latent, shape.heads, shape.dim_v, row_box, launch.scratch),
-          .q_rope_map = make_tensor_map(problem.q, shape.heads, shape.dim, row_box, launch.scratch),
-          .latent_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, 1, shape.dim_v, box, launch.scratch),
-          .rope_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, 1, shape.dim, box, launch.scratch),
-          .cluster = static_cast<int32_t>(launch.grid.cluster),
-          .key_grid = key_grid(problem.batching, box, !gathers),
-          .gathers = gathers,
-          .call = launch.call});
+  const RaggedTensorMap q_latent_map =
+      make_tensor_map(problem.q_latent, shape.heads, shape.dim_v, row_box, launch.scratch);
+  Parameters parameters{
+      .q_latent_map = q_latent_map,
+      .q_rope_map =
+          shape.dim == 0 ? q_latent_map : make_tensor_map(problem.q, shape.heads, shape.dim, row_box, launch.scratch),
+      .latent_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.v, 1, shape.dim_v, box, launch.scratch),
+      .rope_map = gathers ? RaggedTensorMap{} : make_tensor_map(problem.k, 1, shape.dim, box, launch.scratch),
+      .cluster = static_cast<int32_t>(launch.grid.cluster),
+      .key_grid = key_grid(problem.batching, box, !gathers),
+      .gathers = gathers,
+      .call = launch.call};
+  const Instance& instance = launch.instance<Config>();
+  if (!instance.config.listed) return gpu::launch(instance.kernel, launch.grid, launch.execution, parameters);
+  parameters.call = sparse::call_with_rotary(launch);
+  gpu::launch(instance.kernel, launch.grid, launch.execution,
+              ListedParameters{parameters, sparse::Call::of(launch.given)});
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat("mla ", core::name_of(config.type), " latent ", config.latent,
+  return core::concat(config.listed ? "sparse mla " : "mla ", core::name_of(config.type), " latent ", config.latent,
                       config.fp8_cache ? " fp8 cache" : "");
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
-  const bool gathers = config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
+  const int32_t heads = config.listed ? plan::largest_divisor(problem.shape.heads, kRows) : 0;
+  const bool gathers = config.listed || config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
   offers.add({.dispatch = plan::Dispatch::kChains,
-              .rows = kRows,
+              .rows = config.listed ? heads : kRows,
+              .row_step = config.listed ? kRows : 0,
+              .heads = heads,
               .tile_keys = kTileKeys,
               .dim = config.latent + kRopeChannels,
               .dim_v = config.latent,

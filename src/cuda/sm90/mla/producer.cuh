@@ -30,10 +30,11 @@ class Producer {
     });
   }
 
- private:
+ protected:
   using Buffers = Shared<kConfig>;
   using Boxes = TileBoxes<kTileKeys, arch::Reuse::kNever>;
   static constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+  using Rows = tile::GatheredRows<kWarpKeys>;
   static constexpr int kFp8Keys = Fp8Stage<kConfig.latent>::kKeys;
   static constexpr int kElementBytes = kConfig.fp8_cache ? 1 : 2;
 
@@ -90,7 +91,9 @@ class Producer {
       const RaggedTensorMap& map = has_ropes() ? parameters_.q_rope_map : parameters_.q_latent_map;
       const int panel_channels = core::is_fp8(problem_.q.dtype) ? arch::kPanelRowBytes : arch::kPanelRowBytes / 2;
       const int panels = has_ropes() ? 1 : Buffers::kHalfChannels / panel_channels;
-      const int32_t first_channel = has_ropes() ? 0 : warp_ * Buffers::kHalfChannels;
+      // Where there are no ropes, their map is the latents', and TMA gives zeros for channels past those.
+      const bool loads_zeros = kConfig.listed && problem_.shape.dim == 0;
+      const int32_t first_channel = has_ropes() && !loads_zeros ? 0 : warp_ * Buffers::kHalfChannels;
       const uint32_t destination = has_ropes() ? ropes().address() : half(warp_).address();
       const RaggedCoordinates corner =
           map.coordinates({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
@@ -127,17 +130,10 @@ class Producer {
   }
 
   HEEDFUL_DEVICE void gather(core::WorkItem& item, const core::KeyTile& keys) {
-    using Rows = tile::GatheredRows<kWarpKeys>;
     const int first_row = warp_ * kWarpKeys;
     tile::prefetch_pages(problem_.batching, item, keys, first_row + (2 * kTileKeys));
     const Rows rows(problem_.batching, item, keys, first_row, false);
     gpu::poison(call_, item, rows.fault);
-    const auto bytes_of = [&](int index) {
-      return tile::ByteRange{index * Buffers::kHalfChannels * kElementBytes, problem_.shape.dim_v * kElementBytes};
-    };
-    const auto copy_half = [&]<class Tile>(int index, Tile& tile, int row) {
-      rows.template copy<Tile>(problem_.v, 0, bytes_of(index), tile.address(row, 0), arch::Reuse::kNever);
-    };
     const auto copy_ropes = [&]<class Tile>(Tile& tile, int row) {
       const Rows own = plan::reads_key_copy(problem_) ? Rows(problem_.batching, item, keys, first_row, true) : rows;
       own.template copy<Tile>(problem_.k, 0, {0, problem_.shape.dim * kElementBytes}, tile.address(row, 0),
@@ -147,20 +143,37 @@ class Producer {
       const auto fp8_state = own_fp8_stage();
       auto& stage = shared_.fp8.at[fp8_state.stage()];
       wait_until_converted(Buffers::kFp8Stages);
-      copy_half(0, stage.halves[0], first_row % kFp8Keys);
-      copy_half(1, stage.halves[1], first_row % kFp8Keys);
+      copy_half(rows, problem_.v, 0, stage.halves[0], first_row % kFp8Keys, arch::Reuse::kNever);
+      copy_half(rows, problem_.v, 1, stage.halves[1], first_row % kFp8Keys, arch::Reuse::kNever);
       copy_ropes(stage.ropes, first_row % kFp8Keys);
       shared_.fp8_barriers[fp8_state.barrier.index()].full.arrive_after_cp_async();
       fp8_ = fp8_.moved(kTileKeys / kFp8Keys);
     } else {
       shared_.wait_for_stage(tile_.stage);
-      copy_half(0, half(0), first_row);
-      full(0).arrive_after_cp_async();
-      copy_ropes(ropes(), first_row);
-      if (is_late(1)) wait_for_late_half([&] { rows.prefetch(problem_.v, 0, bytes_of(1)); });
-      copy_half(1, half(1), first_row);
-      full(1).arrive_after_cp_async();
+      gather_16_bit(rows, problem_.v, [&] { copy_ropes(ropes(), first_row); }, arch::Reuse::kNever);
     }
+  }
+
+  // The stage must be free.
+  template <class CopyRopes>
+  HEEDFUL_DEVICE void gather_16_bit(const Rows& rows, const core::HeadTensor& latents, CopyRopes copy_ropes,
+                                    arch::Reuse reuse) const {
+    copy_half(rows, latents, 0, half(0), warp_ * kWarpKeys, reuse);
+    full(0).arrive_after_cp_async();
+    copy_ropes();
+    if (is_late(1)) wait_for_late_half([&] { rows.prefetch(latents, 0, bytes_of(1)); });
+    copy_half(rows, latents, 1, half(1), warp_ * kWarpKeys, reuse);
+    full(1).arrive_after_cp_async();
+  }
+
+  HEEDFUL_DEVICE tile::ByteRange bytes_of(int half) const {
+    return {half * Buffers::kHalfChannels * kElementBytes, problem_.shape.dim_v * kElementBytes};
+  }
+
+  template <class Tile>
+  HEEDFUL_DEVICE void copy_half(const Rows& rows, const core::HeadTensor& latents, int half, Tile& tile, int first_row,
+                                arch::Reuse reuse) const {
+    rows.template copy<Tile>(latents, 0, bytes_of(half), tile.address(first_row, 0), reuse);
   }
 
   const Parameters& parameters_;

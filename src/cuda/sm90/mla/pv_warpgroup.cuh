@@ -23,7 +23,9 @@ class PvWarpgroup {
     for (ItemQueueState item_state;; shared_.items.close(item_state)) {
       const core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
-      if (schedules()) shared_.items.template publish<kTileKeys>(item_state.advanced(1), call_, parameters_.key_grid);
+      if (schedules())
+        shared_.items.template publish<kTileKeys>(item_state.advanced(1), call_, parameters_.key_grid,
+                                                  shared_.item_amender(parameters_));
       accumulate(*item, shared_.notes[item_state.index()]);
     }
   }

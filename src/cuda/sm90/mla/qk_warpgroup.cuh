@@ -159,6 +159,7 @@ class QkWarpgroup {
       issue_qk(scores, queries, deferred);
       // These are read now, since shared memory answers slowly while the tensor cores use it.
       const bool is_edge = !item.inner.contains(index);
+      const uint2 seen = seen_keys();
       const int first_row = rows().first_row;
       auto next = tile_.stage;
       next.advance();
@@ -167,7 +168,9 @@ class QkWarpgroup {
         const float* const own = notes.row_factors + first_row;
         scores.scale_rows({own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]});
       }
-      if (is_edge) {
+      if constexpr (kConfig.listed) {
+        hide_unseen(scores, seen, notes.scale.factor);
+      } else if (is_edge) {
         tile::apply_factor(scores, notes.scale.factor);
         tile::hide_outside_window(scores, rows(), item.first_window, item.tiles.window.at(index, kTileKeys));
       }
@@ -186,6 +189,20 @@ class QkWarpgroup {
     }
     tile_.advance();
     softmax.finish(states, softmax_scale);
+  }
+
+  // Under lists, this has a bit for each of the tile's keys that the query sees.
+  HEEDFUL_DEVICE uint2 seen_keys() const {
+    if constexpr (kConfig.listed) return *reinterpret_cast<const uint2*>(shared_.lists.at->seen[tile_.stage.index()]);
+    return {};
+  }
+
+  static HEEDFUL_DEVICE void hide_unseen(tile::Fragment<kTileKeys>& scores, uint2 seen, float factor) {
+    if ((seen.x & seen.y) == ~0U && factor == 1.0F) return;
+    tile::apply_factor(scores, factor);
+    const uint32_t kept = tile::elements_among(seen.x) | (tile::elements_among(seen.y) << 8U);
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) tile::keep_elements(scores, row, kept);
   }
 
   HEEDFUL_DEVICE void issue_qk(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {

@@ -4,6 +4,7 @@
 
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/mla/config.hpp"
+#include "cuda/sparse/listed_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 
@@ -16,8 +17,7 @@ using core::DType;
 inline constexpr int kPvGroups = 2;  // PV warpgroups
 inline constexpr int kWarps = (2 + kPvGroups) * kWarpgroupWarps;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
-inline constexpr int kTmaWarps = 3;           // warps that issue TMA: one for each half, and one for the ropes
-inline constexpr int kMaxHeldChannels = 384;  // channels of Q in the QK warpgroup's registers
+inline constexpr int kTmaWarps = 3;  // warps that issue TMA: one for each half, and one for the ropes
 // An item's segments count back from its last tile, so that the number of tiles left tells where a segment ends.
 inline constexpr int kSegmentTiles = tile::kSegmentKeys / kTileKeys;
 
@@ -68,12 +68,21 @@ struct ItemNotes {
   core::SoftmaxState states[kRows];  // the result of the latest finished segment
 };
 
+// What key lists add to a CTA's shared memory.
+template <int kStages>
+struct ListNotes {
+  alignas(16) uint8_t scales[kTileKeys * sparse::kScaleBytes];  // of the records that are being converted
+  alignas(8) uint16_t seen[kStages][kWarpgroupWarps];           // a bit for each key of a tile that the query sees
+  sparse::ListedPass<1> passes[kItemStages];
+};
+
 // An item's Q comes through the pipeline too, as a tile before the first tile of keys. Only the QK warpgroup reads it,
 // and so it arrives on `empty` in the PV warpgroups' place.
 template <Config kConfig>
 struct Shared {
   static constexpr int kHalfChannels = kConfig.latent / kPvGroups;
-  static constexpr int kHeldChannels = core::min(kConfig.latent, kMaxHeldChannels);
+  // These channels of Q are in the QK warpgroup's registers. With lists, the producer needs some of those.
+  static constexpr int kHeldChannels = core::min(kConfig.latent, kConfig.listed ? 320 : 384);
   static constexpr int kTailChannels = kConfig.latent - kHeldChannels;
   static constexpr int kFp8Stages = core::max(kConfig.fp8_stages, 1);
   using Half = arch::SwizzledTile<kTileKeys, 2 * kHalfChannels>;
@@ -97,10 +106,24 @@ struct Shared {
 
   ItemQueue<> items;
   ItemNotes notes[kItemStages];
+  [[no_unique_address]] arch::Tiles<ListNotes<kConfig.stages()>, kConfig.listed ? 1 : 0> lists;
+
+  HEEDFUL_DEVICE auto& pass_of(const core::WorkItem& item) { return lists.at->passes[&item - items.items]; }
+
+  // Returns what the item queue must do to each item.
+  HEEDFUL_DEVICE auto item_amender(const Parameters& parameters) {
+    if constexpr (kConfig.listed) {
+      return [&](core::WorkItem& item) { list_keys(static_cast<const ListedParameters&>(parameters), item); };
+    } else {
+      return KeepItem{};
+    }
+  }
 
   // `full` counts the warps of the PV warpgroup that converts FP8, or every thread that gathers, or the TMA warps.
   static HEEDFUL_DEVICE int full_arrivals(const Parameters& parameters, int half) {
     if (kConfig.fp8_cache) return kWarpgroupWarps;
+    // An arrival that follows cp.async publishes no ordinary store, so each warp arrives once more, for its `seen`.
+    if (kConfig.listed) return kWarpgroupThreads + kWarpgroupWarps;
     return parameters.gathers ? kWarpgroupThreads : 1 + half;
   }
 
@@ -123,6 +146,18 @@ struct Shared {
     }
     items.init(kWarps);
     arch::publish_barriers();
+  }
+
+ private:
+  HEEDFUL_DEVICE void list_keys(const ListedParameters& parameters, core::WorkItem& item) {
+    if (item.sequence == plan::kNone) return;
+    pass_of(item).template resolve<arch::kWarpThreads>(parameters, parameters.call.errors, item.sequence);
+    __syncwarp();
+    if (arch::lane() == 0) {
+      pass_of(item).template begin<kTileKeys>(parameters, parameters.call.errors, item);
+      if (item.tiles.count() == 0) core::give_hidden_tile(item);
+    }
+    __syncwarp();
   }
 };
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "core/sparsity.hpp"
 #include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
@@ -37,6 +38,8 @@ struct Config {
   int query_buffers;
   // A general kernel has code for the score terms, sink tokens, chunks and every output type.
   bool general;
+  // A sparse kernel is a plain one that visits only the tiles that key ranges and a block mask show.
+  bool sparse = false;
 
   HEEDFUL_RULE constexpr core::DType score_type() const { return inputs >= Inputs::kE4M3 ? core::DType::kE4M3 : type; }
   HEEDFUL_RULE constexpr core::DType value_type() const {
@@ -58,7 +61,7 @@ constexpr auto configs() {
   using enum Inputs;
   // clang-format off
   constexpr auto kAll = std::to_array<Config>({
-      //                 dims   consumers keys  K  V  Q  general
+      //                 dims   consumers keys  K  V  Q  general sparse
       {kType, k16Bit,     48,  48, 3,     128,  4, 4, 3, false},
       {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false},
       {kType, k16Bit,     64,  64, 3,      80,  4, 4, 3, false},
@@ -75,6 +78,9 @@ constexpr auto configs() {
       {kType, k16Bit,    256, 256, 2,      32,  3, 3, 2, false},
       {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
       {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
+      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 3, false, true},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, true},
+      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, false, true},
       {kType, kFp8Cache,  64,  64, 2,     128,  2, 3, 2, false},
       {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false},
       {kType, kFp8Cache, 128, 128, 2,      64,  2, 3, 2, true},
@@ -106,6 +112,10 @@ struct Parameters {
   bool output_in_chunks;    // of Config::type, where TMA can reach them
   bool rotary_vectorized;
   gpu::Call call;
+};
+
+struct SparseParameters : Parameters {
+  core::Sparsity sparsity;
 };
 
 using Instance = gpu::Instance<Config>;

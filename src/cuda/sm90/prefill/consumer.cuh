@@ -137,7 +137,7 @@ class Consumer {
   }
 
   // `back` is 1 for the item that has closed.
-  HEEDFUL_DEVICE Item& item(uint32_t back = 0) const {
+  HEEDFUL_DEVICE ItemOf<kConfig>& item(uint32_t back = 0) const {
     return shared_.items[(item_number_ - back) % kConfig.item_stages()];
   }
   HEEDFUL_DEVICE auto& queries(uint32_t back = 0) const {
@@ -252,7 +252,14 @@ class Consumer {
       if (!inner_.contains(index)) tile::hide_invisible(scores_, own_rows(), work, keys);
     } else if (!inner_.contains(tile_)) {
       tile::apply_factor(scores_, item().scale.factor);
-      tile::hide_outside_window(scores_, own_rows(), work.first_window, work.tiles.window.at(tile_, kConfig.tile_keys));
+      const core::KeyTile keys = work.tiles.window.at(tile_, kConfig.tile_keys);
+      if constexpr (kConfig.sparse) {
+        const gpu::VisitedTiles visited = visited_tiles(parameters_, item());
+        tile::hide_outside_window(scores_, own_rows(), work.first_window, visited.place(keys));
+        visited.hide(scores_, own_rows(), work, keys);
+      } else {
+        tile::hide_outside_window(scores_, own_rows(), work.first_window, keys);
+      }
     }
   }
 

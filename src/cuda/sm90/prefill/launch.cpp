@@ -6,6 +6,7 @@
 #include "core/score_options.hpp"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/sm90/prefill/value_copy.hpp"
+#include "cuda/sparse/launch.hpp"
 
 namespace heedful::sm90::prefill {
 namespace {
@@ -54,18 +55,22 @@ void launch(const gpu::Launch& launch) {
   const auto map_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
     return is_used ? make_tensor_map(tensor, heads, dim, box, launch.scratch) : RaggedTensorMap{};
   };
-  gpu::launch(
-      instance.kernel, launch.grid, launch.execution,
-      Parameters{.q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box),
-                 .k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
-                 .v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
-                 .out_map = map_if(config.stages_output() && in_chunks, problem.out, shape.heads, shape.dim_v, row_box),
-                 .cluster = launch.list.cluster,
-                 .key_grid = key_grid(problem.batching, key_box, !gathers),
-                 .gathers = gathers,
-                 .output_in_chunks = in_chunks,
-                 .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
-                 .call = call});
+  const Parameters parameters{
+      .q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box),
+      .k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
+      .v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
+      .out_map = map_if(config.stages_output() && in_chunks, problem.out, shape.heads, shape.dim_v, row_box),
+      .cluster = launch.list.cluster,
+      .key_grid = key_grid(problem.batching, key_box, !gathers),
+      .gathers = gathers,
+      .output_in_chunks = in_chunks,
+      .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
+      .call = call};
+  if (config.sparse) {
+    gpu::launch(instance.kernel, launch.grid, launch.execution, SparseParameters{parameters, *problem.sparsity});
+  } else {
+    gpu::launch(instance.kernel, launch.grid, launch.execution, parameters);
+  }
 }
 
 // The share of the tensor cores' peak that an instance reaches on long sequences, as measured on an H100.
@@ -94,18 +99,34 @@ float issue_time(const core::Problem& problem, const Config& config, int32_t clu
          static_cast<float>(core::ceil_div(config.tile_keys / box_keys, cluster));
 }
 
+const core::BlockMask* block_mask_of(const core::Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->block_mask ? &problem.sparsity->block_mask : nullptr;
+}
+
+// A block mask fixes where tiles start. TMA cannot follow it where a box would cross a page or be clipped at both ends.
+bool squares_suit_tma(const core::Problem& problem) {
+  const core::Batching& batching = problem.batching;
+  return block_mask_of(problem) == nullptr ||
+         (!problem.rules.is_local() && !(batching.page_table && batching.leftpad_k));
+}
+
 void offer_instance(const core::Problem& problem, const gpu::Target& target, const Instance& instance,
                     gpu::Offers& offers) {
   const Config& config = instance.config;
+  const int32_t heads = sparse::heads_for_mask(problem, kMTileRows);
+  if (const core::BlockMask* const mask = block_mask_of(problem)) {
+    if (core::max(config.tile_keys, config.consumers * kMTileRows / heads) > mask->block_size) return;
+  }
   const bool may_multicast =
-      !config.converts_values() && !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
+      !config.sparse && !config.converts_values() && !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
   for (int32_t cluster = 1; cluster <= (may_multicast ? 2 : 1); ++cluster) {
     const int32_t box = box_keys(problem.batching, config, cluster);
-    const bool gathers = !loads_by_tma(problem, box);
+    const bool gathers = !loads_by_tma(problem, box) || !squares_suit_tma(problem);
     if (gathers && cluster > 1) return;
     offers.add({.dispatch = plan::Dispatch::kQueue,
                 .rows = kMTileRows,
                 .m_tiles = cluster * config.consumers,
+                .heads = heads,
                 .tile_keys = config.tile_keys,
                 .dim = config.dim,
                 .dim_v = config.dim_v,
@@ -125,8 +146,8 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat("prefill ", core::name_of(config.score_type()), " dim ", config.dim,
-                      config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
+  return core::concat(config.sparse ? "sparse prefill " : "prefill ", core::name_of(config.score_type()), " dim ",
+                      config.dim, config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
                       config.consumers * kMTileRows, "x", config.tile_keys, config.converts_keys() ? " fp8 cache" : "",
                       config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
 }
@@ -148,6 +169,7 @@ void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers&
   const Config* first = nullptr;
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
+    if (config.sparse != (problem.sparsity != nullptr)) continue;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     if (first == nullptr) first = &config;
     if (config.general == first->general && config.inputs == first->inputs &&

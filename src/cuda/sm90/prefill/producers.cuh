@@ -45,16 +45,18 @@ class Producer {
     if (!kKeys) arch::pdl_launch_dependents();
     // Gathering and TMA have separate loops, since each needs all of the producer's registers.
     if (parameters_.gathers) {
-      return each_tile<kStages>([&](core::WorkItem& work, int iteration, int iterations, PipelineState<kStages> stage) {
-        gather_rows(tiles[stage.index()], stage_barriers[stage.index()], stage.phase(), work,
-                    keys_of(work, iteration, iterations));
-      });
+      return each_tile<kStages>(
+          [&](ItemOf<kConfig>& item, int iteration, int iterations, PipelineState<kStages> stage) {
+            gather_rows(tiles[stage.index()], stage_barriers[stage.index()], stage.phase(), item.work,
+                        keys_of(item, iteration, iterations));
+          });
     }
     TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
-    each_tile<kStages>([&](core::WorkItem& work, int iteration, int iterations, PipelineState<kStages> stage) {
+    each_tile<kStages>([&](ItemOf<kConfig>& item, int iteration, int iterations, PipelineState<kStages> stage) {
+      core::WorkItem& work = item.work;
       if (boxes.advance(iteration)) {
         report(work, boxes.look_up(problem_.batching, work, reads_copy(), iteration, iterations,
-                                   [&](int own) { return keys_of(work, own, iterations); }));
+                                   [&](int own) { return keys_of(item, own, iterations); }));
       }
       StageBarriers& barriers = stage_barriers[stage.index()];
       const int32_t first_channel = kKeys || kConfig.dim < 256 ? 0 : arch::uniform(work.first_channel);
@@ -63,9 +65,12 @@ class Producer {
     });
   }
 
-  static HEEDFUL_DEVICE core::KeyTile keys_of(const core::WorkItem& item, int iteration, int iterations) {
+  HEEDFUL_DEVICE core::KeyTile keys_of(const ItemOf<kConfig>& item, int iteration, int iterations) const {
+    const core::KeyTiles& tiles = item.work.tiles;
     const int index = tile_of_iteration<kConfig>(iteration, iterations);
-    return kConfig.general ? item.tiles.at(index, kConfig.tile_keys) : item.tiles.window.at(index, kConfig.tile_keys);
+    if constexpr (kConfig.sparse)
+      return visited_tiles(parameters_, item).place(tiles.window.at(index, kConfig.tile_keys));
+    return kConfig.general ? tiles.at(index, kConfig.tile_keys) : tiles.window.at(index, kConfig.tile_keys);
   }
 
   template <int kStages, class Load>
@@ -73,7 +78,7 @@ class Producer {
     ItemReader<kConfig> reader;
     PipelineState<kStages> stage;
     bool has_begun = false;
-    for (Item* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
+    for (ItemOf<kConfig>* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const int iterations = arch::uniform(item->tiles);
       if (!kKeys && has_begun) prefetch_queries(item->work);
       has_begun = true;
@@ -81,8 +86,8 @@ class Producer {
       for (int iteration = 0; iteration < iterations; ++iteration, stage.advance()) {
         if (kKeys && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
           shared_.item_wanted[item - shared_.items].arrive();
-        if (kConfig.general && !kKeys) prefetch_score_tensors(item->work, keys_of(item->work, iteration, iterations));
-        load(item->work, iteration, iterations, stage);
+        if (kConfig.general && !kKeys) prefetch_score_tensors(item->work, keys_of(*item, iteration, iterations));
+        load(*item, iteration, iterations, stage);
       }
     }
   }

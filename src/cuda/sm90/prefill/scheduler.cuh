@@ -21,11 +21,11 @@ class Scheduler {
   HEEDFUL_DEVICE void run(AwaitBarriers await_barriers) {
     // With nothing to read, the first item is ready by the time the previous kernel ends.
     const core::Scales& scales = problem_.scales;
-    if (call_.tasks.table != nullptr || problem_.batching.cache_rows || scales.q.table || scales.k.table ||
-        scales.v.table || scales.out.table) {
+    if (kConfig.sparse || call_.tasks.table != nullptr || problem_.batching.cache_rows || scales.q.table ||
+        scales.k.table || scales.v.table || scales.out.table) {
       arch::pdl_wait();
     }
-    if (arch::lane() == 0) cursor_.read(call_);
+    if (arch::lane() == 0) cursor_.template read<kConfig.sparse>(call_);
     __syncwarp();
     int32_t round = 0;
     int32_t segment = 0;
@@ -34,7 +34,12 @@ class Scheduler {
       const int32_t index = cursor_.draws() ? drawn : cursor_.queue.dealt(cluster(), round + arch::lane());
       const bool describes = arch::lane() < (cursor_.deals_ahead() ? kAtOnce : 1) && index < cursor_.items();
       const uint32_t stage = state_.advanced(arch::lane() % kAtOnce).index();
-      if (describes) describe(shared_.items[stage], index, segment);
+      if constexpr (kConfig.sparse) {
+        if (__any_sync(arch::kAllLanes, describes)) describe_visited(arch::uniform(index), segment);
+      } else if (describes) {
+        make_item(shared_.items[stage], index);
+        describe(shared_.items[stage], segment);
+      }
       const int count = __popc(__ballot_sync(arch::kAllLanes, describes));
       if (is_first) await_barriers();
       if (count == 0) break;
@@ -61,12 +66,28 @@ class Scheduler {
   static constexpr int kAtOnce = core::clamp(Shared<kConfig>::kSpareStages, 1, 4);
 
   HEEDFUL_DEVICE int32_t cluster() const { return static_cast<int32_t>(blockIdx.x >> (parameters_.cluster - 1)); }
-  HEEDFUL_DEVICE Item& item() const { return shared_.items[state_.index()]; }
+  HEEDFUL_DEVICE ItemOf<kConfig>& item() const { return shared_.items[state_.index()]; }
 
-  HEEDFUL_DEVICE void describe(Item& own, int32_t index, int32_t segment) const {
-    core::WorkItem& work = own.work;
-    call_.tasks.make_queued_item(work, problem_, cursor_.queue.order.place(index), parameters_.key_grid,
+  HEEDFUL_DEVICE void make_item(Item& own, int32_t index) const {
+    call_.tasks.make_queued_item(own.work, problem_, cursor_.queue.order.place(index), parameters_.key_grid,
                                  kConfig.tile_keys);
+  }
+
+  // The whole warp reads one item's ranges and squares.
+  HEEDFUL_DEVICE void describe_visited(int32_t index, int32_t segment) const {
+    if (arch::lane() == 0) {
+      make_item(item(), index);
+      item().squares = gpu::ItemSquares::of(item().work, sparsity_of(parameters_).block_mask);
+    }
+    __syncwarp();
+    visited_tiles(parameters_, item())
+        .template narrow<kConfig.tile_keys>(item().work, call_, call_.tasks.tiling.block_queries);
+    if (arch::lane() == 0) describe(item(), segment);
+    __syncwarp();
+  }
+
+  HEEDFUL_DEVICE void describe(Item& own, int32_t segment) const {
+    core::WorkItem& work = own.work;
     own.segment = plan::keep_segment(work, segment, kConfig.tile_keys);
     own.tiles = work.tiles.count();
     own.scale = tile::ScoreScale::of(problem_, work);

@@ -1,7 +1,7 @@
 // The prefill kernel's shared memory and barriers.
 #pragma once
 
-#include "cuda/common/items.cuh"
+#include "cuda/common/visited_tiles.cuh"
 #include "cuda/pipeline/stages.cuh"
 #include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
@@ -24,6 +24,24 @@ struct alignas(16) Item {
   plan::Segment segment;  // the same rows' other segments are the adjacent items of this CTA
   core::WorkItem work;
 };
+
+struct SparseItem : Item {
+  gpu::ItemSquares squares;
+};
+
+template <Config kConfig>
+using ItemOf = std::conditional_t<kConfig.sparse, SparseItem, Item>;
+template <bool kSparse>
+using ParametersOf = std::conditional_t<kSparse, SparseParameters, Parameters>;
+
+// Only a sparse kernel may call these two.
+HEEDFUL_DEVICE const core::Sparsity& sparsity_of(const Parameters& parameters) {
+  return static_cast<const SparseParameters&>(parameters).sparsity;
+}
+
+HEEDFUL_DEVICE gpu::VisitedTiles visited_tiles(const Parameters& parameters, const SparseItem& item) {
+  return {sparsity_of(parameters), item.squares};
+}
 
 // The scheduler takes the next item when the K producer has this many tiles left: enough to hide the scheduler's work
 // and Q's DRAM latency. Taking it no earlier is what lets the longest-first order end all CTAs together.
@@ -71,7 +89,7 @@ struct Shared {
   Barrier rows_finished[kConfig.output_lag()][kConfig.consumers];
   core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
-  Item items[kItemStages];
+  ItemOf<kConfig> items[kItemStages];
   gpu::QueueCursor cursor;  // private to the scheduler, which has no registers for it
   int32_t next_index[kItemStages];
   Barrier item_wanted[kItemStages];     // K producer -> scheduler
@@ -107,9 +125,9 @@ template <Config kConfig>
 class ItemReader {
  public:
   // Returns null after the last item.
-  HEEDFUL_DEVICE Item* next(Shared<kConfig>& shared) {
+  HEEDFUL_DEVICE ItemOf<kConfig>* next(Shared<kConfig>& shared) {
     shared.item_ready[state_.index()].wait(state_.phase());
-    Item& item = shared.items[state_.index()];
+    ItemOf<kConfig>& item = shared.items[state_.index()];
     state_.advance();
     return arch::uniform(item.tiles) == 0 ? nullptr : &item;
   }

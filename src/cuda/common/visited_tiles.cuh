@@ -1,0 +1,198 @@
+// Restricts an item to the tiles that its key ranges and its block mask show, and masks those that they show in part.
+//
+// Under a block mask an item's tiles count along its *listed keys*: the squares of its row, laid end to end. Splits,
+// segments and inner tiles then work as for dense keys, and `place` turns a tile back into real keys. All of an item's
+// rows must lie in one row of squares.
+#pragma once
+
+#include <bit>
+
+#include "core/sparsity.hpp"
+#include "cuda/common/items.cuh"
+#include "cuda/tile/edge_mask.cuh"
+
+namespace heedful::gpu {
+
+// An item's row of squares, in as few bytes as Hopper's prefill kernel has left. It is empty without a block mask.
+struct ItemSquares {
+  const int32_t* indices;
+  const int32_t* patterns;
+  int32_t count;
+
+  static HEEDFUL_DEVICE ItemSquares of(const core::WorkItem& item, const core::BlockMask& mask) {
+    if (!mask) return {};
+    const core::BlockRow row = mask.row(item.sequence, item.first_head, item.first_query);
+    return {row.indices.data, row.patterns.data, row.count};
+  }
+};
+
+class VisitedTiles {
+ public:
+  HEEDFUL_DEVICE VisitedTiles(const core::Sparsity& sparsity, const ItemSquares& squares)
+      : ranges_(sparsity.ranges),
+        mask_(sparsity.block_mask),
+        row_{{squares.indices, mask_.indices.entry_stride},
+             {squares.patterns, mask_.pattern_indices.entry_stride},
+             squares.count},
+        log_block_(mask_.block_size == 64 ? 6 : 7) {}
+
+  // A whole warp calls this, on an item in shared memory that may have up to `queries`.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void narrow(core::WorkItem& item, const Call& call, int32_t queries) const {
+    if (mask_) poison(call, item, check_row(item.sequence));
+    queries = min(queries, item.len_q - item.first_query);
+    const auto [any, all] = ranges_of(item, queries);
+    core::KeyTiles tiles{};
+    core::TileRange inner{};
+    if (item.poisoned == 0) {
+      tiles = {visit<kTileKeys>(item.tiles.sinks, any), visit<kTileKeys>(item.tiles.window, any)};
+      const core::KeyRange common =
+          core::block_keys(call.problem.rules, item.first_query, queries, item.len_q, item.len_k).common;
+      const core::KeyRange seen_by_all = listed(overlap(overlap(common, all), tiles.window.keys));
+      const core::KeyRange plain = without_patterns(overlap(seen_by_all, span_of<kTileKeys>(tiles.window)));
+      if (plain.size() != 0) inner = tiles.window.within(plain, tiles.sinks.tiles, kTileKeys);
+    }
+    __syncwarp();
+    if (arch::lane() == 0) {
+      item.tiles = tiles;
+      item.inner = inner;
+      if (tiles.count() == 0) core::give_hidden_tile(item);
+    }
+    __syncwarp();
+  }
+
+  // Returns the real keys of a tile, or of a part of one, that lies within a square.
+  HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const {
+    if (!row_.indices) return tile;
+    const int32_t entry = tile.first_key >> log_block_;
+    if (tile.keys.size() == 0 || entry >= row_.count) return {};
+    return {tile.first_key + ((row_.indices[entry] - entry) << log_block_), tile.keys};
+  }
+
+  // Hides what the ranges and the square's pattern forbid. `tile` is not yet placed.
+  template <int kColumns>
+  HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
+                           const core::KeyTile& tile) const {
+    const core::KeyTile keys = place(tile);
+    if (keys.keys.size() == 0) return;
+    const int32_t pattern = row_.pattern(tile.first_key >> log_block_);
+    if (!ranges_ && pattern == core::BlockRow::kFull) return;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const int32_t query = rows.of_lane(item, row).query;
+      const core::KeyRange range = ranges_.at(core::query_token(item.rows, query), item.len_k);
+      uint32_t kept = tile::elements_between(tile::tile_column<kColumns>(range.begin, keys),
+                                             tile::tile_column<kColumns>(range.end, keys));
+      if (pattern != core::BlockRow::kFull) kept &= pattern_elements<kColumns>(pattern, query, keys);
+      tile::keep_elements(scores, row, kept);
+    }
+  }
+
+ private:
+  struct Ranges {
+    core::KeyRange any;  // No query sees a key outside.
+    core::KeyRange all;  // Every query sees these.
+  };
+
+  HEEDFUL_DEVICE Ranges ranges_of(const core::WorkItem& item, int32_t queries) const {
+    const int32_t len_k = item.len_k;
+    if (!ranges_) return {{0, len_k}, {0, len_k}};
+    Ranges own{{len_k, 0}, {0, len_k}};
+#pragma unroll 2
+    for (int32_t query = arch::lane(); query < queries; query += arch::kWarpThreads) {
+      const core::KeyRange range = ranges_.at(core::query_token(item.rows, item.first_query + query), len_k);
+      if (range.size() != 0) own.any = {min(own.any.begin, range.begin), max(own.any.end, range.end)};
+      own.all = {max(own.all.begin, range.begin), min(own.all.end, range.end)};
+    }
+    return {{-arch::warp_max(-own.any.begin), arch::warp_max(own.any.end)},
+            {arch::warp_max(own.all.begin), -arch::warp_max(-own.all.end)}};
+  }
+
+  HEEDFUL_DEVICE core::Fault check_row(int32_t sequence) const {
+    core::Fault fault = mask_.check_count(sequence, row_);
+#pragma unroll 1
+    for (int32_t entry = arch::lane(); entry < row_.count && !fault; entry += arch::kWarpThreads) {
+      fault = mask_.check_entry(sequence, row_, entry);
+    }
+    return fault;
+  }
+
+  // Returns where the listed ones of `keys` lie. The place of a key is the number of listed keys before it.
+  HEEDFUL_DEVICE core::KeyRange listed(core::KeyRange keys) const {
+    if (!row_.indices || keys.size() == 0) return keys;
+    core::KeyRange before;
+#pragma unroll 2
+    for (int32_t entry = arch::lane(); entry < row_.count; entry += arch::kWarpThreads) {
+      const int32_t first_key = row_.indices[entry] << log_block_;
+      before.begin += core::clamp(keys.begin - first_key, 0, 1 << log_block_);
+      before.end += core::clamp(keys.end - first_key, 0, 1 << log_block_);
+    }
+    return {arch::warp_sum(before.begin), arch::warp_sum(before.end)};
+  }
+
+  template <int kTileKeys>
+  static HEEDFUL_DEVICE core::KeyRange span_of(const core::TiledRange& range) {
+    const int64_t end = range.origin + (int64_t{range.tiles} * kTileKeys);
+    return {range.origin, static_cast<int32_t>(core::min<int64_t>(end, core::kMaxTokens))};
+  }
+
+  // A split takes the share of the visited tiles that it was given of all keys, wherever those tiles lie.
+  template <int kTileKeys>
+  HEEDFUL_DEVICE core::TiledRange visit(const core::TiledRange& range, core::KeyRange wanted) const {
+    static_assert(std::has_single_bit(uint32_t{kTileKeys}));
+    const core::KeyRange given = overlap(range.keys, span_of<kTileKeys>(range));
+    const core::KeyRange along = listed(overlap(range.keys, wanted));
+    if (given.size() == 0 || along.size() == 0) return {};
+    const int32_t origin = along.begin - ((along.begin - (row_.indices ? 0 : range.origin)) & (kTileKeys - 1));
+    const int32_t tiles = core::ceil_div(along.end - origin, kTileKeys);
+    if (given.size() == range.keys.size()) return {range.keys, origin, tiles};
+    // FP32 is exact enough for a share, and the two splits at a boundary round it alike.
+    const float tiles_per_key = static_cast<float>(tiles) / static_cast<float>(range.keys.size());
+    const auto tile_at = [&](int32_t key) {
+      const auto tile = static_cast<int32_t>(static_cast<float>(key - range.keys.begin) * tiles_per_key);
+      return key == range.keys.end ? tiles : min(tile, tiles - 1);
+    };
+    const int32_t first = tile_at(given.begin);
+    return {range.keys, origin + (first * kTileKeys), tile_at(given.end) - first};
+  }
+
+  // Returns the run of full squares around the middle of some listed keys. Most masks have patterns only at a row's
+  // ends.
+  HEEDFUL_DEVICE core::KeyRange without_patterns(core::KeyRange keys) const {
+    if (!row_.patterns || keys.size() == 0) return keys;
+    const int32_t first = keys.begin >> log_block_;
+    const int32_t last = (keys.end - 1) >> log_block_;
+    core::KeyRange run = keys;
+#pragma unroll 2
+    for (int32_t entry = first + arch::lane(); entry <= last; entry += arch::kWarpThreads) {
+      if (row_.patterns[entry] == core::BlockRow::kFull) continue;
+      if (2 * entry < first + last) {
+        run.begin = max(run.begin, (entry + 1) << log_block_);
+      } else {
+        run.end = min(run.end, entry << log_block_);
+      }
+    }
+    return overlap(keys, {arch::warp_max(run.begin), -arch::warp_max(-run.end)});
+  }
+
+  // Returns a bit for each of this lane's elements of a row, as in tile/edge_mask.cuh.
+  template <int kColumns>
+  HEEDFUL_DEVICE uint32_t pattern_elements(int32_t pattern, int32_t query, const core::KeyTile& keys) const {
+    constexpr int kWordKeys = core::BlockMask::kWordKeys;
+    const int shift = kColumns < kWordKeys ? keys.first_key % kWordKeys : 0;
+    uint32_t elements = 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kWordKeys) {
+      const uint32_t word = mask_.word(pattern, query, keys.first_key + column);
+      elements |= tile::elements_among(word >> shift) << (column / tile::kQuadLanes);
+    }
+    return elements;
+  }
+
+  const core::KeyRanges& ranges_;
+  const core::BlockMask& mask_;
+  const core::BlockRow row_;
+  const int32_t log_block_;
+};
+
+}  // namespace heedful::gpu

@@ -1,0 +1,31 @@
+// What a kernel with sparse options is given beside a gpu::Call.
+#pragma once
+
+#include "core/sparsity.hpp"
+#include "cuda/common/offers.hpp"
+#include "plan/divisor.hpp"
+
+namespace heedful::sparse {
+
+inline constexpr int kScaleBytes = 16;  // in shared memory, for each record of a stage
+
+struct Call {
+  plan::Divisor list_block;
+  core::Sparsity sparsity;
+  core::Problem given;  // With key lists, the gpu::Call has only the stand-in that was scheduled.
+
+  static Call of(const core::Problem& given) {
+    const core::Sparsity sparsity = given.sparsity != nullptr ? *given.sparsity : core::Sparsity{};
+    return {plan::Divisor(sparsity.lists.block_size), sparsity, given};
+  }
+};
+
+// The stand-in has no RoPE, but a kernel rotates the queries as it loads them.
+inline gpu::Call call_with_rotary(const gpu::Launch& launch) {
+  gpu::Call call = launch.call;
+  call.problem.rotary = launch.given.rotary;
+  call.queries_vectorized = gpu::has_vectorized_queries(launch.given);
+  return call;
+}
+
+}  // namespace heedful::sparse

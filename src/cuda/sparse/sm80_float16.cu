@@ -1,0 +1,7 @@
+#include "cuda/sparse/kernel.cuh"
+
+namespace heedful::sparse {
+
+template std::span<const Instance> instances<80, core::DType::kFloat16>();
+
+}  // namespace heedful::sparse

@@ -1,0 +1,68 @@
+"""Cases that aim at one of a GPU's sparse kernels, and at the ways in which it divides its work."""
+
+import pytest
+import torch
+
+from harness import (
+    FP32,
+    V3_2,
+    V4,
+    BlockMaskCase,
+    Case,
+    ExtraCacheCase,
+    ListsCase,
+    MlaCase,
+    RangesCase,
+    RotaryCase,
+)
+
+MANY_HEADS = MlaCase([(3, 700), (1, 40)], heads=64, k_form="paged", key_lists=ListsCase(330, holes=0.1, counts=True))
+EXTRA = ExtraCacheCase(ListsCase(70, counts=True))
+WGMMA_MLA = {
+    "plain": MANY_HEADS,
+    "no holes": MANY_HEADS.but(key_lists=ListsCase(384), causal=False, lengths=[(2, 500)]),
+    "two groups": MANY_HEADS.but(heads=96, q_form="varlen", sink_logits=FP32),
+    "blocks": MANY_HEADS.but(key_lists=ListsCase(70, 5, holes=0.1), window=(400, None)),
+    "no rope": MANY_HEADS.but(dim=0, extra_cache=EXTRA),
+    "negative scale": MANY_HEADS.but(scale=-0.04),
+    "append": MANY_HEADS.but(appended=[3, 1], new_form="varlen", rotary=RotaryCase()),
+    "nothing listed": MANY_HEADS.but(key_lists=ListsCase(330, holes=1.0)),
+    V3_2: MANY_HEADS.but(cache_format=V3_2, appended=[3, 1], new_form="varlen"),
+    V4: MANY_HEADS.but(cache_format=V4, dim=0, extra_cache=EXTRA),
+    "window": MANY_HEADS.but(key_lists=None, window=(300, 0), extra_cache=EXTRA),
+}
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("case", WGMMA_MLA.values(), ids=WGMMA_MLA)
+def test_listed_mla_with_many_heads(gpu_backend, case, splits):
+    gpu_backend.check_variant(case.but(splits=splits), sm90="latent 512")
+
+
+@pytest.mark.parametrize("alike", [False, True])
+@pytest.mark.parametrize("positions", ["", "q"])
+def test_rotary_where_neighbours_share_an_item(gpu_backend, alike, positions):
+    """Unless their lists are alike, each query then has a pass of its own, in a layout with half of the rows."""
+    lists = ListsCase(40, alike=alike)
+    case = MlaCase([(9, 900)], heads=16, key_lists=lists, rotary=RotaryCase(keys="none", positions=positions))
+    gpu_backend.check_variant(case, sm80="rows 32")
+
+
+@pytest.mark.parametrize("k_form", ["dense", "paged"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    "option",
+    [{"key_ranges": RangesCase(mean_length=200)}, {"block_mask": BlockMaskCase(128, axes="h")}],
+    ids=["ranges", "squares"],
+)
+def test_a_prompt_that_skips_tiles(gpu_backend, option, dim, k_form):
+    case = Case([(520, 600)], heads=2, dim=dim, causal=True, k_form=k_form, **option)
+    gpu_backend.check_variant(case, sm90="sparse prefill")
+
+
+@pytest.mark.parametrize("splits", [2, 5, 32])
+@pytest.mark.parametrize("len_q", [1, 300])
+@pytest.mark.parametrize("keys", [(0, 0), (700, 1030), (1499, 1499), (3, 1496)], ids=str)
+def test_splits_divide_a_range_wherever_it_lies(gpu_backend, keys, len_q, splits):
+    case = Case([(len_q, 1500)], heads=1, dim=64, leftpad=[5], k_form="paged", splits=splits, key_ranges=RangesCase())
+    gpu_backend.check(case, first_key=torch.tensor(keys[0]), last_key=torch.tensor(keys[1]))
