@@ -105,6 +105,7 @@ struct GpuBackend::Routed {
   std::optional<core::Problem> stand_in{};  // for a call with key lists
 
   const core::Problem& scheduled(const core::Problem& problem) const { return stand_in ? *stand_in : problem; }
+  void scheduled(const core::Problem&&) const = delete;
   // A caller's plan has no room for a stand-in's tasks.
   plan::Route planned_route() const { return stand_in ? plan::Route{} : route; }
 };

@@ -9,6 +9,7 @@
 
 #include "core/sparsity.hpp"
 #include "cuda/common/items.cuh"
+#include "cuda/sparse/call.hpp"
 #include "cuda/tile/edge_mask.cuh"
 
 namespace heedful::gpu {
@@ -26,8 +27,34 @@ struct ItemSquares {
   }
 };
 
+// A prefill kernel's item, with what its sparse instances need.
+template <class Item>
+struct WithSquares : Item {
+  ItemSquares squares;
+};
+
+template <class Item, bool kSparse>
+using ItemOf = std::conditional_t<kSparse, WithSquares<Item>, Item>;
+
 class VisitedTiles {
  public:
+  // Only a sparse instance may call these two, since they take its parameters for a sparse::WithSparsity.
+  template <class Parameters, class Item>
+  static HEEDFUL_DEVICE VisitedTiles of(const Parameters& parameters, const WithSquares<Item>& item) {
+    return {static_cast<const sparse::WithSparsity<Parameters>&>(parameters).sparsity, item.squares};
+  }
+
+  // A whole warp calls this, after one of its lanes has made the item.
+  template <int kTileKeys, class Parameters, class Item>
+  static HEEDFUL_DEVICE void narrow_item(const Parameters& parameters, WithSquares<Item>& item) {
+    const core::Sparsity& sparsity = static_cast<const sparse::WithSparsity<Parameters>&>(parameters).sparsity;
+    __syncwarp();
+    if (arch::lane() == 0) item.squares = ItemSquares::of(item.work, sparsity.block_mask);
+    __syncwarp();
+    VisitedTiles(sparsity, item.squares)
+        .narrow<kTileKeys>(item.work, parameters.call, parameters.call.tasks.tiling.block_queries);
+  }
+
   HEEDFUL_DEVICE VisitedTiles(const core::Sparsity& sparsity, const ItemSquares& squares)
       : ranges_(sparsity.ranges),
         mask_(sparsity.block_mask),
@@ -61,6 +88,20 @@ class VisitedTiles {
     __syncwarp();
   }
 
+  // A whole warp calls this, to learn where the listed ones of `keys` lie. A key's place is the number of listed keys
+  // before it.
+  HEEDFUL_DEVICE core::KeyRange listed(core::KeyRange keys) const {
+    if (!row_.indices || keys.size() == 0) return keys;
+    core::KeyRange before;
+#pragma unroll 2
+    for (int32_t entry = arch::lane(); entry < row_.count; entry += arch::kWarpThreads) {
+      const int32_t first_key = row_.indices[entry] << log_block_;
+      before.begin += core::clamp(keys.begin - first_key, 0, 1 << log_block_);
+      before.end += core::clamp(keys.end - first_key, 0, 1 << log_block_);
+    }
+    return {arch::warp_sum(before.begin), arch::warp_sum(before.end)};
+  }
+
   // Returns the real keys of a tile, or of a part of one, that lies within a square.
   HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const {
     if (!row_.indices) return tile;
@@ -86,6 +127,14 @@ class VisitedTiles {
       if (pattern != core::BlockRow::kFull) kept &= pattern_elements<kColumns>(pattern, query, keys);
       tile::keep_elements(scores, row, kept);
     }
+  }
+
+  // Masks an edge tile of a plain kernel.
+  template <int kColumns>
+  HEEDFUL_DEVICE void hide_in_plain(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows,
+                                    const core::WorkItem& item, const core::KeyTile& tile) const {
+    tile::hide_outside_window(scores, rows, item.first_window, place(tile));
+    hide(scores, rows, item, tile);
   }
 
  private:
@@ -115,19 +164,6 @@ class VisitedTiles {
       fault = mask_.check_entry(sequence, row_, entry);
     }
     return fault;
-  }
-
-  // Returns where the listed ones of `keys` lie. The place of a key is the number of listed keys before it.
-  HEEDFUL_DEVICE core::KeyRange listed(core::KeyRange keys) const {
-    if (!row_.indices || keys.size() == 0) return keys;
-    core::KeyRange before;
-#pragma unroll 2
-    for (int32_t entry = arch::lane(); entry < row_.count; entry += arch::kWarpThreads) {
-      const int32_t first_key = row_.indices[entry] << log_block_;
-      before.begin += core::clamp(keys.begin - first_key, 0, 1 << log_block_);
-      before.end += core::clamp(keys.end - first_key, 0, 1 << log_block_);
-    }
-    return {arch::warp_sum(before.begin), arch::warp_sum(before.end)};
   }
 
   template <int kTileKeys>

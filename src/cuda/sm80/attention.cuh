@@ -16,9 +16,10 @@ class Attention {
   using TileScores = tile::Fragment<kConfig.tile_keys>;
   using Scores = TileScores[kConfig.m_tiles];
 
-  HEEDFUL_DEVICE Attention(const gpu::Call& call, Shared<kConfig>& shared, int warp)
-      : call_(call),
-        problem_(call.problem),
+  HEEDFUL_DEVICE Attention(const Parameters& parameters, Shared<kConfig>& shared, int warp)
+      : parameters_(parameters),
+        call_(parameters.call),
+        problem_(call_.problem),
         shared_(shared),
         item_(shared.item),
         first_row_(warp * kMTiles * kMTileRows) {}
@@ -124,10 +125,15 @@ class Attention {
       if (!is_inner) tile::hide_invisible(scores, rows, item_.work, keys);
     } else {
       tile::apply_factor(scores, item_.scale.factor);
-      tile::hide_outside_window(scores, rows, item_.work.first_window, keys);
+      if constexpr (kConfig.sparse) {
+        gpu::VisitedTiles::of(parameters_, shared_.item).hide_in_plain(scores, rows, item_.work, keys);
+      } else {
+        tile::hide_outside_window(scores, rows, item_.work.first_window, keys);
+      }
     }
   }
 
+  const Parameters& parameters_;
   const gpu::Call& call_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;

@@ -6,6 +6,7 @@
 #include "cuda/decode/launch.hpp"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sparse/launch.hpp"
+#include "plan/listed_keys.hpp"
 
 namespace heedful::sm80 {
 namespace {
@@ -41,9 +42,12 @@ class AmpereBackend final : public MmaBackend {
 
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
     const size_t budget = gpu::shared_budget(target.device);
-    if (sparse::is_needed(problem)) return sparse::offer<80>(problem, target, budget, offers);
-    decode::offer<80>(problem, target, budget, offers);
-    if (problem.q_latent) return;
+    if (sparse::is_needed(problem)) {
+      sparse::offer<80>(problem, target, budget, offers);
+    } else {
+      decode::offer<80>(problem, target, budget, offers);
+    }
+    if (problem.q_latent || plan::has_lists(problem)) return;
     const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16;
     offer_prefill(problem, target, is_bfloat16 ? bfloat16_instances() : float16_instances(), budget, offers);
   }

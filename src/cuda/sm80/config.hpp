@@ -28,6 +28,8 @@ struct Config {
   // A general kernel has code for the score terms, sink tokens, chunks and every output type, and so fewer registers.
   bool general;
   int held = 0;  // channels of Q that stay in registers
+  // A sparse kernel is a plain one that visits only the tiles that key ranges and a block mask show.
+  bool sparse = false;
 
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // Turing has no cp.async, so its next tile waits in registers, and K and V alternate in one buffer.
@@ -42,7 +44,7 @@ template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
-      //                  fp8    dim  M  keys general held (M: m_tiles)
+      //                  fp8    dim  M  keys general held sparse (M: m_tiles)
       {kGeneration, type, false,  48, 2,  96, false},
       {kGeneration, type, false,  64, 2,  96, false},
       {kGeneration, type, false,  64, 2,  64, false},
@@ -55,6 +57,10 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, false, 128, 2,  32, true},
       {kGeneration, type, false, 256, 1,  64, false, 192},
       {kGeneration, type, false, 256, 1,  32, true},
+      {kGeneration, type, false,  64, 2,  64, false,   0, true},
+      {kGeneration, type, false, 128, 2,  64, false,   0, true},
+      {kGeneration, type, false, 128, 1,  64, false, 128, true},
+      {kGeneration, type, false, 256, 1,  64, false, 128, true},
       {kGeneration, type, true,  128, 2,  32, true},
       {kGeneration, type, true,  256, 1,  32, true},
   });

@@ -8,25 +8,41 @@
 
 namespace heedful::sm80 {
 
-// One lane describes an item of the queue.
+// One lane makes an item of the queue. Returns false past the last.
 template <Config kConfig>
-HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters, const gpu::QueueCursor& cursor, int32_t index) {
-  const gpu::Call& call = parameters.call;
-  const core::Problem& problem = call.problem;
-  core::WorkItem& work = item.work;
+HEEDFUL_DEVICE bool make_item(core::WorkItem& work, const gpu::Call& call, const gpu::QueueCursor& cursor,
+                              int32_t index) {
   work.sequence = plan::kNone;
-  if (index >= cursor.items()) return;
-  call.tasks.make_queued_item(work, problem, cursor.queue.order.place(index), 1, kConfig.tile_keys);
+  if (index >= cursor.items()) return false;
+  call.tasks.make_queued_item(work, call.problem, cursor.queue.order.place(index), 1, kConfig.tile_keys);
+  return true;
+}
+
+// One lane adds the rest. `existing` are the window's keys, counted as its tiles count them.
+template <Config kConfig>
+HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters, const core::KeyRange& existing) {
+  const core::Problem& problem = parameters.call.problem;
+  const core::WorkItem& work = item.work;
   item.scale = tile::ScoreScale::of(problem, work);
   item.has_terms = kConfig.general || item.scale.factor != 1.0F;
   const core::TiledRange& window = work.tiles.window;
   item.strided_tiles = parameters.rows_evenly_spaced
-                           ? window.within(window.keys, work.tiles.sinks.tiles, kConfig.tile_keys)
+                           ? window.within(existing, work.tiles.sinks.tiles, kConfig.tile_keys)
                            : core::TileRange{};
   const int64_t first_slot =
       int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys);
   item.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
   item.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
+}
+
+// A whole warp reads the item's ranges and squares.
+template <Config kConfig>
+HEEDFUL_DEVICE void describe_visited(gpu::WithSquares<Item>& item, const Parameters& parameters) {
+  __syncwarp();
+  if (item.work.sequence == plan::kNone) return;
+  gpu::VisitedTiles::narrow_item<kConfig.tile_keys>(parameters, item);
+  const core::KeyRange existing = gpu::VisitedTiles::of(parameters, item).listed(item.work.tiles.window.keys);
+  if (arch::lane() == 0) describe<kConfig>(item, parameters, existing);
 }
 
 // Makes the CTA's next item the current one. Returns false after the last.
@@ -40,12 +56,18 @@ HEEDFUL_DEVICE bool take_item(const Parameters& parameters, Shared<kConfig>& sha
     const int32_t index = round != 0 && cursor.draws()
                               ? cursor.draw(parameters.call)
                               : cursor.queue.dealt(static_cast<int32_t>(blockIdx.x), round + lane);
-    describe<kConfig>(shared.next[(round + lane) % kItems], parameters, cursor, index);
+    Item& item = shared.next[(round + lane) % kItems];
+    if (make_item<kConfig>(item.work, parameters.call, cursor, index) && !kConfig.sparse) {
+      describe<kConfig>(item, parameters, item.work.tiles.window.keys);
+    }
+  }
+  if constexpr (kConfig.sparse) {
+    if (arch::warp() == 0) describe_visited<kConfig>(shared.next[0], parameters);
   }
   __syncthreads();
   // The main loop has no register for an item's address, so the item moves to a fixed one.
-  static_assert(sizeof(Item) / sizeof(int32_t) <= kThreads);
-  if (threadIdx.x < sizeof(Item) / sizeof(int32_t)) {
+  static_assert(sizeof(shared.item) / sizeof(int32_t) <= kThreads);
+  if (threadIdx.x < sizeof(shared.item) / sizeof(int32_t)) {
     __builtin_memcpy(reinterpret_cast<int32_t*>(&shared.item) + lane,
                      reinterpret_cast<int32_t*>(&shared.next[round % kItems]) + lane, sizeof(int32_t));
   }
@@ -89,7 +111,7 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
     prefetch_start<kConfig>(call, shared.next[shared.rounds % Shared<kConfig>::kItems].work);
   }
   __syncwarp();
-  Attention<kConfig> attention(call, shared, warp);
+  Attention<kConfig> attention(parameters, shared, warp);
   if constexpr (kConfig.held > 0) {
     arch::cp_async_wait_all();
     __syncthreads();
@@ -111,7 +133,7 @@ template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   if (threadIdx.x == 0) {
-    shared.cursor.read(parameters.call);
+    shared.cursor.template read<kConfig.sparse>(parameters.call);
     shared.rounds = 0;
   }
   arch::prefetch_parameters<kThreads>(parameters);
@@ -119,10 +141,14 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   while (take_item(parameters, shared)) attend(parameters, shared);
 }
 
+template <Generation kGeneration, core::DType kType, size_t kIndex>
+inline constexpr Config kConfigAt = configs<kGeneration>(kType)[kIndex];
+
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <Generation kGeneration, core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads, kMaxCtas) kernel(const __grid_constant__ Parameters parameters) {
-  run_cta<configs<kGeneration>(kType)[kIndex]>(parameters);
+__global__ void __launch_bounds__(kThreads, kMaxCtas) kernel(
+    const __grid_constant__ sparse::ParametersOf<Parameters, kConfigAt<kGeneration, kType, kIndex>.sparse> parameters) {
+  run_cta<kConfigAt<kGeneration, kType, kIndex>>(parameters);
 }
 
 template <Generation kGeneration, core::DType kType>
@@ -130,7 +156,7 @@ std::span<const Instance> instances() {
   constexpr bool kSampled = kGeneration == Generation::kTuring || kType == core::DType::kBFloat16;
   static const auto list = gpu::list_instances<Instance, kSampled, configs<kGeneration>(kType).size()>(
       []<size_t kIndex>(std::index_sequence<kIndex>) {
-        constexpr Config kConfig = configs<kGeneration>(kType)[kIndex];
+        constexpr Config kConfig = kConfigAt<kGeneration, kType, kIndex>;
         const auto* const entry = reinterpret_cast<const void*>(kernel<kGeneration, kType, kIndex>);
         return Instance{kConfig, name_of(kConfig), {entry, kThreads, sizeof(Shared<kConfig>)}};
       });

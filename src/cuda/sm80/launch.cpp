@@ -1,6 +1,7 @@
 #include "cuda/sm80/launch.hpp"
 
 #include "core/score_options.hpp"
+#include "cuda/sparse/launch.hpp"
 #include "plan/key_copy.hpp"
 
 namespace heedful::sm80 {
@@ -11,7 +12,7 @@ void launch(const gpu::Launch& launch) {
   const int32_t row_bytes = (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype);
   const bool evenly_spaced =
       problem.batching.page_size == 0 && !plan::reads_key_copy(problem) && row_bytes % gpu::kAlignment == 0;
-  gpu::launch(launch.instance<Config>().kernel, launch.grid, launch.execution, Parameters{evenly_spaced, launch.call});
+  sparse::launch_prefill(launch, launch.instance<Config>().kernel, Parameters{evenly_spaced, launch.call});
 }
 
 // The share of mma.sync's peak that an instance reaches on long sequences, as measured on an H100.
@@ -24,8 +25,9 @@ float efficiency_of(const Config& config, int32_t ctas) {
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat("prefill ", core::name_of(config.type), " dim ", config.dim, " tile ", config.rows(), "x",
-                      config.tile_keys, config.fp8_cache ? " fp8 cache" : "", config.general ? " general" : "");
+  return core::concat(config.sparse ? "sparse prefill " : "prefill ", core::name_of(config.type), " dim ", config.dim,
+                      " tile ", config.rows(), "x", config.tile_keys, config.fp8_cache ? " fp8 cache" : "",
+                      config.general ? " general" : "");
 }
 
 void offer_prefill(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,
@@ -39,11 +41,13 @@ void offer_prefill(const core::Problem& problem, const gpu::Target& target, std:
                   kMaxCtas);
     const bool can_run = config.fp8_cache == core::is_fp8(problem.v.dtype) && (config.general || !general) &&
                          config.dim >= core::max(problem.shape.dim, problem.shape.dim_v) && ctas != 0;
-    if (!can_run) continue;
+    if (!can_run || config.sparse != (problem.sparsity != nullptr)) continue;
+    if (!sparse::fits_squares(problem, config.rows(), 1, config.tile_keys)) continue;
     if (first == nullptr) first = &config;
     if (config.general != first->general || config.padded_dim() != first->padded_dim()) continue;
     offers.add({.dispatch = plan::Dispatch::kQueue,
                 .rows = config.rows(),
+                .heads = sparse::heads_for_mask(problem, config.rows()),
                 .tile_keys = config.tile_keys,
                 .dim = config.dim,
                 .dim_v = config.dim,

@@ -21,7 +21,7 @@ class TileLoader {
     const int64_t stride = (kKeys ? problem_.k : problem_.v).token_stride * kConfig.element_bytes();
     const int32_t own_bytes = (dim<kKeys>() * kConfig.element_bytes()) - own_byte();
     const char* source = (kKeys ? shared_.item.first_keys : shared_.item.first_values) +
-                         (((index * kConfig.tile_keys) + own_row()) * stride) + own_byte();
+                         ((keys_before(index) + own_row()) * stride) + own_byte();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round, source += kRoundRows * stride) {
 #pragma unroll
@@ -69,6 +69,18 @@ class TileLoader {
     return Tile::offset(round * kRoundRows, 0) + (line * Tile::kPanelBytes);
   }
 
+  HEEDFUL_DEVICE core::KeyTile keys_of(int index) const {
+    const core::KeyTile keys = shared_.item.work.tiles.at(index, kConfig.tile_keys);
+    if constexpr (kConfig.sparse) return gpu::VisitedTiles::of(parameters_, shared_.item).place(keys);
+    return keys;
+  }
+
+  // The distance from Item::first_keys to a tile.
+  HEEDFUL_DEVICE int32_t keys_before(int index) const {
+    return kConfig.sparse ? keys_of(index).first_key - shared_.item.work.tiles.window.origin
+                          : index * kConfig.tile_keys;
+  }
+
   template <bool kKeys>
   HEEDFUL_DEVICE Tile& tile() const {
     return kKeys ? shared_.keys() : shared_.values();
@@ -85,7 +97,7 @@ class TileLoader {
   template <bool kKeys>
   HEEDFUL_DEVICE void gather(int index) const {
     core::WorkItem& work = shared_.item.work;
-    const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
+    const core::KeyTile keys = keys_of(index);
     const gpu::WarpGather<kConfig.tile_keys, kWarps, kConfig.element_bytes()> rows(
         parameters_.call, work, keys, warp_, kKeys && plan::reads_key_copy(problem_));
     rows.copy(tile<kKeys>(), kKeys ? problem_.k : problem_.v, work.kv_head, dim<kKeys>());

@@ -1,7 +1,7 @@
 // The mma.sync prefill kernel's shared memory.
 #pragma once
 
-#include "cuda/common/items.cuh"
+#include "cuda/common/visited_tiles.cuh"
 #include "cuda/sm80/config.hpp"
 #include "cuda/tile/score_terms.cuh"
 
@@ -31,10 +31,11 @@ struct Shared {
       kConfig.holds_all_queries() && sizeof(QueryTile) <= sizeof(Tile) ? 0 : sizeof(QueryTile);
   static constexpr size_t kKeysOffset = kValuesOffset + (kConfig.loads_through_registers() ? 0 : sizeof(Tile));
 
-  static constexpr int kItems = 8;
+  using OwnItem = gpu::ItemOf<Item, kConfig.sparse>;
+  static constexpr int kItems = kConfig.sparse ? 1 : 8;  // A sparse kernel's items are never dealt ahead.
 
-  Item item;
-  Item next[kItems];  // item number n of this CTA is at n % kItems
+  OwnItem item;
+  OwnItem next[kItems];  // item number n of this CTA is at n % kItems
   gpu::QueueCursor cursor;
   int32_t rounds;  // the items taken so far
   alignas(Tile) uint8_t tiles[kKeysOffset + sizeof(Tile)];

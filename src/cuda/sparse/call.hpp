@@ -1,6 +1,8 @@
 // What a kernel with sparse options is given beside a gpu::Call.
 #pragma once
 
+#include <type_traits>
+
 #include "core/sparsity.hpp"
 #include "cuda/common/offers.hpp"
 #include "plan/divisor.hpp"
@@ -19,6 +21,22 @@ struct Call {
     return {plan::Divisor(sparsity.lists.block_size), sparsity, given};
   }
 };
+
+// A prefill kernel's parameters, with the options that its sparse instances need.
+template <class Parameters>
+struct WithSparsity : Parameters {
+  core::Sparsity sparsity;
+};
+
+template <class Parameters, bool kSparse>
+using ParametersOf = std::conditional_t<kSparse, WithSparsity<Parameters>, Parameters>;
+
+template <class Parameters>
+void launch_prefill(const gpu::Launch& launch, const gpu::Kernel& kernel, const Parameters& parameters) {
+  const core::Sparsity* const sparsity = launch.given.sparsity;
+  if (sparsity == nullptr) return gpu::launch(kernel, launch.grid, launch.execution, parameters);
+  gpu::launch(kernel, launch.grid, launch.execution, WithSparsity<Parameters>{parameters, *sparsity});
+}
 
 // The stand-in has no RoPE, but a kernel rotates the queries as it loads them.
 inline gpu::Call call_with_rotary(const gpu::Launch& launch) {

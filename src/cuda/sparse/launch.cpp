@@ -70,8 +70,14 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
 std::string name_of(const Config& config) { return "sparse " + decode::name_of(config); }
 
 int32_t heads_for_mask(const core::Problem& problem, int32_t rows) {
-  if (problem.sparsity == nullptr || !problem.sparsity->block_mask) return 0;
+  if (!has_block_mask(problem)) return 0;
   return problem.sparsity->block_mask.varies_by_head() ? 1 : std::gcd(problem.shape.gqa_ratio(), rows);
+}
+
+bool fits_squares(const core::Problem& problem, int32_t rows, int32_t m_tiles, int32_t tile_keys) {
+  if (!has_block_mask(problem)) return true;
+  const int32_t queries = m_tiles * rows / heads_for_mask(problem, rows);
+  return core::max(queries, tile_keys) <= problem.sparsity->block_mask.block_size;
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,

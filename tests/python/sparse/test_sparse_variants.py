@@ -57,7 +57,7 @@ def test_rotary_where_neighbours_share_an_item(gpu_backend, alike, positions):
 )
 def test_a_prompt_that_skips_tiles(gpu_backend, option, dim, k_form):
     case = Case([(520, 600)], heads=2, dim=dim, causal=True, k_form=k_form, **option)
-    gpu_backend.check_variant(case, sm90="sparse prefill")
+    gpu_backend.check_variant(case, sm80="sparse prefill", sm90="sparse prefill")
 
 
 @pytest.mark.parametrize("splits", [2, 5, 32])

@@ -8,7 +8,6 @@
 #include <span>
 #include <string>
 
-#include "core/sparsity.hpp"
 #include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
@@ -112,10 +111,6 @@ struct Parameters {
   bool output_in_chunks;    // of Config::type, where TMA can reach them
   bool rotary_vectorized;
   gpu::Call call;
-};
-
-struct SparseParameters : Parameters {
-  core::Sparsity sparsity;
 };
 
 using Instance = gpu::Instance<Config>;

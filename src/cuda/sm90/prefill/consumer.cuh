@@ -254,9 +254,7 @@ class Consumer {
       tile::apply_factor(scores_, item().scale.factor);
       const core::KeyTile keys = work.tiles.window.at(tile_, kConfig.tile_keys);
       if constexpr (kConfig.sparse) {
-        const gpu::VisitedTiles visited = visited_tiles(parameters_, item());
-        tile::hide_outside_window(scores_, own_rows(), work.first_window, visited.place(keys));
-        visited.hide(scores_, own_rows(), work, keys);
+        gpu::VisitedTiles::of(parameters_, item()).hide_in_plain(scores_, own_rows(), work, keys);
       } else {
         tile::hide_outside_window(scores_, own_rows(), work.first_window, keys);
       }

@@ -14,7 +14,7 @@ template <Config kConfig>
 inline constexpr int kThreads = (kConfig.producer_warpgroups() + kConfig.consumers) * arch::kWarpgroupThreads;
 
 template <Config kConfig>
-HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.sparse>& parameters) {
+HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   // These are registers per thread, after the producers have given theirs up. The warpgroups have at most 512 in all.
   constexpr int kProducerRegisters = kConfig.consumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
@@ -67,7 +67,7 @@ inline constexpr Config kConfigAt = configs<kType>()[kIndex];
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
-    kernel(const __grid_constant__ ParametersOf<kConfigAt<kType, kIndex>.sparse> parameters) {
+    kernel(const __grid_constant__ sparse::ParametersOf<Parameters, kConfigAt<kType, kIndex>.sparse> parameters) {
   run_cta<kConfigAt<kType, kIndex>>(parameters);
 }
 

@@ -66,11 +66,7 @@ void launch(const gpu::Launch& launch) {
       .output_in_chunks = in_chunks,
       .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
       .call = call};
-  if (config.sparse) {
-    gpu::launch(instance.kernel, launch.grid, launch.execution, SparseParameters{parameters, *problem.sparsity});
-  } else {
-    gpu::launch(instance.kernel, launch.grid, launch.execution, parameters);
-  }
+  sparse::launch_prefill(launch, instance.kernel, parameters);
 }
 
 // The share of the tensor cores' peak that an instance reaches on long sequences, as measured on an H100.
@@ -99,14 +95,10 @@ float issue_time(const core::Problem& problem, const Config& config, int32_t clu
          static_cast<float>(core::ceil_div(config.tile_keys / box_keys, cluster));
 }
 
-const core::BlockMask* block_mask_of(const core::Problem& problem) {
-  return problem.sparsity != nullptr && problem.sparsity->block_mask ? &problem.sparsity->block_mask : nullptr;
-}
-
 // A block mask fixes where tiles start. TMA cannot follow it where a box would cross a page or be clipped at both ends.
 bool squares_suit_tma(const core::Problem& problem) {
   const core::Batching& batching = problem.batching;
-  return block_mask_of(problem) == nullptr ||
+  return !sparse::has_block_mask(problem) ||
          (!problem.rules.is_local() && !(batching.page_table && batching.leftpad_k));
 }
 
@@ -114,9 +106,7 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
                     gpu::Offers& offers) {
   const Config& config = instance.config;
   const int32_t heads = sparse::heads_for_mask(problem, kMTileRows);
-  if (const core::BlockMask* const mask = block_mask_of(problem)) {
-    if (core::max(config.tile_keys, config.consumers * kMTileRows / heads) > mask->block_size) return;
-  }
+  if (!sparse::fits_squares(problem, kMTileRows, config.consumers, config.tile_keys)) return;
   const bool may_multicast =
       !config.sparse && !config.converts_values() && !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
   for (int32_t cluster = 1; cluster <= (may_multicast ? 2 : 1); ++cluster) {

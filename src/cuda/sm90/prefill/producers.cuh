@@ -69,7 +69,7 @@ class Producer {
     const core::KeyTiles& tiles = item.work.tiles;
     const int index = tile_of_iteration<kConfig>(iteration, iterations);
     if constexpr (kConfig.sparse)
-      return visited_tiles(parameters_, item).place(tiles.window.at(index, kConfig.tile_keys));
+      return gpu::VisitedTiles::of(parameters_, item).place(tiles.window.at(index, kConfig.tile_keys));
     return kConfig.general ? tiles.at(index, kConfig.tile_keys) : tiles.window.at(index, kConfig.tile_keys);
   }
 

@@ -75,13 +75,8 @@ class Scheduler {
 
   // The whole warp reads one item's ranges and squares.
   HEEDFUL_DEVICE void describe_visited(int32_t index, int32_t segment) const {
-    if (arch::lane() == 0) {
-      make_item(item(), index);
-      item().squares = gpu::ItemSquares::of(item().work, sparsity_of(parameters_).block_mask);
-    }
-    __syncwarp();
-    visited_tiles(parameters_, item())
-        .template narrow<kConfig.tile_keys>(item().work, call_, call_.tasks.tiling.block_queries);
+    if (arch::lane() == 0) make_item(item(), index);
+    gpu::VisitedTiles::narrow_item<kConfig.tile_keys>(parameters_, item());
     if (arch::lane() == 0) describe(item(), segment);
     __syncwarp();
   }

@@ -25,23 +25,8 @@ struct alignas(16) Item {
   core::WorkItem work;
 };
 
-struct SparseItem : Item {
-  gpu::ItemSquares squares;
-};
-
 template <Config kConfig>
-using ItemOf = std::conditional_t<kConfig.sparse, SparseItem, Item>;
-template <bool kSparse>
-using ParametersOf = std::conditional_t<kSparse, SparseParameters, Parameters>;
-
-// Only a sparse kernel may call these two.
-HEEDFUL_DEVICE const core::Sparsity& sparsity_of(const Parameters& parameters) {
-  return static_cast<const SparseParameters&>(parameters).sparsity;
-}
-
-HEEDFUL_DEVICE gpu::VisitedTiles visited_tiles(const Parameters& parameters, const SparseItem& item) {
-  return {sparsity_of(parameters), item.squares};
-}
+using ItemOf = gpu::ItemOf<Item, kConfig.sparse>;
 
 // The scheduler takes the next item when the K producer has this many tiles left: enough to hide the scheduler's work
 // and Q's DRAM latency. Taking it no earlier is what lets the longest-first order end all CTAs together.
