@@ -111,6 +111,20 @@ class Backend:
         else:
             call.check()
 
+    def check_replays(self, case, later_cases):
+        """Captures a case, with its plan's update if it has one, and replays that on others of the same shapes."""
+        captured = self.prepare(case)
+        captured.check()
+
+        def step():
+            if case.planned:
+                captured.plan.update()
+            captured.launch()
+
+        replay = self.capture(step)
+        for later in later_cases:
+            self.prepare(later).check_by_replay(captured, replay)
+
     def check_with_mean(self, case):
         """The same with V drawn around 1, so that a sum's errors do not cancel."""
         values = self.draw(case)

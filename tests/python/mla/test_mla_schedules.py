@@ -104,17 +104,7 @@ def test_attention_and_mla_refuse_each_others_plans(backend):
 
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_graph_replays_with_other_lengths(backend, planned):
-    captured = backend.prepare(STEP.but(planned=planned))
-    captured.check()
-
-    def step():
-        if planned:
-            captured.plan.update()
-        captured.launch()
-
-    replay = backend.capture(step)
-    for lengths in LATER_STEPS:
-        backend.prepare(STEP.but(lengths=lengths)).check_by_replay(captured, replay)
+    backend.check_replays(STEP.but(planned=planned), [STEP.but(lengths=lengths) for lengths in LATER_STEPS])
 
 
 def test_a_graph_appends_and_rotates_at_the_new_lengths(backend):

@@ -36,6 +36,12 @@ def test_a_plan_serves_a_layer_that_shares_other_pages(backend):
     layer.check()
 
 
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_graph_replays_with_other_trees(backend, planned):
+    trees = [[([3, 2], 20), ([0, 1], 43)], (), [(range(7), 20)], TREE]
+    backend.check_replays(STEP.but(planned=planned), [STEP.but(shared_pages=tree) for tree in trees])
+
+
 def test_a_bad_page_of_one_sharer_spoils_no_other(backend):
     call = backend.prepare(STEP)
     call.options["page_table"][0, 3] = 10**6

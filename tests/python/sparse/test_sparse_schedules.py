@@ -80,14 +80,5 @@ def test_a_plan_for_another_kind_of_mla_layer_is_an_error(backend, other):
 @each_step
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_graph_replays_with_other_lists_and_lengths(backend, case, planned):
-    captured = backend.prepare(case.but(planned=planned))
-    captured.check()
-
-    def step():
-        if planned:
-            captured.plan.update()
-        captured.launch()
-
-    replay = backend.capture(step)
-    for seed, lengths in enumerate(LATER_LENGTHS, 1):
-        backend.prepare(case.but(lengths=lengths, seed=seed)).check_by_replay(captured, replay)
+    later = [case.but(lengths=lengths, seed=seed) for seed, lengths in enumerate(LATER_LENGTHS, 1)]
+    backend.check_replays(case.but(planned=planned), later)
