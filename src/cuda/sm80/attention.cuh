@@ -27,7 +27,7 @@ class Attention {
   // Calls body(index) for each tile. Each segment starts a fresh softmax and accumulator, and is merged into the totals
   // (plan/segments.hpp).
   template <class Body>
-  HEEDFUL_DEVICE void run_mainloop(int tiles, Body body) {
+  HEEDFUL_DEVICE void run_mainloop(const int& tiles, Body body) {
     constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.tile_keys;
     tile::SegmentTotals<kConfig.dim / 2> totals[kMTiles];
     int index = 0;
@@ -126,7 +126,9 @@ class Attention {
     } else {
       tile::apply_factor(scores, item_.scale.factor);
       if constexpr (kConfig.sparse) {
-        gpu::VisitedTiles::of(parameters_, shared_.item).hide_in_plain(scores, rows, item_.work, keys);
+        // The row goes through a shuffle, as in `store`.
+        const tile::WarpRows own = gpu::rows_from(call_, arch::uniform(rows.first_row));
+        gpu::VisitedTiles::of(parameters_, shared_.item).hide_in_plain(scores, own, item_.work, keys);
       } else {
         tile::hide_outside_window(scores, rows, item_.work.first_window, keys);
       }

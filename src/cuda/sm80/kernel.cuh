@@ -100,7 +100,9 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
   const auto warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
   const gpu::Call& call = parameters.call;
   const core::WorkItem& work = shared.item.work;
-  const int tiles = work.tiles.count();
+  const int held_tiles = work.tiles.count();
+  // On Blackwell a sparse kernel has no register for the count, so it reads that anew at each use.
+  const int& tiles = kConfig.sparse ? work.tiles.window.tiles : held_tiles;
   TileLoader<kConfig> loader(parameters, shared, warp);
   gpu::load_queries<kConfig.padded_dim(), kThreads, false, true, 4>(
       [&](int row, int byte) { return shared.queries().at(row, byte); }, kConfig.rows(),

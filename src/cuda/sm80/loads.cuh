@@ -22,6 +22,7 @@ class TileLoader {
     const int32_t own_bytes = (dim<kKeys>() * kConfig.element_bytes()) - own_byte();
     const char* source = (kKeys ? shared_.item.first_keys : shared_.item.first_values) +
                          ((keys_before(index) + own_row()) * stride) + own_byte();
+    const uint32_t target = own_address<kKeys>();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round, source += kRoundRows * stride) {
 #pragma unroll
@@ -30,7 +31,7 @@ class TileLoader {
         if constexpr (kThroughRegisters) {
           in_flight_[round][line] = arch::fetch_chunk(source + byte, byte < own_bytes);
         } else {
-          arch::cp_async(own_address<kKeys>() + offset(round, line), source + byte, byte < own_bytes);
+          arch::cp_async(target + offset(round, line), source + byte, byte < own_bytes);
         }
       }
     }
@@ -63,16 +64,21 @@ class TileLoader {
   static constexpr int kRounds = kConfig.tile_keys / kRoundRows;
   static constexpr int kLines = Tile::kPanels;
 
-  static HEEDFUL_DEVICE int own_row() { return static_cast<int>(threadIdx.x / kRowThreads); }
+  // On Blackwell a sparse kernel has no register for what derives from the row, and a shuffle keeps that in the loop.
+  static HEEDFUL_DEVICE int own_row() {
+    return static_cast<int>((kConfig.sparse ? arch::per_lane(threadIdx.x) : threadIdx.x) / kRowThreads);
+  }
   static HEEDFUL_DEVICE int own_byte() { return static_cast<int>(threadIdx.x % kRowThreads) * arch::kChunkBytes; }
   static HEEDFUL_DEVICE uint32_t offset(int round, int line) {
     return Tile::offset(round * kRoundRows, 0) + (line * Tile::kPanelBytes);
   }
 
   HEEDFUL_DEVICE core::KeyTile keys_of(int index) const {
-    const core::KeyTile keys = shared_.item.work.tiles.at(index, kConfig.tile_keys);
-    if constexpr (kConfig.sparse) return gpu::VisitedTiles::of(parameters_, shared_.item).place(keys);
-    return keys;
+    const core::KeyTiles& tiles = shared_.item.work.tiles;
+    if constexpr (kConfig.sparse) {
+      return gpu::VisitedTiles::of(parameters_, shared_.item).place(tiles.window.at(index, kConfig.tile_keys));
+    }
+    return tiles.at(index, kConfig.tile_keys);
   }
 
   // The distance from Item::first_keys to a tile.

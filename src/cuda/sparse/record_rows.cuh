@@ -37,8 +37,8 @@ class RecordRows {
       }
       arch::cp_async(bf16_chunk(row), record.bf16() + (own() * arch::kChunkBytes), exists);
       if (format_.rope_channels() == 0) arch::store_chunk(keys_.address(row, own()), {});
+      const uint32_t scales = arch::per_lane(arch::shared_address(scales_ + (row * kScaleBytes)));  // see cp_async
       if (own() == 0) {
-        const uint32_t scales = arch::shared_address(scales_ + (row * kScaleBytes));
         format_.has_scales_apart() ? arch::cp_async_half_chunk(scales, record.scales(), exists)
                                    : arch::cp_async(scales, record.scales(), exists);
       }
