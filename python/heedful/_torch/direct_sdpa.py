@@ -15,6 +15,9 @@ from heedful._torch import autocast, is_watched
 
 _HALVES = (torch.float16, torch.bfloat16)
 _are_transforms_active = torch._C._are_functorch_transforms_active
+_AFTER_ALIGN = ORDER.defaults_after("align", before="mask")
+_AFTER_MASK = ORDER.defaults_after("mask", before="bias")
+_AFTER_BIAS = ORDER.defaults_after("bias", before="accumulate")
 _AFTER_ACCUMULATE = ORDER.defaults_after("accumulate")
 
 
@@ -45,8 +48,8 @@ def attempt(
     try:
         # This is the order of heedful.attention, whose own frame would add a tenth to the call.
         out: Tensor = attention(
-            HeadsFirst((query,)), HeadsFirst((key,)), HeadsFirst((value,)), scale, is_causal, "start", None, 0, None,
-            mask, None, None, None, bias, None, accumulate, *_AFTER_ACCUMULATE,
+            HeadsFirst((query,)), HeadsFirst((key,)), HeadsFirst((value,)), scale, is_causal, "start", *_AFTER_ALIGN,
+            mask, *_AFTER_MASK, bias, *_AFTER_BIAS, accumulate, *_AFTER_ACCUMULATE,
         )  # fmt: skip
     except (TypeError, ValueError):
         return None
