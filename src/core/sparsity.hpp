@@ -11,6 +11,10 @@ namespace heedful::core {
 // In this file `token` is a query's place on q's first two axes.
 HEEDFUL_RULE CachePlace query_token(const TokenSpan& rows, int32_t query) { return {rows.outer, rows.start + query}; }
 
+HEEDFUL_RULE VisibleKeys overlap(const VisibleKeys& keys, KeyRange range) {
+  return {overlap(keys.sinks, range), overlap(keys.window, range)};
+}
+
 struct KeyRanges {
   Matrix<int32_t> first_key;
   Matrix<int32_t> last_key;
@@ -26,8 +30,7 @@ struct KeyRanges {
   HEEDFUL_RULE VisibleKeys visible(const MaskRules& rules, const TokenSpan& rows, int32_t query, int32_t len_q,
                                    int32_t len_k) const {
     const VisibleKeys keys = visible_keys(rules, query_position(rules, query, len_q, len_k), len_k);
-    const KeyRange range = at(query_token(rows, query), len_k);
-    return {overlap(keys.sinks, range), overlap(keys.window, range)};
+    return overlap(keys, at(query_token(rows, query), len_k));
   }
 };
 
@@ -159,5 +162,13 @@ struct Sparsity {
   HEEDFUL_RULE bool has_lists() const { return lists || extra; }
   HEEDFUL_RULE explicit operator bool() const { return ranges || block_mask || has_lists(); }
 };
+
+// These two are for the host, where Problem::sparsity points. The second returns null if the call has no block mask.
+HEEDFUL_RULE bool has_lists(const Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->has_lists();
+}
+HEEDFUL_RULE const BlockMask* block_mask_of(const Problem& problem) {
+  return problem.sparsity != nullptr && problem.sparsity->block_mask ? &problem.sparsity->block_mask : nullptr;
+}
 
 }  // namespace heedful::core

@@ -87,7 +87,7 @@ void attend(const Kernels& kernels, const core::Problem& problem, Interrupt inte
     shared.emplace(kernels, problem, runs, sequences, interrupt);
   }
   std::optional<ListedQueries> listed;
-  if (has_lists(problem)) listed.emplace(problem, sequences, interrupt);
+  if (core::has_lists(problem)) listed.emplace(problem, sequences, interrupt);
   const SoftmaxTasks tasks(kernels, listed ? listed->problem() : problem, listed ? listed->sequences() : sequences,
                            interrupt);
 

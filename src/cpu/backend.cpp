@@ -23,7 +23,7 @@ class CpuBackend final : public core::Backend {
   // Each sequence gets the kernel that suits it; this names the one for the longest.
   core::KernelChoice choose(const core::Problem& problem, int32_t /*device*/) const override {
     const Kernels chosen = instruction_set().kernels_for(problem);
-    const int32_t len_q = has_lists(problem) ? 1 : problem.batching.max_len_q;
+    const int32_t len_q = core::has_lists(problem) ? 1 : problem.batching.max_len_q;
     return {kernel_for(chosen, problem.shape, len_q).name, 0, plan_bytes(problem.batching)};
   }
 

@@ -51,7 +51,7 @@ void check_reads(const core::Problem& problem, Sequences sequences) {
     const core::VisibleKeys keys = core::sequence_keys(problem.rules, sequence.len_q, sequence.len_k);
     const bool is_listed = problem.sparsity != nullptr && problem.sparsity->lists;
     reject(core::check_lookups(problem, index, sequence, is_listed ? core::VisibleKeys{} : keys, {}));
-    if (const core::BlockMask* mask = block_mask_of(problem))
+    if (const core::BlockMask* mask = core::block_mask_of(problem))
       reject(check_squares(*mask, index, problem.shape.heads, sequence.len_q));
   }
 }

@@ -54,19 +54,8 @@ HEEDFUL_RULE core::DType read_type(const core::Problem& problem) {
 HEEDFUL_RULE bool has_ranges(const core::Problem& problem) {
   return problem.sparsity != nullptr && problem.sparsity->ranges;
 }
-HEEDFUL_RULE bool has_lists(const core::Problem& problem) {
-  return problem.sparsity != nullptr && problem.sparsity->has_lists();
-}
 HEEDFUL_RULE bool lists_vary_by_head(const core::Problem& problem) {
   return problem.sparsity != nullptr && problem.sparsity->lists.indices.strides[2] != 0;
-}
-// It is null if the call has none.
-HEEDFUL_RULE const core::BlockMask* block_mask_of(const core::Problem& problem) {
-  return problem.sparsity != nullptr && problem.sparsity->block_mask ? &problem.sparsity->block_mask : nullptr;
-}
-
-HEEDFUL_RULE core::VisibleKeys overlap(const core::VisibleKeys& keys, core::KeyRange range) {
-  return {overlap(keys.sinks, range), overlap(keys.window, range)};
 }
 
 // A sequence, and what the call has found that its tasks need not read.
@@ -146,8 +135,8 @@ struct Block {
   HEEDFUL_RULE Masking masking(int32_t kv_head, int32_t heads, int32_t first, int32_t last) const {
     const int32_t gqa_ratio = problem->shape.gqa_ratio();
     return {summary(kv_head, heads, first, last),
-            {block_mask_of(*problem), sequence->index, kv_head * gqa_ratio, heads * gqa_ratio, place(0, first).query,
-             place(0, last).query}};
+            {core::block_mask_of(*problem), sequence->index, kv_head * gqa_ratio, heads * gqa_ratio,
+             place(0, first).query, place(0, last).query}};
   }
   HEEDFUL_RULE Masking masking() const { return masking(first_kv_head, kv_heads, 0, rows - 1); }
 

@@ -62,7 +62,7 @@ class Scheduler {
 
   int32_t keys_of(const Sequence& sequence, int32_t query, int32_t head) const {
     const core::VisibleKeys keys = sequence.own(sequence.visible(problem_, query));
-    const core::BlockMask* const mask = block_mask_of(problem_);
+    const core::BlockMask* const mask = core::block_mask_of(problem_);
     if (mask == nullptr) return keys.sinks.size() + keys.window.size();
     const Masking masking{MaskSummary::unknown(false), {mask, sequence.index, head, 1, query, query}};
     return VisitedKeys(keys, masking).count({0, sequence.len_k});
@@ -78,7 +78,7 @@ class Scheduler {
   int32_t max_heads(const BlockKernel& kernel, int32_t rows) const {
     const core::Shape& shape = problem_.shape;
     if (problem_.k.head_stride != shape.dim || problem_.v.head_stride != shape.dim_v) return 1;
-    const core::BlockMask* const mask = block_mask_of(problem_);
+    const core::BlockMask* const mask = core::block_mask_of(problem_);
     if (lists_vary_by_head(problem_) || (mask != nullptr && mask->varies_by_head())) return 1;
     const int bytes =
         (shape.dim * core::element_bytes(problem_.k.dtype)) + (shape.dim_v * core::element_bytes(problem_.v.dtype));
@@ -123,7 +123,7 @@ class Scheduler {
 
   // A block ends with its row of squares. A panel across two would visit the squares of both, and have to mask them.
   int64_t end_of_squares(int64_t row) const {
-    const core::BlockMask* const mask = block_mask_of(problem_);
+    const core::BlockMask* const mask = core::block_mask_of(problem_);
     if (mask == nullptr) return std::numeric_limits<int64_t>::max();
     return core::round_up(row + 1, row_count(problem_.shape, mask->block_size));
   }

@@ -8,10 +8,6 @@
 
 namespace heedful::plan {
 
-inline bool has_lists(const core::Problem& problem) {
-  return problem.sparsity != nullptr && problem.sparsity->has_lists();
-}
-
 // A kernel takes the same share of the keys that are really listed, so this count affects only the balance. It follows
 // from the lists' widths and not from the batch, which keeps `batch_invariant`.
 inline int32_t nominal_keys(const core::Problem& problem) {

@@ -1,8 +1,8 @@
 #include "plan/memory.hpp"
 
 #include "core/error.hpp"
+#include "core/sparsity.hpp"
 #include "plan/fixed_splits.hpp"
-#include "plan/listed_keys.hpp"
 
 namespace heedful::plan {
 namespace {
@@ -47,7 +47,7 @@ PlanMemory take_plan(Allocator& allocator, const core::Problem& problem, int32_t
   const core::Batching& batching = problem.batching;
   const int64_t sequences = batching.batch + int64_t{1};
   const int64_t blocks =
-      max_blocks(batching, has_lists(problem) ? 1 : core::max(kMinKernelRows / problem.shape.gqa_ratio(), 1));
+      max_blocks(batching, core::has_lists(problem) ? 1 : core::max(kMinKernelRows / problem.shape.gqa_ratio(), 1));
   // A split has at least one token of partials.
   const int64_t fixed_tasks =
       problem.scheduling.planner_chooses_splits()

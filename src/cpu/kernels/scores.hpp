@@ -143,7 +143,7 @@ inline void hide_by_squares(const SquareRows& row, core::KeyRange keys, float* o
   }
 
   if (scoring.mask) hide_masked(block, scoring.mask, row.place, keys.begin, count, offsets);
-  if (const core::BlockMask* const mask = block_mask_of(*block.problem)) {
+  if (const core::BlockMask* const mask = core::block_mask_of(*block.problem)) {
     hide_by_squares({mask, block.sequence->index, row.place.head, 1, row.place.query, row.place.query}, keys, offsets);
   }
   if (scoring.tree_mask) {

@@ -123,7 +123,7 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
   Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
   if (sums_in_fp16(problem)) return routed;
   offer_kernels(problem, {gpu, routed.machine}, routed.offers);
-  if (plan::has_lists(problem)) routed.stand_in = plan::scheduled_for_lists(problem);
+  if (core::has_lists(problem)) routed.stand_in = plan::scheduled_for_lists(problem);
   routed.route = plan::choose_route(routed.scheduled(problem), routed.machine, routed.offers.shapes());
   return routed;
 }

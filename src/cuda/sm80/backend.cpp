@@ -1,12 +1,12 @@
 #include "cuda/sm80/backend.hpp"
 
 #include "core/error.hpp"
+#include "core/sparsity.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/common/support.hpp"
 #include "cuda/decode/launch.hpp"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sparse/launch.hpp"
-#include "plan/listed_keys.hpp"
 
 namespace heedful::sm80 {
 namespace {
@@ -47,7 +47,7 @@ class AmpereBackend final : public MmaBackend {
     } else {
       decode::offer<80>(problem, target, budget, offers);
     }
-    if (problem.q_latent || plan::has_lists(problem)) return;
+    if (problem.q_latent || core::has_lists(problem)) return;
     const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16;
     offer_prefill(problem, target, is_bfloat16 ? bfloat16_instances() : float16_instances(), budget, offers);
   }

@@ -1,12 +1,12 @@
 #include "cuda/sm90/backend.hpp"
 
+#include "core/sparsity.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/decode/launch.hpp"
 #include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
 #include "cuda/sm90/slim_mla/launch.hpp"
 #include "cuda/sparse/launch.hpp"
-#include "plan/listed_keys.hpp"
 
 namespace heedful::sm90 {
 namespace {
@@ -25,8 +25,8 @@ class HopperBackend final : public gpu::GpuBackend {
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
     if (sparse::is_needed(problem)) {
       sparse::offer<kComputeCapability>(problem, target, target.device.shared_bytes, offers);
-      if (!problem.q_latent && !plan::has_lists(problem)) prefill::offer(problem, target, offers);
-      if (problem.q_latent && plan::has_lists(problem) && !core::is_fp8(problem.v.dtype))
+      if (!problem.q_latent && !core::has_lists(problem)) prefill::offer(problem, target, offers);
+      if (problem.q_latent && core::has_lists(problem) && !core::is_fp8(problem.v.dtype))
         mla::offer(problem, target, offers);
       return;
     }

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
+#include "core/sparsity.hpp"
 #include "cuda/decode/launch.hpp"
-#include "plan/listed_keys.hpp"
 
 namespace heedful::sparse {
 namespace {
@@ -26,7 +26,7 @@ void launch(const gpu::Launch& launch) {
   const core::Problem& given = launch.given;
   const int32_t stages = launch.offer.stages;
   const int32_t rows = decode::item_rows(launch.list.tiling);
-  const bool shares = plan::has_lists(given) && rows > launch.call.packing().heads;
+  const bool shares = core::has_lists(given) && rows > launch.call.packing().heads;
   const int32_t state_offset = config.shared_bytes(rows, stages);
   const Parameters parameters{{stages, config.query_bytes(rows), call_with_rotary(launch)},
                               Call::of(given),
@@ -48,7 +48,7 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
   };
   std::optional<decode::Fit> alone = fit_beside(0);
   if (!alone) return alone;
-  if (!plan::has_lists(problem)) {
+  if (!core::has_lists(problem)) {
     alone->shape.heads = heads_for_mask(problem, alone->shape.rows);
     alone->shape.skips_tiles = problem.sparsity != nullptr;
     return alone;
@@ -70,14 +70,16 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
 std::string name_of(const Config& config) { return "sparse " + decode::name_of(config); }
 
 int32_t heads_for_mask(const core::Problem& problem, int32_t rows) {
-  if (!has_block_mask(problem)) return 0;
-  return problem.sparsity->block_mask.varies_by_head() ? 1 : std::gcd(problem.shape.gqa_ratio(), rows);
+  const core::BlockMask* const mask = core::block_mask_of(problem);
+  if (mask == nullptr) return 0;
+  return mask->varies_by_head() ? 1 : std::gcd(problem.shape.gqa_ratio(), rows);
 }
 
 bool fits_squares(const core::Problem& problem, int32_t rows, int32_t m_tiles, int32_t tile_keys) {
-  if (!has_block_mask(problem)) return true;
+  const core::BlockMask* const mask = core::block_mask_of(problem);
+  if (mask == nullptr) return true;
   const int32_t queries = m_tiles * rows / heads_for_mask(problem, rows);
-  return core::max(queries, tile_keys) <= problem.sparsity->block_mask.block_size;
+  return core::max(queries, tile_keys) <= mask->block_size;
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,

@@ -11,10 +11,6 @@ inline bool is_needed(const core::Problem& problem) {
   return problem.sparsity != nullptr || core::is_records(problem.v.dtype) || problem.shape.dim == 0;
 }
 
-inline bool has_block_mask(const core::Problem& problem) {
-  return problem.sparsity != nullptr && problem.sparsity->block_mask;
-}
-
 // Returns the GQA packing that keeps an item of `rows` inside one row of a block mask's squares, or 0 if any will do.
 int32_t heads_for_mask(const core::Problem& problem, int32_t rows);
 

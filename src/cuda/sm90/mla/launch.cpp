@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "core/error.hpp"
+#include "core/sparsity.hpp"
 #include "cuda/sm90/mla/config.hpp"
-#include "plan/listed_keys.hpp"
 
 namespace heedful::sm90::mla {
 namespace {
@@ -25,7 +25,7 @@ const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_rope", problem.q);
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
-    if (config.listed != plan::has_lists(problem)) continue;
+    if (config.listed != core::has_lists(problem)) continue;
     if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
   }
   gpu::refuse_in_sample_build();

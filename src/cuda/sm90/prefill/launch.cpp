@@ -98,7 +98,7 @@ float issue_time(const core::Problem& problem, const Config& config, int32_t clu
 // A block mask fixes where tiles start. TMA cannot follow it where a box would cross a page or be clipped at both ends.
 bool squares_suit_tma(const core::Problem& problem) {
   const core::Batching& batching = problem.batching;
-  return !sparse::has_block_mask(problem) ||
+  return core::block_mask_of(problem) == nullptr ||
          (!problem.rules.is_local() && !(batching.page_table && batching.leftpad_k));
 }
 
