@@ -208,7 +208,8 @@ typedef struct heedful_rotary {
   heedful_tensor positions_k;
 } heedful_rotary;
 
-/* One step's work list, shared by every layer. The caller owns `data`, on the tensors' device. */
+/* One step's work list, shared by every layer. The caller owns `data`, on the tensors' device. An
+ * update leaves an int64_t at its start: how many keys a call need not read, because their sequences share them. */
 typedef struct heedful_plan {
   size_t struct_size;
   void* data;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
@@ -72,6 +73,11 @@ class Plan:
         self._memory: Array | None = None
         self._state: bytes | None = None
         self.update(**options)
+
+    @property
+    def shared_keys(self) -> int:
+        """How many keys a call need not read, because their sequences share them. On a GPU this waits for the plan."""
+        return int.from_bytes(bytes(cast("Array", self._memory)[:8].tolist()), sys.byteorder)
 
     def update(self, **changes: Any) -> None:
         """Refills the plan in place from what its index arrays hold now. This can be captured in a CUDA graph.

@@ -25,6 +25,7 @@ struct RecordFormat {
 
   HEEDFUL_RULE constexpr int32_t blocks() const { return fp8_channels / block_channels; }
   HEEDFUL_RULE constexpr int32_t rope_channels() const { return fp8_channels + kRecordBf16Channels - kRecordLatent; }
+  HEEDFUL_RULE constexpr int32_t bf16_offset() const { return slot_bytes - (2 * kRecordBf16Channels); }
   // Such scales are E8M0, and follow a page's last slot. The others are FP32.
   HEEDFUL_RULE constexpr bool has_scales_apart() const { return slot_bytes != bytes; }
 };
@@ -42,7 +43,7 @@ class Record {
   }
 
   HEEDFUL_RULE std::byte* fp8() const { return fp8_; }
-  HEEDFUL_RULE std::byte* bf16() const { return fp8_ + format_.slot_bytes - (ptrdiff_t{2} * kRecordBf16Channels); }
+  HEEDFUL_RULE std::byte* bf16() const { return fp8_ + format_.bf16_offset(); }
   HEEDFUL_RULE std::byte* scales() const { return scales_; }
 
   HEEDFUL_RULE float scale(int32_t block) const {

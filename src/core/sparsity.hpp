@@ -65,9 +65,12 @@ struct BlockMask {
   IndexLists counts;
   const uint32_t* patterns = nullptr;  // contiguous
   int32_t block_size = 0;
+  int32_t pattern_rows = 0;  // a power of two; if it is under `block_size`, the queries take those rows in turn
   int32_t width = 0;
   int32_t key_blocks = 0;
   int32_t pattern_count = 0;
+  // There are no patterns. In place of one's index, a square has the bits of its one FP32 bias, or a NaN if it varies.
+  bool marks_bias = false;
 
   HEEDFUL_RULE explicit operator bool() const { return block_size != 0; }
   HEEDFUL_RULE bool varies_by_head() const {
@@ -91,14 +94,18 @@ struct BlockMask {
     if (index < 0 || index >= key_blocks || (entry > 0 && index <= row.indices[entry - 1]))
       return {FaultKind::kBlockIndex, sequence, index, key_blocks - 1};
     const int32_t pattern = row.pattern(entry);
-    if (pattern >= BlockRow::kFull && pattern < pattern_count) return {};
+    if (marks_bias || (pattern >= BlockRow::kFull && pattern < pattern_count)) return {};
     return {FaultKind::kBlockPattern, sequence, pattern, pattern_count - 1};
   }
 
   // A bit for each of the 32 keys, from a multiple of 32, among which `key` lies.
   HEEDFUL_RULE uint32_t word(int32_t pattern, int32_t query, int32_t key) const {
-    const int32_t last = block_size - 1;
-    return patterns[((((int64_t{pattern} * block_size) + (query & last)) * block_size) + (key & last)) / kWordKeys];
+    return pattern_row(pattern, query)[static_cast<uint32_t>(key & (block_size - 1)) / kWordKeys];
+  }
+
+  HEEDFUL_RULE const uint32_t* pattern_row(int32_t pattern, int32_t query) const {
+    const int64_t row = (int64_t{pattern} * pattern_rows) + (query & (pattern_rows - 1));
+    return patterns + (row * (static_cast<uint32_t>(block_size) / kWordKeys));
   }
 };
 

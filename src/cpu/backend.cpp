@@ -5,6 +5,7 @@
 #include "core/error.hpp"
 #include "cpu/instruction_set.hpp"
 #include "cpu/operations.hpp"
+#include "cpu/prefix_tree.hpp"
 #include "cpu/schedule.hpp"
 
 namespace heedful::cpu {
@@ -32,7 +33,12 @@ class CpuBackend final : public core::Backend {
   }
 
   void update_plan(const core::Problem& problem, const core::Execution& /*execution*/, void* plan) const override {
-    write_plan(resolve_sequences(problem.batching), plan);
+    const std::vector<Sequence> sequences = resolve_sequences(problem.batching);
+    int64_t shared_keys = 0;
+    for (const SharedRun& run : find_shared_runs(instruction_set().kernels_for(problem), problem, sequences)) {
+      shared_keys += (std::ssize(run.sharers) - 1) * run.keys.size();
+    }
+    write_plan(sequences, shared_keys, plan);
   }
 
   void pack(std::span<const core::PackProblem> problems, const core::Execution& /*execution*/) const override {

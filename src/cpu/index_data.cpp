@@ -17,7 +17,8 @@ struct PlannedLengths {
 
 void check_plan(const void* plan, int32_t index, const core::Sequence& sequence) {
   PlannedLengths planned{};
-  std::memcpy(&planned, static_cast<const std::byte*>(plan) + (index * sizeof planned), sizeof planned);
+  std::memcpy(&planned, static_cast<const std::byte*>(plan) + sizeof(int64_t) + (index * sizeof planned),
+              sizeof planned);
   if (planned.len_q != sequence.len_q) reject({core::FaultKind::kStalePlan, index, sequence.len_q, planned.len_q});
   if (planned.len_k != sequence.len_k) reject({core::FaultKind::kStalePlan, index, sequence.len_k, planned.len_k});
 }
@@ -86,10 +87,13 @@ void check_appended_slots(const core::Batching& batching, Sequences sequences) {
   reject(core::shared_slot_fault(later, other, sequences[later].slots.outer == sequences[other].slots.outer));
 }
 
-size_t plan_bytes(const core::Batching& batching) { return std::max(batching.batch, 1) * sizeof(PlannedLengths); }
+size_t plan_bytes(const core::Batching& batching) {
+  return sizeof(int64_t) + (batching.batch * sizeof(PlannedLengths));
+}
 
-void write_plan(Sequences sequences, void* plan) {
-  auto* to = static_cast<std::byte*>(plan);
+void write_plan(Sequences sequences, int64_t shared_keys, void* plan) {
+  std::memcpy(plan, &shared_keys, sizeof shared_keys);
+  auto* to = static_cast<std::byte*>(plan) + sizeof shared_keys;
   for (const core::Sequence& sequence : sequences) {
     const PlannedLengths lengths{sequence.len_q, sequence.len_k};
     std::memcpy(to, &lengths, sizeof lengths);

@@ -23,8 +23,9 @@ void check_reads(const core::Problem& problem, Sequences sequences);
 // Each new token needs a slot that exists, and that no other token of the call takes.
 void check_appended_slots(const core::Batching& batching, Sequences sequences);
 
-// A CPU call divides its work afresh, which costs little, so a plan only records the lengths that it was made for.
+// A CPU call divides its work afresh, which costs little, so a plan only records how many keys sharing saves, and the
+// lengths that it was made for.
 size_t plan_bytes(const core::Batching& batching);
-void write_plan(Sequences sequences, void* plan);
+void write_plan(Sequences sequences, int64_t shared_keys, void* plan);
 
 }  // namespace heedful::cpu

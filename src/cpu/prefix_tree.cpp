@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "core/sharing.hpp"
 #include "cpu/schedule.hpp"
 
 namespace heedful::cpu {
@@ -11,28 +12,11 @@ namespace {
 // Each of a sequence's runs keeps a copy of its queries and a partial, so this bounds the memory.
 constexpr int32_t kMaxRuns = 8;
 
-// Whether a key's score is the same for a query of any sequence.
-bool scores_alike(const core::Problem& problem) {
-  // This names every field, so a new option does not compile until it is known to allow sharing.
-  const auto& [scale, softcap, alibi_slopes, bias, mask, tree_mask, sink_logits, sums_in_fp16] = problem.scoring;
-  const auto by_sequence = [](const core::Factor& factor) { return factor.table.row_stride != 0; };
-  const bool rotates_by_row = problem.rotary.keys == core::RotatedKeys::kAll && problem.rotary.positions_k;
-  return problem.sparsity == nullptr && !alibi_slopes && !bias && !mask && !rotates_by_row &&
-         !by_sequence(problem.scales.q) && !by_sequence(problem.scales.k);
-}
-
 // How many keys at the start of a sequence it could share.
 int32_t shareable_keys(const core::Problem& problem, const Sequence& sequence) {
   // A sequence with a block's rows of its own has nothing to gain.
-  if (sequence.len_q == 0 || sequence.leftpad != 0 || row_count(problem.shape, sequence.len_q) > kMinBlockRows)
-    return 0;
-  const auto position = [&](int32_t query) {
-    return core::query_position(problem.rules, query, sequence.len_q, sequence.len_k);
-  };
-  const core::KeyRange common =
-      core::common_keys(problem.rules, position(0), position(sequence.len_q - 1), sequence.len_k);
-  if (common.begin != 0) return 0;
-  return problem.scoring.tree_mask ? std::min(common.end, sequence.len_k - sequence.len_q) : common.end;
+  if (sequence.leftpad != 0 || row_count(problem.shape, sequence.len_q) > kMinBlockRows) return 0;
+  return core::shareable_keys(problem.rules, sequence.len_q, sequence.len_k);
 }
 
 struct Member {
@@ -159,7 +143,8 @@ class TreeSearch {
 }  // namespace
 
 std::vector<SharedRun> find_shared_runs(const Kernels& kernels, const core::Problem& problem, Sequences sequences) {
-  if (!problem.batching.page_table || !problem.scheduling.planner_chooses_splits() || !scores_alike(problem)) return {};
+  if (!problem.batching.page_table || !problem.scheduling.planner_chooses_splits() || !core::scores_alike(problem))
+    return {};
   std::vector<Member> members;
   for (int32_t index = 0; index < std::ssize(sequences); ++index) {
     const Sequence& sequence = sequences[index];

@@ -53,7 +53,7 @@ set(exact_kernels
   common/rotary.cu
   common/slot_clashes.cu
   packed/pack.cu)
-set(fast_kernels common/combine.cu common/make_plan.cu packed/attention.cu)
+set(fast_kernels common/combine.cu common/make_plan.cu packed/attention.cu sparse/classify.cu sparse/find_unions.cu)
 
 add_library(heedful_cuda OBJECT
   ${exact_kernels}
@@ -65,6 +65,7 @@ add_library(heedful_cuda OBJECT
   decode/launch.cpp
   packed/launch.cpp
   runtime.cpp
+  sparse/dense_squares.cpp
   sparse/launch.cpp)
 set(all_targets "")
 foreach(family IN LISTS HEEDFUL_GPU_FAMILIES)

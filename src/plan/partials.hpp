@@ -50,8 +50,8 @@ struct Partials {
   HEEDFUL_RULE int32_t channel_offset(int32_t channel) const { return header_bytes + (2 * channel); }
 };
 
-// Each split brings one slice of its block's combine, so all slices read about as much. Rows with no query are a
-// combine of no splits.
+// Each split brings one slice of its block's combine, so all slices read about as much. A sequence with a shared
+// prefix has only one. Rows with no query are a combine of no splits.
 struct alignas(16) CombineSlice {
   int32_t sequence;
   int32_t first_row;  // on the output's token axis
@@ -59,6 +59,7 @@ struct alignas(16) CombineSlice {
   int32_t first_token;  // of the first split's partial; the others follow it
   int32_t splits;
   int32_t own;
+  int32_t slices;
 };
 
 }  // namespace heedful::plan

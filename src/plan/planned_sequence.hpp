@@ -6,6 +6,7 @@
 
 #include "core/sequence.hpp"
 #include "plan/key_copy.hpp"
+#include "plan/task.hpp"
 
 namespace heedful::plan {
 
@@ -17,6 +18,8 @@ struct PlannedSequence {
   int32_t len_q;
   int32_t len_k;
   int32_t bad_offsets;  // cu_seqlens were bad: nothing can be resolved
+  int32_t prefix;       // its longest shared prefix, or kNone
+  int32_t shared_keys;  // where that ends
 };
 
 // Resolves a sequence, or for index `batch` the rows past the last one. With bad offsets, which are reported elsewhere,
@@ -37,7 +40,7 @@ HEEDFUL_RULE core::Sequence resolve_any(const core::Batching& batching, int32_t 
 
 HEEDFUL_RULE PlannedSequence plan_sequence(const core::Batching& batching, int32_t index, bool bad_offsets) {
   const core::Sequence sequence = resolve_any(batching, index, bad_offsets);
-  return {index, sequence.rows, sequence.len_q, sequence.len_k, bad_offsets ? 1 : 0};
+  return {index, sequence.rows, sequence.len_q, sequence.len_k, bad_offsets ? 1 : 0, kNone, 0};
 }
 
 // Offsets that go bad after planning show only in their own sequences. But they also stop an append or a copy of the

@@ -6,14 +6,19 @@
 //   each(count, work)             calls work(index) for each index
 //   scan(count, value_of, store)  calls store(index, the sum of the values before it), and returns the total
 //
-// Inside a phase, add(total, term) and raise(maximum, value) are atomic, and the first returns the old total. Their
-// order decides only where things lie in memory, so the same lengths always give the same output.
+// Inside a phase these are atomic, and the first two return the old value:
+//
+//   add(total, term), claim(slot, value) if the slot is kNone, raise(maximum, value), lower(minimum, value)
+//
+// Their order decides only where things lie in memory, so the same index data always gives the same output.
 #pragma once
 
 #include <cstdint>
 
 #include "core/lookups.hpp"
 #include "plan/fixed_splits.hpp"
+#include "plan/prefix_schedule.hpp"
+#include "plan/prefix_search.hpp"
 #include "plan/segments.hpp"
 #include "plan/split_choice.hpp"
 
@@ -28,9 +33,12 @@ struct PlanRequest {
   int32_t partial_tokens;
   int32_t empty_slice_tokens;
   float l2_tiles;  // the prompts' tiles of one KV head that half of L2 holds
+  bool seeks_prefixes;
+  int32_t sharing_tokens;
+  int64_t* shared_keys;  // where a caller's plan tells how many keys sharing saves; may be null
 
   static PlanRequest of(const core::Problem& problem, const Machine& machine, const Route& route,
-                        const PlanMemory& memory) {
+                        const PlanMemory& memory, int64_t* shared_keys = nullptr) {
     const core::Shape& shape = problem.shape;
     const int32_t tile_bytes = core::max(route[kPrompts].tiling.tile_keys, 1) * (shape.dim + shape.dim_v) *
                                core::element_bytes(problem.v.dtype);
@@ -41,7 +49,11 @@ struct PlanRequest {
             max_split_tasks(machine.sms),
             partial_budget_tokens(problem, machine.sms),
             plan::empty_slice_tokens(shape),
-            machine.l2_capacity / 2 / static_cast<float>(tile_bytes)};
+            machine.l2_capacity / 2 / static_cast<float>(tile_bytes),
+            memory.sharing.queries != nullptr && route[kSteps].stack_queries != 0 && problem.batching.page_table &&
+                can_stack(problem),
+            sharing_budget_tokens(problem, machine.sms),
+            shared_keys};
   }
 };
 
@@ -53,8 +65,15 @@ struct PlannerScratch {
 
   PlannedSequence sequences[kEntries];
   int32_t first_blocks[2][kEntries];
-  BlockRecord records[2 * kEntries];
-  CapTally tallies[kCaps];
+  union {
+    Sharer sharers[kEntries];
+    BlockRecord records[2 * kEntries];
+  };
+  union {
+    ScheduleScratch schedule;
+    CapTally tallies[kCaps];
+  };
+  SearchTotals shared;
   int32_t buckets[kBuckets];
   Blocks blocks[2];
   int32_t best_cap;
@@ -78,9 +97,13 @@ class Planner {
   HEEDFUL_RULE void run(bool bad_offsets) {
     team_.each(core::max(request_.lists[kSteps].chains, 1), [&](int32_t chain) {
       if (request_.lists[kSteps]) request_.memory.lists[kSteps].tasks[chain].sequence = kNone;
+      if (Task* const shared = request_.memory.sharing.tasks; shared != nullptr) {
+        shared[chain].sequence = shared[request_.lists[kSteps].chains + chain].sequence = kNone;
+      }
       if (chain != 0) return;
       scratch_.blocks[kSteps] = scratch_.blocks[kPrompts] = {};
       scratch_.slices = scratch_.partial_tokens = 0;
+      scratch_.shared = {};
       request_.memory.header->queue = {};
     });
     team_.each(problem_.batching.batch + int64_t{1}, [&](int32_t index) {
@@ -88,6 +111,12 @@ class Planner {
       request_.memory.sequences[index] = sequences_[index] = sequence;
       if (request_.lists[kSteps] || request_.lists[kPrompts]) list_empty_rows(sequence);
     });
+    if (request_.seeks_prefixes) {
+      const PlanMemory::Sharing& sharing = request_.memory.sharing;
+      PrefixSearch(team_, problem_, request_.lists[kSteps], sharing, sequences_,
+                   is_small_ ? scratch_.sharers : sharing.sharers, scratch_.shared)
+          .run();
+    }
     HEEDFUL_ONE_COPY
     for (int list = kSteps; list <= kPrompts; ++list) {
       if (request_.lists[list]) measure_blocks(list);
@@ -97,7 +126,11 @@ class Planner {
     for (int list = kSteps; list <= kPrompts; ++list) {
       if (scratch_.blocks[list].count != 0) list_tasks(list, step_sms);
     }
-    team_.each(1, [&](int32_t) { request_.memory.header->slices = scratch_.slices; });
+    team_.each(1, [&](int32_t) {
+      request_.memory.header->slices = scratch_.slices;
+      request_.memory.header->has_sharers = shares(kSteps) ? 1 : 0;
+      if (request_.shared_keys != nullptr) *request_.shared_keys = static_cast<int64_t>(scratch_.shared.saved_keys);
+    });
   }
 
  private:
@@ -109,14 +142,28 @@ class Planner {
     for (int32_t index = 0; index < count; ++index) {
       const int32_t first = sequence.len_q + (index * each);
       slices[index] = {
-          sequence.index, sequence.rows.start + first, core::min(each, sequence.rows.count - first), 0, 0, 0};
+          sequence.index, sequence.rows.start + first, core::min(each, sequence.rows.count - first), 0, 0, 0, 1};
     }
   }
 
   HEEDFUL_RULE Task whole_task_of(int list, int32_t block, int32_t index) const {
     const PlannedSequence& sequence = sequences_[index];
-    return whole_task(problem_.rules, request_.lists[list].tiling, index, sequence.rows.start, sequence.len_q,
-                      sequence.len_k, block - scratch_.blocks[list].first_blocks[index]);
+    Task task = whole_task(problem_.rules, request_.lists[list].tiling, index, sequence.rows.start, sequence.len_q,
+                           sequence.len_k, block - scratch_.blocks[list].first_blocks[index]);
+    if (sequence.prefix != kNone) task.keys.reachable.window.begin = task.keys.common.begin = sequence.shared_keys;
+    return task;
+  }
+
+  HEEDFUL_RULE bool shares(int list) const { return list == kSteps && scratch_.shared.prefixes != 0; }
+
+  HEEDFUL_RULE PrefixSchedule prefix_schedule(int32_t chains) const {
+    return {request_.lists[kSteps], scratch_.blocks[kSteps], request_.memory.sharing.prefixes, scratch_.shared.prefixes,
+            chains};
+  }
+
+  // The splits that a sequence's prefixes leave. They come before its own.
+  HEEDFUL_RULE int32_t shared_splits_of(const BlockRecord& record) const {
+    return splits_through(request_.memory.sharing.prefixes, sequences_[record.sequence].prefix);
   }
 
   HEEDFUL_RULE int32_t queries_of(int list, int32_t block) const {
@@ -178,11 +225,13 @@ class Planner {
     if (!request_.overlaps || scratch_.blocks[kSteps].count == 0 || scratch_.blocks[kPrompts].count == 0) return 0;
     const auto sm_time = [&](int list) {
       const ListRoute& route = request_.lists[list];
-      return work_of(route.costs, SplitChoice::whole_load(route, scratch_.blocks[list])) *
-             static_cast<float>(route.cluster) / static_cast<float>(route.ctas_per_sm);
+      float work = work_of(route.costs, SplitChoice::whole_load(route, scratch_.blocks[list]));
+      if (shares(list)) work += prefix_schedule(route.chains).shared_work() * static_cast<float>(route.group_clusters);
+      return work * static_cast<float>(route.cluster) / static_cast<float>(route.ctas_per_sm);
     };
     const ListRoute& steps = request_.lists[kSteps];
-    const float share = kMargin * sm_time(kSteps) / ((kMargin * sm_time(kSteps)) + sm_time(kPrompts));
+    const float step_time = kMargin * sm_time(kSteps);
+    const float share = step_time / (step_time + sm_time(kPrompts));
     const auto chains = static_cast<int32_t>(
         ceilf(share * static_cast<float>(request_.sms * steps.ctas_per_sm) / static_cast<float>(steps.group_clusters)));
     const int32_t sms = core::ceil_div(core::clamp(chains, 1, steps.chains) * steps.group_clusters, steps.ctas_per_sm);
@@ -190,8 +239,9 @@ class Planner {
   }
 
   HEEDFUL_RULE SplitLimits limits_of(const ListRoute& route, int32_t step_sms) const {
-    SplitLimits limits{route.clusters, route.chains, request_.split_tasks,
-                       request_.partial_tokens - scratch_.partial_tokens};
+    SplitLimits limits{
+        route.clusters, route.chains, request_.split_tasks,
+        request_.partial_tokens + (shares(kSteps) ? request_.sharing_tokens : 0) - scratch_.partial_tokens};
     if (step_sms == 0) return limits;
     if (route.dispatch == Dispatch::kQueue) {
       limits.clusters = core::min(route.clusters, (request_.sms - step_sms) * route.ctas_per_sm / route.cluster);
@@ -201,20 +251,6 @@ class Planner {
     }
     return limits;
   }
-
-  // Stream-K's line of tiles, on which each chain has one range.
-  struct Line {
-    const BlockRecord* records;
-    int32_t start_tiles;
-    int64_t range_tiles;
-
-    HEEDFUL_RULE int64_t start_of(int32_t block) const {
-      return records[block].position + ((block + int64_t{1}) * start_tiles);
-    }
-    HEEDFUL_RULE int32_t chain_of(int32_t block, int32_t tile) const {
-      return static_cast<int32_t>((start_of(block) + tile) / range_tiles);
-    }
-  };
 
   HEEDFUL_RULE void list_tasks(int list, int32_t step_sms) {
     const ListRoute& route = request_.lists[list];
@@ -226,12 +262,15 @@ class Planner {
     const SplitChoice choice(route, blocks, limits);
     const bool is_free = problem_.scheduling.planner_chooses_splits();
     Cap cap{blocks.longest};
-    if (is_free && route.splits > 1) {
+    Line line{records, 0, 0};
+    if (shares(list)) {
+      cap = {kStreamK};
+      line = list_shared_tasks(limits);
+    } else if (is_free && route.splits > 1) {
       cap = choice.choose(team_, scratch_.best_cap, scratch_.tallies,
                           [&](int32_t block) { return queries_of(list, block); });
+      if (cap.is_stream_k()) line = {records, choice.start_tiles(), choice.range_tiles()};
     }
-    Line line{records, 0, 0};
-    if (cap.is_stream_k()) line = {records, choice.start_tiles(), choice.range_tiles()};
 
     const auto tasks = static_cast<int32_t>(team_.scan(
         blocks.count,
@@ -239,16 +278,17 @@ class Planner {
           BlockRecord& record = records[block];
           const PlannedSequence& sequence = sequences_[record.sequence];
           if (cap.is_stream_k()) {
-            record.splits = line.chain_of(block, record.tiles - 1) - line.chain_of(block, 0) + 1;
+            record.splits = line.range_of(block, record.tiles - 1) - line.range_of(block, 0) + 1;
           } else {
             record.splits = is_free ? cap.splits_of(record)
                                     : fixed_splits(problem_, record.sequence, sequence.len_q, sequence.len_k,
                                                    route.tiling.tile_keys);
             team_.raise(scratch_.longest_task, core::ceil_div(record.tiles, record.splits));
           }
-          if (record.splits > 1) {
-            record.first_slice = team_.add(scratch_.slices, record.splits);
-            record.first_token = team_.add(scratch_.partial_tokens, record.splits * queries_of(list, block));
+          if (const int32_t shared = shared_splits_of(record); shared + record.splits > 1) {
+            const int32_t queries = queries_of(list, block);
+            record.first_slice = team_.add(scratch_.slices, shared != 0 ? 1 : record.splits);
+            record.first_token = team_.add(scratch_.partial_tokens, (shared + record.splits) * queries);
           }
           return record.splits;
         },
@@ -262,21 +302,31 @@ class Planner {
       const BlockRecord& record = records[block];
       const int32_t own = number - record.first_task;
       Task task = whole_task_of(list, block, record.sequence);
-      int32_t place = is_sorted ? static_cast<int32_t>(record.position) + own : number;
+      const int32_t place = is_sorted ? static_cast<int32_t>(record.position) + own : number;
+      Task* target = request_.memory.lists[list].tasks + place;
       if (cap.is_stream_k()) {
-        place = link_into_range(task, line, blocks.count, block, own);
+        target = line.link(task, request_.memory, route.chains, blocks.count, block, own);
       } else {
         task.take_equal_split(own, record.splits, route.tiling.tile_keys);
         if (route.dispatch == Dispatch::kChains && place + route.chains < tasks) task.next = place + route.chains;
       }
-      if (record.splits > 1) {
+      if (const int32_t shared = shared_splits_of(record); shared + record.splits > 1) {
         const int32_t queries = task.queries(route.tiling);
-        task.partial_token = record.first_token + (own * queries);
-        request_.memory.slices[record.first_slice + own] = {
-            task.sequence, task.first_row + task.first_query, queries, record.first_token, record.splits, own};
+        const int32_t slices = shared != 0 ? 1 : record.splits;
+        task.partial_token = record.first_token + ((shared + own) * queries);
+        if (own < slices) {
+          request_.memory.slices[record.first_slice + own] = {task.sequence,
+                                                              task.first_row + task.first_query,
+                                                              queries,
+                                                              record.first_token,
+                                                              shared + record.splits,
+                                                              own,
+                                                              slices};
+        }
       }
-      request_.memory.lists[list].tasks[place] = task;
+      *target = task;
     });
+    if (shares(list)) place_stacked_partials();
     if (route.dispatch == Dispatch::kQueue) {
       team_.each(1, [&](int32_t) {
         request_.memory.header->queue = queue_of(route, blocks, tasks, limits.clusters, cap.tail_end != 0);
@@ -284,21 +334,22 @@ class Planner {
     }
   }
 
-  // Gives a task the tiles of its range, and returns its place. The chains' first tasks head the table. Any later task
-  // starts a block, so the block's number gives it a place after them.
-  HEEDFUL_RULE int32_t link_into_range(Task& task, const Line& line, int32_t blocks, int32_t block, int32_t own) const {
-    const int32_t chains = request_.lists[kSteps].chains;
-    const int32_t chain = line.chain_of(block, 0) + own;
-    const int64_t range_start = (chain * line.range_tiles) - line.start_of(block);
-    task.first_tile = static_cast<int32_t>(core::max<int64_t>(range_start, 0));
-    if (own + 1 < line.records[block].splits) {
-      task.end_tile = static_cast<int32_t>(range_start + line.range_tiles);
-    } else if (block + 1 < blocks && line.start_of(block + 1) < (chain + 1) * line.range_tiles) {
-      task.next = chains + block + 1;
-    }
-    // A block continues a chain if the previous block, which ends `start_tiles` earlier, reaches into the same range.
-    const bool continues_chain = block > 0 && range_start < -line.start_tiles;
-    return continues_chain ? chains + block : chain;
+  // Writes the shared tasks, and returns the line of the sequences' own keys.
+  HEEDFUL_RULE Line list_shared_tasks(SplitLimits limits) {
+    // Stream-K leaves at most two partials for each chain, and a sharer's own keys always leave one.
+    const int32_t block_queries = request_.lists[kSteps].tiling.block_queries;
+    limits.partial_tokens -= (2 * limits.chains * block_queries) +
+                             core::min(scratch_.shared.queries, static_cast<int32_t>(scratch_.blocks[kSteps].tokens));
+    Task* const table = request_.memory.sharing.tasks + request_.lists[kSteps].chains;
+    return prefix_schedule(limits.chains).run(team_, scratch_.schedule, table, limits);
+  }
+
+  HEEDFUL_RULE void place_stacked_partials() {
+    const Blocks& blocks = scratch_.blocks[kSteps];
+    team_.each(scratch_.shared.queries, [&](int32_t index) {
+      StackedQuery& stacked = request_.memory.sharing.queries[index];
+      stacked.partial_token = blocks.records[blocks.first_blocks[stacked.sequence]].first_token + stacked.query;
+    });
   }
 
   // A counting sort, with four buckets to each doubling. Tasks that are too short to matter at the end share a bucket,

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <numeric>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/sparsity.hpp"
 #include "plan/fixed_splits.hpp"
 #include "plan/memory.hpp"
 #include "plan/segments.hpp"
@@ -152,7 +154,7 @@ class Router {
       candidate.group_clusters = core::ceil_div(candidate.groups, core::ceil_div(candidate.groups, candidate.clusters));
       candidate.clusters -= candidate.clusters % candidate.group_clusters;
     }
-    candidate.costs = costs_of(candidate, core::min(typical.len_q, item_queries));
+    candidate.costs = costs_of(candidate, core::min(typical.len_q, item_queries), kernel.efficiency);
     Candidate when_long = candidate;
     choose_splits(candidate, typical);
     if (typical.long_len_k > typical.len_k) {
@@ -162,7 +164,7 @@ class Router {
     return candidate;
   }
 
-  Costs costs_of(const Candidate& candidate, int32_t queries) const {
+  Costs costs_of(const Candidate& candidate, int32_t queries, float efficiency) const {
     constexpr float kSoftmaxFlops = 96;  // a score's softmax takes the time of so many
     constexpr float kDramLatency = 1.0F;
     constexpr float kLoneShare = 0.6F;  // of its SM's rate, which one of several small CTAs reaches alone
@@ -175,7 +177,7 @@ class Router {
     const float flops = real(rows * kernel.tile_keys) * (real(2 * (kernel.dim + kernel.dim_v)) + kSoftmaxFlops);
     const float tile_bytes = real(kernel.tile_keys * (shape.dim + shape.dim_v) * core::element_bytes(problem_.v.dtype));
     const float load_time = core::max(tile_bytes / machine_.sm_bytes, kernel.issue_time);
-    const float sm_time = core::max(flops / (machine_.sm_flops * kernel.efficiency), load_time);
+    const float sm_time = core::max(flops / (machine_.sm_flops * efficiency), load_time);
     const float lone_tile =
         core::max(kernel.ctas_per_sm > 1 ? sm_time / kLoneShare : sm_time, kDramLatency / kernel.tiles_in_flight);
     // A partial is written and read. Beside a queue's long items it also leaves L2 in between.
@@ -283,7 +285,16 @@ class Router {
                    .group_clusters = candidate.group_clusters,
                    .chains = 0,
                    .clusters = candidate.clusters,
-                   .splits = splits_of(candidate, max_len_q)};
+                   .splits = splits_of(candidate, max_len_q),
+                   .stack_queries = 0,
+                   .stack_tile = 0,
+                   .time = candidate.time};
+    // A stack must hold a whole block, since its main loop takes the own keys too.
+    if (const int32_t stacked = core::min(kernel.stack_rows / candidate.heads, kMaxStackQueries);
+        seeks_prefixes(problem_) && candidate.query_groups == 1 && stacked >= core::max(list.tiling.block_queries, 2)) {
+      list.stack_queries = stacked;
+      list.stack_tile = costs_of(candidate, stacked, kernel.stack_efficiency).busy_tile;
+    }
 
     const int64_t blocks = max_blocks(batching, list.tiling.block_queries);
     const bool is_exact = !needs_plan(problem_) || !problem_.scheduling.planner_chooses_splits();
@@ -342,20 +353,28 @@ bool has_equal_items(const core::Problem& problem) {
 }  // namespace
 
 Route choose_route(const core::Problem& problem, const Machine& machine, std::span<const KernelShape> kernels) {
-  // Pricing takes microseconds, and a call asks up to three times. The router sees only the fields that are compared.
-  thread_local core::Problem asked;
-  thread_local Machine asked_machine;
-  thread_local std::vector<KernelShape> asked_kernels;
-  thread_local Route route;
+  struct Remembered {
+    core::Problem problem;
+    Machine machine;
+    std::vector<KernelShape> kernels;
+    Route route;
+  };
+  // Pricing takes microseconds, and a call asks up to three times. With a dense mask it asks for two routes each time.
+  thread_local std::array<Remembered, 2> recent;
+  thread_local size_t oldest = 0;
+  // The router sees only the fields that are compared.
   const auto fields = [](auto& of) { return std::tie(of.shape, of.batching, of.rules, of.scheduling, of.v.dtype); };
-  if (fields(asked) == fields(problem) && asked_machine == machine && std::ranges::equal(asked_kernels, kernels))
-    return route;
-  asked_kernels.clear();  // in case the router throws
-  fields(asked) = fields(problem);
-  asked_machine = machine;
-  route = Router(asked, machine, kernels).route();
-  asked_kernels.assign(kernels.begin(), kernels.end());
-  return route;
+  for (const Remembered& each : recent) {
+    if (fields(each.problem) == fields(problem) && each.machine == machine && std::ranges::equal(each.kernels, kernels))
+      return each.route;
+  }
+  Remembered& asked = recent.at(std::exchange(oldest, 1 - oldest));
+  asked.kernels.clear();  // in case the router throws
+  fields(asked.problem) = fields(problem);
+  asked.machine = machine;
+  asked.route = Router(asked.problem, machine, kernels).route();
+  asked.kernels.assign(kernels.begin(), kernels.end());
+  return asked.route;
 }
 
 int64_t plan_shape(const Route& route) {
@@ -363,7 +382,7 @@ int64_t plan_shape(const Route& route) {
   for (const ListRoute& list : route) {
     const Tiling& tiling = list.tiling;
     for (const int32_t value : {list.max_len_q, tiling.block_queries, tiling.tile_keys, tiling.groups.value(),
-                                list.chains, list.clusters, list.splits}) {
+                                list.chains, list.clusters, list.splits, list.stack_queries}) {
       hash = (hash + static_cast<uint32_t>(value)) * core::kGoldenRatio;
       hash ^= hash >> 32U;
     }
@@ -395,8 +414,10 @@ TaskList task_list(const core::Problem& problem, const ListRoute& list, const Ta
 Queue uniform_queue(const core::Problem& problem, const ListRoute& list) {
   const Tiling& tiling = list.tiling;
   const int32_t tasks = tiling.blocks(problem.batching.q_tokens) * list.splits;
-  // Under a causal mask the longest item is twice the mean, so a section needs two for each cluster to end level.
-  const int32_t section_items = has_equal_items(problem) ? 1 : 2 * list.clusters;
+  // Under a causal mask the longest item is twice the mean, and ranges are no more even. So a section needs two for
+  // each cluster to end level.
+  const bool has_ranges = problem.sparsity != nullptr && problem.sparsity->ranges;
+  const int32_t section_items = has_equal_items(problem) && !has_ranges ? 1 : 2 * list.clusters;
   const int32_t section_groups =
       core::round_up(core::ceil_div(section_items, tasks), tiling.groups_per_kv_head.value());
   const ItemOrder order(problem.batching.batch * tiling.groups.value(), tasks, section_groups);

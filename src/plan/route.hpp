@@ -33,6 +33,8 @@ struct KernelShape {
   int32_t row_step = 0;      // if not 0, an item with fewer rows saves their time, in steps of so many
   int32_t heads = 0;         // if not 0, the only GQA packing that it can take
   bool skips_tiles = false;  // Index data hides some, so an item takes less than its lengths say.
+  int32_t stack_rows = 0;    // the most of an item over a shared prefix, or 0 if it takes none
+  float stack_efficiency = 0;
   int32_t tile_keys;
   int32_t dim;  // this and `dim_v` are the channels that it multiplies, padding included
   int32_t dim_v;
@@ -48,6 +50,8 @@ struct KernelShape {
   bool operator==(const KernelShape&) const = default;
 };
 
+inline constexpr int32_t kMaxStackQueries = 32;
+
 // One kernel's share of a call.
 struct ListRoute {
   int32_t kernel = kNone;  // among those offered
@@ -60,8 +64,11 @@ struct ListRoute {
   int32_t ctas_per_sm;
   int32_t group_clusters;  // that follow one chain, and take its groups in turn
   int32_t chains;
-  int32_t clusters;  // that are launched
-  int32_t splits;    // of every block of a uniform batch; otherwise 1 if the planner may not split
+  int32_t clusters;       // that are launched
+  int32_t splits;         // of every block of a uniform batch; otherwise 1 if the planner may not split
+  int32_t stack_queries;  // the most of an item over a shared prefix (prefixes.hpp), or 0 if the plan seeks none
+  float stack_tile;       // that item's Costs::busy_tile
+  float time;             // as it was priced
 
   HEEDFUL_RULE explicit operator bool() const { return kernel != kNone; }
 };

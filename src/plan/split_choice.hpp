@@ -30,6 +30,11 @@ struct Blocks {
 
 inline constexpr int32_t kCaps = 64;
 
+// Returns the inverted time, with a candidate's number in its low bits. So the largest key is the quickest's.
+HEEDFUL_RULE int32_t quickest_key(float time, int32_t number) {
+  return (~__builtin_bit_cast(int32_t, time) & core::kMaxTokens & -kCaps) | number;
+}
+
 // One candidate.
 struct Cap {
   int32_t tiles;           // 0 for stream-K
@@ -105,8 +110,7 @@ class SplitChoice {
     });
     team.each(kCaps, [&](int32_t number) {
       const float time = follows_chains_ && number == 0 ? stream_k_time() : time_of(tallies[number]);
-      // The key is the inverted time, with the candidate's number in its low bits. So the maximum is the quickest.
-      team.raise(best, (~__builtin_bit_cast(int32_t, time) & core::kMaxTokens & -kCaps) | number);
+      team.raise(best, quickest_key(time, number));
     });
     if (follows_chains_ && best % kCaps == 0) return {kStreamK};
     return cap(best % kCaps);

@@ -24,6 +24,7 @@ struct Tiling {
   int32_t channel_step;
 
   HEEDFUL_RULE int32_t blocks(int32_t len_q) const { return core::ceil_div(len_q, block_queries); }
+  HEEDFUL_RULE int32_t item_queries() const { return query_step != 0 ? query_step : block_queries; }
 };
 
 // The planner works out all that follows from the lengths, so a kernel has little to do before its first load.
@@ -65,6 +66,12 @@ HEEDFUL_RULE Task whole_task(const core::MaskRules& rules, const Tiling& tiling,
     return core::block_keys(simplified, task.first_query, task.queries(tiling), len_q, len_k);
   });
   return task;
+}
+
+// Returns a task of a shared prefix (prefixes.hpp). Its rows count along the stacked queries, and its `partial_token`
+// is the number of its split among each sequence's.
+HEEDFUL_RULE Task shared_task(int32_t first_query, int32_t queries, core::KeyRange keys, int32_t split) {
+  return {0, first_query, queries, keys.end, 0, 0, core::kMaxTokens, split, {{{}, keys}, keys}, kNone};
 }
 
 // A plan serves layers whose rows and left padding differ, so each call looks them up. Returns false if the planned

@@ -21,7 +21,7 @@ struct UniformTasks {
     const int32_t first_query = (blocks.value() - 1 - blocks.remainder(number)) * tiling.block_queries;
     const int32_t first_token = splits == 1 ? 0 : ((sequence * batching.q_tokens) + first_query) * splits;
     const int32_t queries = core::min(tiling.block_queries, batching.q_tokens - first_query);
-    return {sequence, first_query, queries, first_token, splits, blocks.quotient(number)};
+    return {sequence, first_query, queries, first_token, splits, blocks.quotient(number), splits};
   }
 
   HEEDFUL_RULE Task task(const core::Problem& problem, const Tiling& tiling, int32_t sequence, int32_t number,

@@ -26,7 +26,7 @@ target_link_libraries(heedful_schedule_tests PRIVATE heedful_internal OpenMP::Op
 gtest_discover_tests(heedful_schedule_tests DISCOVERY_MODE PRE_TEST)
 
 add_executable(heedful_planner_tests
-  planner_test.cpp ${PROJECT_SOURCE_DIR}/src/plan/memory.cpp ${PROJECT_SOURCE_DIR}/src/plan/route.cpp)
+  planner_test.cpp prefix_planner_test.cpp ${PROJECT_SOURCE_DIR}/src/plan/memory.cpp ${PROJECT_SOURCE_DIR}/src/plan/route.cpp)
 target_compile_options(heedful_planner_tests PRIVATE -Og)
 target_link_libraries(heedful_planner_tests PRIVATE heedful_internal GTest::gtest_main)
 gtest_discover_tests(heedful_planner_tests DISCOVERY_MODE PRE_TEST)

@@ -11,61 +11,10 @@
 #include <vector>
 
 #include "plan/listed_keys.hpp"
+#include "planner_harness.hpp"
 
 namespace heedful::plan {
 namespace {
-
-constexpr Machine kH100{.sms = 132,
-                        .dram_bytes = 3.1e6F,
-                        .l2_capacity = 50e6F,
-                        .sm_bytes = 63e3F,
-                        .sm_flops = 8.1e6F,
-                        .mma_sync_share = 0.6F,
-                        .has_pdl = true};
-
-constexpr std::array kKernels{KernelShape{.dispatch = Dispatch::kChains,
-                                          .rows = 64,
-                                          .row_step = 16,
-                                          .tile_keys = 64,
-                                          .dim = 128,
-                                          .dim_v = 128,
-                                          .ctas_per_sm = 2,
-                                          .tiles_in_flight = 1.7F,
-                                          .efficiency = 0.36F,
-                                          .item_time = 3,
-                                          .start_time = 0},
-                              KernelShape{.dispatch = Dispatch::kQueue,
-                                          .rows = 64,
-                                          .m_tiles = 2,
-                                          .tile_keys = 128,
-                                          .dim = 128,
-                                          .dim_v = 128,
-                                          .tiles_in_flight = 2,
-                                          .efficiency = 0.78F,
-                                          .item_time = 1,
-                                          .start_time = 5}};
-
-struct OneThread {
-  template <class Work>
-  void each(int64_t count, Work work) const {
-    for (int32_t index = 0; index < count; ++index) work(index);
-  }
-  template <class ValueOf, class Store>
-  int64_t scan(int64_t count, ValueOf value_of, Store store) const {
-    int64_t total = 0;
-    for (int32_t index = 0; index < count; ++index) {
-      const int64_t value = value_of(index);
-      store(index, total);
-      total += value;
-    }
-    return total;
-  }
-  template <class Number>
-  Number add(Number& total, Number term) const {
-    return std::exchange(total, total + term);
-  }
-  static void raise(int32_t& maximum, int32_t value) { maximum = std::max(maximum, value); }
-};
 
 using Lengths = std::vector<std::pair<int32_t, int32_t>>;
 
@@ -96,10 +45,10 @@ class Step {
     route_ = choose_route(problem_, machine, kernels);
 
     Allocator sizer(nullptr);
-    take_plan(sizer, problem_, machine.sms);
+    take_plan(sizer, problem_, machine.sms, false);
     bytes_.assign(sizer.bytes(), std::byte{0x7F});
     Allocator allocator(bytes_.data());
-    memory_ = take_plan(allocator, problem_, machine.sms);
+    memory_ = take_plan(allocator, problem_, machine.sms, false);
     OneThread team;
     const PlanRequest request = PlanRequest::of(problem_, machine, route_, memory_);
     Planner(team, problem_, request, *std::make_unique<PlannerScratch>()).run(false);

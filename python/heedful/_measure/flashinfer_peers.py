@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from heedful._frameworks.base import Array
 from heedful._measure.case import Case, by_token, offsets, upload_indices
 from heedful._measure.device import Call, require
+from heedful._measure.workload import Integers
 
 WORKSPACE_BYTES = 2**29  # Split-KV over 64 heads overflows the recommended 128 MiB.
 HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Other dims would be compiled for a minute, and then fail.
@@ -37,6 +40,38 @@ def attention(backend: str, flashinfer: Any, copies: Sequence[Case]) -> list[Cal
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(case), backend=backend)
         wrapper.plan(queries, *pages, *heads, workload.page_size, causal=workload.causal, **rules)
+    return [partial(wrapper.run, by_token(q), (k, v)) for q, k, v in (copy.tensors for copy in copies)]
+
+
+def cascade(flashinfer: Any, copies: Sequence[Case]) -> list[Call]:
+    """It is told which pages are shared: a level for each depth of the tree, and one for each sequence's own."""
+    case, workload = copies[0], copies[0].workload
+    _require_plain_heads(case)
+    page_size, batch = case.tensors.k.shape[1], len(workload.lengths_k)
+    starts, pages = _host_page_lists(case)
+    levels: list[list[tuple[int, int, Integers]]] = []  # each group's first sequence, keys and pages
+    depths, taken = np.zeros(batch, int), np.zeros(batch, int)
+    own = [(sequence, 1, keys) for sequence, keys in enumerate(workload.lengths_k)]
+    for first, count, keys in (*workload.shared, *own):
+        if depths[first] == len(levels):
+            levels.append([])
+        columns = slice(starts[first] + taken[first] // page_size, starts[first] - (-keys // page_size))
+        levels[depths[first]].append((first, keys, pages[columns]))
+        depths[first : first + count] += 1
+        taken[first : first + count] = keys
+    require((depths == len(levels)).all(), "only sequences with equally many prefixes")
+
+    def arrays(level: list[tuple[int, int, Integers]]) -> list[Array]:
+        firsts, keys, lists = zip(*level, strict=True)
+        queries = offsets(workload.lengths_q)[[*firsts, batch]]
+        last_pages = (np.array(keys) - 1) % page_size + 1
+        tables = queries, offsets(np.array([*map(len, lists)])), np.concatenate(lists), last_pages
+        return [upload_indices(case.device, table) for table in tables]
+
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(len(levels), _workspace(case))
+    by_kind = map(list, zip(*map(arrays, levels), strict=True))
+    heads = (workload.heads, workload.kv_heads, workload.head_dim)
+    wrapper.plan(*by_kind, *heads, page_size, causal=bool(workload.lengths_q.max() > 1), **_shared_rules(case))
     return [partial(wrapper.run, by_token(q), (k, v)) for q, k, v in (copy.tensors for copy in copies)]
 
 
@@ -101,8 +136,13 @@ def _window_left(case: Case) -> int:
 
 
 def _page_lists(case: Case) -> tuple[Array, Array]:
+    starts, pages = _host_page_lists(case)
+    return upload_indices(case.device, starts), upload_indices(case.device, pages)
+
+
+def _host_page_lists(case: Case) -> tuple[Integers, Integers]:
     """The page table as FlashInfer takes it: where each sequence's pages start in one list, and that list."""
     page_size = case.tensors.k.shape[1]
     first_slots = case.slots[case.slots % page_size == 0]
     counts = -(-case.workload.lengths_k // page_size)
-    return upload_indices(case.device, offsets(counts)), upload_indices(case.device, first_slots // page_size)
+    return offsets(counts), first_slots // page_size

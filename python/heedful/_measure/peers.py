@@ -155,6 +155,9 @@ PEERS = (
     Peer("flashmla", "FlashMLA", "cuda", "flash_mla", _flash_mla, lambda row: row.is_mla or not row.is_sparse),
     Peer("fi-fa2", "FlashInfer fa2", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa2")),
     Peer("fi-fa3", "FlashInfer fa3", "cuda", "flashinfer", partial(flashinfer_peers.attention, "fa3")),
+    Peer(
+        "fi-cascade", "FlashInfer cascade", "cuda", "flashinfer", flashinfer_peers.cascade, lambda row: bool(row.shared)
+    ),
     Peer("fi-mla", "FlashInfer MLA", "cuda", "flashinfer", flashinfer_peers.mla),
     Peer("xqa", "FlashInfer XQA", "cuda", "flashinfer", flashinfer_peers.xqa),
     _flex("cuda"),

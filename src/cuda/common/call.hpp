@@ -5,6 +5,7 @@
 
 #include "core/fault.hpp"
 #include "cuda/layout.hpp"
+#include "plan/prefixes.hpp"
 #include "plan/task_list.hpp"
 
 namespace heedful::gpu {
@@ -22,7 +23,10 @@ struct Call {
   plan::Queue queue;
   SharedCounter* counter;  // for a queue whose items are drawn
   plan::Partials partials;
+  const plan::Task* shared_tasks;  // null unless the plan may have some
+  const plan::StackedQuery* stacked;
   Predecessor predecessor;
+  bool may_stack;
   bool queries_vectorized;
   bool output_in_chunks;  // of a 16-bit type
   core::Fault* errors;

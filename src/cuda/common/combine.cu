@@ -191,7 +191,8 @@ HEEDFUL_DEVICE void combine_slices(const Parameters& parameters, int32_t cta) {
   if (parameters.header != nullptr) slice = parameters.slices[index];
   const int32_t slices = count_slices(parameters);
   bool has_slice = parameters.header != nullptr;
-  if (parameters.wants_more_ctas && slices != 0 && slices < slices_at_once &&
+  const bool has_sharers = has_slice && parameters.header->has_sharers != 0;
+  if ((parameters.wants_more_ctas || has_sharers) && slices != 0 && slices < slices_at_once &&
       slices * (slice_ctas + 1) <= slices_at_once * slice_ctas) {
     slice_ctas = slices_at_once * slice_ctas / slices;
     slices_at_once = slices;
@@ -203,16 +204,14 @@ HEEDFUL_DEVICE void combine_slices(const Parameters& parameters, int32_t cta) {
   for (; index < slices; index += slices_at_once, has_slice = false) {
     if (!has_slice) slice = slice_at(parameters, index);
     const int32_t own_cta = (slice.own * slice_ctas) + own;
-    const core::Slice warps{(own_cta * kCombiningWarps) + warp, max(slice.splits, 1) * slice_ctas * kCombiningWarps};
+    const core::Slice warps{(own_cta * kCombiningWarps) + warp, slice.slices * slice_ctas * kCombiningWarps};
     // The rows are written before the check has ended, and once more if it fails.
 #pragma unroll 1
     for (bool is_bad = false;; is_bad = true) {
-      bool finds_fault = false;
-      if (warp < kCombiningWarps) {
-        SliceCombiner(parameters, slice).run(warps, is_bad);
-      } else if (!is_bad && slice.queries != 0) {
-        finds_fault = check(parameters, slice.sequence).is_bad;
-      }
+      if (warp < kCombiningWarps) SliceCombiner(parameters, slice).run(warps, is_bad);
+      // This keeps the check's long code after the merge's, since code near a kernel's start is fetched sooner.
+      const bool checks = arch::uniform(warp) == kCombiningWarps && !is_bad && slice.queries != 0;
+      const bool finds_fault = checks && check(parameters, slice.sequence).is_bad;
       if (__syncthreads_or(finds_fault) == 0) break;
     }
   }
@@ -270,17 +269,16 @@ Division divide_slices(const core::Problem& problem, const plan::Route& route, c
   for (const plan::ListRoute& list : route) {
     if (!list || list.splits == 1) continue;
     const int32_t tasks = core::ceil_div(list.clusters, list.tiling.groups.value());
-    // Stream-K adds a task wherever a block ends inside a chain's range.
-    slices_at_once = core::max(slices_at_once, list.chains == 0 || !plan::needs_plan(problem)
-                                                   ? tasks
-                                                   : tasks + (is_planned ? core::min(tasks, batch) : batch));
+    // Stream-K adds a task wherever a block ends inside a chain's range, and every sharer of a prefix has a slice.
+    const int32_t more = is_planned && list.stack_queries == 0 ? core::min(tasks, batch) : batch;
+    slices_at_once = core::max(slices_at_once, list.chains == 0 || !plan::needs_plan(problem) ? tasks : tasks + more);
     slice_bytes = core::max(slice_bytes, list.tiling.block_queries * partials.token_bytes());
   }
   if (is_planned)
     slices_at_once =
         std::max({slices_at_once, kFewEmptyRowSlices, problem.batching.seqlens_q ? max_ctas / kMaxCtasPerSm : 0});
-  slices_at_once = core::min(slices_at_once, max_ctas);
   const int64_t wanted = core::max<int64_t>(core::ceil_div(slice_bytes, kCtaBytes), 1);
+  slices_at_once = core::min(slices_at_once, max_ctas);
   const auto slice_ctas = static_cast<int32_t>(core::min<int64_t>(wanted, max_ctas / core::max(slices_at_once, 1)));
   return {slices_at_once, slice_ctas, wanted > slice_ctas};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/items.cuh"
+#include "cuda/common/stacks.cuh"
 #include "cuda/tile/output.cuh"
 
 namespace heedful::gpu {
@@ -13,7 +14,13 @@ HEEDFUL_DEVICE float finite_magnitude(float value) { return fabsf(fmaf(value, 0.
 // numbers end where FP32's do. A smaller one would be flushed to zero when the combine weights it.
 HEEDFUL_DEVICE float partial_scale(float largest) { return fmaxf(largest * 0x1p-15F, 0x1p-112F); }
 
+// In this file, only with kStacks can the item be a stack.
+template <bool kStacks>
 HEEDFUL_DEVICE std::byte* partial_row(const Call& call, const core::WorkItem& item, const tile::Row& row) {
+  if (kStacks && is_stack(item)) {
+    const plan::StackedQuery& query = call.stacked[row.out_token];
+    return call.partials.row(query.partial_token + (item.partial_token * query.len_q), row.head);
+  }
   return call.partials.row(item.partial_token + (row.out_token - item.rows.start - item.first_query), row.head);
 }
 
@@ -25,7 +32,7 @@ HEEDFUL_DEVICE void store_piece_header(std::byte* row, int channel, int half, co
 }
 
 // `first_channel` is a multiple of plan::kPieceChannels. state_of(lane row) gives a row's softmax state.
-template <int kFirst = 0, int kColumns, class StateOf>
+template <bool kStacks, int kFirst = 0, int kColumns, class StateOf>
 HEEDFUL_DEVICE void store_partial(tile::Fragment<kColumns>& acc, StateOf state_of, const Call& call,
                                   const core::WorkItem& item, const tile::WarpRows& rows, int first_channel) {
   constexpr int kEnd = core::min(kFirst + plan::kPieceChannels, kColumns);
@@ -39,7 +46,7 @@ HEEDFUL_DEVICE void store_partial(tile::Fragment<kColumns>& acc, StateOf state_o
     }
     const float scale = partial_scale(tile::quad_max(fmaxf(chains[0], chains[1])));
     const tile::Row at = rows.of_lane(item, row);
-    std::byte* const target = partial_row(call, item, at);
+    std::byte* const target = partial_row<kStacks>(call, item, at);
     const int offset = call.partials.channel_offset(channel);
     const int columns = at.live ? (call.partials.row_bytes - offset) / 2 : 0;
     if (columns > 0 && tile::quad_lane() < 2) {
@@ -56,7 +63,7 @@ HEEDFUL_DEVICE void store_partial(tile::Fragment<kColumns>& acc, StateOf state_o
       if (column < columns) reinterpret_cast<uint2*>(target + offset + (2 * column))[tile::quad_lane()] = four;
     }
   }
-  if constexpr (kEnd < kColumns) store_partial<kEnd>(acc, state_of, call, item, rows, first_channel);
+  if constexpr (kEnd < kColumns) store_partial<kStacks, kEnd>(acc, state_of, call, item, rows, first_channel);
 }
 
 // Only with kAnyOutput can the output be other than Call::output_in_chunks.
@@ -74,11 +81,12 @@ HEEDFUL_DEVICE void store_output(tile::Fragment<kColumns>& acc, const float (&fa
 }
 
 // Does either. The LSE goes with channel 0.
-template <bool kAnyOutput, int kColumns>
+template <bool kAnyOutput, bool kStacks, int kColumns>
 HEEDFUL_DEVICE void store_rows(tile::Fragment<kColumns>& acc, const core::SoftmaxState (&states)[tile::kLaneRows],
                                const Call& call, const core::WorkItem& item, const tile::WarpRows& rows,
                                int first_channel) {
-  if (item.is_split()) return store_partial(acc, [&](int row) { return states[row]; }, call, item, rows, first_channel);
+  if (item.is_split())
+    return store_partial<kStacks>(acc, [&](int row) { return states[row]; }, call, item, rows, first_channel);
   const core::Problem& problem = call.problem;
   float factors[tile::kLaneRows];
 #pragma unroll

@@ -9,6 +9,7 @@
 #include "cuda/common/slot_clashes.hpp"
 #include "cuda/common/support.hpp"
 #include "cuda/packed/launch.hpp"
+#include "cuda/sparse/dense_squares.hpp"
 #include "plan/listed_keys.hpp"
 #include "plan/planner.hpp"
 
@@ -17,6 +18,7 @@ namespace {
 
 // A caller's plan.
 struct Plan {
+  int64_t* shared_keys;  // The C ABI promises this at the plan's start.
   std::byte* clashes;
   plan::PlanMemory lists;
   size_t bytes;
@@ -28,9 +30,10 @@ struct Plan {
       dense.sparsity = nullptr;
       return at(memory, dense, sms);
     }
-    plan::Allocator allocator(memory);
-    return {allocator.take<std::byte>(slot_clashes_bytes(problem)), plan::take_plan(allocator, problem, sms),
-            allocator.bytes()};
+    const auto start = reinterpret_cast<uintptr_t>(memory);
+    plan::Allocator allocator(__builtin_bit_cast(const void*, start + sizeof(int64_t)));
+    return {__builtin_bit_cast(int64_t*, start), allocator.take<std::byte>(slot_clashes_bytes(problem)),
+            plan::take_plan(allocator, problem, sms, plan::may_share(problem)), allocator.bytes()};
   }
 };
 
@@ -40,15 +43,21 @@ struct Workspace {
   std::byte* key_copy;
   plan::PlanMemory own_plan;  // used if the caller gave no plan, or one for other tiles
   plan::Partials partials;
+  sparse::DenseSquares squares;
+  sparse::Unions unions;
   size_t bytes;
 
-  static Workspace at(void* memory, const core::Problem& problem, int32_t sms, size_t scratch_bytes) {
+  // `problem` is the call as it is scheduled.
+  static Workspace at(void* memory, const core::Problem& given, const core::Problem& problem, int32_t sms,
+                      size_t scratch_bytes) {
     plan::Allocator allocator(memory);
     return {reinterpret_cast<SharedCounter*>(allocator.take<std::byte>(kCounterBytes)),
             allocator.take<std::byte>(core::max<size_t>(scratch_bytes, 1)),
             allocator.take<std::byte>(plan::key_copy_bytes(problem)),
-            plan::take_plan(allocator, problem, sms),
+            plan::take_plan(allocator, problem, sms, false),
             plan::take_partials(allocator, problem, sms),
+            sparse::DenseSquares::take(allocator, given),
+            sparse::Unions::take(allocator, given),
             allocator.bytes()};
   }
 };
@@ -75,7 +84,10 @@ Call call_of(const core::Problem& problem, const plan::ListRoute& list, const pl
             .queue = {},
             .counter = workspace.counter,
             .partials = workspace.partials,
+            .shared_tasks = nullptr,
+            .stacked = nullptr,
             .predecessor = Predecessor::kUnknown,
+            .may_stack = plan::can_stack(problem),
             .queries_vectorized = has_vectorized_queries(problem),
             .output_in_chunks = has_16_bit_output_in_chunks(problem),
             .errors = execution.errors,
@@ -103,7 +115,13 @@ struct GpuBackend::Routed {
   Offers offers;
   plan::Route route{};                      // empty for FP16 accumulation (cuda/packed), which has no tasks
   std::optional<core::Problem> stand_in{};  // for a call with key lists
+  bool classifies = false;                  // The kernels take the call's dense mask as a block mask.
 
+  // This is for a route with one kernel.
+  int32_t item_queries() const {
+    return route[route[plan::kSteps] ? plan::kSteps : plan::kPrompts].tiling.item_queries();
+  }
+  float time() const { return route[plan::kSteps].time + route[plan::kPrompts].time; }
   const core::Problem& scheduled(const core::Problem& problem) const { return stand_in ? *stand_in : problem; }
   void scheduled(const core::Problem&&) const = delete;
   // A caller's plan has no room for a stand-in's tasks.
@@ -119,6 +137,18 @@ std::string GpuBackend::detail(int32_t device) const {
 
 GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t device) const {
   check_support(problem);
+  const Routed routed = route_as_given(problem, device);
+  plan::Allocator sizer(nullptr);
+  const auto squares = sparse::DenseSquares::take(sizer, problem);
+  if (!squares || sums_in_fp16(problem)) return routed;
+  core::Sparsity sparsity;
+  Routed classified = route_as_given(squares.apply(problem, sparsity), device);
+  classified.classifies = true;
+  const bool has_prompts = static_cast<bool>(routed.route[plan::kPrompts]);
+  return squares.pays(routed.machine, classified.time(), routed.time(), has_prompts) ? classified : routed;
+}
+
+GpuBackend::Routed GpuBackend::route_as_given(const core::Problem& problem, int32_t device) const {
   const Device& gpu = devices().list[device];
   Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
   if (sums_in_fp16(problem)) return routed;
@@ -137,17 +167,18 @@ core::KernelChoice GpuBackend::choose(const core::Problem& problem, int32_t devi
     return {chosen.kernel, chosen.workspace_bytes, plan_bytes, plan::plan_shape(routed.route)};
   }
   return {kernel_names(routed.offers, routed.route),
-          Workspace::at(nullptr, routed.scheduled(problem), sms, scratch_bytes(problem)).bytes, plan_bytes,
+          Workspace::at(nullptr, problem, routed.scheduled(problem), sms, scratch_bytes(problem)).bytes, plan_bytes,
           plan::plan_shape(routed.planned_route())};
 }
 
 void GpuBackend::update_plan(const core::Problem& problem, const core::Execution& execution, void* memory) const {
-  if (!plan::needs_plan(problem)) return;
   const DeviceScope scope(execution.device);
   const Routed routed = route(problem, execution.device);
   const Plan plan = Plan::at(memory, problem, routed.machine.sms);
-  find_slot_clashes(problem, plan.clashes, execution);
-  make_plan(problem, plan::PlanRequest::of(problem, routed.machine, routed.planned_route(), plan.lists), execution);
+  if (plan::needs_plan(problem)) find_slot_clashes(problem, plan.clashes, execution);
+  make_plan(problem,
+            plan::PlanRequest::of(problem, routed.machine, routed.planned_route(), plan.lists, plan.shared_keys),
+            execution);
 }
 
 void GpuBackend::attend(const core::Problem& given, const core::Execution& execution) const {
@@ -164,9 +195,18 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   if (sums_in_fp16(problem)) return packed::pack_and_attend(problem, lists.sequences, execution);
 
   const core::Problem& scheduled = routed.scheduled(problem);
-  const Workspace workspace = Workspace::at(execution.workspace, scheduled, machine.sms, scratch_bytes(problem));
+  const Workspace workspace =
+      Workspace::at(execution.workspace, problem, scheduled, machine.sms, scratch_bytes(problem));
   if (routed.stand_in) lists = {};
   const bool has_queries = problem.q.outers != 0 && problem.q.tokens != 0;
+  core::Sparsity classified;
+  if (routed.classifies) {
+    sparse::classify(workspace.squares, execution);
+    problem = workspace.squares.apply(problem, classified);
+  }
+  if (const int32_t sharers = routed.item_queries(); routed.stand_in && has_queries && sharers > 1) {
+    sparse::find_unions(problem, workspace.unions, sharers, execution);
+  }
   // A layer whose options lead to other tiles than its plan's needs tasks of its own.
   const bool has_tasks =
       scheduled.scheduling.plan != nullptr && problem.scheduling.plan_shape == plan::plan_shape(routed.route);
@@ -188,10 +228,13 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     const plan::ListRoute& list = routed.route.at(index);
     if (!list) continue;
     Call call = call_of(scheduled, list, lists.lists[index].tasks, workspace, execution);
+    if (list.stack_queries != 0) call.shared_tasks = lists.sharing.tasks;
+    call.stacked = lists.sharing.queries;
     call.predecessor = predecessor;
     if (lists.header != nullptr) call.planned_queue = &lists.header->queue;
     const Offer& offer = routed.offers[list];
-    offer.launch({offer, list, call, problem, grid_of(routed.offers, list, machine), workspace.scratch, execution});
+    offer.launch({offer, list, call, problem, workspace.unions, grid_of(routed.offers, list, machine),
+                  workspace.scratch, execution});
     predecessor = Predecessor::kPrompts;
   }
   combine(scheduled, machine, routed.route, lists, workspace.partials, execution);

@@ -1,5 +1,6 @@
-// The back end of every GPU family. A call launches, as far as it needs them: the planner, the append, a kernel for
-// prompts, a kernel for steps, and the combine kernel. A family only says which attention kernels it has.
+// The back end of every GPU family. A call launches, as far as it needs them: a dense mask's classification, the
+// planner, the append, a kernel for prompts, a kernel for steps, and the combine kernel. A family only says which
+// attention kernels it has.
 #pragma once
 
 #include <cstddef>
@@ -38,6 +39,7 @@ class GpuBackend : public core::Backend {
 
   struct Routed;
   Routed route(const core::Problem& problem, int32_t device) const;
+  Routed route_as_given(const core::Problem& problem, int32_t device) const;
 };
 
 }  // namespace heedful::gpu

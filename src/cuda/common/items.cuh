@@ -61,6 +61,11 @@ struct ChainCursor {
     task = next.next;
     if (writes) plan::make_item(item, call.problem, call.tasks.tiling, next, group, key_grid, kTileKeys);
   }
+
+  // This is for after the last item. A chain with shared tasks looks empty here, and a SharedCursor follows it.
+  HEEDFUL_DEVICE bool may_have_shared_tasks(const Call& call) const {
+    return call.shared_tasks != nullptr && group < call.tasks.tiling.groups.value();
+  }
 };
 
 // A cluster's way through a queue.

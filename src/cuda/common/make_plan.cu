@@ -61,7 +61,9 @@ struct CtaTeam {
   HEEDFUL_DEVICE Number add(Number& total, Number term) const {
     return atomicAdd(&total, term);
   }
+  HEEDFUL_DEVICE int32_t claim(int32_t& slot, int32_t value) const { return atomicCAS(&slot, plan::kNone, value); }
   HEEDFUL_DEVICE void raise(int32_t& maximum, int32_t value) const { atomicMax(&maximum, value); }
+  HEEDFUL_DEVICE void lower(int32_t& minimum, int32_t value) const { atomicMin(&minimum, value); }
 };
 
 __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_constant__ Parameters parameters) {
@@ -69,6 +71,10 @@ __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_con
   arch::pdl_launch_dependents();
   arch::prefetch_parameters<kThreads>(parameters);
   arch::pdl_wait();
+  if (parameters.request.memory.header == nullptr) {  // A uniform batch has no tasks, and shares nothing.
+    if (threadIdx.x == 0) *parameters.request.shared_keys = 0;
+    return;
+  }
   CtaTeam team{shared.warp_sums};
   plan::Planner(team, parameters.problem, parameters.request, shared.scratch)
       .run(has_bad_offsets(parameters.problem.batching, parameters.errors));

@@ -9,6 +9,7 @@
 #include "cuda/common/call.hpp"
 #include "cuda/devices.hpp"
 #include "cuda/instances.hpp"
+#include "cuda/sparse/unions.hpp"
 #include "plan/route.hpp"
 
 namespace heedful::gpu {
@@ -19,8 +20,9 @@ struct Offer {
   void (*launch)(const Launch&);
   const void* instance;  // an Instance of the kernel's own Config
   std::string_view name;
-  bool gathers = false;  // It loads K and V row by row, where it could have used TMA.
-  int32_t stages = 0;    // where the launch sets them
+  bool gathers = false;    // It loads K and V row by row, where it could have used TMA.
+  int32_t stages = 0;      // where the launch sets them
+  int32_t stack_rows = 0;  // likewise
 };
 
 struct Launch {
@@ -28,6 +30,7 @@ struct Launch {
   const plan::ListRoute& list;
   const Call& call;
   const core::Problem& given;  // With key lists, that of `call` is only a stand-in (plan/listed_keys.hpp).
+  const sparse::Unions& unions;
   Grid grid;
   std::byte* scratch;  // in the workspace: GpuBackend::scratch_bytes, and never less than a line
   const core::Execution& execution;

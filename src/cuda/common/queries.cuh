@@ -1,14 +1,16 @@
-// Loads an item's queries into swizzled tiles of a 16-bit type. at(row, byte) gives an address in them.
+// Loads an item's queries into swizzled tiles of a 16-bit type. at(row, byte) gives an address in them. Only with
+// kStacks can the item be a stack.
 #pragma once
 
 #include "cuda/common/items.cuh"
+#include "cuda/common/stacks.cuh"
 #include "cuda/tile/channels.cuh"
 
 namespace heedful::gpu {
 
 // Converts the live rows from `stored` to `type`, after any RoPE. `threads` divide the work. With kLatent this loads
 // MLA's q_latent, to which RoPE never applies.
-template <bool kLatent, class At>
+template <bool kLatent, bool kStacks, class At>
 HEEDFUL_DEVICE void convert_queries(At at, core::DType stored, core::DType type, const Call& call,
                                     const core::WorkItem& item, core::Slice threads) {
   const core::Problem& problem = call.problem;
@@ -24,7 +26,7 @@ HEEDFUL_DEVICE void convert_queries(At at, core::DType stored, core::DType type,
       const tile::Row row = rows_from(call, 0).at(item, row_index);
       tile::HeadPiece<kVec> piece(index % pieces, dim, problem.rotary, rotates);
       const int32_t position = rotates ? tile::rotary_position(problem.rotary, item, row) : 0;
-      piece.load_rotated(tile::RowChannels(source, {item.rows.outer, row.out_token}, row.head), stored, position);
+      piece.load_rotated(tile::RowChannels(source, query_place<kStacks>(call, item, row), row.head), stored, position);
       if (rotates) piece.round_if_fp8(stored);
       piece.store([&](int channel) { return at(row_index, 2 * channel); }, type);
     }
@@ -34,7 +36,7 @@ HEEDFUL_DEVICE void convert_queries(At at, core::DType stored, core::DType type,
 // Fills `rows` rows of kChannels, with zeros in those that have no query and past the dim. All of the CTA's kThreads
 // call this, and the rows are there after the next wait for cp.async and barrier. Unless kConverts, the queries must be
 // of `type` in whole chunks, with no RoPE.
-template <int kChannels, int kThreads, bool kLatent, bool kConverts, int kUnroll = 1, class At>
+template <int kChannels, int kThreads, bool kLatent, bool kConverts, bool kStacks, int kUnroll = 1, class At>
 HEEDFUL_DEVICE void load_queries(At at, int rows, core::DType stored, core::DType type, const Call& call,
                                  const core::WorkItem& item) {
   constexpr int kRowThreads = arch::kChunksPerPanelRow;
@@ -46,8 +48,9 @@ HEEDFUL_DEVICE void load_queries(At at, int rows, core::DType stored, core::DTyp
 #pragma unroll(kUnroll)
   for (int index = threadIdx.x / kRowThreads; index < rows; index += kThreads / kRowThreads) {
     const tile::Row row = rows_from(call, 0).at(item, index);
+    const core::CachePlace place = query_place<kStacks>(call, item, row);
     const auto* const channels =
-        static_cast<const uint16_t*>(source.data) + source.offset(item.rows.outer, row.out_token, row.head);
+        static_cast<const uint16_t*>(source.data) + source.offset(place.outer, place.token, row.head);
 #pragma unroll
     for (int first = 0; first < kChannels / kVecChannels; first += kRowThreads) {
       const int chunk = first + static_cast<int>(threadIdx.x % kRowThreads);
@@ -59,7 +62,7 @@ HEEDFUL_DEVICE void load_queries(At at, int rows, core::DType stored, core::DTyp
     if (!converts) return;
     arch::cp_async_wait_all();
     __syncthreads();
-    convert_queries<kLatent>(at, stored, type, call, item, {static_cast<int>(threadIdx.x), kThreads});
+    convert_queries<kLatent, kStacks>(at, stored, type, call, item, {static_cast<int>(threadIdx.x), kThreads});
   }
 }
 

@@ -41,6 +41,9 @@ void check_layout(const char* name, const core::HeadTensor& tensor) {
     if (stride < 0)
       core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got a stride of ", stride, "; on a GPU none may be negative");
   }
+  if (constexpr int32_t kMaxPage = 1 << 24; tensor.dtype == core::DType::kDeepSeekV4 && tensor.tokens > kMaxPage) {
+    core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got ", tensor.tokens, " records in a page; a GPU takes ", kMaxPage);
+  }
   if (!has_aligned_rows(tensor)) {
     core::fail(HEEDFUL_INVALID_LAYOUT, name, ": got the address ", tensor.data, " and strides (", tensor.outer_stride,
                ", ", tensor.token_stride, ", ", tensor.head_stride, ") in ", core::name_of(tensor.dtype),

@@ -27,6 +27,11 @@ struct ItemSquares {
   }
 };
 
+struct Square {
+  int32_t column = plan::kNone;
+  int32_t pattern = core::BlockRow::kFull;
+};
+
 // A prefill kernel's item, with what its sparse instances need.
 template <class Item>
 struct WithSquares : Item {
@@ -102,42 +107,70 @@ class VisitedTiles {
     return {arch::warp_sum(before.begin), arch::warp_sum(before.end)};
   }
 
-  // Returns the real keys of a tile, or of a part of one, that lies within a square.
-  HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const {
-    if (!row_.indices) return tile;
+  // Starts to read the square that a tile, or a part of one, lies within.
+  HEEDFUL_DEVICE Square square_of(const core::KeyTile& tile) const {
     const int32_t entry = tile.first_key >> log_block_;
-    if (tile.keys.size() == 0 || entry >= row_.count) return {};
-    return {tile.first_key + ((row_.indices[entry] - entry) << log_block_), tile.keys};
+    if (!row_.indices || tile.keys.size() == 0 || entry >= row_.count) return {};
+    return {row_.indices[entry], row_.pattern(entry)};
   }
 
-  // Hides what the ranges and the square's pattern forbid. `tile` is not yet placed.
-  template <int kColumns>
+  // Returns the real keys of such a tile.
+  HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile, Square square) const {
+    if (!row_.indices) return tile;
+    if (square.column == plan::kNone) return {};
+    return {tile.first_key + ((square.column - (tile.first_key >> log_block_)) << log_block_), tile.keys};
+  }
+  HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const { return place(tile, square_of(tile)); }
+
+  // Masks an edge tile, which is not yet placed, by the rules, the ranges and its square's pattern.
+  template <bool kGeneral, int kColumns>
   HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
-                           const core::KeyTile& tile) const {
-    const core::KeyTile keys = place(tile);
-    if (keys.keys.size() == 0) return;
-    const int32_t pattern = row_.pattern(tile.first_key >> log_block_);
-    if (!ranges_ && pattern == core::BlockRow::kFull) return;
+                           const core::KeyTile& tile, Square square) const {
+    const core::KeyTile keys = place(tile, square);
+    const int32_t pattern = pattern_of(square);
+    uint32_t allowed[tile::kLaneRows];
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      const int32_t query = rows.of_lane(item, row).query;
-      const core::KeyRange range = ranges_.at(core::query_token(item.rows, query), item.len_k);
-      uint32_t kept = tile::elements_between(tile::tile_column<kColumns>(range.begin, keys),
-                                             tile::tile_column<kColumns>(range.end, keys));
-      if (pattern != core::BlockRow::kFull) kept &= pattern_elements<kColumns>(pattern, query, keys);
-      tile::keep_elements(scores, row, kept);
+      const int32_t query = min(item.first_query + rows.query_in_item(tile::row_in_warp(row)), item.len_q - 1);
+      allowed[row] = pattern == core::BlockRow::kFull ? ~0U : pattern_elements<kColumns>(pattern, query, keys);
+      if (ranges_) allowed[row] &= range_elements<kColumns>(core::query_token(item.rows, query), keys.first_key);
     }
+    const auto allowed_in = [&](int row) { return allowed[row]; };
+    if constexpr (kGeneral) return tile::hide_invisible(scores, rows, item, keys, allowed_in);
+    // The first query's window ends first. Under most masks the rules then hide nothing of the tile.
+    const core::KeyRange plain = overlap(keys.keys, {0, max(item.first_window.end, 0)});
+    if (rows.rules.is_local() || keys.first_key < plain.begin || plain.end - keys.first_key < kColumns) {
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row)
+        allowed[row] &= tile::elements_in_window<kColumns>(rows, row, item.first_window, keys);
+    }
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) tile::keep_elements(scores, row, allowed[row]);
   }
 
-  // Masks an edge tile of a plain kernel.
-  template <int kColumns>
-  HEEDFUL_DEVICE void hide_in_plain(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows,
-                                    const core::WorkItem& item, const core::KeyTile& tile) const {
-    tile::hide_outside_window(scores, rows, item.first_window, place(tile));
-    hide(scores, rows, item, tile);
+  template <bool kGeneral, int kColumns>
+  HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
+                           const core::KeyTile& tile) const {
+    hide<kGeneral>(scores, rows, item, tile, square_of(tile));
+  }
+
+  // A whole warp calls this some time before `hide`, which then finds the pattern in L1.
+  HEEDFUL_DEVICE void prefetch_pattern(Square square) const {
+    constexpr int kLineRows = 8;
+    const int32_t pattern = pattern_of(square);
+    if (pattern != core::BlockRow::kFull) arch::prefetch_line(mask_.pattern_row(pattern, arch::lane() * kLineRows));
+  }
+
+  // The call's bias throughout a square, or NaN if it must be read.
+  HEEDFUL_DEVICE float uniform_bias(Square square) const {
+    return mask_.marks_bias ? __int_as_float(square.pattern) : core::kNaN;
   }
 
  private:
+  HEEDFUL_DEVICE int32_t pattern_of(Square square) const {
+    return mask_.marks_bias ? core::BlockRow::kFull : square.pattern;
+  }
+
   struct Ranges {
     core::KeyRange any;  // No query sees a key outside.
     core::KeyRange all;  // Every query sees these.
@@ -195,7 +228,7 @@ class VisitedTiles {
   // Returns the run of full squares around the middle of some listed keys. Most masks have patterns only at a row's
   // ends.
   HEEDFUL_DEVICE core::KeyRange without_patterns(core::KeyRange keys) const {
-    if (!row_.patterns || keys.size() == 0) return keys;
+    if (!row_.patterns || mask_.marks_bias || keys.size() == 0) return keys;
     const int32_t first = keys.begin >> log_block_;
     const int32_t last = (keys.end - 1) >> log_block_;
     core::KeyRange run = keys;
@@ -211,7 +244,18 @@ class VisitedTiles {
     return overlap(keys, {arch::warp_max(run.begin), -arch::warp_max(-run.end)});
   }
 
-  // Returns a bit for each of this lane's elements of a row, as in tile/edge_mask.cuh.
+  // These two return a bit for each of this lane's elements of a row, as in tile/edge_mask.cuh. The rules' own mask
+  // hides the keys that do not exist, so a range needs no other clamping.
+  template <int kColumns>
+  HEEDFUL_DEVICE uint32_t range_elements(core::CachePlace token, int32_t first_key) const {
+    const auto column_of = [&](const core::Matrix<int32_t>& bounds, int32_t origin) {
+      const auto distance = static_cast<uint32_t>(max(bounds.at(token.outer, token.token), origin)) - origin;
+      return static_cast<int>(min(distance, uint32_t{kColumns}));
+    };
+    const uint32_t before = ranges_.first_key ? tile::elements_before(column_of(ranges_.first_key, first_key)) : 0;
+    return (ranges_.last_key ? tile::elements_before(column_of(ranges_.last_key, first_key - 1)) : ~0U) & ~before;
+  }
+
   template <int kColumns>
   HEEDFUL_DEVICE uint32_t pattern_elements(int32_t pattern, int32_t query, const core::KeyTile& keys) const {
     constexpr int kWordKeys = core::BlockMask::kWordKeys;

@@ -58,12 +58,9 @@ class WarpPlan {
     const int sequence = max(__ffs(static_cast<int>(owner)) - 1, 0);
     const int32_t first_number = __shfl_sync(arch::kAllLanes, first, sequence);
     const int32_t queries = owner == 0 ? 0 : problem_.batching.q_tokens;
-    return {sequence,
-            0,
-            queries,
-            first_number * queries,
-            __shfl_sync(arch::kAllLanes, splits_, sequence),
-            owner == 0 ? 0 : number - first_number};
+    const int32_t splits = __shfl_sync(arch::kAllLanes, splits_, sequence);
+    return {sequence,      0, queries, first_number * queries, splits, owner == 0 ? 0 : number - first_number,
+            max(splits, 1)};
   }
 
  private:

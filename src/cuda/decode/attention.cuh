@@ -1,6 +1,7 @@
 // One warp's share of an item: the softmax and both GEMMs for its rows, over its keys or its channels of every tile.
 #pragma once
 
+#include "cuda/arch/wgmma.cuh"
 #include "cuda/common/items.cuh"
 #include "cuda/decode/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
@@ -64,13 +65,16 @@ class Attention {
   // finish(scores, rows, the subtile's keys, its first column) readies a subtile's scores for the softmax.
   template <class Finish>
   HEEDFUL_DEVICE void add_tile(const core::KeyTile& keys, int stage, Finish finish) {
-    if (!has_rows()) return;
-    const int32_t held = min(keys.keys.end - keys.first_key, kConfig.tile_keys());
+    if constexpr (kConfig.uses_wgmma) {
+      add_by_wgmma(keys, stage, finish);
+    } else if (has_rows()) {
+      const int32_t held = min(keys.keys.end - keys.first_key, kConfig.tile_keys());
 #pragma unroll 1
-    for (int key = roles_.key_warp(warp_) * kKeys; key < held; key += roles_.key_warps() * kKeys) {
-      tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, [&]<DType kCache>() {
-        add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)}, finish);
-      });
+      for (int key = roles_.key_warp(warp_) * kKeys; key < held; key += roles_.key_warps() * kKeys) {
+        tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, [&]<DType kCache>() {
+          add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)}, finish);
+        });
+      }
     }
   }
 
@@ -115,6 +119,40 @@ class Attention {
       }
     }
     tile::gemm_pv<kCache>(acc, scores, shared_.values(stage), origin);
+  }
+
+  // The other CTA of the SM fills the tensor cores during the softmax. A warp with no rows only takes part in the
+  // GEMMs.
+  template <class Finish>
+  HEEDFUL_DEVICE void add_by_wgmma(const core::KeyTile& keys, int stage, Finish finish) {
+    using Tiles = Shared<kConfig>;
+    const auto q = arch::SharedOperand::at(shared_.queries(0).address());
+    const auto k = arch::SharedOperand::at(shared_.keys(stage).address());
+    const auto v = arch::SharedOperand::at(shared_.values(stage).address(), Tiles::Values::kPanelBytes);
+    tile::Fragment<kKeys> scores;
+    arch::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 2 * kConfig.dim / arch::kStepBytes; ++step) {
+      arch::wgmma<kConfig.type, arch::Along::kK>(
+          scores.values, q.advanced(arch::step_along_rows<typename Tiles::Queries>(step)),
+          k.advanced(arch::step_along_rows<typename Tiles::Keys>(step)), step > 0);
+    }
+    arch::wgmma_commit();
+    arch::wgmma_wait<0>(scores.values);
+    if (has_rows()) {
+      finish(scores, rows_of(0), keys, 0);
+      if (softmax_[0].update(scores, scale_.softmax_scale)) acc[0].scale_rows(softmax_[0].correction);
+    }
+    tile::OperandA<kKeys> probs;
+    probs.template round_from<kConfig.type>(scores);
+    arch::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < probs.kSteps; ++step) {
+      arch::wgmma<kConfig.type, arch::Along::kN>(acc[0].values, probs.steps[step],
+                                                 v.advanced(arch::step_down_rows(step)), true);
+    }
+    arch::wgmma_commit();
+    arch::wgmma_wait<0>(acc[0].values);
   }
 
   template <DType kCache>

@@ -32,7 +32,9 @@ struct Config {
   // The most warps that divide a tile's keys. Where the rows need the others, fewer and longer subtiles hide latency
   // better.
   int key_warps = kWarps;
-  int m_tiles = 1;  // of each warp, which share each load from shared memory
+  int m_tiles = 1;          // of each warp, which share each load from shared memory
+  bool uses_wgmma = false;  // The four warps are one warpgroup, whose GEMMs read each tile from shared memory once.
+  bool takes_stacks = false;
 
   HEEDFUL_RULE constexpr bool general() const { return kind != Kind::kPlain; }
   HEEDFUL_RULE constexpr bool is_mla() const { return kind == Kind::kMla; }
@@ -43,7 +45,8 @@ struct Config {
   HEEDFUL_RULE constexpr int warp_channels() const { return dim / channel_warps(); }
   HEEDFUL_RULE constexpr int warp_rows() const { return m_tiles * kMTileRows; }
   HEEDFUL_RULE constexpr int max_rows() const { return kWarps / channel_warps() * warp_rows(); }
-  HEEDFUL_RULE constexpr bool holds_queries() const { return dim <= 128; }  // in registers
+  HEEDFUL_RULE constexpr bool holds_queries() const { return dim <= 128 && !uses_wgmma; }  // in registers
+  HEEDFUL_RULE constexpr int query_tile_rows() const { return uses_wgmma ? max_rows() : warp_rows(); }
   // A tile is about 32 KB. A warp multiplies one subtile of its keys at a time.
   HEEDFUL_RULE constexpr int tile_keys() const { return is_mla() ? 32 : 16384 / (dim * element_bytes()); }
   HEEDFUL_RULE constexpr int subtile_keys() const {
@@ -51,12 +54,25 @@ struct Config {
   }
   HEEDFUL_RULE constexpr int subtiles() const { return tile_keys() / subtile_keys(); }
 
+  // A second main loop for shared tasks spares the other calls their code, but general kernels would spill.
+  HEEDFUL_RULE constexpr bool has_loop_for_stacks(int target) const { return target >= 80 && !general(); }
+
+  // The rows of a stack mostly need all warps, and longer subtiles then hide latency better.
+  HEEDFUL_RULE constexpr Config for_stacks(int target) const {
+    Config config = *this;
+    config.takes_stacks = true;
+    if (!has_loop_for_stacks(target) || fp8_cache) return config;
+    config.uses_wgmma = target >= 90;
+    config.key_warps = dim == 64 && !config.uses_wgmma ? 2 : 1;
+    return config;
+  }
+
   // Shared memory holds these three, in this order. The epilogue reuses the last two.
   HEEDFUL_RULE constexpr int fixed_bytes() const {
     return 1024 + (channel_warps() > 1 ? kWarps * warp_rows() * subtile_keys() * 4 : 0);
   }
   HEEDFUL_RULE constexpr int query_bytes(int rows) const {
-    return core::round_up(rows, warp_rows()) * 2 * (is_mla() ? dim + key_dim() : dim);
+    return core::round_up(rows, query_tile_rows()) * 2 * (is_mla() ? dim + key_dim() : dim);
   }
   HEEDFUL_RULE constexpr int stage_bytes() const { return tile_keys() * (dim + key_dim()) * element_bytes(); }
   constexpr int shared_bytes(int rows, int stages) const {
@@ -79,12 +95,14 @@ constexpr bool is_built(const Config& config, int target) {
 template <int kTarget, core::DType kType>
 constexpr auto configs() {
   using enum Kind;
+  constexpr bool kHopper = kTarget >= 90;
   // clang-format off
   constexpr auto kAll = std::to_array<Config>({
-      {kType, false,  64, kPlain}, {kType, false,  64, kPlain, 2}, {kType, false,  64, kGeneral},
-      {kType, false, 128, kPlain}, {kType, false, 128, kPlain, 2}, {kType, false, 128, kPlain, 1},
+      {kType, false,  64, kPlain}, {kType, false,  64, kPlain, kHopper ? 1 : 2, 1, kHopper},
+      {kType, false,  64, kGeneral},
+      {kType, false, 128, kPlain}, {kType, false, 128, kPlain, 2}, {kType, false, 128, kPlain, 1, 1, kHopper},
       {kType, false, 128, kGeneral},
-      {kType, false, 256, kPlain}, {kType, false, 256, kPlain, 1}, {kType, false, 256, kGeneral},
+      {kType, false, 256, kPlain}, {kType, false, 256, kPlain, 1, 1, kHopper}, {kType, false, 256, kGeneral},
       {kType, false, 512, kGeneral}, {kType, false, 512, kGeneral, 1, 2},
       {kType, false, 512, kMla},     {kType, false, 512, kMla, 1, 2},
       {kType, true,   64, kPlain}, {kType, true,   64, kGeneral},

@@ -17,15 +17,16 @@ class Epilogue {
       : call_(call), shared_(shared), item_(item), roles_(roles), warp_(warp) {}
 
   HEEDFUL_DEVICE void run(Attention<kConfig>& attention) const {
-    if constexpr (kConfig.channel_warps() == 1) {
+    if constexpr (kConfig.channel_warps() == 1 && !kConfig.uses_wgmma) {
       if (roles_.key_warps() > 1) return merge_key_warps(attention);
     }
     if (!attention.has_rows()) return;
 #pragma unroll
     for (int m_tile = 0; m_tile < kConfig.m_tiles; ++m_tile) {
       if constexpr (kConfig.fp8_cache) tile::restore_channel_order(attention.acc[m_tile]);
-      gpu::store_rows<kConfig.general()>(attention.acc[m_tile], attention.states[m_tile], call_, item_,
-                                         attention.rows_of(m_tile), roles_.first_channel(warp_));
+      gpu::store_rows<kConfig.general(), kConfig.takes_stacks>(attention.acc[m_tile], attention.states[m_tile], call_,
+                                                               item_, attention.rows_of(m_tile),
+                                                               roles_.first_channel(warp_));
     }
   }
 
@@ -103,7 +104,7 @@ class Epilogue {
     const int offset = call_.partials.channel_offset(channel);
     if (!row.live || offset >= call_.partials.row_bytes) return;
     const float scale = gpu::partial_scale(largest);
-    std::byte* const target = gpu::partial_row(call_, item_, row);
+    std::byte* const target = gpu::partial_row<kConfig.takes_stacks>(call_, item_, row);
     if (const int lane = arch::lane() % kPieceLanes; lane < 2) {
       gpu::store_piece_header(target, channel, lane, vec.state, scale, false);
     }

@@ -10,29 +10,36 @@
 
 namespace heedful::decode {
 
-// Up to dim 128, two CTAs leave registers for PDL to start the combine kernel beside them.
-HEEDFUL_RULE constexpr int max_registers(int target, const Config& config) {
-  return target >= 90 && config.dim <= 128 && !config.general() ? 192 : 255;
-}
-
 template <int kTarget, DType kType, size_t kIndex>
 inline constexpr Config kConfigAt = configs<kTarget, kType>()[kIndex];
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <int kTarget, DType kType, size_t kIndex>
-__global__ void __maxnreg__(max_registers(kTarget, kConfigAt<kTarget, kType, kIndex>))
-    kernel(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = kConfigAt<kTarget, kType, kIndex>;
-  const Shared<kConfig> shared(parameters);
+  constexpr Config kStacks = kConfig.for_stacks(kTarget);
+  constexpr bool kHasTwoLoops = kConfig.has_loop_for_stacks(kTarget);
+  constexpr Config kFirst = kHasTwoLoops ? kConfig : kStacks;
+  const gpu::Call& call = parameters.call;
+  const Shared<kFirst> shared(parameters);
   arch::prefetch_parameters<kThreads>(parameters);
-  gpu::wait_for_inputs(parameters.call);
+  gpu::wait_for_inputs(call);
   const int warp = arch::warp();
   // Every thread works out the item for itself, which is quicker than sharing it.
   core::WorkItem item;
-  for (auto cursor = gpu::ChainCursor<>::start();;) {
-    cursor.template make_next<kConfig.tile_keys()>(item, parameters.call, 1, true);
-    if (item.sequence == plan::kNone) break;
-    attend<Loader<kConfig>>(parameters, shared, item, warp);
+  auto cursor = gpu::ChainCursor<>::start();
+  auto stacks = gpu::SharedCursor::start();
+  const auto take_shared = [&] {
+    return cursor.may_have_shared_tasks(call) && stacks.make_next<kConfig.tile_keys(), kThreads>(item, call, 1, true);
+  };
+  for (;;) {
+    cursor.template make_next<kConfig.tile_keys()>(item, call, 1, true);
+    if (item.sequence == plan::kNone && (kHasTwoLoops || !take_shared())) break;
+    attend<Loader<kFirst>>(parameters, shared, item, warp);
+  }
+  // This loop comes last, since code far from a kernel's start takes microseconds longer to fetch.
+  if constexpr (kHasTwoLoops) {
+    while (take_shared()) attend<Loader<kStacks>>(parameters, Shared<kStacks>(parameters), item, warp);
   }
   gpu::outlast_predecessor();
 }

@@ -14,28 +14,31 @@ Kind kind_for(const core::Problem& problem) {
 
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
-  const int32_t rows = item_rows(launch.list.tiling);
+  const int32_t rows = launch.list.stack_queries != 0 ? launch.offer.stack_rows : item_rows(launch.list.tiling);
   gpu::Grid grid = launch.grid;
   grid.shared_bytes = instance.config.shared_bytes(rows, launch.offer.stages);
   gpu::launch(instance.kernel, grid, launch.execution,
               Parameters{launch.offer.stages, instance.config.query_bytes(rows), launch.call});
 }
 
-// The share of mma.sync's peak that an instance reaches, as measured on an H100.
-float efficiency_of(const Config& config) {
+// The share of an SM's peak that an instance reaches, as measured on an H100.
+float efficiency_of(const Config& config, const plan::Machine& machine) {
+  if (config.uses_wgmma) return 0.55F;
   constexpr float kSubtileKeys = 14;  // a subtile's fixed cost, as so many keys of 128 channels
   const auto work = static_cast<float>(config.subtile_keys() * config.m_tiles * config.warp_channels()) / 128;
-  return (config.fp8_cache ? 0.4F : 0.7F) * work / (work + kSubtileKeys);
+  return machine.mma_sync_share * (config.fp8_cache ? 0.4F : 0.7F) * work / (work + kSubtileKeys);
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat(
-      config.is_mla() ? "mla " : "decode ", core::name_of(config.type), " dim ", config.dim,
-      config.m_tiles > 1 ? core::concat(" rows ", config.max_rows()) : "",
-      config.channel_warps() == 1 && config.key_warps < kWarps ? core::concat(" subtile ", config.subtile_keys()) : "",
-      config.fp8_cache ? " fp8 cache" : "", config.kind == Kind::kGeneral ? " general" : "");
+  return core::concat(config.is_mla() ? "mla " : "decode ", core::name_of(config.type), " dim ", config.dim,
+                      config.m_tiles > 1 ? core::concat(" rows ", config.max_rows()) : "",
+                      config.uses_wgmma ? " wgmma" : "",
+                      config.channel_warps() == 1 && !config.uses_wgmma && config.key_warps < kWarps
+                          ? core::concat(" subtile ", config.subtile_keys())
+                          : "",
+                      config.fp8_cache ? " fp8 cache" : "", config.kind == Kind::kGeneral ? " general" : "");
 }
 
 std::span<const Instance> narrowest(const core::Problem& problem, std::span<const Instance> instances, Kind wanted) {
@@ -72,6 +75,8 @@ std::optional<Fit> fit(const core::Problem& problem, const gpu::Target& target, 
   // Turing's copies are synchronous, so a second stage gains it nothing.
   int32_t stages = target.device.compute_capability < 80 ? 1 : kMaxStages;
   while (stages > 1 && ctas_with(used_rows, stages) < ctas) --stages;
+  int32_t free_rows = rows;
+  while (free_rows > used_rows && ctas_with(free_rows, stages) < ctas) free_rows /= 2;
   return Fit{{.dispatch = plan::Dispatch::kChains,
               .rows = rows,
               .row_step = core::max(config.max_rows() / config.subtiles(), config.warp_rows()),
@@ -81,22 +86,29 @@ std::optional<Fit> fit(const core::Problem& problem, const gpu::Target& target, 
               // CTAs spread over all SMs, so only launching fewer of them leaves some SMs free.
               .ctas_per_sm = problem.scheduling.sm_margin != 0 ? 1 : ctas,
               .tiles_in_flight = static_cast<float>(stages) - 0.3F,
-              .efficiency = target.machine.mma_sync_share * efficiency_of(config),
+              .efficiency = efficiency_of(config, target.machine),
               .item_time = 3,
               .start_time = 0},
-             stages};
+             stages,
+             free_rows};
 }
 
 int32_t item_rows(const plan::Tiling& tiling) {
   return core::min(tiling.block_queries, tiling.packing.queries) * tiling.packing.heads;
 }
 
-void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,
+void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances, int capability,
            size_t shared_budget, gpu::Offers& offers) {
   for (const Instance& instance : narrowest(problem, instances, kind_for(problem))) {
-    if (const std::optional<Fit> found = fit(problem, target, instance.config, shared_budget, 0)) {
-      offers.add(found->shape,
-                 {.launch = launch, .instance = &instance, .name = instance.name, .stages = found->stages});
+    if (std::optional<Fit> found = fit(problem, target, instance.config, shared_budget, 0)) {
+      const Config stacks = instance.config.for_stacks(capability);
+      if (found->free_rows >= stacks.query_tile_rows()) found->shape.stack_rows = found->free_rows;
+      found->shape.stack_efficiency = efficiency_of(stacks, target.machine);
+      offers.add(found->shape, {.launch = launch,
+                                .instance = &instance,
+                                .name = instance.name,
+                                .stages = found->stages,
+                                .stack_rows = found->free_rows});
     }
   }
 }

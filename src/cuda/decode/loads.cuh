@@ -28,10 +28,10 @@ class Loader {
   HEEDFUL_DEVICE void load_queries(int rows) const {
     const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
     const DType type = rescales_queries() ? DType::kBFloat16 : kConfig.type;
-    gpu::load_queries<kConfig.key_dim(), kThreads, false, kConfig.general()>(
+    gpu::load_queries<kConfig.key_dim(), kThreads, false, kConfig.general(), kConfig.takes_stacks>(
         [&](int row, int byte) { return query_at(row, byte); }, rows, stored, type, call_, item_);
     if constexpr (kConfig.is_mla()) {
-      gpu::load_queries<kConfig.dim, kThreads, true, true>(
+      gpu::load_queries<kConfig.dim, kThreads, true, true, kConfig.takes_stacks>(
           [&](int row, int byte) { return shared_.latent_queries().at(row, byte); }, rows, stored, type, call_, item_);
     }
   }
@@ -63,26 +63,19 @@ class Loader {
   }
 
   HEEDFUL_DEVICE void load_tile(int index, int stage) {
-    using Gather = gpu::WarpGather<kConfig.tile_keys(), kWarps, kConfig.element_bytes()>;
     const core::KeyTile keys = tile_at(item_, index);
-    const Gather values(call_, item_, keys, warp_, false);
-    if (values.fault()) {
-      gpu::record_fault(call_.errors, values.fault());
-      poisoned_ = true;
-    }
     // Only a sequence of several blocks comes back to a tile later, since all groups read it at about the same time.
     const arch::Reuse reuse =
         item_.len_q > call_.tasks.tiling.block_queries ? arch::Reuse::kLikely : arch::Reuse::kNever;
-    const Gather own_keys =
-        kConfig.general() && plan::reads_key_copy(problem_) ? Gather(call_, item_, keys, warp_, true) : values;
-    own_keys.copy(shared_.keys(stage), problem_.k, item_.kv_head, problem_.shape.dim, reuse);
-    values.copy(shared_.values(stage), problem_.v, item_.kv_head, problem_.shape.dim_v, reuse);
+    if (!load_in_runs(keys, stage, reuse)) gather(keys, stage, reuse);
     tile::prefetch_pages(problem_.batching, item_, keys,
                          kConfig.tile_keys() + (static_cast<int>(threadIdx.x) * kConfig.tile_keys() * 2 / kThreads));
   }
 
   // A thread calls this once its own copies have arrived. These tiles are used as they come.
-  HEEDFUL_DEVICE void finish_tile(int /*stage*/) const {}
+  HEEDFUL_DEVICE void finish_tile(int /*stage*/) const {
+    if constexpr (kConfig.uses_wgmma) arch::fence_async_proxy();
+  }
 
   HEEDFUL_DEVICE void add_tile(Attention<kConfig>& attention, int index, int stage) const {
     const core::KeyTile keys = tile_at(item_, index);
@@ -93,6 +86,32 @@ class Loader {
   }
 
  protected:
+  // With wgmma a tile takes so little time that the instructions of a gather would be two fifths of it.
+  HEEDFUL_DEVICE bool load_in_runs(const core::KeyTile& keys, int stage, arch::Reuse reuse) const {
+    if constexpr (kConfig.uses_wgmma) {
+      using Runs = gpu::WarpRuns<kConfig.tile_keys(), kWarps>;
+      if (!Runs::template suit<2 * kConfig.dim>(problem_, item_) || !keys.holds(kConfig.tile_keys() - 1)) return false;
+      const Runs runs(problem_.batching, item_, keys.first_key, warp_);
+      if (runs.has_bad_page()) return false;
+      runs.copy(shared_.keys(stage), problem_.k, item_.kv_head, reuse);
+      runs.copy(shared_.values(stage), problem_.v, item_.kv_head, reuse);
+    }
+    return kConfig.uses_wgmma;
+  }
+
+  HEEDFUL_DEVICE void gather(const core::KeyTile& keys, int stage, arch::Reuse reuse) {
+    using Gather = gpu::WarpGather<kConfig.tile_keys(), kWarps, kConfig.element_bytes()>;
+    const Gather values(call_, item_, keys, warp_, false);
+    if (values.fault()) {
+      gpu::record_fault(call_.errors, values.fault());
+      poisoned_ = true;
+    }
+    const Gather own_keys =
+        kConfig.general() && plan::reads_key_copy(problem_) ? Gather(call_, item_, keys, warp_, true) : values;
+    own_keys.copy(shared_.keys(stage), problem_.k, item_.kv_head, problem_.shape.dim, reuse);
+    values.copy(shared_.values(stage), problem_.v, item_.kv_head, problem_.shape.dim_v, reuse);
+  }
+
   // Only a general kernel has sink tokens.
   static HEEDFUL_DEVICE core::KeyTile tile_at(const core::WorkItem& item, int index) {
     return kConfig.general() ? item.tiles.at(index, kConfig.tile_keys())
@@ -100,7 +119,7 @@ class Loader {
   }
 
   HEEDFUL_DEVICE void* query_at(uint32_t row, int byte) const {
-    return shared_.queries(row / kConfig.warp_rows()).at(row % kConfig.warp_rows(), byte);
+    return shared_.queries(row / kConfig.query_tile_rows()).at(row % kConfig.query_tile_rows(), byte);
   }
 
   const gpu::Call& call_;

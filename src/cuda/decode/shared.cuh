@@ -14,8 +14,8 @@ class Shared {
  public:
   using Keys = arch::SwizzledTile<kConfig.tile_keys(), kConfig.key_dim() * kConfig.element_bytes()>;
   using Values = arch::SwizzledTile<kConfig.tile_keys(), kConfig.dim * kConfig.element_bytes()>;
-  // Each holds one warp's rows.
-  using Queries = arch::SwizzledTile<kConfig.warp_rows(), 2 * kConfig.key_dim()>;
+  // Each holds one warp's rows, or for wgmma all.
+  using Queries = arch::SwizzledTile<kConfig.query_tile_rows(), 2 * kConfig.key_dim()>;
   using LatentQueries = arch::SwizzledTile<kConfig.warp_rows(), 2 * kConfig.dim>;
 
   // Warps that divide a tile's keys merge their results through shared memory, so many rows at a time.
@@ -63,6 +63,7 @@ struct Roles {
   int log_row_warps;
 
   static HEEDFUL_DEVICE Roles of(int live_rows) {
+    if (kConfig.uses_wgmma) return {live_rows, 2};
     return {live_rows, kConfig.channel_warps() > 1 ? 0 : 32 - __clz((live_rows - 1) / kMTileRows)};
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/items.cuh"
+#include "cuda/common/stacks.cuh"
 #include "cuda/pipeline/stages.cuh"
 
 namespace heedful::inline pipeline {
@@ -9,13 +10,14 @@ namespace heedful::inline pipeline {
 inline constexpr int kItemStages = 3;
 using ItemQueueState = PipelineState<kItemStages>;
 
-// A kernel may give the queue a function that the publishing warp calls on each item. This is the default.
+// A kernel may give the queue a function that the publishing warp calls on each item. If that returns false, the same
+// item comes once more. This is the default.
 struct KeepItem {
-  HEEDFUL_DEVICE void operator()(core::WorkItem&) const {}
+  HEEDFUL_DEVICE bool operator()(core::WorkItem&) const { return true; }
 };
 
-// kCluster CTAs work on each item.
-template <int kCluster = 1>
+// kCluster CTAs work on each item. With kShares the kernel takes shared tasks.
+template <int kCluster, bool kShares>
 struct ItemQueue {
   using State = ItemQueueState;
   using Cursor = gpu::ChainCursor<kCluster>;
@@ -23,6 +25,7 @@ struct ItemQueue {
   StageBarriers barriers[kItemStages];  // full: one arrival by the publishing lane; empty: one by each warp
   core::WorkItem items[kItemStages];
   Cursor cursor;
+  gpu::SharedCursor shared_cursor;
 
   HEEDFUL_DEVICE void init(int warps) {
     for (StageBarriers& stage : barriers) stage.init(1, warps * kArrivingLanes);
@@ -32,7 +35,13 @@ struct ItemQueue {
   template <int kTileKeys, class Amend = KeepItem>
   HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     gpu::wait_for_inputs(call);
-    if (arch::warp() == 0) make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
+    if (arch::warp() == 0) {
+      if (arch::lane() == 0) {
+        cursor = Cursor::start();
+        if (kShares) shared_cursor = gpu::SharedCursor::start();
+      }
+      make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
+    }
     __syncthreads();
     if (threadIdx.x == 0) barriers[0].full.arrive();
     __syncwarp();
@@ -67,9 +76,15 @@ struct ItemQueue {
                                 Amend amend) {
     from.template make_next<kTileKeys>(item, call, key_grid, arch::lane() == 0);
     __syncwarp();
-    if (arch::lane() == 0) cursor = from;
+    if (kShares && arch::uniform(item.sequence) == plan::kNone && from.may_have_shared_tasks(call)) {
+      gpu::SharedCursor stacks = shared_cursor;
+      __syncwarp();
+      stacks.make_next<kTileKeys, arch::kWarpThreads>(item, call, key_grid, arch::lane() == 0);
+      if (arch::lane() == 0) shared_cursor = stacks;
+      __syncwarp();
+    }
+    if (amend(item) && arch::lane() == 0) cursor = from;
     __syncwarp();
-    amend(item);
   }
 };
 

@@ -68,7 +68,7 @@ struct Shared {
   arch::Barrier probs_ready;
   arch::Barrier pv_done;  // tensor cores -> softmax warps
 
-  ItemQueue<kCtas> items;
+  ItemQueue<kCtas, false> items;
   uint32_t tensor_memory;
   float exchange[kSoftmaxWarps * arch::kWarpThreads];  // between the two threads of a row
 

@@ -203,7 +203,7 @@ class SoftmaxWarp {
       for (const float value : acc) largest = fmaxf(largest, gpu::finite_magnitude(value));
     });
     const float scale = gpu::partial_scale(largest);
-    std::byte* const target = gpu::partial_row(call_, item, row);
+    std::byte* const target = gpu::partial_row<false>(call_, item, row);
     each_acc_vec(arch::reciprocal(scale) / kProbFactor<kType>, [&](int column, const float* acc) {
       constexpr int kRun = plan::Partials::kChannelMultiple;
 #pragma unroll

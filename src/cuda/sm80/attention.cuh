@@ -99,7 +99,7 @@ class Attention {
       const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(rows_of(m_tile).first_row));
       if (rows.first_row >= gpu::count_live_rows(item_.work, call_.packing())) return;
       if constexpr (kConfig.fp8_cache) tile::restore_channel_order(acc_[m_tile]);
-      gpu::store_rows<kConfig.general>(acc_[m_tile], states_[m_tile], call_, item_.work, rows, 0);
+      gpu::store_rows<kConfig.general, false>(acc_[m_tile], states_[m_tile], call_, item_.work, rows, 0);
     }
   }
 
@@ -121,17 +121,26 @@ class Attention {
     if constexpr (kConfig.general) {
       tile::Alibi alibi;
       alibi.load(problem_.scoring.alibi_slopes, item_.work, rows);
-      tile::apply_score_terms(scores, item_.scale, alibi, problem_.scoring, rows, item_.work, keys);
-      if (!is_inner) tile::hide_invisible(scores, rows, item_.work, keys);
+      if constexpr (kConfig.sparse) {
+        const auto visited = gpu::VisitedTiles::of(parameters_, shared_.item);
+        const gpu::Square square = visited.square_of(keys);
+        tile::apply_score_terms(scores, item_.scale, alibi, problem_.scoring, rows, item_.work,
+                                visited.place(keys, square), visited.uniform_bias(square));
+      } else {
+        tile::apply_score_terms(scores, item_.scale, alibi, problem_.scoring, rows, item_.work, keys);
+      }
+      if (is_inner) return;
     } else {
       tile::apply_factor(scores, item_.scale.factor);
-      if constexpr (kConfig.sparse) {
-        // The row goes through a shuffle, as in `store`.
-        const tile::WarpRows own = gpu::rows_from(call_, arch::uniform(rows.first_row));
-        gpu::VisitedTiles::of(parameters_, shared_.item).hide_in_plain(scores, own, item_.work, keys);
-      } else {
-        tile::hide_outside_window(scores, rows, item_.work.first_window, keys);
-      }
+    }
+    if constexpr (kConfig.sparse) {
+      // The row goes through a shuffle, as in `store`.
+      const tile::WarpRows own = gpu::rows_from(call_, arch::uniform(rows.first_row));
+      gpu::VisitedTiles::of(parameters_, shared_.item).template hide<kConfig.general>(scores, own, item_.work, keys);
+    } else if constexpr (kConfig.general) {
+      tile::hide_invisible(scores, rows, item_.work, keys);
+    } else {
+      tile::hide_outside_window(scores, rows, item_.work.first_window, keys);
     }
   }
 

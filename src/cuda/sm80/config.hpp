@@ -28,7 +28,7 @@ struct Config {
   // A general kernel has code for the score terms, sink tokens, chunks and every output type, and so fewer registers.
   bool general;
   int held = 0;  // channels of Q that stay in registers
-  // A sparse kernel is a plain one that visits only the tiles that key ranges and a block mask show.
+  // A sparse kernel visits only the tiles that key ranges and a block mask show.
   bool sparse = false;
 
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
@@ -61,6 +61,8 @@ constexpr auto configs(core::DType type) {
       {kGeneration, type, false, 128, 2,  64, false,   0, true},
       {kGeneration, type, false, 128, 1,  64, false, 128, true},
       {kGeneration, type, false, 256, 1,  64, false, 128, true},
+      {kGeneration, type, false, 128, 1,  64, true,    0, true},
+      {kGeneration, type, false, 256, 1,  32, true,    0, true},
       {kGeneration, type, true,  128, 2,  32, true},
       {kGeneration, type, true,  256, 1,  32, true},
   });

@@ -102,9 +102,9 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
   const core::WorkItem& work = shared.item.work;
   const int held_tiles = work.tiles.count();
   // On Blackwell a sparse kernel has no register for the count, so it reads that anew at each use.
-  const int& tiles = kConfig.sparse ? work.tiles.window.tiles : held_tiles;
+  const int& tiles = kConfig.sparse && !kConfig.general ? work.tiles.window.tiles : held_tiles;
   TileLoader<kConfig> loader(parameters, shared, warp);
-  gpu::load_queries<kConfig.padded_dim(), kThreads, false, true, 4>(
+  gpu::load_queries<kConfig.padded_dim(), kThreads, false, true, false, 4>(
       [&](int row, int byte) { return shared.queries().at(row, byte); }, kConfig.rows(),
       kConfig.fp8_cache ? call.problem.q.dtype : kConfig.type, kConfig.type, call, work);
   loader.template start<true>(0);

@@ -76,15 +76,19 @@ class TileLoader {
   HEEDFUL_DEVICE core::KeyTile keys_of(int index) const {
     const core::KeyTiles& tiles = shared_.item.work.tiles;
     if constexpr (kConfig.sparse) {
-      return gpu::VisitedTiles::of(parameters_, shared_.item).place(tiles.window.at(index, kConfig.tile_keys));
+      const core::KeyTile tile =
+          kConfig.general ? tiles.at(index, kConfig.tile_keys) : tiles.window.at(index, kConfig.tile_keys);
+      return gpu::VisitedTiles::of(parameters_, shared_.item).place(tile);
     }
     return tiles.at(index, kConfig.tile_keys);
   }
 
   // The distance from Item::first_keys to a tile.
   HEEDFUL_DEVICE int32_t keys_before(int index) const {
-    return kConfig.sparse ? keys_of(index).first_key - shared_.item.work.tiles.window.origin
-                          : index * kConfig.tile_keys;
+    if (!kConfig.sparse) return index * kConfig.tile_keys;
+    const core::KeyTiles& tiles = shared_.item.work.tiles;
+    return keys_of(index).first_key - tiles.window.origin +
+           (kConfig.general ? tiles.sinks.tiles * kConfig.tile_keys : 0);
   }
 
   template <bool kKeys>

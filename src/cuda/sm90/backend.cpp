@@ -23,11 +23,10 @@ class HopperBackend final : public gpu::GpuBackend {
   std::string capabilities() const override { return "9.0"; }
 
   void offer_kernels(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) const override {
-    if (sparse::is_needed(problem)) {
+    const bool has_listed_mla = problem.q_latent && core::has_lists(problem) && !core::is_fp8(problem.v.dtype);
+    if (sparse::is_needed(problem) && !has_listed_mla) {
       sparse::offer<kComputeCapability>(problem, target, target.device.shared_bytes, offers);
-      if (!problem.q_latent && !core::has_lists(problem)) prefill::offer(problem, target, offers);
-      if (problem.q_latent && core::has_lists(problem) && !core::is_fp8(problem.v.dtype))
-        mla::offer(problem, target, offers);
+      if (!problem.q_latent) prefill::offer(problem, target, offers);
       return;
     }
     if (problem.q_latent) {

@@ -5,6 +5,7 @@
 
 #include "core/sparsity.hpp"
 #include "cuda/common/offers.hpp"
+#include "cuda/sparse/unions.hpp"
 #include "plan/divisor.hpp"
 
 namespace heedful::sparse {
@@ -13,12 +14,21 @@ inline constexpr int kScaleBytes = 16;  // in shared memory, for each record of 
 
 struct Call {
   plan::Divisor list_block;
+  plan::Divisor
+      pages[2];  // NOLINT(modernize-avoid-c-arrays): the slots of a page, in the first cache and the extra one
+  Unions unions;
   core::Sparsity sparsity;
   core::Problem given;  // With key lists, the gpu::Call has only the stand-in that was scheduled.
 
-  static Call of(const core::Problem& given) {
+  static Call of(const gpu::Launch& launch) {
+    const core::Problem& given = launch.given;
     const core::Sparsity sparsity = given.sparsity != nullptr ? *given.sparsity : core::Sparsity{};
-    return {plan::Divisor(sparsity.lists.block_size), sparsity, given};
+    const auto page_of = [](const core::HeadTensor& cache) { return plan::Divisor(core::max(cache.tokens, 1)); };
+    return {plan::Divisor(sparsity.lists.block_size),
+            {page_of(given.v), page_of(sparsity.extra.v)},
+            launch.unions,
+            sparsity,
+            given};
   }
 };
 

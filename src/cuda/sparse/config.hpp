@@ -12,9 +12,6 @@ using decode::Instance;
 using decode::kThreads;
 using decode::kWarps;
 
-// A byte has a bit for each query that shares a tile of listed keys.
-inline constexpr int kMaxSharers = 8;
-
 // The kernels that are built for a family's compute capability and a type. A subtile must not span two squares of a
 // block mask, so it has at most 64 keys.
 template <int kTarget, core::DType kType>
@@ -24,7 +21,7 @@ constexpr auto configs() {
   constexpr auto kAll = std::to_array<Config>({
       {kType, false,  64, kGeneral},
       {kType, false, 128, kGeneral}, {kType, false, 128, kGeneral, 2},
-      {kType, false, 256, kGeneral},
+      {kType, false, 256, kGeneral}, {kType, false, 256, kGeneral, 1},
       {kType, false, 512, kGeneral},
       {kType, false, 512, kMla},     {kType, false, 512, kMla, 1, 2},
       {kType, true,  128, kGeneral},
@@ -39,21 +36,18 @@ constexpr auto configs() {
   return built;
 }
 
-// After the decode kernel's shared memory come an ItemState, then the scales of records, then the union of some lists.
-inline constexpr int kStateBytes = 512;
-inline constexpr int kMaxUnionEntries = 4096;
+// After the decode kernel's shared memory come an ItemState, and then the scales of records.
+inline constexpr int kStateBytes = 640;
 
 constexpr size_t max_shared_bytes(const Config& config) {
   return config.shared_bytes(config.max_rows(), decode::kMaxStages) + kStateBytes +
-         (decode::kMaxStages * config.tile_keys() * kScaleBytes) + (kMaxUnionEntries * sizeof(uint32_t));
+         (decode::kMaxStages * config.tile_keys() * kScaleBytes);
 }
 
 std::string name_of(const Config& config);
 
 struct Parameters : decode::Parameters, Call {
   int32_t state_offset;
-  int32_t union_offset;
-  int32_t union_capacity;  // in entries; 0 if no queries share their keys
 };
 
 }  // namespace heedful::sparse

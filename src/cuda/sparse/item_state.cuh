@@ -13,19 +13,14 @@ struct ItemState {
   core::WorkItem item;  // as it was scheduled
   union {
     gpu::ItemSquares squares;
-    ListedPass<kMaxSharers> listed;
+    ListedPass listed;
   };
-  int32_t warp_values[3][kWarps];
 
   static HEEDFUL_DEVICE ItemState& of(const Parameters& parameters) {
     return *reinterpret_cast<ItemState*>(&arch::dynamic_shared<uint8_t>() + parameters.state_offset);
   }
 
   HEEDFUL_DEVICE uint8_t* scales() { return reinterpret_cast<uint8_t*>(this) + kStateBytes; }
-  HEEDFUL_DEVICE uint32_t* union_entries(const Parameters& parameters) {
-    return reinterpret_cast<uint32_t*>(reinterpret_cast<uint8_t*>(this) +
-                                       (parameters.union_offset - parameters.state_offset));
-  }
 };
 static_assert(sizeof(ItemState) <= kStateBytes);
 

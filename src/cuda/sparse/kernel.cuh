@@ -23,26 +23,15 @@ HEEDFUL_DEVICE void run_pass(const Parameters& parameters, ItemState& state, int
 template <Config kConfig>
 HEEDFUL_DEVICE void attend(const Parameters& parameters, ItemState& state, int warp) {
   constexpr int kTileKeys = kConfig.tile_keys();
-  using Union = KeyUnion<kConfig.stage_bytes()>;
   const bool has_lists = parameters.sparsity.has_lists();
   const int32_t queries = min(state.item.len_q - state.item.first_query, parameters.call.packing().queries);
-  int32_t union_entries = Union::kNone;
-  if (has_lists) {
-    state.listed.resolve<kThreads>(parameters, parameters.call.errors, state.item.sequence);
-    if (queries > 1 && !state.listed.is_bad()) {
-      void* const table = &decode::Shared<kConfig>(parameters).values(0);
-      const int32_t keys = state.listed.existing_keys(parameters.sparsity.lists, parameters.given.v);
-      union_entries = Union(parameters, state, table, queries).find(keys);
-    }
-  }
-  const int32_t pass_queries = has_lists && union_entries == Union::kNone ? 1 : queries;
+  if (has_lists) state.listed.resolve<kThreads>(parameters, parameters.call.errors, state.item.sequence);
 #pragma unroll 1
-  for (int32_t first = 0; first < queries; first += pass_queries) {
+  for (int32_t first = 0; first < queries;) {
     if (threadIdx.x == 0) {
       state.pass = state.item;
       if (has_lists) {
-        state.listed.begin<kTileKeys>(parameters, parameters.call.errors, state.pass, first, pass_queries,
-                                      union_entries);
+        state.listed.begin<kTileKeys>(parameters, parameters.call.errors, state.pass, first, queries);
       } else {
         state.squares = gpu::ItemSquares::of(state.item, parameters.sparsity.block_mask);
       }
@@ -53,6 +42,7 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, ItemState& state, int w
     }
     __syncthreads();
     run_pass<kConfig>(parameters, state, warp);
+    first += has_lists ? state.listed.queries() : queries;
     __syncthreads();
   }
 }

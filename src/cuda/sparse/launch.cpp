@@ -12,29 +12,17 @@ int32_t scale_bytes(const core::Problem& problem, const Config& config, int32_t 
   return core::is_records(problem.v.dtype) ? stages * config.tile_keys() * kScaleBytes : 0;
 }
 
-// A union may hold two lists' worth of entries. With more, most of a tile's rows would be masked.
-int32_t union_capacity(const core::Problem& problem) {
-  const int32_t width = problem.sparsity->lists.width;
-  return width > kMaxUnionEntries || problem.sparsity->extra ? 0 : core::min(2 * width, kMaxUnionEntries);
-}
-
-int32_t union_bytes(int32_t capacity) { return capacity * static_cast<int32_t>(sizeof(uint32_t)); }
-
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
   const Config& config = instance.config;
   const core::Problem& given = launch.given;
   const int32_t stages = launch.offer.stages;
   const int32_t rows = decode::item_rows(launch.list.tiling);
-  const bool shares = core::has_lists(given) && rows > launch.call.packing().heads;
   const int32_t state_offset = config.shared_bytes(rows, stages);
-  const Parameters parameters{{stages, config.query_bytes(rows), call_with_rotary(launch)},
-                              Call::of(given),
-                              state_offset,
-                              state_offset + kStateBytes + scale_bytes(given, config, stages),
-                              shares ? union_capacity(given) : 0};
+  const Parameters parameters{
+      {stages, config.query_bytes(rows), call_with_rotary(launch)}, Call::of(launch), state_offset};
   gpu::Grid grid = launch.grid;
-  grid.shared_bytes = parameters.union_offset + union_bytes(parameters.union_capacity);
+  grid.shared_bytes = state_offset + kStateBytes + scale_bytes(given, config, stages);
   gpu::launch(instance.kernel, grid, launch.execution, parameters);
 }
 
@@ -42,32 +30,28 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
                                size_t shared_budget) {
   // Turing has one stage, and no room to spare for another's scales.
   const int32_t stages = target.device.compute_capability < 80 ? 1 : decode::kMaxStages;
-  const auto fit_beside = [&](int32_t capacity) {
-    return decode::fit(problem, target, config, shared_budget,
-                       kStateBytes + scale_bytes(problem, config, stages) + union_bytes(capacity));
-  };
-  std::optional<decode::Fit> alone = fit_beside(0);
-  if (!alone) return alone;
-  if (!core::has_lists(problem)) {
-    alone->shape.heads = heads_for_mask(problem, alone->shape.rows);
-    alone->shape.skips_tiles = problem.sparsity != nullptr;
-    return alone;
+  std::optional<decode::Fit> found =
+      decode::fit(problem, target, config, shared_budget, kStateBytes + scale_bytes(problem, config, stages));
+  if (!found) return found;
+  plan::KernelShape& shape = found->shape;
+  if (core::has_lists(problem)) {
+    pack_for_lists(problem, shape);
+  } else {
+    shape.heads = heads_for_mask(problem, shape.rows);
+    shape.skips_tiles = problem.sparsity != nullptr;
   }
-  const int32_t heads = plan::largest_divisor(problem.shape.gqa_ratio(), alone->shape.rows);
-  const bool has_neighbours = problem.batching.max_len_q > 1 || problem.scheduling.batch_invariant;
-  std::optional<decode::Fit> shared = fit_beside(union_capacity(problem));
-  if (has_neighbours && union_capacity(problem) != 0 && shared && shared->shape.rows >= 2 * heads) {
-    shared->shape.heads = heads;
-    shared->shape.rows = heads * core::min(shared->shape.rows / heads, kMaxSharers);
-    return shared;
-  }
-  alone->shape.rows = alone->shape.heads = heads;
-  return alone;
+  return found;
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) { return "sparse " + decode::name_of(config); }
+
+void pack_for_lists(const core::Problem& problem, plan::KernelShape& shape) {
+  shape.heads = plan::largest_divisor(problem.shape.gqa_ratio(), shape.rows);
+  const int32_t sharers = Unions::are_possible(problem) ? kMaxSharers / shape.m_tiles : 1;
+  shape.rows = shape.heads * core::min(shape.rows / shape.heads, sharers);
+}
 
 int32_t heads_for_mask(const core::Problem& problem, int32_t rows) {
   const core::BlockMask* const mask = core::block_mask_of(problem);

@@ -11,6 +11,9 @@ inline bool is_needed(const core::Problem& problem) {
   return problem.sparsity != nullptr || core::is_records(problem.v.dtype) || problem.shape.dim == 0;
 }
 
+// Gives an item as many heads as fit, and as many queries as can share the union of their lists.
+void pack_for_lists(const core::Problem& problem, plan::KernelShape& shape);
+
 // Returns the GQA packing that keeps an item of `rows` inside one row of a block mask's squares, or 0 if any will do.
 int32_t heads_for_mask(const core::Problem& problem, int32_t rows);
 

@@ -2,10 +2,27 @@
 #pragma once
 
 #include "cuda/decode/loads.cuh"
-#include "cuda/sparse/key_union.cuh"
+#include "cuda/sparse/item_state.cuh"
 #include "cuda/sparse/record_rows.cuh"
 
 namespace heedful::sparse {
+
+// Hides each score whose row's query is not among its column's `members`.
+template <int kColumns>
+HEEDFUL_DEVICE void hide_unlisted(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows,
+                                  const uint8_t* members) {
+  const auto bit_of = [&](int row) { return 1U << min(rows.query_in_item(tile::row_in_warp(row)), kMaxSharers - 1); };
+  const uint32_t bits[tile::kLaneRows] = {bit_of(0), bit_of(1)};
+#pragma unroll
+  for (int index = 0; index < scores.kPerRow; index += 2) {
+    const uint32_t pair = *reinterpret_cast<const uint16_t*>(members + scores.column(index) + tile::lane_column());
+#pragma unroll
+    for (int element = 0; element < 2 * tile::kLaneRows; ++element) {
+      float& score = scores.at(element / 2, index + (element % 2));
+      score = ((pair >> (element % 2 * 8)) & bits[element / 2]) != 0 ? score : -core::kInfinity;
+    }
+  }
+}
 
 template <Config kConfig>
 class Loader : public decode::Loader<kConfig> {
@@ -18,8 +35,7 @@ class Loader : public decode::Loader<kConfig> {
 
   HEEDFUL_DEVICE bool is_poisoned() const { return this->poisoned_ || item_.poisoned != 0; }
 
-  // The first tile's look-ups are the first loads that a thread waits for.
-  HEEDFUL_DEVICE void prefetch_start() const {}
+  HEEDFUL_DEVICE void prefetch_start() { fetch_entry(0); }
 
   HEEDFUL_DEVICE void load_tile(int index, int stage) {
     if (first_row() >= kTileKeys) return;
@@ -30,6 +46,7 @@ class Loader : public decode::Loader<kConfig> {
       return has_lists() ? listed_place(keys, row, is_extra, stage) : visited_place(keys, row, false);
     });
     __syncwarp();
+    fetch_entry(index + 1);
     if constexpr (kTakesRecords) {
       if (core::is_records(v.dtype)) return records(stage).start(rows, v);
     }
@@ -51,13 +68,14 @@ class Loader : public decode::Loader<kConfig> {
 
   HEEDFUL_DEVICE void add_tile(decode::Attention<kConfig>& attention, int index, int stage) const {
     const core::KeyTile keys = item_.tiles.at(index, kTileKeys);
-    attention.add_tile(
-        keys, stage, [&](auto& scores, const tile::WarpRows& rows, const core::KeyTile& subtile, int column) {
-          const bool is_edge = !has_lists() && !item_.inner.contains(index);
-          attention.finish_scores(scores, rows, has_lists() ? subtile : visited().place(subtile), !is_edge);
-          if (is_edge && !kConfig.is_mla()) visited().hide(scores, rows, item_, subtile);
-          if (has_lists()) hide_unlisted(scores, rows, members(stage) + column);
-        });
+    attention.add_tile(keys, stage,
+                       [&](auto& scores, const tile::WarpRows& rows, const core::KeyTile& subtile, int column) {
+                         const bool is_edge = !has_lists() && !item_.inner.contains(index);
+                         attention.finish_scores(scores, rows, has_lists() ? subtile : visited().place(subtile),
+                                                 !is_edge || !kConfig.is_mla());
+                         if (is_edge && !kConfig.is_mla()) visited().template hide<true>(scores, rows, item_, subtile);
+                         if (has_lists()) hide_unlisted(scores, rows, members(stage) + column);
+                       });
   }
 
  private:
@@ -75,7 +93,7 @@ class Loader : public decode::Loader<kConfig> {
   HEEDFUL_DEVICE uint8_t* members(int stage) const { return shared_.key_notes(stage); }
 
   HEEDFUL_DEVICE auto records(int stage) const {
-    return RecordRows<kConfig.type, kRows, const typename Shared::Values&, typename Shared::Keys>(
+    return RecordRows<kConfig.type, kRows, typename Shared::Values, typename Shared::Keys>(
         problem_.v.dtype, shared_.values(stage), shared_.keys(stage),
         state_.scales() + (stage * kTileKeys * kScaleBytes), first_row());
   }
@@ -85,14 +103,22 @@ class Loader : public decode::Loader<kConfig> {
     this->poisoned_ |= static_cast<bool>(fault);
   }
 
+  HEEDFUL_DEVICE void fetch_entry(int index) {
+    static_assert(kRows <= arch::kWarpThreads);
+    if (!has_lists() || index >= item_.tiles.count() || arch::lane() >= kRows) return;
+    entry_ = state_.listed.fetch(kConfig.is_mla() && state_.listed.is_in_extra_cache(item_, index),
+                                 item_.tiles.at(index, kTileKeys).first_key + first_row() + arch::lane());
+  }
+
   // These two return where one of this warp's rows of a tile lies.
   HEEDFUL_DEVICE core::CachePlace listed_place(const core::KeyTile& keys, int row, bool is_extra, int stage) {
     const int column = first_row() + row;
-    const ListedKey key = keys.holds(column) ? state_.listed.find(parameters_, item_, is_extra, keys.first_key + column,
-                                                                  state_.union_entries(parameters_))
-                                             : ListedKey{};
+    const ListedKey key = keys.holds(column)
+                              ? state_.listed.find(parameters_, item_, is_extra, keys.first_key + column, entry_)
+                              : ListedKey{};
     report(key.fault);
-    members(stage)[column] = static_cast<uint8_t>(key.members);
+    // Rows with no query see every key, since a row that sees none slows the softmax.
+    members(stage)[column] = static_cast<uint8_t>(key.members | (~0U << state_.listed.queries()));
     return key.members != 0 ? key.place : core::CachePlace{Rows::kNowhere, 0};
   }
 
@@ -108,6 +134,7 @@ class Loader : public decode::Loader<kConfig> {
 
   const Parameters& parameters_;
   ItemState& state_;
+  int32_t entry_ = 0;  // of this lane's key in the next tile to be loaded
 };
 
 }  // namespace heedful::sparse

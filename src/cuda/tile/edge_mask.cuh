@@ -29,16 +29,22 @@ HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, int row, uint32_t 
   }
 }
 
-template <int kColumns>
+// hide_invisible also hides the elements of a lane's row that have no bit in allowed(row). This is the default.
+struct AllElements {
+  HEEDFUL_DEVICE uint32_t operator()(int /*row*/) const { return ~0U; }
+};
+
+template <int kColumns, class Allowed = AllElements>
 HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& rows, const core::WorkItem& item,
-                                   const core::KeyTile& tile) {
+                                   const core::KeyTile& tile, Allowed allowed = {}) {
   const auto elements_of = [&](core::KeyRange keys) {
     return elements_between(tile_column<kColumns>(keys.begin, tile), tile_column<kColumns>(keys.end, tile));
   };
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const core::VisibleKeys keys = core::visible_keys(rows.rules, rows.of_lane(item, row).position, item.len_k);
-    keep_elements(scores, row, (elements_of(keys.window) | elements_of(keys.sinks)) & elements_of(tile.keys));
+    keep_elements(scores, row,
+                  (elements_of(keys.window) | elements_of(keys.sinks)) & elements_of(tile.keys) & allowed(row));
   }
 }
 
@@ -49,20 +55,23 @@ HEEDFUL_DEVICE int sliding_column(int32_t key, const core::KeyTile& tile) {
   return min(max(key, tile.first_key - core::kMaxSlide) - tile.first_key, kColumns);
 }
 
-// Does what hide_invisible does in a fraction of the instructions, where there are no sink tokens or chunks.
 // `first_window` is the core::sliding_window of the item's first query.
+template <int kColumns>
+HEEDFUL_DEVICE uint32_t elements_in_window(const WarpRows& rows, int row, core::KeyRange first_window,
+                                           const core::KeyTile& tile) {
+  const auto column_of = [&](int32_t key) { return sliding_column<kColumns>(key, tile); };
+  const uint32_t loaded = elements_between(column_of(tile.keys.begin), column_of(tile.keys.end));
+  const int slide = rows.query_in_item(row_in_warp(row));
+  return loaded & elements_between(column_of(first_window.begin) + slide, column_of(first_window.end) + slide);
+}
+
+// Does what hide_invisible does in a fraction of the instructions, where there are no sink tokens or chunks.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_outside_window(Fragment<kColumns>& scores, const WarpRows& rows, core::KeyRange first_window,
                                         const core::KeyTile& tile) {
-  const auto column_of = [&](int32_t key) { return sliding_column<kColumns>(key, tile); };
-  const uint32_t loaded = elements_between(column_of(tile.keys.begin), column_of(tile.keys.end));
 #pragma unroll
-  for (int row = 0; row < kLaneRows; ++row) {
-    const int slide = rows.query_in_item(row_in_warp(row));
-    keep_elements(
-        scores, row,
-        loaded & elements_between(column_of(first_window.begin) + slide, column_of(first_window.end) + slide));
-  }
+  for (int row = 0; row < kLaneRows; ++row)
+    keep_elements(scores, row, elements_in_window<kColumns>(rows, row, first_window, tile));
 }
 
 }  // namespace heedful::tile

@@ -142,6 +142,11 @@ HEEDFUL_DEVICE uint32_t nonzero_bytes(uint32_t word) {
   return (top_bits * 0x00204081U) >> 28U;
 }
 
+HEEDFUL_DEVICE uint32_t nonzero_bytes(uint4 chunk) {
+  return nonzero_bytes(chunk.x) | (nonzero_bytes(chunk.y) << 4U) | (nonzero_bytes(chunk.z) << 8U) |
+         (nonzero_bytes(chunk.w) << 12U);
+}
+
 // Applies a boolean mask whose column 0 is `first_key`. Keys before that stay visible.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTensor& tensor, int32_t first_key,
@@ -155,9 +160,7 @@ HEEDFUL_DEVICE void hide_masked(Fragment<kColumns>& scores, const core::ScoreTen
   if (mask.reads_in_chunks()) {
 #pragma unroll
     for (int index = 0; index < kLaneRows * kRounds; ++index) {
-      const uint4 chunk = mask.chunk(index % kLaneRows, index / kLaneRows);
-      const uint32_t bits = nonzero_bytes(chunk.x) | (nonzero_bytes(chunk.y) << 4U) | (nonzero_bytes(chunk.z) << 8U) |
-                            (nonzero_bytes(chunk.w) << 12U);
+      const uint32_t bits = nonzero_bytes(mask.chunk(index % kLaneRows, index / kLaneRows));
       visible[index / kLaneRows] |= bits << (index % kLaneRows * kChunkColumns);
     }
   } else {

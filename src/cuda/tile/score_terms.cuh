@@ -83,12 +83,16 @@ class Alibi {
 template <int kColumns>
 HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, const ScoreScale& scale, const Alibi& alibi,
                                       const core::Scoring& scoring, const WarpRows& rows, const core::WorkItem& item,
-                                      const core::KeyTile& tile) {
+                                      const core::KeyTile& tile, float uniform_bias = core::kNaN) {
   if (scoring.softcap != 0.0F) take_tanh(scores, scale.tanh_factor, scoring.softcap);
   apply_factor(scores, scale.factor);
   if (scoring.alibi_slopes) alibi.subtract_from(scores, tile);
   if (!(scoring.bias || scoring.mask || scoring.tree_mask) || tile.keys.size() == 0) return;
-  if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
+  if (isnan(uniform_bias)) {
+    if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
+  } else if (uniform_bias != 0.0F) {
+    scores.each([&](float& score, int) { score += uniform_bias; });
+  }
 
   // This is a loop so that the mask and the tree mask share one copy of the code.
   const int32_t first_tree_key = item.len_k - item.len_q;

@@ -19,6 +19,7 @@ from .ties import clear_rotary_ties
 from .values import Random, draw_values
 
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))  # processes that share the cores and the GPU
+FEW_SMS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,10 @@ class Backend:
         """A GPU needs more work than a CPU has time for before it runs several waves of CTAs."""
         return gpu if self.is_real_gpu else cpu
 
+    def on_few_sms(self, case):
+        """A small case then gets the kernels and the schedule of a large one."""
+        return case.but(sm_margin=self.sms - FEW_SMS) if self.is_real_gpu else case
+
     def random(self, seed=0):
         return Random(seed, self.device)
 
@@ -99,7 +104,7 @@ class Backend:
     def check_variant(self, case, **variants):
         """The same, for a case that aims at a variant. A keyword gives the words that a back end must name it by."""
         call = self.prepare(case)
-        assert variants.get(self.name, "") in call.kernel
+        assert variants.get(self.name, "") in call.kernel, call.kernel
         return call.check()
 
     def check_unless_refused(self, case, refusal):

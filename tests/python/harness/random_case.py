@@ -51,12 +51,18 @@ def prefix_tree_case(seed, backend):
     is_mla = dice.chance(0.25)
     case = (steps.mla_options if is_mla else steps.basic_options)(dice, backend).but(seed=seed)
     options = (steps.fp8, steps.mla_scales) if is_mla else (steps.fp8_and_scales, steps.masks_and_terms)
-    return dice.apply(case, steps.sharers, *options, steps.paged_layout, *steps.LAST, steps.prefix_tree)
+    case = dice.apply(case, steps.sharers, *options, steps.paged_layout, *steps.LAST, steps.prefix_tree)
+    if dice.chance(0.3):
+        return case
+    # A GPU shares only with a plan, and only where that pays.
+    case = case.but(planned=True, splits=None, rotary=case.rotary if dice.chance(0.2) else None)
+    return backend.on_few_sms(case)
 
 
 def block_mask_case(seed, backend):
     """Every option, under a mask or a bias that hides whole blocks."""
-    return _with_every_option(seed, backend, steps.long_rows, steps.block_masks)
+    case = _with_every_option(seed, backend, steps.long_rows, steps.block_masks)
+    return backend.on_few_sms(case) if seed % 2 else case  # A GPU classifies a mask only where that pays.
 
 
 def _with_every_option(seed, backend, resize, masks=None):

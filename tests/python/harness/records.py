@@ -53,7 +53,8 @@ class Format:
 
     def appended_scales(self, latent):
         """The least power of two, from 2^-126 up, that brings a block's largest magnitude to 448 or less."""
-        powers = 2.0 ** torch.arange(-126, 128, dtype=torch.float64, device=latent.device)
+        # A GPU's own powers of two are not exact.
+        powers = torch.tensor([2.0**power for power in range(-126, 128)], dtype=torch.float64, device=latent.device)
         return powers[torch.searchsorted(LARGEST_E4M3 * powers, self._blocks(latent).abs().amax(-1))]
 
     def other_scales(self, latent):

@@ -55,6 +55,19 @@ class Decode(Paged):
         super().plan(torch.arange(len(indptr), dtype=torch.int32), indptr, *arguments, **options)
 
 
+class Cascade:
+    def __init__(self, levels, workspace):
+        self.levels = [Paged(workspace) for _ in range(levels)]
+
+    def plan(self, qo_indptrs, indptrs, indices, last_page_lens, *shapes, **options):
+        for level, *arrays in zip(self.levels, qo_indptrs, indptrs, indices, last_page_lens, strict=True):
+            level.plan(*arrays, *shapes, **options)
+
+    def run(self, q, cache):
+        states = [heedful.attention(q, *cache, **level.step, return_lse=True) for level in self.levels]
+        return heedful.merge_states(*zip(*states, strict=True))
+
+
 class Mla(Ragged):
     def plan(self, *, qo_indptr, kv_indptr, kv_indices, kv_len_arr, causal, sm_scale, **_):
         self.step = {"cu_seqlens_q": qo_indptr, "page_table": page_table(kv_indptr, kv_indices)}
@@ -77,6 +90,7 @@ STAND_INS = {
         BatchPrefillWithRaggedKVCacheWrapper=Ragged,
         BatchPrefillWithPagedKVCacheWrapper=Paged,
         BatchDecodeWithPagedKVCacheWrapper=Decode,
+        MultiLevelCascadeAttentionWrapper=Cascade,
         BatchMLAPagedAttentionWrapper=Mla,
         decode=SimpleNamespace(xqa_batch_decode_with_kv_cache=xqa),
     ),
@@ -120,6 +134,16 @@ def test_a_peer_computes_the_families_that_it_takes(monkeypatch, name):
         reference = Reference(case, all_blocks(case.workload))
         assert all(reference.errors(call()).within(peer_bound(workload)) for call in calls), workload.name
     assert families == FAMILIES_RUN[name]
+
+
+def test_the_cascade_gets_a_level_for_each_depth(monkeypatch):
+    monkeypatch.setattr(flashinfer_peers, "WORKSPACE_BYTES", 16)
+    row = next(row for row in draw_traffic(1) if row.shared)
+    sequences = [[1, 1, 100 + 9 * index] for index in range(4)]
+    case = random_case(replace(row, sequences=sequences, shared=[[0, 4, 32], [0, 2, 64], [2, 2, 96]]), TorchDevice())
+    (call,) = prepare("fi-cascade", [case])
+    assert len(call.func.__self__.levels) == 3
+    assert Reference(case, all_blocks(case.workload)).errors(call()).within(peer_bound(row))
 
 
 @pytest.mark.parametrize("name", ["cudnn", "fa2"])

@@ -1,7 +1,9 @@
 """The sparse options under batch_invariant, splits, FP16 sums, plans and graphs."""
 
 import pytest
+import torch
 
+import heedful
 from harness import V3_2, V4, BlockMaskCase, Case, ExtraCacheCase, ListsCase, MlaCase, RangesCase
 
 LENGTHS = [(1, 600), (37, 300), (3, 64), (2, 500)]
@@ -38,6 +40,21 @@ def test_batch_invariant_where_other_sequences_name_the_same_slots(backend):
     for lists in (values.key_lists, values.extra_lists):
         lists.indices[:, :, 5:] = lists.indices[0, :, 5:].clone()
     backend.check_each_sequence_alone(case, values)
+
+
+def test_batch_invariant_wherever_the_slots_lie(backend):
+    def random(*shape):
+        return torch.randn(shape).to(backend.device, backend.half)
+
+    q, cache = random(1, 4, 8, 64), random(2, 300, 1, 64)
+    slots = torch.randperm(300)[:200].expand(1, 4, -1)
+
+    def attend(order):
+        keys, values = cache[:, order.argsort()][:, None]
+        lists = heedful.KeyLists(order[slots].to(backend.device, torch.int32), slots=True)
+        return heedful.attention(q, keys, values, key_lists=lists, batch_invariant=True, backend=backend.name)
+
+    assert torch.equal(attend(torch.arange(300)), attend(torch.randperm(300)))
 
 
 @each_step

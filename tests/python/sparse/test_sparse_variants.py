@@ -36,7 +36,49 @@ WGMMA_MLA = {
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("case", WGMMA_MLA.values(), ids=WGMMA_MLA)
 def test_listed_mla_with_many_heads(gpu_backend, case, splits):
-    gpu_backend.check_variant(case.but(splits=splits), sm90="latent 512")
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case.but(splits=splits)), sm90="latent 512")
+
+
+@pytest.mark.parametrize(("heads", "splits"), [(16, 1), (5, 3)])
+@pytest.mark.parametrize("case", WGMMA_MLA.values(), ids=WGMMA_MLA)
+def test_listed_mla_with_few_heads(gpu_backend, case, heads, splits):
+    step = case.but(heads=heads, splits=splits, lengths=[(1, 700), (1, 40)], appended=case.appended and [1, 1])
+    gpu_backend.check_variant(gpu_backend.on_few_sms(step), sm90="sparse slim mla")
+
+
+@pytest.mark.parametrize("width", [1, 17, 100, 1100])
+@pytest.mark.parametrize("cache_format", [None, V3_2])
+def test_one_cta_takes_many_lists_of_unequal_lengths(gpu_backend, cache_format, width):
+    """Each item then leaves the warps that gather at another point of their turn."""
+    lists = ListsCase(width, holes=0.1, counts=True)
+    case = MlaCase([(1, 1200)] * (5 if width > 100 else 24), heads=16, key_lists=lists, cache_format=cache_format)
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case.but(splits=1)), sm90="sparse slim mla")
+
+
+@pytest.mark.parametrize("alike", [False, True])
+@pytest.mark.parametrize("heads", [5, 16, 32])
+@pytest.mark.parametrize("cache_format", [None, V3_2])
+def test_listed_mla_whose_neighbours_share_an_item(gpu_backend, cache_format, heads, alike):
+    lists = ListsCase(150, alike=alike, holes=0.1, counts=True)
+    case = MlaCase([(11, 700), (2, 300)], heads=heads, q_form="varlen", key_lists=lists, cache_format=cache_format)
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case), sm90="latent 512")
+
+
+LISTED_PROMPT = Case([(150, 900)], heads=12, kv_heads=1, dim=256, causal=True, k_form="paged")
+LISTED_PROMPTS = {
+    "dim 256": {},
+    "dim 128": {"dim": 128, "heads": 32, "kv_heads": 2},
+    "many heads": {"dim": 96, "heads": 64, "lengths": [(40, 900)]},
+    "ragged": {"lengths": [(1, 500), (130, 900), (0, 9), (7, 7)], "q_form": "varlen", "splits": 2},
+    "append": {"appended": [150], "rotary": RotaryCase(), "scale": -0.05},
+}
+
+
+@pytest.mark.parametrize("alike", [False, True])
+@pytest.mark.parametrize("changes", LISTED_PROMPTS.values(), ids=LISTED_PROMPTS)
+def test_a_prompt_with_key_lists(gpu_backend, changes, alike):
+    case = LISTED_PROMPT.but(key_lists=ListsCase(50, 4, alike=alike, holes=0.1), **changes)
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case), sm90="listed prefill")
 
 
 @pytest.mark.parametrize("alike", [False, True])
@@ -45,7 +87,7 @@ def test_rotary_where_neighbours_share_an_item(gpu_backend, alike, positions):
     """Unless their lists are alike, each query then has a pass of its own, in a layout with half of the rows."""
     lists = ListsCase(40, alike=alike)
     case = MlaCase([(9, 900)], heads=16, key_lists=lists, rotary=RotaryCase(keys="none", positions=positions))
-    gpu_backend.check_variant(case, sm80="rows 32")
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case), sm80="rows 32")
 
 
 @pytest.mark.parametrize("k_form", ["dense", "paged"])
@@ -57,7 +99,7 @@ def test_rotary_where_neighbours_share_an_item(gpu_backend, alike, positions):
 )
 def test_a_prompt_that_skips_tiles(gpu_backend, option, dim, k_form):
     case = Case([(520, 600)], heads=2, dim=dim, causal=True, k_form=k_form, **option)
-    gpu_backend.check_variant(case, sm80="sparse prefill", sm90="sparse prefill")
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case), sm80="sparse prefill", sm90="sparse prefill")
 
 
 @pytest.mark.parametrize("splits", [2, 5, 32])

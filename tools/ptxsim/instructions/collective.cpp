@@ -23,7 +23,7 @@ Action synchronize_lanes(Decoder& decoder) {
   return among_members(decoder, [](Warp&, const Words&) {});
 }
 
-enum class Shuffle : uint8_t { kUp, kButterfly, kIndex };
+enum class Shuffle : uint8_t { kUp, kDown, kButterfly, kIndex };
 
 template <Shuffle kMode>
 Action shuffle(Decoder& decoder) {
@@ -43,6 +43,7 @@ Action shuffle(Decoder& decoder) {
       const int segment = (packed_limits[lane] >> 8) & kLaneBits;
       const int limit = (lane & segment) | (packed_limits[lane] & kLaneBits & ~segment);
       const int wanted = kMode == Shuffle::kUp          ? lane - by
+                         : kMode == Shuffle::kDown      ? lane + by
                          : kMode == Shuffle::kButterfly ? lane ^ by
                                                         : (lane & segment) | (by & ~segment);
       in_range[lane] = (kMode == Shuffle::kUp ? wanted >= limit : wanted <= limit) ? 1 : 0;
@@ -98,6 +99,7 @@ Forms collective_forms() {
   return {
       {"bar.warp.sync", synchronize_lanes},
       {"shfl.sync.up.b32", shuffle<Shuffle::kUp>},
+      {"shfl.sync.down.b32", shuffle<Shuffle::kDown>},
       {"shfl.sync.bfly.b32", shuffle<Shuffle::kButterfly>},
       {"shfl.sync.idx.b32", shuffle<Shuffle::kIndex>},
       {"vote.sync.ballot.b32", vote<[](LaneMask ayes, LaneMask) { return ayes; }>},

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
 
 #include "ptxsim/formats.hpp"
 #include "ptxsim/instructions/lanewise.hpp"
@@ -99,9 +100,14 @@ Action float_of_integer(Decoder& decoder) {
 
 Action truncate(Decoder& decoder) {
   decoder.ignore({"ftz"});
-  decoder.need({"s32"});
-  return lanewise<int32_t, float>(
-      decoder, [](double value) { return std::isnan(value) ? 0 : std::clamp<double>(value, INT32_MIN, INT32_MAX); });
+  return with_integer_type(decoder, [&]<class Value>() {
+    return lanewise<Value, float>(decoder, [](float value) {
+      using Limits = std::numeric_limits<Value>;
+      if (std::isnan(value)) return Value{0};
+      if (value >= static_cast<float>(Limits::max())) return Limits::max();
+      return static_cast<Value>(std::max(value, static_cast<float>(Limits::min())));
+    });
+  });
 }
 
 template <bool kUp>

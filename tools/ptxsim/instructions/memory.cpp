@@ -93,6 +93,7 @@ Action atomic_of(Decoder& decoder, Space space, std::string_view name, bool has_
                   : name == "cas" ? Update([](Value old, Value a, Value b) { return old == a ? b : old; })
                                   : nullptr;
   if constexpr (std::is_integral_v<Value>) {
+    if (name == "min") update = [](Value old, Value a, Value) { return std::min(old, a); };
     if (name == "or") update = [](Value old, Value a, Value) -> Value { return old | a; };
   }
   if (update == nullptr) decoder.refuse();

@@ -25,7 +25,8 @@ struct Config {
   // second half is "late": its buffer is freed one tile later than the first half's.
   int halves;
   int fp8_stages;       // stages of unconverted FP8; each has half of a tile's keys
-  bool listed = false;  // An item is one query, with its key lists. The cache may hold records.
+  bool listed = false;  // An item is a pass over key lists (sparse/listed_keys.cuh).
+  bool records = false;
 
   HEEDFUL_RULE constexpr int stages() const { return (halves + 1) / 2; }
 };
@@ -37,7 +38,8 @@ constexpr auto configs() {
                                                {kType, true, 256, 6, 8},
                                                {kType, false, 512, 5, 0},
                                                {kType, true, 512, 4, 3},
-                                               {kType, false, 512, 5, 0, true}});
+                                               {kType, false, 512, 5, 0, true},
+                                               {kType, false, 512, 4, 0, true, true}});
   constexpr auto is_wanted = [](const Config& config) {
     constexpr bool kIsBfloat16 = kType == core::DType::kBFloat16;
     // A sample has lists in the type in which it has the sparse kernel, which is offered beside this one.

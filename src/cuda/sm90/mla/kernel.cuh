@@ -30,8 +30,7 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
     if (!parameters.gathers) arch::prefetch_tensor_map(parameters.rope_map.map);
   }
   if constexpr (kConfig.listed) {
-    if (threadIdx.x < kItemStages) shared.lists.at->passes[threadIdx.x].forget_sequence();
-    __syncwarp();  // This warp makes the first item.
+    if (arch::warp() == 0) shared.lists.at->passes.init();
   }
   if (parameters.cluster > 1) arch::arrive_at_cluster();
   shared.items.template publish_first<kTileKeys>(parameters.call, parameters.key_grid, shared.item_amender(parameters));

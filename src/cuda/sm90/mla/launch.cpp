@@ -5,6 +5,7 @@
 #include "core/error.hpp"
 #include "core/sparsity.hpp"
 #include "cuda/sm90/mla/config.hpp"
+#include "cuda/sparse/launch.hpp"
 
 namespace heedful::sm90::mla {
 namespace {
@@ -25,7 +26,7 @@ const Instance& instance_for(const core::Problem& problem) {
   check_queries("q_rope", problem.q);
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
-    if (config.listed != core::has_lists(problem)) continue;
+    if (config.listed != core::has_lists(problem) || config.records != core::is_records(problem.v.dtype)) continue;
     if (problem.shape.dim_v <= config.latent && config.fp8_cache == core::is_fp8(problem.v.dtype)) return instance;
   }
   gpu::refuse_in_sample_build();
@@ -58,36 +59,39 @@ void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
   if (!instance.config.listed) return gpu::launch(instance.kernel, launch.grid, launch.execution, parameters);
   parameters.call = sparse::call_with_rotary(launch);
-  gpu::launch(instance.kernel, launch.grid, launch.execution,
-              ListedParameters{parameters, sparse::Call::of(launch.given)});
+  gpu::launch(instance.kernel, launch.grid, launch.execution, ListedParameters{parameters, sparse::Call::of(launch)});
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) {
   return core::concat(config.listed ? "sparse mla " : "mla ", core::name_of(config.type), " latent ", config.latent,
-                      config.fp8_cache ? " fp8 cache" : "");
+                      config.fp8_cache ? " fp8 cache" : "", config.records ? " records" : "");
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
+  constexpr float kEfficiency = 0.7F;
+  constexpr float kConversionTime = 3.2F;  // of a tile of records
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
-  const int32_t heads = config.listed ? plan::largest_divisor(problem.shape.heads, kRows) : 0;
   const bool gathers = config.listed || config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
-  offers.add({.dispatch = plan::Dispatch::kChains,
-              .rows = config.listed ? heads : kRows,
-              .row_step = config.listed ? kRows : 0,
-              .heads = heads,
-              .tile_keys = kTileKeys,
-              .dim = config.latent + kRopeChannels,
-              .dim_v = config.latent,
-              // From 128 rows, L2 could not feed each CTA separately.
-              .pairs_groups = !gathers && target.machine.sms % 2 == 0,
-              .tiles_in_flight = 1.5F,
-              .efficiency = 0.7F,
-              .item_time = 4,
-              .start_time = 3},
-             {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
+  plan::KernelShape shape{.dispatch = plan::Dispatch::kChains,
+                          .rows = kRows,
+                          .row_step = config.listed ? kRows : 0,
+                          .stack_rows = config.listed ? 0 : kRows,
+                          .stack_efficiency = kEfficiency,
+                          .tile_keys = kTileKeys,
+                          .dim = config.latent + kRopeChannels,
+                          .dim_v = config.latent,
+                          // From 128 rows, L2 could not feed each CTA separately.
+                          .pairs_groups = !gathers && target.machine.sms % 2 == 0,
+                          .issue_time = config.records ? kConversionTime : 0,
+                          .tiles_in_flight = 1.5F,
+                          .efficiency = kEfficiency,
+                          .item_time = 4,
+                          .start_time = 3};
+  if (config.listed) sparse::pack_for_lists(problem, shape);
+  offers.add(shape, {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
 }
 
 }  // namespace heedful::sm90::mla

@@ -95,9 +95,10 @@ class Producer {
       const bool loads_zeros = kConfig.listed && problem_.shape.dim == 0;
       const int32_t first_channel = has_ropes() && !loads_zeros ? 0 : warp_ * Buffers::kHalfChannels;
       const uint32_t destination = has_ropes() ? ropes().address() : half(warp_).address();
+      // A stack's queries lie anywhere, so the QK warpgroup gathers them over a box of zeros.
       const RaggedCoordinates corner =
           map.coordinates({item.rows.outer, item.rows.start + item.first_query}, item.first_head, 0,
-                          min(item.len_q - item.first_query, map.box_tokens));
+                          gpu::is_stack(item) ? 0 : min(item.len_q - item.first_query, map.box_tokens));
       own_barrier().arrive_expecting(panels * map.box_tokens * call_.packing().heads * arch::kPanelRowBytes);
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {

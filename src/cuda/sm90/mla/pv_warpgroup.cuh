@@ -148,7 +148,8 @@ class PvWarpgroup {
     if (item.is_split()) {
 #pragma unroll
       for (int gemm = 0; gemm < kGemms; ++gemm) {
-        gpu::store_partial(acc_[gemm], [&](int row) { return states[row]; }, call_, item, rows, first_channel(gemm));
+        gpu::store_partial<!kConfig.listed>(
+            acc_[gemm], [&](int row) { return states[row]; }, call_, item, rows, first_channel(gemm));
       }
       return;
     }

@@ -91,10 +91,38 @@ class QkWarpgroup {
     __syncwarp();
   }
 
+  // Each warp puts its own rows of a stack where TMA would have.
+  HEEDFUL_DEVICE void gather_queries(const core::WorkItem& item, DType stored) {
+    const tile::WarpRows own = rows();
+    const tile::Row row = own.at(item, arch::lane() / 2);
+    const core::CachePlace place = gpu::query_place<true>(call_, item, row);
+    const int element_bytes = core::element_bytes(stored);
+    const auto copy = [&](auto& tile, const core::HeadTensor& tensor, int first_channel, int channels, int dim) {
+      const auto* const source =
+          static_cast<const char*>(tensor.row(place.outer, place.token, row.head)) + (first_channel * element_bytes);
+      const int bytes = row.live ? (dim - first_channel) * element_bytes : 0;
+#pragma unroll 1
+      for (int byte = arch::lane() % 2 * arch::kChunkBytes; byte < channels * element_bytes;
+           byte += 2 * arch::kChunkBytes) {
+        arch::cp_async_bytes(arch::shared_address(tile.at(own.first_row + (arch::lane() / 2), byte)), source + byte,
+                             core::clamp(bytes - byte, 0, arch::kChunkBytes));
+      }
+    };
+#pragma unroll 1
+    for (int half = 0; half < kPvGroups; ++half) {
+      copy(shared_.halves[tile_.half(half)], problem_.q_latent, half * Buffers::kHalfChannels, Buffers::kHalfChannels,
+           problem_.shape.dim_v);
+    }
+    copy(shared_.ropes[tile_.stage.index()], problem_.q, 0, kRopeChannels, problem_.shape.dim);
+    arch::cp_async_wait_all();
+    __syncwarp();
+  }
+
   // Moves Q from its pipeline stage into registers, and what does not fit there into `q_tail` and `q_rope`.
   HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item, ItemNotes& notes) {
     const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
     for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
+    if (!kConfig.listed && gpu::is_stack(item)) gather_queries(item, stored);
     if (problem_.rotary) rotate_queries(item, stored);
     if (converts_queries()) convert_queries(item, notes);
     const int first_row = rows().first_row;
@@ -159,7 +187,7 @@ class QkWarpgroup {
       issue_qk(scores, queries, deferred);
       // These are read now, since shared memory answers slowly while the tensor cores use it.
       const bool is_edge = !item.inner.contains(index);
-      const uint2 seen = seen_keys();
+      const sparse::SeenKeys::Rows seen = seen_keys();
       const int first_row = rows().first_row;
       auto next = tile_.stage;
       next.advance();
@@ -169,7 +197,7 @@ class QkWarpgroup {
         scores.scale_rows({own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]});
       }
       if constexpr (kConfig.listed) {
-        hide_unseen(scores, seen, notes.scale.factor);
+        sparse::SeenKeys::hide(scores, seen, notes.scale.factor);
       } else if (is_edge) {
         tile::apply_factor(scores, notes.scale.factor);
         tile::hide_outside_window(scores, rows(), item.first_window, item.tiles.window.at(index, kTileKeys));
@@ -191,18 +219,9 @@ class QkWarpgroup {
     softmax.finish(states, softmax_scale);
   }
 
-  // Under lists, this has a bit for each of the tile's keys that the query sees.
-  HEEDFUL_DEVICE uint2 seen_keys() const {
-    if constexpr (kConfig.listed) return *reinterpret_cast<const uint2*>(shared_.lists.at->seen[tile_.stage.index()]);
+  HEEDFUL_DEVICE sparse::SeenKeys::Rows seen_keys() const {
+    if constexpr (kConfig.listed) return shared_.lists.at->seen[tile_.stage.index()].read(rows());
     return {};
-  }
-
-  static HEEDFUL_DEVICE void hide_unseen(tile::Fragment<kTileKeys>& scores, uint2 seen, float factor) {
-    if ((seen.x & seen.y) == ~0U && factor == 1.0F) return;
-    tile::apply_factor(scores, factor);
-    const uint32_t kept = tile::elements_among(seen.x) | (tile::elements_among(seen.y) << 8U);
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) tile::keep_elements(scores, row, kept);
   }
 
   HEEDFUL_DEVICE void issue_qk(tile::Fragment<kTileKeys>& scores, const Queries& queries, bool deferred) {
@@ -213,7 +232,7 @@ class QkWarpgroup {
                                           operand(shared_.halves[tile_.half(1)])};
     const auto ropes = operand(shared_.ropes[tile_.stage.index()]);
     const auto wait_for_half = [&](int half) { shared_.full[tile_.stage.index()][half].wait(tile_.stage.phase()); };
-    const bool gathered = !kConfig.fp8_cache && parameters_.gathers;
+    const bool gathered = !kConfig.fp8_cache && !kConfig.records && parameters_.gathers;
     if (!deferred) wait_for_half(0);
 #pragma unroll
     for (int step = 0; step < kPvGroups * kHalfSteps; ++step) {

@@ -4,7 +4,9 @@
 
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/mla/config.hpp"
-#include "cuda/sparse/listed_keys.cuh"
+#include "cuda/sparse/landed_record.cuh"
+#include "cuda/sparse/queued_passes.cuh"
+#include "cuda/sparse/seen_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 
@@ -71,9 +73,8 @@ struct ItemNotes {
 // What key lists add to a CTA's shared memory.
 template <int kStages>
 struct ListNotes {
-  alignas(16) uint8_t scales[kTileKeys * sparse::kScaleBytes];  // of the records that are being converted
-  alignas(8) uint16_t seen[kStages][kWarpgroupWarps];           // a bit for each key of a tile that the query sees
-  sparse::ListedPass<1> passes[kItemStages];
+  sparse::SeenKeys seen[kStages];
+  sparse::QueuedPasses passes;
 };
 
 // An item's Q comes through the pipeline too, as a tile before the first tile of keys. Only the QK warpgroup reads it,
@@ -94,6 +95,7 @@ struct Shared {
   Ropes q_rope;
   QueryTail q_tail;  // the channels of Q that do not fit in registers
   [[no_unique_address]] arch::Tiles<Fp8Stage<kConfig.latent>, kConfig.fp8_stages> fp8;
+  [[no_unique_address]] arch::Tiles<sparse::LandedRecord, kConfig.records ? kTileKeys : 0> records;
   // The factors that rescale the accumulator of each quad's two rows, before a tile's PV.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
 
@@ -104,7 +106,7 @@ struct Shared {
   // `full` counts each thread of two producer warps, and `empty` two warps of each PV warpgroup.
   StageBarriers fp8_barriers[2 * kFp8Stages];
 
-  ItemQueue<> items;
+  ItemQueue<1, !kConfig.listed> items;
   ItemNotes notes[kItemStages];
   [[no_unique_address]] arch::Tiles<ListNotes<kConfig.stages()>, kConfig.listed ? 1 : 0> lists;
 
@@ -113,7 +115,10 @@ struct Shared {
   // Returns what the item queue must do to each item.
   HEEDFUL_DEVICE auto item_amender(const Parameters& parameters) {
     if constexpr (kConfig.listed) {
-      return [&](core::WorkItem& item) { list_keys(static_cast<const ListedParameters&>(parameters), item); };
+      return [&](core::WorkItem& item) {
+        return lists.at->passes.template amend<kTileKeys>(static_cast<const ListedParameters&>(parameters),
+                                                          parameters.call, item, &item - items.items);
+      };
     } else {
       return KeepItem{};
     }
@@ -146,18 +151,6 @@ struct Shared {
     }
     items.init(kWarps);
     arch::publish_barriers();
-  }
-
- private:
-  HEEDFUL_DEVICE void list_keys(const ListedParameters& parameters, core::WorkItem& item) {
-    if (item.sequence == plan::kNone) return;
-    pass_of(item).template resolve<arch::kWarpThreads>(parameters, parameters.call.errors, item.sequence);
-    __syncwarp();
-    if (arch::lane() == 0) {
-      pass_of(item).template begin<kTileKeys>(parameters, parameters.call.errors, item);
-      if (item.tiles.count() == 0) core::give_hidden_tile(item);
-    }
-    __syncwarp();
   }
 };
 

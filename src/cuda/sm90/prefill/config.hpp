@@ -11,6 +11,7 @@
 #include "cuda/common/call.hpp"
 #include "cuda/instances.hpp"
 #include "cuda/pipeline/ragged_tensor_map.hpp"
+#include "cuda/sparse/call.hpp"
 
 namespace heedful::sm90::prefill {
 
@@ -37,8 +38,9 @@ struct Config {
   int query_buffers;
   // A general kernel has code for the score terms, sink tokens, chunks and every output type.
   bool general;
-  // A sparse kernel is a plain one that visits only the tiles that key ranges and a block mask show.
+  // A sparse kernel visits only the tiles that key ranges and a block mask show.
   bool sparse = false;
+  bool listed = false;  // An item is a pass over key lists (sparse/listed_keys.cuh).
 
   HEEDFUL_RULE constexpr core::DType score_type() const { return inputs >= Inputs::kE4M3 ? core::DType::kE4M3 : type; }
   HEEDFUL_RULE constexpr core::DType value_type() const {
@@ -50,7 +52,7 @@ struct Config {
   // An item's output is stored after the loads of Q for this many later items have been issued.
   HEEDFUL_RULE constexpr int output_lag() const { return core::max(query_buffers - 1, 1); }
   HEEDFUL_RULE constexpr int item_stages() const { return 8 * output_lag(); }
-  HEEDFUL_RULE constexpr int producer_warpgroups() const { return converts_values() ? 2 : 1; }
+  HEEDFUL_RULE constexpr int producer_warpgroups() const { return converts_values() || listed ? 2 : 1; }
 };
 
 // The kernels that are built for a type. A call is offered the narrowest that can run it. A tile has the most keys
@@ -60,7 +62,7 @@ constexpr auto configs() {
   using enum Inputs;
   // clang-format off
   constexpr auto kAll = std::to_array<Config>({
-      //                 dims   consumers keys  K  V  Q  general sparse
+      //                 dims   consumers keys  K  V  Q  general sparse listed
       {kType, k16Bit,     48,  48, 3,     128,  4, 4, 3, false},
       {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false},
       {kType, k16Bit,     64,  64, 3,      80,  4, 4, 3, false},
@@ -78,8 +80,13 @@ constexpr auto configs() {
       {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
       {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
       {kType, k16Bit,     64,  64, 2,     128,  4, 4, 3, false, true},
+      {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true,  true},
       {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, true},
+      {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, true,  true},
       {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, false, true},
+      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true,  true},
+      {kType, k16Bit,    128, 128, 2,      64,  4, 4, 2, false, false, true},
+      {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, false, false, true},
       {kType, kFp8Cache,  64,  64, 2,     128,  2, 3, 2, false},
       {kType, kFp8Cache, 128, 128, 2,     128,  2, 2, 1, false},
       {kType, kFp8Cache, 128, 128, 2,      64,  2, 3, 2, true},
@@ -112,6 +119,11 @@ struct Parameters {
   bool rotary_vectorized;
   gpu::Call call;
 };
+
+struct ListedParameters : Parameters, sparse::Call {};
+
+template <bool kSparse, bool kListed>
+using ParametersOf = std::conditional_t<kListed, ListedParameters, sparse::ParametersOf<Parameters, kSparse>>;
 
 using Instance = gpu::Instance<Config>;
 

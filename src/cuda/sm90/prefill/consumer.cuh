@@ -45,6 +45,8 @@ class Consumer {
   using Totals = tile::SegmentTotals<kConfig.dim_v / 2>;
   using Probs = tile::OperandA<kConfig.tile_keys>;
   static constexpr int kScoreSteps = kConfig.dim * core::element_bytes(kConfig.score_type()) / arch::kStepBytes;
+  // ptxas wants one instruction's operands to fit the 128 registers with which four warpgroups are launched.
+  static constexpr int kPvParts = kConfig.producer_warpgroups() == 2 && kConfig.dim_v > 128 ? 2 : 1;
   static constexpr bool kHasTwoKeyStages = kConfig.key_stages == 2;
   // Dim 512 has no register for the poll's result.
   static constexpr bool kPollsKeys = kHasTwoKeyStages && kConfig.dim < 512;
@@ -73,6 +75,7 @@ class Consumer {
     // is the tile that comes next.
     for (;; has_output_ = true) {
       const bool item_ends = tile_ + 1 == tiles_;
+      if constexpr (kConfig.general && kConfig.sparse) fetch_square();
       const bool keys_arrived = issue_gemms(item_ends);
       if (!kReleasesUnderSoftmax) release_keys(item_ends);
       finish_scores();
@@ -214,8 +217,13 @@ class Consumer {
     arch::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Probs::kSteps; ++step) {
-      arch::wgmma<kConfig.value_type(), arch::Along::kN>(
-          acc_.values, probs_.steps[step], v.advanced(arch::step_down_rows(step)), output_continues_ || step > 0);
+#pragma unroll
+      for (int part = 0; part < kPvParts; ++part) {
+        constexpr int kPartBytes = sizeof(typename Buffers::ValueTile) / kPvParts;
+        arch::wgmma<kConfig.value_type(), arch::Along::kN>(
+            reinterpret_cast<float (*)[kConfig.dim_v / 2 / kPvParts]>(acc_.values)[part], probs_.steps[step],
+            v.advanced(arch::step_down_rows(step) + (part * kPartBytes)), output_continues_ || step > 0);
+      }
     }
     arch::wgmma_commit();
   }
@@ -243,9 +251,25 @@ class Consumer {
     if (kDefersRecycling) recycle_buffers();
   }
 
+  // A bias streams through L1 and evicts the row of squares, so this read needs the GEMMs to hide it.
+  HEEDFUL_DEVICE void fetch_square() {
+    const core::KeyTile keys = item().work.tiles.at(tile_of_iteration<kConfig>(tile_, tiles_), kConfig.tile_keys);
+    square_ = gpu::VisitedTiles::of(parameters_, item()).square_of(keys);
+  }
+
   HEEDFUL_DEVICE void finish_scores() {
     const core::WorkItem& work = item().work;
-    if constexpr (kConfig.general) {
+    if constexpr (kConfig.listed) {
+      const sparse::SeenKeys& seen = shared_.seen.at[keys_.advanced((2 * kConfig.key_stages) - 1).steps];
+      sparse::SeenKeys::hide(scores_, seen.read(own_rows()), item().scale.factor);
+    } else if constexpr (kConfig.general && kConfig.sparse) {
+      const int index = tile_of_iteration<kConfig>(tile_, tiles_);
+      const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
+      const auto visited = gpu::VisitedTiles::of(parameters_, item());
+      tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work,
+                              visited.place(keys, square_), visited.uniform_bias(square_));
+      if (!inner_.contains(index)) visited.template hide<true>(scores_, own_rows(), work, keys, square_);
+    } else if constexpr (kConfig.general) {
       const int index = tile_of_iteration<kConfig>(tile_, tiles_);
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
       tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work, keys);
@@ -254,7 +278,7 @@ class Consumer {
       tile::apply_factor(scores_, item().scale.factor);
       const core::KeyTile keys = work.tiles.window.at(tile_, kConfig.tile_keys);
       if constexpr (kConfig.sparse) {
-        gpu::VisitedTiles::of(parameters_, item()).hide_in_plain(scores_, own_rows(), work, keys);
+        gpu::VisitedTiles::of(parameters_, item()).template hide<false>(scores_, own_rows(), work, keys);
       } else {
         tile::hide_outside_window(scores_, own_rows(), work.first_window, keys);
       }
@@ -316,7 +340,7 @@ class Consumer {
       const core::WorkItem& work = item(1).work;
       if (__any_sync(arch::kAllLanes, work.is_split())) {
         rows.first_row = arch::uniform(rows.first_row);
-        gpu::store_partial(
+        gpu::store_partial<false>(
             acc_, [&](int row) { return closed_state(row); }, parameters_.call, work, rows, work.first_channel);
       } else {
         store_output(rows);
@@ -373,6 +397,7 @@ class Consumer {
   bool is_optimistic_;
   float softmax_scale_;
   tile::Alibi alibi_;
+  gpu::Square square_;
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Probs probs_;

@@ -1,11 +1,12 @@
 // The Hopper prefill kernel: one persistent, warp-specialised CTA per SM. Its producer warpgroup has a scheduler warp,
-// an epilogue warp, and a warp each to load K and V. Another may convert FP8, and two or three are wgmma consumers.
+// an epilogue warp, and a warp each to load K and V. Another may convert FP8 or gather listed keys, and two or three
+// are wgmma consumers.
 #pragma once
 
 #include "cuda/sm90/prefill/consumer.cuh"
 #include "cuda/sm90/prefill/converter.cuh"
 #include "cuda/sm90/prefill/epilogue_warp.cuh"
-#include "cuda/sm90/prefill/producers.cuh"
+#include "cuda/sm90/prefill/listed_producer.cuh"
 #include "cuda/sm90/prefill/scheduler.cuh"
 
 namespace heedful::sm90::prefill {
@@ -46,6 +47,12 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
       });
     } else if (warp == 1) {
       EpilogueWarp<kConfig>(parameters, shared).run();
+    } else if constexpr (kConfig.listed) {
+      if (warp >= kWarpgroupWarps + kListingWarps) {
+        ListedProducer<kConfig, true>(parameters, shared).run();
+      } else if (warp >= kWarpgroupWarps) {
+        ListedProducer<kConfig, false>(parameters, shared).run();
+      }
     } else if (warp == 2) {
       Producer<kConfig, true>(parameters, shared).run();
     } else if (warp == 3) {
@@ -64,10 +71,13 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
 template <core::DType kType, size_t kIndex>
 inline constexpr Config kConfigAt = configs<kType>()[kIndex];
 
+template <core::DType kType, size_t kIndex>
+using ParametersAt = ParametersOf<kConfigAt<kType, kIndex>.sparse, kConfigAt<kType, kIndex>.listed>;
+
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
-    kernel(const __grid_constant__ sparse::ParametersOf<Parameters, kConfigAt<kType, kIndex>.sparse> parameters) {
+    kernel(const __grid_constant__ ParametersAt<kType, kIndex> parameters) {
   run_cta<kConfigAt<kType, kIndex>>(parameters);
 }
 

@@ -44,7 +44,7 @@ bool fits(const Config& config, const core::Shape& shape) {
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
   const Config& config = instance.config;
-  gpu::Call call = launch.call;
+  gpu::Call call = config.listed ? sparse::call_with_rotary(launch) : launch.call;
   core::Problem& problem = call.problem;
   if (config.inputs == Inputs::kE4M3Keys) problem.v = copy_values(problem, launch.scratch, launch.execution);
   const core::Shape& shape = problem.shape;
@@ -66,7 +66,8 @@ void launch(const gpu::Launch& launch) {
       .output_in_chunks = in_chunks,
       .rotary_vectorized = gpu::can_vectorize_rotary(problem.rotary),
       .call = call};
-  sparse::launch_prefill(launch, instance.kernel, parameters);
+  if (!config.listed) return sparse::launch_prefill(launch, instance.kernel, parameters);
+  gpu::launch(instance.kernel, launch.grid, launch.execution, ListedParameters{parameters, sparse::Call::of(launch)});
 }
 
 // The share of the tensor cores' peak that an instance reaches on long sequences, as measured on an H100.
@@ -85,6 +86,7 @@ float efficiency_of(const Config& config, int32_t cluster) {
 
 // A gather takes about as long as TMA would in boxes of so many keys.
 constexpr int32_t kGatheredKeys = 8;
+constexpr float kListedTileTime = 1.8F;  // for the producer warps to look up a tile and gather it
 
 float issue_time(const core::Problem& problem, const Config& config, int32_t cluster, int32_t box_keys) {
   constexpr float kInstructionTime = 0.07F;  // of TMA, which K and V share
@@ -107,37 +109,44 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
   const Config& config = instance.config;
   const int32_t heads = sparse::heads_for_mask(problem, kMTileRows);
   if (!sparse::fits_squares(problem, kMTileRows, config.consumers, config.tile_keys)) return;
-  const bool may_multicast =
-      !config.sparse && !config.converts_values() && !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
+  const bool may_multicast = problem.sparsity == nullptr && !config.converts_values() &&
+                             !problem.scheduling.batch_invariant && target.machine.sms % 2 == 0;
   for (int32_t cluster = 1; cluster <= (may_multicast ? 2 : 1); ++cluster) {
     const int32_t box = box_keys(problem.batching, config, cluster);
-    const bool gathers = !loads_by_tma(problem, box) || !squares_suit_tma(problem);
+    const bool gathers = config.listed || !loads_by_tma(problem, box) || !squares_suit_tma(problem);
     if (gathers && cluster > 1) return;
-    offers.add({.dispatch = plan::Dispatch::kQueue,
-                .rows = kMTileRows,
-                .m_tiles = cluster * config.consumers,
-                .heads = heads,
-                .tile_keys = config.tile_keys,
-                .dim = config.dim,
-                .dim_v = config.dim_v,
-                .cluster = cluster,
-                // Under `batch_invariant` the choice must not depend on the pages.
-                .issue_time = problem.scheduling.batch_invariant
-                                  ? 0
-                                  : issue_time(problem, config, cluster, gathers ? kGatheredKeys : box),
-                .tiles_in_flight = static_cast<float>(config.key_stages),
-                .efficiency = efficiency_of(config, cluster),
-                .item_time = 1.8F / static_cast<float>(config.query_buffers),
-                .start_time = 7},
-               {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
+    plan::KernelShape shape{.dispatch = plan::Dispatch::kQueue,
+                            .rows = kMTileRows,
+                            .m_tiles = cluster * config.consumers,
+                            .heads = heads,
+                            .tile_keys = config.tile_keys,
+                            .dim = config.dim,
+                            .dim_v = config.dim_v,
+                            .cluster = cluster,
+                            // Under `batch_invariant` the choice must not depend on the pages.
+                            .issue_time = problem.scheduling.batch_invariant
+                                              ? 0
+                                              : issue_time(problem, config, cluster, gathers ? kGatheredKeys : box),
+                            .tiles_in_flight = static_cast<float>(config.key_stages),
+                            .efficiency = efficiency_of(config, cluster),
+                            .item_time = 1.8F / static_cast<float>(config.query_buffers),
+                            .start_time = 7};
+    if (config.listed) {
+      sparse::pack_for_lists(problem, shape);
+      shape.issue_time = kListedTileTime;
+    }
+    offers.add(shape, {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
   }
 }
 
 }  // namespace
 
 std::string name_of(const Config& config) {
-  return core::concat(config.sparse ? "sparse prefill " : "prefill ", core::name_of(config.score_type()), " dim ",
-                      config.dim, config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
+  return core::concat(config.sparse   ? "sparse prefill "
+                      : config.listed ? "sparse listed prefill "
+                                      : "prefill ",
+                      core::name_of(config.score_type()), " dim ", config.dim,
+                      config.dim_v != config.dim ? core::concat("/", config.dim_v) : "", " tile ",
                       config.consumers * kMTileRows, "x", config.tile_keys, config.converts_keys() ? " fp8 cache" : "",
                       config.inputs == Inputs::kE4M3Keys ? " copied v" : "", config.general ? " general" : "");
 }
@@ -154,12 +163,14 @@ size_t scratch_bytes(const core::Problem& problem) {
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
   constexpr int kPanelChannels = 64;
-  if (!has_tensor_map(problem.q)) return;
+  const bool has_lists = core::has_lists(problem);
+  // Under `batch_invariant` a call has two kernels, whose items could not read the same unions.
+  if (!has_tensor_map(problem.q) || (has_lists && problem.scheduling.batch_invariant)) return;
   const bool general = core::needs_general_kernel(problem) || !stores_in_chunks(problem);
   const Config* first = nullptr;
   for (const Instance& instance : instances_for(problem)) {
     const Config& config = instance.config;
-    if (config.sparse != (problem.sparsity != nullptr)) continue;
+    if (config.listed != has_lists || config.sparse != (problem.sparsity != nullptr && !has_lists)) continue;
     if (!takes_inputs(config, problem) || !fits(config, problem.shape) || (general && !config.general)) continue;
     if (first == nullptr) first = &config;
     if (config.general == first->general && config.inputs == first->inputs &&

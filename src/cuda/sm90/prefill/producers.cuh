@@ -25,7 +25,7 @@ class Producer {
     }
   }
 
- private:
+ protected:
   static constexpr bool kIs16Bit = kKeys ? kConfig.inputs == Inputs::k16Bit : !kConfig.converts_values();
   static constexpr DType kStoredType = kIs16Bit ? kConfig.type : DType::kE4M3;  // only its size matters
 
@@ -65,28 +65,40 @@ class Producer {
     });
   }
 
-  HEEDFUL_DEVICE core::KeyTile keys_of(const ItemOf<kConfig>& item, int iteration, int iterations) const {
+  static HEEDFUL_DEVICE core::KeyTile tile_of(const Item& item, int iteration, int iterations) {
     const core::KeyTiles& tiles = item.work.tiles;
     const int index = tile_of_iteration<kConfig>(iteration, iterations);
-    if constexpr (kConfig.sparse)
-      return gpu::VisitedTiles::of(parameters_, item).place(tiles.window.at(index, kConfig.tile_keys));
     return kConfig.general ? tiles.at(index, kConfig.tile_keys) : tiles.window.at(index, kConfig.tile_keys);
   }
 
+  HEEDFUL_DEVICE core::KeyTile keys_of(const ItemOf<kConfig>& item, int iteration, int iterations) const {
+    const core::KeyTile tile = tile_of(item, iteration, iterations);
+    if constexpr (kConfig.sparse) return gpu::VisitedTiles::of(parameters_, item).place(tile);
+    return tile;
+  }
+
+  // Of several warps that load one tensor, only one `leads`: it asks for items or prefetches queries.
   template <int kStages, class Load>
-  HEEDFUL_DEVICE void each_tile(Load load) {
+  HEEDFUL_DEVICE void each_tile(Load load, bool leads = true) {
     ItemReader<kConfig> reader;
     PipelineState<kStages> stage;
     bool has_begun = false;
     for (ItemOf<kConfig>* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const int iterations = arch::uniform(item->tiles);
-      if (!kKeys && has_begun) prefetch_queries(item->work);
+      if (!kKeys && leads && has_begun) prefetch_queries(item->work);
       has_begun = true;
 #pragma unroll 1
       for (int iteration = 0; iteration < iterations; ++iteration, stage.advance()) {
-        if (kKeys && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
+        if (kKeys && leads && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
           shared_.item_wanted[item - shared_.items].arrive();
-        if (kConfig.general && !kKeys) prefetch_score_tensors(item->work, keys_of(*item, iteration, iterations));
+        bool reads_tensors = kConfig.general && !kKeys;
+        if constexpr (kConfig.sparse && !kKeys) {
+          const auto visited = gpu::VisitedTiles::of(parameters_, *item);
+          const gpu::Square square = visited.square_of(tile_of(*item, iteration, iterations));
+          visited.prefetch_pattern(square);
+          reads_tensors = reads_tensors && isnan(visited.uniform_bias(square));
+        }
+        if (reads_tensors) prefetch_score_tensors(item->work, keys_of(*item, iteration, iterations));
         load(*item, iteration, iterations, stage);
       }
     }

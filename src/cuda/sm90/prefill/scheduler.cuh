@@ -21,13 +21,17 @@ class Scheduler {
   HEEDFUL_DEVICE void run(AwaitBarriers await_barriers) {
     // With nothing to read, the first item is ready by the time the previous kernel ends.
     const core::Scales& scales = problem_.scales;
-    if (kConfig.sparse || call_.tasks.table != nullptr || problem_.batching.cache_rows || scales.q.table ||
+    if (kSkipsKeys || call_.tasks.table != nullptr || problem_.batching.cache_rows || scales.q.table ||
         scales.k.table || scales.v.table || scales.out.table) {
       arch::pdl_wait();
     }
-    if (arch::lane() == 0) cursor_.template read<kConfig.sparse>(call_);
+    if (arch::lane() == 0) cursor_.template read<kSkipsKeys>(call_);
+    if constexpr (kConfig.listed) {
+      if (arch::lane() < kConfig.item_stages()) shared_.items[arch::lane()].pass.forget_sequence();
+    }
     __syncwarp();
     int32_t round = 0;
+    int32_t pass = 0;
     int32_t segment = 0;
     int32_t drawn = cursor_.queue.dealt(cluster(), 0);
     for (bool is_first = true;; is_first = false, state_.advance()) {
@@ -36,6 +40,8 @@ class Scheduler {
       const uint32_t stage = state_.advanced(arch::lane() % kAtOnce).index();
       if constexpr (kConfig.sparse) {
         if (__any_sync(arch::kAllLanes, describes)) describe_visited(arch::uniform(index), segment);
+      } else if constexpr (kConfig.listed) {
+        if (__any_sync(arch::kAllLanes, describes)) describe_listed(arch::uniform(index), pass, segment);
       } else if (describes) {
         make_item(shared_.items[stage], index);
         describe(shared_.items[stage], segment);
@@ -47,14 +53,17 @@ class Scheduler {
       __syncwarp();
       state_ = state_.advanced(count - 1);
       segment = arch::uniform(item().segment.is_last ? 0 : segment + 1);
-      if (segment == 0) round += count;
+      if constexpr (kConfig.listed) {
+        if (segment == 0) pass = arch::uniform(item().next_pass);
+      }
+      if (segment == 0 && pass == 0) round += count;
       if (is_first && cursor_.draws() && arch::cluster_rank() == 0) {
         arch::pdl_wait();
         if (arch::lane() == 0) cursor_.join(call_);
         __syncwarp();
       }
       wait_until_wanted();
-      if (cursor_.draws()) drawn = draw(drawn, segment != 0);
+      if (cursor_.draws()) drawn = draw(drawn, segment != 0 || pass != 0);
     }
     if (arch::lane() == 0) {
       item().tiles = 0;
@@ -63,6 +72,7 @@ class Scheduler {
   }
 
  private:
+  static constexpr bool kSkipsKeys = kConfig.sparse || kConfig.listed;
   static constexpr int kAtOnce = core::clamp(Shared<kConfig>::kSpareStages, 1, 4);
 
   HEEDFUL_DEVICE int32_t cluster() const { return static_cast<int32_t>(blockIdx.x >> (parameters_.cluster - 1)); }
@@ -78,6 +88,20 @@ class Scheduler {
     if (arch::lane() == 0) make_item(item(), index);
     gpu::VisitedTiles::narrow_item<kConfig.tile_keys>(parameters_, item());
     if (arch::lane() == 0) describe(item(), segment);
+    __syncwarp();
+  }
+
+  // An item whose queries do not share a union comes once for each of them.
+  HEEDFUL_DEVICE void describe_listed(int32_t index, int32_t first_query, int32_t segment) const {
+    ListedItem& own = item();
+    if (arch::lane() == 0) make_item(own, index);
+    __syncwarp();
+    const auto& listed = static_cast<const ListedParameters&>(parameters_);
+    const int32_t next_pass = own.pass.take<kConfig.tile_keys>(listed, call_, own.work, first_query);
+    if (arch::lane() == 0) {
+      own.next_pass = next_pass;
+      describe(own, segment);
+    }
     __syncwarp();
   }
 
@@ -101,7 +125,7 @@ class Scheduler {
   }
 
   // A cluster's first CTA draws for both.
-  HEEDFUL_DEVICE int32_t draw(int32_t index, bool has_segments_left) const {
+  HEEDFUL_DEVICE int32_t draw(int32_t index, bool has_more_of_it) const {
     Barrier& received = shared_.index_received[state_.index()];
     int32_t& mailbox = shared_.next_index[state_.index()];
     if (arch::cluster_rank() != 0) {
@@ -111,7 +135,7 @@ class Scheduler {
       return mailbox;
     }
     if (arch::lane() == 0) {
-      if (!has_segments_left) index = cursor_.draw(call_);
+      if (!has_more_of_it) index = cursor_.draw(call_);
       if (parameters_.cluster > 1) received.send(&mailbox, index, 1);
     }
     __syncwarp();

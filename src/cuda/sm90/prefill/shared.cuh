@@ -5,6 +5,8 @@
 #include "cuda/pipeline/stages.cuh"
 #include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
+#include "cuda/sparse/listed_keys.cuh"
+#include "cuda/sparse/seen_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "plan/segments.hpp"
 
@@ -25,12 +27,19 @@ struct alignas(16) Item {
   core::WorkItem work;
 };
 
+struct ListedItem : Item {
+  sparse::ListedPass pass;
+  int32_t next_pass;  // the query at which the same scheduled item goes on, or 0
+};
+
 template <Config kConfig>
-using ItemOf = gpu::ItemOf<Item, kConfig.sparse>;
+using ItemOf = std::conditional_t<kConfig.listed, ListedItem, gpu::ItemOf<Item, kConfig.sparse>>;
 
 // The scheduler takes the next item when the K producer has this many tiles left: enough to hide the scheduler's work
 // and Q's DRAM latency. Taking it no earlier is what lets the longest-first order end all CTAs together.
 inline constexpr int kLookaheadTiles = 5;
+
+inline constexpr int kListingWarps = 2;  // for each of K and V
 
 template <Config kConfig>
 using ItemState = PipelineState<kConfig.item_stages()>;
@@ -75,6 +84,8 @@ struct Shared {
   core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
   ItemOf<kConfig> items[kItemStages];
+  // A consumer releases a stage of K before it masks the scores, so each stage has two of these.
+  [[no_unique_address]] arch::Tiles<sparse::SeenKeys, kConfig.listed ? 2 * kConfig.key_stages : 0> seen;
   gpu::QueueCursor cursor;  // private to the scheduler, which has no registers for it
   int32_t next_index[kItemStages];
   Barrier item_wanted[kItemStages];     // K producer -> scheduler
@@ -89,8 +100,9 @@ struct Shared {
     const int buffer = own / kConfig.consumers;
     if (buffer < kConfig.query_buffers) q_barriers[buffer][consumer].init(1, kWarpgroupWarps);
     if (buffer < kConfig.output_lag()) rows_finished[buffer][consumer].init(kWarpgroupWarps);
-    if (own < kConfig.key_stages) k_barriers[own].init(kConfig.converts_keys() ? kWarpgroupWarps : 1, readers);
-    if (own < kConfig.value_stages) v_barriers[own].init(kConfig.converts_values() ? kWarpgroupWarps : 1, readers);
+    const auto writers = [](bool converts) { return converts ? kWarpgroupWarps : kConfig.listed ? kListingWarps : 1; };
+    if (own < kConfig.key_stages) k_barriers[own].init(writers(kConfig.converts_keys()), readers);
+    if (own < kConfig.value_stages) v_barriers[own].init(writers(kConfig.converts_values()), readers);
     if (kConfig.converts_values() && own < kFp8Stages) {
       fp8_k_barriers[own].init(1, kWarpgroupWarps);
       fp8_v_barriers[own].init(1, kWarpgroupWarps);

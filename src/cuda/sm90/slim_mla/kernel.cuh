@@ -1,51 +1,85 @@
 // The Hopper MLA decode kernel for up to 16 rows: one persistent CTA per SM, whose warps use mma.sync.
 //
-//   producer warp -> three QK warps -> four PV warps
+//   producer warp, or eight gather warps under key lists -> three QK warps -> four PV warps
 //
 // Its tiles are a quarter of the 64-row kernel's (../mla), so it starts and ends sooner, and splits the keys more
 // evenly.
 #pragma once
 
+#include "cuda/sm90/slim_mla/gather_warp.cuh"
 #include "cuda/sm90/slim_mla/producer.cuh"
 #include "cuda/sm90/slim_mla/pv_warp.cuh"
 #include "cuda/sm90/slim_mla/qk_warp.cuh"
 
 namespace heedful::sm90::slim_mla {
 
-template <core::DType kType>
-__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
-  auto& shared = arch::dynamic_shared<Shared>();
-  arch::prefetch_parameters<kThreads>(parameters);
-  if (threadIdx.x == kThreads - 1) {
+// Under key lists the producer warp only makes the items.
+template <Config kConfig>
+HEEDFUL_DEVICE void run_producer(const ParametersOf<kConfig.listed>& parameters, Shared<kConfig>& shared) {
+  if constexpr (kConfig.listed) {
+    for (ItemQueueState state; shared.items.open(state) != nullptr; shared.items.close(state))
+      shared.publish(state.advanced(1), parameters);
+  } else {
+    Producer<kConfig>(parameters, shared).run();
+  }
+}
+
+template <Config kConfig>
+HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
+  // These are registers per thread, where gather warps double the CTA.
+  constexpr int kGatherRegisters = 72;
+  constexpr int kOtherRegisters = 256 - kGatherRegisters;
+  auto& shared = arch::dynamic_shared<Shared<kConfig>>();
+  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
+  if (threadIdx.x == kThreads<kConfig> - 1) {
     shared.init();
-    arch::prefetch_tensor_map(parameters.latent_map.map);
-    arch::prefetch_tensor_map(parameters.rope_map.map);
+    if constexpr (!kConfig.listed) {
+      arch::prefetch_tensor_map(parameters.latent_map.map);
+      arch::prefetch_tensor_map(parameters.rope_map.map);
+    }
   }
   // Q's channels past the RoPE dim are zeroed once, and never written again.
   if (threadIdx.x < sizeof(shared.q_rope) / sizeof(uint4))
     reinterpret_cast<uint4*>(shared.q_rope.bytes)[threadIdx.x] = {};
-  shared.items.publish_first<kTileKeys>(parameters.call, parameters.key_grid);
+  if constexpr (kConfig.listed) {
+    if (arch::warp() == 0) shared.lists.at->passes.init();
+  }
+  shared.publish_first(parameters);
   const int warp = arch::warp();
-  if (warp == kProducerWarp) {
-    Producer<kType>(parameters, shared).run();
-  } else if (warp < kPvWarps) {
-    PvWarp<kType>(parameters.call, shared, warp).run();
-  } else {
-    QkWarp<kType>(parameters.call, shared, warp - kPvWarps).run();
+  if (!kConfig.listed || warp < kFirstGatherWarp) {
+    if constexpr (kConfig.listed) arch::claim_registers_up_to<kOtherRegisters>();
+    if (warp == kProducerWarp) {
+      run_producer(parameters, shared);
+    } else if (warp < kPvWarps) {
+      PvWarp<kConfig>(parameters.call, shared, warp).run();
+    } else {
+      QkWarp<kConfig>(parameters.call, shared, warp - kPvWarps).run();
+    }
+  } else if constexpr (kConfig.listed) {
+    arch::release_registers_down_to<kGatherRegisters>();
+    GatherWarp<kConfig>(parameters, shared, warp - kFirstGatherWarp).run();
   }
   gpu::outlast_predecessor();
 }
 
+template <core::DType kType, size_t kIndex>
+inline constexpr Config kConfigAt = configs<kType>()[kIndex];
+
+// nvcc cannot launch a kernel whose template argument is a struct.
+template <core::DType kType, size_t kIndex>
+__global__ void __launch_bounds__(kThreads<kConfigAt<kType, kIndex>>, 1)
+    kernel(const __grid_constant__ ParametersOf<kConfigAt<kType, kIndex>.listed> parameters) {
+  run_cta<kConfigAt<kType, kIndex>>(parameters);
+}
+
 template <core::DType kType>
 std::span<const Instance> instances() {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
   static const auto list =
-      gpu::list_instances<Instance, kType == core::DType::kFloat16, 1>([]<size_t kIndex>(std::index_sequence<kIndex>) {
-        // The type depends on kIndex, or a sample build that leaves this kernel out would still compile it.
-        constexpr core::DType kBuilt = std::array<core::DType, 1>{kType}[kIndex];
-        return Instance{kType,
-                        core::concat("slim mla ", core::name_of(kType)),
-                        {reinterpret_cast<const void*>(kernel<kBuilt>), kThreads, sizeof(Shared)}};
+      gpu::list_instances<Instance, true, configs<kType>().size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        constexpr Config kConfig = kConfigAt<kType, kIndex>;
+        static_assert(sizeof(Shared<kConfig>) <= kMaxSharedBytes);
+        const auto* const function = reinterpret_cast<const void*>(kernel<kType, kIndex>);
+        return Instance{kConfig, name_of(kConfig), {function, kThreads<kConfig>, sizeof(Shared<kConfig>)}};
       });
   return list;
 }

@@ -5,10 +5,10 @@
 
 namespace heedful::sm90::slim_mla {
 
-template <core::DType kType>
+template <Config kConfig>
 class Producer {
  public:
-  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared& shared)
+  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared)
       : parameters_(parameters), call_(parameters.call), shared_(shared), boxes_(parameters, call_.problem) {}
 
   HEEDFUL_DEVICE void run() {
@@ -19,7 +19,7 @@ class Producer {
       const int tiles = arch::uniform(item->tiles.count());
       for (int iteration = 0;; ++iteration) {
         // The next item is made at a time when this warp could only wait for its loads.
-        if (iteration == min(kTilesInFlight, tiles)) publish(item_state.advanced(1));
+        if (iteration == min(kTilesInFlight, tiles)) shared_.publish(item_state.advanced(1), parameters_);
         if (iteration == tiles) break;
         load(*item, iteration);
       }
@@ -27,19 +27,7 @@ class Producer {
   }
 
  private:
-  // While memory is saturated, each dependent read takes microseconds. So this also asks for what the item needs first.
-  HEEDFUL_DEVICE void publish(ItemQueueState item_state) {
-    shared_.items.publish<kTileKeys>(item_state, call_, parameters_.key_grid);
-    const core::WorkItem& next = shared_.items.items[item_state.index()];
-    if (arch::uniform(next.sequence) == plan::kNone) return;
-    const core::Problem& problem = call_.problem;
-    tile::prefetch_pages(problem.batching, next, next.tiles.window.at(0, kTileKeys), arch::lane() * kTileKeys);
-    const tile::Row row = gpu::rows_from(call_, 0).at(next, arch::lane() % kRows);
-    const bool is_latent = arch::lane() < kRows;
-    tile::prefetch_row(is_latent ? problem.q_latent : problem.q, {next.rows.outer, row.out_token}, row.head,
-                       {0, 2 * (is_latent ? problem.shape.dim_v : problem.shape.dim)});
-    __syncwarp();
-  }
+  static constexpr int kStages = kConfig.stages();
 
   HEEDFUL_DEVICE void load(core::WorkItem& item, int iteration) {
     gpu::poison(call_, item, boxes_.advance(item, iteration));
@@ -61,8 +49,8 @@ class Producer {
 
   const Parameters& parameters_;
   const gpu::Call& call_;
-  Shared& shared_;
-  CacheBoxes<kType> boxes_;
+  Shared<kConfig>& shared_;
+  CacheBoxes<kConfig.type> boxes_;
   PipelineState<kStages> stage_;
 };
 

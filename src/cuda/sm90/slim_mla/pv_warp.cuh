@@ -12,10 +12,10 @@
 
 namespace heedful::sm90::slim_mla {
 
-template <core::DType kType>
+template <Config kConfig>
 class PvWarp {
  public:
-  HEEDFUL_DEVICE PvWarp(const gpu::Call& call, Shared& shared, int warp)
+  HEEDFUL_DEVICE PvWarp(const gpu::Call& call, Shared<kConfig>& shared, int warp)
       : call_(call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
@@ -23,11 +23,12 @@ class PvWarp {
       core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       attend(*item, tile::ScoreScale::of(problem_, *item));
-      gpu::store_rows<true>(acc_[0], states_, call_, *item, rows(), warp_ * kChannels);
+      gpu::store_rows<true, !kConfig.listed>(acc_[0], states_, call_, *item, rows(), warp_ * kChannels);
     }
   }
 
  private:
+  static constexpr core::DType kType = kConfig.type;
   static constexpr int kChannels = kLatent / kPvWarps;
 
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, 0); }
@@ -57,7 +58,10 @@ class PvWarp {
       Scores scores[1];
       tile::sum_score_slices<kQkWarps>(scores[0],
                                        [&](int qk_warp) { return shared_.score_slices[stage_.index()][qk_warp]; });
-      if (!inner.contains(index)) {
+      if constexpr (kConfig.listed) {
+        tile::apply_factor(scores[0], scale.factor);
+        hide_unseen(scores[0]);
+      } else if (!inner.contains(index)) {
         tile::apply_factor(scores[0], scale.factor);
         tile::hide_outside_window(scores[0], rows(), work.first_window, work.tiles.window.at(index, kTileKeys));
       }
@@ -70,11 +74,19 @@ class PvWarp {
     softmax.finish(states_, scale.softmax_scale);
   }
 
+  HEEDFUL_DEVICE void hide_unseen(Scores& scores) const {
+    const uint8_t* const seen = shared_.lists.at->seen[stage_.index()] + tile::lane_column();
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      scores.each_in_row(row, [&](float& score, int column) { score = seen[column] != 0 ? score : -core::kInfinity; });
+    }
+  }
+
   const gpu::Call& call_;
   const core::Problem& problem_;
-  Shared& shared_;
+  Shared<kConfig>& shared_;
   const int warp_;
-  PipelineState<kStages> stage_;
+  PipelineState<kConfig.stages()> stage_;
   core::SoftmaxState states_[tile::kLaneRows];
   tile::Fragment<kChannels> acc_[1];
 };

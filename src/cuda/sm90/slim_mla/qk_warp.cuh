@@ -8,10 +8,10 @@
 
 namespace heedful::sm90::slim_mla {
 
-template <core::DType kType>
+template <Config kConfig>
 class QkWarp {
  public:
-  HEEDFUL_DEVICE QkWarp(const gpu::Call& call, Shared& shared, int warp)
+  HEEDFUL_DEVICE QkWarp(const gpu::Call& call, Shared<kConfig>& shared, int warp)
       : call_(call), shared_(shared), qk_warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
@@ -25,6 +25,7 @@ class QkWarp {
   }
 
  private:
+  static constexpr core::DType kType = kConfig.type;
   static constexpr int kAllThreads = kQkWarps * arch::kWarpThreads;
   static constexpr int kPanels = Tile::kPanels / kQkWarps;
   static constexpr int kChannels = kPanels * kPanelChannels;
@@ -32,10 +33,10 @@ class QkWarp {
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(kQkBarrier, kAllThreads); }
 
   HEEDFUL_DEVICE void take_queries(const core::WorkItem& item) {
-    const LatentQueries<kChannels> latents(call_, item, qk_warp_ * kChannels);
+    const LatentQueries<kChannels, !kConfig.listed> latents(call_, item, qk_warp_ * kChannels);
     const core::Slice threads{static_cast<int>(threadIdx.x) - (kPvWarps * arch::kWarpThreads), kAllThreads};
-    gpu::convert_queries<false>([&](int row, int byte) { return shared_.q_rope.at(row, byte); }, kType, kType, call_,
-                                item, threads);
+    gpu::convert_queries<false, !kConfig.listed>([&](int row, int byte) { return shared_.q_rope.at(row, byte); }, kType,
+                                                 kType, call_, item, threads);
     __syncwarp();
     sync();
 #pragma unroll
@@ -69,9 +70,9 @@ class QkWarp {
   }
 
   const gpu::Call& call_;
-  Shared& shared_;
+  Shared<kConfig>& shared_;
   const int qk_warp_;
-  PipelineState<kStages> stage_;
+  PipelineState<kConfig.stages()> stage_;
   tile::OperandA<kPanelChannels> queries_[kPanels][1];
 };
 

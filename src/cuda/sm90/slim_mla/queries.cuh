@@ -6,7 +6,7 @@
 namespace heedful::sm90::slim_mla {
 
 // A warp's kChannels of the latent queries. Loading and arranging are separate, so that other work hides the latency.
-template <int kChannels>
+template <int kChannels, bool kStacks>
 class LatentQueries {
  public:
   HEEDFUL_DEVICE LatentQueries(const gpu::Call& call, const core::WorkItem& item, int first_channel) {
@@ -15,8 +15,9 @@ class LatentQueries {
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
       const tile::Row at = gpu::rows_from(call, 0).of_lane(item, row);
+      const core::CachePlace place = gpu::query_place<kStacks>(call, item, at);
       const auto* const own =
-          static_cast<const uint16_t*>(problem.q_latent.row(item.rows.outer, at.out_token, at.head)) + own_channel;
+          static_cast<const uint16_t*>(problem.q_latent.row(place.outer, place.token, at.head)) + own_channel;
 #pragma unroll
       for (int lane_chunk = 0; lane_chunk < kLaneChunks; ++lane_chunk) {
         const bool exists = at.live && own_channel + (lane_chunk * kQuadChannels) < problem.shape.dim_v;

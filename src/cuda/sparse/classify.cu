@@ -1,0 +1,179 @@
+// The two kernels of dense_squares.hpp. In the first a CTA reads each square. In the second a warp lists each row of
+// squares.
+#include "cuda/arch/memory.cuh"
+#include "cuda/runtime.hpp"
+#include "cuda/sparse/dense_squares.hpp"
+#include "cuda/tile/score_tensors.cuh"
+
+namespace heedful::sparse {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * arch::kWarpThreads;
+constexpr int kCtasPerSm = 6;
+// These stand in place of a pattern's index, or of a bias, whose bits they make a NaN.
+constexpr int32_t kHidden = -2;
+constexpr int32_t kVaried = -1;
+
+constexpr int kLaneKeys = 16;
+constexpr int kRowLanes = kSquare / kLaneKeys;
+constexpr int kRowsAtOnce = kThreads / kRowLanes;
+constexpr uint32_t kAllKeys = (1U << kLaneKeys) - 1;
+
+struct Shared {
+  alignas(16) uint16_t pattern[kSquare][kRowLanes];
+};
+
+// A bit for each of a lane's keys.
+struct KeyBits {
+  uint32_t visible = 0;
+  uint32_t usual = 0;  // It is true in a mask, or equal to the square's `first` bias.
+
+  template <class Element>
+  HEEDFUL_DEVICE void add(int key, Element value, Element hidden, Element first) {
+    visible |= value != hidden ? 1U << key : 0U;
+    usual |= (sizeof(Element) == 1 ? value != 0 : value == first) ? 1U << key : 0U;
+  }
+};
+
+template <class Element>
+struct LaneKeys {
+  uint4 chunks[sizeof(Element)];
+
+  HEEDFUL_DEVICE KeyBits bits(Element hidden, Element first) const {
+    if constexpr (sizeof(Element) == 1) return {tile::nonzero_bytes(chunks[0]), tile::nonzero_bytes(chunks[0])};
+    Element values[kLaneKeys];
+    __builtin_memcpy(values, chunks, sizeof values);
+    KeyBits result;
+#pragma unroll
+    for (int key = 0; key < kLaneKeys; ++key) result.add(key, values[key], hidden, first);
+    return result;
+  }
+};
+
+HEEDFUL_DEVICE int32_t bias_entry(uint32_t bits, core::DType type) {
+  const float bias = type == core::DType::kFloat32   ? __uint_as_float(bits)
+                     : type == core::DType::kFloat16 ? arch::unpack<core::DType::kFloat16>(bits).x
+                                                     : arch::unpack<core::DType::kBFloat16>(bits).x;
+  return isnan(bias) ? kVaried : __float_as_int(bias);
+}
+
+// Returns the square's entry among the pattern indices, or kHidden. What lies past the tensor's ends does not count.
+template <class Element>
+HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t square, Element hidden) {
+  constexpr int kAtOnce = 8 / sizeof(Element);
+  const core::ScoreTensor& tensor = squares.tensor;
+  const int32_t row = square / squares.key_blocks();
+  const int32_t head = row / squares.query_blocks();
+  const int32_t first_query = row % squares.query_blocks() * kSquare;
+  const int32_t queries = min(squares.len_q - first_query, kSquare);
+  const int32_t first_key = square % squares.key_blocks() * kSquare;
+  const int own_key = arch::lane() % kRowLanes * kLaneKeys;
+  const int keys = core::clamp(squares.len_k - first_key - own_key, 0, kLaneKeys);
+  const auto* const first_row =
+      static_cast<const Element*>(tensor.row(head / squares.heads, head % squares.heads, first_query));
+  const Element* const corner = first_row + ((int64_t{first_key} + own_key) * tensor.key_stride);
+  const Element first_bias = sizeof(Element) == 1 ? 0 : first_row[first_key * tensor.key_stride];
+  const bool is_whole = __all_sync(arch::kAllLanes, keys == kLaneKeys && tensor.key_stride == 1 &&
+                                                        reinterpret_cast<uintptr_t>(corner) % sizeof(uint4) == 0 &&
+                                                        tensor.query_stride * sizeof(Element) % sizeof(uint4) == 0);
+  auto& pattern = arch::dynamic_shared<Shared>().pattern;
+  uint32_t any = 0;
+  uint32_t all = kAllKeys;
+  const auto row_at = [&](int query) { return corner + (min(query, queries - 1) * tensor.query_stride); };
+  const auto note = [&](int query, KeyBits bits) {
+    any |= bits.visible;
+    all &= bits.usual | (kAllKeys << keys);
+    pattern[query][arch::lane() % kRowLanes] = static_cast<uint16_t>(bits.visible);
+  };
+  if (is_whole) {
+#pragma unroll 1
+    for (int first = static_cast<int>(threadIdx.x / kRowLanes); first < queries; first += kAtOnce * kRowsAtOnce) {
+      LaneKeys<Element> loaded[kAtOnce];
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step) {
+        loaded[step] = *reinterpret_cast<const LaneKeys<Element>*>(row_at(first + (step * kRowsAtOnce)));
+      }
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step)
+        note(first + (step * kRowsAtOnce), loaded[step].bits(hidden, first_bias));
+    }
+  } else {
+#pragma unroll 2
+    for (int query = static_cast<int>(threadIdx.x / kRowLanes); query < queries; query += kRowsAtOnce) {
+      KeyBits bits;
+#pragma unroll
+      for (int key = 0; key < kLaneKeys; ++key) {
+        if (key < keys) bits.add(key, row_at(query)[key * tensor.key_stride], hidden, first_bias);
+      }
+      note(query, bits);
+    }
+  }
+  __syncwarp();
+  if (__syncthreads_or(any != 0) == 0) return kHidden;
+  const bool is_uniform = __syncthreads_or(all != kAllKeys) == 0;
+  if (sizeof(Element) > 1) return is_uniform ? bias_entry(first_bias, tensor.dtype) : kVaried;
+  if (is_uniform) return core::BlockRow::kFull;
+  if (!squares.has_patterns) return square;
+  static_assert(sizeof(pattern[0]) == sizeof(uint4));
+  auto* const target = reinterpret_cast<uint4*>(squares.patterns) + (int64_t{square} * squares.pattern_rows());
+  static_assert(kThreads == kSquare);
+  if (threadIdx.x < queries) target[threadIdx.x] = *reinterpret_cast<const uint4*>(pattern[threadIdx.x]);
+  return square;
+}
+
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    read_squares_kernel(const __grid_constant__ DenseSquares squares) {
+  arch::pdl_wait();
+  arch::pdl_launch_dependents();
+  const auto square = static_cast<int32_t>(blockIdx.x);
+  const core::DType type = squares.tensor.dtype;
+  int32_t pattern = 0;
+  if (type == core::DType::kBool) {
+    pattern = classify_square<uint8_t>(squares, square, 0);
+  } else if (type == core::DType::kFloat32) {
+    pattern = classify_square<uint32_t>(squares, square, __float_as_uint(-core::kInfinity));
+  } else {
+    constexpr uint16_t kFloat16Hidden = 0xFC00;
+    constexpr uint16_t kBFloat16Hidden = 0xFF80;
+    pattern = classify_square(squares, square, type == core::DType::kFloat16 ? kFloat16Hidden : kBFloat16Hidden);
+  }
+  if (threadIdx.x == 0) squares.pattern_indices[square] = pattern;
+}
+
+__global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_constant__ DenseSquares squares) {
+  arch::pdl_wait();
+  arch::pdl_launch_dependents();
+  const int64_t row = (int64_t{blockIdx.x} * kWarps) + arch::warp();
+  if (row >= squares.rows()) return;
+  int32_t* const indices = squares.indices + (row * squares.key_blocks());
+  int32_t* const patterns = squares.pattern_indices + (row * squares.key_blocks());
+  int32_t count = 0;
+#pragma unroll 1
+  for (int32_t first = 0; first < squares.key_blocks(); first += arch::kWarpThreads) {
+    const int32_t column = first + arch::lane();
+    const int32_t pattern = column < squares.key_blocks() ? patterns[column] : kHidden;
+    __syncwarp();  // The list overwrites what it is made from.
+    const uint32_t listed = __ballot_sync(arch::kAllLanes, pattern != kHidden);
+    const int32_t entry = count + __popc(listed & ((1U << arch::lane()) - 1));
+    if (pattern != kHidden) {
+      indices[entry] = column;
+      patterns[entry] = pattern;
+    }
+    count += __popc(listed);
+  }
+  if (arch::lane() == 0) squares.counts[row] = count;
+}
+
+const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel), kThreads, sizeof(Shared)};
+const gpu::Kernel kList{reinterpret_cast<const void*>(list_squares_kernel), kThreads, 0};
+
+}  // namespace
+
+void classify(const DenseSquares& squares, const core::Execution& execution) {
+  gpu::launch(kRead, {.ctas = static_cast<uint32_t>(squares.count())}, execution, squares);
+  gpu::launch(kList, {.ctas = static_cast<uint32_t>(core::ceil_div<int64_t>(squares.rows(), kWarps))}, execution,
+              squares);
+}
+
+}  // namespace heedful::sparse

@@ -1,0 +1,54 @@
+// Turns a call's dense mask into a block mask in the workspace, so that the sparse kernels skip what it hides.
+//
+// A boolean mask is replaced: its partly hidden squares become patterns. A bias stays, and its block mask leaves out
+// the squares that are all -inf, and gives the value of those that hold only one. A mask whose patterns would be too
+// large stays too.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/sparsity.hpp"
+#include "plan/cost_model.hpp"
+#include "plan/memory.hpp"
+
+namespace heedful::sparse {
+
+inline constexpr int32_t kSquare = 128;
+
+// The squares of a dense tensor. An axis along which that is broadcast has only one.
+struct DenseSquares {
+  core::ScoreTensor tensor;  // absent if the call has none that can be classified
+  int32_t sequences;
+  int32_t heads;
+  int32_t len_q;
+  int32_t len_k;
+  bool has_patterns;
+  int32_t* counts;
+  int32_t* indices;
+  int32_t* pattern_indices;
+  uint32_t* patterns;
+
+  // The sizes never fall as the call's shapes grow.
+  static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem);
+
+  HEEDFUL_RULE explicit operator bool() const { return static_cast<bool>(tensor); }
+  HEEDFUL_RULE int32_t query_blocks() const { return core::ceil_div(len_q, kSquare); }
+  HEEDFUL_RULE int32_t key_blocks() const { return core::ceil_div(len_k, kSquare); }
+  HEEDFUL_RULE int64_t rows() const { return int64_t{sequences} * heads * query_blocks(); }
+  HEEDFUL_RULE int64_t count() const { return rows() * key_blocks(); }
+  // A decode or a mask of keys alone needs only one of a pattern's rows.
+  HEEDFUL_RULE int32_t pattern_rows() const {
+    int32_t rows = 1;
+    while (rows < core::min(len_q, kSquare)) rows *= 2;
+    return rows;
+  }
+
+  // Returns the call with the block mask, which is put in `sparsity`.
+  core::Problem apply(const core::Problem& problem, core::Sparsity& sparsity) const;
+
+  // The times are those of the call's routes with and without the block mask.
+  bool pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts) const;
+};
+
+void classify(const DenseSquares& squares, const core::Execution& execution);
+
+}  // namespace heedful::sparse
