@@ -107,7 +107,7 @@ class VisitedTiles {
     return {arch::warp_sum(before.begin), arch::warp_sum(before.end)};
   }
 
-  // Starts to read the square that a tile, or a part of one, lies within.
+  // Returns the square that a tile, or a part of one, lies within.
   HEEDFUL_DEVICE Square square_of(const core::KeyTile& tile) const {
     const int32_t entry = tile.first_key >> log_block_;
     if (!row_.indices || tile.keys.size() == 0 || entry >= row_.count) return {};
@@ -125,7 +125,8 @@ class VisitedTiles {
   // Masks an edge tile, which is not yet placed, by the rules, the ranges and its square's pattern.
   template <bool kGeneral, int kColumns>
   HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
-                           const core::KeyTile& tile, Square square) const {
+                           const core::KeyTile& tile) const {
+    const Square square = square_of(tile);
     const core::KeyTile keys = place(tile, square);
     const int32_t pattern = pattern_of(square);
     uint32_t allowed[tile::kLaneRows];
@@ -146,12 +147,6 @@ class VisitedTiles {
     }
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) tile::keep_elements(scores, row, allowed[row]);
-  }
-
-  template <bool kGeneral, int kColumns>
-  HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
-                           const core::KeyTile& tile) const {
-    hide<kGeneral>(scores, rows, item, tile, square_of(tile));
   }
 
   // A whole warp calls this some time before `hide`, which then finds the pattern in L1.

@@ -75,7 +75,6 @@ class Consumer {
     // is the tile that comes next.
     for (;; has_output_ = true) {
       const bool item_ends = tile_ + 1 == tiles_;
-      if constexpr (kConfig.general && kConfig.sparse) fetch_square();
       const bool keys_arrived = issue_gemms(item_ends);
       if (!kReleasesUnderSoftmax) release_keys(item_ends);
       finish_scores();
@@ -251,12 +250,6 @@ class Consumer {
     if (kDefersRecycling) recycle_buffers();
   }
 
-  // A bias streams through L1 and evicts the row of squares, so this read needs the GEMMs to hide it.
-  HEEDFUL_DEVICE void fetch_square() {
-    const core::KeyTile keys = item().work.tiles.at(tile_of_iteration<kConfig>(tile_, tiles_), kConfig.tile_keys);
-    square_ = gpu::VisitedTiles::of(parameters_, item()).square_of(keys);
-  }
-
   HEEDFUL_DEVICE void finish_scores() {
     const core::WorkItem& work = item().work;
     if constexpr (kConfig.listed) {
@@ -266,9 +259,10 @@ class Consumer {
       const int index = tile_of_iteration<kConfig>(tile_, tiles_);
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
       const auto visited = gpu::VisitedTiles::of(parameters_, item());
+      const gpu::Square square = visited.square_of(keys);
       tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work,
-                              visited.place(keys, square_), visited.uniform_bias(square_));
-      if (!inner_.contains(index)) visited.template hide<true>(scores_, own_rows(), work, keys, square_);
+                              visited.place(keys, square), visited.uniform_bias(square));
+      if (!inner_.contains(index)) visited.template hide<true>(scores_, own_rows(), work, keys);
     } else if constexpr (kConfig.general) {
       const int index = tile_of_iteration<kConfig>(tile_, tiles_);
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
@@ -397,7 +391,6 @@ class Consumer {
   bool is_optimistic_;
   float softmax_scale_;
   tile::Alibi alibi_;
-  gpu::Square square_;
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Probs probs_;
