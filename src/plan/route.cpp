@@ -142,7 +142,7 @@ class Router {
     Candidate candidate{.kernel = &kernel, .heads = heads};
     const int32_t item_queries = kernel.rows / heads * kernel.m_tiles;
     // A step's queries become groups of one block, so that they read each tile together and DRAM supplies it once.
-    if (kernel.dispatch == Dispatch::kChains && batching.uniform_q() && is_short() &&
+    if (kernel.dispatch == Dispatch::kChains && kernel.groups_queries && batching.uniform_q() && is_short() &&
         !problem_.scheduling.batch_invariant) {
       candidate.query_groups = core::ceil_div(typical.len_q, item_queries);
     }

@@ -39,7 +39,8 @@ struct KernelShape {
   int32_t dim;  // this and `dim_v` are the channels that it multiplies, padding included
   int32_t dim_v;
   int32_t cluster = 1;
-  bool pairs_groups = false;  // neighbouring groups multicast their loads, if there is an even number
+  bool pairs_groups = false;   // neighbouring groups multicast their loads, if there is an even number
+  bool groups_queries = true;  // a step's queries may become groups of one block
   int32_t ctas_per_sm = 1;
   float issue_time = 0;  // the least for a tile, where TMA needs many boxes for it
   float tiles_in_flight;

@@ -8,6 +8,9 @@ namespace heedful::sparse {
 // Its size is an odd multiple of 64 bytes, so that two of them use all banks.
 class alignas(16) LandedRecord {
  public:
+  static constexpr int kPanelChannels = arch::kPanelRowBytes / 2;
+  static constexpr int kRopePanel = core::kRecordLatent / kPanelChannels;
+
   template <core::DType kFormat>
   HEEDFUL_DEVICE void start(const RecordSource& source) {
     const uint32_t fp8 = arch::per_lane(arch::shared_address(fp8_));  // see cp_async
@@ -16,15 +19,12 @@ class alignas(16) LandedRecord {
         fp8 + sizeof(fp8_) + (record_lane() * arch::kChunkBytes), fp8 + sizeof(fp8_) + sizeof(bf16_));
   }
 
-  // The record's eight lanes fill a row of one panel at a time. `latents` and `ropes` are this lane's chunks, in the
-  // first of the latents' panels and in the ropes' one.
-  template <core::DType kType, core::DType kFormat, int kPanelBytes>
-  HEEDFUL_DEVICE void convert(uint8_t* latents, uint8_t* ropes) const {
+  // The record's eight lanes fill a row of one panel at a time, by store(panel, chunk). The last has the ropes.
+  template <core::DType kType, core::DType kFormat, class Store>
+  HEEDFUL_DEVICE void convert(Store store) const {
     constexpr auto kRecord = core::RecordFormat::of(kFormat);
-    constexpr int kPanelChannels = arch::kPanelRowBytes / 2;
     constexpr int kPanels = kRecord.fp8_channels / kPanelChannels;
     const int own = record_lane();
-    const auto chunk_in = [&](int panel) { return reinterpret_cast<uint4*>(latents + (panel * kPanelBytes)); };
     // The compiler keeps the order of loads and stores in shared memory, so each load comes two panels early.
     uint2 fp8[kPanels];
     fp8[0] = fp8_[own];
@@ -36,11 +36,11 @@ class alignas(16) LandedRecord {
       const uint4 chunk = converted<kType, core::DType::kE4M3>(fp8[panel], scale);
       if (const int next = (panel + 1) * kPanelChannels; next % kRecord.block_channels == 0 && panel + 1 < kPanels)
         scale = scale_of(kRecord, scales_, next);
-      *chunk_in(panel) = chunk;
+      store(panel, chunk);
     }
     const uint4 wide = converted<kType, core::DType::kBFloat16>(bf16_[own], 1.0F);
-    if constexpr (kRecord.rope_channels() == 0) *chunk_in(kPanels) = wide;
-    *reinterpret_cast<uint4*>(ropes) = kRecord.rope_channels() != 0 ? wide : uint4{};
+    if constexpr (kRecord.rope_channels() == 0) store(kPanels, wide);
+    store(kRopePanel, kRecord.rope_channels() != 0 ? wide : uint4{});
   }
 
  private:

@@ -39,6 +39,13 @@ def test_listed_mla_with_many_heads(gpu_backend, case, splits):
     gpu_backend.check_variant(gpu_backend.on_few_sms(case.but(splits=splits)), sm90="latent 512")
 
 
+@pytest.mark.parametrize("lengths", [[(3, 700), (1, 40)], [(2, 700)] * 2], ids=["ragged", "drafts"])
+@pytest.mark.parametrize("cache_format", [V3_2, V4])
+def test_two_groups_of_heads_share_their_records(gpu_backend, cache_format, lengths):
+    case = WGMMA_MLA[cache_format].but(heads=128, lengths=lengths, appended=None)
+    gpu_backend.check_variant(gpu_backend.on_few_sms(case), sm90="records multicast")
+
+
 @pytest.mark.parametrize(("heads", "splits"), [(16, 1), (5, 3)])
 @pytest.mark.parametrize("case", WGMMA_MLA.values(), ids=WGMMA_MLA)
 def test_listed_mla_with_few_heads(gpu_backend, case, heads, splits):

@@ -73,21 +73,23 @@ Action arrive_after_copies(Decoder& decoder) {
   };
 }
 
-// The word lands late, with its bytes on a barrier of the same CTA.
-Action send_word(Decoder& decoder) {
-  decoder.ignore({"weak"});
+// The words land late, with their bytes on a barrier of the same CTA.
+Action send_words(Decoder& decoder) {
+  decoder.ignore({"weak", "v4"});
   decoder.need({"shared::cluster", "mbarrier::complete_tx::bytes"});
   const Address address = decoder.address();
-  const Operand value = decoder.operand();
+  const std::vector<Operand> values = decoder.operands();
   const Address barrier_address = decoder.address();
+  const auto bytes = static_cast<uint32_t>(values.size() * sizeof(uint32_t));
   return [=](Warp& warp) {
     each_lane(warp.active(), [&](int lane) {
-      const uint32_t word = warp.read<uint32_t>(value)[lane];
-      const SharedPlace place = SharedPlace::of(warp, warp.read(address)[lane], Reach::kCluster, sizeof(word));
+      std::array<uint32_t, 4> words{};
+      for (size_t index = 0; index < values.size(); ++index) words.at(index) = warp.read<uint32_t>(values[index])[lane];
+      const SharedPlace place = SharedPlace::of(warp, warp.read(address)[lane], Reach::kCluster, bytes);
       const Mbarrier barrier(warp, warp.read(barrier_address)[lane], Reach::kCluster);
       if (barrier.rank() != place.cta->rank) fail("bad operand: the word and its mbarrier are in different CTAs");
-      warp.bulk_loads.issue().on_completion = [=, count = barrier.completion_of(sizeof(word))] {
-        std::memcpy(place.touch(sizeof(word), Access::kWrite), &word, sizeof(word));
+      warp.bulk_loads.issue().on_completion = [=, count = barrier.completion_of(bytes)] {
+        std::memcpy(place.touch(bytes, Access::kWrite), words.data(), bytes);
         count();
       };
     });
@@ -104,7 +106,7 @@ Forms mbarrier_forms() {
       {"mbarrier.test_wait.parity", poll, "b64"},
       {"mbarrier.try_wait.parity", poll, "b64"},
       {"cp.async.mbarrier.arrive.noinc", arrive_after_copies, "b64"},
-      {"st.async", send_word, "b32"},
+      {"st.async", send_words, "b32"},
   };
 }
 

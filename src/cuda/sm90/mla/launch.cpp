@@ -85,12 +85,17 @@ void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers&
                           .dim_v = config.latent,
                           // From 128 rows, L2 could not feed each CTA separately.
                           .pairs_groups = !gathers && target.machine.sms % 2 == 0,
-                          .issue_time = config.records ? kConversionTime : 0,
                           .tiles_in_flight = 1.5F,
                           .efficiency = kEfficiency,
                           .item_time = 4,
                           .start_time = 3};
   if (config.listed) sparse::pack_for_lists(problem, shape);
+  if (config.records) {
+    // A pair shares its conversions, so it must be two groups of one query's heads.
+    shape.pairs_groups = problem.shape.heads / shape.heads % 2 == 0 && target.machine.sms % 2 == 0;
+    shape.groups_queries = !shape.pairs_groups;
+    shape.issue_time = shape.pairs_groups ? kConversionTime / 2 : kConversionTime;
+  }
   offers.add(shape, {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
 }
 

@@ -17,9 +17,9 @@ class ListedProducer : Producer<kConfig> {
     if constexpr (!kConfig.records) {
       load_16_bit();
     } else if (problem_.v.dtype == DType::kDeepSeekV32) {
-      load_records<DType::kDeepSeekV32>();
+      is_paired() ? load_records<DType::kDeepSeekV32, 2>() : load_records<DType::kDeepSeekV32, 1>();
     } else {
-      load_records<DType::kDeepSeekV4>();
+      is_paired() ? load_records<DType::kDeepSeekV4, 2>() : load_records<DType::kDeepSeekV4, 1>();
     }
     arch::cp_async_wait_all();
   }
@@ -43,6 +43,7 @@ class ListedProducer : Producer<kConfig> {
     return sparse::ListedPass::is_in_extra_cache(item, tile);
   }
   HEEDFUL_DEVICE const sparse::Call& listed() const { return static_cast<const ListedParameters&>(this->parameters_); }
+  HEEDFUL_DEVICE bool is_paired() const { return this->parameters_.cluster > 1; }
   HEEDFUL_DEVICE int first_row() const { return this->warp_ * kWarpKeys; }
   HEEDFUL_DEVICE const core::HeadTensor& latents_of(const core::WorkItem& item, int tile) const {
     return is_extra(item, tile) ? listed().sparsity.extra.v : problem_.v;
@@ -81,16 +82,21 @@ class ListedProducer : Producer<kConfig> {
 
   // Records land in a buffer of their own, four at a time. As soon as four are converted, those of the next tile start
   // on their way to the same place, so that a whole tile is always in flight.
-  template <DType kFormat>
+  //
+  // Converting takes longer than the GEMMs. So in a cluster each CTA converts half of the records for both, as in
+  // FlashMLA.
+  template <DType kFormat, int kCluster>
   HEEDFUL_DEVICE void load_records() {
+    constexpr int kOwnRounds = kRounds / kCluster;
+    const auto own = [](int round) { return kCluster == 1 ? round : round + (arch::cluster_rank() * kOwnRounds); };
     Key key{};
     this->each_tile([&](core::WorkItem& item, int tile) {
       if (tile == 0) {
         key = look_up(item, 0);
         const NextRecords first = next_records<kFormat>(item, 0, key);
 #pragma unroll 1
-        for (int round = 0; round < kRounds; ++round) {
-          start_round<kFormat>(round, first);
+        for (int round = 0; round < kOwnRounds; ++round) {
+          start_round<kFormat>(own(round), first);
           arch::cp_async_commit();
         }
       }
@@ -100,17 +106,22 @@ class ListedProducer : Producer<kConfig> {
       const NextRecords next = next_records<kFormat>(item, tile + 1, key);
       take_stage(item, tile, members);
 #pragma unroll 1
-      for (int round = 0; round < kRounds; ++round) {
-        arch::cp_async_wait<kRounds - 1>();
+      for (int round = 0; round < kOwnRounds; ++round) {
+        arch::cp_async_wait<kOwnRounds - 1>();
         __syncwarp();
-        convert_round<kFormat>(round);
+        convert_round<kFormat, kCluster>(own(round));
         __syncwarp();
-        if (has_next) start_round<kFormat>(round, next);
+        if (has_next) start_round<kFormat>(own(round), next);
         arch::cp_async_commit();
       }
       arch::fence_async_proxy();
       __syncwarp();
-      if (arch::lane() < kPvGroups) this->full(arch::lane()).arrive(1 + arch::kWarpThreads);
+      if (arch::lane() < kPvGroups) {
+        constexpr int kReceivedBytes =
+            (kRounds - kOwnRounds) * sparse::kWarpRecords * 2 * (kConfig.latent + kRopeChannels);
+        this->full(arch::lane()).arrive_expecting(arch::lane() == 0 ? kReceivedBytes : 0);
+        this->full(arch::lane()).arrive(arch::kWarpThreads);
+      }
       __syncwarp();
     });
   }
@@ -130,12 +141,21 @@ class ListedProducer : Producer<kConfig> {
     shared_.records.at[row_of(round)].template start<kFormat>(records.of_lane(row_of(round) - first_row()));
   }
 
-  template <DType kFormat>
+  template <DType kFormat, int kCluster>
   HEEDFUL_DEVICE void convert_round(int round) const {
     static_assert(kConfig.halves % kPvGroups == 0, "A tile's halves must be neighbours.");
     const uint32_t offset = Ropes::offset(row_of(round), sparse::record_lane());
-    shared_.records.at[row_of(round)].template convert<kConfig.type, kFormat, Half::kPanelBytes>(
-        this->half(0).bytes + offset, this->ropes().bytes + offset);
+    const auto in_other_cta = [](uint32_t address) { return arch::address_in_cta(address, arch::cluster_rank() ^ 1); };
+    shared_.records.at[row_of(round)].template convert<kConfig.type, kFormat>([&](int panel, uint4 chunk) {
+      const bool is_rope = panel == sparse::LandedRecord::kRopePanel;
+      uint8_t* const first = (is_rope ? this->ropes().bytes : this->half(0).bytes) + offset;
+      const int distance = is_rope ? 0 : panel * Half::kPanelBytes;
+      *reinterpret_cast<uint4*>(first + distance) = chunk;
+      if constexpr (kCluster > 1) {
+        arch::Barrier::send(in_other_cta(arch::shared_address(first)) + distance, chunk,
+                            in_other_cta(this->full(0).address()));
+      }
+    });
   }
 
   sparse::ColumnLookups<kTileKeys, 2> lookups_;

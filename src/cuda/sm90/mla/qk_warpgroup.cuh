@@ -232,7 +232,8 @@ class QkWarpgroup {
                                           operand(shared_.halves[tile_.half(1)])};
     const auto ropes = operand(shared_.ropes[tile_.stage.index()]);
     const auto wait_for_half = [&](int half) { shared_.full[tile_.stage.index()][half].wait(tile_.stage.phase()); };
-    const bool gathered = !kConfig.fp8_cache && !kConfig.records && parameters_.gathers;
+    // Whoever converts a tile fences it, but not what lands later.
+    const bool needs_fence = kConfig.records ? parameters_.cluster > 1 : !kConfig.fp8_cache && parameters_.gathers;
     if (!deferred) wait_for_half(0);
 #pragma unroll
     for (int step = 0; step < kPvGroups * kHalfSteps; ++step) {
@@ -242,7 +243,7 @@ class QkWarpgroup {
       }
       if (step == kHalfSteps) wait_for_half(1);
       if (step % kHalfSteps == 0) {
-        if (gathered) arch::fence_async_proxy();
+        if (needs_fence) arch::fence_async_proxy();
         arch::wgmma_fence();
       }
       const auto keys = halves[step / kHalfSteps].advanced(arch::step_along_rows<Half>(step % kHalfSteps));

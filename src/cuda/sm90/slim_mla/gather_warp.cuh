@@ -100,8 +100,9 @@ class GatherWarp {
       if (next >= kRoundsInFlight) {
         arch::cp_async_wait<kRoundsInFlight - 1>();
         __syncwarp();
-        uint8_t* const chunk = take_stage().bytes + Tile::offset(first_row() + record, sparse::record_lane());
-        landed.convert<kConfig.type, kFormat, Tile::kPanelBytes>(chunk, chunk + (kLatentPanels * Tile::kPanelBytes));
+        uint8_t* const first = take_stage().bytes + Tile::offset(first_row() + record, sparse::record_lane());
+        landed.convert<kConfig.type, kFormat>(
+            [&](int panel, uint4 chunk) { *reinterpret_cast<uint4*>(first + (panel * Tile::kPanelBytes)) = chunk; });
         publish_stage(first_row() + record, (seen & (1U << (kRoundsInFlight - 1))) != 0, sparse::record_lane() == 0);
       }
       seen <<= 1U;
