@@ -4,6 +4,7 @@
 
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/mla/config.hpp"
+#include "cuda/sparse/column_lookups.cuh"
 #include "cuda/sparse/landed_record.cuh"
 #include "cuda/sparse/queued_passes.cuh"
 #include "cuda/sparse/seen_keys.cuh"

@@ -52,6 +52,8 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
         ListedProducer<kConfig, true>(parameters, shared).run();
       } else if (warp >= kWarpgroupWarps) {
         ListedProducer<kConfig, false>(parameters, shared).run();
+      } else {
+        look_up_keys(parameters, shared);
       }
     } else if (warp == 2) {
       Producer<kConfig, true>(parameters, shared).run();

@@ -86,7 +86,7 @@ float efficiency_of(const Config& config, int32_t cluster) {
 
 // A gather takes about as long as TMA would in boxes of so many keys.
 constexpr int32_t kGatheredKeys = 8;
-constexpr float kListedTileTime = 1.8F;  // for the producer warps to look up a tile and gather it
+constexpr float kListedTileTime = 1.5F;  // for the producer warps to gather a tile
 
 float issue_time(const core::Problem& problem, const Config& config, int32_t cluster, int32_t box_keys) {
   constexpr float kInstructionTime = 0.07F;  // of TMA, which K and V share

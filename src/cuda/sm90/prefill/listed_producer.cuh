@@ -1,10 +1,31 @@
-// The prefill kernel's producer warps under key lists. Two load K and two V, since one warp cannot issue a tile's
-// copies in the time of its GEMMs. Each looks up its half of a tile's keys while the tile before is on its way.
+// The prefill kernel's producers under key lists. One warp cannot issue a tile's work in the time of its GEMMs, so two
+// look up the keys, two load K and two load V. Each has half of every tile.
 #pragma once
 
 #include "cuda/sm90/prefill/producers.cuh"
 
 namespace heedful::sm90::prefill {
+
+template <Config kConfig>
+HEEDFUL_DEVICE void look_up_keys(const Parameters& parameters, Shared<kConfig>& shared) {
+  const auto& listed = static_cast<const ListedParameters&>(parameters);
+  sparse::ColumnLookups<kConfig.tile_keys, 1> lookups;
+  ItemReader<kConfig> reader;
+  PipelineState<kFoundStages> stage;
+  arch::pdl_wait();
+  for (ListedItem* item = reader.next(shared); item != nullptr; item = reader.next(shared)) {
+    const int tiles = arch::uniform(item->tiles);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, stage.advance()) {
+      const sparse::GatheredKey key = lookups.at(listed, parameters.call, item->pass, item->work, tile,
+                                                 static_cast<int>(threadIdx.x % kConfig.tile_keys), tile == 0);
+      FoundKeys& found = shared.found.at[stage.index()][arch::warp() % kListingWarps];
+      found.barriers.empty.wait(stage.phase() ^ 1U);
+      found.keys[arch::lane()] = key;
+      found.barriers.full.arrive();
+    }
+  }
+}
 
 template <Config kConfig, bool kKeys>
 class ListedProducer : Producer<kConfig, kKeys> {
@@ -29,35 +50,17 @@ class ListedProducer : Producer<kConfig, kKeys> {
   using Rows = tile::GatheredRows<arch::kWarpThreads>;
   static_assert(kConfig.tile_keys == kListingWarps * arch::kWarpThreads);
 
-  struct Key {
-    core::CachePlace place;
-    uint32_t members;
-  };
-
-  static HEEDFUL_DEVICE int own_column() { return static_cast<int>(threadIdx.x % kConfig.tile_keys); }
-
-  HEEDFUL_DEVICE void fetch_entry(const ItemOf<kConfig>& item, int tile) {
-    const core::KeyTile keys = item.work.tiles.at(tile, kConfig.tile_keys);
-    if (keys.holds(own_column())) entry_ = item.pass.fetch(false, keys.first_key + own_column());
-  }
-
-  HEEDFUL_DEVICE Key look_up(ItemOf<kConfig>& item, int tile) {
-    if (tile == 0) fetch_entry(item, 0);
-    const core::KeyTile keys = item.work.tiles.at(tile, kConfig.tile_keys);
-    const auto& listed = static_cast<const ListedParameters&>(this->parameters_);
-    sparse::ListedKey key;
-    if (keys.holds(own_column())) key = item.pass.find(listed, item.work, false, keys.first_key + own_column(), entry_);
-    if (tile + 1 < item.tiles) fetch_entry(item, tile + 1);
-    this->report(item.work, key.fault);
-    return {key.members != 0 ? key.place : core::CachePlace{Rows::kNowhere, 0}, key.members};
-  }
-
   template <class Tile, int kStages>
   HEEDFUL_DEVICE void fill(Tile (&tiles)[kStages], StageBarriers (&stage_barriers)[kStages]) {
-    const int first_row = arch::warp() % kListingWarps * arch::kWarpThreads;
-    Key key{};
-    const auto load = [&](ItemOf<kConfig>& item, int tile, int count, PipelineState<kStages> stage) {
-      if (tile == 0) key = look_up(item, 0);
+    const int half = arch::warp() % kListingWarps;
+    const int first_row = half * arch::kWarpThreads;
+    PipelineState<kFoundStages> found_stage;
+    const auto load = [&](const ListedItem& item, int, int, PipelineState<kStages> stage) {
+      FoundKeys& found = shared_.found.at[found_stage.index()][half];
+      found.barriers.full.wait(found_stage.phase());
+      const sparse::GatheredKey key = found.keys[arch::lane()];
+      found.barriers.empty.arrive();
+      found_stage.advance();
       StageBarriers& barriers = stage_barriers[stage.index()];
       barriers.empty.wait(stage.phase() ^ 1U);
       Rows([&](int) { return key.place; })
@@ -67,16 +70,13 @@ class ListedProducer : Producer<kConfig, kKeys> {
       if constexpr (kKeys) {
         shared_.seen.at[stage.steps].template write<uint32_t>(first_row, key.members, item.pass.queries());
       }
-      if (tile + 1 < count) key = look_up(item, tile + 1);
       arch::cp_async_wait_all();
       arch::fence_async_proxy();
       __syncwarp();
       if (arch::lane() == 0) barriers.full.arrive();
     };
-    this->template each_tile<kStages>(load, first_row == 0);
+    this->template each_tile<kStages>(load, half == 0);
   }
-
-  int32_t entry_ = 0;  // of this lane's key in the next look-up
 };
 
 }  // namespace heedful::sm90::prefill

@@ -5,7 +5,7 @@
 #include "cuda/pipeline/stages.cuh"
 #include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
-#include "cuda/sparse/listed_keys.cuh"
+#include "cuda/sparse/column_lookups.cuh"
 #include "cuda/sparse/seen_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "plan/segments.hpp"
@@ -39,7 +39,14 @@ using ItemOf = std::conditional_t<kConfig.listed, ListedItem, gpu::ItemOf<Item, 
 // and Q's DRAM latency. Taking it no earlier is what lets the longest-first order end all CTAs together.
 inline constexpr int kLookaheadTiles = 5;
 
-inline constexpr int kListingWarps = 2;  // for each of K and V
+inline constexpr int kListingWarps = 2;  // for each of the look-ups, K and V
+inline constexpr int kFoundStages = 4;
+
+// One look-up warp's keys of a tile.
+struct FoundKeys {
+  StageBarriers barriers;  // Every lane arrives: the look-up warp's on `full`, and a K and a V warp's on `empty`.
+  sparse::GatheredKey keys[arch::kWarpThreads];
+};
 
 template <Config kConfig>
 using ItemState = PipelineState<kConfig.item_stages()>;
@@ -86,6 +93,7 @@ struct Shared {
   ItemOf<kConfig> items[kItemStages];
   // A consumer releases a stage of K before it masks the scores, so each stage has two of these.
   [[no_unique_address]] arch::Tiles<sparse::SeenKeys, kConfig.listed ? 2 * kConfig.key_stages : 0> seen;
+  [[no_unique_address]] arch::Tiles<FoundKeys[kListingWarps], kConfig.listed ? kFoundStages : 0> found;
   gpu::QueueCursor cursor;  // private to the scheduler, which has no registers for it
   int32_t next_index[kItemStages];
   Barrier item_wanted[kItemStages];     // K producer -> scheduler
@@ -106,6 +114,10 @@ struct Shared {
     if (kConfig.converts_values() && own < kFp8Stages) {
       fp8_k_barriers[own].init(1, kWarpgroupWarps);
       fp8_v_barriers[own].init(1, kWarpgroupWarps);
+    }
+    if constexpr (kConfig.listed) {
+      if (own < kFoundStages * kListingWarps)
+        found.at[own / kListingWarps][own % kListingWarps].barriers.init(arch::kWarpThreads, 2 * arch::kWarpThreads);
     }
     if (own < kItemStages) {
       item_wanted[own].init(1);
