@@ -153,6 +153,9 @@ GpuBackend::Routed GpuBackend::route_as_given(const core::Problem& problem, int3
   Routed routed{.machine = machine_of(problem.scheduling, gpu, has_pdl()), .offers = {}};
   if (sums_in_fp16(problem)) return routed;
   offer_kernels(problem, {gpu, routed.machine}, routed.offers);
+  if (routed.offers.shapes().empty()) {
+    core::fail(HEEDFUL_UNSUPPORTED, "no kernel for this call fits the ", gpu.name, "'s shared memory");
+  }
   if (core::has_lists(problem)) routed.stand_in = plan::scheduled_for_lists(problem);
   routed.route = plan::choose_route(routed.scheduled(problem), routed.machine, routed.offers.shapes());
   return routed;

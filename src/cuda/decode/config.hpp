@@ -17,6 +17,9 @@ inline constexpr int kThreads = kWarps * 32;
 inline constexpr int kMTileRows = 16;  // mma's M
 // More in flight would only queue up, unfairly among the SMs, and delay every other read.
 inline constexpr int kMaxStages = 2;
+// Shared memory starts with a header, which has a factor for each row and then a note for each key of the stages.
+inline constexpr int kHeaderBytes = 1024;
+inline constexpr int kNotesOffset = 256;
 
 enum class Kind : uint8_t {
   kPlain,  // It also needs 16-bit queries and output in whole chunks, and no RoPE.
@@ -67,9 +70,10 @@ struct Config {
     return config;
   }
 
+  HEEDFUL_RULE constexpr int notes_end() const { return kNotesOffset + (kMaxStages * tile_keys()); }
   // Shared memory holds these three, in this order. The epilogue reuses the last two.
   HEEDFUL_RULE constexpr int fixed_bytes() const {
-    return 1024 + (channel_warps() > 1 ? kWarps * warp_rows() * subtile_keys() * 4 : 0);
+    return kHeaderBytes + (channel_warps() > 1 ? kWarps * warp_rows() * subtile_keys() * 4 : 0);
   }
   HEEDFUL_RULE constexpr int query_bytes(int rows) const {
     return core::round_up(rows, query_tile_rows()) * 2 * (is_mla() ? dim + key_dim() : dim);

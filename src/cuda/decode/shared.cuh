@@ -34,12 +34,12 @@ class Shared {
   HEEDFUL_DEVICE float* row_factors() const { return reinterpret_cast<float*>(bytes_); }
   // The sparse kernel keeps a byte for each key of a stage.
   HEEDFUL_DEVICE uint8_t* key_notes(int stage) const {
-    static_assert(kMaxStages * kConfig.tile_keys() <= 512);
-    return bytes_ + 512 + (stage * kConfig.tile_keys());
+    static_assert(kConfig.max_rows() * sizeof(float) <= kNotesOffset && kConfig.notes_end() <= kHeaderBytes);
+    return bytes_ + kNotesOffset + (stage * kConfig.tile_keys());
   }
   // A warp's scores over its channels.
   HEEDFUL_DEVICE float* score_slice(int warp) const {
-    return reinterpret_cast<float*>(bytes_ + 1024) + (warp * kConfig.warp_rows() * kConfig.subtile_keys());
+    return reinterpret_cast<float*>(bytes_ + kHeaderBytes) + (warp * kConfig.warp_rows() * kConfig.subtile_keys());
   }
   HEEDFUL_DEVICE Queries& queries(int row_warp) const {
     return reinterpret_cast<Queries*>(bytes_ + kConfig.fixed_bytes())[row_warp];

@@ -36,18 +36,27 @@ constexpr auto configs() {
   return built;
 }
 
-// After the decode kernel's shared memory come an ItemState, and then the scales of records.
 inline constexpr int kStateBytes = 640;
 
-constexpr size_t max_shared_bytes(const Config& config) {
-  return config.shared_bytes(config.max_rows(), decode::kMaxStages) + kStateBytes +
-         (decode::kMaxStages * config.tile_keys() * kScaleBytes);
+// A tail follows the decode kernel's shared memory, and holds an ItemState. With MLA it holds the scales of records,
+// and the state lies in the header, since Turing has no room for both.
+constexpr int tail_bytes(const Config& config, int stages, bool has_records) {
+  if (!config.is_mla()) return kStateBytes;
+  return has_records ? stages * config.tile_keys() * kScaleBytes : 0;
 }
+
+constexpr size_t shared_bytes(const Config& config, int rows, int stages) {
+  return config.shared_bytes(rows, stages) + tail_bytes(config, stages, true);
+}
+
+static_assert(std::ranges::all_of(configs<75, core::DType::kFloat16>(), [](const Config& config) {
+  return shared_bytes(config, config.warp_rows(), 1) <= 64 * 1024;
+}));
 
 std::string name_of(const Config& config);
 
 struct Parameters : decode::Parameters, Call {
-  int32_t state_offset;
+  int32_t tail_offset;
 };
 
 }  // namespace heedful::sparse

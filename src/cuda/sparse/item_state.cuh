@@ -16,11 +16,13 @@ struct ItemState {
     ListedPass listed;
   };
 
+  template <Config kConfig>
   static HEEDFUL_DEVICE ItemState& of(const Parameters& parameters) {
-    return *reinterpret_cast<ItemState*>(&arch::dynamic_shared<uint8_t>() + parameters.state_offset);
+    constexpr int kInHeader = decode::kHeaderBytes - kStateBytes;
+    static_assert(!kConfig.is_mla() || kConfig.notes_end() <= kInHeader);
+    const int offset = kConfig.is_mla() ? kInHeader : parameters.tail_offset;
+    return *reinterpret_cast<ItemState*>(&arch::dynamic_shared<uint8_t>() + offset);
   }
-
-  HEEDFUL_DEVICE uint8_t* scales() { return reinterpret_cast<uint8_t*>(this) + kStateBytes; }
 };
 static_assert(sizeof(ItemState) <= kStateBytes);
 

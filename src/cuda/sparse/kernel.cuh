@@ -54,7 +54,7 @@ inline constexpr Config kConfigAt = configs<kTarget, kType>()[kIndex];
 template <int kTarget, core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = kConfigAt<kTarget, kType, kIndex>;
-  ItemState& state = ItemState::of(parameters);
+  ItemState& state = ItemState::of<kConfig>(parameters);
   arch::prefetch_parameters<kThreads>(parameters);
   gpu::wait_for_inputs(parameters.call);
   const int warp = arch::warp();
@@ -74,7 +74,8 @@ std::span<const Instance> instances() {
       []<size_t kIndex>(std::index_sequence<kIndex>) {
         constexpr Config kConfig = kConfigAt<kTarget, kType, kIndex>;
         const auto* const entry = reinterpret_cast<const void*>(kernel<kTarget, kType, kIndex>);
-        return Instance{kConfig, sparse::name_of(kConfig), {entry, kThreads, max_shared_bytes(kConfig)}};
+        constexpr size_t kMostBytes = shared_bytes(kConfig, kConfig.max_rows(), decode::kMaxStages);
+        return Instance{kConfig, sparse::name_of(kConfig), {entry, kThreads, kMostBytes}};
       });
   return list;
 }

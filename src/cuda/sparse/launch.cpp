@@ -8,21 +8,16 @@
 namespace heedful::sparse {
 namespace {
 
-int32_t scale_bytes(const core::Problem& problem, const Config& config, int32_t stages) {
-  return core::is_records(problem.v.dtype) ? stages * config.tile_keys() * kScaleBytes : 0;
-}
-
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
   const Config& config = instance.config;
-  const core::Problem& given = launch.given;
   const int32_t stages = launch.offer.stages;
   const int32_t rows = decode::item_rows(launch.list.tiling);
-  const int32_t state_offset = config.shared_bytes(rows, stages);
+  const int32_t tail_offset = config.shared_bytes(rows, stages);
   const Parameters parameters{
-      {stages, config.query_bytes(rows), call_with_rotary(launch)}, Call::of(launch), state_offset};
+      {stages, config.query_bytes(rows), call_with_rotary(launch)}, Call::of(launch), tail_offset};
   gpu::Grid grid = launch.grid;
-  grid.shared_bytes = state_offset + kStateBytes + scale_bytes(given, config, stages);
+  grid.shared_bytes = tail_offset + tail_bytes(config, stages, core::is_records(launch.given.v.dtype));
   gpu::launch(instance.kernel, grid, launch.execution, parameters);
 }
 
@@ -30,8 +25,8 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
                                size_t shared_budget) {
   // Turing has one stage, and no room to spare for another's scales.
   const int32_t stages = target.device.compute_capability < 80 ? 1 : decode::kMaxStages;
-  std::optional<decode::Fit> found =
-      decode::fit(problem, target, config, shared_budget, kStateBytes + scale_bytes(problem, config, stages));
+  std::optional<decode::Fit> found = decode::fit(problem, target, config, shared_budget,
+                                                 tail_bytes(config, stages, core::is_records(problem.v.dtype)));
   if (!found) return found;
   plan::KernelShape& shape = found->shape;
   if (core::has_lists(problem)) {

@@ -31,7 +31,7 @@ class Loader : public decode::Loader<kConfig> {
 
  public:
   HEEDFUL_DEVICE Loader(const Parameters& parameters, const Shared& shared, const core::WorkItem& pass, int warp)
-      : Base(parameters, shared, pass, warp), parameters_(parameters), state_(ItemState::of(parameters)) {}
+      : Base(parameters, shared, pass, warp), parameters_(parameters), state_(ItemState::of<kConfig>(parameters)) {}
 
   HEEDFUL_DEVICE bool is_poisoned() const { return this->poisoned_ || item_.poisoned != 0; }
 
@@ -95,7 +95,7 @@ class Loader : public decode::Loader<kConfig> {
   HEEDFUL_DEVICE auto records(int stage) const {
     return RecordRows<kConfig.type, kRows, typename Shared::Values, typename Shared::Keys>(
         problem_.v.dtype, shared_.values(stage), shared_.keys(stage),
-        state_.scales() + (stage * kTileKeys * kScaleBytes), first_row());
+        &arch::dynamic_shared<uint8_t>() + parameters_.tail_offset + (stage * kTileKeys * kScaleBytes), first_row());
   }
 
   HEEDFUL_DEVICE void report(const core::Fault& fault) {
