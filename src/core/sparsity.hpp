@@ -99,7 +99,7 @@ struct BlockMask {
   }
 
   // A bit for each of the 32 keys, from a multiple of 32, among which `key` lies.
-  HEEDFUL_RULE uint32_t word(int32_t pattern, int32_t query, int32_t key) const {
+  HEEDFUL_RULE const uint32_t& word(int32_t pattern, int32_t query, int32_t key) const {
     return pattern_row(pattern, query)[static_cast<uint32_t>(key & (block_size - 1)) / kWordKeys];
   }
 

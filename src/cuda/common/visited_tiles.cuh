@@ -32,6 +32,11 @@ struct Square {
   int32_t pattern = core::BlockRow::kFull;
 };
 
+// An interval for each of a lane's rows. One that ends before it begins is empty.
+struct RowKeys {
+  core::KeyRange of_row[tile::kLaneRows];
+};
+
 // A prefill kernel's item, with what its sparse instances need.
 template <class Item>
 struct WithSquares : Item {
@@ -122,31 +127,62 @@ class VisitedTiles {
   }
   HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const { return place(tile, square_of(tile)); }
 
-  // Masks an edge tile, which is not yet placed, by the rules, the ranges and its square's pattern.
+  // Returns what the ranges show to this lane's rows. With `kUnderWindow`, the rules' sliding window narrows that.
+  template <bool kUnderWindow>
+  HEEDFUL_DEVICE RowKeys row_keys(const tile::WarpRows& rows, const core::WorkItem& item) const {
+    RowKeys result;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const int slide = rows.query_in_item(tile::row_in_warp(row));
+      const auto slid = [&](int32_t key) { return min(key, item.len_k - slide) + slide; };
+      result.of_row[row] = kUnderWindow ? core::KeyRange{slid(item.first_window.begin), slid(item.first_window.end)}
+                                        : core::KeyRange{0, item.len_k};
+    }
+    // Both rows share each branch, so that their loads overlap.
+    const auto narrow_by = [&](const core::Matrix<int32_t>& bounds, auto narrow_row) {
+      if (!bounds) return;
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row) {
+        const core::CachePlace token = core::query_token(item.rows, query_of(rows, item, row));
+        narrow_row(result.of_row[row], bounds.at(token.outer, token.token));
+      }
+    };
+    narrow_by(ranges_.first_key, [](core::KeyRange& keys, int32_t first) { keys.begin = max(keys.begin, first); });
+    narrow_by(ranges_.last_key, [](core::KeyRange& keys, int32_t last) { keys.end = min(keys.end - 1, last) + 1; });
+    return result;
+  }
+
+  // Returns the elements of a tile, which is not yet placed, that `row_keys` and its square's pattern show.
+  template <int kColumns>
+  HEEDFUL_DEVICE tile::Elements visible(const RowKeys& row_keys, const tile::WarpRows& rows, const core::WorkItem& item,
+                                        const core::KeyTile& tile) const {
+    const Square square = square_of(tile);
+    const core::KeyTile keys = place(tile, square);
+    const auto column_of = [&](int32_t key) {
+      const auto distance = static_cast<uint32_t>(max(key, keys.first_key)) - static_cast<uint32_t>(keys.first_key);
+      return static_cast<int>(min(distance, uint32_t{kColumns}));
+    };
+    tile::Elements elements;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row) {
+      const core::KeyRange own = row_keys.of_row[row];
+      elements.of_row[row] =
+          tile::elements_between(column_of(max(own.begin, keys.keys.begin)), column_of(min(own.end, keys.keys.end)));
+    }
+    if (const int32_t pattern = pattern_of(square); pattern != core::BlockRow::kFull) {
+#pragma unroll
+      for (int row = 0; row < tile::kLaneRows; ++row)
+        elements.of_row[row] &= pattern_elements<kColumns>(pattern, query_of(rows, item, row), keys);
+    }
+    return elements;
+  }
+
+  // Masks such a tile by the rules, the ranges and the pattern.
   template <bool kGeneral, int kColumns>
   HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
                            const core::KeyTile& tile) const {
-    const Square square = square_of(tile);
-    const core::KeyTile keys = place(tile, square);
-    const int32_t pattern = pattern_of(square);
-    uint32_t allowed[tile::kLaneRows];
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) {
-      const int32_t query = min(item.first_query + rows.query_in_item(tile::row_in_warp(row)), item.len_q - 1);
-      allowed[row] = pattern == core::BlockRow::kFull ? ~0U : pattern_elements<kColumns>(pattern, query, keys);
-      if (ranges_) allowed[row] &= range_elements<kColumns>(core::query_token(item.rows, query), keys.first_key);
-    }
-    const auto allowed_in = [&](int row) { return allowed[row]; };
-    if constexpr (kGeneral) return tile::hide_invisible(scores, rows, item, keys, allowed_in);
-    // The first query's window ends first. Under most masks the rules then hide nothing of the tile.
-    const core::KeyRange plain = overlap(keys.keys, {0, max(item.first_window.end, 0)});
-    if (rows.rules.is_local() || keys.first_key < plain.begin || plain.end - keys.first_key < kColumns) {
-#pragma unroll
-      for (int row = 0; row < tile::kLaneRows; ++row)
-        allowed[row] &= tile::elements_in_window<kColumns>(rows, row, item.first_window, keys);
-    }
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) tile::keep_elements(scores, row, allowed[row]);
+    const tile::Elements shown = visible<kColumns>(row_keys<!kGeneral>(rows, item), rows, item, tile);
+    kGeneral ? tile::hide_invisible(scores, rows, item, place(tile), shown) : tile::keep_elements(scores, shown);
   }
 
   // A whole warp calls this some time before `hide`, which then finds the pattern in L1.
@@ -239,27 +275,20 @@ class VisitedTiles {
     return overlap(keys, {arch::warp_max(run.begin), -arch::warp_max(-run.end)});
   }
 
-  // These two return a bit for each of this lane's elements of a row, as in tile/edge_mask.cuh. The rules' own mask
-  // hides the keys that do not exist, so a range needs no other clamping.
-  template <int kColumns>
-  HEEDFUL_DEVICE uint32_t range_elements(core::CachePlace token, int32_t first_key) const {
-    const auto column_of = [&](const core::Matrix<int32_t>& bounds, int32_t origin) {
-      const auto distance = static_cast<uint32_t>(max(bounds.at(token.outer, token.token), origin)) - origin;
-      return static_cast<int>(min(distance, uint32_t{kColumns}));
-    };
-    const uint32_t before = ranges_.first_key ? tile::elements_before(column_of(ranges_.first_key, first_key)) : 0;
-    return (ranges_.last_key ? tile::elements_before(column_of(ranges_.last_key, first_key - 1)) : ~0U) & ~before;
+  static HEEDFUL_DEVICE int32_t query_of(const tile::WarpRows& rows, const core::WorkItem& item, int row) {
+    return min(item.first_query + rows.query_in_item(tile::row_in_warp(row)), item.len_q - 1);
   }
 
+  // Returns a bit for each of this lane's elements of a row, as in tile/edge_mask.cuh.
   template <int kColumns>
   HEEDFUL_DEVICE uint32_t pattern_elements(int32_t pattern, int32_t query, const core::KeyTile& keys) const {
     constexpr int kWordKeys = core::BlockMask::kWordKeys;
     const int shift = kColumns < kWordKeys ? keys.first_key % kWordKeys : 0;
+    const uint32_t* const words = &mask_.word(pattern, query, keys.first_key);
     uint32_t elements = 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWordKeys) {
-      const uint32_t word = mask_.word(pattern, query, keys.first_key + column);
-      elements |= tile::elements_among(word >> shift) << (column / tile::kQuadLanes);
+      elements |= tile::elements_among(words[column / kWordKeys] >> shift) << (column / tile::kQuadLanes);
     }
     return elements;
   }

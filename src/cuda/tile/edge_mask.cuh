@@ -29,14 +29,20 @@ HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, int row, uint32_t 
   }
 }
 
-// hide_invisible also hides the elements of a lane's row that have no bit in allowed(row). This is the default.
-struct AllElements {
-  HEEDFUL_DEVICE uint32_t operator()(int /*row*/) const { return ~0U; }
+// The bits of each of this lane's rows.
+struct Elements {
+  uint32_t of_row[kLaneRows] = {~0U, ~0U};
 };
 
-template <int kColumns, class Allowed = AllElements>
+template <int kColumns>
+HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, const Elements& kept) {
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) keep_elements(scores, row, kept.of_row[row]);
+}
+
+template <int kColumns>
 HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& rows, const core::WorkItem& item,
-                                   const core::KeyTile& tile, Allowed allowed = {}) {
+                                   const core::KeyTile& tile, const Elements& allowed = {}) {
   const auto elements_of = [&](core::KeyRange keys) {
     return elements_between(tile_column<kColumns>(keys.begin, tile), tile_column<kColumns>(keys.end, tile));
   };
@@ -44,7 +50,7 @@ HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& r
   for (int row = 0; row < kLaneRows; ++row) {
     const core::VisibleKeys keys = core::visible_keys(rows.rules, rows.of_lane(item, row).position, item.len_k);
     keep_elements(scores, row,
-                  (elements_of(keys.window) | elements_of(keys.sinks)) & elements_of(tile.keys) & allowed(row));
+                  (elements_of(keys.window) | elements_of(keys.sinks)) & elements_of(tile.keys) & allowed.of_row[row]);
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/softmax_state.hpp"
-#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/edge_mask.cuh"
 
 namespace heedful::tile {
 
@@ -75,11 +75,14 @@ class SoftmaxOver {
   // skips the search for the maximum, and checks the tile's sums instead. If the check fails it returns false in all
   // lanes, with the state unchanged. kRowSumInFp16 takes half the additions, and errs by up to 2^-8 of a lane's sum for
   // the tile.
+  //
+  // A row of which this lane sees nothing needs no `row_max`. Under a mask it may have none for many tiles.
   template <DType kType, bool kRowSumInFp16, int kColumns>
-  HEEDFUL_DEVICE bool try_optimistic_update(Fragment<kColumns>& scores, float softmax_scale,
+  HEEDFUL_DEVICE bool try_optimistic_update(Fragment<kColumns>& scores, float softmax_scale, const Elements& visible,
                                             OperandA<kColumns>& probs) {
     const float to_log2 = softmax_scale * core::kLog2E;
-    const float offset[kLaneRows] = {row_max_[0] * to_log2, row_max_[1] * to_log2};
+    const auto offset_of = [&](int row) { return visible.of_row[row] != 0 ? row_max_[row] * to_log2 : 0.0F; };
+    const float offset[kLaneRows] = {offset_of(0), offset_of(1)};
     Fragment<kColumns> powers = scores;
     float tile_sums[kLaneRows] = {-0.0F, -0.0F};  // adding to this zero is free
     powers.each([&](float& power, int row) {

@@ -78,7 +78,7 @@ def test_beside_other_options(gpu_backend, changes):
 
 
 def test_a_decode_under_key_padding(gpu_backend):
-    case = Case([(1, 9000)] * 3, heads=12, kv_heads=gpu_backend.sized(cpu=2, gpu=12), mask="bk")
+    case = Case([(1, 9000)] * 3, heads=12, kv_heads=12, mask="bk")
     visible = (torch.arange(9000) >= torch.tensor([0, 4000, 8999])[:, None])[:, None, None]
     call = classified(gpu_backend, case, mask=visible)
     call.v[1:, :3968] = math.nan

@@ -83,6 +83,15 @@ def test_each_query_sees_one_key_far_from_its_neighbours(backend):
     backend.check(Case([(200, 1000)], key_ranges=RangesCase()), first_key=keys, last_key=keys)
 
 
+@pytest.mark.parametrize("score", [-3000.0, 0.0, 3000.0])
+def test_a_document_that_starts_tiles_after_its_neighbours(backend, score):
+    """Its rows have no maximum for those tiles, and then scores of which any guess would be far off."""
+    case = backend.on_few_sms(Case([(600, 600)], heads=4, kv_heads=4, scale=1.0, key_ranges=RangesCase()))
+    keys = torch.arange(600)
+    contents = {"q": along_first_channel([1.0], 128), "k": along_first_channel([score] * 600, 128)}
+    backend.check(case, first_key=keys // 421 * 421, last_key=keys, **contents)
+
+
 @pytest.mark.parametrize("mask", [BlockMaskCase(density=0.0), BlockMaskCase(128, width=0)], ids=str)
 def test_a_block_mask_that_hides_everything(backend, mask):
     assert not backend.check(Case([(200, 300)], heads=2, block_mask=mask)).out.any()

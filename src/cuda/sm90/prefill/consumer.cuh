@@ -77,10 +77,10 @@ class Consumer {
       const bool item_ends = tile_ + 1 == tiles_;
       const bool keys_arrived = issue_gemms(item_ends);
       if (!kReleasesUnderSoftmax) release_keys(item_ends);
-      finish_scores();
+      const tile::Elements visible = finish_scores();
       if (tile_ == 0) softmax_.estimate_row_max(scores_);
       if (kReleasesUnderSoftmax) release_keys(item_ends);
-      const bool corrected = make_probs();
+      const bool corrected = make_probs(visible);
 
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) acc_.scale_rows(softmax_.correction);
@@ -109,7 +109,7 @@ class Consumer {
       const bool keys_arrived = issue_gemms(false);
       release_keys(false);
       output_continues_ = true;
-      if (make_probs()) acc_.scale_rows(softmax_.correction);
+      if (make_probs({})) acc_.scale_rows(softmax_.correction);
       if (kHasTwoKeyStages && !keys_arrived) wait_for_keys();
     }
   }
@@ -163,6 +163,11 @@ class Consumer {
     tile_ = 0;
     softmax_scale_ = item().scale.softmax_scale;
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
+    if constexpr (kConfig.sparse && !kConfig.general) {
+      // Under a mask of documents a third of the tiles are edges, so their common part is worked out once.
+      if (!inner_.contains(0) || !inner_.contains(tiles_ - 1))
+        row_keys_ = gpu::VisitedTiles::of(parameters_, item()).template row_keys<true>(own_rows(), item().work);
+    }
     softmax_.reset();
     is_optimistic_ = true;  // always, or the output's bits would depend on the previous item
     if (problem_.rotary) rotate_queries();
@@ -250,7 +255,9 @@ class Consumer {
     if (kDefersRecycling) recycle_buffers();
   }
 
-  HEEDFUL_DEVICE void finish_scores() {
+  // Returns a superset of the elements that are left visible.
+  HEEDFUL_DEVICE tile::Elements finish_scores() {
+    tile::Elements visible;
     const core::WorkItem& work = item().work;
     if constexpr (kConfig.listed) {
       const sparse::SeenKeys& seen = shared_.seen.at[keys_.advanced((2 * kConfig.key_stages) - 1).steps];
@@ -272,21 +279,24 @@ class Consumer {
       tile::apply_factor(scores_, item().scale.factor);
       const core::KeyTile keys = work.tiles.window.at(tile_, kConfig.tile_keys);
       if constexpr (kConfig.sparse) {
-        gpu::VisitedTiles::of(parameters_, item()).template hide<false>(scores_, own_rows(), work, keys);
+        const auto visited = gpu::VisitedTiles::of(parameters_, item());
+        visible = visited.template visible<kConfig.tile_keys>(row_keys_, own_rows(), work, keys);
+        tile::keep_elements(scores_, visible);
       } else {
         tile::hide_outside_window(scores_, own_rows(), work.first_window, keys);
       }
     }
+    return visible;
   }
 
   // Runs the softmax, and waits for the PV that reads the old P. Returns whether the accumulator needs rescaling.
-  HEEDFUL_DEVICE bool make_probs() {
+  HEEDFUL_DEVICE bool make_probs(const tile::Elements& visible) {
     constexpr DType kType = kConfig.value_type();
     if (!kHasSpareProbs) wait_for_pv();
     Probs& next = kHasSpareProbs ? spare_probs_ : probs_;
     bool corrected = false;
     if (!is_optimistic_ ||
-        !softmax_.template try_optimistic_update<kType, kRowSumInFp16>(scores_, softmax_scale_, next)) {
+        !softmax_.template try_optimistic_update<kType, kRowSumInFp16>(scores_, softmax_scale_, visible, next)) {
       corrected = softmax_.update(scores_, softmax_scale_);
       next.template round_from<kType>(scores_);
     }
@@ -391,6 +401,7 @@ class Consumer {
   bool is_optimistic_;
   float softmax_scale_;
   tile::Alibi alibi_;
+  gpu::RowKeys row_keys_;
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Probs probs_;
