@@ -32,11 +32,6 @@ struct Square {
   int32_t pattern = core::BlockRow::kFull;
 };
 
-// An interval for each of a lane's rows. One that ends before it begins is empty.
-struct RowKeys {
-  core::KeyRange of_row[tile::kLaneRows];
-};
-
 // A prefill kernel's item, with what its sparse instances need.
 template <class Item>
 struct WithSquares : Item {
@@ -127,52 +122,44 @@ class VisitedTiles {
   }
   HEEDFUL_DEVICE core::KeyTile place(const core::KeyTile& tile) const { return place(tile, square_of(tile)); }
 
-  // Returns what the ranges show to this lane's rows. With `kUnderWindow`, the rules' sliding window narrows that.
+  // Returns what the ranges show to one of this lane's rows. With `kUnderWindow`, the rules' sliding window and the
+  // item's own keys narrow that. The result may end before it begins.
   template <bool kUnderWindow>
-  HEEDFUL_DEVICE RowKeys row_keys(const tile::WarpRows& rows, const core::WorkItem& item) const {
-    RowKeys result;
-#pragma unroll
-    for (int row = 0; row < tile::kLaneRows; ++row) {
-      const int slide = rows.query_in_item(tile::row_in_warp(row));
-      const auto slid = [&](int32_t key) { return min(key, item.len_k - slide) + slide; };
-      result.of_row[row] = kUnderWindow ? core::KeyRange{slid(item.first_window.begin), slid(item.first_window.end)}
-                                        : core::KeyRange{0, item.len_k};
+  HEEDFUL_DEVICE core::KeyRange row_keys(const tile::WarpRows& rows, const core::WorkItem& item, int row) const {
+    const int slide = rows.query_in_item(tile::row_in_warp(row));
+    core::KeyRange keys{0, item.len_k};
+    if (kUnderWindow) {
+      const core::KeyRange loaded = item.tiles.window.keys;
+      const auto slid = [&](int32_t key) { return min(key, loaded.end - slide) + slide; };
+      keys = {max(slid(item.first_window.begin), loaded.begin), slid(item.first_window.end)};
     }
-    // Both rows share each branch, so that their loads overlap.
-    const auto narrow_by = [&](const core::Matrix<int32_t>& bounds, auto narrow_row) {
-      if (!bounds) return;
-#pragma unroll
-      for (int row = 0; row < tile::kLaneRows; ++row) {
-        const core::CachePlace token = core::query_token(item.rows, query_of(rows, item, row));
-        narrow_row(result.of_row[row], bounds.at(token.outer, token.token));
-      }
-    };
-    narrow_by(ranges_.first_key, [](core::KeyRange& keys, int32_t first) { keys.begin = max(keys.begin, first); });
-    narrow_by(ranges_.last_key, [](core::KeyRange& keys, int32_t last) { keys.end = min(keys.end - 1, last) + 1; });
-    return result;
+    const core::CachePlace token = core::query_token(item.rows, query_of(rows, item, row));
+    if (ranges_.first_key) keys.begin = max(keys.begin, ranges_.first_key.at(token.outer, token.token));
+    if (ranges_.last_key) keys.end = min(keys.end - 1, ranges_.last_key.at(token.outer, token.token)) + 1;
+    return keys;
   }
 
-  // Returns the elements of a tile, which is not yet placed, that `row_keys` and its square's pattern show.
-  template <int kColumns>
-  HEEDFUL_DEVICE tile::Elements visible(const RowKeys& row_keys, const tile::WarpRows& rows, const core::WorkItem& item,
+  // Returns the elements of a tile, which is not yet placed, that keys_of(row) and its square's pattern show.
+  template <int kColumns, class RowKeys>
+  HEEDFUL_DEVICE tile::Elements visible(RowKeys keys_of, const tile::WarpRows& rows, const core::WorkItem& item,
                                         const core::KeyTile& tile) const {
     const Square square = square_of(tile);
-    const core::KeyTile keys = place(tile, square);
+    const core::KeyTile placed = place(tile, square);
+    const int32_t pattern = arch::uniform(pattern_of(square));  // This frees a register that Blackwell needs.
     const auto column_of = [&](int32_t key) {
-      const auto distance = static_cast<uint32_t>(max(key, keys.first_key)) - static_cast<uint32_t>(keys.first_key);
+      const auto distance = static_cast<uint32_t>(max(key, placed.first_key)) - static_cast<uint32_t>(placed.first_key);
       return static_cast<int>(min(distance, uint32_t{kColumns}));
     };
     tile::Elements elements;
 #pragma unroll
     for (int row = 0; row < tile::kLaneRows; ++row) {
-      const core::KeyRange own = row_keys.of_row[row];
-      elements.of_row[row] =
-          tile::elements_between(column_of(max(own.begin, keys.keys.begin)), column_of(min(own.end, keys.keys.end)));
+      const core::KeyRange own = keys_of(row);
+      elements.of_row[row] = tile::elements_between(column_of(own.begin), column_of(own.end));
     }
-    if (const int32_t pattern = pattern_of(square); pattern != core::BlockRow::kFull) {
+    if (pattern != core::BlockRow::kFull) {
 #pragma unroll
       for (int row = 0; row < tile::kLaneRows; ++row)
-        elements.of_row[row] &= pattern_elements<kColumns>(pattern, query_of(rows, item, row), keys);
+        elements.of_row[row] &= pattern_elements<kColumns>(pattern, query_of(rows, item, row), placed);
     }
     return elements;
   }
@@ -181,7 +168,8 @@ class VisitedTiles {
   template <bool kGeneral, int kColumns>
   HEEDFUL_DEVICE void hide(tile::Fragment<kColumns>& scores, const tile::WarpRows& rows, const core::WorkItem& item,
                            const core::KeyTile& tile) const {
-    const tile::Elements shown = visible<kColumns>(row_keys<!kGeneral>(rows, item), rows, item, tile);
+    const tile::Elements shown =
+        visible<kColumns>([&](int row) { return row_keys<!kGeneral>(rows, item, row); }, rows, item, tile);
     kGeneral ? tile::hide_invisible(scores, rows, item, place(tile), shown) : tile::keep_elements(scores, shown);
   }
 

@@ -10,7 +10,11 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * arch::kWarpThreads;
+#if __CUDA_ARCH__ >= 1000
+constexpr int kCtasPerSm = 5;  // Blackwell's code would spill with fewer registers.
+#else
 constexpr int kCtasPerSm = 6;
+#endif
 // These stand in place of a pattern's index, or of a bias, whose bits they make a NaN.
 constexpr int32_t kHidden = -2;
 constexpr int32_t kVaried = -1;

@@ -163,15 +163,19 @@ class Consumer {
     tile_ = 0;
     softmax_scale_ = item().scale.softmax_scale;
     if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
-    if constexpr (kConfig.sparse && !kConfig.general) {
-      // Under a mask of documents a third of the tiles are edges, so their common part is worked out once.
-      if (!inner_.contains(0) || !inner_.contains(tiles_ - 1))
-        row_keys_ = gpu::VisitedTiles::of(parameters_, item()).template row_keys<true>(own_rows(), item().work);
-    }
+    if constexpr (kConfig.sparse && !kConfig.general) load_row_keys();
     softmax_.reset();
     is_optimistic_ = true;  // always, or the output's bits would depend on the previous item
     if (problem_.rotary) rotate_queries();
     return true;
+  }
+
+  // Under a mask of documents a third of the tiles are edges, so what they have in common is worked out once.
+  HEEDFUL_DEVICE void load_row_keys() {
+    if (inner_.contains(0) && inner_.contains(tiles_ - 1)) return;
+#pragma unroll
+    for (int row = 0; row < tile::kLaneRows; ++row)
+      row_keys_[row] = gpu::VisitedTiles::of(parameters_, item()).template row_keys<true>(own_rows(), item().work, row);
   }
 
   HEEDFUL_DEVICE void rotate_queries() {
@@ -280,7 +284,8 @@ class Consumer {
       const core::KeyTile keys = work.tiles.window.at(tile_, kConfig.tile_keys);
       if constexpr (kConfig.sparse) {
         const auto visited = gpu::VisitedTiles::of(parameters_, item());
-        visible = visited.template visible<kConfig.tile_keys>(row_keys_, own_rows(), work, keys);
+        const auto keys_of = [&](int row) { return row_keys_[row]; };
+        visible = visited.template visible<kConfig.tile_keys>(keys_of, own_rows(), work, keys);
         tile::keep_elements(scores_, visible);
       } else {
         tile::hide_outside_window(scores_, own_rows(), work.first_window, keys);
@@ -401,7 +406,7 @@ class Consumer {
   bool is_optimistic_;
   float softmax_scale_;
   tile::Alibi alibi_;
-  gpu::RowKeys row_keys_;
+  core::KeyRange row_keys_[tile::kLaneRows];
 
   tile::Fragment<kConfig.tile_keys> scores_;
   Probs probs_;
