@@ -50,7 +50,7 @@ constexpr size_t shared_bytes(const Config& config, int rows, int stages) {
 }
 
 static_assert(std::ranges::all_of(configs<75, core::DType::kFloat16>(), [](const Config& config) {
-  return shared_bytes(config, config.warp_rows(), 1) <= 64 * 1024;
+  return shared_bytes(config, config.warp_rows(), 1) <= size_t{64} * 1024;
 }));
 
 std::string name_of(const Config& config);
