@@ -41,4 +41,4 @@ def test_extra_memory_is_small_at_any_size(batch, len_q, len_k):
     assert run.returncode == 0, run.stderr
     peak, workspace_bytes, plan_bytes = map(int, run.stdout.split())
     assert peak < MAX_EXTRA_BYTES
-    assert (workspace_bytes, plan_bytes) == (0, 8 * batch)
+    assert (workspace_bytes, plan_bytes) == (0, 8 + 8 * batch)

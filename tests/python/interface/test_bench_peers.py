@@ -26,7 +26,7 @@ def page_table(offsets, pages):
     return torch.nn.utils.rnn.pad_sequence(lists, batch_first=True)
 
 
-def rules(sm_scale, window_left, q_data_type, kv_data_type, causal=True, head_dim_vo=None):
+def rules(sm_scale, q_data_type, kv_data_type, causal=True, head_dim_vo=None, window_left=-1):
     return {"scale": sm_scale, "causal": causal, "window": (None if window_left < 0 else window_left, None)}
 
 
@@ -78,7 +78,7 @@ class Mla(Ragged):
 
 
 def xqa(query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale, window_left):
-    step = {"page_table": block_tables, "seqlens_k": seq_lens, **rules(bmm1_scale, window_left, None, None)}
+    step = {"page_table": block_tables, "seqlens_k": seq_lens, **rules(bmm1_scale, None, None, window_left=window_left)}
     return heedful.attention(query[:, None], *kv_cache, **step)[:, 0]
 
 
