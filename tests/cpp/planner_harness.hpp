@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "plan/planner.hpp"
 
@@ -64,5 +66,20 @@ struct OneThread {
   static void raise(int32_t& maximum, int32_t value) { maximum = std::max(maximum, value); }
   static void lower(int32_t& minimum, int32_t value) { minimum = std::min(minimum, value); }
 };
+
+// Makes a plan in `bytes`, which start as garbage. With `shared_keys` it has room for prefixes.
+inline PlanMemory run_planner(const core::Problem& problem, const Machine& machine, const Route& route,
+                              std::vector<std::byte>& bytes, int64_t* shared_keys = nullptr) {
+  const bool shares = shared_keys != nullptr;
+  Allocator sizer(nullptr);
+  take_plan(sizer, problem, machine.sms, shares);
+  bytes.assign(sizer.bytes(), std::byte{0x7F});
+  Allocator allocator(bytes.data());
+  const PlanMemory memory = take_plan(allocator, problem, machine.sms, shares);
+  OneThread team;
+  const PlanRequest request = PlanRequest::of(problem, machine, route, memory, shared_keys);
+  Planner(team, problem, request, *std::make_unique<PlannerScratch>()).run(false);
+  return memory;
+}
 
 }  // namespace heedful::plan

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -43,15 +42,7 @@ class Step {
     problem_.rules.right = 0;
     problem_.scheduling = scheduling;
     route_ = choose_route(problem_, machine, kernels);
-
-    Allocator sizer(nullptr);
-    take_plan(sizer, problem_, machine.sms, false);
-    bytes_.assign(sizer.bytes(), std::byte{0x7F});
-    Allocator allocator(bytes_.data());
-    memory_ = take_plan(allocator, problem_, machine.sms, false);
-    OneThread team;
-    const PlanRequest request = PlanRequest::of(problem_, machine, route_, memory_);
-    Planner(team, problem_, request, *std::make_unique<PlannerScratch>()).run(false);
+    memory_ = run_planner(problem_, machine, route_, bytes_);
   }
 
   const Route& route() const { return route_; }

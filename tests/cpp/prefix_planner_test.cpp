@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <map>
-#include <memory>
 #include <numeric>
 #include <random>
 #include <set>
@@ -59,15 +58,7 @@ class SharedStep {
     problem_.rules.right = 0;
     problem_.scheduling.plan = this;
     route_ = choose_route(problem_, machine, kKernels);
-
-    Allocator sizer(nullptr);
-    take_plan(sizer, problem_, machine.sms, true);
-    bytes_.assign(sizer.bytes(), std::byte{0x7F});
-    Allocator allocator(bytes_.data());
-    memory_ = take_plan(allocator, problem_, machine.sms, true);
-    OneThread team;
-    const PlanRequest request = PlanRequest::of(problem_, machine, route_, memory_, &shared_keys_);
-    Planner(team, problem_, request, *std::make_unique<PlannerScratch>()).run(false);
+    memory_ = run_planner(problem_, machine, route_, bytes_, &shared_keys_);
   }
 
   int64_t shared_keys() const { return shared_keys_; }

@@ -42,7 +42,7 @@ constexpr auto configs() {
                                                {kType, false, 512, 4, 0, true, true}});
   constexpr auto is_wanted = [](const Config& config) {
     constexpr bool kIsBfloat16 = kType == core::DType::kBFloat16;
-    // A sample has lists in the type in which it has the sparse kernel, which is offered beside this one.
+    // A sample has lists in the type in which it has the sparse kernel.
     return HEEDFUL_KERNEL_SAMPLE ? config.listed == kIsBfloat16 : !(config.fp8_cache && kIsBfloat16);
   };
   std::array<Config, std::ranges::count_if(kAll, is_wanted)> built{};

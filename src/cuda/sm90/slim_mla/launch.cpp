@@ -10,9 +10,10 @@ namespace {
 // A tile's latents must be one TMA box. With latents half as wide, the softmax would not keep up with memory.
 bool suits_cache(const core::Problem& problem) {
   const int32_t latent = problem.shape.dim_v;
-  if (core::has_lists(problem)) return latent > kLatent / 2 && latent % kPanelChannels == 0;
-  return core::is_16_bit(problem.v.dtype) && latent > kLatent / 2 && latent % kPanelChannels == 0 &&
-         problem.batching.page_size % kTileKeys == 0 && loads_by_tma(problem, kTileKeys);
+  if (latent <= kLatent / 2 || latent % kPanelChannels != 0) return false;
+  if (core::has_lists(problem)) return true;
+  return core::is_16_bit(problem.v.dtype) && problem.batching.page_size % kTileKeys == 0 &&
+         loads_by_tma(problem, kTileKeys);
 }
 
 void launch(const gpu::Launch& launch) {
