@@ -64,8 +64,9 @@ HEEDFUL_RULE float work_of(const Costs& costs, const Load& load) {
 // are dealt beforehand, unless the longest would upset the balance.
 HEEDFUL_RULE bool pays_to_deal(const Costs& costs, const Load& load, float longest_tiles, int32_t clusters) {
   constexpr float kShortItems = 8;  // in units of an item's fixed cost
+  constexpr float kLongItem = 12;   // Beyond this the balance gains more than a draw costs.
   const float work = work_of(costs, load);
-  return work < kShortItems * costs.item * load.groups * load.tasks &&
+  return work < core::min(kShortItems * costs.item, kLongItem) * load.groups * load.tasks &&
          2 * longest_tiles * costs.busy_tile * static_cast<float>(clusters) < work;
 }
 

@@ -84,6 +84,10 @@ HEEDFUL_DEVICE void store_chunk(uint32_t address, uint4 chunk) {
                : "memory");
 }
 
+HEEDFUL_DEVICE void store_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 // Loads four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 HEEDFUL_DEVICE void ldmatrix(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -80,23 +80,29 @@ HEEDFUL_DEVICE void store_output(tile::Fragment<kColumns>& acc, const float (&fa
   }
 }
 
-// Does either. The LSE goes with channel 0.
+// Gives the factors that make this lane's rows of the accumulator the output.
+HEEDFUL_DEVICE void finish_rows(float (&factors)[tile::kLaneRows], const core::SoftmaxState (&states)[tile::kLaneRows],
+                                const core::Problem& problem, const core::WorkItem& item, const tile::WarpRows& rows,
+                                bool stores_lse) {
+#pragma unroll
+  for (int row = 0; row < tile::kLaneRows; ++row) {
+    const tile::Row at = rows.of_lane(item, row);
+    const core::RowResult result = tile::finish_row(states[row], problem, item, at);
+    if (problem.lse && stores_lse && tile::quad_lane() == 0) tile::store_lse(result.lse, problem, item, at);
+    factors[row] = result.factor * tile::output_scale(problem.scales, item);
+  }
+  __syncwarp();
+}
+
+// Stores a partial or the output. The LSE goes with channel 0.
 template <bool kAnyOutput, bool kStacks, int kColumns>
 HEEDFUL_DEVICE void store_rows(tile::Fragment<kColumns>& acc, const core::SoftmaxState (&states)[tile::kLaneRows],
                                const Call& call, const core::WorkItem& item, const tile::WarpRows& rows,
                                int first_channel) {
   if (item.is_split())
     return store_partial<kStacks>(acc, [&](int row) { return states[row]; }, call, item, rows, first_channel);
-  const core::Problem& problem = call.problem;
   float factors[tile::kLaneRows];
-#pragma unroll
-  for (int row = 0; row < tile::kLaneRows; ++row) {
-    const tile::Row at = rows.of_lane(item, row);
-    const core::RowResult result = tile::finish_row(states[row], problem, item, at);
-    if (problem.lse && first_channel == 0 && tile::quad_lane() == 0) tile::store_lse(result.lse, problem, item, at);
-    factors[row] = result.factor * tile::output_scale(problem.scales, item);
-  }
-  __syncwarp();
+  finish_rows(factors, states, call.problem, item, rows, first_channel == 0);
   store_output<kAnyOutput>(acc, factors, call, item, rows, first_channel);
 }
 

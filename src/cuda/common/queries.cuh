@@ -36,7 +36,7 @@ HEEDFUL_DEVICE void convert_queries(At at, core::DType stored, core::DType type,
 // Fills `rows` rows of kChannels, with zeros in those that have no query and past the dim. All of the CTA's kThreads
 // call this, and the rows are there after the next wait for cp.async and barrier. Unless kConverts, the queries must be
 // of `type` in whole chunks, with no RoPE.
-template <int kChannels, int kThreads, bool kLatent, bool kConverts, bool kStacks, int kUnroll = 1, class At>
+template <int kChannels, int kThreads, bool kLatent, bool kConverts, bool kStacks, class At>
 HEEDFUL_DEVICE void load_queries(At at, int rows, core::DType stored, core::DType type, const Call& call,
                                  const core::WorkItem& item) {
   constexpr int kRowThreads = arch::kChunksPerPanelRow;
@@ -45,7 +45,7 @@ HEEDFUL_DEVICE void load_queries(At at, int rows, core::DType stored, core::DTyp
   const int32_t dim = kLatent ? problem.shape.dim_v : problem.shape.dim;
   const bool converts = kConverts && (dim % kVecChannels != 0 || stored != type || (!kLatent && problem.rotary));
   const int chunks = converts ? 0 : dim / kVecChannels;
-#pragma unroll(kUnroll)
+#pragma unroll 1
   for (int index = threadIdx.x / kRowThreads; index < rows; index += kThreads / kRowThreads) {
     const tile::Row row = rows_from(call, 0).at(item, index);
     const core::CachePlace place = query_place<kStacks>(call, item, row);

@@ -13,8 +13,6 @@ namespace heedful::sm80 {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * 32;
 inline constexpr int kMTileRows = 16;  // mma's M
-// The most CTAs on an SM. More would leave a thread too few registers.
-inline constexpr int kMaxCtas = 2;
 
 enum class Generation : uint8_t { kTuring, kAmpere };
 
@@ -30,12 +28,14 @@ struct Config {
   int held = 0;  // channels of Q that stay in registers
   // A sparse kernel visits only the tiles that key ranges and a block mask show.
   bool sparse = false;
+  int ctas = 2;  // the most on an SM, which bounds a thread's registers
 
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // Turing has no cp.async, so its next tile waits in registers, and K and V alternate in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const { return generation == Generation::kTuring; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
   HEEDFUL_RULE constexpr int padded_dim() const { return core::round_up(dim, 64); }  // in shared memory
+  HEEDFUL_RULE constexpr int run_rows() const { return tile_keys / kWarps; }         // that a warp loads
   HEEDFUL_RULE constexpr int rows() const { return kWarps * m_tiles * kMTileRows; }
 };
 
@@ -44,18 +44,19 @@ template <Generation kGeneration>
 constexpr auto configs(core::DType type) {
   // clang-format off
   if constexpr (kGeneration == Generation::kAmpere) return std::to_array<Config>({
-      //                  fp8    dim  M  keys general held sparse (M: m_tiles)
+      //                  fp8    dim  M  keys general held sparse CTAs (M: m_tiles)
       {kGeneration, type, false,  48, 2,  96, false},
       {kGeneration, type, false,  64, 2,  96, false},
       {kGeneration, type, false,  64, 2,  64, false},
-      {kGeneration, type, false,  64, 1, 128, false,  64},
+      {kGeneration, type, false,  64, 1,  64, false,  64, false, 4},
       {kGeneration, type, false,  64, 2,  64, true},
       {kGeneration, type, false,  80, 2,  64, false},
       {kGeneration, type, false,  96, 2,  64, false},
       {kGeneration, type, false, 128, 2,  64, false},
-      {kGeneration, type, false, 128, 1,  64, false, 128},
+      {kGeneration, type, false, 128, 1,  64, false, 128, false, 3},
       {kGeneration, type, false, 128, 2,  32, true},
-      {kGeneration, type, false, 256, 1,  64, false, 192},
+      {kGeneration, type, false, 256, 1,  64, false, 128},
+      {kGeneration, type, false, 256, 1,  32, false, 192},
       {kGeneration, type, false, 256, 1,  32, true},
       {kGeneration, type, false,  64, 2,  64, false,   0, true},
       {kGeneration, type, false, 128, 2,  64, false,   0, true},
@@ -82,7 +83,7 @@ constexpr auto configs(core::DType type) {
 std::string name_of(const Config& config);
 
 struct Parameters {
-  bool rows_evenly_spaced;  // whether a full tile's K and V rows have one stride, and are whole chunks
+  bool rows_evenly_spaced;  // whether the K and V rows of a run have one stride, and are whole chunks
   gpu::Call call;
 };
 

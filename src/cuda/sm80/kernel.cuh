@@ -2,7 +2,6 @@
 // item together, and two persistent CTAs on an SM hide each other's waits.
 #pragma once
 
-#include "cuda/common/queries.cuh"
 #include "cuda/sm80/attention.cuh"
 #include "cuda/sm80/loads.cuh"
 
@@ -18,21 +17,18 @@ HEEDFUL_DEVICE bool make_item(core::WorkItem& work, const gpu::Call& call, const
   return true;
 }
 
-// One lane adds the rest. `existing` are the window's keys, counted as its tiles count them.
+// One lane adds the rest.
 template <Config kConfig>
-HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters, const core::KeyRange& existing) {
+HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters) {
   const core::Problem& problem = parameters.call.problem;
   const core::WorkItem& work = item.work;
   item.scale = tile::ScoreScale::of(problem, work);
   item.has_terms = kConfig.general || item.scale.factor != 1.0F;
-  const core::TiledRange& window = work.tiles.window;
-  item.strided_tiles = parameters.rows_evenly_spaced
-                           ? window.within(existing, work.tiles.sinks.tiles, kConfig.tile_keys)
-                           : core::TileRange{};
-  const int64_t first_slot =
-      int64_t{work.slots.start} + work.leftpad + window.origin - (work.tiles.sinks.tiles * kConfig.tile_keys);
-  item.first_keys = static_cast<const char*>(problem.k.row(work.slots.outer, first_slot, work.kv_head));
-  item.first_values = static_cast<const char*>(problem.v.row(work.slots.outer, first_slot, work.kv_head));
+  const auto suits_pages = [&](const core::TiledRange& range) {
+    return problem.batching.page_size == 0 || range.tiles == 0 ||
+           (work.leftpad + range.origin) % kConfig.run_rows() == 0;
+  };
+  item.has_runs = parameters.rows_evenly_spaced && suits_pages(work.tiles.window) && suits_pages(work.tiles.sinks);
 }
 
 // A whole warp reads the item's ranges and squares.
@@ -41,8 +37,7 @@ HEEDFUL_DEVICE void describe_visited(gpu::WithSquares<Item>& item, const Paramet
   __syncwarp();
   if (item.work.sequence == plan::kNone) return;
   gpu::VisitedTiles::narrow_item<kConfig.tile_keys>(parameters, item);
-  const core::KeyRange existing = gpu::VisitedTiles::of(parameters, item).listed(item.work.tiles.window.keys);
-  if (arch::lane() == 0) describe<kConfig>(item, parameters, existing);
+  if (arch::lane() == 0) describe<kConfig>(item, parameters);
 }
 
 // Makes the CTA's next item the current one. Returns false after the last.
@@ -58,7 +53,7 @@ HEEDFUL_DEVICE bool take_item(const Parameters& parameters, Shared<kConfig>& sha
                               : cursor.queue.dealt(static_cast<int32_t>(blockIdx.x), round + lane);
     Item& item = shared.next[(round + lane) % kItems];
     if (make_item<kConfig>(item.work, parameters.call, cursor, index) && !kConfig.sparse) {
-      describe<kConfig>(item, parameters, item.work.tiles.window.keys);
+      describe<kConfig>(item, parameters);
     }
   }
   if constexpr (kConfig.sparse) {
@@ -81,7 +76,7 @@ template <Config kConfig>
 HEEDFUL_DEVICE void prefetch_start(const gpu::Call& call, const core::WorkItem& item) {
   if (item.sequence == plan::kNone) return;
   const core::Problem& problem = call.problem;
-  const auto own = static_cast<int>(threadIdx.x);
+  const auto own = static_cast<int>(arch::per_lane(threadIdx.x));  // What derives from it stays out of the main loop.
   const auto prefetch = [&](const core::HeadTensor& tensor, core::CachePlace place, int32_t head, int32_t dim) {
     tile::prefetch_row(tensor, place, head, {0, dim * core::element_bytes(tensor.dtype)});
   };
@@ -97,23 +92,17 @@ HEEDFUL_DEVICE void prefetch_start(const gpu::Call& call, const core::WorkItem& 
 // The kernel is compute-bound, so one stage is enough: V loads during QK, and the next K during the softmax and PV.
 template <Config kConfig>
 HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared) {
-  const auto warp = static_cast<int>(threadIdx.x / arch::kWarpThreads);
   const gpu::Call& call = parameters.call;
   const core::WorkItem& work = shared.item.work;
   const int held_tiles = work.tiles.count();
-  // On Blackwell a sparse kernel has no register for the count, so it reads that anew at each use.
-  const int& tiles = kConfig.sparse && !kConfig.general ? work.tiles.window.tiles : held_tiles;
-  TileLoader<kConfig> loader(parameters, shared, warp);
-  gpu::load_queries<kConfig.padded_dim(), kThreads, false, true, false, 4>(
-      [&](int row, int byte) { return shared.queries().at(row, byte); }, kConfig.rows(),
-      kConfig.fp8_cache ? call.problem.q.dtype : kConfig.type, kConfig.type, call, work);
+  // A plain kernel has no register for the count, so it reads that anew at each use.
+  const int& tiles = kConfig.general ? held_tiles : work.tiles.window.tiles;
+  TileLoader<kConfig> loader(parameters, shared);
+  load_queries(call, shared, arch::warp());
   loader.template start<true>(0);
   if (shared.rounds == 1 && threadIdx.x == 0) shared.cursor.join(call);
-  if (shared.cursor.deals_ahead() && shared.rounds % Shared<kConfig>::kItems != 0) {
-    prefetch_start<kConfig>(call, shared.next[shared.rounds % Shared<kConfig>::kItems].work);
-  }
   __syncwarp();
-  Attention<kConfig> attention(parameters, shared, warp);
+  Attention<kConfig> attention(parameters, shared);
   if constexpr (kConfig.held > 0) {
     arch::cp_async_wait_all();
     __syncthreads();
@@ -128,6 +117,11 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
     if (index + 1 < tiles) loader.template start<true>(index + 1);
     attention.softmax_and_pv(scores, index);
   });
+  // A prefetch that came earlier might leave L2 again before its use.
+  if (shared.cursor.deals_ahead() && shared.rounds % Shared<kConfig>::kItems != 0) {
+    prefetch_start<kConfig>(call, shared.next[shared.rounds % Shared<kConfig>::kItems].work);
+  }
+  __syncwarp();
   attention.store();
 }
 
@@ -148,7 +142,7 @@ inline constexpr Config kConfigAt = configs<kGeneration>(kType)[kIndex];
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <Generation kGeneration, core::DType kType, size_t kIndex>
-__global__ void __launch_bounds__(kThreads, kMaxCtas) kernel(
+__global__ void __launch_bounds__(kThreads, kConfigAt<kGeneration, kType, kIndex>.ctas) kernel(
     const __grid_constant__ sparse::ParametersOf<Parameters, kConfigAt<kGeneration, kType, kIndex>.sparse> parameters) {
   run_cta<kConfigAt<kGeneration, kType, kIndex>>(parameters);
 }

@@ -7,19 +7,29 @@
 namespace heedful::sm80 {
 namespace {
 
-void launch(const gpu::Launch& launch) {
-  const core::Problem& problem = launch.call.problem;
+bool has_evenly_spaced_runs(const core::Problem& problem, const Config& config) {
   const int32_t row_bytes = (problem.shape.dim | problem.shape.dim_v) * core::element_bytes(problem.v.dtype);
-  const bool evenly_spaced =
-      problem.batching.page_size == 0 && !plan::reads_key_copy(problem) && row_bytes % gpu::kAlignment == 0;
-  sparse::launch_prefill(launch, launch.instance<Config>().kernel, Parameters{evenly_spaced, launch.call});
+  return problem.batching.page_size % config.run_rows() == 0 && !plan::reads_key_copy(problem) &&
+         row_bytes % gpu::kAlignment == 0;
+}
+
+void launch(const gpu::Launch& launch) {
+  const Instance& instance = launch.instance<Config>();
+  sparse::launch_prefill(launch, instance.kernel,
+                         Parameters{has_evenly_spaced_runs(launch.call.problem, instance.config), launch.call});
 }
 
 // The share of mma.sync's peak that an instance reaches on long sequences, as measured on an H100.
-float efficiency_of(const Config& config, int32_t ctas) {
+float efficiency_of(const core::Problem& problem, const Config& config, int32_t ctas) {
   constexpr float kIterationKeys = 12;  // an iteration's fixed cost, as so many keys of dim 128
   const auto tile_work = static_cast<float>(config.tile_keys * core::max(config.dim, 128)) / 128;
-  return (config.m_tiles > 1 ? 0.8F : 0.68F) * (ctas > 1 ? 1.0F : 0.75F) * tile_work / (tile_work + kIterationKeys);
+  float share = 0.8F * tile_work / (tile_work + kIterationKeys);
+  // One M tile reads twice as much of shared memory. Below dim 128 the softmax hides most of that.
+  if (config.m_tiles == 1) share *= config.dim < 128 ? 0.95F : 0.85F;
+  if (ctas == 1) share *= 0.75F;
+  // Under `batch_invariant` the choice must not depend on the pages.
+  if (!problem.scheduling.batch_invariant && !has_evenly_spaced_runs(problem, config)) share *= 0.85F;
+  return share;
 }
 
 }  // namespace
@@ -38,7 +48,7 @@ void offer_prefill(const core::Problem& problem, const gpu::Target& target, std:
     const Config& config = instance.config;
     const int32_t ctas =
         core::min(static_cast<int32_t>(shared_budget / (instance.kernel.shared_bytes + target.device.reserved_bytes())),
-                  kMaxCtas);
+                  config.ctas);
     const bool can_run = config.fp8_cache == core::is_fp8(problem.v.dtype) && (config.general || !general) &&
                          config.dim >= core::max(problem.shape.dim, problem.shape.dim_v) && ctas != 0;
     if (!can_run || config.sparse != (problem.sparsity != nullptr)) continue;
@@ -54,8 +64,8 @@ void offer_prefill(const core::Problem& problem, const gpu::Target& target, std:
                 // CTAs spread over all SMs, so only launching fewer of them leaves some SMs free.
                 .ctas_per_sm = problem.scheduling.sm_margin != 0 ? 1 : ctas,
                 .tiles_in_flight = 1,
-                .efficiency = target.machine.mma_sync_share * efficiency_of(config, ctas),
-                .item_time = 5,
+                .efficiency = target.machine.mma_sync_share * efficiency_of(problem, config, ctas),
+                .item_time = 1 + (1.5F * static_cast<float>(config.m_tiles)),
                 .start_time = 2},
                {.launch = launch, .instance = &instance, .name = instance.name});
   }

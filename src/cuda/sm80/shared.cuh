@@ -13,13 +13,18 @@ using core::DType;
 struct Item {
   core::WorkItem work;
   tile::ScoreScale scale;
-  // These tiles need no gather, since their rows all exist and are evenly spaced. The two pointers say where tile 0
-  // would start if it were one of them.
-  core::TileRange strided_tiles;
-  const char* first_keys;
-  const char* first_values;
+  bool has_runs;   // whether each run lies evenly spaced in memory, and so needs no gather
   bool has_terms;  // whether inner tiles' scores need work before the softmax
 };
+
+// The rows of a tile that one warp loads.
+struct Run {
+  const char* keys = nullptr;  // the first row, which need not exist
+  const char* values = nullptr;
+  uint32_t rows = 0;  // a bit for each that does
+};
+
+inline constexpr int kLocatedTiles = 8;
 
 template <Config kConfig>
 struct Shared {
@@ -35,7 +40,8 @@ struct Shared {
   static constexpr int kItems = kConfig.sparse ? 1 : 8;  // A sparse kernel's items are never dealt ahead.
 
   OwnItem item;
-  OwnItem next[kItems];  // item number n of this CTA is at n % kItems
+  OwnItem next[kItems];             // item number n of this CTA is at n % kItems
+  Run runs[kWarps][kLocatedTiles];  // tile n's is at n % kLocatedTiles
   gpu::QueueCursor cursor;
   int32_t rounds;  // the items taken so far
   alignas(Tile) uint8_t tiles[kKeysOffset + sizeof(Tile)];

@@ -61,23 +61,19 @@ HEEDFUL_DEVICE int sliding_column(int32_t key, const core::KeyTile& tile) {
   return min(max(key, tile.first_key - core::kMaxSlide) - tile.first_key, kColumns);
 }
 
-// `first_window` is the core::sliding_window of the item's first query.
-template <int kColumns>
-HEEDFUL_DEVICE uint32_t elements_in_window(const WarpRows& rows, int row, core::KeyRange first_window,
-                                           const core::KeyTile& tile) {
-  const auto column_of = [&](int32_t key) { return sliding_column<kColumns>(key, tile); };
-  const uint32_t loaded = elements_between(column_of(tile.keys.begin), column_of(tile.keys.end));
-  const int slide = rows.query_in_item(row_in_warp(row));
-  return loaded & elements_between(column_of(first_window.begin) + slide, column_of(first_window.end) + slide);
-}
-
 // Does what hide_invisible does in a fraction of the instructions, where there are no sink tokens or chunks.
+// `first_window` is the core::sliding_window of the item's first query.
 template <int kColumns>
 HEEDFUL_DEVICE void hide_outside_window(Fragment<kColumns>& scores, const WarpRows& rows, core::KeyRange first_window,
                                         const core::KeyTile& tile) {
+  const auto column_of = [&](int32_t key) { return sliding_column<kColumns>(key, tile); };
 #pragma unroll
-  for (int row = 0; row < kLaneRows; ++row)
-    keep_elements(scores, row, elements_in_window<kColumns>(rows, row, first_window, tile));
+  for (int row = 0; row < kLaneRows; ++row) {
+    const int slide = rows.query_in_item(row_in_warp(row));
+    keep_elements(scores, row,
+                  elements_between(max(column_of(first_window.begin) + slide, column_of(tile.keys.begin)),
+                                   min(column_of(first_window.end) + slide, column_of(tile.keys.end))));
+  }
 }
 
 }  // namespace heedful::tile

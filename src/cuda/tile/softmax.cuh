@@ -41,23 +41,36 @@ class SoftmaxOver {
   template <class Scores>
   HEEDFUL_DEVICE bool update(Scores& scores, float softmax_scale) {
     const float to_log2 = softmax_scale * core::kLog2E;
-    float largest[Rows::kRows];
-    float offset[Rows::kRows];
-    bool unusual = false;
-#pragma unroll
-    for (int row = 0; row < Rows::kRows; ++row) {
-      largest[row] = lane_max(scores, row);
-      offset[row] = row_max_[row] * to_log2;
-      unusual |= outgrows(largest[row], row, to_log2) | is_huge(offset[row]);
-    }
-    const bool corrected = Rows::any(unusual);
-    if (corrected) raise_row_max(scores, largest, offset, to_log2);
-
-    scores.each([&](float& score, int row) {
-      score = arch::exp2(fmaf(score, to_log2, -offset[row]));
-      row_sum_[row] += score;
-    });
+    Survey survey = survey_of(scores, to_log2);
+    const bool corrected = Rows::any(survey.is_unusual);
+    if (corrected) raise_row_max(scores, survey.largest, survey.offset, to_log2);
+    exponentiate(scores, survey.offset, to_log2);
     return corrected;
+  }
+
+  // Does the same for a warp's M tiles, and calls rescale(m_tile) where `correction` must be applied. No branch follows
+  // the exponentials, so ptxas can spread them among the instructions of an mma.sync PV.
+  template <int kMTiles, class Scores, class Rescale>
+  static HEEDFUL_DEVICE void update_all(SoftmaxOver (&softmaxes)[kMTiles], Scores (&scores)[kMTiles],
+                                        float softmax_scale, Rescale rescale) {
+    const float to_log2 = softmax_scale * core::kLog2E;
+    Survey surveys[kMTiles];
+    bool is_unusual = false;
+#pragma unroll
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      surveys[m_tile] = softmaxes[m_tile].survey_of(scores[m_tile], to_log2);
+      is_unusual |= surveys[m_tile].is_unusual;
+    }
+    if (Rows::any(is_unusual)) {
+#pragma unroll
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        softmaxes[m_tile].raise_row_max(scores[m_tile], surveys[m_tile].largest, surveys[m_tile].offset, to_log2);
+        rescale(m_tile);
+      }
+    }
+#pragma unroll
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+      softmaxes[m_tile].exponentiate(scores[m_tile], surveys[m_tile].offset, to_log2);
   }
 
   // Seeds `row_max` for try_optimistic_update, from a few scores at both ends of the first tile.
@@ -111,6 +124,33 @@ class SoftmaxOver {
  private:
   static constexpr float kMaxTileSum = 0x1p15F;  // so that each P fits FP16
   static constexpr float kHugeLog2 = 1024.0F;    // up to here, an offset's own rounding is under 2^-14
+
+  // What one lane sees of a tile before it takes the exponentials.
+  struct Survey {
+    float largest[Rows::kRows];
+    float offset[Rows::kRows];
+    bool is_unusual;  // It needs raise_row_max.
+  };
+
+  template <class Scores>
+  HEEDFUL_DEVICE Survey survey_of(Scores& scores, float to_log2) const {
+    Survey survey{};
+#pragma unroll
+    for (int row = 0; row < Rows::kRows; ++row) {
+      survey.largest[row] = lane_max(scores, row);
+      survey.offset[row] = row_max_[row] * to_log2;
+      survey.is_unusual |= outgrows(survey.largest[row], row, to_log2) | is_huge(survey.offset[row]);
+    }
+    return survey;
+  }
+
+  template <class Scores>
+  HEEDFUL_DEVICE void exponentiate(Scores& scores, const float (&offset)[Rows::kRows], float to_log2) {
+    scores.each([&](float& score, int row) {
+      score = arch::exp2(fmaf(score, to_log2, -offset[row]));
+      row_sum_[row] += score;
+    });
+  }
 
   template <class Scores>
   static HEEDFUL_DEVICE float lane_max(Scores& scores, int row) {

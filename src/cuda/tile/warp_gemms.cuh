@@ -17,6 +17,7 @@ struct WarpOrigin {
   int row;
   int key;
   int channel;
+  int lane = arch::lane();  // Where this has been through a shuffle, ptxas cannot hoist the addresses out of a loop.
 };
 
 // Loads one step of a warp's queries, with the channels in the order that gemm_qk needs for the cache.
@@ -43,7 +44,7 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
   constexpr bool kQueriesInRegisters = std::is_array_v<Queries>;
   constexpr int kSteps = kFp8 ? 2 : 1;  // MMA steps in two chunks of a key
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
-  const int lane = arch::lane();
+  const int lane = origin.lane;
   const int first_chunk = origin.channel / kChunkChannels;
   const uint32_t own_keys = keys.address(origin.key + (lane % 8) + (lane / 16 * 8), first_chunk + (lane / 8 % 2));
   uint32_t own_queries = 0;
@@ -95,7 +96,7 @@ HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<
   constexpr bool kFp8 = core::is_fp8(kCache);
   constexpr DType kType = kFp8 ? DType::kFloat16 : kCache;
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
-  const int lane = arch::lane();
+  const int lane = origin.lane;
   const uint32_t own = values.address(origin.key + (lane % 16), (origin.channel / kChunkChannels) + (lane / 16));
   OperandA<kKeys> probs[kMTiles];
 #pragma unroll
