@@ -18,9 +18,7 @@ constexpr int kThreads = kWarps * arch::kWarpThreads;
 constexpr int kMaxCtasPerSm = 4;
 // A lane has the loads of so many splits in flight, for 16 channels of one row. Here such a run of channels is a vec.
 constexpr int kLaneSplits = 4;
-constexpr int kLaneChunks = 2;
-constexpr int kLaneChannels = kLaneChunks * kVecChannels;
-static_assert(kLaneChannels == plan::Partials::kChannelMultiple);
+constexpr int kLaneChannels = plan::Partials::kChannelMultiple;
 
 using Vec = tile::MergedVec<kLaneChannels>;
 
@@ -29,6 +27,7 @@ struct Parameters {
   int32_t slices_at_once;     // the slices that the other CTAs take at a time
   plan::Divisor slice_ctas;   // the CTAs that share one slice
   bool wants_more_ctas;       // with fewer slices than expected, the spare CTAs then share them
+  bool may_reorder;           // The order of a sum may depend on the batch.
   int32_t one_block_queries;  // a sequence with no more is one block, whichever kernel has it
   const plan::PlannedSequence* sequences;
   const plan::PlanHeader* header;  // null where the slices follow from `tasks`
@@ -45,99 +44,103 @@ struct Parameters {
 // One warp's share of a block's vecs, which are numbered by query, head and channel.
 class SliceCombiner {
  public:
-  HEEDFUL_DEVICE SliceCombiner(const Parameters& parameters, const plan::CombineSlice& slice)
+  // `warps` divide the vecs.
+  HEEDFUL_DEVICE SliceCombiner(const Parameters& parameters, const plan::CombineSlice& slice, core::Slice warps)
       : parameters_(parameters),
         problem_(parameters.problem),
         slice_(slice),
-        log_vec_lanes_(log_vec_lanes_for(slice.splits)) {}
+        warps_(warps),
+        vecs_(slice.queries * parameters.heads.value() * parameters.row_vecs.value()),
+        log_vec_lanes_(choose_log_vec_lanes()) {}
 
-  // `warps` divide the vecs.
-  HEEDFUL_DEVICE void run(core::Slice warps, bool is_bad) const {
-    const int32_t vecs = slice_.queries * parameters_.heads.value() * parameters_.row_vecs.value();
+  HEEDFUL_DEVICE void run(bool is_bad) const {
+    const plan::Partials& partials = parameters_.partials;
     const int own_vec = arch::lane() & ((1 << log_vec_lanes_) - 1);
-    // The instruction cache is cold at launch, so a dry round with no loads or stores warms it before the PDL wait.
-    bool rehearses = arch::opaque_zero() == 0;
+    const int own_split = arch::lane() >> log_vec_lanes_;
+    const int64_t split_bytes = slice_.queries * partials.token_bytes();
+    const std::byte* const own_partial = partials.row(slice_.first_token, 0) + (own_split * split_bytes);
 #pragma unroll 1
-    for (int32_t first = warps.index << log_vec_lanes_; first < vecs; rehearses = false) {
-      const int32_t vec = min(first + own_vec, vecs - 1);
+    for (int32_t first = warps_.index << log_vec_lanes_; first < vecs_; first += warps_.count << log_vec_lanes_) {
+      const int32_t vec = min(first + own_vec, vecs_ - 1);
       const int32_t row = parameters_.row_vecs.quotient(vec);
-      const int32_t query = parameters_.heads.quotient(row);
-      const int32_t head = parameters_.heads.remainder(row);
       const int channel = parameters_.row_vecs.remainder(vec) * kLaneChannels;
-      const tile::OutputRow output = output_row(query, head);
-      if (!rehearses) arch::pdl_wait();
-      Vec merged = sum_splits(parameters_.partials.row(slice_.first_token + query, head), channel,
-                              rehearses ? 0 : slice_.splits);
-      if (is_bad) merged.state.row_sum = core::kNaN;
-      output.store(merged, channel, !rehearses && arch::lane() == own_vec && first + own_vec < vecs);
+      const tile::OutputRow output = output_row(parameters_.heads.quotient(row), parameters_.heads.remainder(row));
+      const std::byte* const own = own_partial + (int64_t{row} * partials.row_bytes);
+      Source source{own + partials.header_offset(channel), own + partials.channel_offset(channel),
+                    split_bytes * split_lanes()};
+      arch::pdl_wait();
+      Vec merged;
+#pragma unroll 1
+      for (int32_t left = slice_.splits; left > 0; left -= kLaneSplits * split_lanes())
+        add_splits(merged, source, left - own_split);
       __syncwarp();
-      if (!rehearses) first += warps.count << log_vec_lanes_;
+      if (split_lanes() > 1) add_across_lanes(merged);
+      if (is_bad) merged.state.row_sum = core::kNaN;
+      output.store(merged, channel, own_split == 0 && first + own_vec < vecs_);
+      __syncwarp();
     }
   }
 
  private:
-  // The order of the sum depends only on the number of splits, so the result is batch-invariant.
-  static HEEDFUL_DEVICE int log_vec_lanes_for(int32_t splits) {
+  // Where a lane's next split of a vec lies.
+  struct Source {
+    const std::byte* header;
+    const std::byte* channels;
+    int64_t step;
+  };
+
+  // Lanes that share a vec shorten the wait for its loads, but take twice the instructions. So they do that only where
+  // warps would be idle. Unless the planner chooses the splits, the order of the sum depends only on their number.
+  HEEDFUL_DEVICE int choose_log_vec_lanes() const {
     constexpr int kLogWarpThreads = 5;
-    const int log_split_lanes = 32 - __clz(max(splits - 1, 0) / kLaneSplits);
-    return max(kLogWarpThreads - log_split_lanes, 0);
+    const int log_split_lanes = 32 - __clz(max(slice_.splits - 1, 0) / kLaneSplits);
+    int log_lanes = max(kLogWarpThreads - log_split_lanes, 0);
+    if (!parameters_.may_reorder) return log_lanes;
+#pragma unroll 1
+    while (log_lanes < kLogWarpThreads && (warps_.count << log_lanes) < vecs_) ++log_lanes;
+    return log_lanes;
   }
 
+  HEEDFUL_DEVICE int split_lanes() const { return arch::kWarpThreads >> log_vec_lanes_; }
+
   HEEDFUL_DEVICE tile::OutputRow output_row(int32_t query, int32_t head) const {
+    const core::Scales& scales = problem_.scales;
+    float scale = scales.v.number * scales.out.number;
     // Empty rows may lie past the last sequence, and so have no scale.
-    const float scale = slice_.splits == 0
-                            ? 1.0F
-                            : problem_.scales.v.at(slice_.sequence, parameters_.gqa_ratio.quotient(head)) *
-                                  problem_.scales.out.at(0, 0);
+    if (__builtin_expect((scales.v.table || scales.out.table) && slice_.splits != 0, 0))
+      scale = scales.v.at(slice_.sequence, parameters_.gqa_ratio.quotient(head)) * scales.out.at(0, 0);
     return {problem_, {problem_.batching.cu_seqlens_q ? 0 : slice_.sequence, slice_.first_row + query}, head, scale};
   }
 
-  // `row` is in the first split's partial.
-  HEEDFUL_DEVICE Vec sum_splits(const std::byte* row, int channel, int32_t splits) const {
-    const plan::Partials& partials = parameters_.partials;
-    const int split_lanes = arch::kWarpThreads >> log_vec_lanes_;
-    const int64_t split_bytes = slice_.queries * partials.token_bytes();
-    Vec merged;
-#pragma unroll 1
-    for (int done = 0; done == 0 || done < splits; done += kLaneSplits * split_lanes) {
-      float4 headers[kLaneSplits];
-      float4 values[kLaneSplits][kLaneChunks];
+  // Adds this lane's next kLaneSplits. The slice has `left` splits from the first of those on.
+  HEEDFUL_DEVICE void add_splits(Vec& merged, Source& source, int32_t left) const {
+    using Stored = tile::StoredVec<core::DType::kFloat16, kLaneChannels>;
+    const auto exists = [&](int load) { return load * split_lanes() < left; };
+    float4 headers[kLaneSplits];
+    Stored values[kLaneSplits];
 #pragma unroll
-      for (int load = 0; load < kLaneSplits; ++load) {
-        headers[load] = {-core::kInfinity, 0.0F, 0.0F, 0.0F};
-        values[load][0] = values[load][1] = {};
-        const int split = done + (arch::lane() >> log_vec_lanes_) + (load * split_lanes);
-        if (split >= splits) continue;
-        const std::byte* const own = row + (split * split_bytes);
-        headers[load] = *reinterpret_cast<const float4*>(own + partials.header_offset(channel));
-#pragma unroll
-        for (int vec = 0; vec < kLaneChunks; ++vec) {
-          values[load][vec] = reinterpret_cast<const float4*>(own + partials.channel_offset(channel))[vec];
-        }
-      }
-      float row_max = merged.state.row_max;
-#pragma unroll
-      for (const float4 header : headers) row_max = fmaxf(row_max, header.x);
-      merged.raise_row_max(row_max);
-#pragma unroll
-      for (int load = 0; load < kLaneSplits; ++load) {
-        const auto header = __builtin_bit_cast(plan::PieceHeader, headers[load]);
-        float stored[kLaneChannels];
-#pragma unroll
-        for (int vec = 0; vec < kLaneChunks; ++vec) {
-          using Chunk = tile::StoredVec<core::DType::kFloat16, kVecChannels>;
-          static_assert(sizeof(Chunk) == sizeof(float4));  // nvcc 12 does not instantiate a type for the cast
-          __builtin_bit_cast(Chunk, values[load][vec]).read(stored + (vec * kVecChannels));
-        }
-        float acc[kLaneChannels];
-#pragma unroll
-        for (int index = 0; index < kLaneChannels; ++index) acc[index] = stored[plan::Partials::place_of(index)];
-        merged.add_below(header.state, acc, header.scale);
-      }
+    for (int load = 0; load < kLaneSplits; ++load, source.header += source.step, source.channels += source.step) {
+      headers[load] = {-core::kInfinity, 0.0F, 0.0F, 0.0F};
+      values[load] = {};
+      if (!exists(load)) continue;
+      headers[load] = *reinterpret_cast<const float4*>(source.header);
+      values[load] = *reinterpret_cast<const Stored*>(source.channels);
     }
-    __syncwarp();
-    if (split_lanes > 1) add_across_lanes(merged);
-    return merged;
+    float row_max = merged.state.row_max;
+#pragma unroll
+    for (const float4 header : headers) row_max = fmaxf(row_max, header.x);
+    merged.raise_row_max(row_max);
+#pragma unroll
+    for (int load = 0; load < kLaneSplits; ++load) {
+      if (load == kLaneSplits / 2 && !__any_sync(arch::kAllLanes, exists(load))) break;
+      const auto header = __builtin_bit_cast(plan::PieceHeader, headers[load]);
+      float stored[kLaneChannels];
+      values[load].read(stored);
+      float acc[kLaneChannels];
+#pragma unroll
+      for (int index = 0; index < kLaneChannels; ++index) acc[index] = stored[plan::Partials::place_of(index)];
+      merged.add_below(header.state, acc, header.scale);
+    }
   }
 
   HEEDFUL_DEVICE void add_across_lanes(Vec& vec) const {
@@ -158,13 +161,16 @@ class SliceCombiner {
   const Parameters& parameters_;
   const core::Problem& problem_;
   const plan::CombineSlice& slice_;
+  const core::Slice warps_;
+  const int32_t vecs_;
   const int log_vec_lanes_;
 };
 
 HEEDFUL_DEVICE plan::CombineSlice slice_at(const Parameters& parameters, int32_t index) {
-  if (parameters.header != nullptr) return parameters.slices[index];
+  if (__builtin_expect(parameters.header != nullptr, 1)) return parameters.slices[index];
   const plan::TaskList& tasks = parameters.tasks;
-  if (tasks.min_range != 0) return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
+  if (__builtin_expect(tasks.min_range != 0, 0))
+    return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
   const plan::UniformTasks& uniform = parameters.tasks.uniform;
   return uniform.slice(parameters.problem.batching, parameters.tasks.tiling, uniform.per_sequence.quotient(index),
                        uniform.per_sequence.remainder(index));
@@ -208,7 +214,7 @@ HEEDFUL_DEVICE void combine_slices(const Parameters& parameters, int32_t cta) {
     // The rows are written before the check has ended, and once more if it fails.
 #pragma unroll 1
     for (bool is_bad = false;; is_bad = true) {
-      if (warp < kCombiningWarps) SliceCombiner(parameters, slice).run(warps, is_bad);
+      if (warp < kCombiningWarps) SliceCombiner(parameters, slice, warps).run(is_bad);
       // This keeps the check's long code after the merge's, since code near a kernel's start is fetched sooner.
       const bool checks = arch::uniform(warp) == kCombiningWarps && !is_bad && slice.queries != 0;
       const bool finds_fault = checks && check(parameters, slice.sequence).is_bad;
@@ -311,6 +317,7 @@ void combine(const core::Problem& problem, const plan::Machine& machine, const p
                     .slices_at_once = slices_at_once,
                     .slice_ctas = plan::Divisor(slice_ctas),
                     .wants_more_ctas = wants_more_ctas,
+                    .may_reorder = problem.scheduling.planner_chooses_splits(),
                     .one_block_queries = one_block_queries,
                     .sequences = plan.sequences,
                     .header = plan.header,
