@@ -97,7 +97,7 @@ core::BlockMask read_block_mask(const CallMemory& memory, const heedful_block_ma
     core::fail(HEEDFUL_INVALID_ARGUMENT, "block_mask.block_size: got ", options->block_size, "; expected 64 or 128");
   }
   core::BlockMask mask;
-  mask.block_size = mask.pattern_rows = static_cast<int32_t>(options->block_size);
+  mask.block_size = mask.block_queries = mask.pattern_rows = static_cast<int32_t>(options->block_size);
   const int32_t len_q = read_mask_length("block_mask.len_q", options->len_q, batching.uniform_q(), batching.max_len_q);
   const int32_t len_k = read_mask_length("block_mask.len_k", options->len_k, batching.uniform_k(), batching.max_len_k);
   mask.key_blocks = core::ceil_div(len_k, mask.block_size);

@@ -65,7 +65,8 @@ struct BlockMask {
   IndexLists counts;
   const uint32_t* patterns = nullptr;  // contiguous
   int32_t block_size = 0;
-  int32_t pattern_rows = 0;  // a power of two; if it is under `block_size`, the queries take those rows in turn
+  int32_t block_queries = 0;  // Only the GPU's own squares can be taller than `block_size`.
+  int32_t pattern_rows = 0;   // a power of two; the queries take those rows in turn
   int32_t width = 0;
   int32_t key_blocks = 0;
   int32_t pattern_count = 0;
@@ -79,7 +80,7 @@ struct BlockMask {
 
   // The row must pass check_count, and then check_entry for each of its entries, before it is used.
   HEEDFUL_RULE BlockRow row(int32_t sequence, int32_t head, int32_t query) const {
-    const int32_t block = query / block_size;
+    const int32_t block = query / block_queries;
     return {indices.at(sequence, head, block),
             pattern_indices ? pattern_indices.at(sequence, head, block) : Vector<int32_t>{},
             counts.at(sequence, head, block)[0]};

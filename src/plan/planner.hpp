@@ -221,7 +221,9 @@ class Planner {
   // Steps are memory-bound and prompts compute-bound, so they finish sooner side by side. Returns the steps' SMs, or 0
   // if each kernel has the whole GPU.
   HEEDFUL_RULE int32_t sms_for_steps() const {
-    constexpr float kMargin = 1.2F;  // chains cannot pass work on, so they should end first
+    constexpr float kMargin = 1.1F;  // Chains cannot pass work on, so they should end first.
+    // Busy tensor cores lower every SM's clock, and with it the rate at which one can read.
+    constexpr float kSlowdown = 0.5F;
     if (!request_.overlaps || scratch_.blocks[kSteps].count == 0 || scratch_.blocks[kPrompts].count == 0) return 0;
     const auto sm_time = [&](int list) {
       const ListRoute& route = request_.lists[list];
@@ -230,8 +232,10 @@ class Planner {
       return work * static_cast<float>(route.cluster) / static_cast<float>(route.ctas_per_sm);
     };
     const ListRoute& steps = request_.lists[kSteps];
-    const float step_time = kMargin * sm_time(kSteps);
-    const float share = step_time / (step_time + sm_time(kPrompts));
+    const float prompt_time = sm_time(kPrompts);
+    const float alone = sm_time(kSteps);
+    const float step_time = alone * (kMargin + (kSlowdown * prompt_time / (prompt_time + alone)));
+    const float share = step_time / (step_time + prompt_time);
     const auto chains = static_cast<int32_t>(
         ceilf(share * static_cast<float>(request_.sms * steps.ctas_per_sm) / static_cast<float>(steps.group_clusters)));
     const int32_t sms = core::ceil_div(core::clamp(chains, 1, steps.chains) * steps.group_clusters, steps.ctas_per_sm);

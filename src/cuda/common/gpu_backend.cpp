@@ -142,7 +142,7 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
   const auto squares = sparse::DenseSquares::take(sizer, problem);
   if (!squares || sums_in_fp16(problem)) return routed;
   core::Sparsity sparsity;
-  Routed classified = route_as_given(squares.apply(problem, sparsity), device);
+  Routed classified = route_as_given(squares.apply_for_route(problem, sparsity), device);
   classified.classifies = true;
   const bool has_prompts = static_cast<bool>(routed.route[plan::kPrompts]);
   return squares.pays(routed.machine, classified.time(), routed.time(), has_prompts) ? classified : routed;
@@ -204,8 +204,9 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   const bool has_queries = problem.q.outers != 0 && problem.q.tokens != 0;
   core::Sparsity classified;
   if (routed.classifies) {
-    sparse::classify(workspace.squares, execution);
-    problem = workspace.squares.apply(problem, classified);
+    const sparse::DenseSquares squares = workspace.squares.fitted_to(routed.route);
+    sparse::classify(squares, execution);
+    problem = squares.apply(problem, classified);
   }
   if (const int32_t sharers = routed.item_queries(); routed.stand_in && has_queries && sharers > 1) {
     sparse::find_unions(problem, workspace.unions, sharers, execution);

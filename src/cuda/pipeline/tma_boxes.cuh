@@ -16,7 +16,10 @@ HEEDFUL_DEVICE arch::BoxCoordinates panel_coordinates(const RaggedCoordinates& c
 }
 
 // One warp uses this. Each lane locates a box of this tile or a later one, so that few tiles wait for the page table.
-template <int kTileKeys, arch::Reuse kReuse>
+//
+// TMA takes an instruction every 25 cycles, but a box's way from its lane to that instruction is several times longer.
+// So kAtOnce boxes that are not clipped go that way together.
+template <int kTileKeys, arch::Reuse kReuse, int kAtOnce = 1>
 class TileBoxes {
  public:
   HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
@@ -40,28 +43,33 @@ class TileBoxes {
     const core::KeyTile keys = keys_of(min(own_iteration, iterations - 1));
     const int32_t low = max(keys.keys.begin - keys.first_key - column, 0);
     const int32_t high = min(keys.keys.end - keys.first_key - column, map_.box_tokens);
-    if (low >= high) return {};
-    const core::CachePlace place = plan::locate_key(batching, item, keys.first_key + column, in_copy);
-    const core::Fault fault = in_copy ? core::Fault{} : core::check_page(batching, item.sequence, place.outer);
-    // The next look-up then finds its part of the page table in L1.
-    tile::prefetch_pages(batching, item, keys, column + (arch::kWarpThreads * map_.box_tokens));
-    if (!fault) own_ = map_.coordinates(place, 0, low, high);
+    core::Fault fault;
+    if (low < high) {
+      const core::CachePlace place = plan::locate_key(batching, item, keys.first_key + column, in_copy);
+      if (!in_copy) fault = core::check_page(batching, item.sequence, place.outer);
+      // The next look-up then finds its part of the page table in L1.
+      tile::prefetch_pages(batching, item, keys, column + (arch::kWarpThreads * map_.box_tokens));
+      if (!fault) own_ = map_.coordinates(place, 0, low, high);
+    }
+    __syncwarp();  // Without this, ptxas takes the caller's loop for divergent, and gives it no uniform registers.
+    if (kAtOnce > 1) unclipped_ = __ballot_sync(arch::kAllLanes, (own_.row | own_.wrap) == 0);
     return fault;
   }
 
-  // Arrives once on `full`, expecting the tile's bytes. With a `cluster` of 2, the CTAs take alternate boxes and
-  // multicast them.
+  // Arrives once on `full`, expecting the tile's bytes. With a `cluster` of 2, each CTA multicasts half of the boxes.
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& full, int32_t first_channel, int cluster) const {
     __syncwarp();
-    if (arch::elect_one()) full.arrive_expecting(sizeof(Tile));
-    each_box<kType, Tile>(first_channel, cluster, [&](arch::BoxCoordinates source, uint32_t offset) {
-      if (cluster > 1) {
+    if (cluster > 1) {
+      each_box<kType, Tile>(first_channel, 2, [&](arch::BoxCoordinates source, uint32_t offset) {
         arch::tma_load_multicast(tile.address() + offset, map_.map, source, full, kReuse);
-      } else {
+      });
+    } else {
+      each_box<kType, Tile>(first_channel, 1, [&](arch::BoxCoordinates source, uint32_t offset) {
         arch::tma_load(tile.address() + offset, map_.map, source, full, kReuse);
-      }
-    });
+      });
+    }
+    if (arch::elect_one()) full.arrive_expecting(sizeof(Tile));
   }
 
   template <core::DType kType, class Tile>
@@ -75,16 +83,34 @@ class TileBoxes {
   // One lane calls visit(coordinates, byte offset in the tile) for each of this CTA's boxes and each panel.
   template <core::DType kType, class Tile, class Visit>
   HEEDFUL_DEVICE void each_box(int32_t first_channel, int cluster, Visit visit) const {
-#pragma unroll 1
-    for (int box = arch::cluster_rank() & (cluster - 1); box < boxes_; box += cluster) {
-      const auto of_box = [&](int32_t value) { return arch::value_of_lane(value, first_lane_ + box); };
-      const RaggedCoordinates corner{head_, of_box(own_.row), of_box(own_.slide), of_box(own_.wrap)};
-      if (!arch::elect_one()) continue;
+    const auto visit_panels = [&](int box, const RaggedCoordinates& corner) {
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         visit(panel_coordinates<kType>(corner, panel, first_channel),
               (box * map_.box_tokens * arch::kPanelRowBytes) + (panel * Tile::kPanelBytes));
       }
+    };
+    const int middle = cluster > 1 ? boxes_ / 2 : 0;
+    const bool has_first_half = cluster > 1 && arch::cluster_rank() != 0;
+    const int end = has_first_half ? middle : boxes_;
+    int box = has_first_half ? 0 : middle;
+    if constexpr (kAtOnce > 1) {
+      constexpr uint32_t kAll = (1U << kAtOnce) - 1;
+#pragma unroll 1
+      for (; box + kAtOnce <= end && ((unclipped_ >> (first_lane_ + box)) & kAll) == kAll; box += kAtOnce) {
+        int32_t slides[kAtOnce];
+#pragma unroll
+        for (int own = 0; own < kAtOnce; ++own) slides[own] = arch::value_of_lane(own_.slide, first_lane_ + box + own);
+        if (!arch::elect_one()) continue;
+#pragma unroll
+        for (int own = 0; own < kAtOnce; ++own) visit_panels(box + own, {head_, 0, slides[own], 0});
+      }
+    }
+#pragma unroll 1
+    for (; box < end; ++box) {
+      const auto of_box = [&](int32_t value) { return arch::value_of_lane(value, first_lane_ + box); };
+      const RaggedCoordinates corner{head_, of_box(own_.row), of_box(own_.slide), of_box(own_.wrap)};
+      if (arch::elect_one()) visit_panels(box, corner);
     }
     __syncwarp();
   }
@@ -93,6 +119,7 @@ class TileBoxes {
   const int boxes_;  // boxes per tile and panel
   int first_lane_ = 0;
   int32_t head_ = 0;
+  uint32_t unclipped_ = 0;  // a bit for each lane
   RaggedCoordinates own_{};
 };
 

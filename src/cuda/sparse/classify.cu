@@ -25,7 +25,7 @@ constexpr int kRowsAtOnce = kThreads / kRowLanes;
 constexpr uint32_t kAllKeys = (1U << kLaneKeys) - 1;
 
 struct Shared {
-  alignas(16) uint16_t pattern[kSquare][kRowLanes];
+  alignas(16) uint16_t pattern[2 * kSquare][kRowLanes];
 };
 
 // A bit for each of a lane's keys.
@@ -69,8 +69,8 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
   const core::ScoreTensor& tensor = squares.tensor;
   const int32_t row = square / squares.key_blocks();
   const int32_t head = row / squares.query_blocks();
-  const int32_t first_query = row % squares.query_blocks() * kSquare;
-  const int32_t queries = min(squares.len_q - first_query, kSquare);
+  const int32_t first_query = row % squares.query_blocks() * squares.height;
+  const int32_t queries = min(squares.len_q - first_query, squares.height);
   const int32_t first_key = square % squares.key_blocks() * kSquare;
   const int own_key = arch::lane() % kRowLanes * kLaneKeys;
   const int keys = core::clamp(squares.len_k - first_key - own_key, 0, kLaneKeys);
@@ -120,9 +120,11 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
   if (is_uniform) return core::BlockRow::kFull;
   if (!squares.has_patterns) return square;
   static_assert(sizeof(pattern[0]) == sizeof(uint4));
-  auto* const target = reinterpret_cast<uint4*>(squares.patterns) + (int64_t{square} * squares.pattern_rows());
-  static_assert(kThreads == kSquare);
-  if (threadIdx.x < queries) target[threadIdx.x] = *reinterpret_cast<const uint4*>(pattern[threadIdx.x]);
+  const int32_t rows = squares.pattern_rows();
+  auto* const target = reinterpret_cast<uint4*>(squares.patterns) + (int64_t{square} * rows);
+#pragma unroll 1
+  for (auto query = static_cast<int32_t>(threadIdx.x); query < queries; query += kThreads)
+    target[(first_query + query) & (rows - 1)] = *reinterpret_cast<const uint4*>(pattern[query]);
   return square;
 }
 

@@ -1,5 +1,7 @@
 #include "cuda/sparse/dense_squares.hpp"
 
+#include <numeric>
+
 namespace heedful::sparse {
 
 DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem& problem) {
@@ -14,6 +16,7 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   squares.heads = extent(tensor.head_stride, problem.shape.heads);
   squares.len_q = extent(tensor.query_stride, batching.max_len_q);
   squares.len_k = batching.max_len_k;
+  squares.height = kSquare;
   // A workspace must not grow with len_q x len_k, so this takes no more than Q and the output do in 16 bits.
   constexpr int64_t kLeastBudget = int64_t{4} << 20U;
   const int64_t q_rows = int64_t{problem.q.outers} * problem.q.tokens * problem.shape.heads;
@@ -22,13 +25,20 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   const int64_t count = core::min(squares.count(), budget);
   const int64_t lists = squares.rows() + (2 * count);
   const bool is_mask = tensor.dtype == core::DType::kBool;
-  const int64_t patterns = is_mask ? count * squares.pattern_rows() * (kSquare / core::BlockMask::kWordKeys) : 0;
-  auto* const memory = allocator.take<int32_t>(core::min(lists + patterns, budget));
+  const auto pattern_words = [&](int32_t height) {
+    DenseSquares own = squares;
+    own.height = height;
+    return is_mask ? core::min(own.count(), budget) * own.pattern_rows() * (kSquare / core::BlockMask::kWordKeys) : 0;
+  };
+  const int64_t patterns = pattern_words(kSquare);
+  const int64_t most_words = lists + core::max(patterns, pattern_words(kTallSquare));
+  auto* const memory = allocator.take<int32_t>(core::min(most_words, budget));
   if (lists > budget) return {};
   squares.has_patterns = is_mask && lists + patterns <= budget;
+  squares.may_be_tall = most_words <= budget;
   if (memory == nullptr) return squares;
   squares.patterns = reinterpret_cast<uint32_t*>(memory);
-  squares.indices = memory + (squares.has_patterns ? patterns : 0);
+  squares.indices = memory + (core::min(most_words, budget) - lists);
   squares.pattern_indices = squares.indices + count;
   squares.counts = squares.pattern_indices + count;
   return squares;
@@ -50,6 +60,7 @@ core::Problem DenseSquares::apply(const core::Problem& problem, core::Sparsity& 
       .counts = lists_of(counts, 1),
       .patterns = patterns,
       .block_size = kSquare,
+      .block_queries = height,
       .pattern_rows = pattern_rows(),
       .width = key_blocks(),
       .key_blocks = key_blocks(),
@@ -59,6 +70,19 @@ core::Problem DenseSquares::apply(const core::Problem& problem, core::Sparsity& 
   classified.sparsity = &sparsity;
   if (has_patterns) classified.scoring.mask = {};
   return classified;
+}
+
+core::Problem DenseSquares::apply_for_route(const core::Problem& problem, core::Sparsity& sparsity) const {
+  const core::Problem classified = apply(problem, sparsity);
+  if (may_be_tall) sparsity.block_mask.block_queries = std::lcm(kSquare, kTallSquare);
+  return classified;
+}
+
+DenseSquares DenseSquares::fitted_to(const plan::Route& route) const {
+  const plan::ListRoute& prompts = route[plan::kPrompts];
+  DenseSquares fitted = *this;
+  if (prompts && len_q > kSquare && kSquare % prompts.tiling.item_queries() != 0) fitted.height = kTallSquare;
+  return fitted;
 }
 
 // The host cannot know what a tensor hides, so this asks that a call lose little if that is nothing.

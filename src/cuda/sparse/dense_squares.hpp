@@ -9,10 +9,13 @@
 #include "core/sparsity.hpp"
 #include "plan/cost_model.hpp"
 #include "plan/memory.hpp"
+#include "plan/route.hpp"
 
 namespace heedful::sparse {
 
 inline constexpr int32_t kSquare = 128;
+// An item must lie in one row of squares, so a kernel whose items have 192 rows gets squares that tall.
+inline constexpr int32_t kTallSquare = 192;
 
 // The squares of a dense tensor. An axis along which that is broadcast has only one.
 struct DenseSquares {
@@ -21,6 +24,8 @@ struct DenseSquares {
   int32_t heads;
   int32_t len_q;
   int32_t len_k;
+  int32_t height;
+  bool may_be_tall;
   bool has_patterns;
   int32_t* counts;
   int32_t* indices;
@@ -31,19 +36,25 @@ struct DenseSquares {
   static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem);
 
   HEEDFUL_RULE explicit operator bool() const { return static_cast<bool>(tensor); }
-  HEEDFUL_RULE int32_t query_blocks() const { return core::ceil_div(len_q, kSquare); }
+  HEEDFUL_RULE int32_t query_blocks() const { return core::ceil_div(len_q, height); }
   HEEDFUL_RULE int32_t key_blocks() const { return core::ceil_div(len_k, kSquare); }
   HEEDFUL_RULE int64_t rows() const { return int64_t{sequences} * heads * query_blocks(); }
   HEEDFUL_RULE int64_t count() const { return rows() * key_blocks(); }
   // A decode or a mask of keys alone needs only one of a pattern's rows.
   HEEDFUL_RULE int32_t pattern_rows() const {
     int32_t rows = 1;
-    while (rows < core::min(len_q, kSquare)) rows *= 2;
+    while (rows < core::min(len_q, height)) rows *= 2;
     return rows;
   }
 
   // Returns the call with the block mask, which is put in `sparsity`.
   core::Problem apply(const core::Problem& problem, core::Sparsity& sparsity) const;
+
+  // Does the same for the router, with squares that the items of either height fit.
+  core::Problem apply_for_route(const core::Problem& problem, core::Sparsity& sparsity) const;
+
+  // Returns the squares for the route that it has chosen.
+  DenseSquares fitted_to(const plan::Route& route) const;
 
   // The times are those of the call's routes with and without the block mask.
   bool pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts) const;

@@ -58,7 +58,7 @@ bool fits_squares(const core::Problem& problem, int32_t rows, int32_t m_tiles, i
   const core::BlockMask* const mask = core::block_mask_of(problem);
   if (mask == nullptr) return true;
   const int32_t queries = m_tiles * rows / heads_for_mask(problem, rows);
-  return core::max(queries, tile_keys) <= mask->block_size;
+  return mask->block_queries % queries == 0 && tile_keys <= mask->block_size;
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, std::span<const Instance> instances,

@@ -57,6 +57,23 @@ def test_one_score_that_differs_from_its_square(gpu_backend, len_k, place, is_se
     call.check()
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (4, 2), (8, 1)])
+@pytest.mark.parametrize("len_q", [190, 768])
+def test_squares_as_tall_as_items_of_192_rows(gpu_backend, len_q, heads, kv_heads):
+    if gpu_backend.name != "sm90":
+        pytest.skip("only Hopper has such items")
+    queries = torch.arange(len_q)[:, None]
+    keys = torch.arange(1152)
+    # Each query has keys of its own, so a pattern's row that reached another query would show.
+    visible = (keys < 128) | ((keys >= 640) & ((keys - queries) % 257 < 3))
+    visible[191:385, 384:512] = True
+    case = PROMPT.but(lengths=[(len_q, 1152)], heads=heads, kv_heads=kv_heads, mask="qk")
+    call = classified(gpu_backend, case, mask=visible)
+    assert "tile 192x128" in call.kernel
+    call.v[:, 128:384] = math.nan
+    call.check()
+
+
 MIXES = {
     "keys": {"mask": "bk", "lengths": [(300, 1100), (260, 700)]},
     "queries": {"mask": "bq", "lengths": [(400, 1100)] * 2},

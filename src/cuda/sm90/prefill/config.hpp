@@ -79,6 +79,7 @@ constexpr auto configs() {
       {kType, k16Bit,    256, 256, 2,      32,  3, 3, 2, false},
       {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
       {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
+      {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false, true},
       {kType, k16Bit,     64,  64, 2,     128,  4, 4, 3, false, true},
       {kType, k16Bit,     64,  64, 2,     128,  4, 4, 2, true,  true},
       {kType, k16Bit,    128, 128, 2,     128,  2, 3, 2, false, true},

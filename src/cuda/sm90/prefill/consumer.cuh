@@ -57,8 +57,10 @@ class Consumer {
   // PV takes P from registers, so issuing it holds the warp until QK has ended. A long QK leaves time to run
   // recycle_buffers first.
   static constexpr bool kDefersRecycling = kHasSpareProbs && kScoreSteps >= 8 && kConfig.value_stages > 2;
-  // Releasing K during the softmax lets its instructions fill the gaps between the exponentials.
-  static constexpr bool kReleasesUnderSoftmax = kHasSpareProbs && !kConfig.general;
+  // Releasing K during the softmax lets its instructions fill the gaps between the exponentials. With two stages the
+  // next load cannot wait that long, but under key lists there is no register for an earlier release.
+  static constexpr bool kReleasesUnderSoftmax =
+      kHasSpareProbs && !kConfig.general && (!kHasTwoKeyStages || kConfig.listed);
   // run_inner_tiles pays where the tensor cores wait for the softmax.
   static constexpr bool kHasInnerLoop = !kConfig.general && kConfig.dim < 128;
   // With FP8 queries the tensor cores wait for the softmax, and less accuracy is promised.
@@ -162,7 +164,8 @@ class Consumer {
     if (tiles_ == 0) return false;
     tile_ = 0;
     softmax_scale_ = item().scale.softmax_scale;
-    if constexpr (kConfig.general) alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
+    if constexpr (kConfig.general && !kConfig.sparse)
+      alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
     if constexpr (kConfig.sparse && !kConfig.general) load_row_keys();
     softmax_.reset();
     is_optimistic_ = true;  // always, or the output's bits would depend on the previous item
@@ -183,7 +186,7 @@ class Consumer {
     constexpr int kRowsAtOnce =
         kConfig.dim_v == 128 && !kConfig.converts_values() ? 4 : 1;  // what the free registers hold
     const core::WorkItem& work = item().work;
-    const tile::Row row = own_rows().at(work, arch::lane() % tile::kWarpRows);
+    const tile::Row row = own_rows().at(work, static_cast<int>(arch::per_lane(threadIdx.x) % tile::kWarpRows));
     const int32_t position = row.live ? tile::rotary_position(problem_.rotary, work, row) : -1;
     const auto channels_of = [&](int row_of_warp) {
       return [&, row_of_warp](int channel) {
@@ -271,7 +274,9 @@ class Consumer {
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
       const auto visited = gpu::VisitedTiles::of(parameters_, item());
       const gpu::Square square = visited.square_of(keys);
-      tile::apply_score_terms(scores_, item().scale, alibi_, problem_.scoring, own_rows(), work,
+      tile::Alibi alibi;  // There are no registers to keep it through the item.
+      alibi.load(problem_.scoring.alibi_slopes, work, own_rows());
+      tile::apply_score_terms(scores_, item().scale, alibi, problem_.scoring, own_rows(), work,
                               visited.place(keys, square), visited.uniform_bias(square));
       if (!inner_.contains(index)) visited.template hide<true>(scores_, own_rows(), work, keys);
     } else if constexpr (kConfig.general) {
@@ -345,7 +350,7 @@ class Consumer {
         __any_sync(arch::kAllLanes, has_queries<kConfig>(parameters_, item(1).work, consumer_))) {
       // Where registers are short, a shuffle stops ptxas from keeping all that derives from the rows in registers.
       tile::WarpRows rows = own_rows();
-      if (kRegisters < 232 || kConfig.dim > 128) rows.first_row = arch::uniform(rows.first_row);
+      if (kRegisters < 232 || kConfig.dim > 128 || kConfig.general) rows.first_row = arch::uniform(rows.first_row);
       const core::WorkItem& work = item(1).work;
       if (__any_sync(arch::kAllLanes, work.is_split())) {
         rows.first_row = arch::uniform(rows.first_row);

@@ -84,17 +84,15 @@ float efficiency_of(const Config& config, int32_t cluster) {
   return share;
 }
 
-// A gather takes about as long as TMA would in boxes of so many keys.
-constexpr int32_t kGatheredKeys = 8;
 constexpr float kListedTileTime = 1.5F;  // for the producer warps to gather a tile
 
-float issue_time(const core::Problem& problem, const Config& config, int32_t cluster, int32_t box_keys) {
-  constexpr float kInstructionTime = 0.07F;  // of TMA, which K and V share
-  constexpr float kBoxTime = 0.21F;          // of a producer warp
+// The time that one warp takes to gather a tile of K, beside another with V.
+float gather_time(const core::Problem& problem, const Config& config) {
+  constexpr float kPanelTime = 0.009F;  // for each key
+  constexpr int32_t kLeastPanels = 3;   // A key's look-up takes as long as so many.
   const int32_t panel_channels = 128 / core::element_bytes(problem.v.dtype);
   const int32_t panels = core::ceil_div(config.dim, panel_channels) + core::ceil_div(config.dim_v, panel_channels);
-  return core::max(kInstructionTime * static_cast<float>(panels), kBoxTime) *
-         static_cast<float>(core::ceil_div(config.tile_keys / box_keys, cluster));
+  return kPanelTime * static_cast<float>(config.tile_keys * core::max(panels, kLeastPanels));
 }
 
 // A block mask fixes where tiles start. TMA cannot follow it where a box would cross a page or be clipped at both ends.
@@ -115,22 +113,21 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
     const int32_t box = box_keys(problem.batching, config, cluster);
     const bool gathers = config.listed || !loads_by_tma(problem, box) || !squares_suit_tma(problem);
     if (gathers && cluster > 1) return;
-    plan::KernelShape shape{.dispatch = plan::Dispatch::kQueue,
-                            .rows = kMTileRows,
-                            .m_tiles = cluster * config.consumers,
-                            .heads = heads,
-                            .tile_keys = config.tile_keys,
-                            .dim = config.dim,
-                            .dim_v = config.dim_v,
-                            .cluster = cluster,
-                            // Under `batch_invariant` the choice must not depend on the pages.
-                            .issue_time = problem.scheduling.batch_invariant
-                                              ? 0
-                                              : issue_time(problem, config, cluster, gathers ? kGatheredKeys : box),
-                            .tiles_in_flight = static_cast<float>(config.key_stages),
-                            .efficiency = efficiency_of(config, cluster),
-                            .item_time = 1.8F / static_cast<float>(config.query_buffers),
-                            .start_time = 7};
+    plan::KernelShape shape{
+        .dispatch = plan::Dispatch::kQueue,
+        .rows = kMTileRows,
+        .m_tiles = cluster * config.consumers,
+        .heads = heads,
+        .tile_keys = config.tile_keys,
+        .dim = config.dim,
+        .dim_v = config.dim_v,
+        .cluster = cluster,
+        // Under `batch_invariant` the choice must not depend on the pages.
+        .issue_time = gathers && !problem.scheduling.batch_invariant ? gather_time(problem, config) : 0,
+        .tiles_in_flight = static_cast<float>(config.key_stages),
+        .efficiency = efficiency_of(config, cluster),
+        .item_time = 1.8F / static_cast<float>(config.query_buffers),
+        .start_time = 7};
     if (config.listed) {
       sparse::pack_for_lists(problem, shape);
       shape.issue_time = kListedTileTime;

@@ -51,7 +51,7 @@ class Producer {
                         keys_of(item, iteration, iterations));
           });
     }
-    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely> boxes(map());
+    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely, Tile::kPanels <= 2 ? 4 : 2> boxes(map());
     each_tile<kStages>([&](ItemOf<kConfig>& item, int iteration, int iterations, PipelineState<kStages> stage) {
       core::WorkItem& work = item.work;
       if (boxes.advance(iteration)) {
