@@ -54,7 +54,7 @@ HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
 HEEDFUL_DEVICE void cp_async(uint32_t destination, const void* source, bool exists, [[maybe_unused]] Reuse reuse = {}) {
 #if __CUDA_ARCH__ == 900
   asm volatile(
-      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
+      "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, "
       "%3;}" ::"r"(destination),
       "l"(source), "r"(uint32_t{exists}), "l"(cache_policy(reuse))
       : "memory");

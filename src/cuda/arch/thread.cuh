@@ -98,6 +98,16 @@ HEEDFUL_DEVICE void keep_order() {
       : "memory");
 }
 
+// Returns the condition, in a form that makes ptxas put the `if` branch before the `else`. It ignores __builtin_expect.
+//
+// A launch prefetches only a kernel's first 64 KB, or 4096 instructions. On an H100 these take 2.4 cycles each when
+// they first run, and later ones take 6 from L2, or 13 from DRAM.
+HEEDFUL_DEVICE bool comes_first(bool condition) {
+  uint32_t copy;
+  asm("mov.u32 %0, %1;" : "=r"(copy) : "r"(uint32_t{condition}));
+  return copy != 0;
+}
+
 // Returns true in one lane of a converged warp.
 HEEDFUL_DEVICE bool elect_one() {
   uint32_t elected;

@@ -107,7 +107,7 @@ class SliceCombiner {
     const core::Scales& scales = problem_.scales;
     float scale = scales.v.number * scales.out.number;
     // Empty rows may lie past the last sequence, and so have no scale.
-    if (__builtin_expect((scales.v.table || scales.out.table) && slice_.splits != 0, 0))
+    if ((scales.v.table || scales.out.table) && slice_.splits != 0)
       scale = scales.v.at(slice_.sequence, parameters_.gqa_ratio.quotient(head)) * scales.out.at(0, 0);
     return {problem_, {problem_.batching.cu_seqlens_q ? 0 : slice_.sequence, slice_.first_row + query}, head, scale};
   }
@@ -167,10 +167,9 @@ class SliceCombiner {
 };
 
 HEEDFUL_DEVICE plan::CombineSlice slice_at(const Parameters& parameters, int32_t index) {
-  if (__builtin_expect(parameters.header != nullptr, 1)) return parameters.slices[index];
+  if (parameters.header != nullptr) return parameters.slices[index];
   const plan::TaskList& tasks = parameters.tasks;
-  if (__builtin_expect(tasks.min_range != 0, 0))
-    return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
+  if (tasks.min_range != 0) return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
   const plan::UniformTasks& uniform = parameters.tasks.uniform;
   return uniform.slice(parameters.problem.batching, parameters.tasks.tiling, uniform.per_sequence.quotient(index),
                        uniform.per_sequence.remainder(index));

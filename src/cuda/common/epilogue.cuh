@@ -99,7 +99,7 @@ template <bool kAnyOutput, bool kStacks, int kColumns>
 HEEDFUL_DEVICE void store_rows(tile::Fragment<kColumns>& acc, const core::SoftmaxState (&states)[tile::kLaneRows],
                                const Call& call, const core::WorkItem& item, const tile::WarpRows& rows,
                                int first_channel) {
-  if (item.is_split())
+  if (arch::comes_first(item.is_split()))
     return store_partial<kStacks>(acc, [&](int row) { return states[row]; }, call, item, rows, first_channel);
   float factors[tile::kLaneRows];
   finish_rows(factors, states, call.problem, item, rows, first_channel == 0);

@@ -30,6 +30,9 @@ HEEDFUL_DEVICE void outlast_predecessor() {
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
 }
 
+// Where a kernel's tasks can come from. A call with key lists never has a WarpPlan.
+enum class Tasks : uint8_t { kAny, kPlanned, kListed };
+
 // A cluster's way along its chain, once for each of its groups. The grid has a row for each chain.
 template <int kCluster = 1>
 struct ChainCursor {
@@ -41,25 +44,26 @@ struct ChainCursor {
   }
 
   // A whole warp calls this, and the lanes with `writes` fill in the item. After the last, its sequence is plan::kNone.
-  // Key tiles start at multiples of `key_grid` slots.
-  template <int kTileKeys>
-  HEEDFUL_DEVICE void make_next(core::WorkItem& item, const Call& call, int32_t key_grid, bool writes) {
+  // Key tiles start at multiples of `key_grid` slots. Returns whether there is an item.
+  template <int kTileKeys, Tasks kTasks = Tasks::kAny>
+  HEEDFUL_DEVICE bool make_next(core::WorkItem& item, const Call& call, int32_t key_grid, bool writes) {
     const auto chain = static_cast<int32_t>(blockIdx.y);
     if (task == plan::kNone) *this = {chain, group + static_cast<int32_t>(gridDim.x / kCluster)};
     if (writes) item.sequence = plan::kNone;
-    if (group >= call.tasks.tiling.groups.value()) return;
+    if (group >= call.tasks.tiling.groups.value()) return false;
     plan::Task next;
-    if (__builtin_expect(call.tasks.table != nullptr, 1)) {
+    if (kTasks == Tasks::kPlanned || arch::comes_first(call.tasks.table != nullptr)) {
       next = call.tasks.table[task];
       if (next.sequence != plan::kNone && next.next != plan::kNone) arch::prefetch_line(call.tasks.table + next.next);
-    } else if (call.tasks.min_range == 0) {
+    } else if (kTasks == Tasks::kListed || call.tasks.min_range == 0) {
       next = call.tasks.chained(call.problem, task, kTileKeys);
     } else {
       next = WarpPlan(call.problem, call.tasks, kTileKeys).task(chain, task);
     }
-    if (next.sequence == plan::kNone) return;
+    if (next.sequence == plan::kNone) return false;
     task = next.next;
     if (writes) plan::make_item(item, call.problem, call.tasks.tiling, next, group, key_grid, kTileKeys);
+    return true;
   }
 
   // This is for after the last item. A chain with shared tasks looks empty here, and a SharedCursor follows it.

@@ -71,9 +71,11 @@ class Attention {
       const int32_t held = min(keys.keys.end - keys.first_key, kConfig.tile_keys());
 #pragma unroll 1
       for (int key = roles_.key_warp(warp_) * kKeys; key < held; key += roles_.key_warps() * kKeys) {
-        tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, [&]<DType kCache>() {
-          add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)}, finish);
-        });
+        tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(
+            kConfig.general() ? problem_.v.dtype : DType::kE4M3, [&]<DType kCache>() {
+              add_subtile<kCache>({keys.first_key + key, keys.keys}, stage, {0, key, roles_.first_channel(warp_)},
+                                  finish);
+            });
       }
     }
   }

@@ -18,7 +18,7 @@ class Epilogue {
 
   HEEDFUL_DEVICE void run(Attention<kConfig>& attention) const {
     if constexpr (kConfig.channel_warps() == 1 && !kConfig.uses_wgmma) {
-      if (roles_.key_warps() > 1) return merge_key_warps(attention);
+      if (arch::comes_first(roles_.key_warps() > 1)) return merge_key_warps(attention);
     }
     if (!attention.has_rows()) return;
 #pragma unroll
@@ -89,7 +89,7 @@ class Epilogue {
   HEEDFUL_DEVICE void store(Vec& vec, const tile::Row& row, int channel) const {
     const core::Problem& problem = call_.problem;
     if (item_.poisoned != 0) vec.state.row_sum = core::kNaN;
-    if (!item_.is_split()) {
+    if (!arch::comes_first(item_.is_split())) {
       if (!row.live) return;
       const float scale = tile::output_scale(problem.scales, item_);
       return tile::OutputRow(problem, {item_.rows.outer, row.out_token}, row.head, scale).store(vec, channel);

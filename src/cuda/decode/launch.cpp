@@ -8,7 +8,8 @@ namespace {
 Kind kind_for(const core::Problem& problem) {
   if (problem.q_latent) return Kind::kMla;
   const bool is_plain = !core::needs_general_kernel(problem) && !problem.rotary && core::is_16_bit(problem.q.dtype) &&
-                        problem.shape.dim % gpu::kVecChannels == 0 && gpu::has_16_bit_output_in_chunks(problem);
+                        problem.shape.dim % gpu::kVecChannels == 0 && gpu::has_16_bit_output_in_chunks(problem) &&
+                        problem.v.dtype != core::DType::kE5M2;
   return is_plain ? Kind::kPlain : Kind::kGeneral;
 }
 

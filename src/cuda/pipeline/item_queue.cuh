@@ -1,6 +1,8 @@
 // The queue in shared memory through which one warp of an MLA kernel hands items to the CTA's warps.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/common/items.cuh"
 #include "cuda/common/stacks.cuh"
 #include "cuda/pipeline/stages.cuh"
@@ -10,8 +12,8 @@ namespace heedful::inline pipeline {
 inline constexpr int kItemStages = 3;
 using ItemQueueState = PipelineState<kItemStages>;
 
-// A kernel may give the queue a function that the publishing warp calls on each item. If that returns false, the same
-// item comes once more. This is the default.
+// A kernel with key lists gives the queue a function that the publishing warp calls on each item. If that returns
+// false, the same item comes once more. This is the default.
 struct KeepItem {
   HEEDFUL_DEVICE bool operator()(core::WorkItem&) const { return true; }
 };
@@ -26,12 +28,19 @@ struct ItemQueue {
   core::WorkItem items[kItemStages];
   Cursor cursor;
   gpu::SharedCursor shared_cursor;
+  bool has_first;
+
+  // Whether publish_first has made the first item.
+  HEEDFUL_DEVICE bool starts_full() const { return !kShares || has_first; }
 
   HEEDFUL_DEVICE void init(int warps) {
     for (StageBarriers& stage : barriers) stage.init(1, warps * kArrivingLanes);
   }
 
   // All of the CTA's threads call this, after `init`. The barriers can then be used.
+  //
+  // With kShares it has code only for a plan's own tasks, which leaves room for the other warps' among the
+  // instructions that a launch prefetches. If that is not enough, `publish` must make the first item too.
   template <int kTileKeys, class Amend = KeepItem>
   HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     gpu::wait_for_inputs(call);
@@ -40,10 +49,20 @@ struct ItemQueue {
         cursor = Cursor::start();
         if (kShares) shared_cursor = gpu::SharedCursor::start();
       }
-      make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
+      if constexpr (kShares) {
+        Cursor from = Cursor::start();
+        const bool is_made = call.tasks.table != nullptr && from.template make_next<kTileKeys, gpu::Tasks::kPlanned>(
+                                                                items[0], call, key_grid, arch::lane() == 0);
+        if (arch::lane() == 0) {
+          cursor = from;
+          has_first = is_made;
+        }
+      } else {
+        make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
+      }
     }
     __syncthreads();
-    if (threadIdx.x == 0) barriers[0].full.arrive();
+    if (threadIdx.x == 0 && starts_full()) barriers[0].full.arrive();
     __syncwarp();
   }
 
@@ -74,7 +93,8 @@ struct ItemQueue {
   template <int kTileKeys, class Amend>
   HEEDFUL_DEVICE void make_item(Cursor from, core::WorkItem& item, const gpu::Call& call, int32_t key_grid,
                                 Amend amend) {
-    from.template make_next<kTileKeys>(item, call, key_grid, arch::lane() == 0);
+    constexpr gpu::Tasks kTasks = std::is_same_v<Amend, KeepItem> ? gpu::Tasks::kAny : gpu::Tasks::kListed;
+    from.template make_next<kTileKeys, kTasks>(item, call, key_grid, arch::lane() == 0);
     __syncwarp();
     if (kShares && arch::uniform(item.sequence) == plan::kNone && from.may_have_shared_tasks(call)) {
       gpu::SharedCursor stacks = shared_cursor;

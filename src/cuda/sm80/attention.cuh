@@ -100,7 +100,7 @@ class Attention {
 #pragma unroll
       for (auto& m_tile : acc_) tile::restore_channel_order(m_tile);
     }
-    if (!work.is_split() && (!kConfig.general || call_.output_in_chunks))
+    if (arch::comes_first(!work.is_split() && (!kConfig.general || call_.output_in_chunks)))
       return store_through(shared_.queries(), acc_, states_, call_, work, first_row);
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {

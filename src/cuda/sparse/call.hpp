@@ -15,7 +15,8 @@ inline constexpr int kScaleBytes = 16;  // in shared memory, for each record of 
 struct Call {
   plan::Divisor list_block;
   plan::Divisor
-      pages[2];  // NOLINT(modernize-avoid-c-arrays): the slots of a page, in the first cache and the extra one
+      pages[2];      // NOLINT(modernize-avoid-c-arrays): the slots of a page, in the first cache and the extra one
+  bool reuses_keys;  // A step's queries read a key at about the same time, but a prompt's come back to it.
   Unions unions;
   core::Sparsity sparsity;
   core::Problem given;  // With key lists, the gpu::Call has only the stand-in that was scheduled.
@@ -26,6 +27,7 @@ struct Call {
     const auto page_of = [](const core::HeadTensor& cache) { return plan::Divisor(core::max(cache.tokens, 1)); };
     return {plan::Divisor(sparsity.lists.block_size),
             {page_of(given.v), page_of(sparsity.extra.v)},
+            given.batching.max_len_q > kMaxSharers,
             launch.unions,
             sparsity,
             given};

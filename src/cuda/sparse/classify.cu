@@ -90,6 +90,11 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
     all &= bits.usual | (kAllKeys << keys);
     pattern[query][arch::lane() % kRowLanes] = static_cast<uint16_t>(bits.visible);
   };
+  // The other loops have few rows' loads in flight.
+#pragma unroll 1
+  for (int query = static_cast<int>(threadIdx.x / kRowLanes); !is_whole && keys != 0 && query < queries;
+       query += kRowsAtOnce)
+    arch::prefetch_line(row_at(query));
   if (is_whole) {
 #pragma unroll 1
     for (int first = static_cast<int>(threadIdx.x / kRowLanes); first < queries; first += kAtOnce * kRowsAtOnce) {
@@ -101,6 +106,16 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
 #pragma unroll
       for (int step = 0; step < kAtOnce; ++step)
         note(first + (step * kRowsAtOnce), loaded[step].bits(hidden, first_bias));
+    }
+  } else if (sizeof(Element) == 1 && tensor.key_stride == 1 && first_key != 0 &&
+             squares.len_k - first_key >= kSquare + kLaneKeys) {
+    // A lane's keys straddle two aligned chunks, and both lie inside the mask's row.
+#pragma unroll 4
+    for (int query = static_cast<int>(threadIdx.x / kRowLanes); query < queries; query += kRowsAtOnce) {
+      const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(row_at(query)) % sizeof(uint4));
+      const auto* const chunks = reinterpret_cast<const uint4*>(row_at(query) - lead);
+      const uint32_t both = tile::nonzero_bytes(chunks[0]) | (tile::nonzero_bytes(chunks[1]) << kLaneKeys);
+      note(query, {(both >> lead) & kAllKeys, (both >> lead) & kAllKeys});
     }
   } else {
 #pragma unroll 2

@@ -12,11 +12,11 @@ class alignas(16) LandedRecord {
   static constexpr int kRopePanel = core::kRecordLatent / kPanelChannels;
 
   template <core::DType kFormat>
-  HEEDFUL_DEVICE void start(const RecordSource& source) {
+  HEEDFUL_DEVICE void start(const RecordSource& source, arch::Reuse reuse) {
     const uint32_t fp8 = arch::per_lane(arch::shared_address(fp8_));  // see cp_async
     source.start(
         kFormat, [&](int chunk) { return fp8 + (chunk * arch::kChunkBytes); },
-        fp8 + sizeof(fp8_) + (record_lane() * arch::kChunkBytes), fp8 + sizeof(fp8_) + sizeof(bf16_));
+        fp8 + sizeof(fp8_) + (record_lane() * arch::kChunkBytes), fp8 + sizeof(fp8_) + sizeof(bf16_), reuse);
   }
 
   // The record's eight lanes fill a row of one panel at a time, by store(panel, chunk). The last has the ropes.

@@ -11,6 +11,10 @@
 
 namespace heedful::sparse {
 
+HEEDFUL_DEVICE arch::Reuse reuse_of(const Call& call) {
+  return call.reuses_keys ? arch::Reuse::kLikely : arch::Reuse::kNever;
+}
+
 struct ListedKey {
   core::CachePlace place;
   uint32_t members = 0;  // a bit for each query of the pass that sees it; with none, it must not be read

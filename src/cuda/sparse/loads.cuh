@@ -48,10 +48,11 @@ class Loader : public decode::Loader<kConfig> {
     __syncwarp();
     fetch_entry(index + 1);
     if constexpr (kTakesRecords) {
-      if (core::is_records(v.dtype)) return records(stage).start(rows, v);
+      if (core::is_records(v.dtype)) return records(stage).start(rows, v, reuse_of(parameters_));
     }
     const auto copy = [&]<class Tile>(const Rows& from, Tile& tile, const core::HeadTensor& cache, int32_t dim) {
-      from.template copy<Tile>(cache, item_.kv_head, {0, dim * kConfig.element_bytes()}, tile.address(first_row(), 0));
+      from.template copy<Tile>(cache, item_.kv_head, {0, dim * kConfig.element_bytes()}, tile.address(first_row(), 0),
+                               reuse_of(parameters_));
     };
     const bool reads_copy = plan::reads_key_copy(problem_);
     const Rows key_rows = reads_copy ? Rows([&](int row) { return visited_place(keys, row, true); }) : rows;

@@ -38,7 +38,8 @@ struct RecordSource {
   // Starts to copy the record into shared memory, or zeros. fp8_at(chunk) and `bf16_at` are where this lane's chunks
   // go.
   template <class Fp8At>
-  HEEDFUL_DEVICE void start(core::DType type, Fp8At fp8_at, uint32_t bf16_at, uint32_t scales_at) const {
+  HEEDFUL_DEVICE void start(core::DType type, Fp8At fp8_at, uint32_t bf16_at, uint32_t scales_at,
+                            arch::Reuse reuse) const {
     const auto format = core::RecordFormat::of(type);
     const bool exists = scales != kNowhere;
     const std::byte* const own = fp8 + (record_lane() * arch::kChunkBytes);
@@ -46,13 +47,13 @@ struct RecordSource {
     for (int line = 0; line < kRecordLines; ++line) {
       const int chunk = (line * kRecordLanes) + record_lane();
       if (chunk * arch::kChunkBytes < format.fp8_channels)
-        arch::cp_async(fp8_at(chunk), own + (line * arch::kLineBytes), exists);
+        arch::cp_async(fp8_at(chunk), own + (line * arch::kLineBytes), exists, reuse);
     }
-    arch::cp_async(bf16_at, own + format.bf16_offset(), exists);
+    arch::cp_async(bf16_at, own + format.bf16_offset(), exists, reuse);
     if (record_lane() != 0) return;
     const std::byte* const source = fp8 + (int64_t{max(scales, 0)} * kScaleUnit);
     format.has_scales_apart() ? arch::cp_async_half_chunk(scales_at, source, exists)
-                              : arch::cp_async(scales_at, source, exists);
+                              : arch::cp_async(scales_at, source, exists, reuse);
   }
 };
 

@@ -20,14 +20,15 @@ class RecordRows {
         scales_(scales),
         first_row_(first_row) {}
 
-  HEEDFUL_DEVICE void start(const tile::GatheredRows<kRows>& rows, const core::HeadTensor& cache) const {
+  HEEDFUL_DEVICE void start(const tile::GatheredRows<kRows>& rows, const core::HeadTensor& cache,
+                            arch::Reuse reuse) const {
     const auto own = RecordSource::at(cache, cache.dtype, rows.place_of(arch::lane()));
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       const int row = row_of(round);
       const uint32_t scales = arch::per_lane(arch::shared_address(scales_ + (row * kScaleBytes)));  // see cp_async
       own.of_lane(row - first_row_)
-          .start(cache.dtype, [&](int chunk) { return landing(row, chunk); }, bf16_chunk(row), scales);
+          .start(cache.dtype, [&](int chunk) { return landing(row, chunk); }, bf16_chunk(row), scales, reuse);
       if (format_.rope_channels() == 0) arch::store_chunk(keys_.address(row, record_lane()), {});
     }
   }

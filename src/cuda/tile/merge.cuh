@@ -42,14 +42,9 @@ struct MergedVec {
 template <int kChannels>
 HEEDFUL_DEVICE void store_channels(void* row, DType type, int32_t dim, float (&values)[kChannels], int first) {
   const int count = min(dim - first, kChannels);
-  const bool is_whole = count == kChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0;
-  // The usual types come first, since the instruction cache is cold and each jump waits for it.
-  if (__builtin_expect(is_whole && core::is_16_bit(type), 1)) {
-    const DType usual = type == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
-    return store_vec<kChannels>(static_cast<uint16_t*>(row) + first, usual, values);
-  }
-  if (is_whole)
+  if (count == kChannels && reinterpret_cast<uintptr_t>(row) % gpu::kAlignment == 0) {
     return store_vec<kChannels>(static_cast<char*>(row) + (first * core::element_bytes(type)), type, values);
+  }
 #pragma unroll 1
   for (int index = 0; index < count; ++index) {
     arch::store_float(row, type, first + index, values[0]);
@@ -62,12 +57,7 @@ HEEDFUL_DEVICE void store_channels(void* row, DType type, int32_t dim, float (&v
 class OutputRow {
  public:
   HEEDFUL_DEVICE OutputRow(const core::Problem& problem, core::CachePlace place, int32_t head, float scale)
-      : problem_(problem),
-        place_(place),
-        head_(head),
-        scale_(scale),
-        sink_logit_(sink_logit(problem, head)),
-        channels_(problem.out.row(place.outer, place.token, head)) {}
+      : problem_(problem), place_(place), head_(head), scale_(scale), sink_logit_(sink_logit(problem, head)) {}
 
   // Normalises a vec and stores it. The LSE goes with channel 0.
   template <int kChannels>
@@ -78,7 +68,8 @@ class OutputRow {
     }
     vec.scale(result.factor * scale_);
     if (!writes) return;
-    store_channels(channels_, problem_.out.dtype, problem_.shape.dim_v, vec.acc, channel);
+    store_channels(problem_.out.row(place_.outer, place_.token, head_), problem_.out.dtype, problem_.shape.dim_v,
+                   vec.acc, channel);
   }
 
  private:
@@ -87,7 +78,6 @@ class OutputRow {
   int32_t head_;
   float scale_;
   float sink_logit_;
-  void* channels_;
 };
 
 }  // namespace heedful::tile

@@ -9,9 +9,7 @@ namespace heedful::tile {
 
 HEEDFUL_DEVICE float sink_logit(const core::Problem& problem, int32_t head) {
   const core::FloatMatrix& sinks = problem.scoring.sink_logits;
-  return __builtin_expect(static_cast<bool>(sinks), 0)
-             ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, head))
-             : -core::kInfinity;
+  return sinks ? arch::load_float(sinks.data, sinks.dtype, sinks.offset(0, head)) : -core::kInfinity;
 }
 
 HEEDFUL_DEVICE core::RowResult finish_row(core::SoftmaxState state, const core::Problem& problem,

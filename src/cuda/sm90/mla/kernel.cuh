@@ -39,10 +39,10 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   const int warpgroup = arch::warp() / kWarpgroupWarps;
   // Each role computes the warp index itself, or the index would be spilled.
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
-  if (warpgroup == 0) {
+  if (arch::comes_first(warpgroup == 0)) {
     arch::release_registers_down_to<kProducerRegisters>();
     std::conditional_t<kConfig.listed, ListedProducer<kConfig>, Producer<kConfig>>(parameters, shared, warp()).run();
-  } else if (warpgroup == 1) {
+  } else if (arch::comes_first(warpgroup == 1)) {
     arch::claim_registers_up_to<kQkRegisters>();
     QkWarpgroup<kConfig>(parameters, shared, warp()).run();
   } else {

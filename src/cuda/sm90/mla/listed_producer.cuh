@@ -16,7 +16,7 @@ class ListedProducer : Producer<kConfig> {
   HEEDFUL_DEVICE void run() {
     if constexpr (!kConfig.records) {
       load_16_bit();
-    } else if (problem_.v.dtype == DType::kDeepSeekV32) {
+    } else if (arch::comes_first(problem_.v.dtype == DType::kDeepSeekV32)) {
       is_paired() ? load_records<DType::kDeepSeekV32, 2>() : load_records<DType::kDeepSeekV32, 1>();
     } else {
       is_paired() ? load_records<DType::kDeepSeekV4, 2>() : load_records<DType::kDeepSeekV4, 1>();
@@ -74,9 +74,10 @@ class ListedProducer : Producer<kConfig> {
       this->gather_16_bit(
           rows, latents_of(item, tile),
           [&] {
-            rows.template copy<Ropes>(ropes, 0, {0, 2 * problem_.shape.dim}, this->ropes().address(first_row(), 0));
+            rows.template copy<Ropes>(ropes, 0, {0, 2 * problem_.shape.dim}, this->ropes().address(first_row(), 0),
+                                      sparse::reuse_of(listed()));
           },
-          arch::Reuse::kLikely);
+          sparse::reuse_of(listed()));
     });
   }
 
@@ -138,7 +139,8 @@ class ListedProducer : Producer<kConfig> {
 
   template <DType kFormat>
   HEEDFUL_DEVICE void start_round(int round, const NextRecords& records) const {
-    shared_.records.at[row_of(round)].template start<kFormat>(records.of_lane(row_of(round) - first_row()));
+    shared_.records.at[row_of(round)].template start<kFormat>(records.of_lane(row_of(round) - first_row()),
+                                                              sparse::reuse_of(listed()));
   }
 
   template <DType kFormat, int kCluster>

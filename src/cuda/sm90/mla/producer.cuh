@@ -14,7 +14,7 @@ class Producer {
 
   // Gathering and TMA have separate loops, since each needs all of the producer's registers.
   HEEDFUL_DEVICE void run() {
-    if (kConfig.fp8_cache || parameters_.gathers) {
+    if (kConfig.fp8_cache || !arch::comes_first(!parameters_.gathers)) {
       each_tile([&](core::WorkItem& item, int iteration) { gather(item, keys_of(item, iteration)); });
       return arch::cp_async_wait_all();
     }

@@ -20,13 +20,15 @@ class PvWarpgroup {
         first_row_(warp * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      const core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
+    ItemQueueState item_state;
+    for (bool has_item = !schedules() || arch::uniform(shared_.items.starts_full()) != 0;; has_item = true) {
+      if (has_item && shared_.items.open(item_state) == nullptr) return;
       if (schedules())
-        shared_.items.template publish<kTileKeys>(item_state.advanced(1), call_, parameters_.key_grid,
+        shared_.items.template publish<kTileKeys>(item_state.advanced(has_item ? 1 : 0), call_, parameters_.key_grid,
                                                   shared_.item_amender(parameters_));
-      accumulate(*item, shared_.notes[item_state.index()]);
+      if (!has_item) continue;
+      accumulate(shared_.items.items[item_state.index()], shared_.notes[item_state.index()]);
+      shared_.items.close(item_state);
     }
   }
 

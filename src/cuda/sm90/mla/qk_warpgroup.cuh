@@ -19,13 +19,25 @@ class QkWarpgroup {
       : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
+    ItemQueueState item_state;
+    // The long code for unusual queries follows the main loop's, by a second round of this loop.
+    for (bool is_amended = false;;) {
       core::WorkItem* const item = shared_.items.open(item_state);
       if (item == nullptr) return;
       ItemNotes& notes = shared_.notes[item_state.index()];
-      if (takes_notes()) take_notes(*item, notes);
+      if (takes_notes() && !is_amended) take_notes(*item, notes);
       __syncwarp();
-      score(*item, notes, take_queries(*item, notes));
+      for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
+      const bool is_stack = !kConfig.listed && __any_sync(arch::kAllLanes, gpu::is_stack(*item));
+      if (arch::comes_first(is_amended || !(is_stack || problem_.rotary))) {
+        score(*item, notes, take_queries(*item, notes));
+        shared_.items.close(item_state);
+        is_amended = false;
+      } else {
+        if (is_stack) gather_queries(*item, stored_type());
+        if (problem_.rotary) rotate_queries(*item, stored_type());
+        is_amended = true;
+      }
     }
   }
 
@@ -44,6 +56,7 @@ class QkWarpgroup {
   HEEDFUL_DEVICE tile::WarpRows rows() const { return gpu::rows_from(call_, arch::uniform(warp_ * tile::kWarpRows)); }
   static HEEDFUL_DEVICE void sync() { arch::named_barrier_sync(1, kWarpgroupThreads); }
 
+  HEEDFUL_DEVICE DType stored_type() const { return kConfig.fp8_cache ? problem_.q.dtype : kConfig.type; }
   HEEDFUL_DEVICE bool converts_queries() const { return kConfig.fp8_cache && problem_.q.dtype == DType::kBFloat16; }
   HEEDFUL_DEVICE bool takes_notes() const { return warp_ == kWarpgroupWarps - 1 && arch::lane() == 0; }
 
@@ -120,10 +133,7 @@ class QkWarpgroup {
 
   // Moves Q from its pipeline stage into registers, and what does not fit there into `q_tail` and `q_rope`.
   HEEDFUL_DEVICE Queries take_queries(const core::WorkItem& item, ItemNotes& notes) {
-    const DType stored = kConfig.fp8_cache ? problem_.q.dtype : kConfig.type;
-    for (arch::Barrier& full : shared_.full[tile_.stage.index()]) full.wait(tile_.stage.phase());
-    if (!kConfig.listed && gpu::is_stack(item)) gather_queries(item, stored);
-    if (problem_.rotary) rotate_queries(item, stored);
+    const DType stored = stored_type();
     if (converts_queries()) convert_queries(item, notes);
     const int first_row = rows().first_row;
     Queries held;

@@ -48,8 +48,8 @@ class Consumer {
   // ptxas wants one instruction's operands to fit the 128 registers with which four warpgroups are launched.
   static constexpr int kPvParts = kConfig.producer_warpgroups() == 2 && kConfig.dim_v > 128 ? 2 : 1;
   static constexpr bool kHasTwoKeyStages = kConfig.key_stages == 2;
-  // Dim 512 has no register for the poll's result.
-  static constexpr bool kPollsKeys = kHasTwoKeyStages && kConfig.dim < 512;
+  // Dim 512 and general sparse kernels have no register for the poll's result.
+  static constexpr bool kPollsKeys = kHasTwoKeyStages && kConfig.dim < 512 && !(kConfig.general && kConfig.sparse);
   // The optimistic softmax keeps the scores, so it can overlap PV only if there are registers for a second P. Where
   // there are none, a general kernel fills that time with its score terms.
   static constexpr bool kHasSpareProbs =
@@ -71,11 +71,22 @@ class Consumer {
     has_output_ = has_used_values_ = output_continues_ = false;
     acc_.clear();
     probs_ = spare_probs_ = {};
-    wait_for_keys();
+    // RoPE's long code follows the main loop's, so that this lies among the instructions that a launch prefetches.
+    for (bool is_rotated = !problem_.rotary;; is_rotated = true) {
+      if (arch::comes_first(is_rotated) && !run_items(totals)) break;
+      rotate_queries();
+    }
+    recycle_buffers_if_deferred();
+    issue_pv();
+    arch::wgmma_wait<0>(acc_.values);
+  }
 
+  // Returns false after the last item, or true once it has opened one whose queries need RoPE.
+  HEEDFUL_DEVICE bool run_items(Totals& totals) {
+    wait_for_keys();
     // ptxas serialises a wgmma that is behind a branch, so the first iteration has a PV too, with a P of zeros. Its V
     // is the tile that comes next.
-    for (;; has_output_ = true) {
+    for (;;) {
       const bool item_ends = tile_ + 1 == tiles_;
       const bool keys_arrived = issue_gemms(item_ends);
       if (!kReleasesUnderSoftmax) release_keys(item_ends);
@@ -87,23 +98,21 @@ class Consumer {
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) acc_.scale_rows(softmax_.correction);
       if (!output_continues_ && has_output_) finish_closed_item(totals);
+      has_output_ = true;
       ++tile_;
       if (item_ends) {
         close_item();
-        if (!open_item()) break;
+        if (!open_item()) return false;
+        if (problem_.rotary && !kConfig.general) return true;
+        if (problem_.rotary) rotate_queries();  // A general kernel would spill on the way out and back.
       }
       if (kHasTwoKeyStages ? !keys_arrived : item_ends) wait_for_keys();
       if constexpr (kHasInnerLoop) run_inner_tiles();
     }
-
-    recycle_buffers_if_deferred();
-    issue_pv();
-    arch::wgmma_wait<0>(acc_.values);
   }
 
   // Runs the same iterations without their branches, while the tile is an inner one and not its item's first or last.
   HEEDFUL_DEVICE void run_inner_tiles() {
-    has_output_ = true;
     if (tile_ == 0 || !inner_.contains(tile_)) return;
     const int end = min(tiles_ - 1, inner_.first + inner_.count);
 #pragma unroll 1
@@ -169,7 +178,6 @@ class Consumer {
     if constexpr (kConfig.sparse && !kConfig.general) load_row_keys();
     softmax_.reset();
     is_optimistic_ = true;  // always, or the output's bits would depend on the previous item
-    if (problem_.rotary) rotate_queries();
     return true;
   }
 

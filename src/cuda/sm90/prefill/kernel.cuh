@@ -38,7 +38,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   }
 
   const int consumer = (warp / kWarpgroupWarps) - kConfig.producer_warpgroups();
-  if (consumer < 0) {
+  if (arch::comes_first(consumer < 0)) {
     arch::release_registers_down_to<kProducerRegisters>();
     if (warp == 0) {
       Scheduler<kConfig>(parameters, shared).run([&] {
@@ -55,16 +55,16 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
       } else {
         look_up_keys(parameters, shared);
       }
-    } else if (warp == 2) {
-      Producer<kConfig, true>(parameters, shared).run();
-    } else if (warp == 3) {
-      Producer<kConfig, false>(parameters, shared).run();
+    } else if (!kConfig.converts_values() || warp < kWarpgroupWarps) {
+      Producer<kConfig>(parameters, shared, warp == 2).run();
     } else if constexpr (kConfig.converts_values()) {
       Converter<kConfig>(parameters, shared).run();
     }
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();
-    Consumer<kConfig, kConsumerRegisters>(parameters, shared, consumer, warp % kWarpgroupWarps).run();
+    // A general kernel's producers spill the address, so its consumers get one that ptxas takes for another.
+    Shared<kConfig>& own = (&shared)[kConfig.general ? arch::opaque_zero() : 0];
+    Consumer<kConfig, kConsumerRegisters>(parameters, own, consumer, warp % kWarpgroupWarps).run();
   }
   // A CTA's barriers must outlive the last arrival from the other CTA of its cluster.
   if (parameters.cluster > 1) arch::cluster_sync();

@@ -28,11 +28,12 @@ HEEDFUL_DEVICE void look_up_keys(const Parameters& parameters, Shared<kConfig>& 
 }
 
 template <Config kConfig, bool kKeys>
-class ListedProducer : Producer<kConfig, kKeys> {
-  using Base = Producer<kConfig, kKeys>;
+class ListedProducer : Producer<kConfig> {
+  using Base = Producer<kConfig>;
 
  public:
-  using Base::Base;
+  HEEDFUL_DEVICE ListedProducer(const Parameters& parameters, Shared<kConfig>& shared)
+      : Base(parameters, shared, kKeys) {}
 
   HEEDFUL_DEVICE void run() {
     arch::pdl_wait();
@@ -55,27 +56,28 @@ class ListedProducer : Producer<kConfig, kKeys> {
     const int half = arch::warp() % kListingWarps;
     const int first_row = half * arch::kWarpThreads;
     PipelineState<kFoundStages> found_stage;
-    const auto load = [&](const ListedItem& item, int, int, PipelineState<kStages> stage) {
+    const auto load = [&](const ListedItem& item, int, int, uint32_t stage, uint32_t phase) {
       FoundKeys& found = shared_.found.at[found_stage.index()][half];
       found.barriers.full.wait(found_stage.phase());
       const sparse::GatheredKey key = found.keys[arch::lane()];
       found.barriers.empty.arrive();
       found_stage.advance();
-      StageBarriers& barriers = stage_barriers[stage.index()];
-      barriers.empty.wait(stage.phase() ^ 1U);
+      StageBarriers& barriers = stage_barriers[stage];
+      barriers.empty.wait(phase ^ 1U);
       Rows([&](int) { return key.place; })
           .template copy<Tile>(kKeys ? problem_.k : problem_.v, item.work.kv_head,
                                {0, 2 * (kKeys ? problem_.shape.dim : problem_.shape.dim_v)},
-                               tiles[stage.index()].address(first_row, 0));
+                               tiles[stage].address(first_row, 0));
       if constexpr (kKeys) {
-        shared_.seen.at[stage.steps].template write<uint32_t>(first_row, key.members, item.pass.queries());
+        shared_.seen.at[stage + (phase * kStages)].template write<uint32_t>(first_row, key.members,
+                                                                            item.pass.queries());
       }
       arch::cp_async_wait_all();
       arch::fence_async_proxy();
       __syncwarp();
       if (arch::lane() == 0) barriers.full.arrive();
     };
-    this->template each_tile<kStages>(load, half == 0);
+    this->each_tile(kStages, load, half == 0);
   }
 };
 

@@ -1,68 +1,96 @@
 // The prefill kernel's producer warps. K and V each have their own, so that neither waits for the other's stage.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/arch/tma.cuh"
 #include "cuda/sm90/prefill/shared.cuh"
 #include "cuda/tile/gather.cuh"
 
 namespace heedful::sm90::prefill {
 
-template <Config kConfig, bool kKeys>
+template <Config kConfig>
 class Producer {
  public:
-  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared)
-      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared) {}
+  HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared, bool has_keys)
+      : parameters_(parameters), problem_(parameters.call.problem), shared_(shared), has_keys_(has_keys) {}
 
+  // Where their tiles are alike, the two warps run the same code.
   HEEDFUL_DEVICE void run() {
-    if constexpr (kKeys && kConfig.converts_keys()) {
-      fill(shared_.fp8_k.at, shared_.fp8_k_barriers);
-    } else if constexpr (kKeys) {
-      fill(shared_.k, shared_.k_barriers);
-    } else if constexpr (kConfig.converts_values()) {
-      fill(shared_.fp8_v.at, shared_.fp8_v_barriers);
+    const auto keys = key_buffers();
+    const auto values = value_buffers();
+    if constexpr (std::is_same_v<decltype(keys), decltype(values)>) {
+      fill(has_keys_ ? keys : values);
     } else {
-      fill(shared_.v, shared_.v_barriers);
+      has_keys_ ? fill(keys) : fill(values);
     }
   }
 
  protected:
-  static constexpr bool kIs16Bit = kKeys ? kConfig.inputs == Inputs::k16Bit : !kConfig.converts_values();
-  static constexpr DType kStoredType = kIs16Bit ? kConfig.type : DType::kE4M3;  // only its size matters
+  // Only the size of kStored matters.
+  template <class Tile, DType kStored>
+  struct Buffers {
+    Tile* tiles;
+    StageBarriers* barriers;
+    uint32_t stages;
+  };
 
-  HEEDFUL_DEVICE const RaggedTensorMap& map() const { return kKeys ? parameters_.k_map : parameters_.v_map; }
-  HEEDFUL_DEVICE bool reads_copy() const { return kKeys && plan::reads_key_copy(problem_); }
+  template <DType kStored, class Tile, int kStages>
+  static HEEDFUL_DEVICE Buffers<Tile, kStored> buffers_of(Tile (&tiles)[kStages], StageBarriers (&barriers)[kStages]) {
+    return {tiles, barriers, kStages};
+  }
+
+  HEEDFUL_DEVICE auto key_buffers() const {
+    if constexpr (kConfig.converts_keys()) {
+      return buffers_of<DType::kE4M3>(shared_.fp8_k.at, shared_.fp8_k_barriers);
+    } else {
+      return buffers_of<kConfig.score_type()>(shared_.k, shared_.k_barriers);
+    }
+  }
+
+  HEEDFUL_DEVICE auto value_buffers() const {
+    if constexpr (kConfig.converts_values()) {
+      return buffers_of<DType::kE4M3>(shared_.fp8_v.at, shared_.fp8_v_barriers);
+    } else {
+      return buffers_of<kConfig.type>(shared_.v, shared_.v_barriers);
+    }
+  }
+
+  HEEDFUL_DEVICE const RaggedTensorMap& map() const { return has_keys_ ? parameters_.k_map : parameters_.v_map; }
+  HEEDFUL_DEVICE bool reads_copy() const { return has_keys_ && plan::reads_key_copy(problem_); }
 
   // K has the same pages as V.
   HEEDFUL_DEVICE void report(core::WorkItem& item, const core::Fault& fault) const {
-    if (!kKeys) gpu::poison(parameters_.call, item, fault);
+    if (!has_keys_) gpu::poison(parameters_.call, item, fault);
   }
 
-  template <class Tile, int kStages>
-  HEEDFUL_DEVICE void fill(Tile (&tiles)[kStages], StageBarriers (&stage_barriers)[kStages]) {
+  template <class Tile, DType kStored>
+  HEEDFUL_DEVICE void fill(Buffers<Tile, kStored> buffers) {
     if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
     arch::pdl_wait();
     // This follows the wait, so that the kernel of the steps need not wait at all.
-    if (!kKeys) arch::pdl_launch_dependents();
+    if (!has_keys_) arch::pdl_launch_dependents();
     // Gathering and TMA have separate loops, since each needs all of the producer's registers.
-    if (parameters_.gathers) {
-      return each_tile<kStages>(
-          [&](ItemOf<kConfig>& item, int iteration, int iterations, PipelineState<kStages> stage) {
-            gather_rows(tiles[stage.index()], stage_barriers[stage.index()], stage.phase(), item.work,
-                        keys_of(item, iteration, iterations));
-          });
+    if (!arch::comes_first(!parameters_.gathers)) {
+      return each_tile(buffers.stages,
+                       [&](ItemOf<kConfig>& item, int iteration, int iterations, uint32_t stage, uint32_t phase) {
+                         gather_rows<kStored>(buffers.tiles[stage], buffers.barriers[stage], phase, item.work,
+                                              keys_of(item, iteration, iterations));
+                       });
     }
     TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely, Tile::kPanels <= 2 ? 4 : 2> boxes(map());
-    each_tile<kStages>([&](ItemOf<kConfig>& item, int iteration, int iterations, PipelineState<kStages> stage) {
-      core::WorkItem& work = item.work;
-      if (boxes.advance(iteration)) {
-        report(work, boxes.look_up(problem_.batching, work, reads_copy(), iteration, iterations,
-                                   [&](int own) { return keys_of(item, own, iterations); }));
-      }
-      StageBarriers& barriers = stage_barriers[stage.index()];
-      const int32_t first_channel = kKeys || kConfig.dim < 256 ? 0 : arch::uniform(work.first_channel);
-      barriers.empty.wait(stage.phase() ^ 1U);
-      boxes.template load<kStoredType>(tiles[stage.index()], barriers.full, first_channel, parameters_.cluster);
-    });
+    each_tile(buffers.stages,
+              [&](ItemOf<kConfig>& item, int iteration, int iterations, uint32_t stage, uint32_t phase) {
+                core::WorkItem& work = item.work;
+                if (boxes.advance(iteration)) {
+                  report(work, boxes.look_up(problem_.batching, work, reads_copy(), iteration, iterations,
+                                             [&](int own) { return keys_of(item, own, iterations); }));
+                }
+                StageBarriers& barriers = buffers.barriers[stage];
+                const int32_t first_channel = has_keys_ || kConfig.dim < 256 ? 0 : arch::uniform(work.first_channel);
+                barriers.empty.wait(phase ^ 1U);
+                boxes.template load<kStored>(buffers.tiles[stage], barriers.full, first_channel, parameters_.cluster);
+              });
   }
 
   static HEEDFUL_DEVICE core::KeyTile tile_of(const Item& item, int iteration, int iterations) {
@@ -78,28 +106,33 @@ class Producer {
   }
 
   // Of several warps that load one tensor, only one `leads`: it asks for items or prefetches queries.
-  template <int kStages, class Load>
-  HEEDFUL_DEVICE void each_tile(Load load, bool leads = true) {
+  template <class Load>
+  HEEDFUL_DEVICE void each_tile(uint32_t stages, Load load, bool leads = true) {
     ItemReader<kConfig> reader;
-    PipelineState<kStages> stage;
+    uint32_t stage = 0;
+    uint32_t phase = 0;
     bool has_begun = false;
     for (ItemOf<kConfig>* item = reader.next(shared_); item != nullptr; item = reader.next(shared_)) {
       const int iterations = arch::uniform(item->tiles);
-      if (!kKeys && leads && has_begun) prefetch_queries(item->work);
+      if (!has_keys_ && leads && has_begun) prefetch_queries(item->work);
       has_begun = true;
 #pragma unroll 1
-      for (int iteration = 0; iteration < iterations; ++iteration, stage.advance()) {
-        if (kKeys && leads && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
+      for (int iteration = 0; iteration < iterations; ++iteration) {
+        if (has_keys_ && leads && iteration == max(iterations - kLookaheadTiles, 0) && arch::elect_one())
           shared_.item_wanted[item - shared_.items].arrive();
-        bool reads_tensors = kConfig.general && !kKeys;
-        if constexpr (kConfig.sparse && !kKeys) {
-          const auto visited = gpu::VisitedTiles::of(parameters_, *item);
-          const gpu::Square square = visited.square_of(tile_of(*item, iteration, iterations));
-          visited.prefetch_pattern(square);
-          reads_tensors = reads_tensors && isnan(visited.uniform_bias(square));
+        bool reads_tensors = kConfig.general && !has_keys_;
+        if constexpr (kConfig.sparse) {
+          if (!has_keys_) {
+            const auto visited = gpu::VisitedTiles::of(parameters_, *item);
+            const gpu::Square square = visited.square_of(tile_of(*item, iteration, iterations));
+            visited.prefetch_pattern(square);
+            reads_tensors = reads_tensors && isnan(visited.uniform_bias(square));
+          }
         }
         if (reads_tensors) prefetch_score_tensors(item->work, keys_of(*item, iteration, iterations));
-        load(*item, iteration, iterations, stage);
+        load(*item, iteration, iterations, stage, phase);
+        stage = stage + 1 == stages ? 0 : stage + 1;
+        if (stage == 0) phase ^= 1U;
       }
     }
   }
@@ -132,19 +165,19 @@ class Producer {
     }
   }
 
-  template <class Tile>
+  template <DType kStored, class Tile>
   HEEDFUL_DEVICE void gather_rows(Tile& tile, StageBarriers& barriers, uint32_t phase, core::WorkItem& item,
                                   const core::KeyTile& keys) const {
     constexpr int kRowsAtOnce = kConfig.tile_keys % arch::kWarpThreads == 0 ? arch::kWarpThreads : 16;
-    constexpr int kElementBytes = core::element_bytes(kStoredType);
-    const tile::ByteRange bytes{kKeys ? 0 : item.first_channel * kElementBytes,
-                                (kKeys ? problem_.shape.dim : problem_.shape.dim_v) * kElementBytes};
+    constexpr int kElementBytes = core::element_bytes(kStored);
+    const tile::ByteRange bytes{has_keys_ ? 0 : item.first_channel * kElementBytes,
+                                (has_keys_ ? problem_.shape.dim : problem_.shape.dim_v) * kElementBytes};
 #pragma unroll 1
     for (int first_row = 0; first_row < kConfig.tile_keys; first_row += kRowsAtOnce) {
       const tile::GatheredRows<kRowsAtOnce> rows(problem_.batching, item, keys, first_row, reads_copy());
       report(item, rows.fault);
       if (first_row == 0) barriers.empty.wait(phase ^ 1U);
-      rows.template copy<Tile>(kKeys ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
+      rows.template copy<Tile>(has_keys_ ? problem_.k : problem_.v, item.kv_head, bytes, tile.address(first_row, 0));
     }
     arch::cp_async_wait_all();
     arch::fence_async_proxy();
@@ -155,6 +188,7 @@ class Producer {
   const Parameters& parameters_;
   const core::Problem& problem_;
   Shared<kConfig>& shared_;
+  const bool has_keys_;  // or else values
 };
 
 }  // namespace heedful::sm90::prefill

@@ -22,7 +22,7 @@ class GatherWarp {
       const int rounds = (tiles + kTeams - 1 - first_tile_) / kTeams;
       if constexpr (!kConfig.records) {
         load_16_bit(*item, rounds);
-      } else if (problem().v.dtype == core::DType::kDeepSeekV32) {
+      } else if (arch::comes_first(problem().v.dtype == core::DType::kDeepSeekV32)) {
         load_records<core::DType::kDeepSeekV32>(*item, rounds);
       } else {
         load_records<core::DType::kDeepSeekV4>(*item, rounds);
@@ -81,8 +81,9 @@ class GatherWarp {
       const Rows rows([&](int) { return place; });
       const core::HeadTensor& ropes = is_extra(item, round) ? parameters_.sparsity.extra.k : problem().k;
       Tile& tile = take_stage();
-      rows.copy<Latents>(latents_of(item, round), 0, {0, 2 * problem().shape.dim_v}, tile.address());
-      rows.copy<Panel>(ropes, 0, {0, 2 * problem().shape.dim}, panel_of(tile, kLatentPanels).address());
+      const arch::Reuse reuse = sparse::reuse_of(parameters_);
+      rows.copy<Latents>(latents_of(item, round), 0, {0, 2 * problem().shape.dim_v}, tile.address(), reuse);
+      rows.copy<Panel>(ropes, 0, {0, 2 * problem().shape.dim}, panel_of(tile, kLatentPanels).address(), reuse);
       shared_.barriers[stage_.index()].full.arrive_after_cp_async();
       publish_stage(arch::lane(), place.outer != Rows::kNowhere, arch::lane() < kRoundKeys);
     }
@@ -112,7 +113,7 @@ class GatherWarp {
                                              look_up(item, next).place);
         }
         const sparse::RecordSource source = sources.of_lane(first_lane(next) + record);
-        landed.start<kFormat>(source);
+        landed.start<kFormat>(source, sparse::reuse_of(parameters_));
         seen |= source.scales != sparse::RecordSource::kNowhere ? 1U : 0U;
       }
       arch::cp_async_commit();

@@ -13,14 +13,16 @@
 
 namespace heedful::sm90::slim_mla {
 
-// Under key lists the producer warp only makes the items.
+// A warp makes each item as soon as the one before is there.
 template <Config kConfig>
-HEEDFUL_DEVICE void run_producer(const ParametersOf<kConfig.listed>& parameters, Shared<kConfig>& shared) {
-  if constexpr (kConfig.listed) {
-    for (ItemQueueState state; shared.items.open(state) != nullptr; shared.items.close(state))
-      shared.publish(state.advanced(1), parameters);
-  } else {
-    Producer<kConfig>(parameters, shared).run();
+HEEDFUL_DEVICE void schedule(const ParametersOf<kConfig.listed>& parameters, Shared<kConfig>& shared) {
+  ItemQueueState state;
+  for (bool has_item = arch::uniform(shared.items.starts_full()) != 0;; has_item = true) {
+    if (has_item) {
+      if (shared.items.open(state) == nullptr) return;
+      shared.items.close(state);
+    }
+    shared.publish(state, parameters);
   }
 }
 
@@ -46,18 +48,22 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   }
   shared.publish_first(parameters);
   const int warp = arch::warp();
-  if (!kConfig.listed || warp < kFirstGatherWarp) {
+  if (arch::comes_first(warp >= kFirstProducerWarp)) {
+    if constexpr (kConfig.listed) {
+      arch::release_registers_down_to<kGatherRegisters>();
+      GatherWarp<kConfig>(parameters, shared, warp - kFirstProducerWarp).run();
+    } else {
+      Producer<kConfig>(parameters, shared).run();
+    }
+  } else {
     if constexpr (kConfig.listed) arch::claim_registers_up_to<kOtherRegisters>();
-    if (warp == kProducerWarp) {
-      run_producer(parameters, shared);
-    } else if (warp < kPvWarps) {
+    if (arch::comes_first(warp >= kPvWarps && warp != kSchedulerWarp)) {
+      QkWarp<kConfig>(parameters.call, shared, warp - kPvWarps).run();
+    } else if (arch::comes_first(warp < kPvWarps)) {
       PvWarp<kConfig>(parameters.call, shared, warp).run();
     } else {
-      QkWarp<kConfig>(parameters.call, shared, warp - kPvWarps).run();
+      schedule(parameters, shared);
     }
-  } else if constexpr (kConfig.listed) {
-    arch::release_registers_down_to<kGatherRegisters>();
-    GatherWarp<kConfig>(parameters, shared, warp - kFirstGatherWarp).run();
   }
   gpu::outlast_predecessor();
 }

@@ -1,4 +1,4 @@
-// The slim MLA kernel's producer warp. It loads the cache by TMA, and makes each item after the first.
+// The slim MLA kernel's producer warp. It loads the cache by TMA.
 #pragma once
 
 #include "cuda/sm90/slim_mla/cache_boxes.cuh"
@@ -9,7 +9,7 @@ template <Config kConfig>
 class Producer {
  public:
   HEEDFUL_DEVICE Producer(const Parameters& parameters, Shared<kConfig>& shared)
-      : parameters_(parameters), call_(parameters.call), shared_(shared), boxes_(parameters, call_.problem) {}
+      : call_(parameters.call), shared_(shared), boxes_(parameters, call_.problem) {}
 
   HEEDFUL_DEVICE void run() {
     for (ItemQueueState item_state;; shared_.items.close(item_state)) {
@@ -17,12 +17,8 @@ class Producer {
       if (item == nullptr) return;
       gpu::wait_for_cache(call_);
       const int tiles = arch::uniform(item->tiles.count());
-      for (int iteration = 0;; ++iteration) {
-        // The next item is made at a time when this warp could only wait for its loads.
-        if (iteration == min(kTilesInFlight, tiles)) shared_.publish(item_state.advanced(1), parameters_);
-        if (iteration == tiles) break;
-        load(*item, iteration);
-      }
+#pragma unroll 1
+      for (int iteration = 0; iteration < tiles; ++iteration) load(*item, iteration);
     }
   }
 
@@ -47,7 +43,6 @@ class Producer {
     stage_.advance();
   }
 
-  const Parameters& parameters_;
   const gpu::Call& call_;
   Shared<kConfig>& shared_;
   CacheBoxes<kConfig.type> boxes_;

@@ -11,13 +11,13 @@ namespace heedful::sm90::slim_mla {
 
 inline constexpr int kPvWarps = 4;
 inline constexpr int kQkWarps = 3;
-inline constexpr int kProducerWarp = kPvWarps + kQkWarps;
-inline constexpr int kFirstGatherWarp = kProducerWarp + 1;
+inline constexpr int kSchedulerWarp = kPvWarps + kQkWarps;
+inline constexpr int kFirstProducerWarp = kSchedulerWarp + 1;
 inline constexpr int kGatherWarps = 8;     // only under key lists
 inline constexpr int kRoundsInFlight = 4;  // of a gather warp's records
 
 template <Config kConfig>
-inline constexpr int kWarps = kFirstGatherWarp + (kConfig.listed ? kGatherWarps : 0);
+inline constexpr int kWarps = kFirstProducerWarp + (kConfig.listed ? kGatherWarps : 1);
 template <Config kConfig>
 inline constexpr int kThreads = kWarps<kConfig> * arch::kWarpThreads;
 // A stage is held while its records are converted, so several warps share that work.
@@ -67,7 +67,7 @@ struct Shared {
     arch::publish_barriers();
   }
 
-  // A whole warp calls this to make each item after the first. While memory is saturated, each dependent read takes
+  // A whole warp calls this to make an item. While memory is saturated, each dependent read takes
   // microseconds, so it also asks for what the item needs first.
   HEEDFUL_DEVICE void publish(ItemQueueState state, const ParametersOf<kConfig.listed>& parameters) {
     const gpu::Call& call = parameters.call;
