@@ -1,5 +1,5 @@
 // The prefill kernel of GPUs without wgmma. There is no warp specialisation: a CTA's four warps load and compute one
-// item together, and two persistent CTAs on an SM hide each other's waits.
+// item together, and the persistent CTAs of an SM hide each other's waits.
 #pragma once
 
 #include "cuda/sm80/attention.cuh"

@@ -67,8 +67,8 @@ struct Shared {
     arch::publish_barriers();
   }
 
-  // A whole warp calls this to make an item. While memory is saturated, each dependent read takes
-  // microseconds, so it also asks for what the item needs first.
+  // A whole warp calls this to make an item. While memory is saturated, each dependent read takes microseconds, so it
+  // also asks for what the item needs first.
   HEEDFUL_DEVICE void publish(ItemQueueState state, const ParametersOf<kConfig.listed>& parameters) {
     const gpu::Call& call = parameters.call;
     items.template publish<kTileKeys>(state, call, key_grid(parameters), item_amender(parameters));
