@@ -93,10 +93,7 @@ class Router {
       if (invariant) return only(steps);
     }
     const Candidate steps = is_short() ? cheapest(Dispatch::kChains, typical) : Candidate{};
-    // Only steps can read a shared prefix once, and the host cannot see one. So they win a close race.
-    constexpr float kSharingWorth = 1.25F;
-    const bool stacks = steps.kernel != nullptr && stack_queries_of(steps) != 0;
-    return only(steps.time < (stacks ? kSharingWorth : 1.0F) * prompts.time ? steps : prompts);
+    return only((is_step() && steps.kernel != nullptr) || steps.time < prompts.time ? steps : prompts);
   }
 
  private:
@@ -104,6 +101,13 @@ class Router {
   bool is_short() const {
     constexpr int64_t kMaxBlockRows = 1024;
     return int64_t{gqa_ratio_} * problem_.batching.max_len_q <= kMaxBlockRows;
+  }
+
+  // A few rows over more keys go to the steps' kernel at any price, since only that can read a shared prefix once.
+  bool is_step() const {
+    constexpr int64_t kMaxStepRows = 32;  // A stack holds two such sequences.
+    const core::Batching& batching = problem_.batching;
+    return int64_t{gqa_ratio_} * batching.max_len_q <= kMaxStepRows && batching.max_len_q < batching.max_len_k;
   }
 
   bool may_have_sequence_up_to(int32_t queries) const {
@@ -266,17 +270,6 @@ class Router {
     return route;
   }
 
-  int32_t block_queries_of(const Candidate& candidate) const {
-    return core::clamp(problem_.batching.max_len_q, 1, candidate.block_queries);
-  }
-
-  // Returns 0 where there can be no stacks. One must hold a whole block, since its main loop takes the own keys too.
-  int32_t stack_queries_of(const Candidate& candidate) const {
-    const int32_t stacked = core::min(candidate.kernel->stack_rows / candidate.heads, kMaxStackQueries);
-    const bool fits = candidate.query_groups == 1 && stacked >= core::max(block_queries_of(candidate), 2);
-    return may_share(problem_) && problem_.batching.page_size != 0 && fits ? stacked : 0;
-  }
-
   ListRoute list_of(const Candidate& candidate, int32_t min_len_q, int32_t max_len_q) const {
     const KernelShape& kernel = *candidate.kernel;
     const core::Batching& batching = problem_.batching;
@@ -286,7 +279,7 @@ class Router {
                    .min_len_q = min_len_q,
                    .max_len_q = max_len_q,
                    .tiling = {.packing = packing,
-                              .block_queries = block_queries_of(candidate),
+                              .block_queries = core::clamp(batching.max_len_q, 1, candidate.block_queries),
                               .tile_keys = kernel.tile_keys,
                               .groups = Divisor(candidate.groups),
                               .groups_per_head_group = Divisor(candidate.query_groups * candidate.value_slices),
@@ -300,11 +293,15 @@ class Router {
                    .chains = 0,
                    .clusters = candidate.clusters,
                    .splits = splits_of(candidate, max_len_q),
-                   .stack_queries = seeks_prefixes(problem_) ? stack_queries_of(candidate) : 0,
+                   .stack_queries = 0,
                    .stack_tile = 0,
                    .time = candidate.time};
-    if (list.stack_queries != 0)
-      list.stack_tile = costs_of(candidate, list.stack_queries, kernel.stack_efficiency).busy_tile;
+    // A stack must hold a whole block, since its main loop takes the own keys too.
+    if (const int32_t stacked = core::min(kernel.stack_rows / candidate.heads, kMaxStackQueries);
+        seeks_prefixes(problem_) && candidate.query_groups == 1 && stacked >= core::max(list.tiling.block_queries, 2)) {
+      list.stack_queries = stacked;
+      list.stack_tile = costs_of(candidate, stacked, kernel.stack_efficiency).busy_tile;
+    }
 
     const int64_t blocks = max_blocks(batching, list.tiling.block_queries);
     const bool is_exact = !needs_plan(problem_) || !problem_.scheduling.planner_chooses_splits();

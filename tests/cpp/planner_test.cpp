@@ -217,6 +217,13 @@ TEST(Route, GivesAMixedStepBothKernels) {
   EXPECT_TRUE(step.route()[kSteps] && step.route()[kPrompts]);
 }
 
+TEST(Route, KeepsAFewRowsWithTheStepsAtAnyPrice) {
+  auto kernels = kKernels;
+  kernels[0].efficiency /= 100;
+  EXPECT_TRUE(Step(Lengths(64, {8, 3000}), 32, 8, kH100, {}, kernels).route()[kSteps]);
+  EXPECT_TRUE(Step(Lengths(64, {9, 3000}), 32, 8, kH100, {}, kernels).route()[kPrompts]);
+}
+
 TEST(Route, TakesAnEmptyBatch) {
   const int32_t zero = 0;
   core::Problem problem;

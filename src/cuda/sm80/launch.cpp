@@ -32,6 +32,11 @@ float efficiency_of(const core::Problem& problem, const Config& config, int32_t 
   return share;
 }
 
+// Turing waits for each of an item's first loads in turn.
+float item_time(const Config& config) {
+  return config.loads_through_registers() ? 5 : 1 + (1.5F * static_cast<float>(config.m_tiles));
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -65,7 +70,7 @@ void offer_prefill(const core::Problem& problem, const gpu::Target& target, std:
                 .ctas_per_sm = problem.scheduling.sm_margin != 0 ? 1 : ctas,
                 .tiles_in_flight = 1,
                 .efficiency = target.machine.mma_sync_share * efficiency_of(problem, config, ctas),
-                .item_time = 1 + (1.5F * static_cast<float>(config.m_tiles)),
+                .item_time = item_time(config),
                 .start_time = 2},
                {.launch = launch, .instance = &instance, .name = instance.name});
   }
