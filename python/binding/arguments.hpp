@@ -45,6 +45,8 @@ class Arguments {
  public:
   static constexpr size_t count() { return position_of(kParameters.size()); }
 
+  static constexpr size_t position(Name name) { return name.position; }
+
   explicit Arguments(PyObject* const* values) : values_(values) {}
 
   Argument operator[](Name name) const { return {name.text, values_[name.position]}; }

@@ -1,5 +1,9 @@
-// attention, explain and update_plan, which take the same arguments.
+// attention, explain and update_plan, which take the same arguments, and the adapters' short way to attention.
+#include <array>
+
 #include "binding/planned_call.hpp"
+#include "binding/stand_ins.hpp"
+#include "core/packed.hpp"
 
 namespace heedful::python {
 namespace {
@@ -42,6 +46,16 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
     read_rotation(shape_of(given(in["append"]) ? append_.k : args_.k, 2));
   }
 
+  // The library would group heads unasked, and read FP8. A refusal costs an exception, so the usual ones are here too.
+  bool stands_for_sdpa(bool enable_gqa) const {
+    const heedful_tensor& q = args_.q;
+    const bool is_half = q.dtype == HEEDFUL_FLOAT16 || q.dtype == HEEDFUL_BFLOAT16;
+    const bool has_type = is_half || (q.dtype == HEEDFUL_FLOAT32 && q.device.kind != HEEDFUL_DEVICE_CUDA);
+    const bool has_shape = q.shape[0] == args_.k.shape[0] && (enable_gqa || q.shape[2] == args_.k.shape[2]);
+    const bool has_sums = scoring_.accumulate == HEEDFUL_ACCUMULATE_FP32 || q.shape[3] <= core::kMaxPackedDim;
+    return has_type && has_shape && has_sums && !call_.needs_gradients();
+  }
+
  private:
   heedful_masking masking_ = versioned<heedful_masking>();
   heedful_key_ranges key_ranges_ = versioned<heedful_key_ranges>();
@@ -56,5 +70,35 @@ class AttentionCall : public PlannedCall<AttentionAbi> {
 Object attention(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kRefused).attend(); }
 Object explain(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kTaken).explain(); }
 Object update_plan(Arguments<kAttention> in) { return AttentionCall(in, Placeholders::kTaken).update_plan(); }
+
+Object attempt_attention(std::span<PyObject* const, 9> values) {
+  using In = Arguments<kAttention>;
+  constexpr std::array kGiven = {In::position("q"),     In::position("k"),      In::position("v"),
+                                 In::position("scale"), In::position("causal"), In::position("mask"),
+                                 In::position("bias")};
+  std::array<PyObject*, In::count()> all{};
+  for (size_t index = 0; index < all.size(); ++index) {
+    all[index] = PyTuple_GetItem(values.front(), static_cast<Py_ssize_t>(index));
+    if (all[index] == nullptr) throw PythonError();
+  }
+  std::array<Object, 3> stand_ins;
+  for (size_t index = 0; index < kGiven.size(); ++index) {
+    PyObject*& slot = all[kGiven[index]];
+    PyObject* value = values[1 + index];
+    if (index < stand_ins.size() && slot == Py_True) {
+      stand_ins[index] = heads_first(value);
+      value = stand_ins[index].get();
+    }
+    slot = value;
+  }
+  try {
+    AttentionCall call(In(all.data()), Placeholders::kRefused);
+    return call.stands_for_sdpa(values.back() == Py_True) ? call.attend() : none();
+  } catch (const PythonError&) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0 && PyErr_ExceptionMatches(PyExc_ValueError) == 0) throw;
+    PyErr_Clear();
+    return none();
+  }
+}
 
 }  // namespace heedful::python

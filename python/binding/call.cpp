@@ -144,6 +144,10 @@ void Call::note_gradients(const Framework& framework, PyObject* array) {
   if (framework.requires_grad(array)) requiring_grad_.push_back(Object::share(array));
 }
 
+bool Call::needs_gradients() const {
+  return !requiring_grad_.empty() && call_function("torch", "is_grad_enabled", nullptr).get() == Py_True;
+}
+
 void Call::tell_autograd(const char* function) const {
   if (requiring_grad_.empty()) return;
   const Object targets = Object::adopt(PyDict_New());

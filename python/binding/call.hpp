@@ -66,6 +66,9 @@ class Call {
 
   const heedful_execution* execution() const { return &execution_; }
 
+  // Whether PyTorch's autograd would record this call.
+  bool needs_gradients() const;
+
   // Calls a function of the C ABI until it no longer refuses a layout that a copy can cure.
   template <class Function>
   void ask(const Function& function) {

@@ -1,6 +1,7 @@
 // heedful._native: the module's table of functions, and the boundary that no C++ exception crosses.
 #include <array>
 #include <new>
+#include <span>
 #include <utility>
 
 #include "binding/machine.hpp"
@@ -22,6 +23,12 @@ Object invoke(Object (*function)(), PyObject* const* /*values*/, Py_ssize_t coun
 Object invoke(Object (*function)(PyObject*), PyObject* const* values, Py_ssize_t count) {
   require_count(count, 1);
   return function(values[0]);
+}
+
+template <size_t kCount>
+Object invoke(Object (*function)(std::span<PyObject* const, kCount>), PyObject* const* values, Py_ssize_t count) {
+  require_count(count, kCount);
+  return function(std::span<PyObject* const, kCount>(values, kCount));
 }
 
 template <Operations kOperation>
@@ -72,6 +79,7 @@ PyObject* create_module() {
       method<attention>("attention"),
       method<explain>("explain"),
       method<update_plan>("update_plan"),
+      method<attempt_attention>("attempt_attention"),
       method<mla_decode>("mla_decode"),
       method<explain_mla>("explain_mla"),
       method<update_mla_plan>("update_mla_plan"),

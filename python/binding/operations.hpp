@@ -1,6 +1,8 @@
 // The operations of heedful._native.
 #pragma once
 
+#include <span>
+
 #include "binding/arguments.hpp"
 
 namespace heedful::python {
@@ -11,7 +13,11 @@ Object explain(Arguments<kAttention> in);
 // Fills the plan among the arguments, giving it memory if it has none.
 Object update_plan(Arguments<kAttention> in);
 
-// These do for MLA what the three above do for attention.
+// Takes (form, q, k, v, scale, causal, mask, bias, enable_gqa), where heedful._torch.direct makes the form. Returns
+// None for a call that heedful refuses, or would take in another sense than PyTorch's SDPA.
+Object attempt_attention(std::span<PyObject* const, 9> values);
+
+// These do for MLA what attention, explain and update_plan do.
 Object mla_decode(Arguments<kMla> in);
 Object explain_mla(Arguments<kMla> in);
 Object update_mla_plan(Arguments<kMla> in);

@@ -10,24 +10,37 @@ namespace {
 enum PlaceholderField : uint8_t { kShape, kDtype, kLike };
 
 // `type` caches the class. An initialiser could deadlock, since importing may release the GIL.
-bool is_stand_in(PyObject* value, const char* name, PyObject*& type) {
-  if (!PyTuple_Check(value)) return false;
+PyTypeObject* stand_in_class(const char* name, PyObject*& type) {
   if (type == nullptr) {
     type = attribute(Object::adopt(PyImport_ImportModule("heedful._frameworks.stand_ins")).get(), name).release();
   }
-  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == type;
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
+PyTypeObject* heads_first_class() {
+  static PyObject* type = nullptr;
+  return stand_in_class("HeadsFirst", type);
+}
+
+PyTypeObject* placeholder_class() {
+  static PyObject* type = nullptr;
+  return stand_in_class("Placeholder", type);
 }
 
 }  // namespace
 
+Object heads_first(PyObject* array) {
+  Object stand_in = Object::adopt(PyType_GenericAlloc(heads_first_class(), 1));
+  PyTuple_SetItem(stand_in.get(), 0, Object::share(array).release());
+  return stand_in;
+}
+
 PyObject* array_of_heads_first(PyObject* value) {
-  static PyObject* type = nullptr;
-  return is_stand_in(value, "HeadsFirst", type) ? PyTuple_GetItem(value, 0) : nullptr;
+  return PyTuple_Check(value) && Py_TYPE(value) == heads_first_class() ? PyTuple_GetItem(value, 0) : nullptr;
 }
 
 PyObject* array_of_placeholder(PyObject* value) {
-  static PyObject* type = nullptr;
-  return is_stand_in(value, "Placeholder", type) ? PyTuple_GetItem(value, kLike) : nullptr;
+  return PyTuple_Check(value) && Py_TYPE(value) == placeholder_class() ? PyTuple_GetItem(value, kLike) : nullptr;
 }
 
 heedful_tensor read_placeholder(Argument placeholder) {

@@ -6,6 +6,8 @@
 
 namespace heedful::python {
 
+Object heads_first(PyObject* array);
+
 // Each returns the array inside its kind of stand-in, or null for any other value.
 PyObject* array_of_heads_first(PyObject* value);
 PyObject* array_of_placeholder(PyObject* value);

@@ -40,10 +40,6 @@ class ArgumentOrder:
             if parameter.kind is parameter.KEYWORD_ONLY
         }
 
-    def defaults_after(self, name: str, *, before: str | None = None) -> tuple[Any, ...]:
-        names = list(self._defaults)
-        return tuple(self._defaults.values())[names.index(name) + 1 : None if before is None else names.index(before)]
-
     def arrange(self, tensors: tuple[Array, ...], options: dict[str, Any]) -> tuple[Any, ...]:
         for name in options.keys() - self._defaults.keys():
             raise TypeError(f"{name}: {self._name} has no such argument")

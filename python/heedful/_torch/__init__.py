@@ -85,7 +85,9 @@ def autocast(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tup
 
 
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    if not (tensor.is_cpu or tensor.is_cuda) or not torch.is_autocast_enabled(tensor.device.type):
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None  # `tensor.device.type` is slow.
+    if device is None or not torch.is_autocast_enabled(device):
         return tensor
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+    dtype = torch.get_autocast_dtype(device)
+    changes = tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point()
+    return tensor.to(dtype) if changes else tensor

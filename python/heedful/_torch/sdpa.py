@@ -12,12 +12,17 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 import heedful
 from heedful._frameworks.torch_gradients import has_tangent
 from heedful._native import LARGEST_DIM, LARGEST_PACKED_DIM
-from heedful._torch import api, autocast, direct_sdpa, number, sdpa_name, sdpa_op, warn_once
+from heedful._torch import api, autocast, direct, number, sdpa_name, sdpa_op, warn_once
 from heedful._torch.sdpa_name import PYTORCH_SDPA
 
 _TURING = 75
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # torch.export traces with the last
+_FORMS = {
+    sums: direct.form(q_heads_first=True, kv_heads_first=True, align="start", accumulate=sums)
+    for sums in ("fp32", "fp16")
+}
+_count_modes = torch._C._len_torch_function_stack
 
 _replaced = PYTORCH_SDPA  # what restore_sdpa puts back
 
@@ -37,10 +42,10 @@ def scaled_dot_product_attention(
     A call that heedful cannot compute, such as one with dropout, goes to PyTorch with one warning. So does the backward
     pass.
     """
-    if _stands_in() and any(isinstance(mode, Route) for mode in _get_current_function_mode_stack()):
+    if _count_modes() and _stands_in() and any(isinstance(mode, Route) for mode in _get_current_function_mode_stack()):
         # A route has options of its own, and sees only PyTorch's function.
         return PYTORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    return attend("fp32", query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return attend("fp32", None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def replace_sdpa() -> None:
@@ -71,7 +76,7 @@ def route_sdpa(*, accumulate: Literal["fp32", "fp16"] = "fp32") -> "Route":
     `accumulate` is as in `heedful.attention`, except that head dims over 128 keep FP32 sums.
     """
     check_accumulate(accumulate)
-    return Route(functools.partial(attend, accumulate))
+    return Route(functools.partial(attend, accumulate, None))
 
 
 def check_accumulate(accumulate: str) -> None:
@@ -98,6 +103,7 @@ class Route(TorchFunctionMode):  # type: ignore[misc]
 
 def attend(
     accumulate: str,
+    training: bool | None,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -106,12 +112,10 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    *,
-    training: bool | None = None,
 ) -> torch.Tensor:
     """`training` is the mode of the calling layer, if known. In evaluation, the backward pass raises."""
     if dropout_p == 0:
-        out = direct_sdpa.attempt(query, key, value, attn_mask, is_causal, scale, enable_gqa, accumulate)
+        out = direct.attempt(_FORMS[accumulate], query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
             return out
     for name, tensor in (("query", query), ("key", key), ("value", value)):

@@ -1,10 +1,11 @@
 """What `torch.nn.functional.scaled_dot_product_attention` names: for the process, and for one thread during a call."""
 
-import threading
 from collections.abc import Callable
+from threading import Lock, get_ident
 from typing import Any, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 
@@ -15,8 +16,9 @@ PYTORCH_SDPA: Function = torch._C._nn.scaled_dot_product_attention
 # PyTorch lists these once, by their names, and torch.compile shows a mode only the functions on that list.
 torch.overrides.get_overridable_functions()
 
-_lock = threading.Lock()
-_by_thread: dict[int, Function] = {}
+_lock = Lock()
+# Each list holds a function and the count of its calls. An object of a class would take longer to make.
+_by_thread: dict[int, list[Any]] = {}
 _for_other_threads = PYTORCH_SDPA
 
 
@@ -35,17 +37,22 @@ def assign(function: Function) -> None:
             functional.scaled_dot_product_attention = function
 
 
-def call_with(function: Function, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls `body` while the name leads to `function` in this thread. Unlike a mode, this slows no other operation."""
+def call_with(
+    function: Function, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, int]:
+    """Calls `body` while the name leads to `function` in this thread. Unlike a mode, this slows no other operation.
+
+    Returns its result, and how often it called the name. `keep_causal_bias_working` must have been called.
+    """
     global _for_other_threads
-    keep_causal_bias_working()
-    thread = threading.get_ident()
+    redirection: list[Any] = [function, 0]
+    thread = get_ident()
     outer = _by_thread.get(thread)
     try:
         with _lock:
-            _by_thread[thread], _for_other_threads = function, current()
+            _by_thread[thread], _for_other_threads = redirection, current()
             functional.scaled_dot_product_attention = _dispatch
-        return body(*args, **kwargs)
+        return body(*args, **kwargs), redirection[1]
     finally:
         with _lock:
             if outer is None:
@@ -57,9 +64,12 @@ def call_with(function: Function, body: Callable[..., Any], args: tuple[Any, ...
 
 
 def _dispatch(*args: Any, **kwargs: Any) -> torch.Tensor:
-    if torch.compiler.is_dynamo_compiling():  # A compiled graph may run in any thread.
-        return _for_other_threads(*args, **kwargs)
-    return _by_thread.get(threading.get_ident(), _for_other_threads)(*args, **kwargs)
+    function = _for_other_threads
+    # A compiled graph may run in any thread.
+    if not is_dynamo_compiling() and (redirection := _by_thread.get(get_ident())):
+        function = redirection[0]
+        redirection[1] += 1
+    return function(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 
-from heedful._torch import autocast, sdpa, warn_once
+from heedful._torch import autocast, direct, sdpa, warn_once
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 
 _OVERRIDE = "optimized_attention_override"
 _AROUND_SAMPLING = "outer_sample"
 _KNOWN_EXTRAS = {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
+_FORMS = {
+    (sums, q_first, kv_first): direct.form(q_heads_first=q_first, kv_heads_first=kv_first, accumulate=sums)
+    for sums in ("fp32", "fp16")
+    for q_first in (False, True)
+    for kv_first in (False, True)
+}
 
 
 class HeedfulAttention:
@@ -76,20 +82,30 @@ def _attend(
     if not skip_reshape:
         batch, dim = q.shape[0], q.shape[-1] // heads
         kv_heads = math.prod(k.shape[2:]) // dim if grouped else heads  # Some models have split the heads of K or V.
-        q = q.unflatten(-1, (heads, dim)).transpose(1, 2)
-        k, v = (x.reshape(batch, -1, kv_heads, dim).transpose(1, 2) for x in (k, v))
+        q = torch.unflatten(q, -1, (heads, dim))
+        k, v = k.reshape(batch, -1, kv_heads, dim), v.reshape(batch, -1, kv_heads, dim)
     if mask is not None and mask.ndim == 3:  # Its first axis is the batch, where SDPA would see heads.
         mask = mask[:, None]
     if attn_precision == torch.float32 or not extras.get("low_precision_attention", True):
         accumulate = "fp32"
 
+    if extras.keys() <= _KNOWN_EXTRAS:
+        # The result has the query's order of axes, so flattening it copies nothing.
+        q_first, kv_first = bool(skip_output_reshape), bool(skip_reshape)
+        form, query = _FORMS[accumulate, q_first, kv_first], q if q_first == kv_first else q.transpose(1, 2)
+        out = direct.attempt(form, query, k, v, mask, False, extras.get("scale"), grouped)
+        if out is not None:
+            return out if skip_output_reshape else out.flatten(2)
+
+    if not skip_reshape:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     q, k, v = autocast(q, k, v)
     unknown = [f"the argument {name}" for name in extras if name not in _KNOWN_EXTRAS]
     lacking = unknown[0] if unknown else sdpa.lack(q, k, v, [] if mask is None else [mask], 0.0, grouped, accumulate)
     if lacking is not None:
         warn_once(f"heedful does not support {lacking}, so ComfyUI's own attention computes such calls")
         return None
-    out = sdpa.attend(accumulate, q, k, v, mask, scale=extras.get("scale"), enable_gqa=grouped)
+    out = sdpa.attend(accumulate, None, q, k, v, mask, scale=extras.get("scale"), enable_gqa=grouped)
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 

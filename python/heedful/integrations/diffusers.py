@@ -13,6 +13,11 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from heedful._torch import sdpa, sdpa_name, warn_once
 
 _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
+_ATTEND = {
+    (sums, training): functools.partial(sdpa.attend, sums, training)
+    for sums in ("fp32", "fp16")
+    for training in (False, True)
+}
 
 
 def enable(target: Any, *, accumulate: Literal["fp32", "fp16"] = "fp32") -> None:
@@ -72,26 +77,24 @@ class _Routed(torch.nn.Module):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._heedful_accumulate is None:
             return super().__call__(*args, **kwargs)
-        attend = functools.partial(sdpa.attend, self._heedful_accumulate, training=self.training)
+        attend = _ATTEND[self._heedful_accumulate, self.training]
         processor = getattr(self, "processor", None)
-        may_redirect = not torch.compiler.is_compiling() and self._compiled_call_impl is None and _may_redirect()
+        may_redirect = self._compiled_call_impl is None and _may_redirect()
         if may_redirect and self._heedful_calls_by_name is type(processor):
-            by_name = _Counted(attend)
-            result = sdpa_name.call_with(by_name.call, super().__call__, args, kwargs)
-            if by_name.calls == 0:  # Only a mode can tell why.
+            result, calls_by_name = sdpa_name.call_with(attend, super().__call__, args, kwargs)
+            if calls_by_name == 0:  # Only a mode can tell why.
                 self._heedful_calls_by_name = None
             return result
 
-        by_name, routed = _Counted(sdpa_name.PYTORCH_SDPA), _Counted(attend)
-        route = _LayerRoute(routed.call)
+        route = _LayerRoute(attend)
         with route:
             if may_redirect:
-                result = sdpa_name.call_with(by_name.call, super().__call__, args, kwargs)
+                result, calls_by_name = sdpa_name.call_with(sdpa_name.PYTORCH_SDPA, super().__call__, args, kwargs)
             else:
                 result = super().__call__(*args, **kwargs)
-        if may_redirect and by_name.calls == routed.calls > 0:
+        if may_redirect and calls_by_name == route.calls > 0:
             self._heedful_calls_by_name = type(processor)
-        if route.read_weights and routed.calls == 0:
+        if route.read_weights and route.calls == 0:
             warn_once(
                 f"heedful is not used by {type(self if processor is None else processor).__name__}, which did not call"
                 ' scaled_dot_product_attention; use the default processor and the attention back end "native"'
@@ -105,6 +108,7 @@ class _Routed(torch.nn.Module):  # type: ignore[misc]
 
 @functools.cache
 def _routed_class(kind: type) -> type:
+    sdpa_name.keep_causal_bias_working()  # Unpickling comes here too, but not through `enable`.
     # diffusers and accelerate know a class by its name and module.
     return type(kind.__name__, (_Routed, kind), {"__module__": kind.__module__})
 
@@ -115,25 +119,21 @@ def _new_routed(kind: type) -> Any:
 
 def _may_redirect() -> bool:
     """Code that is compiled after a graph break needs the mode, and a user's function under the name must still run."""
+    if torch.compiler.is_compiling():
+        return False
     compiler = set_eval_frame(None)  # Older PyTorch has no other way to read it.
     set_eval_frame(compiler)
     return compiler is None and sdpa_name.current() in (sdpa_name.PYTORCH_SDPA, sdpa.scaled_dot_product_attention)
 
 
-class _Counted:
-    def __init__(self, function: sdpa_name.Function) -> None:
-        self.function, self.calls = function, 0
-
-    def call(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.calls += 1
-        return self.function(*args, **kwargs)
-
-
 class _LayerRoute(sdpa.Route):
     """Tells a layer that bypasses SDPA from one whose result came from a cache, and so read no weights."""
 
+    calls = 0
     read_weights = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is sdpa_name.PYTORCH_SDPA:
+            self.calls += 1
         self.read_weights = self.read_weights or any(isinstance(each, torch.nn.Parameter) for each in args)
         return super().__torch_function__(function, types, args, kwargs)

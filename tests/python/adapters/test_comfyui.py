@@ -8,6 +8,7 @@ import torch
 
 from expectations import assert_attends, goes_to_pytorch
 from harness import BF16, FP32
+from heedful._torch import direct
 from heedful.integrations import comfyui
 
 Node = comfyui.NODE_CLASS_MAPPINGS["HeedfulAttention"]
@@ -48,10 +49,15 @@ def patched(model=None, accumulate="fp32"):
     return result.clone()
 
 
+@pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("skip_output_reshape", [False, True])
 @pytest.mark.parametrize("skip_reshape", [False, True])
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_each_layout(backend, calls, kv_heads, skip_reshape, skip_output_reshape):
+def test_each_layout(backend, calls, monkeypatch, kv_heads, skip_reshape, skip_output_reshape, general):
+    if general:
+        monkeypatch.setattr(direct, "attempt", lambda *_: None)
+    else:
+        monkeypatch.delattr(comfyui.sdpa, "attend")
     random = backend.random()
     q, (k, v) = (
         random.normal(2, 33, 4, 64, dtype=backend.half),
@@ -63,6 +69,11 @@ def test_each_layout(backend, calls, kv_heads, skip_reshape, skip_output_reshape
     assert out.shape == ((2, 4, 33, 64) if skip_output_reshape else (2, 33, 256))
     assert_attends(out.transpose(1, 2) if skip_output_reshape else out.view(q.shape), None, q, k, v, scale=0.1)
     assert len(calls) == 1
+
+
+def test_joining_the_heads_copies_nothing():
+    q = torch.randn(1, 2, 9, 16)
+    assert patched().attention(q, q, q, 2, skip_reshape=True)._base.shape == (1, 9, 2, 16)
 
 
 @pytest.mark.parametrize("kind", [torch.bool, FP32], ids=str)

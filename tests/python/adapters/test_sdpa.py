@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 import heedful
 from harness import BF16, FP32, accuracy
 from heedful import _torch
-from heedful._torch import direct_sdpa, sdpa
+from heedful._torch import direct, sdpa
 
 pytestmark = pytest.mark.filterwarnings("error:heedful")
 
@@ -97,21 +97,46 @@ def test_the_direct_path_gives_what_the_general_one_does(backend, monkeypatch, l
     if layout == "copied":
         k = k.mT.contiguous().mT
     call = q, k, v, random.normal(10, dtype=backend.half)
-    direct = direct_sdpa.attempt(*call, True, 0.1, True, "fp32")
-    monkeypatch.setattr(direct_sdpa, "attempt", lambda *_: None)
+    attempted = direct.attempt(sdpa._FORMS["fp32"], *call, True, 0.1, True)
+    monkeypatch.setattr(direct, "attempt", lambda *_: None)
     general = heedful.scaled_dot_product_attention(*call, 0.0, True, 0.1, True)
-    assert torch.equal(direct, general)
+    assert torch.equal(attempted, general)
     for axes in ((0, 1, 2, 3), (0, 2, 1, 3)):
-        assert direct.permute(axes).is_contiguous() == general.permute(axes).is_contiguous()
+        assert attempted.permute(axes).is_contiguous() == general.permute(axes).is_contiguous()
 
 
 def test_the_direct_path_passes_its_options_and_no_others(calls):
     x, mask = torch.zeros(1, 2, 3, 16, dtype=BF16), torch.ones(3, 3, dtype=torch.bool)
-    direct_sdpa.attempt(x, x, x, mask, True, 0.5, False, "fp16")
+    direct.attempt(sdpa._FORMS["fp16"], x, x, x, mask, True, 0.5, False)
     defaults = inspect.signature(heedful.explain).parameters
     (options,) = calls
     changed = {name for name, value in options.items() if value is not defaults[name].default}
     assert changed == {"q", "k", "v", "mask", "causal", "align", "scale", "accumulate"}
+
+
+def test_the_direct_path_leaves_only_what_autograd_would_record():
+    x = torch.zeros(1, 2, 3, 16)
+    trained, bias = x.clone().requires_grad_(), torch.zeros(3, 3, requires_grad=True)
+    for call in ((x, x, trained, None), (x, x, x, bias)):
+        assert direct.attempt(sdpa._FORMS["fp32"], *call, False, None, False) is None
+        with torch.no_grad():
+            assert direct.attempt(sdpa._FORMS["fp32"], *call, False, None, False).grad_fn is None
+
+
+def test_the_direct_path_hides_no_error_but_a_refusal():
+    x = torch.zeros(1, 2, 16, 3).mT
+    with pytest.raises(UserWarning, match="heedful copied"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        direct.attempt(sdpa._FORMS["fp32"], x, x, x, None, False, None, False)
+
+
+def test_the_direct_path_keeps_no_tensor_alive():
+    x = torch.zeros(1, 2, 3, 16)
+    references = sys.getrefcount(x)
+    for value in (x, x[:, :1], x[0]):  # One is computed, one refused by the library, and one by the extension.
+        direct.attempt(sdpa._FORMS["fp32"], x, x, value, None, False, None, False)
+    del value
+    assert sys.getrefcount(x) == references
 
 
 def test_autocast(backend):

@@ -75,6 +75,16 @@ def test_states_at_padding_match_too(backend, kind, padding, training):
         assert_as_eager(backend, dtype, kind, MODELS[kind], lambda model: model.train(training)(**inputs)[0].detach())
 
 
+@pytest.mark.parametrize(("kind", "padding"), [("llama", "none"), ("gemma2", "none"), ("gpt_oss", "left")])
+def test_usual_calls_take_the_direct_path_and_give_the_same_bits(backend, monkeypatch, kind, padding):
+    model, inputs = build(backend, kind, DECODERS[kind], "heedful", backend.half), batch(backend, padding)
+    with monkeypatch.context() as patch:
+        patch.delattr(integration._attention, "_batched")
+        direct = generate(model, inputs)
+    monkeypatch.setattr(integration._direct, "attempt", lambda *_: None)
+    assert torch.equal(direct, generate(model, inputs))
+
+
 @pytest.mark.parametrize("kind", ["llama", "bert"])
 def test_a_sequence_that_is_all_padding(cpu_backend, kind):
     inputs = batch(cpu_backend, "right")

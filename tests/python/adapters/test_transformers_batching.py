@@ -52,15 +52,15 @@ def assert_generates_as_eager(backend, dtype, kind, settings, prompts, **batchin
 
 def planned(calls):
     """Leaves out the plain forward passes that come before the first step."""
-    return [call for call in calls if "cu_seqlens_q" in call]
+    return [call for call in calls if call.get("cu_seqlens_q") is not None]
 
 
 def assert_read_in_place(calls):
     """Keys come from pages, or else are only the step's own."""
     assert_no_mask(calls)
-    assert any("page_table" in call for call in calls)
+    assert any(call.get("page_table") is not None for call in calls)
     for call in planned(calls):
-        assert "page_table" in call or call["cu_seqlens_k"] is call["cu_seqlens_q"]
+        assert call.get("page_table") is not None or call["cu_seqlens_k"] is call["cu_seqlens_q"]
         assert isinstance(call["plan"], heedful.Plan)
 
 
@@ -77,7 +77,8 @@ def test_steps_that_are_padded_as_for_a_graph(cpu_backend, calls, monkeypatch, k
     monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
     assert_generates_as_eager(cpu_backend, FP32, kind, MODELS[kind], random_prompts(), max_batch_tokens=24)
     assert_read_in_place(calls)
-    assert any("cache_rows" in call for call in calls) == (kind != "llama")  # A ring is read before it is overwritten.
+    # A ring is read before it is overwritten.
+    assert any(call.get("cache_rows") is not None for call in calls) == (kind != "llama")
 
 
 def test_half_precision_is_not_switched_to_another_attention(cpu_backend, calls):
@@ -96,7 +97,7 @@ def test_layers_of_a_kind_share_a_plan(cpu_backend, calls, kind, layers_to_a_pla
 def test_requests_share_the_pages_of_a_prefix(cpu_backend, calls):
     prefix, *endings = random_prompts([2 * PAGE_SIZE + 3, 5, 9, 2])
     assert_generates_as_eager(cpu_backend, FP32, "llama", GROUPED, [prefix + ending for ending in endings])
-    first_pages = [call["page_table"][:, :2] for call in calls if "page_table" in call]
+    first_pages = [call["page_table"][:, :2] for call in calls if call.get("page_table") is not None]
     assert any(pages.shape == (len(endings), 2) and (pages == pages[0]).all() for pages in first_pages)
 
 

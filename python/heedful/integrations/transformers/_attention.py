@@ -7,12 +7,19 @@ import torch
 import heedful
 from heedful._frameworks.stand_ins import HeadsFirst
 from heedful._torch import api, autocast, call_renaming, readable, sdpa, warn_once
-from heedful.integrations.transformers import _continuous_batching, _empty_rows, _fallback, _key_lists, _packed, _probe
-from heedful.integrations.transformers._implicit_mask import ImplicitMask, Rules
+from heedful.integrations.transformers import (
+    _continuous_batching,
+    _direct,
+    _empty_rows,
+    _fallback,
+    _key_lists,
+    _packed,
+    _probe,
+)
+from heedful.integrations.transformers._implicit_mask import NO_RULES, ImplicitMask, Rules
 
 # Layers also pass on many keywords that are not about attention, so unknown ones cannot be refused.
 _UNSUPPORTED = {"output_attentions": "the attention weights", "sinks": "a sink logit for each token"}
-_NO_RULES = Rules(False, (None, None))
 _THEIR_NAMES = {
     "cu_seqlens_q": "cu_seq_lens_q",
     "cu_seqlens_k": "cu_seq_lens_k",
@@ -54,13 +61,17 @@ def attention_forward(
 
     if query.shape[0] == 1 and key.shape[0] > 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    query, key, value = autocast(query, key, value)
     training = module.training
     dropout = dropout if training else 0.0  # as in "eager"
+    given = _packed.given_lengths(query, key, others)
+    if given is None and listed is None and position_bias is None and dropout == 0:
+        out = _direct.attempt(query, key, value, attention_mask, scaling, softcap, s_aux)
+        if out is not None:
+            return out, None
+
+    query, key, value = autocast(query, key, value)
     tensors = [each for each in (attention_mask, position_bias, s_aux) if isinstance(each, torch.Tensor)]
     lack = sdpa.lack(query, key, value, tensors, dropout, training=training)
-
-    given = _packed.given_lengths(query, key, others)
     unbiased = lack is None and position_bias is None
     # A ragged call would start a bias, or the numbers in a list, again in each sequence.
     if unbiased and listed is None and (ragged := _packed.ragged_options(attention_mask, given)):
@@ -90,7 +101,7 @@ def _batched(
     scoring: dict[str, Any],
     lists: heedful.KeyLists | None = None,
 ) -> Any:
-    rules, bias = _NO_RULES, position_bias
+    rules, bias = NO_RULES, position_bias
     if isinstance(attention_mask, ImplicitMask):
         rules = attention_mask.rules
     elif attention_mask is not None and attention_mask.dtype == torch.bool:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from heedful._torch.direct import Form
+
 
 class Rules(NamedTuple):
     """Arguments of `heedful.attention`, and how the rows are packed."""
@@ -23,6 +25,9 @@ class Rules(NamedTuple):
         return self.seqlens_k is not None or self.leftpad_k is not None or self.mask is not None
 
 
+NO_RULES = Rules(False, (None, None))
+
+
 class ImplicitMask:
     """Rules that stand for a mask of `shape`, and become that tensor if the model reads it."""
 
@@ -34,6 +39,8 @@ class ImplicitMask:
         self.tensor: torch.Tensor | None = None
         # The `cu_seq_lens_q` that a layer last came with, and the ragged lengths that were then worked out.
         self.packing: tuple[torch.Tensor | None, dict[str, Any] | None] | None = None
+        # The first layer makes it from the rules, for the others too.
+        self.form: Form | None = None
 
     def dense(self) -> torch.Tensor:
         if self.tensor is None:
