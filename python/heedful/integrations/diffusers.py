@@ -135,5 +135,8 @@ class _LayerRoute(sdpa.Route):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is sdpa_name.PYTORCH_SDPA:
             self.calls += 1
-        self.read_weights = self.read_weights or any(isinstance(each, torch.nn.Parameter) for each in args)
+        # Compiled code must not read the flag, since older PyTorch sets it here as it checks its guard on it.
+        known = not torch.compiler.is_dynamo_compiling() and self.read_weights
+        if not known and any(isinstance(each, torch.nn.Parameter) for each in args):
+            self.read_weights = True
         return super().__torch_function__(function, types, args, kwargs)

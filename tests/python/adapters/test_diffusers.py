@@ -271,6 +271,15 @@ def test_a_layer_can_be_compiled_after_it_has_run(calls):
     assert len(calls) == 2
 
 
+def test_a_compiled_layer_that_bypasses_heedful_is_reported():
+    layer = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=16)
+    layer.set_processor(diffusers.models.attention_processor.AttnProcessor())
+    enable(layer)
+    layer.compile(fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="not used by AttnProcessor,"):
+        layer(torch.ones(1, 5, 8))
+
+
 def test_a_graph_may_break_inside_a_layer(calls):
     layer = probe(1, lambda _: torch._dynamo.graph_break())
     compiled = torch.compile(lambda x: layer(x + 1), backend="eager")
