@@ -38,7 +38,8 @@ auto signature(const core::Problem& problem, const Target& target) {
                cu_seqlens_k, cu_seqlens_new, seqlens_q, seqlens_k, leftpad_k, cache_rows, page_table] =
       problem.batching;
   const auto& [left, right, sink_tokens, chunk, align_start] = problem.rules;
-  const auto& [splits, splits_per_sequence, sm_margin, batch_invariant, plan, plan_shape, clashes] = problem.scheduling;
+  const auto& [splits, splits_per_sequence, sm_margin, batch_invariant, plans_itself, plan, plan_shape, clashes] =
+      problem.scheduling;
   const bool mla = static_cast<bool>(problem.q_latent);
   return std::to_array<Entry>({
       {"operation", mla ? 1 : 0, Form::kOperation},

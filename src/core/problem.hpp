@@ -111,8 +111,9 @@ struct Scheduling {
   Vector<int32_t> splits_per_sequence;
   int32_t sm_margin = 0;
   bool batch_invariant = false;
-  const void* plan = nullptr;          // filled by Backend::update_plan for the same options
-  int64_t plan_shape = 0;              // the KernelChoice::plan_shape of the call that it was made for
+  bool plans_itself = false;   // A GPU back end sets this where only the planner can tell the work (plan/visits.hpp).
+  const void* plan = nullptr;  // filled by Backend::update_plan for the same options
+  int64_t plan_shape = 0;      // the KernelChoice::plan_shape of the call that it was made for
   const SlotClash* clashes = nullptr;  // in that plan, one for each sequence; a GPU back end sets this
 
   // Whether the planner may choose the split-KV count from the whole batch.

@@ -2,6 +2,7 @@
 // group, against a run of key tiles. A head group is the heads whose rows share an item by GQA packing.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/sequence.hpp"
@@ -130,6 +131,16 @@ HEEDFUL_RULE void keep_tiles(WorkItem& item, TileRange kept, int32_t tile_keys) 
   window.origin += (kept.first - skipped_sinks) * tile_keys;
   window.tiles = kept.count - sinks.tiles;
   item.inner.first -= kept.first;
+}
+
+// Returns the share of `tiles` that `part` is of `whole`. FP32 is exact enough for a share, and the two parts at a
+// boundary round it alike.
+HEEDFUL_RULE TileRange same_share(TileRange part, int32_t whole, int32_t tiles) {
+  const float ratio = static_cast<float>(tiles) / static_cast<float>(max(whole, 1));
+  const auto scaled = [&](int32_t tile) {
+    return tile >= whole ? tiles : min(static_cast<int32_t>(rintf(static_cast<float>(tile) * ratio)), tiles);
+  };
+  return {scaled(part.first), scaled(part.first + part.count) - scaled(part.first)};
 }
 
 // Gives one fully masked tile to an item that has no tiles to read.

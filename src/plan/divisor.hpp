@@ -18,6 +18,14 @@ class Divisor {
     multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - wide) << 32U) / wide) + 1;
   }
 
+  // Returns the least power of two from `value` on, in a few instructions.
+  static HEEDFUL_RULE Divisor power_of_two_from(int32_t value) {
+    Divisor divisor{};
+    HEEDFUL_ONE_COPY
+    for (divisor.value_ = 1; divisor.value_ < value; divisor.value_ *= 2) ++divisor.shift_;
+    return divisor;
+  }
+
   HEEDFUL_RULE int32_t value() const { return value_; }
 
   HEEDFUL_RULE int32_t quotient(int32_t number) const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/sparsity.hpp"
+#include "plan/task.hpp"
 
 namespace heedful::plan {
 
@@ -35,6 +36,15 @@ inline core::Problem scheduled_for_lists(const core::Problem& problem) {
   scheduled.k_new = scheduled.v_new = {};
   scheduled.scheduling.plan = nullptr;
   return scheduled;
+}
+
+// Does for a stand-in what make_item does, in the fewer instructions that its simple keys allow.
+HEEDFUL_RULE void make_listed_item(core::WorkItem& item, const core::Batching& batching, const Tiling& tiling,
+                                   const Task& task, int32_t group, int32_t tile_keys) {
+  assign_rows(item, batching, tiling, task, group);
+  const int32_t end_tile = core::min(task.end_tile, core::ceil_div(task.len_k, tile_keys));
+  item.tiles = {{}, {{0, task.len_k}, task.first_tile * tile_keys, end_tile - task.first_tile}};
+  item.inner = {};
 }
 
 }  // namespace heedful::plan

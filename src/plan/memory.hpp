@@ -20,7 +20,7 @@ inline constexpr int32_t kMinTileKeys = 16;
 
 // Whether the tasks depend on data that only the device can read.
 inline bool needs_plan(const core::Problem& problem) {
-  return !problem.batching.uniform() || problem.scheduling.splits_per_sequence;
+  return !problem.batching.uniform() || problem.scheduling.splits_per_sequence || problem.scheduling.plans_itself;
 }
 
 // Whether a plan has room for shared prefixes. Its layers agree on that, though they may differ in their pages.

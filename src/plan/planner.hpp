@@ -5,6 +5,7 @@
 //
 //   each(count, work)             calls work(index) for each index
 //   scan(count, value_of, store)  calls store(index, the sum of the values before it), and returns the total
+//   pass_halfway()                is called once, between two phases
 //
 // Inside a phase these are atomic, and the first two return the old value:
 //
@@ -21,6 +22,7 @@
 #include "plan/prefix_search.hpp"
 #include "plan/segments.hpp"
 #include "plan/split_choice.hpp"
+#include "plan/visits.hpp"
 
 namespace heedful::plan {
 
@@ -36,6 +38,7 @@ struct PlanRequest {
   bool seeks_prefixes;
   int32_t sharing_tokens;
   int64_t* shared_keys;  // where a caller's plan tells how many keys sharing saves; may be null
+  Visits visits{};       // only in a call's own plan, since the layers of a caller's may differ in them
 
   static PlanRequest of(const core::Problem& problem, const Machine& machine, const Route& route,
                         const PlanMemory& memory, int64_t* shared_keys = nullptr) {
@@ -83,7 +86,8 @@ struct PlannerScratch {
 };
 // NOLINTEND(modernize-avoid-c-arrays)
 
-template <class Team>
+// Without kShares it has no code for shared prefixes, which the request must then not seek.
+template <class Team, bool kShares = true>
 class Planner {
  public:
   HEEDFUL_RULE Planner(Team& team, const core::Problem& problem, const PlanRequest& request, PlannerScratch& scratch)
@@ -111,7 +115,7 @@ class Planner {
       request_.memory.sequences[index] = sequences_[index] = sequence;
       if (request_.lists[kSteps] || request_.lists[kPrompts]) list_empty_rows(sequence);
     });
-    if (request_.seeks_prefixes) {
+    if (kShares && request_.seeks_prefixes) {
       const PlanMemory::Sharing& sharing = request_.memory.sharing;
       PrefixSearch(team_, problem_, request_.lists[kSteps], sharing, sequences_,
                    is_small_ ? scratch_.sharers : sharing.sharers, scratch_.shared)
@@ -121,6 +125,7 @@ class Planner {
     for (int list = kSteps; list <= kPrompts; ++list) {
       if (request_.lists[list]) measure_blocks(list);
     }
+    team_.pass_halfway();
     const int32_t step_sms = sms_for_steps();
     HEEDFUL_ONE_COPY
     for (int list = kSteps; list <= kPrompts; ++list) {
@@ -154,7 +159,7 @@ class Planner {
     return task;
   }
 
-  HEEDFUL_RULE bool shares(int list) const { return list == kSteps && scratch_.shared.prefixes != 0; }
+  HEEDFUL_RULE bool shares(int list) const { return kShares && list == kSteps && scratch_.shared.prefixes != 0; }
 
   HEEDFUL_RULE PrefixSchedule prefix_schedule(int32_t chains) const {
     return {request_.lists[kSteps], scratch_.blocks[kSteps], request_.memory.sharing.prefixes, scratch_.shared.prefixes,
@@ -163,7 +168,7 @@ class Planner {
 
   // The splits that a sequence's prefixes leave. They come before its own.
   HEEDFUL_RULE int32_t shared_splits_of(const BlockRecord& record) const {
-    return splits_through(request_.memory.sharing.prefixes, sequences_[record.sequence].prefix);
+    return kShares ? splits_through(request_.memory.sharing.prefixes, sequences_[record.sequence].prefix) : 0;
   }
 
   HEEDFUL_RULE int32_t queries_of(int list, int32_t block) const {
@@ -197,7 +202,11 @@ class Planner {
           const int32_t index =
               core::last_at_most(batch - 1, block, [&](int32_t other) { return first_blocks[other]; });
           const Task task = whole_task_of(list, block, index);
-          const int32_t own_tiles = task.tiles(route.tiling.tile_keys);
+          const int32_t all_tiles = task.tiles(route.tiling.tile_keys);
+          const int32_t own_tiles =
+              request_.visits
+                  ? request_.visits.tiles_of(task, route.tiling, sequences_[index].rows, problem_.shape.heads)
+                  : all_tiles;
           const int32_t queries = task.queries(route.tiling);
           records[block].sequence = index;
           records[block].tiles = own_tiles;
@@ -206,7 +215,8 @@ class Planner {
           // A queue runs a sequence's blocks together, and they share K and V in L2. So only the last one's tiles count
           // as DRAM reads.
           if (route.dispatch == Dispatch::kChains || task.first_query + queries == task.len_q) {
-            team_.add(blocks.distinct_tiles, static_cast<uint32_t>(own_tiles));
+            team_.add(blocks.distinct_tiles,
+                      static_cast<uint32_t>(route.dispatch == Dispatch::kChains ? own_tiles : all_tiles));
           }
           return own_tiles;
         },
@@ -245,7 +255,9 @@ class Planner {
   HEEDFUL_RULE SplitLimits limits_of(const ListRoute& route, int32_t step_sms) const {
     SplitLimits limits{
         route.clusters, route.chains, request_.split_tasks,
-        request_.partial_tokens + (shares(kSteps) ? request_.sharing_tokens : 0) - scratch_.partial_tokens};
+        request_.partial_tokens + (shares(kSteps) ? request_.sharing_tokens : 0) - scratch_.partial_tokens,
+        // A tail puts all heads in one section, and blocks that visit different tiles would then share none in L2.
+        !request_.visits};
     if (step_sms == 0) return limits;
     if (route.dispatch == Dispatch::kQueue) {
       limits.clusters = core::min(route.clusters, (request_.sms - step_sms) * route.ctas_per_sm / route.cluster);
@@ -310,6 +322,7 @@ class Planner {
       Task* target = request_.memory.lists[list].tasks + place;
       if (cap.is_stream_k()) {
         target = line.link(task, request_.memory, route.chains, blocks.count, block, own);
+        task.spread_from(record.tiles, route.tiling.tile_keys);
       } else {
         task.take_equal_split(own, record.splits, route.tiling.tile_keys);
         if (route.dispatch == Dispatch::kChains && place + route.chains < tasks) task.next = place + route.chains;
@@ -389,7 +402,9 @@ class Planner {
     const float level = ceilf(2 * static_cast<float>(scratch_.longest_task) * static_cast<float>(clusters) /
                               (static_cast<float>(blocks.tiles) * static_cast<float>(per_kv_head)));
     const auto all = static_cast<float>(problem_.shape.kv_heads);
-    const auto kv_heads = static_cast<int32_t>(has_tail ? all : core::min(core::max(in_l2, level), all));
+    // Blocks that visit different tiles need L2 more, so they give it up only for a task that could hold up the end.
+    const bool levels = !request_.visits || 4 * level > all;
+    const auto kv_heads = static_cast<int32_t>(has_tail ? all : core::min(core::max(in_l2, levels ? level : 1), all));
     Load load = SplitChoice::whole_load(route, blocks);
     load.tasks = static_cast<float>(tasks);
     const bool deals = pays_to_deal(route.costs, load, static_cast<float>(scratch_.longest_task), clusters) &&

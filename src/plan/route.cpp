@@ -149,7 +149,7 @@ class Router {
     Candidate candidate{.kernel = &kernel, .heads = heads};
     const int32_t item_queries = kernel.rows / heads * kernel.m_tiles;
     // A step's queries become groups of one block, so that they read each tile together and DRAM supplies it once.
-    if (kernel.dispatch == Dispatch::kChains && kernel.groups_queries && batching.uniform_q() && is_short() &&
+    if (kernel.dispatch == Dispatch::kChains && batching.uniform_q() && is_short() &&
         !problem_.scheduling.batch_invariant) {
       candidate.query_groups = core::ceil_div(typical.len_q, item_queries);
     }
@@ -292,7 +292,7 @@ class Router {
                    .group_clusters = candidate.group_clusters,
                    .chains = 0,
                    .clusters = candidate.clusters,
-                   .splits = splits_of(candidate, max_len_q),
+                   .splits = splits_of(candidate),
                    .stack_queries = 0,
                    .stack_tile = 0,
                    .time = candidate.time};
@@ -327,7 +327,7 @@ class Router {
     return list;
   }
 
-  int32_t splits_of(const Candidate& candidate, int32_t max_len_q) const {
+  int32_t splits_of(const Candidate& candidate) const {
     const core::Batching& batching = problem_.batching;
     const int32_t tile_keys = candidate.kernel->tile_keys;
     if (!problem_.scheduling.planner_chooses_splits()) {
@@ -335,13 +335,11 @@ class Router {
                                   : fixed_splits(problem_, 0, batching.q_tokens, batching.max_len_k, tile_keys);
     }
     if (!needs_plan(problem_)) return candidate.splits;
-    // Stream-K would count the skipped tiles. Chains that take a prompt's blocks in turn end together in any case.
-    if (candidate.kernel->skips_tiles && candidate.splits == 1 && max_len_q == core::kMaxTokens && !is_short())
-      return 1;
     // Splitting pays only if one block could take half of the call's time. `max_len_k` can rule that out; otherwise the
     // planner decides from the real lengths.
     const int32_t tiles = core::ceil_div(batching.max_len_k, tile_keys) + (problem_.rules.sink_tokens != 0 ? 1 : 0);
-    return batching.seqlens_k || static_cast<float>(tiles) * candidate.costs.lone_tile > candidate.time / 2
+    return batching.seqlens_k || problem_.scheduling.plans_itself ||
+                   static_cast<float>(tiles) * candidate.costs.lone_tile > candidate.time / 2
                ? core::max(tiles, 1)
                : 1;
   }
@@ -366,8 +364,9 @@ Route choose_route(const core::Problem& problem, const Machine& machine, std::sp
     std::vector<KernelShape> kernels;
     Route route;
   };
-  // Pricing takes microseconds, and a call asks up to three times. With a dense mask it asks for two routes each time.
-  thread_local std::array<Remembered, 2> recent;
+  // Pricing takes microseconds, and a call asks up to three times. With a dense mask it asks for up to three routes
+  // each time.
+  thread_local std::array<Remembered, 3> recent;
   thread_local size_t oldest = 0;
   // The router sees only the fields that are compared.
   const auto fields = [](auto& of) { return std::tie(of.shape, of.batching, of.rules, of.scheduling, of.v.dtype); };
@@ -375,13 +374,25 @@ Route choose_route(const core::Problem& problem, const Machine& machine, std::sp
     if (fields(each.problem) == fields(problem) && each.machine == machine && std::ranges::equal(each.kernels, kernels))
       return each.route;
   }
-  Remembered& asked = recent.at(std::exchange(oldest, 1 - oldest));
+  Remembered& asked = recent.at(std::exchange(oldest, (oldest + 1) % recent.size()));
   asked.kernels.clear();  // in case the router throws
   fields(asked.problem) = fields(problem);
   asked.machine = machine;
   asked.route = Router(asked.problem, machine, kernels).route();
   asked.kernels.assign(kernels.begin(), kernels.end());
   return asked.route;
+}
+
+// The most that the lengths alone can lose is a queue's longest item, or nearly all of the time of chains.
+bool pays_to_count_visits(const core::Problem& problem, const Route& route) {
+  constexpr float kLeastStake = 80;  // Most masks are even, and then the 12 that planning takes are lost.
+  const ListRoute& prompts = route[kPrompts];
+  float at_stake = route[kSteps].time;
+  if (prompts) {
+    const int32_t tiles = core::ceil_div(problem.batching.max_len_k, prompts.tiling.tile_keys);
+    at_stake = core::max(at_stake, core::min(static_cast<float>(tiles) * prompts.costs.lone_tile, prompts.time));
+  }
+  return problem.scheduling.planner_chooses_splits() && at_stake > kLeastStake;
 }
 
 int64_t plan_shape(const Route& route) {
@@ -401,10 +412,10 @@ bool warps_can_plan(const core::Problem& problem, const Route& route, int32_t sm
   constexpr int32_t kMaxKeys = 1 << 24;  // so that all tiles can be counted in 32 bits
   const core::Batching& batching = problem.batching;
   const ListRoute& list = route[kSteps];
-  return list && !route[kPrompts] && list.splits > 1 && problem.scheduling.planner_chooses_splits() &&
-         batching.uniform_q() && !batching.cu_seqlens_k && !batching.cu_seqlens_new &&
-         batching.batch <= kMaxWarpPlanned && batching.q_tokens <= list.tiling.block_queries &&
-         batching.max_len_k <= kMaxKeys &&
+  return list && !route[kPrompts] && list.splits > 1 && !problem.scheduling.plans_itself &&
+         problem.scheduling.planner_chooses_splits() && batching.uniform_q() && !batching.cu_seqlens_k &&
+         !batching.cu_seqlens_new && batching.batch <= kMaxWarpPlanned &&
+         batching.q_tokens <= list.tiling.block_queries && batching.max_len_k <= kMaxKeys &&
          int64_t{list.chains + batching.batch} * batching.q_tokens <= partial_tokens(problem, sms);
 }
 

@@ -28,19 +28,17 @@ enum class Dispatch : uint8_t {
 // What routing must know of a kernel.
 struct KernelShape {
   Dispatch dispatch;
-  int32_t rows;              // in one GqaPacking
-  int32_t m_tiles = 1;       // the packings in an item, across its cluster
-  int32_t row_step = 0;      // if not 0, an item with fewer rows saves their time, in steps of so many
-  int32_t heads = 0;         // if not 0, the only GQA packing that it can take
-  bool skips_tiles = false;  // Index data hides some, so an item takes less than its lengths say.
-  int32_t stack_rows = 0;    // the most of an item over a shared prefix, or 0 if it takes none
+  int32_t rows;            // in one GqaPacking
+  int32_t m_tiles = 1;     // the packings in an item, across its cluster
+  int32_t row_step = 0;    // if not 0, an item with fewer rows saves their time, in steps of so many
+  int32_t heads = 0;       // if not 0, the only GQA packing that it can take
+  int32_t stack_rows = 0;  // the most of an item over a shared prefix, or 0 if it takes none
   float stack_efficiency = 0;
   int32_t tile_keys;
   int32_t dim;  // this and `dim_v` are the channels that it multiplies, padding included
   int32_t dim_v;
   int32_t cluster = 1;
-  bool pairs_groups = false;   // neighbouring groups multicast their loads, if there is an even number
-  bool groups_queries = true;  // a step's queries may become groups of one block
+  bool pairs_groups = false;  // neighbouring groups multicast their loads, if there is an even number
   int32_t ctas_per_sm = 1;
   float issue_time = 0;  // the least for a tile, where warps must gather or convert it
   float tiles_in_flight;
@@ -81,6 +79,9 @@ using Route = std::array<ListRoute, 2>;
 
 // `kernels` has at least one that follows chains.
 Route choose_route(const core::Problem& problem, const Machine& machine, std::span<const KernelShape> kernels);
+
+// Whether a call with ranges or a block mask should run the planner, though its lengths or its caller's plan need none.
+bool pays_to_count_visits(const core::Problem& problem, const Route& route);
 
 // Calls whose routes agree on this can share a plan.
 int64_t plan_shape(const Route& route);

@@ -65,6 +65,7 @@ struct SplitLimits {
   int32_t chains;
   int32_t split_tasks;
   int32_t partial_tokens;
+  bool allows_tail;
 };
 
 class SplitChoice {
@@ -128,10 +129,10 @@ class SplitChoice {
   HEEDFUL_RULE bool queue_may_gain() const {
     // The search itself takes time for each block, which a call with no plan must pay.
     const float least_time = 5 + (0.06F * static_cast<float>(blocks_.count));
-    constexpr float kLeastShare = 1.0F / 32;
+    const float least_share = limits_.allows_tail ? 1.0F / 32 : 1.0F / 8;
     const auto longest = static_cast<float>(blocks_.longest);
     const float tiles = longest - (core::min(longest, even_tiles()) / 2);
-    return tiles * list_.costs.lone_tile > least_time && tiles > kLeastShare * even_tiles();
+    return tiles * list_.costs.lone_tile > least_time && tiles > least_share * even_tiles();
   }
 
   // Caps rise in steps of 5%, from those that fill four waves of a queue or one of chains. The last splits nothing.
@@ -144,6 +145,7 @@ class SplitChoice {
     };
     if (number == kCaps - 1) return {blocks_.longest};
     if (const int32_t tail = number - (kCaps - 1 - kTails); !follows_chains_ && tail >= 0) {
+      if (!limits_.allows_tail) return {blocks_.longest};
       // The tail is a quarter to a 32nd of the work, in one to three waves. The other blocks are capped at one wave or
       // two.
       const int32_t log_share = 2 + (tail % 4);

@@ -49,6 +49,14 @@ struct alignas(16) Task {
     return core::min(tiling.block_queries, len_q - first_query);
   }
 
+  // Turns a split of the `visited` tiles into the same share of all tiles.
+  HEEDFUL_RULE void spread_from(int32_t visited, int32_t tile_keys) {
+    if (visited == tiles(tile_keys)) return;
+    const core::TileRange share = core::same_share({first_tile, end_tile - first_tile}, visited, tiles(tile_keys));
+    first_tile = share.first;
+    if (end_tile != core::kMaxTokens) end_tile = share.first + share.count;
+  }
+
   // Makes this task split number `own` of `splits` equal ones.
   HEEDFUL_RULE void take_equal_split(int32_t own, int32_t splits, int32_t tile_keys) {
     const int32_t each = tiles(tile_keys) / splits;
@@ -86,22 +94,27 @@ HEEDFUL_RULE bool locate_keys(core::WorkItem& item, const core::Batching& batchi
          int64_t{item.slots.start} + item.leftpad + item.len_k <= batching.k_slots;
 }
 
-// Tiles start at multiples of `key_grid` slots. `tile_keys` is the tiling's, but a constant here.
-HEEDFUL_RULE void make_item(core::WorkItem& item, const core::Problem& problem, const Tiling& tiling, const Task& task,
-                            int32_t group, int32_t key_grid, int32_t tile_keys) {
+// Fills in all of an item but its keys.
+HEEDFUL_RULE void assign_rows(core::WorkItem& item, const core::Batching& batching, const Tiling& tiling,
+                              const Task& task, int32_t group) {
   const int32_t step = tiling.groups_per_head_group.remainder(group);
   item.sequence = task.sequence;
   item.first_query = task.first_query + (step * tiling.query_step);
   item.first_head = tiling.groups_per_head_group.quotient(group) * tiling.packing.heads;
   item.kv_head = tiling.groups_per_kv_head.quotient(group);
   item.first_channel = step * tiling.channel_step;
-  item.rows = {problem.batching.cu_seqlens_q ? 0 : task.sequence, task.first_row, task.len_q};
+  item.rows = {batching.cu_seqlens_q ? 0 : task.sequence, task.first_row, task.len_q};
   item.len_q = task.len_q;
   item.len_k = task.len_k;
   item.poisoned = 0;
   item.partial_token = task.partial_token == kNone ? kNone : task.partial_token + (step * tiling.query_step);
-  item.first_window = core::first_window_of(item, problem.rules);
+}
 
+// Tiles start at multiples of `key_grid` slots. `tile_keys` is the tiling's, but a constant here.
+HEEDFUL_RULE void make_item(core::WorkItem& item, const core::Problem& problem, const Tiling& tiling, const Task& task,
+                            int32_t group, int32_t key_grid, int32_t tile_keys) {
+  assign_rows(item, problem.batching, tiling, task, group);
+  item.first_window = core::first_window_of(item, problem.rules);
   const bool has_keys = locate_keys(item, problem.batching);
   core::assign_keys(item, task.keys, key_grid, tile_keys);
   const int32_t tiles = core::min(task.end_tile, item.tiles.count()) - task.first_tile;

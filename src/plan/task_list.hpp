@@ -24,10 +24,9 @@ struct UniformTasks {
     return {sequence, first_query, queries, first_token, splits, blocks.quotient(number), splits};
   }
 
-  HEEDFUL_RULE Task task(const core::Problem& problem, const Tiling& tiling, int32_t sequence, int32_t number,
-                         int32_t tile_keys) const {
-    const core::Batching& batching = problem.batching;
-    Task task = whole_task(problem.rules, tiling, sequence, 0, batching.q_tokens, batching.max_len_k,
+  HEEDFUL_RULE Task task(const core::Batching& batching, const core::MaskRules& rules, const Tiling& tiling,
+                         int32_t sequence, int32_t number, int32_t tile_keys) const {
+    Task task = whole_task(rules, tiling, sequence, 0, batching.q_tokens, batching.max_len_k,
                            blocks.value() - 1 - blocks.remainder(number));
     if (splits == 1) return task;
     const CombineSlice own = slice(batching, tiling, sequence, number);
@@ -69,19 +68,20 @@ struct TaskList {
                       // more to a chain
 
   // For a uniform batch, whose tasks the chains take in turn.
-  HEEDFUL_RULE Task chained(const core::Problem& problem, int32_t index, int32_t tile_keys) const {
-    Task task = uniform.task(problem, tiling, uniform.per_sequence.quotient(index),
+  HEEDFUL_RULE Task chained(const core::Batching& batching, const core::MaskRules& rules, int32_t index,
+                            int32_t tile_keys) const {
+    Task task = uniform.task(batching, rules, tiling, uniform.per_sequence.quotient(index),
                              uniform.per_sequence.remainder(index), tile_keys);
-    if (index + chains < problem.batching.batch * uniform.per_sequence.value()) task.next = index + chains;
+    if (index + chains < batching.batch * uniform.per_sequence.value()) task.next = index + chains;
     return task;
   }
 
   // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences.
   HEEDFUL_RULE void make_queued_item(core::WorkItem& item, const core::Problem& problem, ItemPlace place,
                                      int32_t key_grid, int32_t tile_keys) const {
-    const Task task = table != nullptr
-                          ? table[place.task]
-                          : uniform.task(problem, tiling, tiling.groups.quotient(place.group), place.task, tile_keys);
+    const Task task = table != nullptr ? table[place.task]
+                                       : uniform.task(problem.batching, problem.rules, tiling,
+                                                      tiling.groups.quotient(place.group), place.task, tile_keys);
     make_item(item, problem, tiling, task, tiling.groups.remainder(place.group), key_grid, tile_keys);
   }
 };

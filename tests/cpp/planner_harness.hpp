@@ -44,6 +44,8 @@ inline constexpr std::array kKernels{KernelShape{.dispatch = Dispatch::kChains,
                                                  .start_time = 5}};
 
 struct OneThread {
+  static void pass_halfway() {}
+
   template <class Work>
   void each(int64_t count, Work work) const {
     for (int32_t index = 0; index < count; ++index) work(index);
@@ -77,7 +79,8 @@ inline PlanMemory run_planner(const core::Problem& problem, const Machine& machi
   Allocator allocator(bytes.data());
   const PlanMemory memory = take_plan(allocator, problem, machine.sms, shares);
   OneThread team;
-  const PlanRequest request = PlanRequest::of(problem, machine, route, memory, shared_keys);
+  PlanRequest request = PlanRequest::of(problem, machine, route, memory, shared_keys);
+  request.visits = Visits::of(problem);
   Planner(team, problem, request, *std::make_unique<PlannerScratch>()).run(false);
   return memory;
 }

@@ -21,7 +21,8 @@ using Lengths = std::vector<std::pair<int32_t, int32_t>>;
 class Step {
  public:
   Step(const Lengths& lengths, int32_t heads, int32_t kv_heads, const Machine& machine = kH100,
-       const core::Scheduling& scheduling = {}, std::span<const KernelShape> kernels = kKernels)
+       const core::Scheduling& scheduling = {}, std::span<const KernelShape> kernels = kKernels,
+       const core::Sparsity* sparsity = nullptr)
       : lengths_(lengths), machine_(machine) {
     core::Batching& batching = problem_.batching;
     for (const auto& [len_q, len_k] : lengths) {
@@ -41,11 +42,13 @@ class Step {
     problem_.v.dtype = core::DType::kBFloat16;
     problem_.rules.right = 0;
     problem_.scheduling = scheduling;
+    problem_.sparsity = sparsity;
     route_ = choose_route(problem_, machine, kernels);
     memory_ = run_planner(problem_, machine, route_, bytes_);
   }
 
   const Route& route() const { return route_; }
+  const core::Problem& problem() const { return problem_; }
 
   std::vector<Task> chain(int32_t index) const {
     std::vector<Task> tasks;
@@ -242,14 +245,65 @@ TEST(Route, KeepsAKernelsOnlyPacking) {
   EXPECT_EQ(Step({{1, 900}}, 32, 4, kH100, {}, {&kernel, 1}).route()[kSteps].tiling.packing.heads, 2);
 }
 
-TEST(Planner, LevelsAPromptWhoseQueriesSeeABand) {
-  KernelShape kernel = kKernels[0];
-  kernel.skips_tiles = true;
-  const Step step({{32768, 32768}}, 32, 8, kH100, {}, {&kernel, 1});
-  const int32_t chains = step.route()[kSteps].chains;
-  for (int32_t chain = 0; chain < chains; ++chain) {
-    EXPECT_LE(step.chain(chain).size(), (step.tasks(kSteps).size() / chains) + 1);
+core::Sparsity with_squares(const std::vector<int32_t>& counts, int64_t rows) {
+  core::Sparsity sparsity;
+  sparsity.block_mask.block_size = sparsity.block_mask.block_queries = 128;
+  sparsity.block_mask.counts = {counts.data(), {rows, 0, 1}, 1};
+  sparsity.block_mask.indices.data = counts.data();
+  return sparsity;
+}
+
+TEST(Planner, SplitsTheOneBlockThatVisitsEveryTileAndStartsWithIt) {
+  constexpr int32_t kTokens = 32768;
+  constexpr int32_t kWideBlock = 100;
+  std::vector<int32_t> counts(kTokens / 128, 2);
+  counts[kWideBlock] = 512;
+  const core::Sparsity squares = with_squares(counts, 0);
+  std::vector<int32_t> first_keys(kTokens);
+  for (int32_t query = 0; query < kTokens; ++query)
+    first_keys[query] = query / 128 == kWideBlock ? 0 : kTokens + query - 127;
+  core::Sparsity ranges;
+  ranges.ranges.first_key = {first_keys.data(), 0, 1};
+
+  for (const core::Sparsity& sparsity : {squares, ranges}) {
+    const Step step({{kTokens, 2 * kTokens}}, 2, 2, kH100, {}, kKernels, &sparsity);
+    step.expect_a_cover();
+    const std::vector<Task> tasks = step.tasks(kPrompts);
+    EXPECT_EQ(tasks.front().first_query, kWideBlock * 128);
+    EXPECT_GE(std::ranges::count(tasks, kWideBlock * 128, &Task::first_query), 16);
+    EXPECT_EQ(std::ranges::count(tasks, kNone, &Task::partial_token), counts.size() - 1);
   }
+}
+
+TEST(Planner, GivesChainsEqualSharesOfTheVisitedTiles) {
+  constexpr int32_t kKeys = 100'000;
+  std::vector<int32_t> counts(64, 8);
+  counts[5] = 700;
+  const core::Sparsity sparsity = with_squares(counts, 1);
+  const Step step(Lengths(counts.size(), {1, kKeys}), 32, 8, kH100, {}, kKernels, &sparsity);
+  step.expect_a_cover();
+  const int32_t chains = step.route()[kSteps].chains;
+  const double mean = std::reduce(counts.begin(), counts.end()) / static_cast<double>(chains);
+  for (int32_t chain = 0; chain < chains; ++chain) {
+    double squares = 0;
+    for (const Task& task : step.chain(chain))
+      squares += counts[task.sequence] * step.tiles_of(kSteps, task) * 64.0 / kKeys;
+    EXPECT_LT(squares, 1.25 * mean);
+  }
+}
+
+TEST(Route, CountsVisitsOnlyWhereMuchIsAtStake) {
+  const auto pays = [](int32_t tokens, const core::Scheduling& scheduling) {
+    core::Problem problem = Step({{tokens, tokens}}, 16, 16, kH100, scheduling).problem();
+    problem.batching.seqlens_k = {};
+    problem.batching.max_len_k = tokens;
+    return pays_to_count_visits(problem, choose_route(problem, kH100, kKernels));
+  };
+  EXPECT_FALSE(pays(2048, {}));
+  EXPECT_TRUE(pays(32768, {}));
+  core::Scheduling invariant;
+  invariant.batch_invariant = true;
+  EXPECT_FALSE(pays(32768, invariant));
 }
 
 TEST(Route, SchedulesKeyListsByTheirWidth) {

@@ -64,15 +64,6 @@ class Barrier {
                  : "memory");
   }
 
-  // The same for a chunk. Both addresses are from address_in_cta.
-  static HEEDFUL_DEVICE void send(uint32_t address, uint4 chunk, uint32_t barrier) {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-            address),
-        "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(barrier)
-        : "memory");
-  }
-
   HEEDFUL_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

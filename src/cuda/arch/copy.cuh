@@ -6,7 +6,7 @@
 namespace heedful::arch {
 
 // The L2 eviction hint of a load. Evicting KV tiles first keeps code, index data and partials in L2.
-enum class Reuse : uint8_t { kLikely, kNever };
+enum class Reuse : uint8_t { kLikely, kOften, kNever };
 
 // Loads a chunk into registers, or zeros unless it `exists`.
 HEEDFUL_DEVICE uint4 fetch_chunk(const void* source, bool exists) {
@@ -39,11 +39,13 @@ HEEDFUL_DEVICE void cp_async_wait_all() {}
 #else
 
 HEEDFUL_DEVICE uint64_t cache_policy(Reuse reuse) {
+  uint64_t usual;
   uint64_t keep;
   uint64_t drop;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(keep));
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(drop));
-  return reuse == Reuse::kNever ? drop : keep;
+  return reuse == Reuse::kNever ? drop : reuse == Reuse::kOften ? keep : usual;
 }
 
 // Starts to copy a chunk from global memory, or zeros unless it `exists`.

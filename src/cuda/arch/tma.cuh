@@ -1,4 +1,4 @@
-// TMA loads, stores and prefetches. Each moves one box of a five-axis tensor.
+// TMA loads, stores and prefetches. Each moves one box of a five-axis tensor, or a run of bytes.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,15 @@ HEEDFUL_DEVICE void tma_load(uint32_t destination, const gpu::TensorMap& map, Bo
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
       "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "r"(arrived.address()),
       "l"(cache_policy(reuse))
+      : "memory");
+}
+
+// The addresses and `bytes` are multiples of 16.
+HEEDFUL_DEVICE void bulk_load(uint32_t destination, const void* source, uint32_t bytes, Barrier& arrived, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(arrived.address()), "l"(cache_policy(reuse))
       : "memory");
 }
 

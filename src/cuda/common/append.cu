@@ -27,7 +27,6 @@ HEEDFUL_DEVICE void prefetch_first_token(const core::HeadTensor& tensor, int32_t
 
 __global__ void __launch_bounds__(kTokenThreads, 3) append_kernel(const __grid_constant__ Parameters parameters) {
   const core::AppendProblem& problem = parameters.problem;
-  arch::prefetch_parameters<kTokenThreads>(parameters);
   // The wait comes first, so that the next kernel may read anything but the cache without a PDL wait of its own.
   arch::pdl_wait();
   arch::pdl_launch_dependents();

@@ -55,7 +55,6 @@ HEEDFUL_DEVICE void write_latent(const Parameters& parameters, const TokenMove& 
 
 __global__ void __launch_bounds__(kThreads) append_records_kernel(const __grid_constant__ Parameters parameters) {
   const core::AppendProblem& problem = parameters.problem;
-  arch::prefetch_parameters<kThreads>(parameters);
   // The wait comes first, so that the next kernel may read anything but the cache without a PDL wait of its own.
   arch::pdl_wait();
   arch::pdl_launch_dependents();

@@ -13,8 +13,8 @@ namespace heedful::gpu {
 // The kernel before this one in the stream.
 enum class Predecessor : uint8_t {
   kUnknown,
-  kAppend,   // Only the reads of the cache need to wait for it.
-  kPrompts,  // It has other sequences, so the two kernels run side by side.
+  kAppend,      // Only the reads of the cache need to wait for it.
+  kOtherItems,  // It is an attention kernel of the same call, so the two kernels run side by side.
 };
 
 struct Call {

@@ -1,12 +1,16 @@
 // The combine kernel merges split-KV partials, and checks index data. Under PDL it starts while attention still runs,
 // or as soon as an SM has room. It reads its slice and starts the check in that time, so only the merge follows the
 // wait.
+//
+// Its launch prefetches its code, which evicts that of the attention kernel just as memory is saturated. So each call
+// gets the shortest instance that serves it.
 #include <algorithm>
+#include <array>
 
 #include "cuda/common/combine.hpp"
 #include "cuda/common/sequence_check.cuh"
 #include "cuda/common/warp_plan.cuh"
-#include "cuda/runtime.hpp"
+#include "cuda/instances.hpp"
 #include "cuda/tile/merge.cuh"
 
 namespace heedful::gpu {
@@ -21,6 +25,24 @@ constexpr int kLaneSplits = 4;
 constexpr int kLaneChannels = plan::Partials::kChannelMultiple;
 
 using Vec = tile::MergedVec<kLaneChannels>;
+
+// The parts of the code that a call can do without.
+struct Parts {
+  bool checks = false;
+  bool warp_plan = false;
+  bool pages = false;  // This and `appends` are as in check_sequence.
+  bool appends = false;
+
+  bool covers(const Parts& other) const {
+    return checks >= other.checks && warp_plan >= other.warp_plan && pages >= other.pages && appends >= other.appends;
+  }
+};
+
+constexpr auto kInstances = std::to_array<Parts>({{},
+                                                  {.checks = true},
+                                                  {.checks = true, .warp_plan = true},
+                                                  {.checks = true, .pages = true},
+                                                  {true, true, true, true}});
 
 struct Parameters {
   int32_t checkers;           // the first so many CTAs, which check a sequence with each warp
@@ -166,10 +188,12 @@ class SliceCombiner {
   const int log_vec_lanes_;
 };
 
+template <Parts kParts>
 HEEDFUL_DEVICE plan::CombineSlice slice_at(const Parameters& parameters, int32_t index) {
   if (parameters.header != nullptr) return parameters.slices[index];
   const plan::TaskList& tasks = parameters.tasks;
-  if (tasks.min_range != 0) return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
+  if (kParts.warp_plan && tasks.min_range != 0)
+    return WarpPlan(parameters.problem, tasks, tasks.tiling.tile_keys).slice(index);
   const plan::UniformTasks& uniform = parameters.tasks.uniform;
   return uniform.slice(parameters.problem.batching, parameters.tasks.tiling, uniform.per_sequence.quotient(index),
                        uniform.per_sequence.remainder(index));
@@ -181,81 +205,108 @@ HEEDFUL_DEVICE int32_t count_slices(const Parameters& parameters) {
   return parameters.problem.batching.batch * parameters.tasks.uniform.per_sequence.value();
 }
 
-HEEDFUL_DEVICE CheckedSequence check(const Parameters& parameters, int32_t sequence) {
-  return check_sequence(parameters.problem, parameters.sequences, sequence, parameters.one_block_queries,
-                        parameters.errors);
+// A CTA's slices are `first`, `first + step` and so on. For a checker they are its warp's sequences, with no rows yet.
+struct Share {
+  uint32_t first;
+  uint32_t step;
+  uint32_t end;
+  int32_t slice_ctas = 1;
+  int32_t own_cta = 0;  // among those
+  bool has_first = false;
+};
+
+HEEDFUL_DEVICE Share checker_share(const Parameters& parameters) {
+  return {(blockIdx.x * kWarps) + arch::warp(), static_cast<uint32_t>(parameters.checkers * kWarps),
+          parameters.problem.batching.batch + (parameters.sequences != nullptr ? 1U : 0U)};
 }
 
-HEEDFUL_DEVICE void combine_slices(const Parameters& parameters, int32_t cta) {
-  const int warp = arch::warp();
+// A plan's first slice is read before it is known to exist, which saves a trip to memory.
+HEEDFUL_DEVICE Share combiner_share(const Parameters& parameters, int32_t cta, plan::CombineSlice& first) {
   int32_t slice_ctas = parameters.slice_ctas.value();
   int32_t slices_at_once = parameters.slices_at_once;
   int32_t index = parameters.slice_ctas.quotient(cta);
-  // A plan's first slice is read before it is known to exist, which saves a trip to memory.
-  plan::CombineSlice slice{};
-  if (parameters.header != nullptr) slice = parameters.slices[index];
+  bool has_first = parameters.header != nullptr;
+  if (has_first) first = parameters.slices[index];
   const int32_t slices = count_slices(parameters);
-  bool has_slice = parameters.header != nullptr;
-  const bool has_sharers = has_slice && parameters.header->has_sharers != 0;
+  const bool has_sharers = has_first && parameters.header->has_sharers != 0;
   if ((parameters.wants_more_ctas || has_sharers) && slices != 0 && slices < slices_at_once &&
       slices * (slice_ctas + 1) <= slices_at_once * slice_ctas) {
     slice_ctas = slices_at_once * slice_ctas / slices;
     slices_at_once = slices;
     index = cta / slice_ctas;
-    has_slice = false;
+    has_first = false;
   }
-  const int32_t own = cta - (index * slice_ctas);
+  return {static_cast<uint32_t>(index),  static_cast<uint32_t>(slices_at_once),
+          static_cast<uint32_t>(slices), slice_ctas,
+          cta - (index * slice_ctas),    has_first};
+}
+
+// Combines a slice, checks its sequence, and writes the rows once more if that fails. A checker's warp goes the same
+// way alone, so that the code stands once. It and a combiner of the same rows both write NaN, in either order.
+template <Parts kParts>
+HEEDFUL_DEVICE void finish_slice(const Parameters& parameters, plan::CombineSlice slice, core::Slice warps,
+                                 bool is_checker) {
+  const int warp = arch::warp();
+  int32_t bad_rows = 0;  // that a checker has yet to poison
 #pragma unroll 1
-  for (; index < slices; index += slices_at_once, has_slice = false) {
-    if (!has_slice) slice = slice_at(parameters, index);
-    const int32_t own_cta = (slice.own * slice_ctas) + own;
-    const core::Slice warps{(own_cta * kCombiningWarps) + warp, slice.slices * slice_ctas * kCombiningWarps};
-    // The rows are written before the check has ended, and once more if it fails.
-#pragma unroll 1
-    for (bool is_bad = false;; is_bad = true) {
-      if (warp < kCombiningWarps) SliceCombiner(parameters, slice, warps).run(is_bad);
-      // This keeps the check's long code after the merge's, since code near a kernel's start is fetched sooner.
-      const bool checks = arch::uniform(warp) == kCombiningWarps && !is_bad && slice.queries != 0;
-      const bool finds_fault = checks && check(parameters, slice.sequence).is_bad;
-      if (__syncthreads_or(finds_fault) == 0) break;
+  for (bool is_bad = false;; is_bad = true) {
+    if (is_checker ? is_bad : warp < kCombiningWarps) SliceCombiner(parameters, slice, warps).run(is_bad);
+    if constexpr (!kParts.checks) return;
+    CheckedSequence checked{};
+    // This keeps the check's code after the merge's, since code near a kernel's start is fetched sooner.
+    if (!is_bad && (is_checker || (arch::uniform(warp) == kCombiningWarps && slice.queries != 0))) {
+      checked = check_sequence<kParts.pages, kParts.appends>(parameters.problem, parameters.sequences, slice.sequence,
+                                                             parameters.one_block_queries, parameters.errors);
     }
+    if (!is_checker) {
+      if (__syncthreads_or(checked.is_bad) == 0) return;
+      continue;
+    }
+    slice.first_row = checked.is_bad ? checked.rows.start : slice.first_row + 1;
+    slice.queries = 1;
+    bad_rows = checked.is_bad ? checked.rows.count : bad_rows - 1;
+    if (bad_rows <= 0) return;
   }
 }
 
-// A combiner of the same rows finds the same fault, and writes NaN too, so their order does not matter.
-HEEDFUL_DEVICE void poison_bad_sequences(const Parameters& parameters) {
-  const core::Problem& problem = parameters.problem;
-  const int64_t sequences = problem.batching.batch + int64_t{parameters.sequences != nullptr};
-#pragma unroll 1
-  for (int64_t index = (blockIdx.x * kWarps) + arch::warp(); index < sequences; index += parameters.checkers * kWarps) {
-    const auto [rows, is_bad] = check(parameters, static_cast<int32_t>(index));
-    if (!is_bad) continue;
-    arch::pdl_wait();
-#pragma unroll 1
-    for (int32_t token = rows.start; token < rows.start + rows.count; ++token) {
-#pragma unroll 1
-      for (int vec = arch::lane(); vec < problem.shape.heads * parameters.row_vecs.value(); vec += arch::kWarpThreads) {
-        Vec poison;
-        poison.state.row_sum = core::kNaN;
-        tile::OutputRow(problem, {rows.outer, token}, parameters.row_vecs.quotient(vec), 1.0F)
-            .store(poison, parameters.row_vecs.remainder(vec) * kLaneChannels);
-      }
-    }
-    __syncwarp();
-  }
-}
+template <size_t kIndex>
+inline constexpr Parts kPartsAt = kInstances[kIndex];
 
+// nvcc cannot launch a kernel whose template argument is a struct.
+template <size_t kIndex>
 __global__ void __launch_bounds__(kThreads, kMaxCtasPerSm)
     combine_kernel(const __grid_constant__ Parameters parameters) {
+  constexpr Parts kParts = kPartsAt<kIndex>;
   arch::pdl_launch_dependents();
-  arch::prefetch_parameters<kThreads>(parameters);
   const auto cta = static_cast<int32_t>(blockIdx.x) - parameters.checkers;
-  cta < 0 ? poison_bad_sequences(parameters) : combine_slices(parameters, cta);
+  const bool is_checker = kParts.checks && cta < 0;
+  plan::CombineSlice slice{};
+  Share share = is_checker ? checker_share(parameters) : combiner_share(parameters, cta, slice);
+#pragma unroll 1
+  for (; share.first < share.end; share.first += share.step, share.has_first = false) {
+    const auto index = static_cast<int32_t>(share.first);
+    core::Slice warps;
+    if (is_checker) {
+      slice.sequence = index;
+    } else {
+      if (!share.has_first) slice = slice_at<kParts>(parameters, index);
+      const int32_t own_cta = (slice.own * share.slice_ctas) + share.own_cta;
+      warps = {(own_cta * kCombiningWarps) + arch::warp(), slice.slices * share.slice_ctas * kCombiningWarps};
+    }
+    finish_slice<kParts>(parameters, slice, warps, is_checker);
+  }
   // The next kernel waits only for this one, so one CTA must wait for attention even if it has no work.
   if (blockIdx.x == 0) arch::pdl_wait();
 }
 
-const Kernel kKernel{reinterpret_cast<const void*>(combine_kernel), kThreads, 0};
+const Kernel& kernel_with(const Parts& needed) {
+  static const auto kernels =
+      list_instances<Kernel, true, kInstances.size()>([]<size_t kIndex>(std::index_sequence<kIndex>) {
+        return Kernel{reinterpret_cast<const void*>(combine_kernel<kIndex>), kThreads, 0};
+      });
+  const auto* const parts = std::ranges::find_if(kInstances, [&](const Parts& own) { return own.covers(needed); });
+  return kernels.at(parts - kInstances.begin());
+}
 
 struct Division {
   int32_t slices_at_once;
@@ -310,7 +361,13 @@ void combine(const core::Problem& problem, const plan::Machine& machine, const p
   }
   const core::Shape& shape = problem.shape;
   const plan::ListRoute& only = route[route[plan::kSteps] ? plan::kSteps : plan::kPrompts];
-  launch(kKernel, {.ctas = static_cast<uint32_t>(checkers + (slices_at_once * slice_ctas)), .uses_pdl = !keeps_margin},
+  const plan::TaskList tasks = is_planned ? plan::TaskList{} : plan::task_list(problem, only, nullptr);
+  const Parts needed{.checks = checkers != 0,
+                     .warp_plan = tasks.min_range != 0,
+                     .pages = problem.batching.page_size != 0 && problem.batching.max_len_q > one_block_queries,
+                     .appends = problem.k_new || problem.rotary};
+  launch(kernel_with(needed),
+         {.ctas = static_cast<uint32_t>(checkers + (slices_at_once * slice_ctas)), .uses_pdl = !keeps_margin},
          execution,
          Parameters{.checkers = checkers,
                     .slices_at_once = slices_at_once,
@@ -321,7 +378,7 @@ void combine(const core::Problem& problem, const plan::Machine& machine, const p
                     .sequences = plan.sequences,
                     .header = plan.header,
                     .slices = plan.slices,
-                    .tasks = is_planned ? plan::TaskList{} : plan::task_list(problem, only, nullptr),
+                    .tasks = tasks,
                     .partials = partials,
                     .row_vecs = plan::Divisor(core::ceil_div(shape.dim_v, kLaneChannels)),
                     .heads = plan::Divisor(shape.heads),

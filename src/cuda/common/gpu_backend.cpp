@@ -1,6 +1,7 @@
 #include "cuda/common/gpu_backend.hpp"
 
 #include <optional>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/records.hpp"
@@ -51,12 +52,15 @@ struct Workspace {
   static Workspace at(void* memory, const core::Problem& given, const core::Problem& problem, int32_t sms,
                       size_t scratch_bytes) {
     plan::Allocator allocator(memory);
+    // The size must not depend on whether counting the visited tiles pays.
+    core::Problem planned = problem;
+    planned.scheduling.plans_itself = plan::Visits::of(given) || given.scoring.mask || given.scoring.bias;
     return {reinterpret_cast<SharedCounter*>(allocator.take<std::byte>(kCounterBytes)),
             allocator.take<std::byte>(core::max<size_t>(scratch_bytes, 1)),
             allocator.take<std::byte>(plan::key_copy_bytes(problem)),
-            plan::take_plan(allocator, problem, sms, false),
+            plan::take_plan(allocator, planned, sms, false),
             plan::take_partials(allocator, problem, sms),
-            sparse::DenseSquares::take(allocator, given),
+            sparse::DenseSquares::take(allocator, given, sms),
             sparse::Unions::take(allocator, given),
             allocator.bytes()};
   }
@@ -72,6 +76,7 @@ std::string_view kernel_names(const Offers& offers, const plan::Route& route) {
     names.append(names.empty() ? "" : " + ").append(offers[list].name);
     if (offers.pairs_groups(list) || (index == plan::kPrompts && list.cluster > 1)) names += " multicast";
     if (offers[list].gathers) names += " gathered";
+    if (const Offer* const second = offers.for_unshared(list)) names.append(" + ").append(second->name);
   }
   if (route[plan::kSteps].splits > 1 || route[plan::kPrompts].splits > 1) names += ", split-KV";
   return names;
@@ -113,7 +118,9 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
 struct GpuBackend::Routed {
   plan::Machine machine;
   Offers offers;
-  plan::Route route{};                      // empty for FP16 accumulation (cuda/packed), which has no tasks
+  plan::Route route{};  // empty for FP16 accumulation (cuda/packed), which has no tasks
+  // Where `route` is for a plan of the call's own that counts the visited tiles, this is the one for a caller's plan.
+  std::optional<plan::Route> by_lengths{};
   std::optional<core::Problem> stand_in{};  // for a call with key lists
   bool classifies = false;                  // The kernels take the call's dense mask as a block mask.
 
@@ -125,7 +132,7 @@ struct GpuBackend::Routed {
   const core::Problem& scheduled(const core::Problem& problem) const { return stand_in ? *stand_in : problem; }
   void scheduled(const core::Problem&&) const = delete;
   // A caller's plan has no room for a stand-in's tasks.
-  plan::Route planned_route() const { return stand_in ? plan::Route{} : route; }
+  plan::Route planned_route() const { return stand_in ? plan::Route{} : by_lengths.value_or(route); }
 };
 
 std::string GpuBackend::detail(int32_t device) const {
@@ -137,15 +144,25 @@ std::string GpuBackend::detail(int32_t device) const {
 
 GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t device) const {
   check_support(problem);
-  const Routed routed = route_as_given(problem, device);
+  Routed routed = route_as_given(problem, device);
+  if (sums_in_fp16(problem)) return routed;
   plan::Allocator sizer(nullptr);
-  const auto squares = sparse::DenseSquares::take(sizer, problem);
-  if (!squares || sums_in_fp16(problem)) return routed;
-  core::Sparsity sparsity;
-  Routed classified = route_as_given(squares.apply_for_route(problem, sparsity), device);
-  classified.classifies = true;
-  const bool has_prompts = static_cast<bool>(routed.route[plan::kPrompts]);
-  return squares.pays(routed.machine, classified.time(), routed.time(), has_prompts) ? classified : routed;
+  if (const auto squares = sparse::DenseSquares::take(sizer, problem, routed.machine.sms)) {
+    core::Sparsity sparsity;
+    const Routed classified = route_as_given(squares.apply_for_route(problem, sparsity), device);
+    if (squares.pays(routed.machine, classified.time(), routed.time(),
+                     static_cast<bool>(routed.route[plan::kPrompts]))) {
+      routed = classified;
+      routed.classifies = true;
+    }
+  }
+  if ((routed.classifies || plan::Visits::of(problem)) && plan::pays_to_count_visits(problem, routed.route)) {
+    core::Problem counted = problem;
+    counted.scheduling.plans_itself = true;
+    routed.by_lengths =
+        std::exchange(routed.route, plan::choose_route(counted, routed.machine, routed.offers.shapes()));
+  }
+  return routed;
 }
 
 GpuBackend::Routed GpuBackend::route_as_given(const core::Problem& problem, int32_t device) const {
@@ -189,9 +206,10 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   const Routed routed = route(given, execution.device);
   const plan::Machine& machine = routed.machine;
   core::Problem problem = given;
+  problem.scheduling.plans_itself = routed.by_lengths.has_value();
   plan::PlanMemory lists{};
   if (problem.scheduling.plan != nullptr) {
-    const Plan plan = Plan::at(problem.scheduling.plan, problem, machine.sms);
+    const Plan plan = Plan::at(problem.scheduling.plan, given, machine.sms);
     if (problem.k_new) problem.scheduling.clashes = reinterpret_cast<const core::SlotClash*>(plan.clashes);
     lists = plan.lists;
   }
@@ -212,12 +230,13 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     sparse::find_unions(problem, workspace.unions, sharers, execution);
   }
   // A layer whose options lead to other tiles than its plan's needs tasks of its own.
-  const bool has_tasks =
-      scheduled.scheduling.plan != nullptr && problem.scheduling.plan_shape == plan::plan_shape(routed.route);
+  const bool has_tasks = scheduled.scheduling.plan != nullptr && !routed.by_lengths &&
+                         problem.scheduling.plan_shape == plan::plan_shape(routed.route);
   if (has_queries && plan::needs_plan(scheduled) && !has_tasks) {
     lists = plan::warps_can_plan(scheduled, routed.route, machine.sms) ? plan::PlanMemory{} : workspace.own_plan;
-    if (lists.header != nullptr)
-      make_plan(scheduled, plan::PlanRequest::of(scheduled, machine, routed.route, lists), execution);
+    auto request = plan::PlanRequest::of(scheduled, machine, routed.route, lists);
+    request.visits = plan::Visits::of(problem);
+    if (lists.header != nullptr) make_plan(scheduled, request, execution);
   }
   const bool appended = problem.k_new && append(core::append_of(problem), execution);
   if (!has_queries) return;
@@ -237,9 +256,18 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     call.predecessor = predecessor;
     if (lists.header != nullptr) call.planned_queue = &lists.header->queue;
     const Offer& offer = routed.offers[list];
-    offer.launch({offer, list, call, problem, workspace.unions, grid_of(routed.offers, list, machine),
-                  workspace.scratch, execution});
-    predecessor = Predecessor::kPrompts;
+    const auto launch = [&](const Offer& own, sparse::Takes takes) {
+      own.launch({own, list, call, problem, workspace.unions, grid_of(routed.offers, list, machine), workspace.scratch,
+                  execution, takes});
+    };
+    const Offer* const second = routed.offers.for_unshared(list);
+    launch(offer, second != nullptr ? sparse::Takes::kShared : sparse::Takes::kAll);
+    if (second != nullptr) {
+      // The first lets it start without having waited for an append.
+      call.predecessor = appended ? Predecessor::kUnknown : Predecessor::kOtherItems;
+      launch(*second, sparse::Takes::kUnshared);
+    }
+    predecessor = Predecessor::kOtherItems;
   }
   combine(scheduled, machine, routed.route, lists, workspace.partials, execution);
 }

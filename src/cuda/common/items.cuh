@@ -10,6 +10,7 @@
 #include "cuda/common/warp_plan.cuh"
 #include "cuda/tile/gather.cuh"
 #include "cuda/tile/rows.cuh"
+#include "plan/listed_keys.hpp"
 
 namespace heedful::gpu {
 
@@ -56,13 +57,19 @@ struct ChainCursor {
       next = call.tasks.table[task];
       if (next.sequence != plan::kNone && next.next != plan::kNone) arch::prefetch_line(call.tasks.table + next.next);
     } else if (kTasks == Tasks::kListed || call.tasks.min_range == 0) {
-      next = call.tasks.chained(call.problem, task, kTileKeys);
+      next = call.tasks.chained(call.problem.batching,
+                                kTasks == Tasks::kListed ? core::MaskRules{} : call.problem.rules, task, kTileKeys);
     } else {
       next = WarpPlan(call.problem, call.tasks, kTileKeys).task(chain, task);
     }
     if (next.sequence == plan::kNone) return false;
     task = next.next;
-    if (writes) plan::make_item(item, call.problem, call.tasks.tiling, next, group, key_grid, kTileKeys);
+    if (!writes) return true;
+    if constexpr (kTasks == Tasks::kListed) {
+      plan::make_listed_item(item, call.problem.batching, call.tasks.tiling, next, group, kTileKeys);
+    } else {
+      plan::make_item(item, call.problem, call.tasks.tiling, next, group, key_grid, kTileKeys);
+    }
     return true;
   }
 

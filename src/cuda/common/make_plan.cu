@@ -25,6 +25,8 @@ struct Shared {
 struct CtaTeam {
   int64_t* warp_sums;
 
+  // The next kernel's launch evicts this one's code, so it starts no earlier than it must to be ready in time.
+  static HEEDFUL_DEVICE void pass_halfway() { arch::pdl_launch_dependents(); }
   template <class Work>
   HEEDFUL_DEVICE void each(int64_t count, Work work) const {
 #pragma unroll 1
@@ -66,27 +68,28 @@ struct CtaTeam {
   HEEDFUL_DEVICE void lower(int32_t& minimum, int32_t value) const { atomicMin(&minimum, value); }
 };
 
+template <bool kShares>
 __global__ void __launch_bounds__(kThreads, 1) make_plan_kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = arch::dynamic_shared<Shared>();
-  arch::pdl_launch_dependents();
-  arch::prefetch_parameters<kThreads>(parameters);
   arch::pdl_wait();
   if (parameters.request.memory.header == nullptr) {  // A uniform batch has no tasks, and shares nothing.
     if (threadIdx.x == 0) *parameters.request.shared_keys = 0;
     return;
   }
   CtaTeam team{shared.warp_sums};
-  plan::Planner(team, parameters.problem, parameters.request, shared.scratch)
+  plan::Planner<CtaTeam, kShares>(team, parameters.problem, parameters.request, shared.scratch)
       .run(has_bad_offsets(parameters.problem.batching, parameters.errors));
 }
 
 static_assert(sizeof(Shared) <= 64 * 1024, "Turing has no more");
-const Kernel kKernel{reinterpret_cast<const void*>(make_plan_kernel), kThreads, sizeof(Shared)};
+template <bool kShares>
+const Kernel kKernel{reinterpret_cast<const void*>(make_plan_kernel<kShares>), kThreads, sizeof(Shared)};
 
 }  // namespace
 
 void make_plan(const core::Problem& problem, const plan::PlanRequest& request, const core::Execution& execution) {
-  launch(kKernel, {}, execution, Parameters{request, execution.errors, problem});
+  launch(request.seeks_prefixes ? kKernel<true> : kKernel<false>, {}, execution,
+         Parameters{request, execution.errors, problem});
 }
 
 }  // namespace heedful::gpu

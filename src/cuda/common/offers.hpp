@@ -20,9 +20,10 @@ struct Offer {
   void (*launch)(const Launch&);
   const void* instance;  // an Instance of the kernel's own Config
   std::string_view name;
-  bool gathers = false;    // It loads K and V row by row, where it could have used TMA.
-  int32_t stages = 0;      // where the launch sets them
-  int32_t stack_rows = 0;  // likewise
+  bool gathers = false;         // It loads K and V row by row, where it could have used TMA.
+  bool takes_unshared = false;  // It can take another kernel's items whose queries share no union.
+  int32_t stages = 0;           // where the launch sets them
+  int32_t stack_rows = 0;       // likewise
 };
 
 struct Launch {
@@ -34,6 +35,7 @@ struct Launch {
   Grid grid;
   std::byte* scratch;  // in the workspace: GpuBackend::scratch_bytes, and never less than a line
   const core::Execution& execution;
+  sparse::Takes takes = sparse::Takes::kAll;
 
   template <class Config>
   const Instance<Config>& instance() const {
@@ -50,6 +52,18 @@ class Offers {
 
   std::span<const plan::KernelShape> shapes() const { return {shapes_.data(), count_}; }
   const Offer& operator[](const plan::ListRoute& list) const { return offers_.at(list.kernel); }
+
+  // A kernel whose items hold several queries' lists gives a whole item's time to each query that shares no union. Only
+  // the device knows which those are, so a long call also launches a kernel with fewer rows, which this returns.
+  const Offer* for_unshared(const plan::ListRoute& list) const {
+    constexpr float kLeastTime = 200;  // A launch that finds nothing to do costs up to 10.
+    if (!list || list.splits > 1 || list.tiling.item_queries() == 1 || list.time < kLeastTime) return nullptr;
+    for (size_t index = 0; index < count_; ++index) {
+      if (offers_.at(index).takes_unshared && shapes_.at(index).heads == list.tiling.packing.heads)
+        return &offers_.at(index);
+    }
+    return nullptr;
+  }
 
   // Whether neighbouring groups of this kernel form clusters. They must then all run at once.
   bool pairs_groups(const plan::ListRoute& list) const {

@@ -33,13 +33,15 @@ HEEDFUL_DEVICE core::Fault check_unshared_keys(const core::Problem& problem, int
 }
 
 // A whole warp calls this. `planned` is null without a plan. With a plan, index `batch` is the rows past the last
-// sequence.
+// sequence. Without kPages no sequence may need check_unshared_keys, and without kAppends the call has no append and no
+// RoPE.
+template <bool kPages, bool kAppends>
 HEEDFUL_DEVICE CheckedSequence check_sequence(const core::Problem& problem, const plan::PlannedSequence* planned,
                                               int32_t index, int32_t one_block_queries, core::Fault* errors) {
   const core::Batching& batching = problem.batching;
   const bool has_offsets = batching.cu_seqlens_q || batching.cu_seqlens_k || batching.cu_seqlens_new;
   const bool bad_offsets =
-      has_offsets && plan::rechecks_offsets(problem) &&
+      kAppends && has_offsets && plan::rechecks_offsets(problem) &&
       __any_sync(arch::kAllLanes, finds_bad_offset(batching, errors, arch::lane(), arch::kWarpThreads));
   const core::Sequence sequence = planned != nullptr ? plan::resolve_planned(batching, planned[index], bad_offsets)
                                                      : core::resolve_sequence(batching, index);
@@ -48,11 +50,11 @@ HEEDFUL_DEVICE CheckedSequence check_sequence(const core::Problem& problem, cons
     const int32_t splits = problem.scheduling.splits_per_sequence[index];
     if (splits < 1) fault = {core::FaultKind::kSplits, index, splits, core::kMaxTokens};
   }
-  if (!fault && index < batching.batch && core::has_lookups(problem)) {
+  if (kPages && !fault && index < batching.batch && core::has_lookups(problem)) {
     // A block's items read all of its keys between them, and a poisoned partial poisons its rows.
     if (sequence.len_q > one_block_queries || plan::reads_key_copy(problem))
       fault = check_unshared_keys(problem, index, sequence);
-    if (!fault && (problem.k_new || problem.rotary)) {
+    if (kAppends && !fault && (problem.k_new || problem.rotary)) {
       fault = core::check_lookups(problem, index, sequence, {}, {arch::lane(), arch::kWarpThreads});
     }
   }

@@ -22,7 +22,6 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Pa
   constexpr Config kFirst = kHasTwoLoops ? kConfig : kStacks;
   const gpu::Call& call = parameters.call;
   const Shared<kFirst> shared(parameters);
-  arch::prefetch_parameters<kThreads>(parameters);
   gpu::wait_for_inputs(call);
   const int warp = arch::warp();
   // Every thread works out the item for itself, which is quicker than sharing it.

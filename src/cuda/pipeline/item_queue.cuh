@@ -1,8 +1,6 @@
 // The queue in shared memory through which one warp of an MLA kernel hands items to the CTA's warps.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/common/items.cuh"
 #include "cuda/common/stacks.cuh"
 #include "cuda/pipeline/stages.cuh"
@@ -12,11 +10,8 @@ namespace heedful::inline pipeline {
 inline constexpr int kItemStages = 3;
 using ItemQueueState = PipelineState<kItemStages>;
 
-// A kernel with key lists gives the queue a function that the publishing warp calls on each item. If that returns
-// false, the same item comes once more. This is the default.
-struct KeepItem {
-  HEEDFUL_DEVICE bool operator()(core::WorkItem&) const { return true; }
-};
+// A kernel with key lists gives the queue a sparse::QueuedPasses::Amender in place of this.
+struct KeepItem {};
 
 // kCluster CTAs work on each item. With kShares the kernel takes shared tasks.
 template <int kCluster, bool kShares>
@@ -31,7 +26,7 @@ struct ItemQueue {
   bool has_first;
 
   // Whether publish_first has made the first item.
-  HEEDFUL_DEVICE bool starts_full() const { return !kShares || has_first; }
+  HEEDFUL_DEVICE bool starts_full() const { return has_first; }
 
   HEEDFUL_DEVICE void init(int warps) {
     for (StageBarriers& stage : barriers) stage.init(1, warps * kArrivingLanes);
@@ -39,26 +34,26 @@ struct ItemQueue {
 
   // All of the CTA's threads call this, after `init`. The barriers can then be used.
   //
-  // With kShares it has code only for a plan's own tasks, which leaves room for the other warps' among the
-  // instructions that a launch prefetches. If that is not enough, `publish` must make the first item too.
+  // It has code only for a plan's own tasks, or without kShares for a usual item with key lists. That leaves room for
+  // the other warps' among the instructions that a launch prefetches. If that is not enough, `publish` must make the
+  // first item too.
   template <int kTileKeys, class Amend = KeepItem>
   HEEDFUL_DEVICE void publish_first(const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     gpu::wait_for_inputs(call);
     if (arch::warp() == 0) {
-      if (arch::lane() == 0) {
-        cursor = Cursor::start();
-        if (kShares) shared_cursor = gpu::SharedCursor::start();
+      constexpr gpu::Tasks kTasks = kShares ? gpu::Tasks::kPlanned : gpu::Tasks::kListed;
+      Cursor from = Cursor::start();
+      bool is_made = (!kShares || call.tasks.table != nullptr) &&
+                     from.template make_next<kTileKeys, kTasks>(items[0], call, key_grid, arch::lane() == 0);
+      if constexpr (!kShares) {
+        __syncwarp();
+        is_made = is_made && amend.try_to_accept(items[0]);
+        if (!is_made || !amend.amend(items[0])) from = Cursor::start();
       }
-      if constexpr (kShares) {
-        Cursor from = Cursor::start();
-        const bool is_made = call.tasks.table != nullptr && from.template make_next<kTileKeys, gpu::Tasks::kPlanned>(
-                                                                items[0], call, key_grid, arch::lane() == 0);
-        if (arch::lane() == 0) {
-          cursor = from;
-          has_first = is_made;
-        }
-      } else {
-        make_item<kTileKeys>(Cursor::start(), items[0], call, key_grid, amend);
+      if (arch::lane() == 0) {
+        cursor = from;
+        if (kShares) shared_cursor = gpu::SharedCursor::start();
+        has_first = is_made;
       }
     }
     __syncthreads();
@@ -71,7 +66,7 @@ struct ItemQueue {
   template <int kTileKeys, class Amend = KeepItem>
   HEEDFUL_DEVICE void publish(State state, const gpu::Call& call, int32_t key_grid, Amend amend = {}) {
     barriers[state.index()].empty.wait(state.phase() ^ 1U);
-    make_item<kTileKeys>(cursor, items[state.index()], call, key_grid, amend);
+    make_item<kTileKeys>(items[state.index()], call, key_grid, amend);
     if (arch::lane() == 0) barriers[state.index()].full.arrive();
     __syncwarp();
   }
@@ -90,11 +85,10 @@ struct ItemQueue {
   }
 
  private:
-  template <int kTileKeys, class Amend>
-  HEEDFUL_DEVICE void make_item(Cursor from, core::WorkItem& item, const gpu::Call& call, int32_t key_grid,
-                                Amend amend) {
-    constexpr gpu::Tasks kTasks = std::is_same_v<Amend, KeepItem> ? gpu::Tasks::kAny : gpu::Tasks::kListed;
-    from.template make_next<kTileKeys, kTasks>(item, call, key_grid, arch::lane() == 0);
+  template <int kTileKeys>
+  HEEDFUL_DEVICE void make_item(core::WorkItem& item, const gpu::Call& call, int32_t key_grid, KeepItem) {
+    Cursor from = cursor;
+    from.template make_next<kTileKeys>(item, call, key_grid, arch::lane() == 0);
     __syncwarp();
     if (kShares && arch::uniform(item.sequence) == plan::kNone && from.may_have_shared_tasks(call)) {
       gpu::SharedCursor stacks = shared_cursor;
@@ -103,8 +97,24 @@ struct ItemQueue {
       if (arch::lane() == 0) shared_cursor = stacks;
       __syncwarp();
     }
-    if (amend(item) && arch::lane() == 0) cursor = from;
+    if (arch::lane() == 0) cursor = from;
     __syncwarp();
+  }
+
+  template <int kTileKeys, class Amend>
+  HEEDFUL_DEVICE void make_item(core::WorkItem& item, const gpu::Call& call, int32_t key_grid, Amend amend) {
+    for (bool is_ready = false; !is_ready;) {
+      Cursor from = cursor;
+      const bool exists =
+          from.template make_next<kTileKeys, gpu::Tasks::kListed>(item, call, key_grid, arch::lane() == 0);
+      __syncwarp();
+      if (!exists) return;
+      is_ready = amend.accept(item);
+      const bool moves_on = !is_ready || amend.amend(item);
+      __syncwarp();
+      if (moves_on && arch::lane() == 0) cursor = from;
+      __syncwarp();
+    }
   }
 };
 

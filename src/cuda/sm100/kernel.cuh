@@ -16,7 +16,6 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = arch::dynamic_shared<Shared<kType>>();
   const int warp = arch::warp();
-  arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == 0) shared.init(parameters.loading);
   if (threadIdx.x == kThreads - 1 && parameters.loading == Loading::kTma) {
     arch::prefetch_tensor_map(parameters.latent_map.map);

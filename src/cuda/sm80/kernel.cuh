@@ -132,7 +132,6 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     shared.cursor.template read<kConfig.sparse>(parameters.call);
     shared.rounds = 0;
   }
-  arch::prefetch_parameters<kThreads>(parameters);
   __syncthreads();
   while (take_item(parameters, shared)) attend(parameters, shared);
 }

@@ -17,6 +17,7 @@ struct Call {
   plan::Divisor
       pages[2];      // NOLINT(modernize-avoid-c-arrays): the slots of a page, in the first cache and the extra one
   bool reuses_keys;  // A step's queries read a key at about the same time, but a prompt's come back to it.
+  Takes takes;
   Unions unions;
   core::Sparsity sparsity;
   core::Problem given;  // With key lists, the gpu::Call has only the stand-in that was scheduled.
@@ -28,6 +29,7 @@ struct Call {
     return {plan::Divisor(sparsity.lists.block_size),
             {page_of(given.v), page_of(sparsity.extra.v)},
             given.batching.max_len_q > kMaxSharers,
+            launch.takes,
             launch.unions,
             sparsity,
             given};

@@ -13,7 +13,7 @@ constexpr int kThreads = kWarps * arch::kWarpThreads;
 #if __CUDA_ARCH__ >= 1000
 constexpr int kCtasPerSm = 5;  // Blackwell's code would spill with fewer registers.
 #else
-constexpr int kCtasPerSm = 6;
+constexpr int kCtasPerSm = 8;
 #endif
 // These stand in place of a pattern's index, or of a bias, whose bits they make a NaN.
 constexpr int32_t kHidden = -2;
@@ -143,28 +143,24 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
   return square;
 }
 
-__global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    read_squares_kernel(const __grid_constant__ DenseSquares squares) {
+struct Reading {
+  DenseSquares squares;
+  uint32_t hidden;  // the bits of an element that hides its key
+};
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) read_squares_kernel(const __grid_constant__ Reading reading) {
   arch::pdl_wait();
   arch::pdl_launch_dependents();
   const auto square = static_cast<int32_t>(blockIdx.x);
-  const core::DType type = squares.tensor.dtype;
-  int32_t pattern = 0;
-  if (type == core::DType::kBool) {
-    pattern = classify_square<uint8_t>(squares, square, 0);
-  } else if (type == core::DType::kFloat32) {
-    pattern = classify_square<uint32_t>(squares, square, __float_as_uint(-core::kInfinity));
-  } else {
-    constexpr uint16_t kFloat16Hidden = 0xFC00;
-    constexpr uint16_t kBFloat16Hidden = 0xFF80;
-    pattern = classify_square(squares, square, type == core::DType::kFloat16 ? kFloat16Hidden : kBFloat16Hidden);
-  }
-  if (threadIdx.x == 0) squares.pattern_indices[square] = pattern;
+  const int32_t pattern = classify_square(reading.squares, square, static_cast<Element>(reading.hidden));
+  if (threadIdx.x == 0) reading.squares.pattern_indices[square] = pattern;
 }
 
+// The next kernel may start at once, since it too waits before it reads anything.
 __global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_constant__ DenseSquares squares) {
-  arch::pdl_wait();
   arch::pdl_launch_dependents();
+  arch::pdl_wait();
   const int64_t row = (int64_t{blockIdx.x} * kWarps) + arch::warp();
   if (row >= squares.rows()) return;
   int32_t* const indices = squares.indices + (row * squares.key_blocks());
@@ -186,13 +182,22 @@ __global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_con
   if (arch::lane() == 0) squares.counts[row] = count;
 }
 
-const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel), kThreads, sizeof(Shared)};
+template <class Element>
+const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel<Element>), kThreads, sizeof(Shared)};
 const gpu::Kernel kList{reinterpret_cast<const void*>(list_squares_kernel), kThreads, 0};
 
 }  // namespace
 
 void classify(const DenseSquares& squares, const core::Execution& execution) {
-  gpu::launch(kRead, {.ctas = static_cast<uint32_t>(squares.count())}, execution, squares);
+  const auto read = [&](const gpu::Kernel& kernel, uint32_t hidden) {
+    gpu::launch(kernel, {.ctas = static_cast<uint32_t>(squares.count())}, execution, Reading{squares, hidden});
+  };
+  switch (squares.tensor.dtype) {
+    case core::DType::kBool: read(kRead<uint8_t>, 0); break;
+    case core::DType::kFloat32: read(kRead<uint32_t>, 0xFF800000); break;
+    case core::DType::kFloat16: read(kRead<uint16_t>, 0xFC00); break;
+    default: read(kRead<uint16_t>, 0xFF80);
+  }
   gpu::launch(kList, {.ctas = static_cast<uint32_t>(core::ceil_div<int64_t>(squares.rows(), kWarps))}, execution,
               squares);
 }

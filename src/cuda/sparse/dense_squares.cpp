@@ -4,7 +4,7 @@
 
 namespace heedful::sparse {
 
-DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem& problem) {
+DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem& problem, int32_t sms) {
   const core::ScoreTensor& tensor = problem.scoring.mask ? problem.scoring.mask : problem.scoring.bias;
   // Under `batch_invariant` the choice of kernels must not depend on the batch's size.
   if (!tensor || core::block_mask_of(problem) != nullptr || problem.scheduling.batch_invariant) return {};
@@ -17,11 +17,17 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   squares.len_q = extent(tensor.query_stride, batching.max_len_q);
   squares.len_k = batching.max_len_k;
   squares.height = kSquare;
-  // A workspace must not grow with len_q x len_k, so this takes no more than Q and the output do in 16 bits.
+  // A workspace must not grow with len_q x len_k, so this and the plan that counts its squares take no more than Q and
+  // the output do in 16 bits.
   constexpr int64_t kLeastBudget = int64_t{4} << 20U;
   const int64_t q_rows = int64_t{problem.q.outers} * problem.q.tokens * problem.shape.heads;
+  core::Problem planned = problem;
+  planned.scheduling.plans_itself = true;
+  plan::Allocator plan_sizer(nullptr);
+  plan::take_plan(plan_sizer, planned, sms, false);
   // The sizes from here on are in words.
-  const int64_t budget = core::max(q_rows * (problem.shape.dim + problem.shape.dim_v) / 2, kLeastBudget);
+  const int64_t limit = core::max(q_rows * (problem.shape.dim + problem.shape.dim_v) / 2, kLeastBudget);
+  const int64_t budget = core::max<int64_t>(limit - static_cast<int64_t>(plan_sizer.bytes() / sizeof(int32_t)), 0);
   const int64_t count = core::min(squares.count(), budget);
   const int64_t lists = squares.rows() + (2 * count);
   const bool is_mask = tensor.dtype == core::DType::kBool;

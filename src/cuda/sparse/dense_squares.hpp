@@ -33,7 +33,7 @@ struct DenseSquares {
   uint32_t* patterns;
 
   // The sizes never fall as the call's shapes grow.
-  static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem);
+  static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem, int32_t sms);
 
   HEEDFUL_RULE explicit operator bool() const { return static_cast<bool>(tensor); }
   HEEDFUL_RULE int32_t query_blocks() const { return core::ceil_div(len_q, height); }

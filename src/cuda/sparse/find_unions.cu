@@ -25,6 +25,7 @@ struct Parameters {
 
 struct Shared {
   uint4 table[kTableBytes / arch::kChunkBytes];
+  uint16_t marked_bytes[kWarps][arch::kWarpThreads * arch::kChunkBytes];
   int32_t warp_values[3][kWarps];
 };
 
@@ -37,27 +38,14 @@ class UnionSearch {
   // Returns the union's entries. It is kNone if sharing would not pay, or if a list has a repeat or bad index data.
   // `keys` is how many exist.
   HEEDFUL_DEVICE int32_t find(int32_t keys) const {
-    int32_t negated_first = -core::kMaxTokens;
-    int32_t last = 0;
-    int32_t total = 0;
     bool is_bad = false;
     for (int32_t query = 0; query < queries_; ++query)
       is_bad |= static_cast<bool>(lists_.check_count(0, lists_.count(token_of(query))));
     if (is_bad) return plan::kNone;
-    each_entry([&](int32_t entry, int32_t) {
-      is_bad |= static_cast<bool>(lists_.check_entry(0, entry, keys));
-      if (entry < 0) return;
-      negated_first = max(negated_first, -entry);
-      last = max(last, entry);
-      ++total;
-    });
-    publish(0, arch::warp_max(negated_first));
-    publish(1, arch::warp_max(last));
-    publish(2, arch::warp_sum(total));
-    if (__syncthreads_or(is_bad) != 0) return plan::kNone;
-    const int32_t first = -largest_of(0);
-    const int32_t span = largest_of(1) - first + 1;
-    const auto limit = static_cast<int32_t>(int64_t{sum_of(2, kWarps)} * 3 / 4);
+    const int32_t values = core::ceil_div(keys, lists_.block_size);
+    const core::KeyRange range = values <= kTableBytes ? core::KeyRange{0, values} : range_of_entries(values);
+    const int32_t first = range.begin;
+    const int32_t span = range.end - range.begin;
     if (span <= 0 || span > kMaxRounds * kTableBytes) return plan::kNone;
     if (threadIdx.x == 0) result_.first_entry = first;
 
@@ -65,7 +53,8 @@ class UnionSearch {
 #pragma unroll 1
     for (int32_t done = 0; done < span && count != plan::kNone; done += kTableBytes) {
       const int32_t chunks = core::ceil_div(min(span - done, kTableBytes), arch::kChunkBytes);
-      count = mark(first + done, chunks) ? collect(done, chunks, count, limit) : plan::kNone;
+      if (done != 0) __syncthreads();  // Other warps may still collect from the table.
+      count = mark(first + done, chunks, values) ? collect(done, chunks, count) : plan::kNone;
     }
     return count;
   }
@@ -95,54 +84,82 @@ class UnionSearch {
     }
   }
 
-  // Fills the table for the values from `first` on. Returns false if a list has a repeat, which one bit cannot count.
-  HEEDFUL_DEVICE bool mark(int32_t first, int32_t chunks) const {
-    for (auto chunk = static_cast<int32_t>(threadIdx.x); chunk < chunks; chunk += kThreads) shared_.table[chunk] = {};
-    __syncthreads();
-    bool repeats = false;
-    each_entry([&](int32_t entry, int32_t query) {
-      const auto byte = static_cast<uint32_t>(entry - first);
-      if (entry < 0 || byte >= kTableBytes) return;
-      const uint32_t bit = 1U << (query + (byte % 4 * 8));
-      repeats |= (atomicOr(reinterpret_cast<uint32_t*>(shared_.table) + (byte / 4), bit) & bit) != 0;
+  // It leaves out those that are not among the `values` that exist.
+  HEEDFUL_DEVICE core::KeyRange range_of_entries(int32_t values) const {
+    int32_t negated_first = -core::kMaxTokens;
+    int32_t end = 0;
+    each_entry([&](int32_t entry, int32_t) {
+      if (static_cast<uint32_t>(entry) >= static_cast<uint32_t>(values)) return;
+      negated_first = max(negated_first, -entry);
+      end = max(end, entry + 1);
     });
-    return __syncthreads_or(repeats) == 0;
+    publish(0, arch::warp_max(negated_first));
+    publish(1, arch::warp_max(end));
+    __syncthreads();
+    return {-largest_of(0), largest_of(1)};
   }
 
-  // Calls visit(the first byte's index, four bytes) for this thread's slice of the table, but for those that are empty.
+  // Fills the table for the values from `first` on, and counts all entries. Returns false if a list has a bad one, or a
+  // repeat, which one bit cannot count.
+  HEEDFUL_DEVICE bool mark(int32_t first, int32_t chunks, int32_t values) const {
+    for (auto chunk = static_cast<int32_t>(threadIdx.x); chunk < chunks; chunk += kThreads) shared_.table[chunk] = {};
+    __syncthreads();
+    uint32_t repeats = 0;
+    uint32_t worst = 0;  // of the entries plus one, so that kSkipped is the least and other negative ones the most
+    int32_t total = 0;
+    each_entry([&](int32_t entry, int32_t query) {
+      worst = max(worst, static_cast<uint32_t>(entry) + 1);
+      total += entry >= 0 ? 1 : 0;
+      const uint32_t byte = static_cast<uint32_t>(entry) - static_cast<uint32_t>(first);
+      const uint32_t bit = 1U << (query + (byte % 4 * 8));
+      if (byte < kTableBytes) repeats |= atomicOr(reinterpret_cast<uint32_t*>(shared_.table) + (byte / 4), bit) & bit;
+    });
+    publish(2, arch::warp_sum(total));
+    return __syncthreads_or(repeats != 0 || worst > static_cast<uint32_t>(values)) == 0;
+  }
+
+  // Calls visit(the first byte's index, a bit for each byte that is not empty) for a chunk of each lane at a time. A
+  // warp takes one stretch of the table.
   template <class Visit>
-  HEEDFUL_DEVICE void each_word(int32_t chunks, Visit visit) const {
+  HEEDFUL_DEVICE void each_chunk(int32_t chunks, Visit visit) const {
+    const int32_t each = core::ceil_div(chunks, kThreads) * arch::kWarpThreads;
+    const int32_t start = arch::warp() * each;
 #pragma unroll 1
-    for (auto index = static_cast<int32_t>(threadIdx.x); index < chunks; index += kThreads) {
-      const uint4 chunk = shared_.table[index];
-      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        if (words[word] != 0) visit((index * arch::kChunkBytes) + (4 * word), words[word]);
-      }
+    for (int32_t first = start; first < start + each; first += arch::kWarpThreads) {
+      const int32_t index = first + arch::lane();
+      visit(index * arch::kChunkBytes, index < chunks ? tile::nonzero_bytes(shared_.table[index]) : 0);
     }
   }
 
-  // Adds the table's entries to the `count` that the union has. Returns the new count, or kNone if it passes `limit`.
-  HEEDFUL_DEVICE int32_t collect(int32_t distance, int32_t chunks, int32_t count, int32_t limit) const {
+  // Adds the table's entries to the `count` that the union has. Returns the new count, or kNone if that would not pay.
+  HEEDFUL_DEVICE int32_t collect(int32_t distance, int32_t chunks, int32_t count) const {
+    const auto limit = static_cast<int32_t>(int64_t{sum_of(2, kWarps)} * 3 / 4);
     int32_t own = 0;
-    each_word(chunks, [&](int32_t, uint32_t word) { own += __popc(tile::nonzero_bytes(word)); });
-    __syncwarp();
-    const int32_t through_lane = arch::inclusive_sum(own);
-    publish(0, arch::warp_max(through_lane));
+    each_chunk(chunks, [&](int32_t, uint32_t marked) { own += __popc(marked); });
+    publish(0, arch::warp_sum(own));
     __syncthreads();
     const int32_t total = count + sum_of(0, kWarps);
     if (total > limit) return plan::kNone;
-    uint32_t* next = result_.entries() + count + sum_of(0, arch::warp()) + through_lane - own;
-    each_word(chunks, [&](int32_t first, uint32_t word) {
-#pragma unroll
-      for (int byte = 0; byte < 4; ++byte) {
-        const uint32_t members = (word >> (8 * byte)) & 0xFFU;
-        if (members != 0) *next++ = (static_cast<uint32_t>(distance + first + byte) << 8U) | members;
-      }
-    });
-    __syncwarp();
+    uint32_t* next = result_.entries() + count + sum_of(0, arch::warp());
+    each_chunk(chunks, [&](int32_t first, uint32_t marked) { next += write_entries(next, distance, first, marked); });
     return total;
+  }
+
+  // Returns how many the warp has written. They pass through shared memory, since L2 is slow on scattered words.
+  HEEDFUL_DEVICE int32_t write_entries(uint32_t* target, int32_t distance, int32_t first, uint32_t marked) const {
+    uint16_t* const bytes = shared_.marked_bytes[threadIdx.x / arch::kWarpThreads];
+    int32_t end = arch::inclusive_sum(__popc(marked));
+    const int32_t count = arch::warp_max(end);
+#pragma unroll 1
+    for (; marked != 0; marked &= marked - 1) bytes[--end] = static_cast<uint16_t>(first + __ffs(marked) - 1);
+    __syncwarp();
+#pragma unroll 1
+    for (int32_t index = arch::lane(); index < count; index += arch::kWarpThreads) {
+      const uint32_t byte = bytes[index];
+      target[index] = ((distance + byte) << 8U) | reinterpret_cast<const uint8_t*>(shared_.table)[byte];
+    }
+    __syncwarp();
+    return count;
   }
 
   // Each warp leaves a value in a row of `warp_values`, which all read after a barrier.

@@ -55,7 +55,6 @@ template <int kTarget, core::DType kType, size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Parameters parameters) {
   constexpr Config kConfig = kConfigAt<kTarget, kType, kIndex>;
   ItemState& state = ItemState::of<kConfig>(parameters);
-  arch::prefetch_parameters<kThreads>(parameters);
   gpu::wait_for_inputs(parameters.call);
   const int warp = arch::warp();
   if (threadIdx.x == 0) state.listed.forget_sequence();

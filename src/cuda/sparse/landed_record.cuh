@@ -5,48 +5,64 @@
 
 namespace heedful::sparse {
 
-// Its size is an odd multiple of 64 bytes, so that two of them use all banks.
+// It holds a slot's bytes as they lie in the cache, and then any scales that lie apart.
 class alignas(16) LandedRecord {
  public:
   static constexpr int kPanelChannels = arch::kPanelRowBytes / 2;
   static constexpr int kRopePanel = core::kRecordLatent / kPanelChannels;
 
-  template <core::DType kFormat>
-  HEEDFUL_DEVICE void start(const RecordSource& source, arch::Reuse reuse) {
-    const uint32_t fp8 = arch::per_lane(arch::shared_address(fp8_));  // see cp_async
-    source.start(
-        kFormat, [&](int chunk) { return fp8 + (chunk * arch::kChunkBytes); },
-        fp8 + sizeof(fp8_) + (record_lane() * arch::kChunkBytes), fp8 + sizeof(fp8_) + sizeof(bf16_), reuse);
+  HEEDFUL_DEVICE uint32_t address() const { return arch::shared_address(bytes_); }
+
+  // The record's eight lanes call this.
+  HEEDFUL_DEVICE void clear(int bytes) {
+#pragma unroll 1
+    for (int byte = record_lane() * arch::kChunkBytes; byte < bytes; byte += arch::kPanelRowBytes)
+      arch::store_chunk(address() + byte, {});
   }
 
-  // The record's eight lanes fill a row of one panel at a time, by store(panel, chunk). The last has the ropes.
-  template <core::DType kType, core::DType kFormat, class Store>
+  // They fill a row of one panel at a time, by store(panel, chunk). The last has the ropes. The compiler keeps the
+  // order of loads and stores in shared memory, so each load is written kAhead panels early.
+  template <core::DType kType, core::DType kFormat, int kAhead, class Store>
   HEEDFUL_DEVICE void convert(Store store) const {
     constexpr auto kRecord = core::RecordFormat::of(kFormat);
     constexpr int kPanels = kRecord.fp8_channels / kPanelChannels;
-    const int own = record_lane();
-    // The compiler keeps the order of loads and stores in shared memory, so each load comes two panels early.
+    const auto scale_at = scales<kFormat>();
     uint2 fp8[kPanels];
-    fp8[0] = fp8_[own];
-    fp8[1] = fp8_[kRecordLanes + own];
-    float scale = scale_of(kRecord, scales_, 0);
+    uint4 bf16;
+    const auto load = [&](int panel) {
+      if (panel < kPanels) fp8[panel] = reinterpret_cast<const uint2*>(bytes_)[(panel * kRecordLanes) + record_lane()];
+      if (panel == kPanels) bf16 = reinterpret_cast<const uint4*>(bytes_ + kRecord.bf16_offset())[record_lane()];
+    };
+#pragma unroll
+    for (int panel = 0; panel < kAhead; ++panel) load(panel);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (panel + 2 < kPanels) fp8[panel + 2] = fp8_[((panel + 2) * kRecordLanes) + own];
-      const uint4 chunk = converted<kType, core::DType::kE4M3>(fp8[panel], scale);
-      if (const int next = (panel + 1) * kPanelChannels; next % kRecord.block_channels == 0 && panel + 1 < kPanels)
-        scale = scale_of(kRecord, scales_, next);
-      store(panel, chunk);
+      load(panel + kAhead);
+      const float scale = scale_at(panel * kPanelChannels / kRecord.block_channels);
+      store(panel, converted<kType, core::DType::kE4M3>(fp8[panel], scale));
     }
-    const uint4 wide = converted<kType, core::DType::kBFloat16>(bf16_[own], 1.0F);
+    const uint4 wide = converted<kType, core::DType::kBFloat16>(bf16, 1.0F);
     if constexpr (kRecord.rope_channels() == 0) store(kPanels, wide);
     store(kRopePanel, kRecord.rope_channels() != 0 ? wide : uint4{});
   }
 
  private:
-  uint2 fp8_[core::kRecordLatent / sizeof(uint2)];
-  uint4 bf16_[2 * core::kRecordBf16Channels / sizeof(uint4)];
-  uint8_t scales_[64];
+  // Loads all scales at once, and returns the function that gives a block's.
+  template <core::DType kFormat>
+  HEEDFUL_DEVICE auto scales() const {
+    constexpr auto kRecord = core::RecordFormat::of(kFormat);
+    if constexpr (kRecord.has_scales_apart()) {
+      return [all = *reinterpret_cast<const uint2*>(bytes_ + kRecord.slot_bytes)](int block) {
+        return core::Record::from_e8m0(__byte_perm(all.x, all.y, block) & 0xFFU);
+      };
+    } else {
+      return [all = *reinterpret_cast<const float4*>(bytes_ + kRecord.fp8_channels)](int block) {
+        return block == 0 ? all.x : block == 1 ? all.y : block == 2 ? all.z : all.w;
+      };
+    }
+  }
+
+  uint8_t bytes_[core::RecordFormat::of(core::DType::kDeepSeekV32).bytes];
 };
 
 }  // namespace heedful::sparse

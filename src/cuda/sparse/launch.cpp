@@ -33,7 +33,6 @@ std::optional<decode::Fit> fit(const core::Problem& problem, const gpu::Target& 
     pack_for_lists(problem, shape);
   } else {
     shape.heads = heads_for_mask(problem, shape.rows);
-    shape.skips_tiles = problem.sparsity != nullptr;
   }
   return found;
 }

@@ -12,7 +12,7 @@
 namespace heedful::sparse {
 
 HEEDFUL_DEVICE arch::Reuse reuse_of(const Call& call) {
-  return call.reuses_keys ? arch::Reuse::kLikely : arch::Reuse::kNever;
+  return call.reuses_keys ? arch::Reuse::kOften : arch::Reuse::kNever;
 }
 
 struct ListedKey {
@@ -45,22 +45,27 @@ class ListedPass {
     }
     gpu::record_fault(errors, fault);
     const bool is_bad = any(static_cast<bool>(fault)) || bad_offsets;
-    if (thread == 0) {
-      index_ = index;
-      is_bad_ = is_bad;
-      sequence_ = sequence;
-      // A pass walks through whole blocks, so it must not take one at a size that the keys could never fill.
-      const int32_t keys = max(existing_keys(call.sparsity.lists, given.v), 1);
-      block_ = call.list_block.value() <= keys ? call.list_block : plan::Divisor(keys);
-    }
+    if (thread == 0) remember(index, sequence, is_bad);
     kIsWarp ? __syncwarp() : __syncthreads();
+  }
+
+  // A warp may try this first, which has far less code. It returns false if the sequence needs those checks or has a
+  // fault.
+  HEEDFUL_DEVICE bool try_to_resolve(const Call& call, int32_t index) {
+    const core::Problem& given = call.given;
+    if (given.batching.cu_seqlens_k || given.batching.cu_seqlens_new || given.k_new || given.rotary) return false;
+    const core::Sequence sequence = core::resolve_sequence(given.batching, index);
+    if (sequence.len_q == 0) return false;
+    if (arch::lane() == 0) remember(index, sequence, false);
+    __syncwarp();
+    return true;
   }
 
   HEEDFUL_DEVICE int32_t queries() const { return queries_; }
 
   // How many keys `lists` can name in `cache`.
   HEEDFUL_DEVICE int32_t existing_keys(const core::KeyLists& lists, const core::HeadTensor& cache) const {
-    return lists.name_slots ? core::count_slots(cache) : sequence_.len_k;
+    return lists.name_slots ? core::count_slots(cache) : len_k_;
   }
 
   // Turns a resolved item, which has `item_queries`, into the pass that starts at its query `first`. One thread calls
@@ -69,29 +74,27 @@ class ListedPass {
   HEEDFUL_DEVICE void begin(const Call& call, core::Fault* errors, core::WorkItem& item, int32_t first,
                             int32_t item_queries) {
     const core::Sparsity& sparsity = call.sparsity;
-    Union* const shared = first == 0 && item_queries > 1 && !is_bad_
-                              ? call.unions.at(core::query_token(item.rows, item.first_query), item.kv_head)
-                              : nullptr;
-    const int32_t queries = shared == nullptr || shared->count == plan::kNone ? 1 : item_queries;
+    Union* const shared = first == 0 ? union_of(call, item, item_queries) : nullptr;
+    const int32_t queries = shared == nullptr ? 1 : item_queries;
     const core::TiledRange scheduled = item.tiles.window;
     item.first_query += first;
     item.poisoned = is_bad_ ? 1 : 0;
     if (item.is_split()) item.partial_token += first;
     queries_ = queries;
+    core::KeyRange common{0, core::kMaxTokens};
 #pragma unroll 1
-    for (int32_t query = 0; query < queries; ++query) {
+    for (int32_t query = 0; query < queries && !sparsity.lists.name_slots; ++query) {
       visible_[query] =
-          sparsity.ranges.visible(call.given.rules, item.rows, item.first_query + query, item.len_q, sequence_.len_k);
+          sparsity.ranges.visible(call.given.rules, item.rows, item.first_query + query, item.len_q, len_k_);
+      common = overlap(common, visible_[query].window);
     }
-    common_ = visible_[0].window;
-#pragma unroll 1
-    for (int32_t query = 1; query < queries; ++query) common_ = overlap(common_, visible_[query].window);
+    common_ = common;
     // The pass looks like the end of a shorter sequence. The scales are read only for an item with keys, and RoPE needs
     // only the distance from a query to its slot.
     const int32_t later_queries = item.len_q - (item.first_query + queries);
     item.len_q = item.rows.count = item.first_query + queries;
     item.len_k = 1;
-    item.leftpad = sequence_.leftpad + sequence_.len_k - later_queries - item.len_k;
+    item.leftpad = leftpad_ + len_k_ - later_queries - item.len_k;
 
     const core::CachePlace token = core::query_token(item.rows, item.first_query);
     const auto open = [&](const core::KeyLists& lists, const core::HeadTensor& cache, plan::Divisor block,
@@ -105,35 +108,46 @@ class ListedPass {
           entries.data, entries.stride, fault ? 0 : count, existing_keys(lists, cache), lists.block_size, 0, block,
           page};
     };
-    sources_[0] = open(sparsity.lists, call.given.v, block_, call.pages[0]);
-    sources_[1] =
+    Source source = open(sparsity.lists, call.given.v, call.list_block, call.pages[0]);
+    const Source extra =
         sparsity.extra ? open(sparsity.extra.lists, sparsity.extra.v, plan::Divisor(1), call.pages[1]) : Source{};
+    // A pass walks through whole blocks, so it must not take one at a size that the keys could never fill.
+    if (source.keys <= source.block_size / 2) source.block = plan::Divisor::power_of_two_from(source.keys);
     if (queries > 1) {
-      Source& source = sources_[0];
       source.entries = reinterpret_cast<const int32_t*>(shared->entries());
       source.stride = 1;
       source.count = shared->count;
       source.first_entry = shared->first_entry;
     }
+    sources_[0] = source;
+    sources_[1] = extra;
     const auto tiles_of = [](core::KeyRange keys) { return core::tile_range_of(keys, 0, 1, kTileKeys); };
-    item.tiles = {tiles_of(sparsity.lists ? core::KeyRange{0, sources_[0].count * block_.value()} : visible_[0].window),
-                  tiles_of({0, sources_[1].count})};
+    item.tiles = {tiles_of(sparsity.lists ? core::KeyRange{0, source.count * source.block.value()} : common),
+                  tiles_of({0, extra.count})};
 
     // A split takes the share of these tiles that it was given of the stand-in's.
-    const int64_t tiles = item.poisoned != 0 || scheduled.keys.size() == 0 ? 0 : item.tiles.count();
-    const int32_t nominal = max(core::ceil_div(scheduled.keys.size(), kTileKeys), 1);
-    const auto scaled = [&](int32_t tile) { return static_cast<int32_t>(tile * tiles / nominal); };
-    const int32_t first_tile = scaled(scheduled.origin / kTileKeys);
-    core::keep_tiles(item, {first_tile, scaled((scheduled.origin / kTileKeys) + scheduled.tiles) - first_tile},
-                     kTileKeys);
+    const int32_t tiles = item.poisoned != 0 || scheduled.keys.size() == 0 ? 0 : item.tiles.count();
+    const int32_t first_scheduled = scheduled.origin / kTileKeys;
+    core::keep_tiles(
+        item,
+        core::same_share({first_scheduled, scheduled.tiles}, core::ceil_div(scheduled.keys.size(), kTileKeys), tiles),
+        kTileKeys);
   }
 
-  // A warp calls this in place of `resolve` and `begin`, for a kernel whose items all have a tile. Returns the query at
+  // A warp calls this in place of `begin`, for a kernel whose items all have a tile. Returns the query at
   // which the item's next pass starts, or 0 if it has none.
   template <int kTileKeys>
   HEEDFUL_DEVICE int32_t take(const Call& call, const gpu::Call& scheduled, core::WorkItem& item, int32_t first) {
-    const int32_t queries = min(item.len_q - item.first_query, scheduled.tasks.tiling.item_queries());
-    resolve<arch::kWarpThreads>(call, scheduled.errors, item.sequence);
+    const int32_t queries = queries_of(scheduled, item);
+    __syncwarp();
+    // Most lists are full, so the pass's first entries can be asked for before it is worked out.
+    if (const core::KeyLists& lists = call.sparsity.lists; lists) {
+      const int32_t entry =
+          call.list_block.quotient(item.tiles.window.origin) + (arch::lane() * kPrefetchedEntries / arch::kWarpThreads);
+      const core::Vector<int32_t> entries =
+          lists.entries(core::query_token(item.rows, item.first_query + first), item.kv_head);
+      if (entry < lists.width) arch::prefetch_line_to_l2(entries.data + (entry * entries.stride));
+    }
     __syncwarp();
     if (arch::lane() == 0) {
       begin<kTileKeys>(call, scheduled.errors, item, first, queries);
@@ -143,6 +157,12 @@ class ListedPass {
     return first + queries_ == queries ? 0 : first + queries_;
   }
 
+  // Whether a resolved item is this launch's.
+  HEEDFUL_DEVICE bool is_taken(const Call& call, const gpu::Call& scheduled, const core::WorkItem& item) const {
+    return call.takes == Takes::kAll ||
+           (union_of(call, item, queries_of(scheduled, item)) != nullptr) == (call.takes == Takes::kShared);
+  }
+
   static HEEDFUL_DEVICE bool is_in_extra_cache(const core::WorkItem& item, int32_t tile) {
     return tile >= item.tiles.sinks.tiles;
   }
@@ -150,12 +170,12 @@ class ListedPass {
   // Starts to read the entry of listed key number `index`, in the first cache or the extra one. The key need not exist.
   // A kernel calls this a tile ahead of `find`, which hides a trip to L2.
   HEEDFUL_DEVICE int32_t fetch(bool is_extra, int32_t index) const {
-    constexpr int32_t kPrefetchedEntries = 256;
     const Source& source = sources_[is_extra ? 1 : 0];
     const int32_t number = source.block.quotient(index);
     if (number >= source.count) return core::KeyLists::kSkipped;
     arch::prefetch_line_to_l2(source.entries + (min(number + kPrefetchedEntries, source.count - 1) * source.stride));
-    return source.entries[number * source.stride];
+    // A generic load would hold up the reads of shared memory that follow it.
+    return __ldca(source.entries + (number * source.stride));
   }
 
   // Looks up that key, given what `fetch` has returned.
@@ -187,7 +207,7 @@ class ListedPass {
       if (members == 0) return {};
     }
     const core::Batching& batching = call.given.batching;
-    const core::CachePlace place = core::locate_slot(batching, sequence_.slots, sequence_.leftpad + key);
+    const core::CachePlace place = core::locate_slot(batching, slots_, leftpad_ + key);
     const core::Fault fault = core::check_page(batching, item.sequence, place.outer);
     return {place, fault ? 0 : members, fault};
   }
@@ -201,15 +221,37 @@ class ListedPass {
     int32_t keys;  // that exist
     int32_t block_size;
     int32_t first_entry;  // of a union
-    plan::Divisor block;  // as `block_`
+    plan::Divisor block;  // the keys that a pass takes for an entry
     plan::Divisor page;   // the slots of one page or row of the cache
   };
+
+  static constexpr int32_t kPrefetchedEntries = 256;
+
+  static HEEDFUL_DEVICE int32_t queries_of(const gpu::Call& scheduled, const core::WorkItem& item) {
+    return min(item.len_q - item.first_query, scheduled.tasks.tiling.item_queries());
+  }
+
+  // Returns null if the item's `queries` share none.
+  HEEDFUL_DEVICE Union* union_of(const Call& call, const core::WorkItem& item, int32_t queries) const {
+    if (queries <= 1 || is_bad_) return nullptr;
+    Union* const found = call.unions.at(core::query_token(item.rows, item.first_query), item.kv_head);
+    return found->count == plan::kNone ? nullptr : found;
+  }
+
+  HEEDFUL_DEVICE void remember(int32_t index, const core::Sequence& sequence, bool is_bad) {
+    index_ = index;
+    is_bad_ = is_bad;
+    slots_ = sequence.slots;
+    leftpad_ = sequence.leftpad;
+    len_k_ = sequence.len_k;
+  }
 
   Source sources_[2];
   int32_t index_;  // of the sequence that was last resolved
   bool is_bad_;
-  core::Sequence sequence_;
-  plan::Divisor block_;  // the keys of an entry of the first cache's lists
+  core::TokenSpan slots_;
+  int32_t leftpad_;
+  int32_t len_k_;
   int32_t queries_;
   core::KeyRange common_;  // Every query sees these.
   core::VisibleKeys visible_[kMaxSharers];

@@ -17,14 +17,31 @@ class QueuedPasses {
 
   HEEDFUL_DEVICE const ListedPass& operator[](ptrdiff_t stage) const { return passes_[stage]; }
 
-  // Amends the item in a stage of the queue, as pipeline::KeepItem describes.
+  // What an ItemQueue, whose stages are `items`, does to each item.
   template <int kTileKeys>
-  HEEDFUL_DEVICE bool amend(const Call& call, const gpu::Call& scheduled, core::WorkItem& item, ptrdiff_t stage) {
-    if (item.sequence == plan::kNone) return true;
-    const int32_t next = passes_[stage].take<kTileKeys>(call, scheduled, item, done_);
-    if (arch::lane() == 0) done_ = next;
-    return next == 0;
-  }
+  struct Amender {
+    QueuedPasses& passes;
+    const Call& call;
+    const gpu::Call& scheduled;
+    const core::WorkItem* items;
+
+    // Both return whether the item is this launch's. The first has little code, and says no if it cannot tell.
+    HEEDFUL_DEVICE bool try_to_accept(const core::WorkItem& item) const {
+      return pass_of(item).try_to_resolve(call, item.sequence) && pass_of(item).is_taken(call, scheduled, item);
+    }
+    HEEDFUL_DEVICE bool accept(const core::WorkItem& item) const {
+      pass_of(item).template resolve<arch::kWarpThreads>(call, scheduled.errors, item.sequence);
+      return pass_of(item).is_taken(call, scheduled, item);
+    }
+
+    // Returns false if the same item must come once more.
+    HEEDFUL_DEVICE bool amend(core::WorkItem& item) const {
+      const int32_t next = pass_of(item).template take<kTileKeys>(call, scheduled, item, passes.done_);
+      if (arch::lane() == 0) passes.done_ = next;
+      return next == 0;
+    }
+    HEEDFUL_DEVICE ListedPass& pass_of(const core::WorkItem& item) const { return passes.passes_[&item - items]; }
+  };
 
  private:
   ListedPass passes_[kItemStages];

@@ -21,13 +21,13 @@ struct RecordSource {
   const std::byte* fp8;
   int32_t scales;  // their distance from `fp8`, or kNowhere for a record that must not be read
 
-  // A constant `type` saves most of the arithmetic.
-  static HEEDFUL_DEVICE RecordSource at(core::HeadTensor cache, core::DType type, core::CachePlace place) {
-    cache.dtype = type;
+  static HEEDFUL_DEVICE RecordSource at(const core::HeadTensor& cache, core::CachePlace place) {
     const core::Record record(cache, place);
     return {record.fp8(),
             place.outer < 0 ? kNowhere : static_cast<int32_t>((record.scales() - record.fp8()) / kScaleUnit)};
   }
+
+  HEEDFUL_DEVICE const std::byte* scales_address() const { return fp8 + (int64_t{max(scales, 0)} * kScaleUnit); }
 
   // A whole warp calls this.
   HEEDFUL_DEVICE RecordSource of_lane(int lane) const {
@@ -51,13 +51,11 @@ struct RecordSource {
     }
     arch::cp_async(bf16_at, own + format.bf16_offset(), exists, reuse);
     if (record_lane() != 0) return;
-    const std::byte* const source = fp8 + (int64_t{max(scales, 0)} * kScaleUnit);
-    format.has_scales_apart() ? arch::cp_async_half_chunk(scales_at, source, exists)
-                              : arch::cp_async(scales_at, source, exists, reuse);
+    format.has_scales_apart() ? arch::cp_async_half_chunk(scales_at, scales_address(), exists)
+                              : arch::cp_async(scales_at, scales_address(), exists, reuse);
   }
 };
 
-// `scales` are where RecordSource::start has put them.
 HEEDFUL_DEVICE float scale_of(const core::RecordFormat& format, const uint8_t* scales, int channel) {
   constexpr auto kApart = core::RecordFormat::of(core::DType::kDeepSeekV4);
   constexpr auto kTogether = core::RecordFormat::of(core::DType::kDeepSeekV32);
@@ -72,9 +70,13 @@ HEEDFUL_DEVICE uint4 converted(Stored stored, float scale) {
     return stored;
   } else {
     float values[gpu::kVecChannels];
-    using From = tile::StoredVec<kFrom, gpu::kVecChannels>;
-    static_assert(sizeof(From) == sizeof(Stored));  // nvcc 12 does not instantiate a type for the cast
-    __builtin_bit_cast(From, stored).read(values);
+    if constexpr (core::is_fp8(kFrom)) {
+      const uint2 low = arch::fp8_to_fp16<kFrom>(stored.x);
+      const uint2 high = arch::fp8_to_fp16<kFrom>(stored.y);
+      tile::StoredVec<core::DType::kFloat16, gpu::kVecChannels>{{low.x, low.y, high.x, high.y}}.read(values);
+    } else {
+      tile::StoredVec<kFrom, gpu::kVecChannels>{{stored.x, stored.y, stored.z, stored.w}}.read(values);
+    }
 #pragma unroll
     for (float& value : values) value *= scale;
     return __builtin_bit_cast(uint4, tile::StoredVec<kType, gpu::kVecChannels>::of(values));

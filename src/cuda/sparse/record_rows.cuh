@@ -22,7 +22,7 @@ class RecordRows {
 
   HEEDFUL_DEVICE void start(const tile::GatheredRows<kRows>& rows, const core::HeadTensor& cache,
                             arch::Reuse reuse) const {
-    const auto own = RecordSource::at(cache, cache.dtype, rows.place_of(arch::lane()));
+    const auto own = RecordSource::at(cache, rows.place_of(arch::lane()));
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       const int row = row_of(round);

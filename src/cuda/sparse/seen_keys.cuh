@@ -1,4 +1,4 @@
-// Which of a tile's listed keys each query of a pass sees. Producer warps write this, and a wgmma warpgroup reads it.
+// Which of a tile's listed keys each query of a pass sees. Finder warps write this for the softmax.
 #pragma once
 
 #include "cuda/sparse/unions.hpp"
@@ -15,9 +15,8 @@ class alignas(8) SeenKeys {
     uint2 bits[tile::kLaneRows];
   };
 
-  // A whole warp calls this, with a lane for each of `Bits`' keys from `first_key` on. `members` is as in ListedKey.
-  // Rows past the pass's `queries` see every key that is loaded, since a row that sees none slows the softmax.
-  template <class Bits>
+  // A whole warp calls this, with a lane for each key from `first_key` on. `members` is as in ListedKey. Rows past the
+  // pass's `queries` see every key that is loaded, since a row that sees none slows the softmax.
   HEEDFUL_DEVICE void write(int first_key, uint32_t members, int32_t queries) {
     if (members != 0) members |= ~0U << queries;
     uint32_t own = __ballot_sync(arch::kAllLanes, members != 0);
@@ -28,8 +27,7 @@ class alignas(8) SeenKeys {
         if (arch::lane() == query) own = bits;
       }
     }
-    if (arch::lane() < kMaxSharers)
-      reinterpret_cast<Bits*>(bits_[arch::lane()])[first_key / (8 * sizeof(Bits))] = static_cast<Bits>(own);
+    if (arch::lane() < kMaxSharers) bits_[arch::lane()][first_key / arch::kWarpThreads] = own;
     __syncwarp();
   }
 
@@ -41,8 +39,10 @@ class alignas(8) SeenKeys {
   }
 
   // It also applies the scale's `factor`, as the masking of an edge tile does.
-  static HEEDFUL_DEVICE void hide(tile::Fragment<kSeenKeys>& scores, const Rows& seen, float factor) {
-    const uint32_t all = seen.bits[0].x & seen.bits[0].y & seen.bits[1].x & seen.bits[1].y;
+  template <int kKeys>
+  static HEEDFUL_DEVICE void hide(tile::Fragment<kKeys>& scores, const Rows& seen, float factor) {
+    static_assert(kKeys == kSeenKeys || 2 * kKeys == kSeenKeys);
+    const uint32_t all = seen.bits[0].x & seen.bits[1].x & (kKeys == kSeenKeys ? seen.bits[0].y & seen.bits[1].y : ~0U);
     if (__all_sync(arch::kAllLanes, all == ~0U && factor == 1.0F)) return;
     tile::apply_factor(scores, factor);
 #pragma unroll
@@ -53,7 +53,7 @@ class alignas(8) SeenKeys {
   }
 
  private:
-  uint8_t bits_[kMaxSharers][kSeenKeys / 8];
+  uint32_t bits_[kMaxSharers][kSeenKeys / arch::kWarpThreads];
 };
 
 }  // namespace heedful::sparse

@@ -11,6 +11,9 @@ namespace heedful::sparse {
 // A byte has a bit for each query that shares a tile of listed keys.
 inline constexpr int kMaxSharers = 8;
 
+// The items that a launch takes, by whether their queries share a union.
+enum class Takes : uint8_t { kAll, kShared, kUnshared };
+
 // An entry is its distance from `first_entry`, above a byte of those bits. The entries follow this header.
 struct Union {
   int32_t count;  // plan::kNone if the queries do not share

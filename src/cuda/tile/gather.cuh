@@ -69,9 +69,10 @@ class GatheredRows {
 
   // Starts to copy `bytes` of each row into a swizzled tile, with zeros after them and in rows that lie nowhere.
   // `destination` is the address of a row whose index is a multiple of 8. Neighbouring lanes take a whole cache line.
+  // Only the first `rows` are written, a multiple of 8.
   template <class Tile>
   HEEDFUL_DEVICE void copy(const core::HeadTensor& tensor, int32_t head, ByteRange bytes, uint32_t destination,
-                           arch::Reuse reuse = arch::Reuse::kLikely) const {
+                           arch::Reuse reuse = arch::Reuse::kLikely, int rows = kRows) const {
     destination = arch::per_lane(destination);  // see cp_async
     constexpr int kRowLanes = core::min(Tile::kRowChunks, arch::kChunksPerPanelRow);
     constexpr int kRowsAtOnce = arch::kWarpThreads / kRowLanes;
@@ -101,13 +102,14 @@ class GatheredRows {
       if (bytes.end % arch::kChunkBytes == 0) {
 #pragma unroll
         for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
+          if (first % kSwizzleRows == 0 && first >= rows) break;
           copy_rows(first, [&](uint32_t target, const char* source, int left, bool exists) {
             arch::cp_async(target, source, exists && left > 0, reuse);
           });
         }
       } else {
 #pragma unroll 1
-        for (int first = 0; first < core::min(kRows, arch::kWarpThreads); first += kRowsAtOnce) {
+        for (int first = 0; first < core::min(rows, arch::kWarpThreads); first += kRowsAtOnce) {
           copy_rows(first, [](uint32_t target, const char* source, int left, bool exists) {
             arch::cp_async_bytes(target, source, exists ? core::clamp(left, 0, arch::kChunkBytes) : 0);
           });

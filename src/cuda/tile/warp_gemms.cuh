@@ -89,18 +89,19 @@ HEEDFUL_DEVICE void gemm_qk(Fragment<kKeys> (&scores)[kMTiles], Queries& queries
   }
 }
 
-// Adds PV to each M tile's accumulator; `scores` holds P. With an FP8 cache, P is rounded to FP16 whatever Q is.
+// With an FP8 cache, P is rounded to FP16 whatever Q is.
+template <DType kCache>
+inline constexpr DType kProbsType = core::is_fp8(kCache) ? DType::kFloat16 : kCache;
+
+// Adds PV to each M tile's accumulator.
 template <DType kCache, int kMTiles, int kKeys, int kChannels, class Values>
-HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<kKeys> (&scores)[kMTiles],
+HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const OperandA<kKeys> (&probs)[kMTiles],
                             const Values& values, WarpOrigin origin) {
   constexpr bool kFp8 = core::is_fp8(kCache);
-  constexpr DType kType = kFp8 ? DType::kFloat16 : kCache;
+  constexpr DType kType = kProbsType<kCache>;
   constexpr int kChunkChannels = arch::kChunkBytes / core::element_bytes(kCache);
   const int lane = origin.lane;
   const uint32_t own = values.address(origin.key + (lane % 16), (origin.channel / kChunkChannels) + (lane / 16));
-  OperandA<kKeys> probs[kMTiles];
-#pragma unroll
-  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) probs[m_tile].template round_from<kType>(scores[m_tile]);
   // Multiplies 16 keys by two chunks of V's channels.
   const auto multiply = [&](int step, int chunk) {
     const auto add = [&](int channel, uint2 b) {
@@ -128,6 +129,17 @@ HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<
 #pragma unroll
     for (int chunk = 0; chunk < kChannels / kChunkChannels; chunk += 2) multiply(step, chunk);
   }
+}
+
+// The same, where `scores` holds P.
+template <DType kCache, int kMTiles, int kKeys, int kChannels, class Values>
+HEEDFUL_DEVICE void gemm_pv(Fragment<kChannels> (&acc)[kMTiles], const Fragment<kKeys> (&scores)[kMTiles],
+                            const Values& values, WarpOrigin origin) {
+  OperandA<kKeys> probs[kMTiles];
+#pragma unroll
+  for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+    probs[m_tile].template round_from<kProbsType<kCache>>(scores[m_tile]);
+  gemm_pv<kCache>(acc, probs, values, origin);
 }
 
 // Warps that each take a slice of the channels add up their scores through shared memory, with one buffer per warp.

@@ -110,11 +110,11 @@ Action truncate(Decoder& decoder) {
   });
 }
 
-template <bool kUp>
+template <float (*kRound)(float)>
 Action round_to_whole(Decoder& decoder) {
   decoder.ignore({"ftz"});
   decoder.need({"f32"});
-  return lanewise<float, float>(decoder, [](float value) { return kUp ? std::ceil(value) : std::floor(value); });
+  return lanewise<float, float>(decoder, [](float value) { return kRound(value); });
 }
 
 Action saturate(Decoder& decoder) {
@@ -135,8 +135,9 @@ Forms conversion_forms() {
       {"cvt", between_integers},
       {"cvt.rn.f32", float_of_integer},
       {"cvt.rzi", truncate, "f32"},
-      {"cvt.rpi", round_to_whole<true>, "f32"},
-      {"cvt.rmi", round_to_whole<false>, "f32"},
+      {"cvt.rpi", round_to_whole<ceilf>, "f32"},
+      {"cvt.rmi", round_to_whole<floorf>, "f32"},
+      {"cvt.rni", round_to_whole<rintf>, "f32"},
       {"cvt.sat.f32.f32", saturate},
       {"cvt.f32.f16", convert_one<Float16>},
       {"cvt.rn.f16.f32", round_one<Float16>},

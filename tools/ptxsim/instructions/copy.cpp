@@ -1,4 +1,4 @@
-// Asynchronous copies: cp.async, and TMA's boxes.
+// Asynchronous copies: cp.async, and TMA's boxes and runs of bytes.
 #include <algorithm>
 #include <cstring>
 
@@ -138,6 +138,30 @@ Action load_box(Decoder& decoder, Reach reach) {
   };
 }
 
+Action load_bytes(Decoder& decoder) {
+  decoder.need({"global", "mbarrier::complete_tx::bytes"});
+  const Reach reach = take_shared_space(decoder);
+  const Address to = decoder.address();
+  const Address from = decoder.address();
+  const Operand size = decoder.operand();
+  const Address barrier_address = decoder.address();
+  ignore_cache_policy(decoder);
+  return [=](Warp& warp) {
+    each_lane(warp.active(), [&](int lane) {
+      const uint64_t source = warp.read(from)[lane];
+      const uint32_t bytes = warp.read<uint32_t>(size)[lane];
+      if ((source | bytes) % kChunkBytes != 0) fail("misaligned: ", bytes, " bytes from address ", Hex{source});
+      const SharedPlace place = SharedPlace::of(warp, warp.read(to)[lane], reach, kChunkBytes);
+      const Mbarrier barrier(warp, warp.read(barrier_address)[lane], Reach::kCluster);
+      if (barrier.rank() != place.cta->rank) fail("bad operand: the bytes and their mbarrier are in different CTAs");
+      Work& work = warp.bulk_loads.issue();
+      std::memcpy(work.hold(place.cta->shared, place.offset, bytes, Access::kWrite),
+                  warp.cluster().grid.global.at(source, bytes), bytes);
+      work.on_completion = barrier.completion_of(bytes);
+    });
+  };
+}
+
 Action store_box(Decoder& decoder, Reach reach) {
   const Address to = Box::decode(decoder);
   const Address from = decoder.address();
@@ -176,6 +200,7 @@ Forms copy_forms() {
       {"cp.async.commit_group", commit_group<&Warp::copies>},
       {"cp.async.wait_group", wait_for_groups<&Warp::copies>},
       {"cp.async.wait_all", wait_for_all<&Warp::copies>},
+      {"cp.async.bulk", load_bytes},
       {"cp.async.bulk.tensor", copy_box},
       {"cp.async.bulk.prefetch.tensor", prefetch_box},
       {"cp.async.bulk.commit_group", commit_group<&Warp::bulk_stores>},

@@ -74,22 +74,21 @@ Action arrive_after_copies(Decoder& decoder) {
 }
 
 // The words land late, with their bytes on a barrier of the same CTA.
-Action send_words(Decoder& decoder) {
-  decoder.ignore({"weak", "v4"});
+Action send_word(Decoder& decoder) {
+  decoder.ignore({"weak"});
   decoder.need({"shared::cluster", "mbarrier::complete_tx::bytes"});
   const Address address = decoder.address();
-  const std::vector<Operand> values = decoder.operands();
+  const Operand value = decoder.operand();
   const Address barrier_address = decoder.address();
-  const auto bytes = static_cast<uint32_t>(values.size() * sizeof(uint32_t));
+  constexpr uint32_t kBytes = sizeof(uint32_t);
   return [=](Warp& warp) {
     each_lane(warp.active(), [&](int lane) {
-      std::array<uint32_t, 4> words{};
-      for (size_t index = 0; index < values.size(); ++index) words.at(index) = warp.read<uint32_t>(values[index])[lane];
-      const SharedPlace place = SharedPlace::of(warp, warp.read(address)[lane], Reach::kCluster, bytes);
+      const uint32_t word = warp.read<uint32_t>(value)[lane];
+      const SharedPlace place = SharedPlace::of(warp, warp.read(address)[lane], Reach::kCluster, kBytes);
       const Mbarrier barrier(warp, warp.read(barrier_address)[lane], Reach::kCluster);
       if (barrier.rank() != place.cta->rank) fail("bad operand: the word and its mbarrier are in different CTAs");
-      warp.bulk_loads.issue().on_completion = [=, count = barrier.completion_of(bytes)] {
-        std::memcpy(place.touch(bytes, Access::kWrite), words.data(), bytes);
+      warp.bulk_loads.issue().on_completion = [=, count = barrier.completion_of(kBytes)] {
+        std::memcpy(place.touch(kBytes, Access::kWrite), &word, kBytes);
         count();
       };
     });
@@ -106,7 +105,7 @@ Forms mbarrier_forms() {
       {"mbarrier.test_wait.parity", poll, "b64"},
       {"mbarrier.try_wait.parity", poll, "b64"},
       {"cp.async.mbarrier.arrive.noinc", arrive_after_copies, "b64"},
-      {"st.async", send_words, "b32"},
+      {"st.async", send_word, "b32"},
   };
 }
 

@@ -18,7 +18,7 @@ void ignore_orderings(Decoder& decoder) {
 template <class Make>
 Action with_element_type(Decoder& decoder, Make make) {
   ignore_orderings(decoder);
-  decoder.ignore({"nc", "cg", "cs", "v2", "v4"});
+  decoder.ignore({"nc", "ca", "cg", "cs", "v2", "v4"});
   if (decoder.take("f32")) return make.template operator()<uint32_t>();
   if (decoder.take("u8") || decoder.take("b8")) return make.template operator()<uint8_t>();
   if (decoder.take("s8")) return make.template operator()<int8_t>();
@@ -169,6 +169,7 @@ Forms memory_forms() {
       {"prefetch.global.L2", do_nothing},
       {"prefetch.tensormap", do_nothing},
       {"createpolicy.fractional.L2::evict_first.b64", do_nothing},
+      {"createpolicy.fractional.L2::evict_last.b64", do_nothing},
       {"createpolicy.fractional.L2::evict_normal.b64", do_nothing},
   };
 }

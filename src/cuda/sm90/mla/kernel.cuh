@@ -21,7 +21,6 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   constexpr int kQkRegisters = kConfig.listed ? 152 : 168;
   constexpr int kProducerRegisters = 512 - kQkRegisters - (kPvGroups * kPvRegisters);
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  arch::prefetch_parameters<kThreads>(parameters);
   if (threadIdx.x == kThreads - 1) shared.init(parameters);
   if (threadIdx.x == kThreads - 1 - arch::kWarpThreads) {
     arch::prefetch_tensor_map(parameters.q_latent_map.map);
@@ -31,6 +30,7 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   }
   if constexpr (kConfig.listed) {
     if (arch::warp() == 0) shared.lists.at->passes.init();
+    if (threadIdx.x == arch::kWarpThreads) shared.init_lists(parameters);
   }
   if (parameters.cluster > 1) arch::arrive_at_cluster();
   shared.items.template publish_first<kTileKeys>(parameters.call, parameters.key_grid, shared.item_amender(parameters));
@@ -41,7 +41,13 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
   const auto warp = [] { return static_cast<int>(static_cast<uint32_t>(arch::warp()) % kWarpgroupWarps); };
   if (arch::comes_first(warpgroup == 0)) {
     arch::release_registers_down_to<kProducerRegisters>();
-    std::conditional_t<kConfig.listed, ListedProducer<kConfig>, Producer<kConfig>>(parameters, shared, warp()).run();
+    if constexpr (!kConfig.listed) {
+      Producer<kConfig>(parameters, shared, warp()).run();
+    } else if (arch::comes_first(warp() < kListedGatherers)) {
+      ListedProducer<kConfig>(parameters, shared, warp()).run();
+    } else {
+      find_keys(parameters, shared);
+    }
   } else if (arch::comes_first(warpgroup == 1)) {
     arch::claim_registers_up_to<kQkRegisters>();
     QkWarpgroup<kConfig>(parameters, shared, warp()).run();

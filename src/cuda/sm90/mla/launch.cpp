@@ -71,7 +71,7 @@ std::string name_of(const Config& config) {
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
   constexpr float kEfficiency = 0.7F;
-  constexpr float kConversionTime = 3.2F;  // of a tile of records
+  constexpr float kConversionTime = 2.3F;  // of a tile of records
   const Instance& instance = instance_for(problem);
   const Config& config = instance.config;
   const bool gathers = config.listed || config.fp8_cache || !loads_by_tma(problem, box_keys(problem.batching));
@@ -90,12 +90,7 @@ void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers&
                           .item_time = 4,
                           .start_time = 3};
   if (config.listed) sparse::pack_for_lists(problem, shape);
-  if (config.records) {
-    // A pair shares its conversions, so it must be two groups of one query's heads.
-    shape.pairs_groups = problem.shape.heads / shape.heads % 2 == 0 && target.machine.sms % 2 == 0;
-    shape.groups_queries = !shape.pairs_groups;
-    shape.issue_time = shape.pairs_groups ? kConversionTime / 2 : kConversionTime;
-  }
+  if (config.records) shape.issue_time = kConversionTime;
   offers.add(shape, {.launch = launch, .instance = &instance, .name = instance.name, .gathers = gathers});
 }
 

@@ -104,10 +104,11 @@ class Producer {
       for (int panel = 0; panel < panels; ++panel) {
         arch::tma_load(destination + (panel * Buffers::Half::kPanelBytes), map.map,
                        panel_coordinates<kConfig.type>(corner, 0, first_channel + (panel * panel_channels)),
-                       own_barrier());
+                       own_barrier(), arch::Reuse::kNever);
       }
-    } else if (arch::lane() < kPvGroups && warp_ == kTmaWarps && parameters_.gathers) {
-      // When gathering, `full` expects every thread, so this arrives for all but the TMA warps.
+    }
+    if (arch::lane() < kPvGroups && warp_ == (kConfig.listed ? 0 : kTmaWarps) && parameters_.gathers) {
+      // When gathering, `full` expects more arrivals than those of the TMA warps.
       full(arch::lane()).arrive(Buffers::full_arrivals(parameters_, 0) - (1 + arch::lane()));
     }
     __syncwarp();
@@ -144,26 +145,30 @@ class Producer {
       const auto fp8_state = own_fp8_stage();
       auto& stage = shared_.fp8.at[fp8_state.stage()];
       wait_until_converted(Buffers::kFp8Stages);
-      copy_half(rows, problem_.v, 0, stage.halves[0], first_row % kFp8Keys, arch::Reuse::kNever);
-      copy_half(rows, problem_.v, 1, stage.halves[1], first_row % kFp8Keys, arch::Reuse::kNever);
+      copy_half(rows, {first_row % kFp8Keys, kWarpKeys}, problem_.v, 0, stage.halves[0], arch::Reuse::kNever);
+      copy_half(rows, {first_row % kFp8Keys, kWarpKeys}, problem_.v, 1, stage.halves[1], arch::Reuse::kNever);
       copy_ropes(stage.ropes, first_row % kFp8Keys);
       shared_.fp8_barriers[fp8_state.barrier.index()].full.arrive_after_cp_async();
       fp8_ = fp8_.moved(kTileKeys / kFp8Keys);
     } else {
       shared_.wait_for_stage(tile_.stage);
-      gather_16_bit(rows, problem_.v, [&] { copy_ropes(ropes(), first_row); }, arch::Reuse::kNever);
+      gather_16_bit(
+          rows, {first_row, kWarpKeys}, problem_.v, [&] { copy_ropes(ropes(), first_row); }, arch::Reuse::kNever);
     }
   }
 
-  // The stage must be free.
-  template <class CopyRopes>
-  HEEDFUL_DEVICE void gather_16_bit(const Rows& rows, const core::HeadTensor& latents, CopyRopes copy_ropes,
-                                    arch::Reuse reuse) const {
-    copy_half(rows, latents, 0, half(0), warp_ * kWarpKeys, reuse);
+  // The stage must be free. `own` are this warp's rows of it.
+  template <int kKeys, class CopyRopes>
+  HEEDFUL_DEVICE void gather_16_bit(const tile::GatheredRows<kKeys>& rows, core::TileRange own,
+                                    const core::HeadTensor& latents, CopyRopes copy_ropes, arch::Reuse reuse) const {
+    copy_half(rows, own, latents, 0, half(0), reuse);
     full(0).arrive_after_cp_async();
     copy_ropes();
-    if (is_late(1)) wait_for_late_half([&] { rows.prefetch(latents, 0, bytes_of(1)); });
-    copy_half(rows, latents, 1, half(1), warp_ * kWarpKeys, reuse);
+    if (is_late(1))
+      wait_for_late_half([&] {
+        if (reuse == arch::Reuse::kNever) rows.prefetch(latents, 0, bytes_of(1));
+      });
+    copy_half(rows, own, latents, 1, half(1), reuse);
     full(1).arrive_after_cp_async();
   }
 
@@ -171,10 +176,10 @@ class Producer {
     return {half * Buffers::kHalfChannels * kElementBytes, problem_.shape.dim_v * kElementBytes};
   }
 
-  template <class Tile>
-  HEEDFUL_DEVICE void copy_half(const Rows& rows, const core::HeadTensor& latents, int half, Tile& tile, int first_row,
-                                arch::Reuse reuse) const {
-    rows.template copy<Tile>(latents, 0, bytes_of(half), tile.address(first_row, 0), reuse);
+  template <int kKeys, class Tile>
+  HEEDFUL_DEVICE void copy_half(const tile::GatheredRows<kKeys>& rows, core::TileRange own,
+                                const core::HeadTensor& latents, int half, Tile& tile, arch::Reuse reuse) const {
+    rows.template copy<Tile>(latents, 0, bytes_of(half), tile.address(own.first, 0), reuse, own.count);
   }
 
   const Parameters& parameters_;

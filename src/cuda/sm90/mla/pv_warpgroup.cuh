@@ -1,5 +1,5 @@
 // One of the MLA kernel's two PV warpgroups: PV for all rows and half of the latent channels. It also converts that
-// half of an FP8 cache to FP16.
+// half of an FP8 cache, or half of a tile's records.
 #pragma once
 
 #include "cuda/arch/wgmma.cuh"
@@ -24,8 +24,7 @@ class PvWarpgroup {
     for (bool has_item = !schedules() || arch::uniform(shared_.items.starts_full()) != 0;; has_item = true) {
       if (has_item && shared_.items.open(item_state) == nullptr) return;
       if (schedules())
-        shared_.items.template publish<kTileKeys>(item_state.advanced(has_item ? 1 : 0), call_, parameters_.key_grid,
-                                                  shared_.item_amender(parameters_));
+        shared_.items.template publish<kTileKeys>(item_state.advanced(has_item ? 1 : 0), call_, parameters_.key_grid);
       if (!has_item) continue;
       accumulate(shared_.items.items[item_state.index()], shared_.notes[item_state.index()]);
       shared_.items.close(item_state);
@@ -38,12 +37,14 @@ class PvWarpgroup {
   static constexpr int kGemms = kChannels / kGemmChannels;
   using Accumulator = tile::Fragment<kGemmChannels>;
 
-  // One PV warp makes the items, since between items it has registers to spare. It is the warp whose rows are the
-  // likeliest to be padding, in the warpgroup that starts later.
-  HEEDFUL_DEVICE bool schedules() const { return pv_group_ == kPvGroups - 1 && first_row_ == kRows - tile::kWarpRows; }
+  // Without key lists one PV warp makes the items, since between items it has registers to spare. It is the warp whose
+  // rows are the likeliest to be padding, in the warpgroup that starts later.
+  HEEDFUL_DEVICE bool schedules() const {
+    return !kConfig.listed && pv_group_ == kPvGroups - 1 && first_row_ == kRows - tile::kWarpRows;
+  }
 
   HEEDFUL_DEVICE void accumulate(const core::WorkItem& item, const ItemNotes& notes) {
-    if constexpr (kConfig.fp8_cache) convert_next();
+    convert_next();
     skipped_phases_ ^= 1U << tile_.stage.index();
     tile_.advance();  // past the stage that holds Q
     tile::SegmentTotals<kChannels / 2> totals;
@@ -69,15 +70,13 @@ class PvWarpgroup {
   }
 
   HEEDFUL_DEVICE void add_tile(bool is_last) {
-    if constexpr (kConfig.fp8_cache) {
-      if (!is_last) convert_next();
-    }
+    if (!is_last) convert_next();
     shared_.probs_ready[tile_.stage.index()][pv_group_].wait(tile_.stage.phase() ^
                                                              ((skipped_phases_ >> tile_.stage.index()) & 1U));
     rescale_acc();
     gemm_pv();
     arch::Barrier& empty = shared_.empty[tile_.stage.index()][pv_group_];
-    if constexpr (kConfig.fp8_cache) {  // it never multicasts, and has no register for the lane
+    if constexpr (kConfig.fp8_cache || kConfig.listed) {  // these never multicast, and have no register for the lane
       if (arch::elect_one()) empty.arrive();
     } else {
       release(empty, parameters_.cluster);
@@ -86,6 +85,29 @@ class PvWarpgroup {
   }
 
   HEEDFUL_DEVICE void convert_next() {
+    if constexpr (kConfig.fp8_cache) convert_next_fp8();
+    if constexpr (kConfig.records) convert_next_records();
+  }
+
+  HEEDFUL_DEVICE void convert_next_records() {
+    static_assert(kConfig.halves % kPvGroups == 0, "A tile's halves must be neighbours.");
+    constexpr int kPanelsAhead = 2;  // There are no registers for more.
+    TileState<kConfig> next = tile_;
+    next.advance();
+    const int round = (pv_group_ * kWarpgroupWarps) + (first_row_ / tile::kWarpRows);
+    shared_.wait_for_stage(next.stage);
+    shared_.landing.at->template convert<kConfig.type, kPanelsAhead>(landed_, round, call_.problem.v.dtype,
+                                                                     shared_.halves[next.half(0)].bytes,
+                                                                     shared_.ropes[next.stage.index()].bytes);
+    landed_.advance();
+    arch::fence_async_proxy();
+    __syncwarp();
+    if (arch::elect_one()) {
+      for (arch::Barrier& full : shared_.full[next.stage.index()]) full.arrive();
+    }
+  }
+
+  HEEDFUL_DEVICE void convert_next_fp8() {
     constexpr int kKeys = Fp8Stage<kConfig.latent>::kKeys;
     constexpr int kStageWarps = kWarpgroupWarps * kKeys / kTileKeys;
     static_assert(kKeys == arch::kWarpThreads && kConfig.halves % 2 == 0);
@@ -146,20 +168,27 @@ class PvWarpgroup {
                                  const core::SoftmaxState (&states)[tile::kLaneRows]) {
     const tile::WarpRows rows = gpu::rows_from(call_, arch::uniform(first_row_));
     if (rows.first_row >= gpu::count_live_rows(item, call_.packing())) return;
-    const auto first_channel = [&](int gemm) { return (pv_group_ * kChannels) + (gemm * kGemmChannels); };
     if (item.is_split()) {
-#pragma unroll
-      for (int gemm = 0; gemm < kGemms; ++gemm) {
+      return store_each([&](Accumulator& acc, int first_channel) {
         gpu::store_partial<!kConfig.listed>(
-            acc_[gemm], [&](int row) { return states[row]; }, call_, item, rows, first_channel(gemm));
-      }
-      return;
+            acc, [&](int row) { return states[row]; }, call_, item, rows, first_channel);
+      });
     }
     const float* const own = notes.row_factors + rows.first_row;
     const float factors[] = {own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]};
-#pragma unroll
+    store_each([&](Accumulator& acc, int first_channel) {
+      gpu::store_output<true>(acc, factors, call_, item, rows, first_channel);
+    });
+  }
+
+  // Fetching a store's code takes longer than running it, so both accumulators go through one copy.
+  template <class Store>
+  HEEDFUL_DEVICE void store_each(Store store) {
+    static_assert(kGemms <= 2);
+#pragma unroll 1
     for (int gemm = 0; gemm < kGemms; ++gemm) {
-      gpu::store_output<true>(acc_[gemm], factors, call_, item, rows, first_channel(gemm));
+      store(acc_[0], (pv_group_ * kChannels) + (gemm * kGemmChannels));
+      acc_[0] = acc_[kGemms - 1];
     }
   }
 
@@ -172,6 +201,7 @@ class PvWarpgroup {
   // A stage that holds Q skips a phase of `probs_ready`. A stage's bit is set if it has skipped an odd number.
   uint32_t skipped_phases_ = 0;
   Fp8State<Shared<kConfig>::kFp8Stages> fp8_;
+  PipelineState<1> landed_;
   Accumulator acc_[kGemms];
 };
 

@@ -46,6 +46,10 @@ class QkWarpgroup {
   using Queries = tile::OperandA<Buffers::kHeldChannels>;
   static constexpr int kStepChannels = arch::kStepBytes / 2;
   static constexpr int kHalfSteps = Buffers::kHalfChannels / kStepChannels;
+  // The steps whose Q is not in registers take all the bandwidth of shared memory. They come last, after the first PV,
+  // but first where records are converted beside QK's end.
+  static constexpr int kFirstHeldStep = kConfig.records ? Buffers::kTailChannels / kStepChannels : 0;
+  static constexpr int kFirstTailStep = kConfig.records ? 0 : Queries::kSteps;
   // If the next tile has arrived, and there are enough stages, its QK starts before this tile's P is published. PV
   // warpgroup 0 gets P a few wgmmas in, and PV warpgroup 1 at the end, to keep the tensor cores busy during the
   // softmax.
@@ -155,10 +159,10 @@ class QkWarpgroup {
       tile::store_in_tile(ropes, shared_.q_rope, first_row);
       if constexpr (Buffers::kTailChannels > 0) {
         tile::OperandA<Buffers::kTailChannels> tail;
-        read(tail, Queries::kSteps);
+        read(tail, kFirstTailStep);
         tile::store_in_tile(tail, shared_.q_tail, first_row);
       }
-      read(held, 0);
+      read(held, kFirstHeldStep);
     };
     core::is_fp8(stored) ? arch::with_fp8_type(stored, take) : take.template operator()<kConfig.type>();
     arch::fence_async_proxy();
@@ -197,7 +201,8 @@ class QkWarpgroup {
       issue_qk(scores, queries, deferred);
       // These are read now, since shared memory answers slowly while the tensor cores use it.
       const bool is_edge = !item.inner.contains(index);
-      const sparse::SeenKeys::Rows seen = seen_keys();
+      const sparse::SeenKeys::Rows seen = next_seen_keys();
+      const float factor = kConfig.listed ? notes.scale.factor : 1.0F;
       const int first_row = rows().first_row;
       auto next = tile_.stage;
       next.advance();
@@ -207,7 +212,7 @@ class QkWarpgroup {
         scores.scale_rows({own[tile::row_in_warp(0)], own[tile::row_in_warp(1)]});
       }
       if constexpr (kConfig.listed) {
-        sparse::SeenKeys::hide(scores, seen, notes.scale.factor);
+        sparse::SeenKeys::hide(scores, seen, factor);
       } else if (is_edge) {
         tile::apply_factor(scores, notes.scale.factor);
         tile::hide_outside_window(scores, rows(), item.first_window, item.tiles.window.at(index, kTileKeys));
@@ -229,8 +234,8 @@ class QkWarpgroup {
     softmax.finish(states, softmax_scale);
   }
 
-  HEEDFUL_DEVICE sparse::SeenKeys::Rows seen_keys() const {
-    if constexpr (kConfig.listed) return shared_.lists.at->seen[tile_.stage.index()].read(rows());
+  HEEDFUL_DEVICE sparse::SeenKeys::Rows next_seen_keys() {
+    if constexpr (kConfig.listed) return shared_.lists.at->found.seen(listed_tiles_++).read(rows());
     return {};
   }
 
@@ -243,7 +248,7 @@ class QkWarpgroup {
     const auto ropes = operand(shared_.ropes[tile_.stage.index()]);
     const auto wait_for_half = [&](int half) { shared_.full[tile_.stage.index()][half].wait(tile_.stage.phase()); };
     // Whoever converts a tile fences it, but not what lands later.
-    const bool needs_fence = kConfig.records ? parameters_.cluster > 1 : !kConfig.fp8_cache && parameters_.gathers;
+    const bool needs_fence = !kConfig.records && !kConfig.fp8_cache && parameters_.gathers;
     if (!deferred) wait_for_half(0);
 #pragma unroll
     for (int step = 0; step < kPvGroups * kHalfSteps; ++step) {
@@ -257,11 +262,12 @@ class QkWarpgroup {
         arch::wgmma_fence();
       }
       const auto keys = halves[step / kHalfSteps].advanced(arch::step_along_rows<Half>(step % kHalfSteps));
-      if (step < Queries::kSteps) {
-        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[step], keys, step > 0);
+      if (const int held = step - kFirstHeldStep; held >= 0 && held < Queries::kSteps) {
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, queries.steps[held], keys, step > 0);
       } else {
-        const uint32_t bytes = arch::step_along_rows<typename Buffers::QueryTail>(step - Queries::kSteps);
-        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_tail).advanced(bytes), keys, true);
+        const uint32_t bytes = arch::step_along_rows<typename Buffers::QueryTail>(step - kFirstTailStep);
+        arch::wgmma<kConfig.type, arch::Along::kK>(scores.values, operand(shared_.q_tail).advanced(bytes), keys,
+                                                   step > 0);
       }
     }
 #pragma unroll
@@ -313,6 +319,7 @@ class QkWarpgroup {
   Shared<kConfig>& shared_;
   const int warp_;
   TileState<kConfig> tile_;
+  uint32_t listed_tiles_ = 0;
 };
 
 }  // namespace heedful::sm90::mla

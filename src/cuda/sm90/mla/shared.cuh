@@ -4,10 +4,8 @@
 
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/mla/config.hpp"
-#include "cuda/sparse/column_lookups.cuh"
-#include "cuda/sparse/landed_record.cuh"
+#include "cuda/sparse/landing.cuh"
 #include "cuda/sparse/queued_passes.cuh"
-#include "cuda/sparse/seen_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/segment_totals.cuh"
 
@@ -21,6 +19,7 @@ inline constexpr int kPvGroups = 2;  // PV warpgroups
 inline constexpr int kWarps = (2 + kPvGroups) * kWarpgroupWarps;
 inline constexpr int kThreads = kWarps * arch::kWarpThreads;
 inline constexpr int kTmaWarps = 3;  // warps that issue TMA: one for each half, and one for the ropes
+inline constexpr int kListedGatherers = kTmaWarps;
 // An item's segments count back from its last tile, so that the number of tiles left tells where a segment ends.
 inline constexpr int kSegmentTiles = tile::kSegmentKeys / kTileKeys;
 
@@ -72,9 +71,8 @@ struct ItemNotes {
 };
 
 // What key lists add to a CTA's shared memory.
-template <int kStages>
 struct ListNotes {
-  sparse::SeenKeys seen[kStages];
+  sparse::FoundKeys<kTileKeys> found;
   sparse::QueuedPasses passes;
 };
 
@@ -96,7 +94,7 @@ struct Shared {
   Ropes q_rope;
   QueryTail q_tail;  // the channels of Q that do not fit in registers
   [[no_unique_address]] arch::Tiles<Fp8Stage<kConfig.latent>, kConfig.fp8_stages> fp8;
-  [[no_unique_address]] arch::Tiles<sparse::LandedRecord, kConfig.records ? kTileKeys : 0> records;
+  [[no_unique_address]] arch::Tiles<sparse::Landing<kTileKeys, 1, kListedGatherers>, kConfig.records ? 1 : 0> landing;
   // The factors that rescale the accumulator of each quad's two rows, before a tile's PV.
   float2 corrections[kConfig.stages()][kRows / tile::kLaneRows];
 
@@ -109,27 +107,26 @@ struct Shared {
 
   ItemQueue<1, !kConfig.listed> items;
   ItemNotes notes[kItemStages];
-  [[no_unique_address]] arch::Tiles<ListNotes<kConfig.stages()>, kConfig.listed ? 1 : 0> lists;
+  [[no_unique_address]] arch::Tiles<ListNotes, kConfig.listed ? 1 : 0> lists;
 
   HEEDFUL_DEVICE auto& pass_of(const core::WorkItem& item) { return lists.at->passes[&item - items.items]; }
 
   // Returns what the item queue must do to each item.
   HEEDFUL_DEVICE auto item_amender(const Parameters& parameters) {
     if constexpr (kConfig.listed) {
-      return [&](core::WorkItem& item) {
-        return lists.at->passes.template amend<kTileKeys>(static_cast<const ListedParameters&>(parameters),
-                                                          parameters.call, item, &item - items.items);
-      };
+      return sparse::QueuedPasses::Amender<kTileKeys>{
+          lists.at->passes, static_cast<const ListedParameters&>(parameters), parameters.call, items.items};
     } else {
       return KeepItem{};
     }
   }
 
-  // `full` counts the warps of the PV warpgroup that converts FP8, or every thread that gathers, or the TMA warps.
+  // `full` counts the PV warps that convert, or every thread that gathers, or the TMA warps.
   static HEEDFUL_DEVICE int full_arrivals(const Parameters& parameters, int half) {
     if (kConfig.fp8_cache) return kWarpgroupWarps;
-    // An arrival that follows cp.async publishes no ordinary store, so each warp arrives once more, for its `seen`.
-    if (kConfig.listed) return kWarpgroupThreads + kWarpgroupWarps;
+    if (kConfig.records) return kPvGroups * kWarpgroupWarps;
+    // An arrival that follows cp.async passes on no ordinary store, so each warp arrives once more, for the finder's.
+    if (kConfig.listed) return kListedGatherers * (arch::kWarpThreads + 1);
     return parameters.gathers ? kWarpgroupThreads : 1 + half;
   }
 
@@ -151,6 +148,12 @@ struct Shared {
         barriers.init(kWarpgroupThreads / 2, kPvGroups * kWarpgroupWarps / 2);
     }
     items.init(kWarps);
+    arch::publish_barriers();
+  }
+
+  HEEDFUL_DEVICE void init_lists(const Parameters& parameters) {
+    lists.at->found.init(1, kListedGatherers);
+    if constexpr (kConfig.records) landing.at->init(parameters.call.problem.v.dtype);
     arch::publish_barriers();
   }
 };

@@ -275,8 +275,7 @@ class Consumer {
     tile::Elements visible;
     const core::WorkItem& work = item().work;
     if constexpr (kConfig.listed) {
-      const sparse::SeenKeys& seen = shared_.seen.at[keys_.advanced((2 * kConfig.key_stages) - 1).steps];
-      sparse::SeenKeys::hide(scores_, seen.read(own_rows()), item().scale.factor);
+      sparse::SeenKeys::hide(scores_, shared_.found.at->seen(listed_tiles_++).read(own_rows()), item().scale.factor);
     } else if constexpr (kConfig.general && kConfig.sparse) {
       const int index = tile_of_iteration<kConfig>(tile_, tiles_);
       const core::KeyTile keys = work.tiles.at(index, kConfig.tile_keys);
@@ -410,6 +409,7 @@ class Consumer {
   PipelineState<kConfig.key_stages> keys_;
   PipelineState<kConfig.value_stages> values_;
   uint32_t item_number_ = 0;  // the current item's position among this CTA's
+  uint32_t listed_tiles_ = 0;
   int tile_;
   int tiles_;
   core::TileRange inner_;

@@ -30,7 +30,6 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     shared.init_barriers(parameters.cluster);
     arch::named_barrier_arrive(kSchedulerMayStart, 2 * arch::kWarpThreads);
   }
-  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
   if (parameters.cluster > 1) arch::arrive_at_cluster();
   if (warp != 0) {
     arch::named_barrier_sync(kOthersMayStart, kThreads<kConfig> - arch::kWarpThreads);
@@ -48,12 +47,10 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     } else if (warp == 1) {
       EpilogueWarp<kConfig>(parameters, shared).run();
     } else if constexpr (kConfig.listed) {
-      if (warp >= kWarpgroupWarps + kListingWarps) {
-        ListedProducer<kConfig, true>(parameters, shared).run();
-      } else if (warp >= kWarpgroupWarps) {
-        ListedProducer<kConfig, false>(parameters, shared).run();
+      if (warp >= kWarpgroupWarps) {
+        ListedProducer<kConfig>(parameters, shared, warp >= kWarpgroupWarps + kListingWarps).run();
       } else {
-        look_up_keys(parameters, shared);
+        find_keys(parameters, shared);
       }
     } else if (!kConfig.converts_values() || warp < kWarpgroupWarps) {
       Producer<kConfig>(parameters, shared, warp == 2).run();

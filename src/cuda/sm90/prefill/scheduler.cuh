@@ -97,6 +97,7 @@ class Scheduler {
     if (arch::lane() == 0) make_item(own, index);
     __syncwarp();
     const auto& listed = static_cast<const ListedParameters&>(parameters_);
+    own.pass.resolve<arch::kWarpThreads>(listed, call_.errors, own.work.sequence);
     const int32_t next_pass = own.pass.take<kConfig.tile_keys>(listed, call_, own.work, first_query);
     if (arch::lane() == 0) {
       own.next_pass = next_pass;

@@ -5,8 +5,7 @@
 #include "cuda/pipeline/stages.cuh"
 #include "cuda/pipeline/tma_boxes.cuh"
 #include "cuda/sm90/prefill/config.hpp"
-#include "cuda/sparse/column_lookups.cuh"
-#include "cuda/sparse/seen_keys.cuh"
+#include "cuda/sparse/found_keys.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "plan/segments.hpp"
 
@@ -40,13 +39,6 @@ using ItemOf = std::conditional_t<kConfig.listed, ListedItem, gpu::ItemOf<Item, 
 inline constexpr int kLookaheadTiles = 5;
 
 inline constexpr int kListingWarps = 2;  // for each of the look-ups, K and V
-inline constexpr int kFoundStages = 4;
-
-// One look-up warp's keys of a tile.
-struct FoundKeys {
-  StageBarriers barriers;  // Every lane arrives: the look-up warp's on `full`, and a K and a V warp's on `empty`.
-  sparse::GatheredKey keys[arch::kWarpThreads];
-};
 
 template <Config kConfig>
 using ItemState = PipelineState<kConfig.item_stages()>;
@@ -91,9 +83,7 @@ struct Shared {
   core::SoftmaxState states[kConfig.output_lag()][kConfig.consumers][kMTileRows];
 
   ItemOf<kConfig> items[kItemStages];
-  // A consumer releases a stage of K before it masks the scores, so each stage has two of these.
-  [[no_unique_address]] arch::Tiles<sparse::SeenKeys, kConfig.listed ? 2 * kConfig.key_stages : 0> seen;
-  [[no_unique_address]] arch::Tiles<FoundKeys[kListingWarps], kConfig.listed ? kFoundStages : 0> found;
+  [[no_unique_address]] arch::Tiles<sparse::FoundKeys<kConfig.tile_keys>, kConfig.listed ? 1 : 0> found;
   gpu::QueueCursor cursor;  // private to the scheduler, which has no registers for it
   int32_t next_index[kItemStages];
   Barrier item_wanted[kItemStages];     // K producer -> scheduler
@@ -116,8 +106,7 @@ struct Shared {
       fp8_v_barriers[own].init(1, kWarpgroupWarps);
     }
     if constexpr (kConfig.listed) {
-      if (own < kFoundStages * kListingWarps)
-        found.at[own / kListingWarps][own % kListingWarps].barriers.init(arch::kWarpThreads, 2 * arch::kWarpThreads);
+      if (own == 0) found.at->init(kListingWarps, 2 * kListingWarps);
     }
     if (own < kItemStages) {
       item_wanted[own].init(1);

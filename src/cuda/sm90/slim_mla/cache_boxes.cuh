@@ -22,9 +22,9 @@ class CacheBoxes {
     if (iteration % arch::kWarpThreads != 0) return {};
     const core::Batching& batching = problem_.batching;
     const int own_iteration = min(iteration + arch::lane(), item.tiles.count() - 1);
-    const core::KeyTile keys = item.tiles.window.at(own_iteration, kTileKeys);
+    const core::KeyTile keys = item.tiles.window.at(own_iteration, kBoxKeys);
     const int32_t low = max(keys.keys.begin - keys.first_key, 0);
-    const int32_t high = min(keys.keys.end - keys.first_key, kTileKeys);
+    const int32_t high = min(keys.keys.end - keys.first_key, kBoxKeys);
     latents_ = ropes_ = parameters_.latent_map.coordinates({}, 0, 0, 0);
     if (low >= high) return {};
     const core::CachePlace place = plan::locate_key(batching, item, keys.first_key, false);
@@ -32,16 +32,16 @@ class CacheBoxes {
     latents_ = parameters_.latent_map.coordinates(place, 0, low, high);
     ropes_ = parameters_.rope_map.coordinates(
         plan::reads_key_copy(problem_) ? plan::locate_key(batching, item, keys.first_key, true) : place, 0, low, high);
-    tile::prefetch_pages(batching, item, keys, arch::kWarpThreads * kTileKeys);
+    tile::prefetch_pages(batching, item, keys, arch::kWarpThreads * kBoxKeys);
     return {};
   }
 
   // Only the lane that owns the tile calls these two.
-  HEEDFUL_DEVICE void load_latents(Tile& tile, arch::Barrier& full) const {
+  HEEDFUL_DEVICE void load_latents(Tile<kBoxKeys>& tile, arch::Barrier& full) const {
     arch::tma_load(tile.address(), parameters_.latent_map.map, {{0, latents_.row, 0, latents_.slide, latents_.wrap}},
                    full, arch::Reuse::kNever);
   }
-  HEEDFUL_DEVICE void load_ropes(Panel& tile, arch::Barrier& full) const {
+  HEEDFUL_DEVICE void load_ropes(Panel<kBoxKeys>& tile, arch::Barrier& full) const {
     arch::tma_load(tile.address(), parameters_.rope_map.map, panel_coordinates<kType>(ropes_, 0), full,
                    arch::Reuse::kNever);
   }

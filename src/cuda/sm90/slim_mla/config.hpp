@@ -12,8 +12,8 @@
 
 namespace heedful::sm90::slim_mla {
 
-inline constexpr int kRows = 16;  // mma's M
-inline constexpr int kTileKeys = 16;
+inline constexpr int kRows = 16;     // mma's M
+inline constexpr int kBoxKeys = 16;  // a tile that TMA loads
 inline constexpr int kLatent = gpu::kMaxLatentChannels;
 inline constexpr int kRopeChannels = gpu::kMaxRopeChannels;
 inline constexpr int kPanelChannels = 64;  // 16-bit channels in a panel's 128 bytes
@@ -25,8 +25,10 @@ struct Config {
   bool listed = false;  // An item is one query's pass over its key lists (sparse/listed_keys.cuh).
   bool records = false;
 
+  // A prompt's listed keys come from L2, which would outrun a softmax for every 16.
+  HEEDFUL_RULE constexpr int tile_keys() const { return listed ? 2 * kBoxKeys : kBoxKeys; }
   // Records land in buffers of their own, which take the room of two stages.
-  HEEDFUL_RULE constexpr int stages() const { return records ? 6 : 8; }
+  HEEDFUL_RULE constexpr int stages() const { return records ? 3 : listed ? 5 : 8; }
 };
 
 // A sample has lists in the type in which the 64-row kernel has them, since the two are offered together.

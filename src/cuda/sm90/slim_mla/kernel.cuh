@@ -1,17 +1,30 @@
 // The Hopper MLA decode kernel for up to 16 rows: one persistent CTA per SM, whose warps use mma.sync.
 //
-//   producer warp, or eight gather warps under key lists -> three QK warps -> four PV warps
+//   producer warp, or several under key lists -> three QK warps -> softmax warp -> four PV warps
 //
 // Its tiles are a quarter of the 64-row kernel's (../mla), so it starts and ends sooner, and splits the keys more
 // evenly.
 #pragma once
 
-#include "cuda/sm90/slim_mla/gather_warp.cuh"
+#include "cuda/common/queries.cuh"
+#include "cuda/sm90/slim_mla/listed_producer.cuh"
 #include "cuda/sm90/slim_mla/producer.cuh"
 #include "cuda/sm90/slim_mla/pv_warp.cuh"
 #include "cuda/sm90/slim_mla/qk_warp.cuh"
+#include "cuda/sm90/slim_mla/softmax_warp.cuh"
 
 namespace heedful::sm90::slim_mla {
+
+// RoPE's code is long. In the scheduler it lies after all that a usual call runs.
+template <Config kConfig>
+HEEDFUL_DEVICE void rotate_queries(const gpu::Call& call, Shared<kConfig>& shared, const core::WorkItem& item) {
+  gpu::convert_queries<false, !kConfig.listed>([&](int row, int byte) { return shared.q_rope.at(row, byte); },
+                                               kConfig.type, kConfig.type, call, item,
+                                               {arch::lane(), arch::kWarpThreads});
+  __syncwarp();
+  arch::named_barrier_arrive(kRopesReady, kRopeThreads);
+  arch::named_barrier_sync(kRopesTaken, kRopeThreads);
+}
 
 // A warp makes each item as soon as the one before is there.
 template <Config kConfig>
@@ -19,7 +32,9 @@ HEEDFUL_DEVICE void schedule(const ParametersOf<kConfig.listed>& parameters, Sha
   ItemQueueState state;
   for (bool has_item = arch::uniform(shared.items.starts_full()) != 0;; has_item = true) {
     if (has_item) {
-      if (shared.items.open(state) == nullptr) return;
+      const core::WorkItem* const item = shared.items.open(state);
+      if (item == nullptr) return;
+      if (parameters.call.problem.rotary) rotate_queries(parameters.call, shared, *item);
       shared.items.close(state);
     }
     shared.publish(state, parameters);
@@ -28,11 +43,7 @@ HEEDFUL_DEVICE void schedule(const ParametersOf<kConfig.listed>& parameters, Sha
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
-  // These are registers per thread, where gather warps double the CTA.
-  constexpr int kGatherRegisters = 72;
-  constexpr int kOtherRegisters = 256 - kGatherRegisters;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
-  arch::prefetch_parameters<kThreads<kConfig>>(parameters);
   if (threadIdx.x == kThreads<kConfig> - 1) {
     shared.init();
     if constexpr (!kConfig.listed) {
@@ -45,25 +56,24 @@ HEEDFUL_DEVICE void run_cta(const ParametersOf<kConfig.listed>& parameters) {
     reinterpret_cast<uint4*>(shared.q_rope.bytes)[threadIdx.x] = {};
   if constexpr (kConfig.listed) {
     if (arch::warp() == 0) shared.lists.at->passes.init();
+    if (threadIdx.x == arch::kWarpThreads) shared.init_lists(parameters.call.problem.v.dtype);
   }
   shared.publish_first(parameters);
   const int warp = arch::warp();
   if (arch::comes_first(warp >= kFirstProducerWarp)) {
     if constexpr (kConfig.listed) {
-      arch::release_registers_down_to<kGatherRegisters>();
-      GatherWarp<kConfig>(parameters, shared, warp - kFirstProducerWarp).run();
+      ListedProducer<kConfig>(parameters, shared).run(warp);
     } else {
       Producer<kConfig>(parameters, shared).run();
     }
+  } else if (arch::comes_first(warp >= kPvWarps && warp < kSoftmaxWarp)) {
+    QkWarp<kConfig>(parameters.call, shared, warp - kPvWarps).run();
+  } else if (arch::comes_first(warp == kSoftmaxWarp)) {
+    SoftmaxWarp<kConfig>(parameters.call, shared).run();
+  } else if (arch::comes_first(warp < kPvWarps)) {
+    PvWarp<kConfig>(parameters.call, shared, warp).run();
   } else {
-    if constexpr (kConfig.listed) arch::claim_registers_up_to<kOtherRegisters>();
-    if (arch::comes_first(warp >= kPvWarps && warp != kSchedulerWarp)) {
-      QkWarp<kConfig>(parameters.call, shared, warp - kPvWarps).run();
-    } else if (arch::comes_first(warp < kPvWarps)) {
-      PvWarp<kConfig>(parameters.call, shared, warp).run();
-    } else {
-      schedule(parameters, shared);
-    }
+    schedule(parameters, shared);
   }
   gpu::outlast_predecessor();
 }

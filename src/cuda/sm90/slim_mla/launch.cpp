@@ -12,8 +12,8 @@ bool suits_cache(const core::Problem& problem) {
   const int32_t latent = problem.shape.dim_v;
   if (latent <= kLatent / 2 || latent % kPanelChannels != 0) return false;
   if (core::has_lists(problem)) return true;
-  return core::is_16_bit(problem.v.dtype) && problem.batching.page_size % kTileKeys == 0 &&
-         loads_by_tma(problem, kTileKeys);
+  return core::is_16_bit(problem.v.dtype) && problem.batching.page_size % kBoxKeys == 0 &&
+         loads_by_tma(problem, kBoxKeys);
 }
 
 void launch(const gpu::Launch& launch) {
@@ -23,10 +23,10 @@ void launch(const gpu::Launch& launch) {
                        ListedParameters{sparse::Call::of(launch), sparse::call_with_rotary(launch)});
   }
   const core::Problem& problem = launch.call.problem;
-  const BoxShape box{1, kTileKeys};
+  const BoxShape box{1, kBoxKeys};
   gpu::launch(instance.kernel, launch.grid, launch.execution,
               Parameters{.latent_map = make_panel_map(problem.v, problem.shape.dim_v, kLatent / kPanelChannels,
-                                                      kTileKeys, launch.scratch),
+                                                      kBoxKeys, launch.scratch),
                          .rope_map = make_tensor_map(problem.k, 1, problem.shape.dim, box, launch.scratch),
                          .key_grid = key_grid(problem.batching, box, true),
                          .call = launch.call});
@@ -41,11 +41,11 @@ std::string name_of(const Config& config) {
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
   if (!suits_cache(problem)) return;
-  const float efficiency = 0.31F * target.machine.mma_sync_share;
   for (const Instance& instance :
        problem.q.dtype == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances()) {
     const Config& config = instance.config;
     if (config.listed != core::has_lists(problem) || config.records != core::is_records(problem.v.dtype)) continue;
+    const float efficiency = (config.listed ? 0.37F : 0.31F) * target.machine.mma_sync_share;
     const int32_t heads = plan::largest_divisor(problem.shape.heads, kRows);
     offers.add({.dispatch = plan::Dispatch::kChains,
                 .rows = config.listed ? heads : kRows,
@@ -53,14 +53,18 @@ void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers&
                 .heads = config.listed ? heads : 0,
                 .stack_rows = config.listed ? 0 : kRows,
                 .stack_efficiency = efficiency,
-                .tile_keys = kTileKeys,
+                .tile_keys = config.tile_keys(),
                 .dim = kLatent + kRopeChannels,
                 .dim_v = kLatent,
                 .tiles_in_flight = kTilesInFlight,
                 .efficiency = efficiency,
                 .item_time = 2,
                 .start_time = 0},
-               {.launch = launch, .instance = &instance, .name = instance.name});
+               {.launch = launch,
+                .instance = &instance,
+                .name = instance.name,
+                // Under `batch_invariant` the kernels must not depend on the call's size.
+                .takes_unshared = config.listed && !problem.scheduling.batch_invariant});
   }
 }
 

@@ -35,7 +35,7 @@ class Producer {
     }
     __syncwarp();
     if (boxes_.lane_owns(iteration)) {
-      barriers.full.arrive_expecting(kTileBytes);
+      barriers.full.arrive_expecting(sizeof(Tile<kBoxKeys>));
       boxes_.load_latents(shared_.tiles[stage_.index()], barriers.full);
       boxes_.load_ropes(panel_of(shared_.tiles[stage_.index()], kLatentPanels), barriers.full);
     }

@@ -3,67 +3,125 @@
 
 #include "cuda/pipeline/item_queue.cuh"
 #include "cuda/sm90/slim_mla/config.hpp"
-#include "cuda/sparse/column_lookups.cuh"
-#include "cuda/sparse/landed_record.cuh"
+#include "cuda/sparse/landing.cuh"
 #include "cuda/sparse/queued_passes.cuh"
+#include "cuda/tile/segment_totals.cuh"
 
 namespace heedful::sm90::slim_mla {
 
 inline constexpr int kPvWarps = 4;
 inline constexpr int kQkWarps = 3;
-inline constexpr int kSchedulerWarp = kPvWarps + kQkWarps;
+inline constexpr int kSoftmaxWarp = kPvWarps + kQkWarps;
+inline constexpr int kSchedulerWarp = kSoftmaxWarp + 1;
 inline constexpr int kFirstProducerWarp = kSchedulerWarp + 1;
-inline constexpr int kGatherWarps = 8;     // only under key lists
-inline constexpr int kRoundsInFlight = 4;  // of a gather warp's records
-
+// Under key lists the first producer warps are finders. Gather warps follow, and then those that convert records.
+// Records come from DRAM, and need fewer of the first two kinds.
 template <Config kConfig>
-inline constexpr int kWarps = kFirstProducerWarp + (kConfig.listed ? kGatherWarps : 1);
+inline constexpr int kFinders = kConfig.records ? 1 : 2;
+template <Config kConfig>
+inline constexpr int kFirstGatherer = kFirstProducerWarp + kFinders<kConfig>;
+template <Config kConfig>
+inline constexpr int kGatherWarps = kConfig.records ? 2 : 4;
+template <Config kConfig>
+inline constexpr int kFirstConverter = kFirstGatherer<kConfig> + kGatherWarps<kConfig>;
+template <Config kConfig>
+inline constexpr int kConverters = kConfig.records ? kConfig.tile_keys() / sparse::kRoundRecords : 0;
+template <Config kConfig>
+inline constexpr int kWarps = kConfig.listed ? kFirstConverter<kConfig> + kConverters<kConfig> : kFirstProducerWarp + 1;
 template <Config kConfig>
 inline constexpr int kThreads = kWarps<kConfig> * arch::kWarpThreads;
-// A stage is held while its records are converted, so several warps share that work.
-template <Config kConfig>
-inline constexpr int kTileWarps = kConfig.records ? kTileKeys / sparse::kWarpRecords : 1;
 
-inline constexpr int kQkBarrier = 1;  // a named barrier
+// By these named barriers, the scheduler hands `q_rope` to the last QK warp, and gets it back.
+inline constexpr int kRopesReady = 1;
+inline constexpr int kRopesTaken = 2;
+inline constexpr int kRopeThreads = 2 * arch::kWarpThreads;
 
-using Scores = tile::Fragment<kTileKeys>;
-using Panel = arch::SwizzledTile<kTileKeys, 2 * kPanelChannels>;
-using Tile = arch::SwizzledTile<kTileKeys, 2 * (kLatent + kRopeChannels)>;  // its last panel has the ropes
-inline constexpr int kTileBytes = sizeof(Tile);
+template <int kKeys>
+using Panel = arch::SwizzledTile<kKeys, 2 * kPanelChannels>;
+template <int kKeys>
+using Tile = arch::SwizzledTile<kKeys, 2 * (kLatent + kRopeChannels)>;  // its last panel has the ropes
 inline constexpr int kLatentPanels = kLatent / kPanelChannels;
 static_assert(kRopeChannels == kPanelChannels);
 
-HEEDFUL_DEVICE Panel& panel_of(Tile& tile, int index) { return reinterpret_cast<Panel*>(&tile)[index]; }
+template <int kKeys>
+HEEDFUL_DEVICE Panel<kKeys>& panel_of(Tile<kKeys>& tile, int index) {
+  return reinterpret_cast<Panel<kKeys>*>(&tile)[index];
+}
+
+template <Config kConfig>
+inline constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.tile_keys();
+
+// What each lane of the softmax warp leaves for that lane of the PV warps.
+template <int kKeys>
+struct ProbNotes {
+  using Probs = tile::OperandA<kKeys>;
+
+  uint4 steps[Probs::kSteps][arch::kWarpThreads];
+  float2 corrections[arch::kWarpThreads];  // for the accumulator's two rows, before the tile's PV
+  core::SoftmaxState states[arch::kWarpThreads][tile::kLaneRows];  // only with a segment's last tile
+
+  template <core::DType kType>
+  HEEDFUL_DEVICE void write(const tile::Fragment<kKeys>& scores) {
+    Probs probs;
+    probs.template round_from<kType>(scores);
+#pragma unroll
+    for (int step = 0; step < Probs::kSteps; ++step) {
+      const auto& words = probs.steps[step];
+      steps[step][arch::lane()] = {words[0], words[1], words[2], words[3]};
+    }
+  }
+
+  HEEDFUL_DEVICE Probs read() const {
+    Probs probs;
+#pragma unroll
+    for (int step = 0; step < Probs::kSteps; ++step) {
+      const uint4 words = steps[step][arch::lane()];
+      __builtin_memcpy(probs.steps[step], &words, sizeof words);
+    }
+    return probs;
+  }
+};
 
 // What key lists add to a CTA's shared memory.
-template <int kStages>
+template <int kTileKeys>
 struct ListNotes {
   sparse::QueuedPasses passes;
-  alignas(2) uint8_t seen[kStages][kTileKeys];
+  sparse::FoundKeys<kTileKeys> found;
 };
 
 template <Config kConfig>
 struct Shared {
   static constexpr int kStages = kConfig.stages();
-  using Rounds = sparse::LandedRecord[kRoundsInFlight][sparse::kWarpRecords];
+  static constexpr int kTileKeys = kConfig.tile_keys();
+  using Scores = tile::Fragment<kTileKeys>;
+  using Landing = sparse::Landing<kTileKeys, 4, kGatherWarps<kConfig>>;
 
-  Tile tiles[kStages];
-  arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;
+  Tile<kTileKeys> tiles[kStages];
+  arch::SwizzledTile<kRows, 2 * kRopeChannels> q_rope;  // only if the kernel applies RoPE
   Scores score_slices[kStages][kQkWarps][arch::kWarpThreads];
-  [[no_unique_address]] arch::Tiles<Rounds, kConfig.records ? kGatherWarps : 0> records;
+  ProbNotes<kTileKeys> probs[kStages];
+  [[no_unique_address]] arch::Tiles<Landing, kConfig.records ? 1 : 0> landing;
 
   StageBarriers barriers[kStages];      // full: producers -> QK warps; empty: each PV warp -> producers
-  arch::Barrier scores_ready[kStages];  // each QK thread -> PV warps
+  arch::Barrier scores_ready[kStages];  // each QK thread -> softmax warp
+  arch::Barrier probs_ready[kStages];   // each of its threads -> PV warps
 
   ItemQueue<1, !kConfig.listed> items;
-  [[no_unique_address]] arch::Tiles<ListNotes<kStages>, kConfig.listed ? 1 : 0> lists;
+  [[no_unique_address]] arch::Tiles<ListNotes<kTileKeys>, kConfig.listed ? 1 : 0> lists;
 
   HEEDFUL_DEVICE void init() {
-    // An arrival that follows cp.async publishes no ordinary store, so a warp that gathers arrives once more.
-    constexpr int kWarpArrivals = kConfig.listed && !kConfig.records ? arch::kWarpThreads + 1 : 1;
-    for (StageBarriers& stage : barriers) stage.init(kTileWarps<kConfig> * kWarpArrivals, kPvWarps);
+    // An arrival that follows cp.async passes on no ordinary store, so a warp that gathers arrives once more.
+    constexpr int kGathered = kConfig.records ? kConverters<kConfig> : kGatherWarps<kConfig> * (arch::kWarpThreads + 1);
+    for (StageBarriers& stage : barriers) stage.init(kConfig.listed ? kGathered : 1, kPvWarps);
     for (arch::Barrier& barrier : scores_ready) barrier.init(kQkWarps * arch::kWarpThreads);
+    for (arch::Barrier& barrier : probs_ready) barrier.init(arch::kWarpThreads);
     items.init(kWarps<kConfig>);
+    arch::publish_barriers();
+  }
+
+  HEEDFUL_DEVICE void init_lists(core::DType cache_type) {
+    lists.at->found.init(kFinders<kConfig>, kGatherWarps<kConfig>);
+    if constexpr (kConfig.records) landing.at->init(cache_type);
     arch::publish_barriers();
   }
 
@@ -94,9 +152,7 @@ struct Shared {
 
   HEEDFUL_DEVICE KeepItem item_amender(const Parameters&) { return {}; }
   HEEDFUL_DEVICE auto item_amender(const ListedParameters& parameters) {
-    return [&](core::WorkItem& item) {
-      return lists.at->passes.template amend<kTileKeys>(parameters, parameters.call, item, &item - items.items);
-    };
+    return sparse::QueuedPasses::Amender<kTileKeys>{lists.at->passes, parameters, parameters.call, items.items};
   }
 };
 
