@@ -116,6 +116,21 @@ HEEDFUL_DEVICE void prefetch_line_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A kernel's parameters start in no cache, and one warp would wait for their lines one after another. So each warp of
+// the CTA touches different lines.
+template <int kThreads, class Parameters>
+HEEDFUL_DEVICE void prefetch_parameters(const Parameters& parameters) {
+  constexpr uint32_t kLineWords = 16;
+  constexpr uint32_t kLastWord = (sizeof(Parameters) / 4) - 1;
+  const uint32_t own = warp() * kLineWords;  // uniform, or the branch below would cost ptxas its uniform registers
+  uint32_t sum = 0;
+#pragma unroll
+  for (uint32_t word = 0; word <= kLastWord; word += kThreads / kWarpThreads * kLineWords) {
+    sum += reinterpret_cast<const uint32_t*>(&parameters)[min(word + own, kLastWord)];
+  }
+  if (sum == 1) __nanosleep(0);  // a harmless use, which keeps the loads
+}
+
 // Orders ordinary accesses to shared memory against those of the tensor cores and TMA.
 HEEDFUL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -20,6 +20,11 @@ constexpr int kCombiningWarps = 4;
 constexpr int kWarps = kCombiningWarps + 1;
 constexpr int kThreads = kWarps * arch::kWarpThreads;
 constexpr int kMaxCtasPerSm = 4;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 1000
+constexpr int kLeastResidentCtas = 3;  // ptxas needs more registers here, and would spill.
+#else
+constexpr int kLeastResidentCtas = kMaxCtasPerSm;
+#endif
 // A lane has the loads of so many splits in flight, for 16 channels of one row. Here such a run of channels is a vec.
 constexpr int kLaneSplits = 4;
 constexpr int kLaneChannels = plan::Partials::kChannelMultiple;
@@ -274,7 +279,7 @@ inline constexpr Parts kPartsAt = kInstances[kIndex];
 
 // nvcc cannot launch a kernel whose template argument is a struct.
 template <size_t kIndex>
-__global__ void __launch_bounds__(kThreads, kMaxCtasPerSm)
+__global__ void __launch_bounds__(kThreads, kLeastResidentCtas)
     combine_kernel(const __grid_constant__ Parameters parameters) {
   constexpr Parts kParts = kPartsAt<kIndex>;
   arch::pdl_launch_dependents();

@@ -184,6 +184,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters, const Epilogue& epilog
   __shared__ QueryStore<kConfig> store;
   __shared__ alignas(Item) uint8_t item_bytes[sizeof(Item)];
   Item& item = *reinterpret_cast<Item*>(item_bytes);
+  arch::prefetch_parameters<kThreads>(parameters);
   arch::pdl_wait();
   const bool bad_offsets = gpu::has_bad_offsets(parameters.problem.batching, parameters.errors);
 #pragma unroll 1
