@@ -84,6 +84,16 @@ struct ItemQueue {
     state.advance();
   }
 
+  // A warp that makes no items runs them through this loop.
+  template <class Work>
+  HEEDFUL_DEVICE void each(Work work) {
+    for (State state;; close(state)) {
+      core::WorkItem* const item = open(state);
+      if (item == nullptr) return;
+      work(*item);
+    }
+  }
+
  private:
   template <int kTileKeys>
   HEEDFUL_DEVICE void make_item(core::WorkItem& item, const gpu::Call& call, int32_t key_grid, KeepItem) {

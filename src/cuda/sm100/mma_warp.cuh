@@ -19,7 +19,7 @@ class MmaWarp {
   // QK of tile n + 1 is issued before PV of tile n, which gives the softmax the time of both.
   HEEDFUL_DEVICE void run() {
     PipelineState<1> queries;
-    shared_.each_item([&](const core::WorkItem& item) {
+    shared_.items.each([&](const core::WorkItem& item) {
       const int tiles = arch::uniform(item.tiles.count());
       if (is_leader_) shared_.queries.full.wait(queries.phase());
       queries.advance();

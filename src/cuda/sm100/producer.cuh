@@ -65,7 +65,7 @@ class Producer {
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
-    shared_.each_item([&](core::WorkItem& item) {
+    shared_.items.each([&](core::WorkItem& item) {
       const int iterations = arch::uniform(item.tiles.count());
 #pragma unroll 1
       for (int iteration = 0; iteration < iterations; ++iteration, stage_.advance()) load(item, iteration);

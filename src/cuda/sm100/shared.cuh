@@ -87,16 +87,6 @@ struct Shared {
     items.cursor = gpu::ChainCursor<kCtas>::start();
     arch::publish_barriers();
   }
-
-  // Every warp but the scheduler runs its items through this loop.
-  template <class Work>
-  HEEDFUL_DEVICE void each_item(Work work) {
-    for (ItemQueueState state;; items.close(state)) {
-      core::WorkItem* const item = items.open(state);
-      if (item == nullptr) return;
-      work(*item);
-    }
-  }
 };
 
 // Arrives for a warp on the leader's barrier, after writes to its own CTA's shared memory that MMAs will read.

@@ -69,7 +69,7 @@ class SoftmaxWarp {
         warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    shared_.each_item([&](const core::WorkItem& item) { finish(item, run_softmax(item)); });
+    shared_.items.each([&](const core::WorkItem& item) { finish(item, run_softmax(item)); });
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pipeline/item_queue.cuh"
+#include "cuda/sparse/found_keys.cuh"
 #include "cuda/sparse/listed_keys.cuh"
 
 namespace heedful::sparse {
@@ -46,6 +47,18 @@ class QueuedPasses {
  private:
   ListedPass passes_[kItemStages];
   int32_t done_;  // the queries of the scheduled item that earlier passes have taken
+};
+
+// What key lists add to an MLA kernel's shared memory.
+template <int kTileKeys>
+struct ListNotes {
+  FoundKeys<kTileKeys> found;
+  QueuedPasses passes;
+
+  HEEDFUL_DEVICE QueuedPasses::Amender<kTileKeys> amender(const Call& call, const gpu::Call& scheduled,
+                                                          const core::WorkItem* items) {
+    return {passes, call, scheduled, items};
+  }
 };
 
 }  // namespace heedful::sparse

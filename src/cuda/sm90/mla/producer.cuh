@@ -70,15 +70,13 @@ class Producer {
 
   template <class Load>
   HEEDFUL_DEVICE void each_tile(Load load) {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
-      load_queries(*item);
+    shared_.items.each([&](core::WorkItem& item) {
+      load_queries(item);
       tile_.advance();
       gpu::wait_for_cache(call_);
-      for (int iteration = 0; iteration < arch::uniform(item->tiles.count()); ++iteration, tile_.advance())
-        load(*item, iteration);
-    }
+      for (int iteration = 0; iteration < arch::uniform(item.tiles.count()); ++iteration, tile_.advance())
+        load(item, iteration);
+    });
   }
 
   HEEDFUL_DEVICE void load_queries(const core::WorkItem& item) const {

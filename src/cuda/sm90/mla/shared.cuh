@@ -70,12 +70,6 @@ struct ItemNotes {
   core::SoftmaxState states[kRows];  // the result of the latest finished segment
 };
 
-// What key lists add to a CTA's shared memory.
-struct ListNotes {
-  sparse::FoundKeys<kTileKeys> found;
-  sparse::QueuedPasses passes;
-};
-
 // An item's Q comes through the pipeline too, as a tile before the first tile of keys. Only the QK warpgroup reads it,
 // and so it arrives on `empty` in the PV warpgroups' place.
 template <Config kConfig>
@@ -107,15 +101,14 @@ struct Shared {
 
   ItemQueue<1, !kConfig.listed> items;
   ItemNotes notes[kItemStages];
-  [[no_unique_address]] arch::Tiles<ListNotes, kConfig.listed ? 1 : 0> lists;
+  [[no_unique_address]] arch::Tiles<sparse::ListNotes<kTileKeys>, kConfig.listed ? 1 : 0> lists;
 
   HEEDFUL_DEVICE auto& pass_of(const core::WorkItem& item) { return lists.at->passes[&item - items.items]; }
 
   // Returns what the item queue must do to each item.
   HEEDFUL_DEVICE auto item_amender(const Parameters& parameters) {
     if constexpr (kConfig.listed) {
-      return sparse::QueuedPasses::Amender<kTileKeys>{
-          lists.at->passes, static_cast<const ListedParameters&>(parameters), parameters.call, items.items};
+      return lists.at->amender(static_cast<const ListedParameters&>(parameters), parameters.call, items.items);
     } else {
       return KeepItem{};
     }

@@ -15,7 +15,7 @@ class ListedProducer {
     if (arch::comes_first(warp < kFirstGatherer<kConfig>)) {
       sparse::KeyFinder<kTileKeys, kFinders<kConfig>> finder(parameters_, parameters_.call, shared_.lists.at->found,
                                                              warp - kFirstProducerWarp);
-      each_item(
+      shared_.items.each(
           [&](core::WorkItem& item) { finder.find(shared_.lists.at->passes[&item - shared_.items.items], item); });
     } else if (arch::comes_first(warp < kFirstConverter<kConfig>)) {
       gpu::wait_for_cache(parameters_.call);
@@ -32,17 +32,8 @@ class ListedProducer {
   using Keys = Tile<kTileKeys>;
 
   template <class Work>
-  HEEDFUL_DEVICE void each_item(Work work) {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
-      work(*item);
-    }
-  }
-
-  template <class Work>
   HEEDFUL_DEVICE void each_tile(Work work) {
-    each_item([&](const core::WorkItem& item) {
+    shared_.items.each([&](const core::WorkItem& item) {
       const int tiles = arch::uniform(item.tiles.count());
 #pragma unroll 1
       for (int tile = 0; tile < tiles; ++tile, ++number_, stage_.advance(), landed_.advance())

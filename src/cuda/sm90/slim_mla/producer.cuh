@@ -12,14 +12,12 @@ class Producer {
       : call_(parameters.call), shared_(shared), boxes_(parameters, call_.problem) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
+    shared_.items.each([&](core::WorkItem& item) {
       gpu::wait_for_cache(call_);
-      const int tiles = arch::uniform(item->tiles.count());
+      const int tiles = arch::uniform(item.tiles.count());
 #pragma unroll 1
-      for (int iteration = 0; iteration < tiles; ++iteration) load(*item, iteration);
-    }
+      for (int iteration = 0; iteration < tiles; ++iteration) load(item, iteration);
+    });
   }
 
  private:

@@ -14,13 +14,11 @@ class PvWarp {
       : call_(call), shared_(shared), warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
-      accumulate(arch::uniform(item->tiles.count()));
-      gpu::store_rows<true, !kConfig.listed>(acc_[0], states_, call_, *item, gpu::rows_from(call_, 0),
+    shared_.items.each([&](const core::WorkItem& item) {
+      accumulate(arch::uniform(item.tiles.count()));
+      gpu::store_rows<true, !kConfig.listed>(acc_[0], states_, call_, item, gpu::rows_from(call_, 0),
                                              warp_ * kChannels);
-    }
+    });
   }
 
  private:

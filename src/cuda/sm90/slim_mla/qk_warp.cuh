@@ -14,13 +14,11 @@ class QkWarp {
       : call_(call), shared_(shared), qk_warp_(warp) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      const core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
-      take_queries(*item);
+    shared_.items.each([&](const core::WorkItem& item) {
+      take_queries(item);
 #pragma unroll 1
-      for (int left = arch::uniform(item->tiles.count()); left > 0; --left, stage_.advance()) score();
-    }
+      for (int left = arch::uniform(item.tiles.count()); left > 0; --left, stage_.advance()) score();
+    });
   }
 
  private:

@@ -82,13 +82,6 @@ struct ProbNotes {
   }
 };
 
-// What key lists add to a CTA's shared memory.
-template <int kTileKeys>
-struct ListNotes {
-  sparse::QueuedPasses passes;
-  sparse::FoundKeys<kTileKeys> found;
-};
-
 template <Config kConfig>
 struct Shared {
   static constexpr int kStages = kConfig.stages();
@@ -107,7 +100,7 @@ struct Shared {
   arch::Barrier probs_ready[kStages];   // each of its threads -> PV warps
 
   ItemQueue<1, !kConfig.listed> items;
-  [[no_unique_address]] arch::Tiles<ListNotes<kTileKeys>, kConfig.listed ? 1 : 0> lists;
+  [[no_unique_address]] arch::Tiles<sparse::ListNotes<kTileKeys>, kConfig.listed ? 1 : 0> lists;
 
   HEEDFUL_DEVICE void init() {
     // An arrival that follows cp.async passes on no ordinary store, so a warp that gathers arrives once more.
@@ -152,7 +145,7 @@ struct Shared {
 
   HEEDFUL_DEVICE KeepItem item_amender(const Parameters&) { return {}; }
   HEEDFUL_DEVICE auto item_amender(const ListedParameters& parameters) {
-    return sparse::QueuedPasses::Amender<kTileKeys>{lists.at->passes, parameters, parameters.call, items.items};
+    return lists.at->amender(parameters, parameters.call, items.items);
   }
 };
 

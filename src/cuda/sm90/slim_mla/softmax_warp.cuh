@@ -14,16 +14,14 @@ class SoftmaxWarp {
   HEEDFUL_DEVICE SoftmaxWarp(const gpu::Call& call, Shared<kConfig>& shared) : call_(call), shared_(shared) {}
 
   HEEDFUL_DEVICE void run() {
-    for (ItemQueueState item_state;; shared_.items.close(item_state)) {
-      const core::WorkItem* const item = shared_.items.open(item_state);
-      if (item == nullptr) return;
-      const tile::ScoreScale scale = tile::ScoreScale::of(call_.problem, *item);
-      const int tiles = arch::uniform(item->tiles.count());
+    shared_.items.each([&](const core::WorkItem& item) {
+      const tile::ScoreScale scale = tile::ScoreScale::of(call_.problem, item);
+      const int tiles = arch::uniform(item.tiles.count());
       tile::OnlineSoftmax softmax;
 #pragma unroll 1
       for (int index = 0; index < tiles; ++index, stage_.advance()) {
         if (index % kSegmentTiles<kConfig> == 0) softmax.reset();
-        Scores scores = take_scores(*item, index, scale.factor);
+        Scores scores = take_scores(item, index, scale.factor);
         const bool corrected = softmax.update(scores, scale.softmax_scale);
         auto& notes = shared_.probs[stage_.index()];
         notes.template write<kConfig.type>(scores);
@@ -33,7 +31,7 @@ class SoftmaxWarp {
           softmax.finish(notes.states[arch::lane()], scale.softmax_scale);
         shared_.probs_ready[stage_.index()].arrive();
       }
-    }
+    });
   }
 
  private:
