@@ -69,7 +69,8 @@ class Box {
     if (corner_[0] * map_.byte_strides[0] % kChunkBytes != 0) fail("misaligned: a box from element ", corner_[0]);
   }
 
-  uint32_t bytes() const { return map_.box_bytes(); }
+  uint32_t bytes() const { return map_.rows() * map_.row_bytes(); }
+  uint32_t footprint() const { return map_.rows() * map_.row_pitch(); }
 
   // Calls visit(bytes into the box, global memory, how many of the chunk's bytes are in bounds), for a box that starts
   // at this shared offset.
@@ -77,8 +78,8 @@ class Box {
   void each_chunk(uint32_t start, Visit visit) const {
     const auto row_start = static_cast<int64_t>(corner_[0] * map_.byte_strides[0]);
     const auto row_end = static_cast<int64_t>(map_.sizes[0] * map_.byte_strides[0]);
-    for (uint32_t offset = 0; offset < bytes(); offset += map_.row_bytes()) {
-      const std::optional<uint64_t> row = address_of_row(offset / map_.row_bytes());
+    for (uint32_t offset = 0; offset < footprint(); offset += map_.row_pitch()) {
+      const std::optional<uint64_t> row = address_of_row(offset / map_.row_pitch());
       for (uint32_t byte = 0; byte < map_.row_bytes(); byte += kChunkBytes) {
         const int64_t along = row_start + byte;
         const uint32_t size = row && along >= 0 ? std::clamp<int64_t>(row_end - along, 0, kChunkBytes) : 0;
@@ -127,9 +128,13 @@ Action load_box(Decoder& decoder, Reach reach) {
         fail("bad operand: the box and its mbarrier are in different CTAs");
       each_lane(is_multicast ? warp.read<uint16_t>(ranks)[lane] : 1U << named.cta->rank, [&](uint32_t rank) {
         Work& work = warp.bulk_loads.issue();
-        std::byte* const tile = work.hold(named.in_cta(rank).cta->shared, named.offset, box.bytes(), Access::kWrite);
+        const auto hold = [&](uint32_t offset, uint32_t bytes) {
+          return work.hold(named.in_cta(rank).cta->shared, named.offset + offset, bytes, Access::kWrite);
+        };
+        std::byte* const tile = box.footprint() == box.bytes() ? hold(0, box.bytes()) : nullptr;
         box.each_chunk(named.offset, [&](uint32_t offset, const std::byte* data, uint32_t size) {
-          std::fill(std::copy_n(data, size, tile + offset), tile + offset + kChunkBytes, std::byte{0});
+          std::byte* const chunk = tile != nullptr ? tile + offset : hold(offset, kChunkBytes);
+          std::fill(std::copy_n(data, size, chunk), chunk + kChunkBytes, std::byte{0});
         });
         const uint32_t counter = (rank & ~may_differ) | (barrier.rank() & may_differ);
         work.on_completion = barrier.in_cta(counter).completion_of(box.bytes());
@@ -171,7 +176,7 @@ Action store_box(Decoder& decoder, Reach reach) {
       const Box box(warp, to, lane);
       const uint32_t start = SharedPlace::of(warp, warp.read(from)[lane], reach, kBoxAlignment).offset;
       Work& work = warp.bulk_stores.issue();
-      work.on_completion = [box, start, tile = work.read_by_proxy(warp.cta.shared, start, box.bytes())] {
+      work.on_completion = [box, start, tile = work.read_by_proxy(warp.cta.shared, start, box.footprint())] {
         box.each_chunk(
             start, [&](uint32_t offset, std::byte* data, uint32_t size) { std::copy_n(tile + offset, size, data); });
       };

@@ -1,6 +1,7 @@
 // What the simulator keeps in a CUtensorMap, and how a box of it lies in shared memory.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -29,7 +30,9 @@ struct TensorMap {
 
   uint64_t stand_in_bytes() const { return (flags & kIsLarge) != 0 ? kLargeBytes : 1; }
   uint32_t row_bytes() const { return box[0] * byte_strides[0]; }
-  uint32_t box_bytes() const { return row_bytes() * box[1] * box[2] * box[3] * box[4]; }
+  uint32_t rows() const { return box[1] * box[2] * box[3] * box[4]; }
+  // A row that is shorter than the swizzle's span takes a whole one, and leaves the rest of it alone.
+  uint32_t row_pitch() const { return std::max<uint32_t>(row_bytes(), swizzle_span); }
 };
 
 }  // namespace ptxsim

@@ -89,7 +89,6 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
   const bool is_swizzled = swizzle != CU_TENSOR_MAP_SWIZZLE_NONE;
   if (map.row_bytes() % kChunkBytes != 0 || (is_swizzled && map.row_bytes() > map.swizzle_span))
     return CUDA_ERROR_INVALID_VALUE;
-  if (is_swizzled && map.row_bytes() < map.swizzle_span) return CUDA_ERROR_NOT_SUPPORTED;
   if (RuntimeState::instance().device().capability >= kBlackwell && spans_large_memory(map))
     map.flags = TensorMap::kIsLarge;
   static_assert(sizeof(map) <= sizeof(*result));
