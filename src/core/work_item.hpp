@@ -47,7 +47,8 @@ struct TiledRange {
 // A TMA box of `box_keys` slots must not cross a page, so tiles start at multiples of `box_keys`. Keys that lie inside
 // one box start at their own first key instead, so that no box has to be clipped at both ends.
 HEEDFUL_RULE TiledRange tile_range_of(KeyRange keys, int32_t leftpad, int32_t box_keys, int32_t tile_keys) {
-  const int32_t lead = (leftpad + keys.begin) % box_keys;
+  const int32_t first_slot = leftpad + keys.begin;
+  const int32_t lead = first_slot == 0 ? 0 : first_slot % box_keys;  // A GPU is slow to divide.
   const int32_t origin = keys.size() <= box_keys - lead ? keys.begin : keys.begin - lead;
   return {keys, origin, ceil_div(keys.end - origin, tile_keys)};
 }

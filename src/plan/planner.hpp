@@ -37,8 +37,9 @@ struct PlanRequest {
   float l2_tiles;  // the prompts' tiles of one KV head that half of L2 holds
   bool seeks_prefixes;
   int32_t sharing_tokens;
-  int64_t* shared_keys;  // where a caller's plan tells how many keys sharing saves; may be null
-  Visits visits{};       // only in a call's own plan, since the layers of a caller's may differ in them
+  int64_t* shared_keys;              // where a caller's plan tells how many keys sharing saves; may be null
+  Visits visits{};                   // only in a call's own plan, since the layers of a caller's may differ in them
+  const int32_t* is_void = nullptr;  // if not null, where an earlier kernel says whether another does the call's work
 
   static PlanRequest of(const core::Problem& problem, const Machine& machine, const Route& route,
                         const PlanMemory& memory, int64_t* shared_keys = nullptr) {
@@ -121,9 +122,10 @@ class Planner {
                    is_small_ ? scratch_.sharers : sharing.sharers, scratch_.shared)
           .run();
     }
+    const bool has_work = request_.is_void == nullptr || *request_.is_void == 0;
     HEEDFUL_ONE_COPY
     for (int list = kSteps; list <= kPrompts; ++list) {
-      if (request_.lists[list]) measure_blocks(list);
+      if (request_.lists[list] && has_work) measure_blocks(list);
     }
     team_.pass_halfway();
     const int32_t step_sms = sms_for_steps();

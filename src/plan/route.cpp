@@ -59,6 +59,7 @@ struct Candidate {
   int32_t group_clusters = 1;
   int32_t clusters = 1;
   Costs costs{};
+  float last_block_share = 1;  // of a whole block's time
   int32_t splits = 1;
   float time = core::kInfinity;
 };
@@ -162,6 +163,11 @@ class Router {
       candidate.clusters -= candidate.clusters % candidate.group_clusters;
     }
     candidate.costs = costs_of(candidate, core::min(typical.len_q, item_queries), kernel.efficiency);
+    if (!typical.is_ragged) {
+      const int32_t m_tiles = core::ceil_div(((typical.len_q - 1) % item_queries) + 1, kernel.rows / heads);
+      candidate.last_block_share -=
+          kernel.idle_saving * static_cast<float>((kernel.m_tiles - m_tiles) / kernel.cluster);
+    }
     Candidate when_long = candidate;
     choose_splits(candidate, typical);
     if (typical.long_len_k > typical.len_k) {
@@ -222,6 +228,10 @@ class Router {
             : static_cast<float>(blocks);
     const float all_blocks = sequences * mean_blocks;
     const float tiles = all_blocks * (static_cast<float>(first) + static_cast<float>(last)) / 2;
+    Costs costs = candidate.costs;
+    const float share = 1 - ((1 - candidate.last_block_share) / static_cast<float>(blocks));
+    costs.lone_tile *= share;
+    costs.busy_tile *= share;
     const auto groups = static_cast<float>(candidate.groups);
     const float tokens = sequences * static_cast<float>(typical.len_q);
     const bool shares_keys = candidate.kernel->dispatch == Dispatch::kQueue;
@@ -239,7 +249,7 @@ class Router {
       const bool is_uniform = problem_.batching.uniform() && !problem_.scheduling.batch_invariant;
       const float level_items = is_uniform ? all_blocks * times * groups : 1.0F;
       const float span = core::max(span_of(candidate.costs, 1, static_cast<float>(split_tiles), split_share, 1),
-                                   span_of(candidate.costs, level_items, shortest, split_share, candidate.clusters));
+                                   span_of(costs, level_items, shortest, split_share, candidate.clusters));
       const Load load{groups,
                       all_blocks * times,
                       tiles,
@@ -248,7 +258,7 @@ class Router {
                       split_share * all_blocks * times,
                       static_cast<float>(partial_tokens),
                       span};
-      if (const float time = candidate.kernel->start_time + price(candidate.costs, load, candidate.clusters);
+      if (const float time = candidate.kernel->start_time + price(costs, load, candidate.clusters);
           time < candidate.time) {
         candidate.time = time;
         candidate.splits = splits;
@@ -295,6 +305,8 @@ class Router {
                    .splits = splits_of(candidate),
                    .stack_queries = 0,
                    .stack_tile = 0,
+                   .hides_draws = false,
+                   .ends_light = candidate.last_block_share < 1,
                    .time = candidate.time};
     // A stack must hold a whole block, since its main loop takes the own keys too.
     if (const int32_t stacked = core::min(kernel.stack_rows / candidate.heads, kMaxStackQueries);
@@ -315,6 +327,8 @@ class Router {
     const int64_t useful_tasks = core::clamp<int64_t>(blocks * list.splits, 1, core::kMaxTokens / 2 / candidate.groups);
     if (kernel.dispatch == Dispatch::kQueue) {
       list.clusters = static_cast<int32_t>(core::min<int64_t>(list.clusters, useful_tasks * candidate.groups));
+      const auto waves = static_cast<float>(core::ceil_div<int64_t>(useful_tasks * candidate.groups, list.clusters));
+      list.hides_draws = candidate.time - kernel.start_time > kernel.draw_time * waves;
       return list;
     }
     // Stream-K leaves at most two partials for each chain.
@@ -351,7 +365,7 @@ class Router {
   int64_t budget_tokens_;
 };
 
-bool has_equal_items(const core::Problem& problem) {
+bool has_equal_keys(const core::Problem& problem) {
   return !problem.rules.is_local() && problem.rules.right == core::kUnbounded;
 }
 
@@ -364,9 +378,9 @@ Route choose_route(const core::Problem& problem, const Machine& machine, std::sp
     std::vector<KernelShape> kernels;
     Route route;
   };
-  // Pricing takes microseconds, and a call asks up to three times. With a dense mask it asks for up to three routes
-  // each time.
-  thread_local std::array<Remembered, 3> recent;
+  // Pricing takes microseconds, and a call asks up to three times. With a dense mask it asks for up to four routes
+  // each time, and a model's layers may take two shapes in turn.
+  thread_local std::array<Remembered, 8> recent;
   thread_local size_t oldest = 0;
   // The router sees only the fields that are compared.
   const auto fields = [](auto& of) { return std::tie(of.shape, of.batching, of.rules, of.scheduling, of.v.dtype); };
@@ -426,20 +440,17 @@ TaskList task_list(const core::Problem& problem, const ListRoute& list, const Ta
     return {list.tiling, nullptr, {}, list.chains, min_range};
   }
   const int32_t blocks = list.tiling.blocks(problem.batching.q_tokens);
-  return {list.tiling, nullptr, {Divisor(blocks), Divisor(blocks * list.splits), list.splits}, list.chains, 0};
+  return {list.tiling,
+          nullptr,
+          {Divisor(blocks), Divisor(blocks * list.splits), list.splits, has_equal_keys(problem)},
+          list.chains,
+          0};
 }
 
 Queue uniform_queue(const core::Problem& problem, const ListRoute& list) {
   const Tiling& tiling = list.tiling;
   const int32_t tasks = tiling.blocks(problem.batching.q_tokens) * list.splits;
-  // Under a causal mask the longest item is twice the mean, and ranges are no more even. So a section needs two for
-  // each cluster to end level.
-  const bool has_ranges = problem.sparsity != nullptr && problem.sparsity->ranges;
-  const int32_t section_items = has_equal_items(problem) && !has_ranges ? 1 : 2 * list.clusters;
-  const int32_t section_groups =
-      core::round_up(core::ceil_div(section_items, tasks), tiling.groups_per_kv_head.value());
-  const ItemOrder order(problem.batching.batch * tiling.groups.value(), tasks, section_groups);
-
+  const int32_t groups = problem.batching.batch * tiling.groups.value();
   const auto tiles_of = [&](int32_t block) {
     const Task task =
         whole_task(problem.rules, tiling, 0, 0, problem.batching.q_tokens, problem.batching.max_len_k, block);
@@ -448,13 +459,21 @@ Queue uniform_queue(const core::Problem& problem, const ListRoute& list) {
   const int32_t first = tiles_of(0);
   const int32_t last = tiles_of((tasks / list.splits) - 1);
   Load load{};
-  load.groups = static_cast<float>(order.items());
+  load.groups = static_cast<float>(groups * tasks);
   load.tasks = 1;
   load.tiles = (static_cast<float>(first) + static_cast<float>(last)) / 2;
-  if (!has_equal_items(problem) &&
-      !pays_to_deal(list.costs, load, static_cast<float>(core::max(first, last)), list.clusters)) {
-    return {order, list.clusters, Delivery::kDrawn};
-  }
+  const bool is_even = has_equal_keys(problem) && (!list.ends_light || tasks == list.splits);
+  // Even equal items end sooner if they are drawn, since SMs differ in how fast they can read.
+  const bool deals =
+      !list.hides_draws && (has_equal_keys(problem) ||
+                            pays_to_deal(list.costs, load, static_cast<float>(core::max(first, last)), list.clusters));
+
+  // Under a causal mask the longest item is twice the mean, and ranges are no more even. So a section needs two for
+  // each cluster to end level.
+  const bool has_ranges = problem.sparsity != nullptr && problem.sparsity->ranges;
+  const int32_t section_groups = is_even && !has_ranges ? 1 : core::ceil_div(2 * list.clusters, tasks);
+  const ItemOrder order(groups, tasks, core::round_up(section_groups, tiling.groups_per_kv_head.value()));
+  if (!deals) return {order, list.clusters, Delivery::kDrawn};
   const bool is_short = has_one_segment(core::ceil_div(problem.batching.max_len_k, tiling.tile_keys), tiling.tile_keys);
   return {order, list.clusters, is_short ? Delivery::kDealtAhead : Delivery::kDealt};
 }

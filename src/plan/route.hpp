@@ -31,6 +31,7 @@ struct KernelShape {
   int32_t rows;            // in one GqaPacking
   int32_t m_tiles = 1;     // the packings in an item, across its cluster
   int32_t row_step = 0;    // if not 0, an item with fewer rows saves their time, in steps of so many
+  float idle_saving = 0;   // the share of an item's time that each of a CTA's M tiles saves if it has no query
   int32_t heads = 0;       // if not 0, the only GQA packing that it can take
   int32_t stack_rows = 0;  // the most of an item over a shared prefix, or 0 if it takes none
   float stack_efficiency = 0;
@@ -42,9 +43,10 @@ struct KernelShape {
   int32_t ctas_per_sm = 1;
   float issue_time = 0;  // the least for a tile, where warps must gather or convert it
   float tiles_in_flight;
-  float efficiency;  // its share of the SM's peak
-  float item_time;   // in microseconds, to start and end an item
-  float start_time;  // the same for a launch, most of which is fetching its code
+  float efficiency;                   // its share of the SM's peak
+  float item_time;                    // in microseconds, to start and end an item
+  float draw_time = core::kInfinity;  // A longer item hides the drawing of the next.
+  float start_time;                   // the same for a launch, most of which is fetching its code
 
   bool operator==(const KernelShape&) const = default;
 };
@@ -67,6 +69,8 @@ struct ListRoute {
   int32_t splits;         // of every block of a uniform batch; otherwise 1 if the planner may not split
   int32_t stack_queries;  // the most of an item over a shared prefix (prefixes.hpp), or 0 if the plan seeks none
   float stack_tile;       // that item's Costs::busy_tile
+  bool hides_draws;       // as its items were priced
+  bool ends_light;        // In a uniform batch, a sequence's last block takes less time than the others.
   float time;             // as it was priced
 
   HEEDFUL_RULE explicit operator bool() const { return kernel != kNone; }

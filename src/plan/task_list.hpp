@@ -9,16 +9,21 @@
 
 namespace heedful::plan {
 
-// In a uniform batch every block has the same number of splits. A sequence's tasks start with its last block, which
-// sees the most keys, and splits that read the same keys are neighbours.
+// In a uniform batch every block has the same number of splits. A sequence's tasks start with its longest block, and
+// splits that read the same keys are neighbours.
 struct UniformTasks {
   Divisor blocks;
   Divisor per_sequence;
   int32_t splits;
+  bool ascends;  // The last block sees no more keys than the others, and may have fewer queries.
+
+  HEEDFUL_RULE int32_t block_of(int32_t number) const {
+    return ascends ? blocks.remainder(number) : blocks.value() - 1 - blocks.remainder(number);
+  }
 
   HEEDFUL_RULE CombineSlice slice(const core::Batching& batching, const Tiling& tiling, int32_t sequence,
                                   int32_t number) const {
-    const int32_t first_query = (blocks.value() - 1 - blocks.remainder(number)) * tiling.block_queries;
+    const int32_t first_query = block_of(number) * tiling.block_queries;
     const int32_t first_token = splits == 1 ? 0 : ((sequence * batching.q_tokens) + first_query) * splits;
     const int32_t queries = core::min(tiling.block_queries, batching.q_tokens - first_query);
     return {sequence, first_query, queries, first_token, splits, blocks.quotient(number), splits};
@@ -26,8 +31,7 @@ struct UniformTasks {
 
   HEEDFUL_RULE Task task(const core::Batching& batching, const core::MaskRules& rules, const Tiling& tiling,
                          int32_t sequence, int32_t number, int32_t tile_keys) const {
-    Task task = whole_task(rules, tiling, sequence, 0, batching.q_tokens, batching.max_len_k,
-                           blocks.value() - 1 - blocks.remainder(number));
+    Task task = whole_task(rules, tiling, sequence, 0, batching.q_tokens, batching.max_len_k, block_of(number));
     if (splits == 1) return task;
     const CombineSlice own = slice(batching, tiling, sequence, number);
     task.take_equal_split(own.own, splits, tile_keys);
@@ -76,12 +80,17 @@ struct TaskList {
     return task;
   }
 
-  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences.
+  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences. A kPlain kernel gets no
+  // code for sink tokens and chunks.
+  template <bool kPlain>
   HEEDFUL_RULE void make_queued_item(core::WorkItem& item, const core::Problem& problem, ItemPlace place,
                                      int32_t key_grid, int32_t tile_keys) const {
-    const Task task = table != nullptr ? table[place.task]
-                                       : uniform.task(problem.batching, problem.rules, tiling,
-                                                      tiling.groups.quotient(place.group), place.task, tile_keys);
+    core::MaskRules rules = problem.rules;
+    if (kPlain) rules.sink_tokens = rules.chunk = 0;
+    Task task = table != nullptr ? table[place.task]
+                                 : uniform.task(problem.batching, rules, tiling, tiling.groups.quotient(place.group),
+                                                place.task, tile_keys);
+    if (kPlain) task.keys.reachable.sinks = {};
     make_item(item, problem, tiling, task, tiling.groups.remainder(place.group), key_grid, tile_keys);
   }
 };

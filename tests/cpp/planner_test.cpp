@@ -306,6 +306,47 @@ TEST(Route, CountsVisitsOnlyWhereMuchIsAtStake) {
   EXPECT_FALSE(pays(32768, invariant));
 }
 
+core::Problem uniform_batch(int32_t len_q, int32_t len_k, int32_t heads) {
+  core::Problem problem = Step({{len_q, len_k}}, heads, heads).problem();
+  problem.batching.seqlens_k = {};
+  problem.batching.max_len_k = len_k;
+  problem.rules.right = core::kUnbounded;
+  return problem;
+}
+
+TEST(Route, PricesTheMTilesThatHaveNoQuery) {
+  KernelShape saving = kKernels[1];
+  saving.idle_saving = 0.3F;
+  const auto prompts = [](int32_t len_q, const KernelShape& kernel) {
+    return choose_route(uniform_batch(len_q, 4096, 1000), kH100, {&kernel, 1})[kPrompts];
+  };
+  EXPECT_TRUE(prompts(130, saving).ends_light);
+  EXPECT_LT(prompts(130, saving).time, prompts(130, kKernels[1]).time);
+  EXPECT_FALSE(prompts(200, saving).ends_light);
+  EXPECT_EQ(prompts(200, saving).time, prompts(200, kKernels[1]).time);
+}
+
+TEST(Route, StartsAUniformSequenceWithItsLongestBlock) {
+  const auto first_block = [](const core::Problem& problem) {
+    return task_list(problem, choose_route(problem, kH100, kKernels)[kPrompts], nullptr).uniform.block_of(0);
+  };
+  core::Problem problem = uniform_batch(1030, 1030, 64);
+  EXPECT_EQ(first_block(problem), 0);
+  problem.rules.right = 0;
+  EXPECT_EQ(first_block(problem), 8);
+}
+
+TEST(Route, DrawsEqualItemsOnlyWhereTheyHideTheDraw) {
+  KernelShape kernel = kKernels[1];
+  kernel.draw_time = 2.5F;
+  const auto delivery = [&](int32_t len_k) {
+    const core::Problem problem = uniform_batch(8192, len_k, 64);
+    return uniform_queue(problem, choose_route(problem, kH100, {&kernel, 1})[kPrompts]).delivery;
+  };
+  EXPECT_EQ(delivery(64), Delivery::kDealtAhead);
+  EXPECT_EQ(delivery(4096), Delivery::kDrawn);
+}
+
 TEST(Route, SchedulesKeyListsByTheirWidth) {
   const int32_t length = 100'000;
   core::Sparsity sparsity;

@@ -21,6 +21,7 @@ struct Call {
   plan::TaskList tasks;
   const plan::Queue* planned_queue;  // null for a uniform batch, which has `queue`
   plan::Queue queue;
+  const int32_t* is_void;  // if not null, where an earlier kernel says whether another does this one's work
   SharedCounter* counter;  // for a queue whose items are drawn
   plan::Partials partials;
   const plan::Task* shared_tasks;  // null unless the plan may have some

@@ -67,7 +67,7 @@ struct Workspace {
 };
 
 // The result is valid until this thread's next call.
-std::string_view kernel_names(const Offers& offers, const plan::Route& route) {
+std::string_view kernel_names(const Offers& offers, const plan::Route& route, const Offer* bare) {
   thread_local std::string names;
   names.clear();
   for (const int index : {plan::kPrompts, plan::kSteps}) {
@@ -79,6 +79,7 @@ std::string_view kernel_names(const Offers& offers, const plan::Route& route) {
     if (const Offer* const second = offers.for_unshared(list)) names.append(" + ").append(second->name);
   }
   if (route[plan::kSteps].splits > 1 || route[plan::kPrompts].splits > 1) names += ", split-KV";
+  if (bare != nullptr) names.append(", or ").append(bare->name);
   return names;
 }
 
@@ -87,6 +88,7 @@ Call call_of(const core::Problem& problem, const plan::ListRoute& list, const pl
   Call call{.tasks = plan::task_list(problem, list, table),
             .planned_queue = nullptr,
             .queue = {},
+            .is_void = nullptr,
             .counter = workspace.counter,
             .partials = workspace.partials,
             .shared_tasks = nullptr,
@@ -113,6 +115,19 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
           .uses_pdl = machine.has_pdl};
 }
 
+// The kernel that runs in place of all the others if a call's dense tensor proves to change no score.
+struct BareKernel {
+  Offer offer;
+  plan::ListRoute list;
+  Grid grid;
+};
+
+// Whether a call is all done by one launch of a kernel with a queue.
+bool is_one_launch(const core::Problem& problem, const plan::Route& route) {
+  return !route[plan::kSteps] && route[plan::kPrompts].splits == 1 && !plan::needs_plan(problem) &&
+         !core::has_lookups(problem) && !problem.k_new && problem.sparsity == nullptr;
+}
+
 }  // namespace
 
 struct GpuBackend::Routed {
@@ -123,6 +138,7 @@ struct GpuBackend::Routed {
   std::optional<plan::Route> by_lengths{};
   std::optional<core::Problem> stand_in{};  // for a call with key lists
   bool classifies = false;                  // The kernels take the call's dense mask as a block mask.
+  std::optional<BareKernel> bare{};
 
   // This is for a route with one kernel.
   int32_t item_queries() const {
@@ -154,6 +170,13 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
                      static_cast<bool>(routed.route[plan::kPrompts]))) {
       routed = classified;
       routed.classifies = true;
+      const core::Problem bare = squares.without_tensor(problem);
+      if (!routed.route[plan::kSteps] && !sums_in_fp16(bare) && scratch_bytes(bare) == 0) {
+        const Routed other = route_as_given(bare, device);
+        const plan::ListRoute& list = other.route[plan::kPrompts];
+        if (is_one_launch(bare, other.route) && routed.route[plan::kPrompts].splits == 1)
+          routed.bare = {other.offers[list], list, grid_of(other.offers, list, other.machine)};
+      }
     }
   }
   if ((routed.classifies || plan::Visits::of(problem)) && plan::pays_to_count_visits(problem, routed.route)) {
@@ -186,7 +209,7 @@ core::KernelChoice GpuBackend::choose(const core::Problem& problem, int32_t devi
     const packed::Route chosen = packed::route(problem);
     return {chosen.kernel, chosen.workspace_bytes, plan_bytes, plan::plan_shape(routed.route)};
   }
-  return {kernel_names(routed.offers, routed.route),
+  return {kernel_names(routed.offers, routed.route, routed.bare ? &routed.bare->offer : nullptr),
           Workspace::at(nullptr, problem, routed.scheduled(problem), sms, scratch_bytes(problem)).bytes, plan_bytes,
           plan::plan_shape(routed.planned_route())};
 }
@@ -226,6 +249,7 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     sparse::classify(squares, execution);
     problem = squares.apply(problem, classified);
   }
+  const int32_t* const is_void = routed.bare ? &workspace.squares.verdict->changes_none : nullptr;
   if (const int32_t sharers = routed.item_queries(); routed.stand_in && has_queries && sharers > 1) {
     sparse::find_unions(problem, workspace.unions, sharers, execution);
   }
@@ -234,9 +258,12 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
                          problem.scheduling.plan_shape == plan::plan_shape(routed.route);
   if (has_queries && plan::needs_plan(scheduled) && !has_tasks) {
     lists = plan::warps_can_plan(scheduled, routed.route, machine.sms) ? plan::PlanMemory{} : workspace.own_plan;
-    auto request = plan::PlanRequest::of(scheduled, machine, routed.route, lists);
-    request.visits = plan::Visits::of(problem);
-    if (lists.header != nullptr) make_plan(scheduled, request, execution);
+    if (lists.header != nullptr) {
+      auto request = plan::PlanRequest::of(scheduled, machine, routed.route, lists);
+      request.visits = plan::Visits::of(problem);
+      request.is_void = is_void;
+      make_plan(scheduled, request, execution);
+    }
   }
   const bool appended = problem.k_new && append(core::append_of(problem), execution);
   if (!has_queries) return;
@@ -247,6 +274,13 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     predecessor = Predecessor::kUnknown;
   }
 
+  if (routed.bare) {
+    const core::Problem bare = workspace.squares.without_tensor(given);
+    const auto& [offer, list, grid] = *routed.bare;
+    Call call = call_of(bare, list, nullptr, workspace, execution);
+    call.is_void = &workspace.squares.verdict->changes_scores;
+    offer.launch({offer, list, call, bare, workspace.unions, grid, workspace.scratch, execution});
+  }
   for (const int index : {plan::kPrompts, plan::kSteps}) {
     const plan::ListRoute& list = routed.route.at(index);
     if (!list) continue;
@@ -254,6 +288,7 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     if (list.stack_queries != 0) call.shared_tasks = lists.sharing.tasks;
     call.stacked = lists.sharing.queries;
     call.predecessor = predecessor;
+    call.is_void = is_void;
     if (lists.header != nullptr) call.planned_queue = &lists.header->queue;
     const Offer& offer = routed.offers[list];
     const auto launch = [&](const Offer& own, sparse::Takes takes) {

@@ -31,6 +31,9 @@ HEEDFUL_DEVICE void outlast_predecessor() {
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) arch::pdl_wait();
 }
 
+// Only kernels with a queue ask this.
+HEEDFUL_DEVICE bool is_void(const Call& call) { return call.is_void != nullptr && arch::uniform(*call.is_void) != 0; }
+
 // Where a kernel's tasks can come from. A call with key lists never has a WarpPlan.
 enum class Tasks : uint8_t { kAny, kPlanned, kListed };
 
@@ -110,6 +113,19 @@ struct QueueCursor {
     return queue.clusters + call.counter->draw(items(), call.errors);
   }
 };
+
+// A queue's first items are made from three reads that depend on each other. Threads that would wait for those ask for
+// the later two at once, with a line each.
+HEEDFUL_DEVICE void prefetch_first_tasks(const Call& call, int thread) {
+  if (call.tasks.table == nullptr) return;
+  // Every table has room for a task for each CTA.
+  const uint32_t task = thread * (arch::kLineBytes / sizeof(plan::Task));
+  if (task < gridDim.x) arch::prefetch_line(call.tasks.table + task);
+  const core::Batching& batching = call.problem.batching;
+  const int32_t sequence = thread * (arch::kLineBytes / sizeof(int32_t));
+  if (batching.cu_seqlens_k && sequence < batching.batch)
+    arch::prefetch_line(batching.cu_seqlens_k.data + (sequence * batching.cu_seqlens_k.stride));
+}
 
 HEEDFUL_DEVICE int count_live_rows(const core::WorkItem& item, const core::GqaPacking& packing) {
   return min(item.len_q - item.first_query, packing.queries) * packing.heads;

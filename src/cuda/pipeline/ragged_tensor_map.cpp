@@ -67,6 +67,15 @@ RaggedTensorMap make_tensor_map(const core::HeadTensor& tensor, int32_t heads, i
   return encode(tensor, shape_of(tensor, heads, dim, box, readable), box.tokens);
 }
 
+LastPanel make_last_panel(const core::HeadTensor& tensor, int32_t heads, int32_t dim, int32_t first_channel,
+                          BoxShape box, const void* readable) {
+  gpu::TensorMapShape shape = shape_of(tensor, heads, dim, box, readable);
+  const int32_t chunk_channels = gpu::kAlignment / shape.element_bytes;
+  const int32_t chunks = core::max(core::ceil_div(dim - first_channel, chunk_channels), 1);
+  shape.box[0] = static_cast<uint32_t>(chunks * chunk_channels);
+  return {gpu::encode_tensor_map(shape), chunks};
+}
+
 RaggedTensorMap make_panel_map(const core::HeadTensor& tensor, int32_t dim, int32_t panels, int32_t tokens,
                                const void* readable) {
   const int32_t channels = kBoxRowBytes / core::element_bytes(tensor.dtype);

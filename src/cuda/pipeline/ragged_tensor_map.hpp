@@ -50,6 +50,12 @@ struct RaggedTensorMap {
   }
 };
 
+// The map of a tile's last panel, if its boxes take only the chunks that the tensor has. They leave the others alone.
+struct LastPanel {
+  gpu::TensorMap map;
+  int32_t chunks;
+};
+
 // A map needs aligned rows and no negative stride, and the slide's 31 bits must span the tensor, as they always do up
 // to 16 GB.
 bool has_tensor_map(const core::HeadTensor& tensor);
@@ -65,6 +71,10 @@ inline int32_t key_grid(const core::Batching& batching, BoxShape box, bool by_tm
 // `readable` is any device memory. It stands in for an empty tensor, which may have no address.
 RaggedTensorMap make_tensor_map(const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box,
                                 const void* readable);
+
+// The same for the panel from `first_channel` on.
+LastPanel make_last_panel(const core::HeadTensor& tensor, int32_t heads, int32_t dim, int32_t first_channel,
+                          BoxShape box, const void* readable);
 
 // The map of a tensor with one head whose rows are whole 128-byte panels. A box takes `panels` of each row at once.
 // Axis 1 is the row and axis 2 the panel, so that a box lands as a SwizzledTile.

@@ -22,7 +22,9 @@ HEEDFUL_DEVICE arch::BoxCoordinates panel_coordinates(const RaggedCoordinates& c
 template <int kTileKeys, arch::Reuse kReuse, int kAtOnce = 1>
 class TileBoxes {
  public:
-  HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : map_(map), boxes_(kTileKeys / map.box_tokens) {}
+  HEEDFUL_DEVICE explicit TileBoxes(const RaggedTensorMap& map) : TileBoxes(map, map.map, arch::kChunksPerPanelRow) {}
+  HEEDFUL_DEVICE TileBoxes(const RaggedTensorMap& map, const gpu::TensorMap& last_map, int last_chunks)
+      : map_(map), last_map_(last_map), last_chunks_(last_chunks), boxes_(kTileKeys / map.box_tokens) {}
 
   // Moves on to an item's tile of `iteration`. Returns whether `look_up` must follow.
   HEEDFUL_DEVICE bool advance(int iteration) {
@@ -38,8 +40,9 @@ class TileBoxes {
     first_lane_ = 0;
     head_ = arch::uniform(item.kv_head);
     own_ = map_.coordinates({}, 0, 0, 0);
-    const int own_iteration = iteration + (arch::lane() / boxes_);
-    const int column = arch::lane() % boxes_ * map_.box_tokens;
+    const auto keys_before = static_cast<uint32_t>(arch::lane() * map_.box_tokens);
+    const auto own_iteration = iteration + static_cast<int>(keys_before / kTileKeys);
+    const auto column = static_cast<int>(keys_before % kTileKeys);
     const core::KeyTile keys = keys_of(min(own_iteration, iterations - 1));
     const int32_t low = max(keys.keys.begin - keys.first_key - column, 0);
     const int32_t high = min(keys.keys.end - keys.first_key - column, map_.box_tokens);
@@ -61,32 +64,37 @@ class TileBoxes {
   HEEDFUL_DEVICE void load(Tile& tile, arch::Barrier& full, int32_t first_channel, int cluster) const {
     __syncwarp();
     if (cluster > 1) {
-      each_box<kType, Tile>(first_channel, 2, [&](arch::BoxCoordinates source, uint32_t offset) {
-        arch::tma_load_multicast(tile.address() + offset, map_.map, source, full, kReuse);
-      });
+      each_box<kType, Tile>(first_channel, 2,
+                            [&](const gpu::TensorMap& map, arch::BoxCoordinates source, uint32_t offset) {
+                              arch::tma_load_multicast(tile.address() + offset, map, source, full, kReuse);
+                            });
     } else {
-      each_box<kType, Tile>(first_channel, 1, [&](arch::BoxCoordinates source, uint32_t offset) {
-        arch::tma_load(tile.address() + offset, map_.map, source, full, kReuse);
-      });
+      each_box<kType, Tile>(first_channel, 1,
+                            [&](const gpu::TensorMap& map, arch::BoxCoordinates source, uint32_t offset) {
+                              arch::tma_load(tile.address() + offset, map, source, full, kReuse);
+                            });
     }
-    if (arch::elect_one()) full.arrive_expecting(sizeof(Tile));
+    const int spared_chunks = kTileKeys * (arch::kChunksPerPanelRow - last_chunks_);
+    if (arch::elect_one()) full.arrive_expecting(sizeof(Tile) - (spared_chunks * arch::kChunkBytes));
   }
 
   template <core::DType kType, class Tile>
   HEEDFUL_DEVICE void prefetch(int32_t first_channel, int cluster) const {
     __syncwarp();
     each_box<kType, Tile>(first_channel, cluster,
-                          [&](arch::BoxCoordinates source, uint32_t) { arch::tma_prefetch(map_.map, source, kReuse); });
+                          [&](const gpu::TensorMap& map, arch::BoxCoordinates source, uint32_t) {
+                            arch::tma_prefetch(map, source, kReuse);
+                          });
   }
 
  private:
-  // One lane calls visit(coordinates, byte offset in the tile) for each of this CTA's boxes and each panel.
+  // One lane calls visit(map, coordinates, byte offset in the tile) for each of this CTA's boxes and each panel.
   template <core::DType kType, class Tile, class Visit>
   HEEDFUL_DEVICE void each_box(int32_t first_channel, int cluster, Visit visit) const {
     const auto visit_panels = [&](int box, const RaggedCoordinates& corner) {
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        visit(panel_coordinates<kType>(corner, panel, first_channel),
+        visit(panel + 1 < Tile::kPanels ? map_.map : last_map_, panel_coordinates<kType>(corner, panel, first_channel),
               (box * map_.box_tokens * arch::kPanelRowBytes) + (panel * Tile::kPanelBytes));
       }
     };
@@ -116,6 +124,8 @@ class TileBoxes {
   }
 
   const RaggedTensorMap& map_;
+  const gpu::TensorMap& last_map_;
+  const int last_chunks_;
   const int boxes_;  // boxes per tile and panel
   int first_lane_ = 0;
   int32_t head_ = 0;

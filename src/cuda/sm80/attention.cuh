@@ -12,14 +12,11 @@ namespace heedful::sm80 {
 template <Config kConfig>
 class Attention {
  public:
-  using TileScores = tile::Fragment<kConfig.tile_keys>;
-  using Scores = TileScores[kConfig.m_tiles];
-
   HEEDFUL_DEVICE Attention(const Parameters& parameters, Shared<kConfig>& shared)
       : parameters_(parameters), call_(parameters.call), problem_(call_.problem), shared_(shared), item_(shared.item) {}
 
-  // Calls body(index) for each tile. Each segment starts a fresh softmax and accumulator, and is merged into the totals
-  // (plan/segments.hpp).
+  // Calls body<keys>(index) for each tile. Each segment starts a fresh softmax and accumulator, and is merged into the
+  // totals (plan/segments.hpp).
   template <class Body>
   HEEDFUL_DEVICE void run_mainloop(const int& tiles, Body body) {
     constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.tile_keys;
@@ -33,9 +30,12 @@ class Attention {
       }
       // On Blackwell the widest tiles leave no register for the segment's end.
 #pragma unroll 1
-      while (index < tiles) {
-        body(index);
+      while (index < (kHalves ? item_.whole_tiles : tiles)) {
+        body.template operator()<kConfig.tile_keys>(index);
         if (++index % kSegmentTiles == 0) break;
+      }
+      if constexpr (kHalves) {
+        if (index < tiles && tiles <= kSegmentTiles) body.template operator()<kConfig.tile_keys / 2>(index++);
       }
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
@@ -56,10 +56,11 @@ class Attention {
     }
   }
 
-  HEEDFUL_DEVICE void gemm_qk(Scores& scores) {
+  template <int kKeys>
+  HEEDFUL_DEVICE void gemm_qk(tile::Fragment<kKeys> (&scores)[kConfig.m_tiles]) {
     constexpr int kUnroll = kConfig.fp8_cache ? 1 : 16;
 #pragma unroll
-    for (TileScores& m_tile : scores) m_tile.clear();
+    for (auto& m_tile : scores) m_tile.clear();
     const tile::WarpOrigin origin = fresh_origin();
     with_cache_type([&]<DType kCache>() {
       if constexpr (kConfig.held > 0) {
@@ -70,13 +71,14 @@ class Attention {
     });
   }
 
-  HEEDFUL_DEVICE void softmax_and_pv(Scores& scores, int index) {
+  template <int kKeys>
+  HEEDFUL_DEVICE void softmax_and_pv(tile::Fragment<kKeys> (&scores)[kConfig.m_tiles], int index) {
     const tile::WarpOrigin origin = fresh_origin();
     const bool is_inner = item_.work.inner.contains(index);
     if (item_.has_terms || !is_inner) {
       if (!kConfig.general && item_.has_terms) {
 #pragma unroll
-        for (TileScores& m_tile : scores) m_tile.each([&](float& score, int) { score *= item_.scale.factor; });
+        for (auto& m_tile : scores) m_tile.each([&](float& score, int) { score *= item_.scale.factor; });
       }
       const core::KeyTiles& tiles = item_.work.tiles;
       const core::KeyTile keys =
@@ -117,6 +119,7 @@ class Attention {
 
  private:
   static constexpr int kMTiles = kConfig.m_tiles;
+  static constexpr bool kHalves = kConfig.halves_last_tile();
   static constexpr int kWarpRows = kMTiles * kMTileRows;
   using HeldQueries = tile::OperandA<core::max(kConfig.held, 16)>;
 
@@ -133,8 +136,9 @@ class Attention {
     tile::with_cache_type<kConfig.type, kConfig.fp8_cache>(problem_.v.dtype, body);
   }
 
-  HEEDFUL_DEVICE void finish_scores(TileScores& scores, const tile::WarpRows& rows, const core::KeyTile& keys,
-                                    bool is_inner) const {
+  template <int kKeys>
+  HEEDFUL_DEVICE void finish_scores(tile::Fragment<kKeys>& scores, const tile::WarpRows& rows,
+                                    const core::KeyTile& keys, bool is_inner) const {
     if constexpr (kConfig.general) {
       tile::Alibi alibi;
       alibi.load(problem_.scoring.alibi_slopes, item_.work, rows);

@@ -33,6 +33,8 @@ struct Config {
   HEEDFUL_RULE constexpr bool holds_all_queries() const { return held == dim; }
   // Turing has no cp.async, so its next tile waits in registers, and K and V alternate in one buffer.
   HEEDFUL_RULE constexpr bool loads_through_registers() const { return generation == Generation::kTuring; }
+  // Where the keys end in a tile's first half, the second is not multiplied. That is much of a short prompt's work.
+  HEEDFUL_RULE constexpr bool halves_last_tile() const { return !general && !sparse && tile_keys % 32 == 0; }
   HEEDFUL_RULE constexpr int element_bytes() const { return fp8_cache ? 1 : 2; }
   HEEDFUL_RULE constexpr int padded_dim() const { return core::round_up(dim, 64); }  // in shared memory
   HEEDFUL_RULE constexpr int run_rows() const { return tile_keys / kWarps; }         // that a warp loads

@@ -13,7 +13,8 @@ HEEDFUL_DEVICE bool make_item(core::WorkItem& work, const gpu::Call& call, const
                               int32_t index) {
   work.sequence = plan::kNone;
   if (index >= cursor.items()) return false;
-  call.tasks.make_queued_item(work, call.problem, cursor.queue.order.place(index), 1, kConfig.tile_keys);
+  call.tasks.template make_queued_item<!kConfig.general>(work, call.problem, cursor.queue.order.place(index), 1,
+                                                         kConfig.tile_keys);
   return true;
 }
 
@@ -24,6 +25,13 @@ HEEDFUL_DEVICE void describe(Item& item, const Parameters& parameters) {
   const core::WorkItem& work = item.work;
   item.scale = tile::ScoreScale::of(problem, work);
   item.has_terms = kConfig.general || item.scale.factor != 1.0F;
+  if constexpr (kConfig.halves_last_tile()) {
+    const core::TiledRange& window = work.tiles.window;
+    const bool ends_early =
+        window.tiles <= tile::kSegmentKeys / kConfig.tile_keys &&
+        window.keys.end - window.origin <= (window.tiles * kConfig.tile_keys) - (kConfig.tile_keys / 2);
+    item.whole_tiles = window.tiles - (ends_early ? 1 : 0);
+  }
   const auto suits_pages = [&](const core::TiledRange& range) {
     return problem.batching.page_size == 0 || range.tiles == 0 ||
            (work.leftpad + range.origin) % kConfig.run_rows() == 0;
@@ -108,13 +116,13 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
     __syncthreads();
     attention.hold_queries();
   }
-  attention.run_mainloop(tiles, [&](int index) {
-    typename Attention<kConfig>::Scores scores;
+  attention.run_mainloop(tiles, [&]<int kKeys>(int index) {
+    tile::Fragment<kKeys> scores[kConfig.m_tiles];
     loader.template finish<true>(index);
     loader.template start<false>(index);
     attention.gemm_qk(scores);
     loader.template finish<false>(index);
-    if (index + 1 < tiles) loader.template start<true>(index + 1);
+    if (kKeys == kConfig.tile_keys && index + 1 < tiles) loader.template start<true>(index + 1);
     attention.softmax_and_pv(scores, index);
   });
   // A prefetch that came earlier might leave L2 again before its use.
@@ -127,11 +135,13 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
+  if (gpu::is_void(parameters.call)) return;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
   if (threadIdx.x == 0) {
     shared.cursor.template read<kConfig.sparse>(parameters.call);
     shared.rounds = 0;
   }
+  gpu::prefetch_first_tasks(parameters.call, static_cast<int>(threadIdx.x));
   __syncthreads();
   while (take_item(parameters, shared)) attend(parameters, shared);
 }

@@ -13,8 +13,9 @@ using core::DType;
 struct Item {
   core::WorkItem work;
   tile::ScoreScale scale;
-  bool has_runs;   // whether each run lies evenly spaced in memory, and so needs no gather
-  bool has_terms;  // whether inner tiles' scores need work before the softmax
+  int32_t whole_tiles;  // all, or with Config::halves_last_tile all but the last
+  bool has_runs;        // whether each run lies evenly spaced in memory, and so needs no gather
+  bool has_terms;       // whether inner tiles' scores need work before the softmax
 };
 
 // The rows of a tile that one warp loads.

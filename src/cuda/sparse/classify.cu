@@ -1,5 +1,5 @@
 // The two kernels of dense_squares.hpp. In the first a CTA reads each square. In the second a warp lists each row of
-// squares.
+// squares, and one more gives the verdict.
 #include "cuda/arch/memory.cuh"
 #include "cuda/runtime.hpp"
 #include "cuda/sparse/dense_squares.hpp"
@@ -77,6 +77,13 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
   const auto* const first_row =
       static_cast<const Element*>(tensor.row(head / squares.heads, head % squares.heads, first_query));
   const Element* const corner = first_row + ((int64_t{first_key} + own_key) * tensor.key_stride);
+  const auto row_at = [&](int query) { return corner + (min(query, queries - 1) * tensor.query_stride); };
+  // L2 is coherent, so it may fetch rows that the previous kernel has yet to write.
+#pragma unroll 4
+  for (int query = static_cast<int>(threadIdx.x / kRowLanes); keys != 0 && query < queries; query += kRowsAtOnce)
+    arch::prefetch_line_to_l2(row_at(query));
+  arch::pdl_wait();
+  arch::pdl_launch_dependents();
   const Element first_bias = sizeof(Element) == 1 ? 0 : first_row[first_key * tensor.key_stride];
   const bool is_whole = __all_sync(arch::kAllLanes, keys == kLaneKeys && tensor.key_stride == 1 &&
                                                         reinterpret_cast<uintptr_t>(corner) % sizeof(uint4) == 0 &&
@@ -84,18 +91,12 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
   auto& pattern = arch::dynamic_shared<Shared>().pattern;
   uint32_t any = 0;
   uint32_t all = kAllKeys;
-  const auto row_at = [&](int query) { return corner + (min(query, queries - 1) * tensor.query_stride); };
   const auto note = [&](int query, KeyBits bits) {
     any |= bits.visible;
     all &= bits.usual | (kAllKeys << keys);
     pattern[query][arch::lane() % kRowLanes] = static_cast<uint16_t>(bits.visible);
   };
-  // The other loops have few rows' loads in flight.
-#pragma unroll 1
-  for (int query = static_cast<int>(threadIdx.x / kRowLanes); !is_whole && keys != 0 && query < queries;
-       query += kRowsAtOnce)
-    arch::prefetch_line(row_at(query));
-  if (is_whole) {
+  if (arch::comes_first(is_whole)) {
 #pragma unroll 1
     for (int first = static_cast<int>(threadIdx.x / kRowLanes); first < queries; first += kAtOnce * kRowsAtOnce) {
       LaneKeys<Element> loaded[kAtOnce];
@@ -107,19 +108,38 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
       for (int step = 0; step < kAtOnce; ++step)
         note(first + (step * kRowsAtOnce), loaded[step].bits(hidden, first_bias));
     }
-  } else if (sizeof(Element) == 1 && tensor.key_stride == 1 && first_key != 0 &&
-             squares.len_k - first_key >= kSquare + kLaneKeys) {
-    // A lane's keys straddle two aligned chunks, and both lie inside the mask's row.
-#pragma unroll 4
-    for (int query = static_cast<int>(threadIdx.x / kRowLanes); query < queries; query += kRowsAtOnce) {
-      const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(row_at(query)) % sizeof(uint4));
-      const auto* const chunks = reinterpret_cast<const uint4*>(row_at(query) - lead);
-      const uint32_t both = tile::nonzero_bytes(chunks[0]) | (tile::nonzero_bytes(chunks[1]) << kLaneKeys);
-      note(query, {(both >> lead) & kAllKeys, (both >> lead) & kAllKeys});
-    }
   } else {
+    // A mask's keys straddle two aligned chunks. Those lie inside the tensor if its row or the next one goes on.
+    const bool has_chunks = sizeof(Element) == 1 && tensor.key_stride == 1 && keys != 0;
+    const int32_t spare_rows = tensor.query_stride >= 2 * kLaneKeys ? 1 : squares.len_q;
+    const int begin = first_key + own_key != 0 ? 0 : spare_rows - first_query;
+    const int end =
+        squares.len_q - first_query - (squares.len_k - first_key - own_key >= 2 * kLaneKeys ? 0 : spare_rows);
+    const auto straddles = [&](int query) { return has_chunks && query >= begin && query < min(end, queries); };
+    constexpr int kPairsAtOnce = 4;
+#pragma unroll 1
+    for (int first = static_cast<int>(threadIdx.x / kRowLanes); has_chunks && first < queries;
+         first += kPairsAtOnce * kRowsAtOnce) {
+      const auto lead_of = [&](int query) { return reinterpret_cast<uintptr_t>(row_at(query)) % sizeof(uint4); };
+      uint4 pairs[kPairsAtOnce][2] = {};
+#pragma unroll
+      for (int step = 0; step < kPairsAtOnce; ++step) {
+        const int query = first + (step * kRowsAtOnce);
+        const auto* const chunks = reinterpret_cast<const uint4*>(row_at(query) - lead_of(query));
+        if (straddles(query)) pairs[step][0] = chunks[0];
+        if (straddles(query)) pairs[step][1] = chunks[1];
+      }
+#pragma unroll
+      for (int step = 0; step < kPairsAtOnce; ++step) {
+        const int query = first + (step * kRowsAtOnce);
+        const uint32_t both = tile::nonzero_bytes(pairs[step][0]) | (tile::nonzero_bytes(pairs[step][1]) << kLaneKeys);
+        const uint32_t own = (both >> lead_of(query)) & ((1U << keys) - 1);
+        if (straddles(query)) note(query, {own, own});
+      }
+    }
 #pragma unroll 2
     for (int query = static_cast<int>(threadIdx.x / kRowLanes); query < queries; query += kRowsAtOnce) {
+      if (straddles(query)) continue;
       KeyBits bits;
 #pragma unroll
       for (int key = 0; key < kLaneKeys; ++key) {
@@ -150,11 +170,12 @@ struct Reading {
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) read_squares_kernel(const __grid_constant__ Reading reading) {
-  arch::pdl_wait();
-  arch::pdl_launch_dependents();
   const auto square = static_cast<int32_t>(blockIdx.x);
   const int32_t pattern = classify_square(reading.squares, square, static_cast<Element>(reading.hidden));
-  if (threadIdx.x == 0) reading.squares.pattern_indices[square] = pattern;
+  if (threadIdx.x != 0) return;
+  reading.squares.pattern_indices[square] = pattern;
+  const bool changes_none = sizeof(Element) == 1 ? pattern == core::BlockRow::kFull : __int_as_float(pattern) == 0.0F;
+  if (!changes_none) reading.squares.verdict->mark = Verdict::kMarked;
 }
 
 // The next kernel may start at once, since it too waits before it reads anything.
@@ -162,6 +183,10 @@ __global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_con
   arch::pdl_launch_dependents();
   arch::pdl_wait();
   const int64_t row = (int64_t{blockIdx.x} * kWarps) + arch::warp();
+  if (row == squares.rows() && arch::lane() == 0) {
+    const bool is_marked = squares.verdict->mark == Verdict::kMarked;
+    *squares.verdict = {0, is_marked ? 1 : 0, is_marked ? 0 : 1};
+  }
   if (row >= squares.rows()) return;
   int32_t* const indices = squares.indices + (row * squares.key_blocks());
   int32_t* const patterns = squares.pattern_indices + (row * squares.key_blocks());
@@ -198,8 +223,7 @@ void classify(const DenseSquares& squares, const core::Execution& execution) {
     case core::DType::kFloat16: read(kRead<uint16_t>, 0xFC00); break;
     default: read(kRead<uint16_t>, 0xFF80);
   }
-  gpu::launch(kList, {.ctas = static_cast<uint32_t>(core::ceil_div<int64_t>(squares.rows(), kWarps))}, execution,
-              squares);
+  gpu::launch(kList, {.ctas = static_cast<uint32_t>((squares.rows() / kWarps) + 1)}, execution, squares);
 }
 
 }  // namespace heedful::sparse

@@ -39,6 +39,7 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   const int64_t patterns = pattern_words(kSquare);
   const int64_t most_words = lists + core::max(patterns, pattern_words(kTallSquare));
   auto* const memory = allocator.take<int32_t>(core::min(most_words, budget));
+  squares.verdict = allocator.take<Verdict>(1);
   if (lists > budget) return {};
   squares.has_patterns = is_mask && lists + patterns <= budget;
   squares.may_be_tall = most_words <= budget;
@@ -76,6 +77,12 @@ core::Problem DenseSquares::apply(const core::Problem& problem, core::Sparsity& 
   classified.sparsity = &sparsity;
   if (has_patterns) classified.scoring.mask = {};
   return classified;
+}
+
+core::Problem DenseSquares::without_tensor(const core::Problem& problem) const {
+  core::Problem bare = problem;
+  (tensor.dtype == core::DType::kBool ? bare.scoring.mask : bare.scoring.bias) = {};
+  return bare;
 }
 
 core::Problem DenseSquares::apply_for_route(const core::Problem& problem, core::Sparsity& sparsity) const {

@@ -17,6 +17,15 @@ inline constexpr int32_t kSquare = 128;
 // An item must lie in one row of squares, so a kernel whose items have 192 rows gets squares that tall.
 inline constexpr int32_t kTallSquare = 192;
 
+// Only the device can know that a tensor changes no score. A call then takes the kernel that it would without one.
+struct Verdict {
+  uint64_t mark;  // A square that does change one leaves kMarked here, which stray bytes are all but sure not to be.
+  int32_t changes_scores;
+  int32_t changes_none;
+
+  static constexpr uint64_t kMarked = core::kGoldenRatio;
+};
+
 // The squares of a dense tensor. An axis along which that is broadcast has only one.
 struct DenseSquares {
   core::ScoreTensor tensor;  // absent if the call has none that can be classified
@@ -31,6 +40,7 @@ struct DenseSquares {
   int32_t* indices;
   int32_t* pattern_indices;
   uint32_t* patterns;
+  Verdict* verdict;
 
   // The sizes never fall as the call's shapes grow.
   static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem, int32_t sms);
@@ -50,7 +60,10 @@ struct DenseSquares {
   // Returns the call with the block mask, which is put in `sparsity`.
   core::Problem apply(const core::Problem& problem, core::Sparsity& sparsity) const;
 
-  // Does the same for the router, with squares that the items of either height fit.
+  // Returns the call with no such tensor.
+  core::Problem without_tensor(const core::Problem& problem) const;
+
+  // Does what `apply` does for the router, with squares that the items of either height fit.
   core::Problem apply_for_route(const core::Problem& problem, core::Sparsity& sparsity) const;
 
   // Returns the squares for the route that it has chosen.

@@ -45,6 +45,16 @@ def test_dims_between_tiles(backend, dtype, dims):
     backend.check(case.but(strides="padded", out_strides="padded"))
 
 
+@pytest.mark.parametrize("dims", [(8, 8), (40, 40), (24, 56), (72, 72), (88, 48)])
+def test_nan_does_not_reach_later_items_through_padded_channels(backend, dims):
+    call = backend.prepare(backend.on_few_sms(Case([(200, 150)] * 6, heads=8, dim=dims[0], dim_v=dims[1])))
+    clean = call.check()
+    for tensor in call.tensors:
+        tensor[::2] = math.nan
+    call.launch()
+    assert torch.equal(call.out[1::2], clean.out.unflatten(0, (6, 200))[1::2])
+
+
 @pytest.mark.parametrize("dims", ODD_DIMS)
 def test_odd_dims(backend, dtype, dims):
     backend.check(Case([(130, 200)], heads=2, dim=dims[0], dim_v=dims[1], dtype=dtype, causal=True))
@@ -55,6 +65,13 @@ def test_odd_dims(backend, dtype, dims):
 def test_lengths_around_tile_edges(backend, dims, causal):
     for len_q, len_k in [*zip(TILE_EDGES, TILE_EDGES, strict=True), *zip(TILE_EDGES, TILE_EDGES[::-1], strict=True)]:
         backend.check(Case([(len_q, len_k)], dim=dims[0], dim_v=dims[1], dtype=FP16, causal=causal))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_keys_that_end_around_the_middle_of_a_tile(backend, dim, causal):
+    lengths = [(130, 128 + middle + step) for middle in (16, 32, 48, 64, 96) for step in (-1, 0, 1)]
+    backend.check(Case(lengths, dim=dim, causal=causal, q_form="varlen", k_form="varlen"))
 
 
 @pytest.mark.parametrize("keys", [1, 31, 33, 127, 129])
@@ -122,3 +139,15 @@ def test_hopper_drops_a_consumer_that_would_idle(length, options, tile):
     call = backend.prepare(Case([(length, length)] * 12, heads=backend.sms, dim=64, **options))
     assert f"tile {tile}" in call.kernel
     call.check()
+
+
+@pytest.mark.gpu("sm90")
+@pytest.mark.parametrize("len_q", [193, 257, 385, 450, 520])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"dim": 40}, {"dim": 72}], ids=str)
+def test_hopper_consumers_with_no_query_pass_many_tiles(len_q, options):
+    backend = Backend("sm90")
+    case = Case([(len_q + 384, 1500)] * 2, heads=6, dim=64).but(**options)
+    for schedule in (case, case.but(batch_invariant=True)):
+        call = backend.prepare(backend.on_few_sms(schedule))
+        assert "tile 192x" in call.kernel or not schedule.batch_invariant
+        call.check()

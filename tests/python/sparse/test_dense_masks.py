@@ -1,5 +1,6 @@
 """A GPU turns a dense mask, or the -inf of a bias, into a block mask where that pays."""
 
+import dataclasses
 import math
 
 import pytest
@@ -69,9 +70,52 @@ def test_squares_as_tall_as_items_of_192_rows(gpu_backend, len_q, heads, kv_head
     visible[191:385, 384:512] = True
     case = PROMPT.but(lengths=[(len_q, 1152)], heads=heads, kv_heads=kv_heads, mask="qk")
     call = classified(gpu_backend, case, mask=visible)
-    assert "tile 192x128" in call.kernel
+    assert "tile 192x128" in call.kernel.partition(", or ")[0]
     call.v[:, 128:384] = math.nan
     call.check()
+
+
+@pytest.mark.parametrize("len_k", [1141, 1153, 1169])
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_the_corners_of_a_mask_with_unaligned_rows(gpu_backend, len_k, is_seen):
+    visible = torch.full((700, len_k), not is_seen)
+    visible[::699, :: len_k - 1] = is_seen
+    call = classified(gpu_backend, PROMPT.but(lengths=[(700, len_k)], heads=3, mask="qk"), mask=visible)
+    call.v[0, :: len_k - 1] *= 512
+    call.values.v[:: len_k - 1] *= 512
+    call.check()
+
+
+IDLE_TENSORS = {
+    "mask": PROMPT.but(mask="qk"),
+    "causal": PROMPT.but(mask="qk", causal=True, kv_heads=2, dim=128),
+    "keys": PROMPT.but(mask="bk", lengths=[(400, 1100)] * 2),
+    "softcap": PROMPT.but(mask="qk", softcap=20.0, dim=128),
+    "bias": biased(FORMS[str(BF16)]),
+    "counted tiles": PROMPT.but(mask="k", lengths=[(256, 16384)], dim=128, heads=4),
+}
+
+
+@pytest.mark.parametrize("case", IDLE_TENSORS.values(), ids=IDLE_TENSORS)
+def test_a_tensor_that_changes_no_score_gives_the_bits_of_none(gpu_backend, case):
+    values = gpu_backend.draw(case, **({"mask": True} if case.mask else {"bias": 0}))
+    call = gpu_backend.prepare(gpu_backend.on_few_sms(case), values)
+    bare = gpu_backend.prepare(call.case.but(mask=None, bias=None), dataclasses.replace(values, mask=None, bias=None))
+    assert call.kernel.endswith(f", or {bare.kernel.removesuffix(' multicast')}"), call.kernel
+    assert call.check().same_bits(bare.check())
+
+
+@pytest.mark.parametrize("case", IDLE_TENSORS.values(), ids=IDLE_TENSORS)
+def test_each_replay_looks_at_the_tensor_anew(gpu_backend, case):
+    def hiding(keys):
+        visible = torch.arange(case.lengths[0][1]) >= keys
+        return classified(gpu_backend, case, **contents_of(visible, case))
+
+    captured = hiding(0)
+    captured.check()
+    replay = gpu_backend.capture(captured.launch)
+    for keys in (300, 0, 0, 1):
+        hiding(keys).check_by_replay(captured, replay)
 
 
 MIXES = {

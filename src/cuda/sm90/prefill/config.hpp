@@ -51,6 +51,11 @@ struct Config {
   HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers >= 2; }
   // An item's output is stored after the loads of Q for this many later items have been issued.
   HEEDFUL_RULE constexpr int output_lag() const { return core::max(query_buffers - 1, 1); }
+  // A consumer with no query skips its work. With two, the other could not use the time.
+  HEEDFUL_RULE constexpr bool may_idle() const { return consumers == 3; }
+  // TMA takes twice as long over a row that ends inside its box. So a small dim's last panel gets narrower boxes, and
+  // the rest of its channels are zeroed in shared memory.
+  HEEDFUL_RULE constexpr bool trims_boxes() const { return inputs == Inputs::k16Bit && dim < 128; }
   HEEDFUL_RULE constexpr int item_stages() const { return 8 * output_lag(); }
   HEEDFUL_RULE constexpr int producer_warpgroups() const { return converts_values() || listed ? 2 : 1; }
 };
@@ -76,7 +81,7 @@ constexpr auto configs() {
       {kType, k16Bit,    192, 128, 2,     128,  2, 2, 1, false},
       {kType, k16Bit,    192, 192, 2,      96,  2, 2, 1, false},
       {kType, k16Bit,    256, 256, 2,      80,  2, 2, 1, false},
-      {kType, k16Bit,    256, 256, 2,      32,  3, 3, 2, false},
+      {kType, k16Bit,    256, 256, 2,      48,  2, 2, 2, false},
       {kType, k16Bit,    256, 256, 2,      64,  2, 2, 1, true},
       {kType, k16Bit,    512, 256, 2,      32,  2, 2, 1, true},
       {kType, k16Bit,     64,  64, 3,     128,  4, 4, 3, false, true},
@@ -113,10 +118,13 @@ struct Parameters {
   RaggedTensorMap k_map;  // this and `v_map` are unset with `gathers`
   RaggedTensorMap v_map;
   RaggedTensorMap out_map;  // set only with stages_output() and `output_in_chunks`
-  int32_t cluster;          // 2: a cluster takes each item, half the rows to a CTA, and multicasts K and V
-  int32_t key_grid;         // tiles start at multiples of this many slots
-  bool gathers;             // K and V are loaded row by row, since their pages are too small for TMA
-  bool output_in_chunks;    // of Config::type, where TMA can reach them
+  LastPanel q_last;         // this and the next two are set only with trims_boxes()
+  LastPanel k_last;
+  LastPanel v_last;
+  int32_t cluster;        // 2: a cluster takes each item, half the rows to a CTA, and multicasts K and V
+  int32_t key_grid;       // tiles start at multiples of this many slots
+  bool gathers;           // K and V are loaded row by row, since their pages are too small for TMA
+  bool output_in_chunks;  // of Config::type, where TMA can reach them
   bool rotary_vectorized;
   gpu::Call call;
 };

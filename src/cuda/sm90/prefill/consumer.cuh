@@ -27,12 +27,14 @@ class Consumer {
         problem_(parameters.call.problem),
         shared_(shared),
         consumer_(consumer),
-        m_tile_(m_tile_of<kConfig>(consumer)),
+        m_tile_(m_tile_of(parameters_, consumer)),
         first_row_(warp_in_group * tile::kWarpRows) {}
 
   HEEDFUL_DEVICE void run() {
     Totals totals;
-    arch::pdl_wait();
+    if (!wait_for_work<kConfig>(parameters_.call)) return;
+    gpu::prefetch_first_tasks(parameters_.call,
+                              (consumer_ * arch::kWarpgroupThreads) + (threadIdx.x % arch::kWarpgroupThreads));
     wait_for_item();
     if (consumer_ == kConfig.consumers - 1) ping_pong_arrive();
     if (!open_item()) return;
@@ -63,6 +65,7 @@ class Consumer {
       kHasSpareProbs && !kConfig.general && (!kHasTwoKeyStages || kConfig.listed);
   // run_inner_tiles pays where the tensor cores wait for the softmax.
   static constexpr bool kHasInnerLoop = !kConfig.general && kConfig.dim < 128;
+  static constexpr bool kMayIdle = kConfig.may_idle();
   // With FP8 queries the tensor cores wait for the softmax, and less accuracy is promised.
   static constexpr bool kRowSumInFp16 = core::is_fp8(kConfig.score_type()) && !kConfig.general;
 
@@ -89,11 +92,7 @@ class Consumer {
     for (;;) {
       const bool item_ends = tile_ + 1 == tiles_;
       const bool keys_arrived = issue_gemms(item_ends);
-      if (!kReleasesUnderSoftmax) release_keys(item_ends);
-      const tile::Elements visible = finish_scores();
-      if (tile_ == 0) softmax_.estimate_row_max(scores_);
-      if (kReleasesUnderSoftmax) release_keys(item_ends);
-      const bool corrected = make_probs(visible);
+      const bool corrected = take_scores(item_ends);
 
       output_continues_ = tile_ != 0;
       if (output_continues_ && corrected) acc_.scale_rows(softmax_.correction);
@@ -107,7 +106,41 @@ class Consumer {
         if (problem_.rotary) rotate_queries();  // A general kernel would spill on the way out and back.
       }
       if (kHasTwoKeyStages ? !keys_arrived : item_ends) wait_for_keys();
-      if constexpr (kHasInnerLoop) run_inner_tiles();
+      if constexpr (kMayIdle) {
+        is_idle_ ? pass_tiles() : run_inner_tiles();
+      } else if constexpr (kHasInnerLoop) {
+        run_inner_tiles();
+      }
+    }
+  }
+
+  // Turns the scores into P. Returns whether the accumulator needs rescaling.
+  HEEDFUL_DEVICE bool take_scores(bool item_ends) {
+    if (!kReleasesUnderSoftmax) release_keys(item_ends);
+    if (kMayIdle && !arch::comes_first(!is_idle_)) {
+      if (kReleasesUnderSoftmax) release_keys(item_ends);
+      wait_for_pv();
+      return false;
+    }
+    const tile::Elements visible = finish_scores();
+    if (tile_ == 0) softmax_.estimate_row_max(scores_);
+    if (kReleasesUnderSoftmax) release_keys(item_ends);
+    return make_probs(visible);
+  }
+
+  // Takes this consumer's turns and releases its stages, up to the item's last tile, but computes nothing.
+  HEEDFUL_DEVICE void pass_tiles() {
+    static_assert(!kDefersRecycling);
+    if (tile_ == 0) return;
+#pragma unroll 1
+    for (; tile_ < tiles_ - 1; ++tile_) {
+      ping_pong_wait();
+      ping_pong_arrive();
+      keys_.advance();
+      release_keys(false);
+      wait_for_values();
+      release_values();
+      wait_for_keys();
     }
   }
 
@@ -172,6 +205,7 @@ class Consumer {
     inner_ = {arch::uniform(item().inner.first), arch::uniform(item().inner.count)};
     if (tiles_ == 0) return false;
     tile_ = 0;
+    if (kMayIdle) is_idle_ = !__any_sync(arch::kAllLanes, has_queries(parameters_, item().work, consumer_));
     softmax_scale_ = item().scale.softmax_scale;
     if constexpr (kConfig.general && !kConfig.sparse)
       alibi_.load(problem_.scoring.alibi_slopes, item().work, own_rows());
@@ -209,6 +243,8 @@ class Consumer {
 
   HEEDFUL_DEVICE void wait_for_keys() { shared_.k_barriers[keys_.index()].full.wait(keys_.phase()); }
 
+  HEEDFUL_DEVICE void wait_for_values() { shared_.v_barriers[values_.index()].full.wait(values_.phase()); }
+
   // Moves on to the next K tile. With only two stages it may not have arrived, so the wait is put off until it is
   // needed. Returns true if a poll has found it there.
   HEEDFUL_DEVICE bool poll_next_keys(bool item_ends) {
@@ -231,7 +267,7 @@ class Consumer {
   }
 
   HEEDFUL_DEVICE void issue_pv() {
-    shared_.v_barriers[values_.index()].full.wait(values_.phase());
+    wait_for_values();
     const auto v = arch::SharedOperand::at(shared_.v[values_.index()].address(), Buffers::ValueTile::kPanelBytes);
     arch::wgmma_fence();
 #pragma unroll
@@ -261,7 +297,10 @@ class Consumer {
   // Does what must happen between one PV's end and the next one's start: moves P into place, and releases V.
   HEEDFUL_DEVICE void recycle_buffers() {
     if (kHasSpareProbs) probs_.copy_from(spare_probs_);
-    if (!has_used_values_) return;
+    if (has_used_values_) release_values();
+  }
+
+  HEEDFUL_DEVICE void release_values() {
     release(shared_.v_barriers[values_.index()].empty, parameters_.cluster);
     values_.advance();
   }
@@ -354,7 +393,7 @@ class Consumer {
 
   HEEDFUL_DEVICE void finish_closed_item(Totals& totals) {
     if (add_earlier_segments(totals) &&
-        __any_sync(arch::kAllLanes, has_queries<kConfig>(parameters_, item(1).work, consumer_))) {
+        __any_sync(arch::kAllLanes, has_queries(parameters_, item(1).work, consumer_))) {
       // Where registers are short, a shuffle stops ptxas from keeping all that derives from the rows in registers.
       tile::WarpRows rows = own_rows();
       if (kRegisters < 232 || kConfig.dim > 128 || kConfig.general) rows.first_row = arch::uniform(rows.first_row);
@@ -417,6 +456,7 @@ class Consumer {
   bool has_used_values_;   // a V stage is yet to be released
   bool output_continues_;  // if false, the next PV overwrites the accumulator
   bool is_optimistic_;
+  bool is_idle_;
   float softmax_scale_;
   tile::Alibi alibi_;
   core::KeyRange row_keys_[tile::kLaneRows];

@@ -15,8 +15,10 @@ class EpilogueWarp {
       : parameters_(parameters), problem_(parameters.call.problem), shared_(shared) {}
 
   HEEDFUL_DEVICE void run() {
-    arch::prefetch_tensor_map(parameters_.q_map.map);
-    arch::pdl_wait();
+    arch::prefetch_tensor_map(query_map(0));
+    if (kTrims && kQueryPanels > 1) arch::prefetch_tensor_map(query_map(1));
+    if (kConfig.stages_output() && parameters_.output_in_chunks) arch::prefetch_tensor_map(parameters_.out_map.map);
+    if (!wait_for_work<kConfig>(parameters_.call)) return;
     ItemReader<kConfig> reader;
     const Item* unstored[kLag] = {};  // the oldest first
     bool has_more = true;
@@ -35,6 +37,11 @@ class EpilogueWarp {
   static constexpr int kQueryPanels = Shared<kConfig>::kQueryPanels;
   static constexpr int kLag = kConfig.output_lag();
   static_assert(kLag <= 2);
+  static constexpr bool kTrims = kConfig.trims_boxes();
+
+  HEEDFUL_DEVICE const gpu::TensorMap& query_map(int panel) const {
+    return kTrims && panel + 1 == kQueryPanels ? parameters_.q_last.map : parameters_.q_map.map;
+  }
 
   HEEDFUL_DEVICE const Item* load_next(ItemReader<kConfig>& reader) {
     const Item* const item = reader.next(shared_);
@@ -45,7 +52,7 @@ class EpilogueWarp {
   }
 
   HEEDFUL_DEVICE tile::WarpRows rows_of(int consumer) const {
-    return {parameters_.call.packing(), problem_.rules, m_tile_of<kConfig>(consumer), 0};
+    return {parameters_.call.packing(), problem_.rules, m_tile_of(parameters_, consumer), 0};
   }
 
   HEEDFUL_DEVICE int used_rows() const { return parameters_.call.packing().heads * parameters_.call.packing().queries; }
@@ -73,18 +80,24 @@ class EpilogueWarp {
     if (!kConfig.stages_output()) barriers.empty.wait(buffer_.phase() ^ 1U);
     // TMA takes longer to fill a box with zeros than to load one, so a consumer with no query gets no box.
     const bool has_rows =
-        item != nullptr && __any_sync(arch::kAllLanes, has_queries<kConfig>(parameters_, item->work, consumer));
+        item != nullptr && __any_sync(arch::kAllLanes, has_queries(parameters_, item->work, consumer));
     const int rows = has_rows ? used_rows() : 0;
     const uint32_t own_bit = 1U << ((buffer_.index() * kConfig.consumers) + consumer);
     if (item != nullptr && rows < kMTileRows && (cleared_ & own_bit) == 0) clear_rows_from(rows, tile);
     cleared_ = has_rows ? cleared_ & ~own_bit : cleared_ | own_bit;
+    int chunks = kQueryPanels * arch::kChunksPerPanelRow;
+    if constexpr (kTrims) {
+      // An earlier item's output may have left NaN there.
+      if (has_rows) clear_trimmed_channels<kConfig, kMTileRows>(&tile, kMTileRows, parameters_.q_last);
+      chunks += parameters_.q_last.chunks - arch::kChunksPerPanelRow;
+    }
     if (arch::elect_one()) {
-      barriers.full.arrive_expecting(kQueryPanels * rows * arch::kPanelRowBytes);
+      barriers.full.arrive_expecting(rows * chunks * arch::kChunkBytes);
       if (has_rows) {
-        const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.q_map, item->work, consumer);
+        const RaggedCoordinates corner = rows_box(parameters_, parameters_.q_map, item->work, consumer);
 #pragma unroll
         for (int panel = 0; panel < kQueryPanels; ++panel) {
-          arch::tma_load(tile.address() + (panel * QueryTile::kPanelBytes), parameters_.q_map.map,
+          arch::tma_load(tile.address() + (panel * QueryTile::kPanelBytes), query_map(panel),
                          panel_coordinates<kConfig.score_type()>(corner, panel), barriers.full);
         }
       }
@@ -108,7 +121,7 @@ class EpilogueWarp {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       shared_.rows_finished[finished_.index()][consumer].wait(finished_.phase());
-      if (!finished.segment.is_last || item.is_split() || !has_queries<kConfig>(parameters_, item, consumer)) continue;
+      if (!finished.segment.is_last || item.is_split() || !has_queries(parameters_, item, consumer)) continue;
       if (kConfig.stages_output() && parameters_.output_in_chunks && arch::lane() == 0) store_output(item, consumer);
       if (!problem_.lse || item.first_channel != 0) continue;
 #pragma unroll 1
@@ -124,7 +137,7 @@ class EpilogueWarp {
   }
 
   HEEDFUL_DEVICE void store_output(const core::WorkItem& item, int consumer) const {
-    const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.out_map, item, consumer);
+    const RaggedCoordinates corner = rows_box(parameters_, parameters_.out_map, item, consumer);
     const uint32_t oldest = buffer_.advanced(1).index();
     const uint32_t source = shared_.q[oldest][consumer].address();
 #pragma unroll

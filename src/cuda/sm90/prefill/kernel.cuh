@@ -20,19 +20,24 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   constexpr int kProducerRegisters = kConfig.consumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
       (512 - (kConfig.producer_warpgroups() * kProducerRegisters)) / kConfig.consumers / 8 * 8;
+  // The kernel before this one has waited for the verdict.
+  if (kConfig.sparse && gpu::is_void(parameters.call)) {
+    arch::pdl_launch_dependents();
+    return gpu::outlast_predecessor();
+  }
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
 
   // Two named barriers tell that the mbarriers are initialised: one the scheduler, and one all other warps.
   constexpr int kSchedulerMayStart = 14;
   constexpr int kOthersMayStart = 15;
+  constexpr int kOtherWarps = (kThreads<kConfig> / arch::kWarpThreads) - 1;
   const int warp = arch::warp();
-  if (warp == 1) {
-    shared.init_barriers(parameters.cluster);
-    arch::named_barrier_arrive(kSchedulerMayStart, 2 * arch::kWarpThreads);
-  }
+  if (warp != 0 && arch::elect_one()) shared.template init_barriers<kOtherWarps>(warp - 1, parameters.cluster);
+  __syncwarp();
   if (parameters.cluster > 1) arch::arrive_at_cluster();
   if (warp != 0) {
-    arch::named_barrier_sync(kOthersMayStart, kThreads<kConfig> - arch::kWarpThreads);
+    arch::named_barrier_sync(kOthersMayStart, kOtherWarps * arch::kWarpThreads);
+    if (warp == 1) arch::named_barrier_arrive(kSchedulerMayStart, 2 * arch::kWarpThreads);
     if (parameters.cluster > 1) arch::wait_for_cluster();
   }
 
@@ -55,7 +60,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
     } else if (!kConfig.converts_values() || warp < kWarpgroupWarps) {
       Producer<kConfig>(parameters, shared, warp == 2).run();
     } else if constexpr (kConfig.converts_values()) {
-      Converter<kConfig>(parameters, shared).run();
+      if (wait_for_work<kConfig>(parameters.call)) Converter<kConfig>(parameters, shared).run();
     }
   } else {
     arch::claim_registers_up_to<kConsumerRegisters>();

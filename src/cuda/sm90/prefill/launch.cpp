@@ -11,6 +11,8 @@
 namespace heedful::sm90::prefill {
 namespace {
 
+constexpr int kPanelChannels = 64;
+
 std::span<const Instance> instances_for(const core::Problem& problem) {
   return core::usual_output(problem.q.dtype) == core::DType::kBFloat16 ? bfloat16_instances() : float16_instances();
 }
@@ -55,11 +57,19 @@ void launch(const gpu::Launch& launch) {
   const auto map_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
     return is_used ? make_tensor_map(tensor, heads, dim, box, launch.scratch) : RaggedTensorMap{};
   };
+  const auto last_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
+    const int32_t first_channel = core::round_up(config.dim, kPanelChannels) - kPanelChannels;
+    return is_used && config.trims_boxes() ? make_last_panel(tensor, heads, dim, first_channel, box, launch.scratch)
+                                           : LastPanel{};
+  };
   const Parameters parameters{
       .q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box),
       .k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
       .v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
       .out_map = map_if(config.stages_output() && in_chunks, problem.out, shape.heads, shape.dim_v, row_box),
+      .q_last = last_if(true, problem.q, shape.heads, shape.dim, row_box),
+      .k_last = last_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
+      .v_last = last_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
       .cluster = launch.list.cluster,
       .key_grid = key_grid(problem.batching, key_box, !gathers),
       .gathers = gathers,
@@ -117,6 +127,7 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
         .dispatch = plan::Dispatch::kQueue,
         .rows = kMTileRows,
         .m_tiles = cluster * config.consumers,
+        .idle_saving = config.may_idle() ? 0.22F : 0,
         .heads = heads,
         .tile_keys = config.tile_keys,
         .dim = config.dim,
@@ -127,7 +138,8 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
         .tiles_in_flight = static_cast<float>(config.key_stages),
         .efficiency = efficiency_of(config, cluster),
         .item_time = 1.8F / static_cast<float>(config.query_buffers),
-        .start_time = 7};
+        .draw_time = 2.5F,
+        .start_time = 6};
     if (config.listed) {
       sparse::pack_for_lists(problem, shape);
       shape.issue_time = kListedTileTime;
@@ -159,7 +171,6 @@ size_t scratch_bytes(const core::Problem& problem) {
 }
 
 void offer(const core::Problem& problem, const gpu::Target& target, gpu::Offers& offers) {
-  constexpr int kPanelChannels = 64;
   const bool has_lists = core::has_lists(problem);
   // Under `batch_invariant` a call has two kernels, whose items could not read the same unions.
   if (!has_tensor_map(problem.q) || (has_lists && problem.scheduling.batch_invariant)) return;

@@ -27,6 +27,8 @@ class Producer {
   }
 
  protected:
+  static constexpr bool kTrims = kConfig.trims_boxes();
+
   // Only the size of kStored matters.
   template <class Tile, DType kStored>
   struct Buffers {
@@ -66,8 +68,15 @@ class Producer {
 
   template <class Tile, DType kStored>
   HEEDFUL_DEVICE void fill(Buffers<Tile, kStored> buffers) {
-    if (!parameters_.gathers) arch::prefetch_tensor_map(map().map);
-    arch::pdl_wait();
+    const LastPanel& last = has_keys_ ? parameters_.k_last : parameters_.v_last;
+    if (!parameters_.gathers) {
+      if (!kTrims || Tile::kPanels > 1) arch::prefetch_tensor_map(map().map);
+      if constexpr (kTrims) {
+        arch::prefetch_tensor_map(last.map);
+        clear_trimmed_channels<kConfig, kConfig.tile_keys>(buffers.tiles, buffers.stages * kConfig.tile_keys, last);
+      }
+    }
+    if (!wait_for_work<kConfig>(parameters_.call)) return;
     // This follows the wait, so that the kernel of the steps need not wait at all.
     if (!has_keys_) arch::pdl_launch_dependents();
     // Gathering and TMA have separate loops, since each needs all of the producer's registers.
@@ -78,7 +87,8 @@ class Producer {
                                               keys_of(item, iteration, iterations));
                        });
     }
-    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely, Tile::kPanels <= 2 ? 4 : 2> boxes(map());
+    TileBoxes<kConfig.tile_keys, arch::Reuse::kLikely, Tile::kPanels <= 2 ? 4 : 2> boxes(
+        map(), kTrims ? last.map : map().map, kTrims ? last.chunks : arch::kChunksPerPanelRow);
     each_tile(buffers.stages,
               [&](ItemOf<kConfig>& item, int iteration, int iterations, uint32_t stage, uint32_t phase) {
                 core::WorkItem& work = item.work;
@@ -143,8 +153,8 @@ class Producer {
 #pragma unroll 1
       for (int box = 0; box < kConfig.consumers * Shared<kConfig>::kQueryPanels; ++box) {
         const int consumer = box / Shared<kConfig>::kQueryPanels;
-        if (!has_queries<kConfig>(parameters_, item, consumer)) break;
-        const RaggedCoordinates corner = rows_box<kConfig>(parameters_, parameters_.q_map, item, consumer);
+        if (!has_queries(parameters_, item, consumer)) break;
+        const RaggedCoordinates corner = rows_box(parameters_, parameters_.q_map, item, consumer);
         arch::tma_prefetch(parameters_.q_map.map,
                            panel_coordinates<kConfig.score_type()>(corner, box % Shared<kConfig>::kQueryPanels));
       }
@@ -158,7 +168,8 @@ class Producer {
     if (!scoring.bias && !scoring.mask) return;
 #pragma unroll 1
     for (int index = arch::lane(); index < kConfig.consumers * kMTileRows; index += arch::kWarpThreads) {
-      const tile::WarpRows rows{parameters_.call.packing(), problem_.rules, m_tile_of<kConfig>(index / kMTileRows), 0};
+      const tile::WarpRows rows{parameters_.call.packing(), problem_.rules, m_tile_of(parameters_, index / kMTileRows),
+                                0};
       const tile::Row row = rows.at(item, index % kMTileRows);
       tile::prefetch_scores<kConfig.tile_keys>(scoring.bias, item, row, keys);
       tile::prefetch_scores<kConfig.tile_keys>(scoring.mask, item, row, keys);

@@ -57,6 +57,7 @@ class Scheduler {
         if (segment == 0) pass = arch::uniform(item().next_pass);
       }
       if (segment == 0 && pass == 0) round += count;
+      if (is_first && call_.is_void != nullptr && !wait_for_work<kConfig>(call_)) return;
       if (is_first && cursor_.draws() && arch::cluster_rank() == 0) {
         arch::pdl_wait();
         if (arch::lane() == 0) cursor_.join(call_);
@@ -79,8 +80,8 @@ class Scheduler {
   HEEDFUL_DEVICE ItemOf<kConfig>& item() const { return shared_.items[state_.index()]; }
 
   HEEDFUL_DEVICE void make_item(Item& own, int32_t index) const {
-    call_.tasks.make_queued_item(own.work, problem_, cursor_.queue.order.place(index), parameters_.key_grid,
-                                 kConfig.tile_keys);
+    call_.tasks.template make_queued_item<!kConfig.general>(own.work, problem_, cursor_.queue.order.place(index),
+                                                            parameters_.key_grid, kConfig.tile_keys);
   }
 
   // The whole warp reads one item's ranges and squares.

@@ -90,10 +90,11 @@ struct Shared {
   Barrier index_received[kItemStages];  // a cluster's first scheduler -> its second, with `next_index`
   Barrier item_ready[kItemStages];      // scheduler -> the other warps of the producer warpgroups
 
-  // A whole warp calls this, and a lane takes each stage.
-  HEEDFUL_DEVICE void init_barriers(int cluster) {
+  // One lane of each of kWarps calls this. A warp initialises one barrier at a time, whatever its lanes ask for.
+  template <int kWarps>
+  HEEDFUL_DEVICE void init_barriers(int own, int cluster) {
+    static_assert(kWarps >= kConfig.query_buffers * kConfig.consumers);
     const int readers = cluster * kConfig.consumers * kWarpgroupWarps;
-    const int own = arch::lane();
     const int consumer = own % kConfig.consumers;
     const int buffer = own / kConfig.consumers;
     if (buffer < kConfig.query_buffers) q_barriers[buffer][consumer].init(1, kWarpgroupWarps);
@@ -108,15 +109,22 @@ struct Shared {
     if constexpr (kConfig.listed) {
       if (own == 0) found.at->init(kListingWarps, 2 * kListingWarps);
     }
-    if (own < kItemStages) {
-      item_wanted[own].init(1);
-      index_received[own].init(1);
-      item_ready[own].init(1);
+#pragma unroll 1
+    for (int stage = kWarps - 1 - own; stage < kItemStages; stage += kWarps) {
+      item_wanted[stage].init(1);
+      index_received[stage].init(1);
+      item_ready[stage].init(1);
     }
     arch::publish_barriers();
-    __syncwarp();
   }
 };
+
+// Waits for the previous kernel, and returns whether this one has work. A sparse kernel knows that before it starts.
+template <Config kConfig>
+HEEDFUL_DEVICE bool wait_for_work(const gpu::Call& call) {
+  arch::pdl_wait();
+  return kConfig.sparse || kConfig.listed || !gpu::is_void(call);
+}
 
 // Reads the scheduler's items in order, for a warp of a producer warpgroup.
 template <Config kConfig>
@@ -140,29 +148,43 @@ HEEDFUL_DEVICE int tile_of_iteration(int iteration, int tiles) {
   return kConfig.general ? tiles - 1 - iteration : iteration;
 }
 
+// A warp zeroes the channels that trimmed boxes leave out of so many rows, which continue through an array of tiles.
+template <Config kConfig, int kTileRows, class Tile>
+HEEDFUL_DEVICE void clear_trimmed_channels(Tile* tiles, int rows, const LastPanel& last) {
+  constexpr int kFirst = (Tile::kPanels - 1) * arch::kChunksPerPanelRow;
+  constexpr int kEnd = 2 * kConfig.dim / arch::kChunkBytes;
+  if (kFirst + last.chunks == kEnd) return;
+#pragma unroll 1
+  for (int chunk = kFirst + last.chunks; chunk < kEnd; ++chunk) {
+#pragma unroll 2
+    for (uint32_t row = arch::lane(); row < rows; row += arch::kWarpThreads)
+      arch::store_chunk(tiles[row / kTileRows].address(row % kTileRows, chunk), {});
+  }
+  arch::fence_async_proxy();
+  __syncwarp();
+}
+
 // Returns the named barrier of one consumer's warps. The lower numbers are for ping-pong.
 template <Config kConfig>
 HEEDFUL_DEVICE int own_barrier(int consumer) {
   return 1 + kConfig.consumers + consumer;
 }
 
-// Returns which of an item's M tiles a consumer of this CTA has.
-template <Config kConfig>
-HEEDFUL_DEVICE int m_tile_of(int consumer) {
-  return (arch::cluster_rank() * kConfig.consumers) + consumer;
+// Returns which of an item's M tiles a consumer of this CTA has. They alternate between a cluster's CTAs, so that both
+// save time where the last have no query.
+HEEDFUL_DEVICE int m_tile_of(const Parameters& parameters, int consumer) {
+  return (consumer * parameters.cluster) + arch::cluster_rank();
 }
 
-template <Config kConfig>
 HEEDFUL_DEVICE bool has_queries(const Parameters& parameters, const core::WorkItem& item, int consumer) {
-  return m_tile_of<kConfig>(consumer) * parameters.call.packing().queries < item.len_q - item.first_query;
+  return m_tile_of(parameters, consumer) * parameters.call.packing().queries < item.len_q - item.first_query;
 }
 
 // Returns the coordinates of the rows of a consumer that has queries, in Q or in the output.
-template <Config kConfig>
 HEEDFUL_DEVICE RaggedCoordinates rows_box(const Parameters& parameters, const RaggedTensorMap& map,
                                           const core::WorkItem& item, int consumer) {
   const int32_t queries = parameters.call.packing().queries;
-  const int32_t before = m_tile_of<kConfig>(consumer) * queries;
+  const int32_t before = m_tile_of(parameters, consumer) * queries;
   const int32_t count = min(item.len_q - item.first_query - before, queries);
   return map.coordinates({item.rows.outer, item.rows.start + item.first_query + before}, item.first_head, 0, count);
 }
