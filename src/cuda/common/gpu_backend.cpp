@@ -171,7 +171,7 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
       routed = classified;
       routed.classifies = true;
       const core::Problem bare = squares.without_tensor(problem);
-      if (!routed.route[plan::kSteps] && !sums_in_fp16(bare) && scratch_bytes(bare) == 0) {
+      if (!routed.route[plan::kSteps] && scratch_bytes(bare) == 0) {
         const Routed other = route_as_given(bare, device);
         const plan::ListRoute& list = other.route[plan::kPrompts];
         if (is_one_launch(bare, other.route) && routed.route[plan::kPrompts].splits == 1)

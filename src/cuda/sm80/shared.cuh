@@ -13,7 +13,7 @@ using core::DType;
 struct Item {
   core::WorkItem work;
   tile::ScoreScale scale;
-  int32_t whole_tiles;  // all, or with Config::halves_last_tile all but the last
+  int32_t whole_tiles;  // set only with halves_last_tile(): all but a last one whose second half has no key
   bool has_runs;        // whether each run lies evenly spaced in memory, and so needs no gather
   bool has_terms;       // whether inner tiles' scores need work before the softmax
 };

@@ -109,7 +109,7 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
         note(first + (step * kRowsAtOnce), loaded[step].bits(hidden, first_bias));
     }
   } else {
-    // A mask's keys straddle two aligned chunks. Those lie inside the tensor if its row or the next one goes on.
+    // A mask's keys straddle two aligned chunks. Those lie between the tensor's ends if its row or the next goes on.
     const bool has_chunks = sizeof(Element) == 1 && tensor.key_stride == 1 && keys != 0;
     const int32_t spare_rows = tensor.query_stride >= 2 * kLaneKeys ? 1 : squares.len_q;
     const int begin = first_key + own_key != 0 ? 0 : spare_rows - first_query;
@@ -127,7 +127,7 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
         const int query = first + (step * kRowsAtOnce);
         const auto* const chunks = reinterpret_cast<const uint4*>(row_at(query) - lead_of(query));
         if (straddles(query)) pairs[step][0] = chunks[0];
-        if (straddles(query)) pairs[step][1] = chunks[1];
+        if (straddles(query) && lead_of(query) + keys > kLaneKeys) pairs[step][1] = chunks[1];
       }
 #pragma unroll
       for (int step = 0; step < kPairsAtOnce; ++step) {

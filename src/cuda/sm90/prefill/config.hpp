@@ -51,8 +51,9 @@ struct Config {
   HEEDFUL_RULE constexpr bool stages_output() const { return query_buffers >= 2; }
   // An item's output is stored after the loads of Q for this many later items have been issued.
   HEEDFUL_RULE constexpr int output_lag() const { return core::max(query_buffers - 1, 1); }
-  // A consumer with no query skips its work. With two, the other could not use the time.
-  HEEDFUL_RULE constexpr bool may_idle() const { return consumers == 3; }
+  // A consumer with no query skips its work. With two, the other could not use the time. A sparse kernel has no
+  // register to remember it.
+  HEEDFUL_RULE constexpr bool may_idle() const { return consumers == 3 && !sparse; }
   // TMA takes twice as long over a row that ends inside its box. So a small dim's last panel gets narrower boxes, and
   // the rest of its channels are zeroed in shared memory.
   HEEDFUL_RULE constexpr bool trims_boxes() const { return inputs == Inputs::k16Bit && dim < 128; }
