@@ -246,7 +246,7 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
   core::Sparsity classified;
   if (routed.classifies) {
     const sparse::DenseSquares squares = workspace.squares.fitted_to(routed.route);
-    sparse::classify(squares, execution);
+    sparse::classify(squares, machine.sms, execution);
     problem = squares.apply(problem, classified);
   }
   const int32_t* const is_void = routed.bare ? &workspace.squares.verdict->changes_none : nullptr;

@@ -8,12 +8,16 @@
 namespace heedful::sparse {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * arch::kWarpThreads;
+constexpr int kListWarps = 4;
+constexpr int kListThreads = kListWarps * arch::kWarpThreads;
+// Small CTAs keep the most loads in flight. Where all squares fit the SMs at once, large ones end sooner.
+constexpr int kSmallCta = 128;
+constexpr int kLargeCta = 512;
+constexpr int kSmThreads = 1024;
 #if __CUDA_ARCH__ >= 1000
-constexpr int kCtasPerSm = 5;  // Blackwell's code would spill with fewer registers.
+constexpr int kResidentThreads = 640;  // Blackwell's code would spill with fewer registers.
 #else
-constexpr int kCtasPerSm = 8;
+constexpr int kResidentThreads = kSmThreads;
 #endif
 // These stand in place of a pattern's index, or of a bias, whose bits they make a NaN.
 constexpr int32_t kHidden = -2;
@@ -21,7 +25,6 @@ constexpr int32_t kVaried = -1;
 
 constexpr int kLaneKeys = 16;
 constexpr int kRowLanes = kSquare / kLaneKeys;
-constexpr int kRowsAtOnce = kThreads / kRowLanes;
 constexpr uint32_t kAllKeys = (1U << kLaneKeys) - 1;
 
 struct Shared {
@@ -63,9 +66,10 @@ HEEDFUL_DEVICE int32_t bias_entry(uint32_t bits, core::DType type) {
 }
 
 // Returns the square's entry among the pattern indices, or kHidden. What lies past the tensor's ends does not count.
-template <class Element>
+template <class Element, int kThreads>
 HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t square, Element hidden) {
-  constexpr int kAtOnce = 8 / sizeof(Element);
+  constexpr int kRowsAtOnce = kThreads / kRowLanes;
+  constexpr int kAtOnce = core::min<int>(8 / sizeof(Element), kTallSquare / kRowsAtOnce);
   const core::ScoreTensor& tensor = squares.tensor;
   const int32_t row = square / squares.key_blocks();
   const int32_t head = row / squares.query_blocks();
@@ -110,13 +114,15 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
     }
   } else {
     // A mask's keys straddle two aligned chunks. Those lie between the tensor's ends if its row or the next goes on.
-    const bool has_chunks = sizeof(Element) == 1 && tensor.key_stride == 1 && keys != 0;
+    const bool has_chunks = sizeof(Element) == 1 && tensor.key_stride == 1;
     const int32_t spare_rows = tensor.query_stride >= 2 * kLaneKeys ? 1 : squares.len_q;
     const int begin = first_key + own_key != 0 ? 0 : spare_rows - first_query;
     const int end =
         squares.len_q - first_query - (squares.len_k - first_key - own_key >= 2 * kLaneKeys ? 0 : spare_rows);
-    const auto straddles = [&](int query) { return has_chunks && query >= begin && query < min(end, queries); };
-    constexpr int kPairsAtOnce = 4;
+    const auto straddles = [&](int query) {
+      return has_chunks && query < queries && (keys == 0 || (query >= begin && query < end));
+    };
+    constexpr int kPairsAtOnce = core::min(kAtOnce, 4);
 #pragma unroll 1
     for (int first = static_cast<int>(threadIdx.x / kRowLanes); has_chunks && first < queries;
          first += kPairsAtOnce * kRowsAtOnce) {
@@ -126,7 +132,7 @@ HEEDFUL_DEVICE int32_t classify_square(const DenseSquares& squares, int32_t squa
       for (int step = 0; step < kPairsAtOnce; ++step) {
         const int query = first + (step * kRowsAtOnce);
         const auto* const chunks = reinterpret_cast<const uint4*>(row_at(query) - lead_of(query));
-        if (straddles(query)) pairs[step][0] = chunks[0];
+        if (straddles(query) && keys != 0) pairs[step][0] = chunks[0];
         if (straddles(query) && lead_of(query) + keys > kLaneKeys) pairs[step][1] = chunks[1];
       }
 #pragma unroll
@@ -168,10 +174,12 @@ struct Reading {
   uint32_t hidden;  // the bits of an element that hides its key
 };
 
-template <class Element>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm) read_squares_kernel(const __grid_constant__ Reading reading) {
+template <class Element, int kThreads>
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
+    read_squares_kernel(const __grid_constant__ Reading reading) {
   const auto square = static_cast<int32_t>(blockIdx.x);
-  const int32_t pattern = classify_square(reading.squares, square, static_cast<Element>(reading.hidden));
+  const int32_t pattern =
+      classify_square<Element, kThreads>(reading.squares, square, static_cast<Element>(reading.hidden));
   if (threadIdx.x != 0) return;
   reading.squares.pattern_indices[square] = pattern;
   const bool changes_none = sizeof(Element) == 1 ? pattern == core::BlockRow::kFull : __int_as_float(pattern) == 0.0F;
@@ -179,10 +187,10 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) read_squares_kernel(cons
 }
 
 // The next kernel may start at once, since it too waits before it reads anything.
-__global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_constant__ DenseSquares squares) {
+__global__ void __launch_bounds__(kListThreads) list_squares_kernel(const __grid_constant__ DenseSquares squares) {
   arch::pdl_launch_dependents();
   arch::pdl_wait();
-  const int64_t row = (int64_t{blockIdx.x} * kWarps) + arch::warp();
+  const int64_t row = (int64_t{blockIdx.x} * kListWarps) + arch::warp();
   if (row == squares.rows() && arch::lane() == 0) {
     const bool is_marked = squares.verdict->mark == Verdict::kMarked;
     *squares.verdict = {0, is_marked ? 1 : 0, is_marked ? 0 : 1};
@@ -207,23 +215,28 @@ __global__ void __launch_bounds__(kThreads) list_squares_kernel(const __grid_con
   if (arch::lane() == 0) squares.counts[row] = count;
 }
 
+template <class Element, int kThreads>
+const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel<Element, kThreads>), kThreads,
+                        sizeof(Shared)};
+const gpu::Kernel kList{reinterpret_cast<const void*>(list_squares_kernel), kListThreads, 0};
+
 template <class Element>
-const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel<Element>), kThreads, sizeof(Shared)};
-const gpu::Kernel kList{reinterpret_cast<const void*>(list_squares_kernel), kThreads, 0};
+void read_squares(const DenseSquares& squares, Element hidden, int32_t sms, const core::Execution& execution) {
+  const bool all_fit = squares.count() <= sms * (kSmThreads / kLargeCta);
+  gpu::launch(all_fit ? kRead<Element, kLargeCta> : kRead<Element, kSmallCta>,
+              {.ctas = static_cast<uint32_t>(squares.count())}, execution, Reading{squares, hidden});
+}
 
 }  // namespace
 
-void classify(const DenseSquares& squares, const core::Execution& execution) {
-  const auto read = [&](const gpu::Kernel& kernel, uint32_t hidden) {
-    gpu::launch(kernel, {.ctas = static_cast<uint32_t>(squares.count())}, execution, Reading{squares, hidden});
-  };
+void classify(const DenseSquares& squares, int32_t sms, const core::Execution& execution) {
   switch (squares.tensor.dtype) {
-    case core::DType::kBool: read(kRead<uint8_t>, 0); break;
-    case core::DType::kFloat32: read(kRead<uint32_t>, 0xFF800000); break;
-    case core::DType::kFloat16: read(kRead<uint16_t>, 0xFC00); break;
-    default: read(kRead<uint16_t>, 0xFF80);
+    case core::DType::kBool: read_squares<uint8_t>(squares, 0, sms, execution); break;
+    case core::DType::kFloat32: read_squares<uint32_t>(squares, 0xFF800000, sms, execution); break;
+    case core::DType::kFloat16: read_squares<uint16_t>(squares, 0xFC00, sms, execution); break;
+    default: read_squares<uint16_t>(squares, 0xFF80, sms, execution);
   }
-  gpu::launch(kList, {.ctas = static_cast<uint32_t>((squares.rows() / kWarps) + 1)}, execution, squares);
+  gpu::launch(kList, {.ctas = static_cast<uint32_t>((squares.rows() / kListWarps) + 1)}, execution, squares);
 }
 
 }  // namespace heedful::sparse

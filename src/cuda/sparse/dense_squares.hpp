@@ -73,6 +73,6 @@ struct DenseSquares {
   bool pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts) const;
 };
 
-void classify(const DenseSquares& squares, const core::Execution& execution);
+void classify(const DenseSquares& squares, int32_t sms, const core::Execution& execution);
 
 }  // namespace heedful::sparse

@@ -86,6 +86,17 @@ def test_the_corners_of_a_mask_with_unaligned_rows(gpu_backend, len_k, is_seen):
     call.check()
 
 
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("lengths", [(190, 256), (187, 229), (128, 490)], ids=str)
+def test_a_tensor_of_so_few_squares_that_all_are_read_at_once(gpu_backend, form, lengths):
+    visible = torch.rand(lengths, generator=torch.Generator().manual_seed(0)) < 0.5
+    visible[:, :128] = False
+    case = PROMPT.but(lengths=[lengths], heads=96, dim=64 if "mask" in form else 128, **form)
+    call = classified(gpu_backend, case, **contents_of(visible, case))
+    call.v[:, :128] = math.nan
+    call.check()
+
+
 IDLE_TENSORS = {
     "mask": PROMPT.but(mask="qk"),
     "causal": PROMPT.but(mask="qk", causal=True, kv_heads=2, dim=128),

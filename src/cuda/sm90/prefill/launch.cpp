@@ -94,6 +94,7 @@ float efficiency_of(const Config& config, int32_t cluster) {
   return share;
 }
 
+constexpr float kIdleSaving = 0.14F;     // An idle consumer saves no more than a kernel without it does.
 constexpr float kListedTileTime = 1.5F;  // for the producer warps to gather a tile
 
 // The time that one warp takes to gather a tile of K, beside another with V.
@@ -127,7 +128,7 @@ void offer_instance(const core::Problem& problem, const gpu::Target& target, con
         .dispatch = plan::Dispatch::kQueue,
         .rows = kMTileRows,
         .m_tiles = cluster * config.consumers,
-        .idle_saving = config.may_idle() ? 0.22F : 0,
+        .idle_saving = config.may_idle() ? kIdleSaving : 0,
         .heads = heads,
         .tile_keys = config.tile_keys,
         .dim = config.dim,
