@@ -135,11 +135,13 @@ HEEDFUL_DEVICE void attend(const Parameters& parameters, Shared<kConfig>& shared
 
 template <Config kConfig>
 HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
-  if (gpu::is_void(parameters.call)) return;
   auto& shared = arch::dynamic_shared<Shared<kConfig>>();
+  const bool is_void = gpu::is_void(parameters.call);
   if (threadIdx.x == 0) {
     shared.cursor.template read<kConfig.sparse>(parameters.call);
     shared.rounds = 0;
+    // An early return would cost the widest tiles a register on Blackwell.
+    if (is_void) shared.cursor.queue.order = {};
   }
   gpu::prefetch_first_tasks(parameters.call, static_cast<int>(threadIdx.x));
   __syncthreads();
