@@ -1,5 +1,6 @@
 """The CPU and the GPU through PyTorch."""
 
+import gc
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -66,10 +67,12 @@ class TorchGpu(TorchDevice):
         self.wait()
         with torch.cuda.stream(self._capture_stream):
             graph.capture_begin(capture_error_mode="thread_local")  # else JAX's polling thread would get an error
+            gc.disable()  # Freeing an earlier row's graph would spoil the capture.
             try:
                 for call in islice(calls, count):
                     call()
             finally:
+                gc.enable()
                 graph.capture_end()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 

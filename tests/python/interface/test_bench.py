@@ -1,3 +1,4 @@
+import itertools
 import os
 import resource
 import statistics
@@ -11,6 +12,7 @@ import pytest
 from bench_runner import CPU, make_runner
 from heedful._measure import timing
 from heedful._measure.case import random_case
+from heedful._measure.choice import open_gpu
 from heedful._measure.device import NumPyCpu
 from heedful._measure.peers import Peer
 from heedful._measure.traffic import draw_traffic
@@ -253,6 +255,22 @@ def test_a_gpu_rests_and_a_cpu_warms_up(monkeypatch, kind, rests):
     assert (1e-3 * sum(ran) >= timing.WARM_UP_SECONDS) == (kind == "cpu")
     assert timer() == pytest.approx(1e-3)
     assert slept == rests
+
+
+@pytest.mark.gpu("sm75", "sm80", "sm90")
+def test_a_graph_that_is_garbage_does_not_spoil_a_capture():
+    device = open_gpu()
+    count = device.zeros((1,), "float32").add_(1)
+    earlier = [device.batch(itertools.repeat(lambda: count.add_(1)), 1)]
+
+    def call():
+        cycle = [earlier.pop()]
+        cycle.append(cycle)
+        del cycle
+        count.add_(len([[] for _ in range(10_000)]))
+
+    device.batch(iter([call]), 1)
+    assert count.item() == 10_002
 
 
 def test_timers_run_in_abba_order_and_give_medians():
