@@ -165,8 +165,8 @@ class Router {
     candidate.costs = costs_of(candidate, core::min(typical.len_q, item_queries), kernel.efficiency);
     if (!typical.is_ragged) {
       const int32_t m_tiles = core::ceil_div(((typical.len_q - 1) % item_queries) + 1, kernel.rows / heads);
-      candidate.last_block_share -=
-          kernel.idle_saving * static_cast<float>((kernel.m_tiles - m_tiles) / kernel.cluster);
+      const int32_t idle_in_each_cta = (kernel.m_tiles - m_tiles) / kernel.cluster;
+      candidate.last_block_share -= kernel.idle_saving * static_cast<float>(idle_in_each_cta);
     }
     Candidate when_long = candidate;
     choose_splits(candidate, typical);
