@@ -338,7 +338,7 @@ TEST(Route, StartsAUniformSequenceWithItsLongestBlock) {
 
 TEST(Route, DrawsEqualItemsOnlyWhereTheyHideTheDraw) {
   KernelShape kernel = kKernels[1];
-  kernel.draw_time = 2.5F;
+  kernel.draw_time = 10;
   const auto delivery = [&](int32_t len_k) {
     const core::Problem problem = uniform_batch(8192, len_k, 64);
     return uniform_queue(problem, choose_route(problem, kH100, {&kernel, 1})[kPrompts]).delivery;

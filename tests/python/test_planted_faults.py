@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not simulator.IS_LOADED, reason="needs the simul
 MLA = MlaCase([(1, 700), (1, 300)], heads=64, k_form="paged", page_size=64)
 CASES = {
     "sm80": Case([(200, 300)], heads=2),
-    "sm90": Case([(300, 400)], heads=6),
+    "sm90": Case([(300, 128)], heads=12),  # Items this short are dealt, and so reuse a Q buffer at once.
     "sm100": MLA,
 }
 ANY_RACE = "too early|missing fence|(out|LSE) wrong|deadlock|wrong (byte|arrival) count|out of bounds|misaligned"
