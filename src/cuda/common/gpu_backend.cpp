@@ -122,10 +122,12 @@ struct BareKernel {
   Grid grid;
 };
 
-// Whether a call is all done by one launch of a kernel with a queue.
-bool is_one_launch(const core::Problem& problem, const plan::Route& route) {
-  return !route[plan::kSteps] && route[plan::kPrompts].splits == 1 && !plan::needs_plan(problem) &&
-         !core::has_lookups(problem) && !problem.k_new && problem.sparsity == nullptr;
+// Whether a route is one launch of a kernel with a queue.
+bool is_one_launch(const plan::Route& route) { return !route[plan::kSteps] && route[plan::kPrompts].splits == 1; }
+
+// Whether a call's items follow from its shapes, with nothing to look up or append first.
+bool is_self_contained(const core::Problem& problem) {
+  return !plan::needs_plan(problem) && !core::has_lookups(problem) && !problem.k_new && problem.sparsity == nullptr;
 }
 
 }  // namespace
@@ -171,10 +173,10 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
       routed = classified;
       routed.classifies = true;
       const core::Problem bare = squares.without_tensor(problem);
-      if (!routed.route[plan::kSteps] && scratch_bytes(bare) == 0) {
+      if (is_one_launch(routed.route) && is_self_contained(bare) && scratch_bytes(bare) == 0) {
         const Routed other = route_as_given(bare, device);
         const plan::ListRoute& list = other.route[plan::kPrompts];
-        if (is_one_launch(bare, other.route) && routed.route[plan::kPrompts].splits == 1)
+        if (is_one_launch(other.route))
           routed.bare = {other.offers[list], list, grid_of(other.offers, list, other.machine)};
       }
     }
