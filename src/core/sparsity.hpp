@@ -11,10 +11,6 @@ namespace heedful::core {
 // In this file `token` is a query's place on q's first two axes.
 HEEDFUL_RULE CachePlace query_token(const TokenSpan& rows, int32_t query) { return {rows.outer, rows.start + query}; }
 
-HEEDFUL_RULE VisibleKeys overlap(const VisibleKeys& keys, KeyRange range) {
-  return {overlap(keys.sinks, range), overlap(keys.window, range)};
-}
-
 struct KeyRanges {
   Matrix<int32_t> first_key;
   Matrix<int32_t> last_key;

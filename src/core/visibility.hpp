@@ -29,6 +29,10 @@ struct VisibleKeys {
   HEEDFUL_RULE bool contains(int32_t key) const { return window.contains(key) || sinks.contains(key); }
 };
 
+HEEDFUL_RULE VisibleKeys overlap(const VisibleKeys& keys, KeyRange range) {
+  return {overlap(keys.sinks, range), overlap(keys.window, range)};
+}
+
 // Calls body(rules). Where every query sees from key 0, the compiler is told so, and drops most of the arithmetic.
 template <class Body>
 HEEDFUL_RULE auto with_simplified(const MaskRules& rules, Body body) {

@@ -3,6 +3,7 @@ set(sm75_host sm80/backend.cpp sm80/launch.cpp)
 set(sm80_kernels
   decode/sm80_bfloat16.cu
   decode/sm80_float16.cu
+  short_prefill/sm80.cu
   sm80/bfloat16.cu
   sm80/float16.cu
   sparse/sm80_bfloat16.cu
@@ -24,6 +25,7 @@ endif()
 set(sm90_kernels
   decode/sm90_bfloat16.cu
   decode/sm90_float16.cu
+  short_prefill/sm90.cu
   sm90/mla/bfloat16.cu
   sm90/mla/float16.cu
   sm90/prefill/bfloat16.cu
@@ -53,7 +55,13 @@ set(exact_kernels
   common/rotary.cu
   common/slot_clashes.cu
   packed/pack.cu)
-set(fast_kernels common/combine.cu common/make_plan.cu packed/attention.cu sparse/classify.cu sparse/find_unions.cu)
+set(fast_kernels
+  common/combine.cu
+  common/make_plan.cu
+  packed/attention.cu
+  sparse/classify.cu
+  sparse/find_unions.cu
+  sparse/key_padding.cu)
 
 add_library(heedful_cuda OBJECT
   ${exact_kernels}
@@ -65,6 +73,7 @@ add_library(heedful_cuda OBJECT
   decode/launch.cpp
   packed/launch.cpp
   runtime.cpp
+  short_prefill/launch.cpp
   sparse/dense_squares.cpp
   sparse/launch.cpp)
 set(all_targets "")

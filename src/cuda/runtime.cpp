@@ -189,7 +189,7 @@ void launch_untyped(const Kernel& kernel, Grid grid, const core::Execution& exec
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = {grid.ctas, grid.rows},
-                                  .blockDim = kernel.threads,
+                                  .blockDim = grid.threads != 0 ? grid.threads : kernel.threads,
                                   .dynamicSmemBytes = grid.shared_bytes != 0 ? grid.shared_bytes : kernel.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(execution.stream),
                                   .attrs = attributes.data(),

@@ -36,7 +36,8 @@ struct Grid {
   uint32_t ctas = 1;
   uint32_t cluster = 1;
   uint32_t rows = 1;          // gridDim.y; `ctas` is gridDim.x
-  uint32_t shared_bytes = 0;  // 0 for the kernel's own amount, or else a smaller one
+  uint32_t threads = 0;       // 0 for the kernel's own number, or else a smaller one
+  uint32_t shared_bytes = 0;  // likewise
   bool uses_pdl = true;       // without PDL, no CTA waits on an SM that the previous kernel left free
 };
 

@@ -33,6 +33,7 @@ struct Costs {
   float l2_tile;        // the same from L2, once for each group
   float dram_token;     // the GPU's time to read a token's queries and write its output
   float partial_token;  // the GPU's time to write and combine a token of partials
+  float early_partial_token;  // the same where later items push them out of L2
 };
 
 // One way to divide a call's work. Its tasks have `groups` items each.
@@ -77,7 +78,9 @@ HEEDFUL_RULE float price(const Costs& costs, const Load& load, int32_t clusters)
       core::max((load.distinct_tiles * costs.dram_tile) + (load.tokens * costs.dram_token), load.tiles * costs.l2_tile);
   // The two overlap, but not perfectly: where they are equal, the call takes a fifth longer than either.
   const float overlapped = sqrtf(sqrtf((compute * compute * compute * compute) + (memory * memory * memory * memory)));
-  return overlapped + (load.partial_tokens > 0 ? kCombineLatency + (load.partial_tokens * costs.partial_token) : 0.0F);
+  const bool is_one_wave = load.tasks * load.groups <= static_cast<float>(clusters);
+  const float partials = load.partial_tokens * (is_one_wave ? costs.partial_token : costs.early_partial_token);
+  return overlapped + (load.partial_tokens > 0 ? kCombineLatency + partials : 0.0F);
 }
 
 }  // namespace heedful::plan

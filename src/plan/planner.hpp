@@ -236,6 +236,7 @@ class Planner {
     constexpr float kMargin = 1.1F;  // Chains cannot pass work on, so they should end first.
     // Busy tensor cores lower every SM's clock, and with it the rate at which one can read.
     constexpr float kSlowdown = 0.5F;
+    constexpr float kSplitLoss = 1.3F;  // Prompts that splits must level take so much longer.
     if (!request_.overlaps || scratch_.blocks[kSteps].count == 0 || scratch_.blocks[kPrompts].count == 0) return 0;
     const auto sm_time = [&](int list) {
       const ListRoute& route = request_.lists[list];
@@ -247,11 +248,26 @@ class Planner {
     const float prompt_time = sm_time(kPrompts);
     const float alone = sm_time(kSteps);
     const float step_time = alone * (kMargin + (kSlowdown * prompt_time / (prompt_time + alone)));
-    const float share = step_time / (step_time + prompt_time);
-    const auto chains = static_cast<int32_t>(
-        ceilf(share * static_cast<float>(request_.sms * steps.ctas_per_sm) / static_cast<float>(steps.group_clusters)));
-    const int32_t sms = core::ceil_div(core::clamp(chains, 1, steps.chains) * steps.group_clusters, steps.ctas_per_sm);
-    return sms + request_.lists[kPrompts].cluster <= request_.sms ? sms : 0;
+    const float even_time = (step_time + prompt_time) / static_cast<float>(request_.sms);
+    const float chain_sms = static_cast<float>(steps.group_clusters) / static_cast<float>(steps.ctas_per_sm);
+    const auto sms_of = [&](float chains) {
+      const int32_t own = core::clamp(static_cast<int32_t>(chains), 1, steps.chains);
+      return core::ceil_div(own * steps.group_clusters, steps.ctas_per_sm);
+    };
+    const int32_t sms = sms_of(ceilf(step_time / even_time / chain_sms));
+    const ListRoute& prompts = request_.lists[kPrompts];
+    if (sms + prompts.cluster > request_.sms) return 0;
+
+    // Where the prompts are a few waves of like items, the steps may give up enough SMs to save them the last.
+    const Blocks& blocks = scratch_.blocks[kPrompts];
+    const float items = static_cast<float>(blocks.count) * static_cast<float>(prompts.tiling.groups.value());
+    const float cluster_sms = static_cast<float>(prompts.cluster) / static_cast<float>(prompts.ctas_per_sm);
+    const float waves = ceilf(items / floorf(static_cast<float>(request_.sms - sms) / cluster_sms));
+    if (waves < 2) return sms;
+    const float shortest = (2 * static_cast<float>(blocks.tiles) / static_cast<float>(blocks.count)) - static_cast<float>(blocks.longest);
+    const float late = core::min(waves * ((shortest * prompts.costs.busy_tile) + prompts.costs.item), kSplitLoss * even_time);
+    const float chains = floorf((static_cast<float>(request_.sms) - (ceilf(items / (waves - 1)) * cluster_sms)) / chain_sms);
+    return chains >= 1 && step_time / (chains * chain_sms) < late ? sms_of(chains) : sms;
   }
 
   HEEDFUL_RULE SplitLimits limits_of(const ListRoute& route, int32_t step_sms) const {

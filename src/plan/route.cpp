@@ -193,8 +193,9 @@ class Router {
     const float sm_time = core::max(flops / (machine_.sm_flops * efficiency), load_time);
     const float lone_tile =
         core::max(kernel.ctas_per_sm > 1 ? sm_time / kLoneShare : sm_time, kDramLatency / kernel.tiles_in_flight);
-    // A partial is written and read. Beside a queue's long items it also leaves L2 in between.
-    const float partial_trips = kernel.dispatch == Dispatch::kQueue ? 4 : 2;
+    // A partial is written and read. A queue's items leave the bandwidth for the write, but not the room in L2.
+    const bool is_queue = kernel.dispatch == Dispatch::kQueue;
+    const float partial_trip = real(Partials::at(nullptr, shape).token_bytes()) / machine_.dram_bytes;
     const int32_t loaders = kernel.pairs_groups && candidate.groups % 2 == 0 ? candidate.groups / 2 : candidate.groups;
     return {.lone_tile = lone_tile,
             .busy_tile = core::max(sm_time * real(kernel.ctas_per_sm), lone_tile),
@@ -205,7 +206,8 @@ class Router {
             .dram_tile = tile_bytes * real(shape.kv_heads) / machine_.dram_bytes,
             .l2_tile = tile_bytes * real(loaders) / machine_.l2_bytes(),
             .dram_token = real(shape.heads) * real(2 * (shape.dim + shape.dim_v)) / machine_.dram_bytes,
-            .partial_token = partial_trips * real(Partials::at(nullptr, shape).token_bytes()) / machine_.dram_bytes};
+            .partial_token = (is_queue ? 1.0F : 2.0F) * partial_trip,
+ .early_partial_token = (is_queue ? 4.0F : 2.0F) * partial_trip};
   }
 
   // Tries the splits that just fill one to four waves, and two smaller numbers.
@@ -265,7 +267,7 @@ class Router {
       }
     };
     consider(1);
-    if (!problem_.scheduling.planner_chooses_splits()) return;
+    if (!problem_.scheduling.planner_chooses_splits() || !candidate.kernel->can_split) return;
     const int64_t items = int64_t{typical.sequences} * blocks * candidate.groups;
     for (int64_t quarter_waves = 1; quarter_waves <= 4 * kMaxWaves;
          quarter_waves += core::min<int64_t>(quarter_waves, 4)) {
@@ -348,7 +350,7 @@ class Router {
       return needs_plan(problem_) ? max_fixed_splits(problem_.scheduling, batching.max_len_k, tile_keys)
                                   : fixed_splits(problem_, 0, batching.q_tokens, batching.max_len_k, tile_keys);
     }
-    if (!needs_plan(problem_)) return candidate.splits;
+    if (!needs_plan(problem_) || !candidate.kernel->can_split) return candidate.splits;
     // Splitting pays only if one block could take half of the call's time. `max_len_k` can rule that out; otherwise the
     // planner decides from the real lengths.
     const int32_t tiles = core::ceil_div(batching.max_len_k, tile_keys) + (problem_.rules.sink_tokens != 0 ? 1 : 0);
@@ -442,7 +444,7 @@ TaskList task_list(const core::Problem& problem, const ListRoute& list, const Ta
   const int32_t blocks = list.tiling.blocks(problem.batching.q_tokens);
   return {list.tiling,
           nullptr,
-          {Divisor(blocks), Divisor(blocks * list.splits), list.splits, has_equal_keys(problem)},
+          {Divisor(blocks), Divisor(blocks * list.splits), list.splits, has_equal_keys(problem), nullptr},
           list.chains,
           0};
 }

@@ -9,6 +9,17 @@
 
 namespace heedful::plan {
 
+// A sequence whose mask shows the same run of keys to all of its rows.
+struct alignas(16) PaddedSequence {
+  int32_t index;
+  core::KeyRange shown;
+
+  HEEDFUL_RULE void apply_to(Task& task) const {
+    task.sequence = index;
+    task.keys = {core::overlap(task.keys.reachable, shown), core::overlap(task.keys.common, shown)};
+  }
+};
+
 // In a uniform batch every block has the same number of splits. A sequence's tasks start with its longest block, and
 // splits that read the same keys are neighbours.
 struct UniformTasks {
@@ -16,6 +27,7 @@ struct UniformTasks {
   Divisor per_sequence;
   int32_t splits;
   bool ascends;  // The last block sees no more keys than the others, and may have fewer queries.
+  const PaddedSequence* padded;  // if not null, the sequences in the order in which a queue takes them
 
   HEEDFUL_RULE int32_t block_of(int32_t number) const {
     return ascends ? blocks.remainder(number) : blocks.value() - 1 - blocks.remainder(number);
@@ -61,6 +73,9 @@ struct Queue {
   }
 };
 
+// The MaskRules that a kernel has code for. A window may be causal, but has no sink tokens or chunks.
+enum class Rules : uint8_t { kNone, kWindow, kAll };
+
 inline constexpr int32_t kMaxWarpPlanned = 32;  // sequences
 
 struct TaskList {
@@ -80,17 +95,21 @@ struct TaskList {
     return task;
   }
 
-  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences. A kPlain kernel gets no
-  // code for sink tokens and chunks.
-  template <bool kPlain>
+  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences. Only with kMayBePadded is
+  // there code for padded sequences.
+  template <Rules kRules, bool kMayBePadded>
   HEEDFUL_RULE void make_queued_item(core::WorkItem& item, const core::Problem& problem, ItemPlace place,
                                      int32_t key_grid, int32_t tile_keys) const {
-    core::MaskRules rules = problem.rules;
-    if (kPlain) rules.sink_tokens = rules.chunk = 0;
-    Task task = table != nullptr ? table[place.task]
-                                 : uniform.task(problem.batching, rules, tiling, tiling.groups.quotient(place.group),
-                                                place.task, tile_keys);
-    if (kPlain) task.keys.reachable.sinks = {};
+    core::MaskRules rules = kRules == Rules::kNone ? core::MaskRules{} : problem.rules;
+    if (kRules != Rules::kAll) rules.sink_tokens = rules.chunk = 0;
+    Task task;
+    if (table != nullptr) {
+      task = table[place.task];
+    } else {
+      task = uniform.task(problem.batching, rules, tiling, tiling.groups.quotient(place.group), place.task, tile_keys);
+      if (kMayBePadded && uniform.padded != nullptr) uniform.padded[task.sequence].apply_to(task);
+    }
+    if (kRules != Rules::kAll) task.keys.reachable.sinks = {};
     make_item(item, problem, tiling, task, tiling.groups.remainder(place.group), key_grid, tile_keys);
   }
 };

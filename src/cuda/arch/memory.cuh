@@ -84,6 +84,13 @@ HEEDFUL_DEVICE void store_chunk(uint32_t address, uint4 chunk) {
                : "memory");
 }
 
+// nvcc splits a plain store into words where it loses track of a pointer's alignment.
+HEEDFUL_DEVICE void store_global_chunk(void* address, uint4 chunk) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
+}
+
 HEEDFUL_DEVICE void store_word(uint32_t address, uint32_t word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }

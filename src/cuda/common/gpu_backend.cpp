@@ -115,7 +115,7 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
           .uses_pdl = machine.has_pdl};
 }
 
-// The kernel that runs in place of all the others if a call's dense tensor proves to change no score.
+// The kernel that runs in place of all the others if a call's dense tensor proves to change no score, or only to pad the keys.
 struct BareKernel {
   Offer offer;
   plan::ListRoute list;
@@ -173,7 +173,7 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
       routed = classified;
       routed.classifies = true;
       const core::Problem bare = squares.without_tensor(problem);
-      if (is_one_launch(routed.route) && is_self_contained(bare) && scratch_bytes(bare) == 0) {
+      if (is_one_launch(routed.route) && is_self_contained(bare)) {
         const Routed other = route_as_given(bare, device);
         const plan::ListRoute& list = other.route[plan::kPrompts];
         if (is_one_launch(other.route))
@@ -245,13 +245,18 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
       Workspace::at(execution.workspace, problem, scheduled, machine.sms, scratch_bytes(problem));
   if (routed.stand_in) lists = {};
   const bool has_queries = problem.q.outers != 0 && problem.q.tokens != 0;
+  const bool finds_padding = routed.bare && workspace.squares.may_be_padding();
   core::Sparsity classified;
   if (routed.classifies) {
     const sparse::DenseSquares squares = workspace.squares.fitted_to(routed.route);
-    sparse::classify(squares, machine.sms, execution);
+    if (finds_padding) {
+      sparse::find_padding(squares, given.batching.batch, execution);
+    } else {
+      sparse::classify(squares, machine.sms, execution);
+    }
     problem = squares.apply(problem, classified);
   }
-  const int32_t* const is_void = routed.bare ? &workspace.squares.verdict->changes_none : nullptr;
+  const int32_t* const is_void = routed.bare ? &workspace.squares.verdict->voids_others : nullptr;
   if (const int32_t sharers = routed.item_queries(); routed.stand_in && has_queries && sharers > 1) {
     sparse::find_unions(problem, workspace.unions, sharers, execution);
   }
@@ -280,7 +285,8 @@ void GpuBackend::attend(const core::Problem& given, const core::Execution& execu
     const core::Problem bare = workspace.squares.without_tensor(given);
     const auto& [offer, list, grid] = *routed.bare;
     Call call = call_of(bare, list, nullptr, workspace, execution);
-    call.is_void = &workspace.squares.verdict->changes_scores;
+    call.is_void = &workspace.squares.verdict->voids_bare;
+    if (finds_padding) call.tasks.uniform.padded = workspace.squares.padded;
     offer.launch({offer, list, call, bare, workspace.unions, grid, workspace.scratch, execution});
   }
   for (const int index : {plan::kPrompts, plan::kSteps}) {

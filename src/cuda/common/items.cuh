@@ -34,6 +34,11 @@ HEEDFUL_DEVICE void outlast_predecessor() {
 // Only kernels with a queue ask this.
 HEEDFUL_DEVICE bool is_void(const Call& call) { return call.is_void != nullptr && arch::uniform(*call.is_void) != 0; }
 
+// Whether such a kernel must wait for its predecessor before it makes an item.
+HEEDFUL_DEVICE bool items_read_memory(const Call& call) {
+  return call.tasks.table != nullptr || call.tasks.uniform.padded != nullptr || call.problem.batching.cache_rows;
+}
+
 // Where a kernel's tasks can come from. A call with key lists never has a WarpPlan.
 enum class Tasks : uint8_t { kAny, kPlanned, kListed };
 

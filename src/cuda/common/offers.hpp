@@ -24,6 +24,7 @@ struct Offer {
   bool takes_unshared = false;  // It can take another kernel's items whose queries share no union.
   int32_t stages = 0;           // where the launch sets them
   int32_t stack_rows = 0;       // likewise
+  int32_t warpgroups = 0;       // likewise
 };
 
 struct Launch {
@@ -72,7 +73,7 @@ class Offers {
   }
 
  private:
-  static constexpr size_t kCapacity = 16;
+  static constexpr size_t kCapacity = 24;
 
   std::array<plan::KernelShape, kCapacity> shapes_{};
   std::array<Offer, kCapacity> offers_{};

@@ -1,13 +1,13 @@
 // One warp's share of an item: the softmax and both GEMMs for its rows, over its keys or its channels of every tile.
 #pragma once
 
-#include "cuda/arch/wgmma.cuh"
 #include "cuda/common/items.cuh"
 #include "cuda/decode/shared.cuh"
 #include "cuda/tile/edge_mask.cuh"
 #include "cuda/tile/score_terms.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/warp_gemms.cuh"
+#include "cuda/tile/warpgroup_gemms.cuh"
 
 namespace heedful::decode {
 
@@ -127,34 +127,19 @@ class Attention {
   // GEMMs.
   template <class Finish>
   HEEDFUL_DEVICE void add_by_wgmma(const core::KeyTile& keys, int stage, Finish finish) {
-    using Tiles = Shared<kConfig>;
     const auto q = arch::SharedOperand::at(shared_.queries(0).address());
-    const auto k = arch::SharedOperand::at(shared_.keys(stage).address());
-    const auto v = arch::SharedOperand::at(shared_.values(stage).address(), Tiles::Values::kPanelBytes);
+    const auto queries_of = [&](int step) {
+      return q.advanced(arch::step_along_rows<typename Shared<kConfig>::Queries>(step));
+    };
     tile::Fragment<kKeys> scores;
-    arch::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 2 * kConfig.dim / arch::kStepBytes; ++step) {
-      arch::wgmma<kConfig.type, arch::Along::kK>(
-          scores.values, q.advanced(arch::step_along_rows<typename Tiles::Queries>(step)),
-          k.advanced(arch::step_along_rows<typename Tiles::Keys>(step)), step > 0);
-    }
-    arch::wgmma_commit();
-    arch::wgmma_wait<0>(scores.values);
+    tile::wgmma_qk<kConfig.type, kConfig.dim>(scores, queries_of, shared_.keys(stage));
     if (has_rows()) {
       finish(scores, rows_of(0), keys, 0);
       if (softmax_[0].update(scores, scale_.softmax_scale)) acc[0].scale_rows(softmax_[0].correction);
     }
     tile::OperandA<kKeys> probs;
     probs.template round_from<kConfig.type>(scores);
-    arch::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < probs.kSteps; ++step) {
-      arch::wgmma<kConfig.type, arch::Along::kN>(acc[0].values, probs.steps[step],
-                                                 v.advanced(arch::step_down_rows(step)), true);
-    }
-    arch::wgmma_commit();
-    arch::wgmma_wait<0>(acc[0].values);
+    tile::wgmma_pv<kConfig.type>(acc[0], probs, shared_.values(stage));
   }
 
   template <DType kCache>

@@ -30,6 +30,13 @@ float efficiency_of(const Config& config, const plan::Machine& machine) {
   return machine.mma_sync_share * (config.fp8_cache ? 0.4F : 0.7F) * work / (work + kSubtileKeys);
 }
 
+// Warps that divide the keys merge their rows in rounds, a vec to a thread. The first takes no longer than a plain store.
+float merge_time(const Config& config, int64_t rows) {
+  constexpr float kRoundTime = 0.45F;
+  if (config.uses_wgmma || config.channel_warps() > 1 || 2 * rows > config.max_rows()) return 0;
+  return kRoundTime * static_cast<float>(core::ceil_div<int64_t>(rows * config.dim / gpu::kVecChannels, kThreads) - 1);
+}
+
 }  // namespace
 
 std::string name_of(const Config& config) {
@@ -89,7 +96,7 @@ std::optional<Fit> fit(const core::Problem& problem, const gpu::Target& target, 
               .tiles_in_flight = static_cast<float>(stages) - 0.3F,
               .efficiency = efficiency_of(config, target.machine),
               .item_time = 3,
-              .start_time = 0},
+              .start_time = merge_time(config, used_rows)},
              stages,
              free_rows};
 }

@@ -5,6 +5,7 @@
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/common/support.hpp"
 #include "cuda/decode/launch.hpp"
+#include "cuda/short_prefill/launch.hpp"
 #include "cuda/sm80/launch.hpp"
 #include "cuda/sparse/launch.hpp"
 
@@ -50,6 +51,7 @@ class AmpereBackend final : public MmaBackend {
     if (problem.q_latent || core::has_lists(problem)) return;
     const bool is_bfloat16 = problem.q.dtype == core::DType::kBFloat16;
     offer_prefill(problem, target, is_bfloat16 ? bfloat16_instances() : float16_instances(), budget, offers);
+    short_prefill::offer<80>(problem, target, budget, offers);
   }
 };
 #endif

@@ -13,7 +13,8 @@ HEEDFUL_DEVICE bool make_item(core::WorkItem& work, const gpu::Call& call, const
                               int32_t index) {
   work.sequence = plan::kNone;
   if (index >= cursor.items()) return false;
-  call.tasks.template make_queued_item<!kConfig.general>(work, call.problem, cursor.queue.order.place(index), 1,
+  constexpr plan::Rules kRules = kConfig.general ? plan::Rules::kAll : plan::Rules::kWindow;
+  call.tasks.template make_queued_item<kRules, !kConfig.sparse>(work, call.problem, cursor.queue.order.place(index), 1,
                                                          kConfig.tile_keys);
   return true;
 }

@@ -3,6 +3,7 @@
 #include "core/sparsity.hpp"
 #include "cuda/common/gpu_backend.hpp"
 #include "cuda/decode/launch.hpp"
+#include "cuda/short_prefill/launch.hpp"
 #include "cuda/sm90/mla/launch.hpp"
 #include "cuda/sm90/prefill/launch.hpp"
 #include "cuda/sm90/slim_mla/launch.hpp"
@@ -35,6 +36,7 @@ class HopperBackend final : public gpu::GpuBackend {
     }
     decode::offer<kComputeCapability>(problem, target, target.device.shared_bytes, offers);
     prefill::offer(problem, target, offers);
+    short_prefill::offer<kComputeCapability>(problem, target, target.device.shared_bytes, offers);
   }
 
   size_t scratch_bytes(const core::Problem& problem) const override { return prefill::scratch_bytes(problem); }

@@ -1,8 +1,8 @@
-// The two kernels of dense_squares.hpp. In the first a CTA reads each square. In the second a warp lists each row of
+// The two kernels of `classify`. In the first a CTA reads each square. In the second a warp lists each row of
 // squares, and one more gives the verdict.
 #include "cuda/arch/memory.cuh"
 #include "cuda/runtime.hpp"
-#include "cuda/sparse/dense_squares.hpp"
+#include "cuda/sparse/square_entries.cuh"
 #include "cuda/tile/score_tensors.cuh"
 
 namespace heedful::sparse {
@@ -19,9 +19,6 @@ constexpr int kResidentThreads = 640;  // Blackwell's code would spill with fewe
 #else
 constexpr int kResidentThreads = kSmThreads;
 #endif
-// These stand in place of a pattern's index, or of a bias, whose bits they make a NaN.
-constexpr int32_t kHidden = -2;
-constexpr int32_t kVaried = -1;
 
 constexpr int kLaneKeys = 16;
 constexpr int kRowLanes = kSquare / kLaneKeys;
@@ -57,13 +54,6 @@ struct LaneKeys {
     return result;
   }
 };
-
-HEEDFUL_DEVICE int32_t bias_entry(uint32_t bits, core::DType type) {
-  const float bias = type == core::DType::kFloat32   ? __uint_as_float(bits)
-                     : type == core::DType::kFloat16 ? arch::unpack<core::DType::kFloat16>(bits).x
-                                                     : arch::unpack<core::DType::kBFloat16>(bits).x;
-  return isnan(bias) ? kVaried : __float_as_int(bias);
-}
 
 // Returns the square's entry among the pattern indices, or kHidden. What lies past the tensor's ends does not count.
 template <class Element, int kThreads>
@@ -191,28 +181,9 @@ __global__ void __launch_bounds__(kListThreads) list_squares_kernel(const __grid
   arch::pdl_launch_dependents();
   arch::pdl_wait();
   const int64_t row = (int64_t{blockIdx.x} * kListWarps) + arch::warp();
-  if (row == squares.rows() && arch::lane() == 0) {
-    const bool is_marked = squares.verdict->mark == Verdict::kMarked;
-    *squares.verdict = {0, is_marked ? 1 : 0, is_marked ? 0 : 1};
-  }
-  if (row >= squares.rows()) return;
-  int32_t* const indices = squares.indices + (row * squares.key_blocks());
-  int32_t* const patterns = squares.pattern_indices + (row * squares.key_blocks());
-  int32_t count = 0;
-#pragma unroll 1
-  for (int32_t first = 0; first < squares.key_blocks(); first += arch::kWarpThreads) {
-    const int32_t column = first + arch::lane();
-    const int32_t pattern = column < squares.key_blocks() ? patterns[column] : kHidden;
-    __syncwarp();  // The list overwrites what it is made from.
-    const uint32_t listed = __ballot_sync(arch::kAllLanes, pattern != kHidden);
-    const int32_t entry = count + __popc(listed & ((1U << arch::lane()) - 1));
-    if (pattern != kHidden) {
-      indices[entry] = column;
-      patterns[entry] = pattern;
-    }
-    count += __popc(listed);
-  }
-  if (arch::lane() == 0) squares.counts[row] = count;
+  if (row == squares.rows() && arch::lane() == 0)
+    *squares.verdict = Verdict::of(squares.verdict->mark != Verdict::kMarked);
+  if (row < squares.rows()) list_row(squares, row, squares.pattern_indices);
 }
 
 template <class Element, int kThreads>
@@ -220,22 +191,14 @@ const gpu::Kernel kRead{reinterpret_cast<const void*>(read_squares_kernel<Elemen
                         sizeof(Shared)};
 const gpu::Kernel kList{reinterpret_cast<const void*>(list_squares_kernel), kListThreads, 0};
 
-template <class Element>
-void read_squares(const DenseSquares& squares, Element hidden, int32_t sms, const core::Execution& execution) {
-  const bool all_fit = squares.count() <= sms * (kSmThreads / kLargeCta);
-  gpu::launch(all_fit ? kRead<Element, kLargeCta> : kRead<Element, kSmallCta>,
-              {.ctas = static_cast<uint32_t>(squares.count())}, execution, Reading{squares, hidden});
-}
-
 }  // namespace
 
 void classify(const DenseSquares& squares, int32_t sms, const core::Execution& execution) {
-  switch (squares.tensor.dtype) {
-    case core::DType::kBool: read_squares<uint8_t>(squares, 0, sms, execution); break;
-    case core::DType::kFloat32: read_squares<uint32_t>(squares, 0xFF800000, sms, execution); break;
-    case core::DType::kFloat16: read_squares<uint16_t>(squares, 0xFC00, sms, execution); break;
-    default: read_squares<uint16_t>(squares, 0xFF80, sms, execution);
-  }
+  const bool all_fit = squares.count() <= sms * (kSmThreads / kLargeCta);
+  with_hiding_element(squares.tensor.dtype, [&]<class Element>(Element hidden) {
+    gpu::launch(all_fit ? kRead<Element, kLargeCta> : kRead<Element, kSmallCta>,
+                {.ctas = static_cast<uint32_t>(squares.count())}, execution, Reading{squares, hidden});
+  });
   gpu::launch(kList, {.ctas = static_cast<uint32_t>((squares.rows() / kListWarps) + 1)}, execution, squares);
 }
 

@@ -25,6 +25,7 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   planned.scheduling.plans_itself = true;
   plan::Allocator plan_sizer(nullptr);
   plan::take_plan(plan_sizer, planned, sms, false);
+  plan_sizer.take<plan::PaddedSequence>(batching.batch);
   // The sizes from here on are in words.
   const int64_t limit = core::max(q_rows * (problem.shape.dim + problem.shape.dim_v) / 2, kLeastBudget);
   const int64_t budget = core::max<int64_t>(limit - static_cast<int64_t>(plan_sizer.bytes() / sizeof(int32_t)), 0);
@@ -40,6 +41,7 @@ DenseSquares DenseSquares::take(plan::Allocator& allocator, const core::Problem&
   const int64_t most_words = lists + core::max(patterns, pattern_words(kTallSquare));
   auto* const memory = allocator.take<int32_t>(core::min(most_words, budget));
   squares.verdict = allocator.take<Verdict>(1);
+  squares.padded = allocator.take<plan::PaddedSequence>(batching.batch);
   if (lists > budget) return {};
   squares.has_patterns = is_mask && lists + patterns <= budget;
   squares.may_be_tall = most_words <= budget;

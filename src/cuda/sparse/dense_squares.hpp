@@ -16,14 +16,18 @@ namespace heedful::sparse {
 inline constexpr int32_t kSquare = 128;
 // An item must lie in one row of squares, so a kernel whose items have 192 rows gets squares that tall.
 inline constexpr int32_t kTallSquare = 192;
+inline constexpr int32_t kMaxPaddingSquares = 2048;
 
-// Only the device can know that a tensor changes no score. A call then takes the kernel that it would without one.
+// Only the device can know that a tensor changes no score, or only pads the keys. A call then takes the *bare* kernel,
+// which is the one that it would take without the tensor.
 struct Verdict {
   uint64_t mark;  // A square that does change one leaves kMarked here, which stray bytes are all but sure not to be.
-  int32_t changes_scores;
-  int32_t changes_none;
+  int32_t voids_bare;
+  int32_t voids_others;
 
   static constexpr uint64_t kMarked = core::kGoldenRatio;
+
+  static HEEDFUL_RULE Verdict of(bool runs_bare) { return {0, runs_bare ? 0 : 1, runs_bare ? 1 : 0}; }
 };
 
 // The squares of a dense tensor. An axis along which that is broadcast has only one.
@@ -41,6 +45,7 @@ struct DenseSquares {
   int32_t* pattern_indices;
   uint32_t* patterns;
   Verdict* verdict;
+  plan::PaddedSequence* padded;  // for each of the batch's sequences
 
   // The sizes never fall as the call's shapes grow.
   static DenseSquares take(plan::Allocator& allocator, const core::Problem& problem, int32_t sms);
@@ -56,6 +61,9 @@ struct DenseSquares {
     while (rows < core::min(len_q, height)) rows *= 2;
     return rows;
   }
+
+  // Whether the tensor varies only by sequence and key, and is small enough for one CTA to read.
+  bool may_be_padding() const { return heads == 1 && len_q == 1 && count() <= kMaxPaddingSquares; }
 
   // Returns the call with the block mask, which is put in `sparsity`.
   core::Problem apply(const core::Problem& problem, core::Sparsity& sparsity) const;
@@ -74,5 +82,9 @@ struct DenseSquares {
 };
 
 void classify(const DenseSquares& squares, int32_t sms, const core::Execution& execution);
+
+// Takes the place of `classify` for a tensor that may be padding, in a call with a bare kernel. It leaves either the
+// block mask or `padded`.
+void find_padding(const DenseSquares& squares, int32_t batch, const core::Execution& execution);
 
 }  // namespace heedful::sparse

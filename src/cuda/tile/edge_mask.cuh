@@ -40,6 +40,20 @@ HEEDFUL_DEVICE void keep_elements(Fragment<kColumns>& scores, const Elements& ke
   for (int row = 0; row < kLaneRows; ++row) keep_elements(scores, row, kept.of_row[row]);
 }
 
+// Hides the same columns in all rows, in a time that follows their number.
+template <int kColumns>
+HEEDFUL_DEVICE void hide_columns_from(Fragment<kColumns>& scores, int first) {
+  constexpr int kStep = 16;
+#pragma unroll
+  for (int end = kColumns; end > 0; end -= kStep) {
+    if (first >= end) return;
+#pragma unroll
+    for (int index = (end - kStep) / kQuadLanes; index < end / kQuadLanes; ++index) {
+      if (scores.column(index) >= first - lane_column()) scores.at(0, index) = scores.at(1, index) = -core::kInfinity;
+    }
+  }
+}
+
 template <int kColumns>
 HEEDFUL_DEVICE void hide_invisible(Fragment<kColumns>& scores, const WarpRows& rows, const core::WorkItem& item,
                                    const core::KeyTile& tile, const Elements& allowed = {}) {

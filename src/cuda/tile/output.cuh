@@ -46,6 +46,17 @@ HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& 
   store_in_tile(rounded, tile, first_row);
 }
 
+// Does the same for a lane row times `factor`, with no stmatrix. `tile_row` is its place in the tile.
+template <DType kType, int kColumns, class Tile>
+HEEDFUL_DEVICE void stage_row(const Tile& tile, int tile_row, Fragment<kColumns>& acc, int row, float factor) {
+  const uint32_t first = tile.address(tile_row, 0) + (quad_lane() * sizeof(uint32_t));
+#pragma unroll
+  for (int index = 0; index < Fragment<kColumns>::kPerRow; index += 2) {
+    arch::store_word(Tile::moved_along(first, index / 2),
+                     arch::pack<kType>(acc.at(row, index) * factor, acc.at(row, index + 1) * factor));
+  }
+}
+
 // Stores a lane row, times `factor`, in a 16-bit type. Only its first `columns` exist,
 // in whole, aligned chunks of 16 bytes. It needs no shared memory: a quad trades pairs of columns so that each lane
 // writes a chunk.

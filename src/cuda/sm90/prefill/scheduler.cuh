@@ -21,8 +21,7 @@ class Scheduler {
   HEEDFUL_DEVICE void run(AwaitBarriers await_barriers) {
     // With nothing to read, the first item is ready by the time the previous kernel ends.
     const core::Scales& scales = problem_.scales;
-    if (kSkipsKeys || call_.tasks.table != nullptr || problem_.batching.cache_rows || scales.q.table ||
-        scales.k.table || scales.v.table || scales.out.table) {
+    if (kSkipsKeys || gpu::items_read_memory(call_) || scales.q.table || scales.k.table || scales.v.table || scales.out.table) {
       arch::pdl_wait();
     }
     if (arch::lane() == 0) cursor_.template read<kSkipsKeys>(call_);
@@ -80,7 +79,8 @@ class Scheduler {
   HEEDFUL_DEVICE ItemOf<kConfig>& item() const { return shared_.items[state_.index()]; }
 
   HEEDFUL_DEVICE void make_item(Item& own, int32_t index) const {
-    call_.tasks.template make_queued_item<!kConfig.general>(own.work, problem_, cursor_.queue.order.place(index),
+    constexpr plan::Rules kRules = kConfig.general ? plan::Rules::kAll : plan::Rules::kWindow;
+    call_.tasks.template make_queued_item<kRules, !kSkipsKeys>(own.work, problem_, cursor_.queue.order.place(index),
                                                             parameters_.key_grid, kConfig.tile_keys);
   }
 
