@@ -37,6 +37,12 @@ struct TiledRange {
 
   HEEDFUL_RULE KeyTile at(int32_t tile, int32_t tile_keys) const { return {origin + (tile * tile_keys), keys}; }
 
+  // The keys that lie in its tiles.
+  HEEDFUL_RULE KeyRange held(int32_t tile_keys) const {
+    const int64_t end = origin + (int64_t{tiles} * tile_keys);
+    return overlap(keys, {origin, static_cast<int32_t>(min<int64_t>(end, keys.end))});
+  }
+
   // The tiles that lie wholly inside `range`, where tile 0 has the number `first`.
   HEEDFUL_RULE TileRange within(KeyRange range, int32_t first, int32_t tile_keys) const {
     const int32_t leading_edge = ceil_div(range.begin - origin, tile_keys);
@@ -149,6 +155,19 @@ HEEDFUL_RULE void give_hidden_tile(WorkItem& item) {
   item.tiles = {};
   item.tiles.window.tiles = 1;
   item.inner = {};
+}
+
+// Restricts an item with no sink tokens to some of the keys that it holds. Its tiles do not move.
+HEEDFUL_RULE void narrow_window(WorkItem& item, KeyRange keys, int32_t tile_keys) {
+  if (keys.size() == 0) return give_hidden_tile(item);
+  TiledRange& window = item.tiles.window;
+  window.keys = keys;
+  const TileRange whole = window.within(keys, 0, tile_keys);
+  const int32_t first_inner = max(whole.first, item.inner.first);
+  const int32_t inner_end = min(whole.first + whole.count, item.inner.first + item.inner.count);
+  item.inner = {first_inner, max(inner_end - first_inner, 0)};
+  const int32_t first = (keys.begin - window.origin) / tile_keys;
+  keep_tiles(item, {first, ceil_div(keys.end - window.origin, tile_keys) - first}, tile_keys);
 }
 
 // GQA packing lays (query, head) pairs into a tile's rows: row = query x heads + head, for `heads` heads of a KV head.

@@ -81,12 +81,12 @@ class Attention {
   }
 
   HEEDFUL_DEVICE void finish_scores(tile::Fragment<kKeys>& scores, const tile::WarpRows& rows,
-                                    const core::KeyTile& keys, bool is_inner) const {
+                                    const core::KeyTile& keys, bool is_inner, tile::KnownTerms known = {}) const {
     if constexpr (kConfig.fp8_cache) scores.scale_rows(row_factors_);
     if constexpr (kConfig.kind == Kind::kGeneral) {
       tile::Alibi alibi;
       alibi.load(problem_.scoring.alibi_slopes, item_, rows);
-      tile::apply_score_terms(scores, scale_, alibi, problem_.scoring, rows, item_, keys);
+      tile::apply_score_terms(scores, scale_, alibi, problem_.scoring, rows, item_, keys, known);
       if (!is_inner) tile::hide_invisible(scores, rows, item_, keys);
     } else {
       tile::apply_factor(scores, scale_.factor);

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "cuda/decode/launch.hpp"
-#include "cuda/decode/loads.cuh"
 #include "cuda/decode/mainloop.cuh"
+#include "cuda/decode/trimming_loader.cuh"
 
 namespace heedful::decode {
 
@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Pa
   constexpr Config kStacks = kConfig.for_stacks(kTarget);
   constexpr bool kHasTwoLoops = kConfig.has_loop_for_stacks(kTarget);
   constexpr Config kFirst = kHasTwoLoops ? kConfig : kStacks;
+  using FirstLoader = std::conditional_t<kConfig.kind == Kind::kGeneral, TrimmingLoader<kFirst>, Loader<kFirst>>;
   const gpu::Call& call = parameters.call;
   const Shared<kFirst> shared(parameters);
   gpu::wait_for_inputs(call);
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Pa
   for (;;) {
     cursor.template make_next<kConfig.tile_keys()>(item, call, 1, true);
     if (item.sequence == plan::kNone && (kHasTwoLoops || !take_shared())) break;
-    attend<Loader<kFirst>>(parameters, shared, item, warp);
+    attend<FirstLoader>(parameters, shared, item, warp);
   }
   // This loop comes last, since code far from a kernel's start takes microseconds longer to fetch.
   if constexpr (kHasTwoLoops) {

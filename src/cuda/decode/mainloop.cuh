@@ -20,11 +20,11 @@ HEEDFUL_DEVICE void attend(const Given& parameters, const Shared<kConfig>& share
   constexpr int kSegmentTiles = tile::kSegmentKeys / kConfig.tile_keys();
   const gpu::Call& call = parameters.call;
   const int stages = parameters.stages;
-  const int tiles = item.tiles.count();
   const auto roles = Roles<kConfig>::of(gpu::count_live_rows(item, call.packing()));
   const int query_rows = core::round_up(roles.live_rows, kConfig.warp_rows());
 
   Tiles loader(parameters, shared, item, warp);
+  const int tiles = item.tiles.count();
   loader.prefetch_start();
   loader.load_queries(query_rows);
   arch::cp_async_commit();

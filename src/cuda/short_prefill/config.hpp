@@ -43,6 +43,7 @@ std::string name_of(const Config& config);
 
 struct Parameters {
   int32_t tiles;  // that shared memory has room for
+  bool keeps_output;  // It fits L2, so the queries leave that first.
   gpu::Call call;
 };
 

@@ -73,8 +73,9 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
   const auto takes_part = [&](int first) { return first / kMTileRows * kMTileRows < queries; };
   int first = warp * tile::kWarpRows;
   const core::CachePlace first_row{item.rows.outer, item.rows.start + item.first_query + first};
+  const arch::Reuse reuse = parameters.keeps_output ? arch::Reuse::kNever : arch::Reuse::kLikely;
   Mover q(problem.q, first_row, item.first_head, problem.shape.dim);
-  q.load(buffers[0], queries - first);
+  q.load(buffers[0], queries - first, reuse);
   Mover out(problem.out, first_row, item.first_head, problem.shape.dim_v);
   const Attention<kConfig> attention(call, item, tiles);
   arch::cp_async_wait_all();
@@ -83,7 +84,7 @@ HEEDFUL_DEVICE void run_cta(const Parameters& parameters) {
 #pragma unroll 1
   for (int buffer = 0; takes_part(first); first += round_queries, buffer = warps - buffer) {
     q.advance(round_queries);
-    if (takes_part(first + round_queries)) q.load(buffers[warps - buffer], queries - first - round_queries);
+    if (takes_part(first + round_queries)) q.load(buffers[warps - buffer], queries - first - round_queries, reuse);
     attention.run(buffers[buffer], first, first < queries);
     out.store(buffers[buffer], queries - first);
     out.advance(round_queries);

@@ -13,6 +13,12 @@ int32_t tiles_of(const core::Problem& problem, const Config& config) {
   return core::max(core::ceil_div(problem.batching.max_len_k, config.tile_keys), 1);
 }
 
+// Only half of L2 counts, since an SM reaches the far half through a copy in the near one.
+bool output_fits_l2(const core::Problem& problem, const gpu::Device& device) {
+  const int64_t rows = int64_t{problem.out.outers} * problem.out.tokens * problem.shape.heads;
+  return static_cast<size_t>(rows) * problem.shape.dim_v * sizeof(uint16_t) <= device.l2_bytes / 2;
+}
+
 void launch(const gpu::Launch& launch) {
   const Instance& instance = launch.instance<Config>();
   const core::Problem& problem = launch.call.problem;
@@ -24,7 +30,7 @@ void launch(const gpu::Launch& launch) {
   const int32_t tiles = tiles_of(problem, instance.config);
   const int32_t rounds = core::ceil_div(tiling.block_queries, warpgroups * kMTileRows);
   grid.shared_bytes = static_cast<uint32_t>(instance.config.shared_bytes(tiles, warpgroups, rounds));
-  gpu::launch(instance.kernel, grid, launch.execution, Parameters{tiles, launch.call});
+  gpu::launch(instance.kernel, grid, launch.execution, Parameters{tiles, output_fits_l2(problem, gpu::devices().list[launch.execution.device]), launch.call});
 }
 
 // A CTA for each item could neither leave SMs free, nor share them with a kernel of steps.
@@ -61,7 +67,7 @@ float efficiency_of(const Config& config, const plan::Machine& machine, int32_t 
   const float share = config.uses_wgmma ? 0.6F : 0.65F * machine.mma_sync_share;
   // Fewer warpgroups hide less of each other's waits.
   const float busy = 0.5F + (0.5F * static_cast<float>(sm_warpgroups) / kSmWarpgroups);
-  return share * busy * (config.has_terms ? 0.7F : 1.0F);
+  return share * busy * (config.has_terms ? 0.6F : 1.0F);
 }
 
 }  // namespace

@@ -22,9 +22,9 @@ class RowMover {
 
   // Starts to fill the tile, with zeros after the first `rows` and past the tensor's channels.
   template <class Tile>
-  HEEDFUL_DEVICE void load(Tile& tile, int rows) const {
-    each_chunk(tile, rows, [](uint32_t address, const uint16_t* chunk, bool exists) {
-      arch::cp_async(address, chunk, exists);
+  HEEDFUL_DEVICE void load(Tile& tile, int rows, arch::Reuse reuse = arch::Reuse::kLikely) const {
+    each_chunk(tile, rows, [&](uint32_t address, const uint16_t* chunk, bool exists) {
+      arch::cp_async(address, chunk, exists, reuse);
     });
   }
 

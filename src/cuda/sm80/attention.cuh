@@ -146,7 +146,7 @@ class Attention {
         const auto visited = gpu::VisitedTiles::of(parameters_, shared_.item);
         const gpu::Square square = visited.square_of(keys);
         tile::apply_score_terms(scores, item_.scale, alibi, problem_.scoring, rows, item_.work,
-                                visited.place(keys, square), visited.uniform_bias(square));
+                                visited.place(keys, square), {visited.uniform_bias(square)});
       } else {
         tile::apply_score_terms(scores, item_.scale, alibi, problem_.scoring, rows, item_.work, keys);
       }

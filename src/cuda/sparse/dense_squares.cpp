@@ -113,7 +113,7 @@ bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float d
                      static_cast<float>(len_k) * static_cast<float>(core::element_bytes(tensor.dtype));
   const float reading = core::max(bytes / machine.dram_bytes,
                                   static_cast<float>(count()) * kSquareTime / static_cast<float>(machine.sms));
-  const float prompts = has_patterns ? kMaskedPrompts : kBiasedPrompts;
+  const float prompts = has_patterns || may_be_padding() ? kMaskedPrompts : kBiasedPrompts;
   return kLaunchTime + reading + sparse_time < (has_prompts ? prompts : kSteps) * dense_time;
 }
 

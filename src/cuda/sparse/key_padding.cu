@@ -3,6 +3,7 @@
 // If it shows each sequence one run of keys and leaves their scores alone, the bare kernel takes those runs as it would
 // lengths. Otherwise it becomes a block mask.
 #include "cuda/arch/memory.cuh"
+#include "cuda/common/shown_keys.cuh"
 #include "cuda/runtime.hpp"
 #include "cuda/sparse/square_entries.cuh"
 
@@ -21,18 +22,9 @@ struct Parameters {
   uint32_t hidden;  // the bits of an element that hides its key
 };
 
-// What a sequence's squares add up to.
-struct Summary {
-  int32_t begin = core::kMaxTokens;  // This and `end` bound the keys that are not hidden.
-  int32_t end = 0;
-  int32_t unchanged = 0;  // the keys whose scores the tensor leaves alone
-
-  HEEDFUL_DEVICE core::KeyRange shown() const { return {min(begin, end), end}; }
-};
-
 struct Shared {
   int32_t entries[kMaxPaddingSquares];
-  Summary summaries[kMaxPaddingSquares];
+  gpu::ShownKeys summaries[kMaxPaddingSquares];
 };
 
 // A warp's view of a square. A lane has one key of each word, and those past the tensor's end count as hidden.
@@ -56,7 +48,7 @@ class Square {
     const DenseSquares& squares = parameters.squares;
     const uint32_t first = __shfl_sync(arch::kAllLanes, elements_[0], 0);
     uint32_t pattern[kSquareWords];
-    Summary own;
+    gpu::ShownKeys own;
     int32_t usual = 0;  // the keys that are true in a mask, or equal to the first bias
 #pragma unroll
     for (int word = 0; word < kSquareWords; ++word) {
@@ -76,7 +68,7 @@ class Square {
     shared.entries[index] = own.end == 0 ? kHidden : is_uniform ? uniform_entry : kIsMask ? index : kVaried;
     if (squares.has_patterns)
       reinterpret_cast<uint4*>(squares.patterns)[index] = {pattern[0], pattern[1], pattern[2], pattern[3]};
-    Summary& summary = shared.summaries[sequence_];
+    gpu::ShownKeys& summary = shared.summaries[sequence_];
     atomicMin(&summary.begin, own.begin);
     atomicMax(&summary.end, own.end);
     atomicAdd(&summary.unchanged, own.unchanged);
@@ -94,7 +86,7 @@ HEEDFUL_DEVICE void list_padded(const Parameters& parameters, const Shared& shar
   for (int32_t first = arch::warp() * arch::kWarpThreads; first < parameters.batch; first += kThreads) {
     const int32_t index = first + arch::lane();
     const int32_t count = min(parameters.batch - first, arch::kWarpThreads);
-    const core::KeyRange shown = shared.summaries[min(index, parameters.squares.sequences - 1)].shown();
+    const core::KeyRange shown = shared.summaries[min(index, parameters.squares.sequences - 1)].range();
     int32_t place = first;
 #pragma unroll 4
     for (int other = 0; other < count; ++other) {
@@ -116,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1) find_padding_kernel(const __grid_
       visit(shared.summaries[sequence]);
   };
   arch::pdl_launch_dependents();
-  each_sequence([](Summary& summary) { summary = {}; });
+  each_sequence([](gpu::ShownKeys& summary) { summary = {}; });
   __syncthreads();
   arch::pdl_wait();
   const int32_t count = squares.sequences * parameters.key_blocks.value();
@@ -132,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, 1) find_padding_kernel(const __grid_
   }
   __syncthreads();
   bool needs_squares = false;
-  each_sequence([&](const Summary& summary) { needs_squares |= summary.unchanged != summary.shown().size(); });
+  each_sequence([&](const gpu::ShownKeys& summary) { needs_squares |= !summary.is_padding(); });
   needs_squares = __syncthreads_or(needs_squares) != 0;
   if (threadIdx.x == 0) *squares.verdict = Verdict::of(!needs_squares);
   // The bare kernel makes its first item before it learns that it is void.

@@ -80,25 +80,31 @@ class Alibi {
   int32_t positions_[kLaneRows];
 };
 
+// What a kernel already knows of a tile's tensors, and so need not read.
+struct KnownTerms {
+  float bias = core::kNaN;  // its one value
+  bool mask_shows_all = false;
+};
+
 template <int kColumns>
 HEEDFUL_DEVICE void apply_score_terms(Fragment<kColumns>& scores, const ScoreScale& scale, const Alibi& alibi,
                                       const core::Scoring& scoring, const WarpRows& rows, const core::WorkItem& item,
-                                      const core::KeyTile& tile, float uniform_bias = core::kNaN) {
+                                      const core::KeyTile& tile, KnownTerms known = {}) {
   if (scoring.softcap != 0.0F) take_tanh(scores, scale.tanh_factor, scoring.softcap);
   apply_factor(scores, scale.factor);
   if (scoring.alibi_slopes) alibi.subtract_from(scores, tile);
   if (!(scoring.bias || scoring.mask || scoring.tree_mask) || tile.keys.size() == 0) return;
-  if (isnan(uniform_bias)) {
+  if (isnan(known.bias)) {
     if (scoring.bias) add_bias(scores, scoring.bias, rows, item, tile);
-  } else if (uniform_bias != 0.0F) {
-    scores.each([&](float& score, int) { score += uniform_bias; });
+  } else if (known.bias != 0.0F) {
+    scores.each([&](float& score, int) { score += known.bias; });
   }
 
   // This is a loop so that the mask and the tree mask share one copy of the code.
   const int32_t first_tree_key = item.len_k - item.len_q;
   const bool overlaps_tree = scoring.tree_mask && tile_column<kColumns>(first_tree_key, tile) < kColumns;
 #pragma unroll 1
-  for (int tree = scoring.mask ? 0 : 1; tree < (overlaps_tree ? 2 : 1); ++tree) {
+  for (int tree = scoring.mask && !known.mask_shows_all ? 0 : 1; tree < (overlaps_tree ? 2 : 1); ++tree) {
     hide_masked(scores, tree != 0 ? scoring.tree_mask : scoring.mask, tree != 0 ? first_tree_key : 0, rows, item, tile);
   }
 }

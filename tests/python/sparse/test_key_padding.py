@@ -1,4 +1,4 @@
-"""A mask or bias that shows each sequence one run of keys reaches the kernel of no mask, as lengths would."""
+"""A mask or bias that shows each sequence one run of keys is taken as lengths would be."""
 
 import math
 
@@ -12,21 +12,20 @@ PROMPTS = Case([(300, KEYS)] * 3, heads=4, dim=128, mask="bk")
 FORMS = {"mask": {}} | {str(dtype): {"mask": None, "bias": "bk", "bias_dtype": dtype} for dtype in (FP32, BF16, FP16)}
 
 
-@pytest.fixture(autouse=True)
-def _has_sparse_prefill(gpu_backend):
-    if gpu_backend.name == "sm75":
-        pytest.skip("Turing has no sparse prefill kernel")
-
-
 def showing(runs, keys=KEYS):
     begins, ends = torch.tensor(runs).T[:, :, None]
     return (torch.arange(keys) >= begins) & (torch.arange(keys) < ends)
 
 
-def padded(backend, case, visible, bias=0.0):
+def contents_of(case, visible, bias):
     visible = visible[:, None, None]
-    contents = {"mask": visible} if case.mask else {"bias": torch.where(visible, bias, -math.inf)}
-    call = backend.prepare(backend.on_few_sms(case), **contents)
+    return {"mask": visible} if case.mask else {"bias": torch.where(visible, bias, -math.inf)}
+
+
+def padded(backend, case, visible, bias=0.0):
+    if backend.name == "sm75":
+        pytest.skip("Turing has no sparse prefill kernel")
+    call = backend.prepare(backend.on_few_sms(case), **contents_of(case, visible, bias))
     assert ", or " in call.kernel, call.kernel
     return call
 
@@ -53,8 +52,8 @@ def test_no_hidden_key_is_read(gpu_backend, form, runs):
 
 OPTIONS = {
     "causal": {"causal": True, "kv_heads": 2},
-    "window": {"window": (300, 40)},
-    "sink tokens": {"window": (300, 0), "sink_tokens": 140},
+    "window": {"window": (700, 40), "heads": 12},
+    "sink tokens": {"window": (600, 0), "sink_tokens": 140, "heads": 12},
     "softcap": {"softcap": 20.0},
     "bias too": {"bias": "hk"},
     "scales": {"k_scale": "bh", "v_scale": "bh"},
@@ -107,3 +106,42 @@ def test_each_replay_looks_at_the_tensor_anew(gpu_backend):
     replay = gpu_backend.capture(captured.launch)
     for visible in (showing(RUNS["left"]), showing(RUNS["both"]) | showing(RUNS["empty"]), showing(RUNS["both"])):
         padded(gpu_backend, PROMPTS, visible).check_by_replay(captured, replay)
+
+
+STEPS = Case([(1, KEYS)] * 3, heads=4, kv_heads=2, mask="bk")
+STEP_OPTIONS = {
+    "plain": {},
+    "drafts": {"lengths": [(3, KEYS)] * 3, "causal": True},
+    "splits": {"splits": 4},
+    "window": {"window": (700, 0)},
+    "dim 512": {"dim": 512},
+    "bias too": {"bias": "hk"},
+} | FORMS
+
+
+def trimmed(backend, case, visible, bias=0.0):
+    """Batch invariance keeps a tensor from being sorted into squares."""
+    call = backend.prepare(case.but(batch_invariant=case.splits is None), **contents_of(case, visible, bias))
+    assert call.kernel.startswith("decode"), call.kernel
+    return call
+
+
+@pytest.mark.parametrize("changes", STEP_OPTIONS.values(), ids=STEP_OPTIONS)
+@pytest.mark.parametrize("runs", RUNS.values(), ids=RUNS)
+def test_a_step_reads_no_hidden_key(gpu_backend, changes, runs):
+    check_without_hidden_keys(trimmed(gpu_backend, STEPS.but(**changes), showing(runs)), showing(runs))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_step_with_holes_and_biases_in_its_run(gpu_backend, form):
+    visible = showing(RUNS["left"])
+    visible[1, 32] = visible[2, 1098] = False
+    bias = torch.zeros(KEYS)
+    bias[640] = 5.0
+    call = trimmed(gpu_backend, STEPS.but(**form), visible, bias)
+    call.v[1, 32] = call.v[2, 1098] = 4096
+    call.check()
+
+
+def test_a_step_with_sink_tokens(gpu_backend):
+    trimmed(gpu_backend, STEPS.but(window=(300, 0), sink_tokens=100), showing([(0, 900), (50, KEYS), (0, 20)])).check()

@@ -323,7 +323,7 @@ class Consumer {
       tile::Alibi alibi;  // There are no registers to keep it through the item.
       alibi.load(problem_.scoring.alibi_slopes, work, own_rows());
       tile::apply_score_terms(scores_, item().scale, alibi, problem_.scoring, own_rows(), work,
-                              visited.place(keys, square), visited.uniform_bias(square));
+                              visited.place(keys, square), {visited.uniform_bias(square)});
       if (!inner_.contains(index)) visited.template hide<true>(scores_, own_rows(), work, keys);
     } else if constexpr (kConfig.general) {
       const int index = tile_of_iteration<kConfig>(tile_, tiles_);
