@@ -25,14 +25,14 @@ struct Machine {
 
 // What one kernel costs on one call.
 struct Costs {
-  float lone_tile;      // a cluster's time for a key tile, with its SMs to itself
-  float busy_tile;      // the same beside all the CTAs that fit those SMs
-  float item;           // a cluster's time to start and end an item
-  float split_item;     // what storing a partial adds to that
-  float dram_tile;      // the GPU's time to read a task's tile from DRAM
-  float l2_tile;        // the same from L2, once for each group
-  float dram_token;     // the GPU's time to read a token's queries and write its output
-  float partial_token;  // the GPU's time to write and combine a token of partials
+  float lone_tile;            // a cluster's time for a key tile, with its SMs to itself
+  float busy_tile;            // the same beside all the CTAs that fit those SMs
+  float item;                 // a cluster's time to start and end an item
+  float split_item;           // what storing a partial adds to that
+  float dram_tile;            // the GPU's time to read a task's tile from DRAM
+  float l2_tile;              // the same from L2, once for each group
+  float dram_token;           // the GPU's time to read a token's queries and write its output
+  float partial_token;        // the GPU's time to write and combine a token of partials
   float early_partial_token;  // the same where later items push them out of L2
 };
 

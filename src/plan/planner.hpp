@@ -264,9 +264,12 @@ class Planner {
     const float cluster_sms = static_cast<float>(prompts.cluster) / static_cast<float>(prompts.ctas_per_sm);
     const float waves = ceilf(items / floorf(static_cast<float>(request_.sms - sms) / cluster_sms));
     if (waves < 2) return sms;
-    const float shortest = (2 * static_cast<float>(blocks.tiles) / static_cast<float>(blocks.count)) - static_cast<float>(blocks.longest);
-    const float late = core::min(waves * ((shortest * prompts.costs.busy_tile) + prompts.costs.item), kSplitLoss * even_time);
-    const float chains = floorf((static_cast<float>(request_.sms) - (ceilf(items / (waves - 1)) * cluster_sms)) / chain_sms);
+    const float shortest =
+        (2 * static_cast<float>(blocks.tiles) / static_cast<float>(blocks.count)) - static_cast<float>(blocks.longest);
+    const float late =
+        core::min(waves * ((shortest * prompts.costs.busy_tile) + prompts.costs.item), kSplitLoss * even_time);
+    const float chains =
+        floorf((static_cast<float>(request_.sms) - (ceilf(items / (waves - 1)) * cluster_sms)) / chain_sms);
     return chains >= 1 && step_time / (chains * chain_sms) < late ? sms_of(chains) : sms;
   }
 

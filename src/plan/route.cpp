@@ -207,7 +207,7 @@ class Router {
             .l2_tile = tile_bytes * real(loaders) / machine_.l2_bytes(),
             .dram_token = real(shape.heads) * real(2 * (shape.dim + shape.dim_v)) / machine_.dram_bytes,
             .partial_token = (is_queue ? 1.0F : 2.0F) * partial_trip,
- .early_partial_token = (is_queue ? 4.0F : 2.0F) * partial_trip};
+            .early_partial_token = (is_queue ? 4.0F : 2.0F) * partial_trip};
   }
 
   // Tries the splits that just fill one to four waves, and two smaller numbers.

@@ -42,7 +42,7 @@ struct KernelShape {
   bool pairs_groups = false;  // neighbouring groups multicast their loads, if there is an even number
   int32_t ctas_per_sm = 1;
   bool can_split = true;  // It can leave partials.
-  float issue_time = 0;  // the least for a tile, where warps must gather or convert it
+  float issue_time = 0;   // the least for a tile, where warps must gather or convert it
   float tiles_in_flight;
   float efficiency;                   // its share of the SM's peak
   float item_time;                    // in microseconds, to start and end an item

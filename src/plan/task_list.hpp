@@ -26,7 +26,7 @@ struct UniformTasks {
   Divisor blocks;
   Divisor per_sequence;
   int32_t splits;
-  bool ascends;  // The last block sees no more keys than the others, and may have fewer queries.
+  bool ascends;                  // The last block sees no more keys than the others, and may have fewer queries.
   const PaddedSequence* padded;  // if not null, the sequences in the order in which a queue takes them
 
   HEEDFUL_RULE int32_t block_of(int32_t number) const {
@@ -95,8 +95,8 @@ struct TaskList {
     return task;
   }
 
-  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences. Only with kMayBePadded is
-  // there code for padded sequences.
+  // For a kernel with a queue. In a uniform batch the order counts the groups of all sequences. Only with kMayBePadded
+  // is there code for padded sequences.
   template <Rules kRules, bool kMayBePadded>
   HEEDFUL_RULE void make_queued_item(core::WorkItem& item, const core::Problem& problem, ItemPlace place,
                                      int32_t key_grid, int32_t tile_keys) const {

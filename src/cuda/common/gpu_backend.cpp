@@ -115,7 +115,8 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
           .uses_pdl = machine.has_pdl};
 }
 
-// The kernel that runs in place of all the others if a call's dense tensor proves to change no score, or only to pad the keys.
+// The kernel that runs in place of all the others if a call's dense tensor proves to change no score, or only to pad
+// the keys.
 struct BareKernel {
   Offer offer;
   plan::ListRoute list;

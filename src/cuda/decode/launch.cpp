@@ -30,7 +30,8 @@ float efficiency_of(const Config& config, const plan::Machine& machine) {
   return machine.mma_sync_share * (config.fp8_cache ? 0.4F : 0.7F) * work / (work + kSubtileKeys);
 }
 
-// Warps that divide the keys merge their rows in rounds, a vec to a thread. The first takes no longer than a plain store.
+// Warps that divide the keys merge their rows in rounds, a vec to a thread. The first takes no longer than a plain
+// store.
 float merge_time(const Config& config, int64_t rows) {
   constexpr float kRoundTime = 0.45F;
   if (config.uses_wgmma || config.channel_warps() > 1 || 2 * rows > config.max_rows()) return 0;

@@ -68,17 +68,21 @@ class Attention {
   using Probs = tile::OperandA<kConfig.tile_keys>;
   using Accumulator = tile::Fragment<kConfig.dim>;
   // The optimistic softmax needs registers for the scores and P at once.
-  static constexpr bool kIsOptimistic = kConfig.uses_wgmma && !kConfig.has_terms && kConfig.dim + kConfig.tile_keys <= 144;
+  static constexpr bool kIsOptimistic =
+      kConfig.uses_wgmma && !kConfig.has_terms && kConfig.dim + kConfig.tile_keys <= 144;
 
   // The lane goes through a shuffle, or ptxas would keep all that derives from it in registers.
-  static HEEDFUL_DEVICE tile::WarpOrigin fresh_origin() { return {0, 0, 0, static_cast<int>(arch::per_lane(arch::lane()))}; }
+  static HEEDFUL_DEVICE tile::WarpOrigin fresh_origin() {
+    return {0, 0, 0, static_cast<int>(arch::per_lane(arch::lane()))};
+  }
 
   static HEEDFUL_DEVICE void gemm_qk(Scores (&scores)[1], WarpTile<kConfig>& rows, const KeyValueTile<kConfig>& tile) {
     if constexpr (kConfig.uses_wgmma) {
       // Q is read anew for each tile. Where it stays in registers, ptxas 13.0 lets P overwrite it.
       tile::OperandA<kConfig.dim> queries;
 #pragma unroll
-      for (int step = 0; step < queries.kSteps; ++step) tile::load_query_step<false>(queries.steps[step], rows, 0, step);
+      for (int step = 0; step < queries.kSteps; ++step)
+        tile::load_query_step<false>(queries.steps[step], rows, 0, step);
       tile::wgmma_qk<kConfig.type, kConfig.dim>(
           scores[0], [&](int step) -> auto& { return queries.steps[step]; }, tile.keys);
     } else {

@@ -27,7 +27,8 @@ struct Config {
   }
 };
 
-// The kernels that are built for a family's compute capability and a type. A call is offered the one that pads it least.
+// The kernels that are built for a family's compute capability and a type. A call is offered the one that pads it
+// least.
 template <int kTarget, core::DType kType>
 constexpr auto configs() {
   constexpr bool kHopper = kTarget >= 90;
@@ -35,14 +36,14 @@ constexpr auto configs() {
                                 {kType, kHopper, 64, 64},
                                 {kType, kHopper, 64, 80},
                                 {kType, kHopper, 80, 64},
- {kType, kHopper, 80, 80},
+                                {kType, kHopper, 80, 80},
                                 {kType, kHopper, 64, 64, true}});
 }
 
 std::string name_of(const Config& config);
 
 struct Parameters {
-  int32_t tiles;  // that shared memory has room for
+  int32_t tiles;      // that shared memory has room for
   bool keeps_output;  // It fits L2, so the queries leave that first.
   gpu::Call call;
 };

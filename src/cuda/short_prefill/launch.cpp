@@ -30,7 +30,8 @@ void launch(const gpu::Launch& launch) {
   const int32_t tiles = tiles_of(problem, instance.config);
   const int32_t rounds = core::ceil_div(tiling.block_queries, warpgroups * kMTileRows);
   grid.shared_bytes = static_cast<uint32_t>(instance.config.shared_bytes(tiles, warpgroups, rounds));
-  gpu::launch(instance.kernel, grid, launch.execution, Parameters{tiles, output_fits_l2(problem, gpu::devices().list[launch.execution.device]), launch.call});
+  gpu::launch(instance.kernel, grid, launch.execution,
+              Parameters{tiles, output_fits_l2(problem, gpu::devices().list[launch.execution.device]), launch.call});
 }
 
 // A CTA for each item could neither leave SMs free, nor share them with a kernel of steps.
@@ -40,8 +41,9 @@ bool can_run(const core::Problem& problem) {
   return problem.sparsity == nullptr && !problem.q_latent && !problem.rotary && batching.page_size == 0 &&
          !core::ScoreOptions::of(problem).breaks_window && core::is_16_bit(problem.q.dtype) &&
          problem.v.dtype == problem.q.dtype && problem.out.dtype == problem.q.dtype &&
-         problem.shape.dim % gpu::kVecChannels == 0 && gpu::has_output_in_chunks(problem) && scheduling.splits <= 1 && !scheduling.splits_per_sequence &&
-         !scheduling.batch_invariant && scheduling.sm_margin == 0 && (batching.uniform_q() || !batching.seqlens_k);
+         problem.shape.dim % gpu::kVecChannels == 0 && gpu::has_output_in_chunks(problem) && scheduling.splits <= 1 &&
+         !scheduling.splits_per_sequence && !scheduling.batch_invariant && scheduling.sm_margin == 0 &&
+         (batching.uniform_q() || !batching.seqlens_k);
 }
 
 const Instance* least_padded(const core::Problem& problem, std::span<const Instance> instances) {
@@ -53,8 +55,7 @@ const Instance* least_padded(const core::Problem& problem, std::span<const Insta
   const Instance* best = nullptr;
   for (const Instance& instance : instances) {
     const Config& config = instance.config;
-    if (config.has_terms != needs_terms ||
-        config.dim < core::max(problem.shape.dim, problem.shape.dim_v)) {
+    if (config.has_terms != needs_terms || config.dim < core::max(problem.shape.dim, problem.shape.dim_v)) {
       continue;
     }
     if (best == nullptr || padded(config) < padded(best->config)) best = &instance;

@@ -15,7 +15,7 @@ HEEDFUL_DEVICE bool make_item(core::WorkItem& work, const gpu::Call& call, const
   if (index >= cursor.items()) return false;
   constexpr plan::Rules kRules = kConfig.general ? plan::Rules::kAll : plan::Rules::kWindow;
   call.tasks.template make_queued_item<kRules, !kConfig.sparse>(work, call.problem, cursor.queue.order.place(index), 1,
-                                                         kConfig.tile_keys);
+                                                                kConfig.tile_keys);
   return true;
 }
 

@@ -55,7 +55,9 @@ class Square {
       const int32_t key = first_key_ + (word * arch::kWarpThreads);
       const uint32_t element = elements_[word];
       pattern[word] = __ballot_sync(arch::kAllLanes, element != parameters.hidden);
-      const auto count = [&](bool holds) { return __popc(kIsMask ? pattern[word] : __ballot_sync(arch::kAllLanes, holds)); };
+      const auto count = [&](bool holds) {
+        return __popc(kIsMask ? pattern[word] : __ballot_sync(arch::kAllLanes, holds));
+      };
       usual += count(element == first && first != parameters.hidden);
       own.unchanged += count(static_cast<Element>(element << 1U) == 0);  // This is a zero of either sign.
       if (pattern[word] == 0) continue;
@@ -141,7 +143,8 @@ const gpu::Kernel kKernel{reinterpret_cast<const void*>(find_padding_kernel<Elem
 
 void find_padding(const DenseSquares& squares, int32_t batch, const core::Execution& execution) {
   with_hiding_element(squares.tensor.dtype, [&]<class Element>(Element hidden) {
-    gpu::launch(kKernel<Element>, {}, execution, Parameters{squares, plan::Divisor(squares.key_blocks()), batch, hidden});
+    gpu::launch(kKernel<Element>, {}, execution,
+                Parameters{squares, plan::Divisor(squares.key_blocks()), batch, hidden});
   });
 }
 

@@ -21,7 +21,8 @@ class Scheduler {
   HEEDFUL_DEVICE void run(AwaitBarriers await_barriers) {
     // With nothing to read, the first item is ready by the time the previous kernel ends.
     const core::Scales& scales = problem_.scales;
-    if (kSkipsKeys || gpu::items_read_memory(call_) || scales.q.table || scales.k.table || scales.v.table || scales.out.table) {
+    if (kSkipsKeys || gpu::items_read_memory(call_) || scales.q.table || scales.k.table || scales.v.table ||
+        scales.out.table) {
       arch::pdl_wait();
     }
     if (arch::lane() == 0) cursor_.template read<kSkipsKeys>(call_);
@@ -81,7 +82,7 @@ class Scheduler {
   HEEDFUL_DEVICE void make_item(Item& own, int32_t index) const {
     constexpr plan::Rules kRules = kConfig.general ? plan::Rules::kAll : plan::Rules::kWindow;
     call_.tasks.template make_queued_item<kRules, !kSkipsKeys>(own.work, problem_, cursor_.queue.order.place(index),
-                                                            parameters_.key_grid, kConfig.tile_keys);
+                                                               parameters_.key_grid, kConfig.tile_keys);
   }
 
   // The whole warp reads one item's ranges and squares.
