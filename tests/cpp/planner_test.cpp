@@ -49,6 +49,7 @@ class Step {
 
   const Route& route() const { return route_; }
   const core::Problem& problem() const { return problem_; }
+  const Queue& queue() const { return memory_.header->queue; }
 
   std::vector<Task> chain(int32_t index) const {
     std::vector<Task> tasks;
@@ -193,6 +194,26 @@ TEST(Planner, SplitsOnlyATailWhereOneWaveWouldBeNearlyEmpty) {
   EXPECT_NE(tasks.back().partial_token, kNone);
 }
 
+TEST(Planner, LeavesAChunkTheSmsForOneWaveIfTheStepsCanSpareThem) {
+  const auto clusters_beside = [](int32_t steps) {
+    Lengths lengths(steps, {1, 1000});
+    lengths.emplace_back(256, 5000);
+    const Step step(lengths, 32, 8);
+    step.expect_a_cover();
+    return step.queue().clusters;
+  };
+  constexpr int32_t kChunkItems = 64;
+  EXPECT_GE(clusters_beside(32), kChunkItems);
+  EXPECT_LT(clusters_beside(256), kChunkItems);
+}
+
+TEST(Planner, KeepsTheStepsSmsBesidePromptsOfUnlikeLengths) {
+  Lengths lengths(64, {1, 8000});
+  lengths.insert(lengths.end(), {{2000, 2000}, {32, 14'000}});
+  const Step step(lengths, 16, 2);
+  EXPECT_LT(step.queue().clusters, kH100.sms / 2);
+}
+
 TEST(Planner, DoesNotSplitShortSequencesUnderALooseBound) {
   const std::vector<Task> tasks = Step(Lengths(4, {1, 60}), 32, 8).tasks(kSteps);
   EXPECT_EQ(tasks.size(), 4U);
@@ -324,6 +345,19 @@ TEST(Route, PricesTheMTilesThatHaveNoQuery) {
   EXPECT_LT(prompts(130, saving).time, prompts(130, kKernels[1]).time);
   EXPECT_FALSE(prompts(200, saving).ends_light);
   EXPECT_EQ(prompts(200, saving).time, prompts(200, kKernels[1]).time);
+}
+
+TEST(Route, GivesNoSplitsToAKernelThatCannotLeavePartials) {
+  KernelShape kernel = kKernels[1];
+  const auto splits = [&](const core::Problem& problem) {
+    return choose_route(problem, kH100, {&kernel, 1})[kPrompts].splits;
+  };
+  for (const core::Problem& problem : {uniform_batch(2000, 50'000, 1), Step({{2000, 50'000}}, 1, 1).problem()}) {
+    kernel.can_split = true;
+    EXPECT_GT(splits(problem), 1);
+    kernel.can_split = false;
+    EXPECT_EQ(splits(problem), 1);
+  }
 }
 
 TEST(Route, StartsAUniformSequenceWithItsLongestBlock) {

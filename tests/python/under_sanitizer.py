@@ -28,6 +28,10 @@ def pages(lengths):
     return {"page_table": table, "seqlens_k": integers(lengths)}, (table.numel(), PAGE)
 
 
+def padding(batch, keys):
+    return torch.arange(keys) >= torch.randint(keys, (batch, 1, 1, 1))
+
+
 def prompt(dim, **options):
     return heedful.attention, [normal(1, 300, heads, dim) for heads in (4, 2, 2)], options
 
@@ -51,7 +55,14 @@ def calls():
         "causal prompt": prompt(128, causal=True),
         "softcap": prompt(256, softcap=30.0),
         "ragged prompts": (heedful.attention, varlen, {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}),
-        "many short prompts": (heedful.attention, [normal(170, 20, 4, 64)] * 3, {}),
+        "many short prompts": (heedful.attention, [normal(170, 20, 4, 64)] * 3, {"sm_margin": 1}),
+        "cross-attention": (heedful.attention, [normal(40, tokens, 8, 40) for tokens in (300, 77, 77)], {}),
+        "padded prompts": (heedful.attention, [normal(8, 512, 16, 64)] * 3, {"mask": padding(8, 512)}),
+        "padded step": (
+            heedful.attention,
+            [normal(3, tokens, 2, 128) for tokens in (1, 900, 900)],
+            {"mask": padding(3, 900)},
+        ),
         "prompt over an FP8 cache": step([200], queries=70, cache_type=torch.float8_e4m3fn),
         "prompts over long caches": step([3000, 2500], queries=40),
         "FP16 sums": prompt(64, accumulate="fp16"),

@@ -115,14 +115,6 @@ Grid grid_of(const Offers& offers, const plan::ListRoute& list, const plan::Mach
           .uses_pdl = machine.has_pdl};
 }
 
-// The kernel that runs in place of all the others if a call's dense tensor proves to change no score, or only to pad
-// the keys.
-struct BareKernel {
-  Offer offer;
-  plan::ListRoute list;
-  Grid grid;
-};
-
 // Whether a route is one launch of a kernel with a queue.
 bool is_one_launch(const plan::Route& route) { return !route[plan::kSteps] && route[plan::kPrompts].splits == 1; }
 
@@ -132,6 +124,14 @@ bool is_self_contained(const core::Problem& problem) {
 }
 
 }  // namespace
+
+// The kernel that runs in place of all the others if a call's dense tensor proves to change no score, or only to pad
+// the keys.
+struct GpuBackend::BareKernel {
+  Offer offer;
+  plan::ListRoute list;
+  Grid grid;
+};
 
 struct GpuBackend::Routed {
   plan::Machine machine;
@@ -169,17 +169,15 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
   if (const auto squares = sparse::DenseSquares::take(sizer, problem, routed.machine.sms)) {
     core::Sparsity sparsity;
     const Routed classified = route_as_given(squares.apply_for_route(problem, sparsity), device);
-    if (squares.pays(routed.machine, classified.time(), routed.time(),
-                     static_cast<bool>(routed.route[plan::kPrompts]))) {
+    const std::optional<BareKernel> bare =
+        is_one_launch(classified.route) ? bare_kernel(squares.without_tensor(problem), device) : std::nullopt;
+    // A tensor that can be padding mostly is.
+    const bool expects_bare = bare && squares.may_be_padding();
+    if (squares.pays(routed.machine, expects_bare ? bare->list.time : classified.time(), routed.time(),
+                     static_cast<bool>(routed.route[plan::kPrompts]), expects_bare)) {
       routed = classified;
       routed.classifies = true;
-      const core::Problem bare = squares.without_tensor(problem);
-      if (is_one_launch(routed.route) && is_self_contained(bare)) {
-        const Routed other = route_as_given(bare, device);
-        const plan::ListRoute& list = other.route[plan::kPrompts];
-        if (is_one_launch(other.route))
-          routed.bare = {other.offers[list], list, grid_of(other.offers, list, other.machine)};
-      }
+      routed.bare = bare;
     }
   }
   if ((routed.classifies || plan::Visits::of(problem)) && plan::pays_to_count_visits(problem, routed.route)) {
@@ -189,6 +187,14 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
         std::exchange(routed.route, plan::choose_route(counted, routed.machine, routed.offers.shapes()));
   }
   return routed;
+}
+
+std::optional<GpuBackend::BareKernel> GpuBackend::bare_kernel(const core::Problem& bare, int32_t device) const {
+  if (!is_self_contained(bare) || scratch_bytes(bare) != 0) return std::nullopt;
+  const Routed routed = route_as_given(bare, device);
+  if (!is_one_launch(routed.route)) return std::nullopt;
+  const plan::ListRoute& list = routed.route[plan::kPrompts];
+  return BareKernel{routed.offers[list], list, grid_of(routed.offers, list, routed.machine)};
 }
 
 GpuBackend::Routed GpuBackend::route_as_given(const core::Problem& problem, int32_t device) const {

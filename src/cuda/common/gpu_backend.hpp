@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "core/backend.hpp"
 #include "cuda/common/offers.hpp"
@@ -37,8 +38,10 @@ class GpuBackend : public core::Backend {
   // The workspace that the family's own launches need. It must not fall as a shape grows.
   virtual size_t scratch_bytes(const core::Problem& /*problem*/) const { return 0; }
 
+  struct BareKernel;
   struct Routed;
   Routed route(const core::Problem& problem, int32_t device) const;
+  std::optional<BareKernel> bare_kernel(const core::Problem& bare, int32_t device) const;
   Routed route_as_given(const core::Problem& problem, int32_t device) const;
 };
 

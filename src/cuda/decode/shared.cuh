@@ -32,7 +32,7 @@ class Shared {
 
   // These undo the scaling of BF16 queries into FP16's range.
   HEEDFUL_DEVICE float* row_factors() const { return reinterpret_cast<float*>(bytes_); }
-  // The sparse kernel keeps a byte for each key of a stage. The dense one has no such use for them.
+  // The sparse kernel keeps a byte for each key of a stage. TrimmingLoader borrows that room.
   HEEDFUL_DEVICE uint8_t* key_notes(int stage) const {
     static_assert(kConfig.max_rows() * sizeof(float) <= kNotesOffset && kConfig.notes_end() <= kHeaderBytes);
     return bytes_ + kNotesOffset + (stage * kConfig.tile_keys());

@@ -128,7 +128,8 @@ class Attention {
         tile::store_lse(result.lse, problem_, item_,
                         {.head = item_.first_head, .out_token = item_.rows.start + query, .stored = stores});
       }
-      tile::stage_row<kConfig.type>(rows, tile::row_in_warp(row), acc, row, result.factor * out_factor_);
+      tile::stage_row<kConfig.type>(rows, row * tile::kWarpRows / tile::kLaneRows, arch::lane(), acc, row,
+                                    result.factor * out_factor_);
     }
     __syncwarp();
   }

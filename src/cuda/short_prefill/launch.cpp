@@ -25,7 +25,9 @@ void launch(const gpu::Launch& launch) {
   const plan::Tiling& tiling = launch.list.tiling;
   const int32_t warpgroups = launch.offer.warpgroups;
   gpu::Grid grid = launch.grid;
-  grid.ctas = static_cast<uint32_t>(plan::max_blocks(problem.batching, tiling.block_queries) * tiling.groups.value());
+  // A batch of no sequences can still have rows.
+  const int64_t blocks = core::max<int64_t>(plan::max_blocks(problem.batching, tiling.block_queries), 1);
+  grid.ctas = static_cast<uint32_t>(blocks * tiling.groups.value());
   grid.threads = warpgroups * kWarpgroupThreads;
   const int32_t tiles = tiles_of(problem, instance.config);
   const int32_t rounds = core::ceil_div(tiling.block_queries, warpgroups * kMTileRows);

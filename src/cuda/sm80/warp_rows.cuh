@@ -58,16 +58,11 @@ HEEDFUL_DEVICE void store_through(Tile& staging, tile::Fragment<kDim> (&acc)[kMT
   const uint32_t stored = __ballot_sync(arch::kAllLanes, row.stored);
 
   const auto stage = [&]<DType kType>() {
-    const uint32_t first = staging.address(first_row + quad, 0) + (quad_lane * sizeof(uint32_t));
 #pragma unroll
     for (int index = 0; index < kQuadRows; ++index) {
       const float factor = __shfl_sync(arch::kAllLanes, own_factor, (quad * tile::kQuadLanes) + index);
-      const auto scaled = [&](int at) { return acc[index / tile::kLaneRows].at(index % tile::kLaneRows, at) * factor; };
-#pragma unroll
-      for (int chunk = 0; chunk < kDim / gpu::kVecChannels; ++chunk) {
-        arch::store_word(Tile::moved_along(first, chunk) + Tile::offset(index * kQuads, 0),
-                         arch::pack<kType>(scaled(2 * chunk), scaled((2 * chunk) + 1)));
-      }
+      tile::stage_row<kType>(staging, first_row + (index * kQuads), lane, acc[index / tile::kLaneRows],
+                             index % tile::kLaneRows, factor);
     }
   };
   problem.out.dtype == DType::kFloat16 ? stage.template operator()<DType::kFloat16>()

@@ -101,7 +101,8 @@ DenseSquares DenseSquares::fitted_to(const plan::Route& route) const {
 }
 
 // The host cannot know what a tensor hides, so this asks that a call lose little if that is nothing.
-bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts) const {
+bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts,
+                        bool expects_bare) const {
   constexpr float kLaunchTime = 5;
   constexpr float kSquareTime = 0.2F;  // an SM's least
   // A price leaves out the reading of a dense tensor, which slows a prefill kernel far more than a pattern does.
@@ -113,7 +114,7 @@ bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float d
                      static_cast<float>(len_k) * static_cast<float>(core::element_bytes(tensor.dtype));
   const float reading = core::max(bytes / machine.dram_bytes,
                                   static_cast<float>(count()) * kSquareTime / static_cast<float>(machine.sms));
-  const float prompts = has_patterns || may_be_padding() ? kMaskedPrompts : kBiasedPrompts;
+  const float prompts = has_patterns || expects_bare ? kMaskedPrompts : kBiasedPrompts;
   return kLaunchTime + reading + sparse_time < (has_prompts ? prompts : kSteps) * dense_time;
 }
 

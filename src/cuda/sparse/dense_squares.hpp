@@ -77,8 +77,10 @@ struct DenseSquares {
   // Returns the squares for the route that it has chosen.
   DenseSquares fitted_to(const plan::Route& route) const;
 
-  // The times are those of the call's routes with and without the block mask.
-  bool pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts) const;
+  // The times are those of the call's routes with and without the block mask. With `expects_bare`, the first is the
+  // bare kernel's.
+  bool pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts,
+            bool expects_bare) const;
 };
 
 void classify(const DenseSquares& squares, int32_t sms, const core::Execution& execution);

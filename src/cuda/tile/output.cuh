@@ -46,13 +46,14 @@ HEEDFUL_DEVICE void store_in_tile(const Fragment<kColumns>& values, const Tile& 
   store_in_tile(rounded, tile, first_row);
 }
 
-// Does the same for a lane row times `factor`, with no stmatrix. `tile_row` is its place in the tile.
+// Does the same for a lane row times `factor`, with no stmatrix. `first_row`, a multiple of 8, is lane 0's in the tile.
 template <DType kType, int kColumns, class Tile>
-HEEDFUL_DEVICE void stage_row(const Tile& tile, int tile_row, Fragment<kColumns>& acc, int row, float factor) {
-  const uint32_t first = tile.address(tile_row, 0) + (quad_lane() * sizeof(uint32_t));
+HEEDFUL_DEVICE void stage_row(const Tile& tile, int first_row, int lane, Fragment<kColumns>& acc, int row,
+                              float factor) {
+  const uint32_t first = tile.address(lane / kQuadLanes, 0) + (lane % kQuadLanes * sizeof(uint32_t));
 #pragma unroll
   for (int index = 0; index < Fragment<kColumns>::kPerRow; index += 2) {
-    arch::store_word(Tile::moved_along(first, index / 2),
+    arch::store_word(Tile::moved_along(first, index / 2) + (first_row * arch::kPanelRowBytes),
                      arch::pack<kType>(acc.at(row, index) * factor, acc.at(row, index + 1) * factor));
   }
 }

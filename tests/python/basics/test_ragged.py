@@ -50,8 +50,9 @@ def test_nothing_to_do(backend, lengths):
     assert (result.lse[:, 0] == -math.inf).tolist() == keyless
 
 
-def test_no_sequences_but_trailing_rows(backend):
-    backend.check(ragged([], q_tokens=70, k_tokens=9))
+@pytest.mark.parametrize(("rows", "dim"), [(70, 128), (2000, 64)])
+def test_no_sequences_but_trailing_rows(backend, rows, dim):
+    backend.check(ragged([], q_tokens=rows, k_tokens=9, dim=dim))
 
 
 def test_only_queries_varlen(backend):

@@ -16,13 +16,15 @@ def _has_short_prefill(gpu_backend):
         pytest.skip("Turing has no such kernel")
 
 
-def short(backend, case, **contents):
-    call = backend.prepare(case, **contents)
+def short(backend, case):
+    """A call must have work for every SM, or the decode kernel may be priced lower."""
+    times = -(-backend.sms // case.heads)
+    call = backend.prepare(case.but(heads=case.heads * times, kv_heads=(case.kv_heads or case.heads) * times))
     assert "short prefill" in call.kernel, call.kernel
     return call
 
 
-@pytest.mark.parametrize("len_k", [1, 15, 64, 65, 80, 81, 128, 161])
+@pytest.mark.parametrize("len_k", [1, 15, 64, 65, 80, 81, 128, 150])
 @pytest.mark.parametrize("dims", [(8, 8), (40, 40), (32, 48), (64, 64), (72, 24), (80, 80)], ids=str)
 def test_dims_and_keys(gpu_backend, dims, len_k):
     # Padded strides put NaN right after each head's last channel.
@@ -30,27 +32,28 @@ def test_dims_and_keys(gpu_backend, dims, len_k):
     short(gpu_backend, case).check()
 
 
-@pytest.mark.parametrize("lengths", [(1100, 77), (257, 257), (197, 197), (64, 64)], ids=str)
+@pytest.mark.parametrize("lengths", [(1100, 77), (257, 129), (197, 150), (64, 64)], ids=str)
 @pytest.mark.parametrize("kv_heads", [1, 3])
 def test_items_of_many_m_tiles(gpu_backend, lengths, kv_heads):
     short(gpu_backend, Case([lengths] * gpu_backend.sized(cpu=3, gpu=190), heads=3, kv_heads=kv_heads, dim=64)).check()
 
 
-RAGGED = [(70, 70), (0, 5), (1, 1), (128, 100), (33, 0), (65, 128)]
+RAGGED = [(270, 70), (0, 5), (1, 1), (256, 80), (33, 0), (265, 77)]
 OPTIONS = {
     "float16": {"dtype": FP16},
-    "causal": {"causal": True, "lengths": [(150, 120)]},
-    "window": {"window": (20, 9), "lengths": [(128, 128)]},
-    "packed heads": {"heads": 14, "kv_heads": 2, "causal": True, "lengths": [(50, 50)] * 2},
+    "causal": {"causal": True, "lengths": [(64, 50)] * 2},
+    "window": {"window": (20, 9), "lengths": [(60, 64)] * 2},
+    "gqa": {"heads": 14, "kv_heads": 2},
     "varlen": {"lengths": RAGGED, "q_form": "varlen", "k_form": "varlen", "max_seqlen_slack": 0},
     "planned": {"lengths": RAGGED, "q_form": "varlen", "k_form": "varlen", "max_seqlen_slack": 0, "planned": True},
     "cache": {"lengths": [(200, 77), (200, 30)], "leftpad": [3, 40], "cache_rows": True},
-    "append": {"appended": [77, 9], "spare_slots": 80, "lengths": [(200, 77), (200, 30)]},
+    "append": {"appended": [30, 9], "new_form": "varlen", "lengths": [(200, 50), (200, 30)]},
     "one split": {"splits": 1},
     "scales": {"q_scale": "bh", "v_scale": "bh", "scale": -0.1},
     "sink logits": {"sink_logits": FP32},
     "key mask": {"mask": "bk"},
     "bias": {"bias": "hqk"},
+    "terms of two tiles": {"softcap": 5.0, "window": (70, 9), "align": "start", "lengths": [(128, 128)] * 4},
     "softcap": {"softcap": 5.0, "dtype": FP16},
     "alibi": {"alibi_slopes": "h", "causal": True},
 }
@@ -80,6 +83,10 @@ def test_what_it_cannot_honour_goes_to_another_kernel(gpu_backend, changes):
     call = gpu_backend.prepare(CROSS.but(**changes))
     assert "short" not in call.kernel
     call.check()
+
+
+def test_four_warpgroups_that_share_many_keys(gpu_backend):
+    short(gpu_backend, Case([(500, 448)], dim=64)).check()
 
 
 def test_nan_stays_in_its_sequence(gpu_backend):

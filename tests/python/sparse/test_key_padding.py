@@ -52,8 +52,8 @@ def test_no_hidden_key_is_read(gpu_backend, form, runs):
 
 OPTIONS = {
     "causal": {"causal": True, "kv_heads": 2},
-    "window": {"window": (700, 40), "heads": 12},
-    "sink tokens": {"window": (600, 0), "sink_tokens": 140, "heads": 12},
+    "window": {"window": (900, 40), "dim": 64},
+    "sink tokens": {"window": (900, None), "sink_tokens": 20, "dim": 64},
     "softcap": {"softcap": 20.0},
     "bias too": {"bias": "hk"},
     "scales": {"k_scale": "bh", "v_scale": "bh"},

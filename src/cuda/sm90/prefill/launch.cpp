@@ -57,19 +57,24 @@ void launch(const gpu::Launch& launch) {
   const auto map_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
     return is_used ? make_tensor_map(tensor, heads, dim, box, launch.scratch) : RaggedTensorMap{};
   };
-  const auto last_if = [&](bool is_used, const core::HeadTensor& tensor, int32_t heads, int32_t dim, BoxShape box) {
-    const int32_t first_channel = core::round_up(config.dim, kPanelChannels) - kPanelChannels;
-    return is_used && config.trims_boxes() ? make_last_panel(tensor, heads, dim, first_channel, box, launch.scratch)
-                                           : LastPanel{};
+  const RaggedTensorMap q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box);
+  const RaggedTensorMap k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box);
+  const RaggedTensorMap v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box);
+  const auto last_if = [&](bool is_used, const RaggedTensorMap& whole, const core::HeadTensor& tensor, int32_t heads,
+                           int32_t dim, BoxShape box) {
+    const int32_t channels = core::round_up(config.dim, kPanelChannels);
+    if (!is_used || !config.trims_boxes()) return LastPanel{};
+    if (dim == channels) return LastPanel{whole.map, kPanelChannels / gpu::kVecChannels};
+    return make_last_panel(tensor, heads, dim, channels - kPanelChannels, box, launch.scratch);
   };
   const Parameters parameters{
-      .q_map = map_if(true, problem.q, shape.heads, shape.dim, row_box),
-      .k_map = map_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
-      .v_map = map_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
+      .q_map = q_map,
+      .k_map = k_map,
+      .v_map = v_map,
       .out_map = map_if(config.stages_output() && in_chunks, problem.out, shape.heads, shape.dim_v, row_box),
-      .q_last = last_if(true, problem.q, shape.heads, shape.dim, row_box),
-      .k_last = last_if(!gathers, problem.k, shape.kv_heads, shape.dim, key_box),
-      .v_last = last_if(!gathers, problem.v, shape.kv_heads, shape.dim_v, key_box),
+      .q_last = last_if(true, q_map, problem.q, shape.heads, shape.dim, row_box),
+      .k_last = last_if(!gathers, k_map, problem.k, shape.kv_heads, shape.dim, key_box),
+      .v_last = last_if(!gathers, v_map, problem.v, shape.kv_heads, shape.dim_v, key_box),
       .cluster = launch.list.cluster,
       .key_grid = key_grid(problem.batching, key_box, !gathers),
       .gathers = gathers,
