@@ -1,6 +1,7 @@
 // What the host and the short prefill kernel agree on: its compile-time shape and its parameters.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -32,12 +33,16 @@ struct Config {
 template <int kTarget, core::DType kType>
 constexpr auto configs() {
   constexpr bool kHopper = kTarget >= 90;
-  return std::to_array<Config>({{kType, kHopper, 48, 80},
-                                {kType, kHopper, 64, 64},
-                                {kType, kHopper, 64, 80},
-                                {kType, kHopper, 80, 64},
-                                {kType, kHopper, 80, 80},
-                                {kType, kHopper, 64, 64, true}});
+  constexpr auto kAll = std::to_array<Config>({{kType, kHopper, 48, 80},
+                                               {kType, kHopper, 64, 64},
+                                               {kType, kHopper, 64, 80},
+                                               {kType, kHopper, 80, 64},
+                                               {kType, kHopper, 80, 80},
+                                               {kType, kHopper, 64, 64, true}});
+  // mma.sync's operands leave no registers for the score terms.
+  std::array<Config, kAll.size() - (kHopper ? 0 : 1)> built{};
+  std::copy_n(kAll.begin(), built.size(), built.begin());
+  return built;
 }
 
 std::string name_of(const Config& config);

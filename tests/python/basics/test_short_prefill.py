@@ -41,8 +41,6 @@ def test_items_of_many_m_tiles(gpu_backend, lengths, kv_heads):
 RAGGED = [(270, 70), (0, 5), (1, 1), (256, 80), (33, 0), (265, 77)]
 OPTIONS = {
     "float16": {"dtype": FP16},
-    "causal": {"causal": True, "lengths": [(64, 50)] * 2},
-    "window": {"window": (20, 9), "lengths": [(60, 64)] * 2},
     "gqa": {"heads": 14, "kv_heads": 2},
     "varlen": {"lengths": RAGGED, "q_form": "varlen", "k_form": "varlen", "max_seqlen_slack": 0},
     "planned": {"lengths": RAGGED, "q_form": "varlen", "k_form": "varlen", "max_seqlen_slack": 0, "planned": True},
@@ -51,17 +49,29 @@ OPTIONS = {
     "one split": {"splits": 1},
     "scales": {"q_scale": "bh", "v_scale": "bh", "scale": -0.1},
     "sink logits": {"sink_logits": FP32},
-    "key mask": {"mask": "bk"},
-    "bias": {"bias": "hqk"},
-    "terms of two tiles": {"softcap": 5.0, "window": (70, 9), "align": "start", "lengths": [(128, 128)] * 4},
-    "softcap": {"softcap": 5.0, "dtype": FP16},
-    "alibi": {"alibi_slopes": "h", "causal": True},
 }
 
 
 @pytest.mark.parametrize("changes", OPTIONS.values(), ids=OPTIONS)
 def test_beside_other_options(gpu_backend, changes):
     short(gpu_backend, CROSS.but(**changes)).check()
+
+
+TERMS = {
+    "causal": {"causal": True, "lengths": [(64, 50)] * 2},
+    "window": {"window": (20, 9), "lengths": [(60, 64)] * 2},
+    "key mask": {"mask": "bk"},
+    "bias": {"bias": "hqk"},
+    "two tiles": {"softcap": 5.0, "window": (70, 9), "align": "start", "lengths": [(128, 128)] * 4},
+    "softcap": {"softcap": 5.0, "dtype": FP16},
+    "alibi": {"alibi_slopes": "h", "causal": True},
+}
+
+
+@pytest.mark.parametrize("changes", TERMS.values(), ids=TERMS)
+def test_score_terms_and_windows(gpu_backend, changes):
+    case = CROSS.but(**changes)
+    (short(gpu_backend, case) if gpu_backend.name == "sm90" else gpu_backend.prepare(case)).check()
 
 
 LEFT_TO_OTHERS = {
@@ -85,8 +95,8 @@ def test_what_it_cannot_honour_goes_to_another_kernel(gpu_backend, changes):
     call.check()
 
 
-def test_four_warpgroups_that_share_many_keys(gpu_backend):
-    short(gpu_backend, Case([(500, 448)], dim=64)).check()
+def test_warpgroups_that_share_keys_through_several_rounds(gpu_backend):
+    short(gpu_backend, Case([(1020, 190)], dim=64)).check()
 
 
 def test_nan_stays_in_its_sequence(gpu_backend):

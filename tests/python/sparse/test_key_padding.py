@@ -53,7 +53,7 @@ def test_no_hidden_key_is_read(gpu_backend, form, runs):
 OPTIONS = {
     "causal": {"causal": True, "kv_heads": 2},
     "window": {"window": (900, 40), "dim": 64},
-    "sink tokens": {"window": (900, None), "sink_tokens": 20, "dim": 64},
+    "sink tokens": {"window": (900, None), "sink_tokens": 20, "kv_heads": 1},
     "softcap": {"softcap": 20.0},
     "bias too": {"bias": "hk"},
     "scales": {"k_scale": "bh", "v_scale": "bh"},
