@@ -103,7 +103,7 @@ DenseSquares DenseSquares::fitted_to(const plan::Route& route) const {
 // The host cannot know what a tensor hides, so this asks that a call lose little if that is nothing.
 bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts,
                         bool expects_bare) const {
-  constexpr float kLaunchTime = 5;
+  const float launches = expects_bare ? 3.5F : 5.0F;  // Padding is found by one kernel, not two.
   constexpr float kSquareTime = 0.2F;  // an SM's least
   // A price leaves out the reading of a dense tensor, which slows a prefill kernel far more than a pattern does.
   constexpr float kSteps = 1.1F;
@@ -115,7 +115,7 @@ bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float d
   const float reading = core::max(bytes / machine.dram_bytes,
                                   static_cast<float>(count()) * kSquareTime / static_cast<float>(machine.sms));
   const float prompts = has_patterns || expects_bare ? kMaskedPrompts : kBiasedPrompts;
-  return kLaunchTime + reading + sparse_time < (has_prompts ? prompts : kSteps) * dense_time;
+  return launches + reading + sparse_time < (has_prompts ? prompts : kSteps) * dense_time;
 }
 
 }  // namespace heedful::sparse
