@@ -110,6 +110,7 @@ class Case:
     bias: str | None = None
     bias_dtype: torch.dtype = FP32
     in_blocks: bool = False  # the mask and the bias hide some blocks of scores, and leave others alone
+    in_runs: bool = False  # each of their rows shows one run of keys, and leaves those alone
     alibi_slopes: str | None = None
     sink_logits: torch.dtype | None = None
     q_scale: float | str | None = None  # a number, or axes

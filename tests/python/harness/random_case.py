@@ -65,6 +65,33 @@ def block_mask_case(seed, backend):
     return backend.on_few_sms(case) if seed % 2 else case  # A GPU classifies a mask only where that pays.
 
 
+def padded_case(seed, backend):
+    """Key padding: with every option, or in uniform prompts, which a GPU runs as it would with no tensor."""
+    if seed % 2:
+        return _with_every_option(seed, backend, steps.decodes, steps.key_padding)
+    dice = Dice(seed)
+    case = steps.basic_options(dice, backend).but(seed=seed, batch_invariant=False)
+    case = case.but(lengths=[(dice.randint(200, 400), dice.randint(400, 900))] * case.batch)
+    return backend.on_few_sms(dice.apply(case, steps.key_padding))
+
+
+def short_keys_case(seed, backend):
+    """Narrow heads over few keys, with a head for each SM."""
+    dice = Dice(seed)
+    case = steps.basic_options(dice, backend).but(seed=seed, batch_invariant=False, sm_margin=0)
+    lengths = [(dice.length(400), dice.length(160)) for _ in case.lengths]
+    dim, dim_v = (8 * dice.randint(1, 10) for _ in "kv")
+    case = case.but(lengths=lengths, heads=2 * backend.sms, kv_heads=dice.choice([1, 2]) * backend.sms)
+    case = case.but(dim=dim, dim_v=dim_v)
+    if dice.chance(0.3):
+        case = dice.apply(case, steps.masks_and_terms)
+    else:
+        case = case.but(causal=False, window=(None, None), softcap=None)
+    if dice.chance(0.6):
+        return case.but(lengths=[lengths[0]] * case.batch)
+    return case.but(q_form="varlen", k_form="varlen", max_seqlen_slack=dice.choice([0, 30]), planned=dice.chance(0.5))
+
+
 def _with_every_option(seed, backend, resize, masks=None):
     dice = Dice(seed)
     case = steps.basic_options(dice, backend).but(seed=seed)

@@ -162,6 +162,11 @@ def long_rows(dice, case):
     return {"lengths": lengths}
 
 
+def key_padding(dice, case):
+    tensors = {"mask": None, "bias": None, dice.choice(["mask", "bias"]): dice.choice(["bk", "bk", "k"])}
+    return masks_and_terms(dice, case) | tensors | {"bias_dtype": dice.choice([FP32, FP16, BF16]), "in_runs": True}
+
+
 def block_masks(dice, case):
     axes = ("bhqk", "bqk", "hqk", "qk", "qk", "bk", "hk", "bq")
     tensors = {name: dice.choice(axes) for name in dice.choice([["mask"], ["bias"], ["mask", "bias"]])}

@@ -104,6 +104,8 @@ def draw_values(case, device):
     _draw_score_terms(case, values, random)
     if case.in_blocks:
         _cut_into_blocks(values, random)
+    if case.in_runs:
+        _cut_to_runs(values, random)
     _draw_scales(case, values, random)
     if isinstance(case, MlaCase):
         _draw_mla(case, values, random)
@@ -139,6 +141,15 @@ def _cut_into_blocks(values, random):
             kinds = random.integers(0, 6, *tensor.shape[:2], int(queries[-1]) + 1, int(keys[-1]) + 1)
             kinds = kinds[:, :, queries][..., keys]
             tensor.masked_fill_(kinds < 3, hidden).masked_fill_(kinds > 3, untouched)
+
+
+def _cut_to_runs(values, random):
+    """A run often starts at the first key or ends at the last."""
+    for tensor, hidden, untouched in ((values.mask, False, True), (values.bias, -math.inf, 0.0)):
+        if tensor is not None:
+            ends = random.uniform(-0.5, 1.5, *tensor.shape[:3], 2).sort().values * tensor.shape[3]
+            keys = torch.arange(tensor.shape[3], device=tensor.device)
+            tensor.fill_(untouched).masked_fill_((keys < ends[..., :1]) | (keys >= ends[..., 1:]), hidden)
 
 
 def _shape(varying, **sizes):
