@@ -74,7 +74,7 @@ struct Queue {
 };
 
 // The MaskRules that a kernel has code for. A window may be causal, but has no sink tokens or chunks.
-enum class Rules : uint8_t { kNone, kWindow, kAll };
+enum class Rules : uint8_t { kNothing, kWindow, kAll };
 
 inline constexpr int32_t kMaxWarpPlanned = 32;  // sequences
 
@@ -100,7 +100,7 @@ struct TaskList {
   template <Rules kRules, bool kMayBePadded>
   HEEDFUL_RULE void make_queued_item(core::WorkItem& item, const core::Problem& problem, ItemPlace place,
                                      int32_t key_grid, int32_t tile_keys) const {
-    core::MaskRules rules = kRules == Rules::kNone ? core::MaskRules{} : problem.rules;
+    core::MaskRules rules = kRules == Rules::kNothing ? core::MaskRules{} : problem.rules;
     if (kRules != Rules::kAll) rules.sink_tokens = rules.chunk = 0;
     Task task;
     if (table != nullptr) {

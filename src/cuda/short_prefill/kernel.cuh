@@ -26,7 +26,7 @@ HEEDFUL_DEVICE bool take_item(core::WorkItem& item, const gpu::Call& call) {
   const auto index = static_cast<int32_t>(blockIdx.x);
   const bool exists = index < order.items();
   if (exists) {
-    constexpr plan::Rules kRules = kConfig.has_terms ? plan::Rules::kWindow : plan::Rules::kNone;
+    constexpr plan::Rules kRules = kConfig.has_terms ? plan::Rules::kWindow : plan::Rules::kNothing;
     call.tasks.template make_queued_item<kRules, true>(item, call.problem, order.place(index), 1, kConfig.tile_keys);
   }
   arch::pdl_wait();

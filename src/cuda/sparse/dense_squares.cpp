@@ -104,7 +104,7 @@ DenseSquares DenseSquares::fitted_to(const plan::Route& route) const {
 bool DenseSquares::pays(const plan::Machine& machine, float sparse_time, float dense_time, bool has_prompts,
                         bool expects_bare) const {
   const float launches = expects_bare ? 3.5F : 5.0F;  // Padding is found by one kernel, not two.
-  constexpr float kSquareTime = 0.2F;  // an SM's least
+  constexpr float kSquareTime = 0.2F;                 // an SM's least
   // A price leaves out the reading of a dense tensor, which slows a prefill kernel far more than a pattern does.
   constexpr float kSteps = 1.1F;
   constexpr float kBiasedPrompts = 1.25F;
