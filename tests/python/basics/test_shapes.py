@@ -136,7 +136,8 @@ def test_many_short_sequences_for_each_cta(backend, options, lengths):
 )
 def test_hopper_drops_a_consumer_that_would_idle(length, options, tile):
     backend = Backend("sm90")
-    call = backend.prepare(Case([(length, length)] * 12, heads=backend.sms, dim=64, **options))
+    # A margin keeps the call from the short prefill kernel.
+    call = backend.prepare(Case([(length, length)] * 12, heads=backend.sms - 2, dim=64, sm_margin=2, **options))
     assert f"tile {tile}" in call.kernel
     call.check()
 

@@ -83,13 +83,14 @@ def short_keys_case(seed, backend):
     dim, dim_v = (8 * dice.randint(1, 10) for _ in "kv")
     case = case.but(lengths=lengths, heads=2 * backend.sms, kv_heads=dice.choice([1, 2]) * backend.sms)
     case = case.but(dim=dim, dim_v=dim_v)
-    if dice.chance(0.3):
-        case = dice.apply(case, steps.masks_and_terms)
-    else:
-        case = case.but(causal=False, window=(None, None), softcap=None)
     if dice.chance(0.6):
-        return case.but(lengths=[lengths[0]] * case.batch)
-    return case.but(q_form="varlen", k_form="varlen", max_seqlen_slack=dice.choice([0, 30]), planned=dice.chance(0.5))
+        case = case.but(lengths=[lengths[0]] * case.batch)
+    else:
+        slack = dice.choice([0, 30])
+        case = case.but(q_form="varlen", k_form="varlen", max_seqlen_slack=slack, planned=dice.chance(0.5))
+    if dice.chance(0.3):
+        return dice.apply(case, steps.masks_and_terms)
+    return case.but(causal=False, window=(None, None), softcap=None)
 
 
 def _with_every_option(seed, backend, resize, masks=None):
