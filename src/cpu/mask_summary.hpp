@@ -64,6 +64,15 @@ class MaskSummary {
     return count;
   }
 
+  // Returns `keys` without the hidden spans at their ends.
+  HEEDFUL_RULE core::KeyRange trimmed(core::KeyRange keys) const {
+    core::KeyRange rest;
+    each_span(keys, [&](int32_t span, core::KeyRange part) {
+      if (has(shown_, span)) rest = {rest.size() == 0 ? part.begin : rest.begin, part.end};
+    });
+    return rest;
+  }
+
   // The longest run of `keys` whose scores stay as they are in every row.
   HEEDFUL_RULE core::KeyRange unaltered(core::KeyRange keys) const {
     core::KeyRange longest;

@@ -129,7 +129,7 @@ class ManyRows {
     const PanelKeys& panel = panel_keys_[first_row / kPanelRows];
     float* acc = &acc_[panel_offset<kPanelRows>(first_row, dim_v_)];
     for (const core::KeyRange run : {panel.reach.sinks, panel.reach.window}) {
-      const core::KeyRange seen = overlap(run, tile);
+      const core::KeyRange seen = panel.masking.spans.trimmed(overlap(run, tile));
       if (panel.masking.count_shown(seen) > 0)
         take_step({first_row, last_row, seen, seen.begin - tile.begin, scores_.data(), acc}, next);
     }
