@@ -64,11 +64,12 @@ class MaskSummary {
     return count;
   }
 
-  // Returns `keys` without the hidden spans at their ends.
+  // Returns `keys` without the hidden spans at their end. Moving their start would change a sum's order, and so its
+  // bits.
   HEEDFUL_RULE core::KeyRange trimmed(core::KeyRange keys) const {
-    core::KeyRange rest;
+    core::KeyRange rest{keys.begin, keys.begin};
     each_span(keys, [&](int32_t span, core::KeyRange part) {
-      if (has(shown_, span)) rest = {rest.size() == 0 ? part.begin : rest.begin, part.end};
+      if (has(shown_, span)) rest.end = part.end;
     });
     return rest;
   }

@@ -36,21 +36,22 @@ def test_hidden_tiles_are_not_read(len_q, heads, form):
     assert torch.equal(heedful.attention(q, k, v, **as_option(visible, form)), expected)
 
 
-@pytest.mark.parametrize("len_k", [100, 128])
-@pytest.mark.parametrize("run", [(0, 64), (32, 96), (64, 100)], ids=str)
-def test_padding_inside_one_tile_changes_no_bit(cpu_backend, len_k, run):
-    keys = torch.arange(len_k)
-    call = cpu_backend.prepare(Case([(300, len_k)], heads=2, dim=64, mask="k"), mask=(keys >= run[0]) & (keys < run[1]))
+@pytest.mark.parametrize("left", [None, 330, 331])
+@pytest.mark.parametrize("draw", range(8))
+@pytest.mark.parametrize(("len_q", "heads"), ROWS)
+def test_padding_that_ends_inside_a_tile_changes_no_bit(cpu_backend, len_q, heads, draw, left):
+    case = Case([(len_q, 700)], heads=heads, kv_heads=1, dim=64, out_dtype=FP32, window=(left, None), seed=draw)
+    call = cpu_backend.prepare(case.but(mask="k", in_runs=True))
     skipping = call.check()
     call.options["mask"] = call.options["mask"].repeat_interleave(2, -1)[..., ::2]
     assert call.check().same_bits(skipping)
 
 
-@pytest.mark.parametrize("len_k", [1000, 20_000])
+@pytest.mark.parametrize(("len_k", "left"), [(1000, None), (20_000, None), (1000, 830), (1000, 667)])
 @pytest.mark.parametrize(("len_q", "heads"), ROWS)
-def test_skipping_changes_no_bit(cpu_backend, len_q, heads, len_k):
+def test_skipping_changes_no_bit(cpu_backend, len_q, heads, len_k, left):
     """A mask whose keys are not adjacent is not scanned."""
-    case = Case([(len_q, len_k)], heads=heads, kv_heads=1, dim=64, mask="hqk", in_blocks=True)
+    case = Case([(len_q, len_k)], heads=heads, kv_heads=1, dim=64, mask="hqk", in_blocks=True, window=(left, None))
     call = cpu_backend.prepare(case)
     skipping = call.check()
     call.options["mask"] = call.options["mask"].repeat_interleave(2, -1)[..., ::2]
