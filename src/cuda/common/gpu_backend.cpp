@@ -169,15 +169,16 @@ GpuBackend::Routed GpuBackend::route(const core::Problem& problem, int32_t devic
   if (const auto squares = sparse::DenseSquares::take(sizer, problem, routed.machine.sms)) {
     core::Sparsity sparsity;
     const Routed classified = route_as_given(squares.apply_for_route(problem, sparsity), device);
-    const std::optional<BareKernel> bare =
-        is_one_launch(classified.route) ? bare_kernel(squares.without_tensor(problem), device) : std::nullopt;
-    // A tensor that can be padding mostly is.
-    const bool expects_bare = bare && squares.may_be_padding();
-    if (squares.pays(routed.machine, expects_bare ? bare->list.time : classified.time(), routed.time(),
-                     static_cast<bool>(routed.route[plan::kPrompts]), expects_bare)) {
+    const auto find_bare = [&] {
+      return is_one_launch(classified.route) ? bare_kernel(squares.without_tensor(problem), device) : std::nullopt;
+    };
+    // A tensor that can be padding mostly is. Any other needs its bare kernel only once sorting is known to pay.
+    const std::optional<BareKernel> expected = squares.may_be_padding() ? find_bare() : std::nullopt;
+    if (squares.pays(routed.machine, expected ? expected->list.time : classified.time(), routed.time(),
+                     static_cast<bool>(routed.route[plan::kPrompts]), expected.has_value())) {
       routed = classified;
       routed.classifies = true;
-      routed.bare = bare;
+      routed.bare = squares.may_be_padding() ? expected : find_bare();
     }
   }
   if ((routed.classifies || plan::Visits::of(problem)) && plan::pays_to_count_visits(problem, routed.route)) {

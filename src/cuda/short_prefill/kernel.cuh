@@ -1,5 +1,5 @@
 // The prefill kernel for sequences whose keys all fit in shared memory, as in text encoders, small vision transformers
-// and cross-attention. Such a call mostly moves queries and outputs, so memory bounds it.
+// and cross-attention. Such a call mostly moves queries and outputs.
 //
 // A CTA takes one item, of one head. It loads the keys once, and each of its warpgroups then runs M tiles past them
 // with no barrier. Nothing is pipelined but the next queries' load, since an SM's four warpgroups hide each other's

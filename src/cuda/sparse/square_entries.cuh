@@ -36,7 +36,7 @@ HEEDFUL_DEVICE void list_row(const DenseSquares& squares, int64_t row, const int
   for (int32_t first = 0; first < squares.key_blocks(); first += arch::kWarpThreads) {
     const int32_t column = first + arch::lane();
     const int32_t entry = column < squares.key_blocks() ? entries[start + column] : kHidden;
-    __syncwarp();
+    __syncwarp();  // The list may overwrite what it is made from.
     const uint32_t listed = __ballot_sync(arch::kAllLanes, entry != kHidden);
     const int64_t place = start + count + __popc(listed & ((1U << arch::lane()) - 1));
     if (entry != kHidden) {
